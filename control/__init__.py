@@ -1,0 +1,1 @@
+"""Everything that decides. Internal: the commands are the interface."""

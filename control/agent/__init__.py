@@ -1,0 +1,1 @@
+"""The dataplane-agent command."""

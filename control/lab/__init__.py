@@ -1,0 +1,1 @@
+"""A cluster of network namespaces, for the demo, the tests and the benchmarks."""

@@ -1,0 +1,110 @@
+"""The few fields of Kubernetes objects that the agent reads.
+
+Lists and maps may be null on the wire, hence `| None`. Addresses stay text here: the model parses
+them, and reports the object that holds a bad one.
+"""
+
+from collections.abc import Mapping
+from typing import Annotated, NamedTuple
+
+import msgspec
+
+PortNumber = Annotated[int, msgspec.Meta(ge=1, le=65535)]
+
+
+class Fields(msgspec.Struct, frozen=True, rename="camel", gc=False):
+    pass
+
+
+class Metadata(Fields, frozen=True):
+    name: str
+    namespace: str = ""
+    labels: dict[str, str] | None = None
+
+
+class NodeAddress(Fields, frozen=True):
+    type: str
+    address: str
+
+
+class NodeSpec(Fields, frozen=True):
+    pod_cidr: str | None = msgspec.field(default=None, name="podCIDR")
+    pod_cidrs: tuple[str, ...] | None = msgspec.field(default=None, name="podCIDRs")
+
+
+class NodeStatus(Fields, frozen=True):
+    addresses: tuple[NodeAddress, ...] | None = None
+
+
+class Node(Fields, frozen=True):
+    metadata: Metadata
+    spec: NodeSpec = NodeSpec()
+    status: NodeStatus = NodeStatus()
+
+
+class ServicePort(Fields, frozen=True):
+    port: PortNumber
+    name: str | None = None
+    protocol: str | None = None
+
+
+class ServiceSpec(Fields, frozen=True):
+    type: str | None = None
+    cluster_ip: str | None = msgspec.field(default=None, name="clusterIP")
+    cluster_ips: tuple[str, ...] | None = msgspec.field(default=None, name="clusterIPs")
+    ports: tuple[ServicePort, ...] | None = None
+
+
+class Service(Fields, frozen=True):
+    metadata: Metadata
+    spec: ServiceSpec = ServiceSpec()
+
+
+class EndpointConditions(Fields, frozen=True):
+    ready: bool | None = None
+    serving: bool | None = None
+    terminating: bool | None = None
+
+
+class SliceEndpoint(Fields, frozen=True):
+    addresses: tuple[str, ...] | None = None
+    conditions: EndpointConditions | None = None
+    node_name: str | None = None
+
+
+class SlicePort(Fields, frozen=True):
+    port: PortNumber | None = None
+    name: str | None = None
+    protocol: str | None = None
+
+
+class EndpointSlice(Fields, frozen=True):
+    metadata: Metadata
+    address_type: str
+    endpoints: tuple[SliceEndpoint, ...] | None = None
+    ports: tuple[SlicePort, ...] | None = None
+
+
+SERVICE_NAME_LABEL = "kubernetes.io/service-name"
+
+Object = Node | Service | EndpointSlice
+KINDS: tuple[type[Object], ...] = (Node, Service, EndpointSlice)
+
+
+class ObjectKey(NamedTuple):
+    """`namespace` is empty for a Node."""
+
+    kind: type[Object]
+    namespace: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.kind.__name__} {self.namespace}{'/' if self.namespace else ''}{self.name}"
+
+
+def key_of(item: Object) -> ObjectKey:
+    return ObjectKey(type(item), item.metadata.namespace, item.metadata.name)
+
+
+Changes = Mapping[ObjectKey, Object | None]
+"""Objects that are new or differ, and None for those that are gone."""

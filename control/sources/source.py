@@ -1,0 +1,22 @@
+"""What the agent asks of a source of objects."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from control.model.objects import Changes
+
+Deliver = Callable[[Changes], None]
+
+
+class Source(Protocol):
+    def start(self, deliver: Deliver) -> None:
+        """Return at once, and call `deliver` from background threads.
+
+        The first call holds every object of every kind, even if there are none: the agent prunes
+        what it adopted after it. Later calls hold only what changed.
+        """
+
+    def stop(self) -> None: ...
+
+    def problems(self) -> list[str]:
+        """What is wrong right now, a line each: a broken file, a bad object, a lost server."""

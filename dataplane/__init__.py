@@ -1,0 +1,1 @@
+"""Everything that touches this node's kernel. Internal, and never imports control."""

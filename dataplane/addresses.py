@@ -1,0 +1,34 @@
+"""IP addresses of either family."""
+
+import socket
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
+
+Address = IPv4Address | IPv6Address
+Network = IPv4Network | IPv6Network
+
+SOCKET_FAMILY = {4: socket.AF_INET, 6: socket.AF_INET6}
+
+
+def parse_address(text: str) -> Address:
+    """Like `ip_address`, several times faster: a large cluster lists 100,000s of endpoints."""
+    try:
+        if ":" not in text:
+            return IPv4Address(socket.inet_pton(socket.AF_INET, text))
+        address = IPv6Address(socket.inet_pton(socket.AF_INET6, text))
+    except (OSError, ValueError):
+        raise ValueError(f"{text!r} is not an IP address") from None
+    return address.ipv4_mapped or address
+
+
+def host_network(address: Address) -> Network:
+    """The network that holds only `address`."""
+    return IPv4Network(address) if isinstance(address, IPv4Address) else IPv6Network(address)
+
+
+def gateway_of(pod_cidr: Network) -> Address:
+    """The address that a node keeps for itself in its pod CIDR."""
+    return pod_cidr.network_address + 1
+
+
+def with_port(address: Address, port: int) -> str:
+    return f"{address}:{port}" if address.version == 4 else f"[{address}]:{port}"

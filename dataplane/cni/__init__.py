@@ -1,0 +1,1 @@
+"""The CNI plugin: its shim, its protocol and address management."""

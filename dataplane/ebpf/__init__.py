@@ -1,0 +1,1 @@
+"""The eBPF backend: loading, maps and attachment."""

@@ -1,0 +1,1 @@
+"""What every backend shares: links, routes, sysctls and veths."""
