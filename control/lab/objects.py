@@ -1,0 +1,100 @@
+"""Builders of Kubernetes objects, as dicts that both a manifest file and the API server accept."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from dataplane.addresses import parse_address
+
+Manifest = dict[str, Any]
+
+Port = int | Mapping[str, Any]
+"""A port as Kubernetes writes it, or a number, which stands for that port under TCP and UDP."""
+
+
+def node(name: str, addresses: Sequence[str], pod_cidrs: Sequence[str]) -> Manifest:
+    return {
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": {"name": name},
+        "spec": {"podCIDR": pod_cidrs[0], "podCIDRs": list(pod_cidrs)} if pod_cidrs else {},
+        "status": {"addresses": [{"type": "InternalIP", "address": address} for address in addresses]},
+    }
+
+
+def pod(
+    name: str,
+    node_name: str,
+    addresses: Sequence[str],
+    namespace: str = "default",
+    labels: Mapping[str, str] | None = None,
+) -> Manifest:
+    """A pod that runs and is ready."""
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": name, "namespace": namespace, "labels": dict(labels or {})},
+        "spec": {"nodeName": node_name, "containers": [{"name": "main", "image": "none"}]},
+        "status": {
+            "phase": "Running",
+            "conditions": [{"type": "Ready", "status": "True"}],
+            "podIP": addresses[0],
+            "podIPs": [{"ip": address} for address in addresses],
+        },
+    }
+
+
+def service(
+    name: str, cluster_ips: Sequence[str], ports: Iterable[Port], *, namespace: str = "default", **spec: Any
+) -> Manifest:
+    """`spec` adds fields under their Kubernetes names, such as `selector`."""
+    return {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": {"name": name, "namespace": namespace},
+        "spec": {
+            "clusterIP": cluster_ips[0],
+            "clusterIPs": list(cluster_ips),
+            "ipFamilies": [f"IPv{parse_address(ip).version}" for ip in cluster_ips if ip != "None"],
+            "ipFamilyPolicy": "RequireDualStack" if len(cluster_ips) > 1 else "SingleStack",
+            "ports": _spelled_out(ports),
+            **spec,
+        },
+    }
+
+
+def endpoint_slice(
+    service_name: str,
+    family: int,
+    endpoints: Iterable[str | Mapping[str, Any]],
+    ports: Iterable[Port],
+    *,
+    namespace: str = "default",
+    name: str | None = None,
+) -> Manifest:
+    """An endpoint is as Kubernetes writes it, or the address of one that is ready."""
+    return {
+        "apiVersion": "discovery.k8s.io/v1",
+        "kind": "EndpointSlice",
+        "metadata": {
+            "name": name or f"{service_name}-ipv{family}",
+            "namespace": namespace,
+            "labels": {"kubernetes.io/service-name": service_name},
+        },
+        "addressType": f"IPv{family}",
+        "endpoints": [endpoint(item) if isinstance(item, str) else dict(item) for item in endpoints],
+        "ports": _spelled_out(ports),
+    }
+
+
+def endpoint(address: str, node_name: str | None = None, **conditions: bool) -> Manifest:
+    placement = {"nodeName": node_name} if node_name else {}
+    return {"addresses": [address], "conditions": {"ready": True, **conditions}, **placement}
+
+
+def tcp_and_udp(port: int, **fields: Any) -> list[Manifest]:
+    """Named "tcp" and "udp", so that a Service's pair matches a slice's pair of any number."""
+    return [{"name": name, "protocol": name.upper(), "port": port, **fields} for name in ("tcp", "udp")]
+
+
+def _spelled_out(ports: Iterable[Port]) -> list[Manifest]:
+    return [entry for port in ports for entry in (tcp_and_udp(port) if isinstance(port, int) else [{**port}])]

@@ -1,0 +1,80 @@
+"""The lab's wiring: hosts on a switch, and a gateway with an "internet" behind it."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from ipaddress import ip_network
+from pathlib import Path
+
+from control.lab import sandbox
+from control.lab.host import Host, LabError, run
+
+UPLINK = "eth0"
+
+_NODE_SUBNETS = {4: "192.168.77.0/24", 6: "fd00:77::/64"}
+_INTERNET = {4: "203.0.113.10", 6: "2001:db8::10"}
+
+
+class Switch(Host):
+    """A bridge in a namespace of its own, which carries one subnet per family."""
+
+    def __init__(self, name: str, namespace: Path, subnets: Mapping[int, str], mtu: int) -> None:
+        super().__init__(name, namespace)
+        self._subnets = {family: ip_network(subnet) for family, subnet in subnets.items()}
+        self._mtu = mtu
+        self.set_sysctls({"ipv6/conf/default/disable_ipv6": "1"})
+        with suppress(FileNotFoundError):  # these exist only while br_netfilter is loaded
+            self.set_sysctls({f"bridge/bridge-nf-call-{table}tables": "0" for table in ("ip", "ip6", "arp")})
+        self.ip(["link add bridge0 up type bridge mcast_snooping 0"])
+
+    def plug(self, host: Host, suffix: int, link: str = UPLINK) -> dict[int, str]:
+        """Give `host` a link, with addresses that read `suffix` at the end in both families."""
+        self.ip(
+            [
+                f"link add name {host.name} mtu {self._mtu} type veth"
+                f" peer name {link} mtu {self._mtu} netns {host.namespace}",
+                f"link set dev {host.name} master bridge0 up",
+            ]
+        )
+        host.set_sysctls({f"ipv6/conf/{link}/accept_dad": "0"})
+        addresses, commands = {}, [f"link set {link} up"]
+        for family, subnet in self._subnets.items():
+            addresses[family] = str(subnet[int(str(suffix), 10 if family == 4 else 16)])
+            commands.append(f"address add {addresses[family]}/{subnet.prefixlen} dev {link}")
+        host.ip(commands)
+        return addresses
+
+
+class Topology:
+    """A switch and the host `outside`. All of it lives below `directory`, and ends with `close`."""
+
+    def __init__(self, families: Sequence[int] = (4, 6), mtu: int = 1500) -> None:
+        if not sandbox.is_inside():
+            raise LabError("a lab runs only in a sandbox: start it through control.lab.sandbox.wrap")
+        if not families or not set(families) <= {4, 6}:
+            raise LabError(f"families must hold 4, 6 or both, not {families!r}")
+        self.directory = Path(tempfile.mkdtemp(prefix="lab-", dir="/run"))
+        # A mount of its own, so that one unmount releases every namespace and pin below it.
+        run("mount", "-t", "tmpfs", "-o", "mode=700", "lab", self.directory)
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            subnets = {family: _NODE_SUBNETS[family] for family in families}
+            self.switch = Switch("switch", self.namespace_for("switch"), subnets, mtu)
+            self.internet = {family: _INTERNET[family] for family in families}
+            self.outside = Host("outside", self.namespace_for("outside"))
+            self.outside.addresses = self.switch.plug(self.outside, 1)
+            self.outside.ip(f"address add {address} dev lo" for address in self.internet.values())
+            on_failure.pop_all()
+
+    def namespace_for(self, name: str) -> Path:
+        return self.directory / "netns" / name
+
+    def connect(self, host: Host, number: int) -> None:
+        """Put machine `number` on the switch, with `outside` as its default gateway."""
+        host.set_sysctls({"ipv4/conf/all/rp_filter": "1", "ipv4/conf/default/rp_filter": "1"})
+        host.addresses = self.switch.plug(host, int(f"1{number}"))
+        host.ip(f"route add default via {gateway}" for gateway in self.outside.addresses.values())
+
+    def close(self) -> None:
+        run("umount", "--lazy", self.directory)
+        self.directory.rmdir()
