@@ -1,0 +1,335 @@
+"""Setting pods up and tearing them down, as the container runtime asks."""
+
+import logging
+import socket
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+from pyroute2 import IPRoute
+
+from dataplane.addresses import Network, gateway_of
+from dataplane.backend import PodBackend
+from dataplane.cni.ipam import Assignments, Attachment, capacity
+from dataplane.cni.notes import apply_notes
+from dataplane.cni.previous import PreviousPods
+from dataplane.cni.protocol import AttachmentKey, CniError, Command, ErrorCode, Reply, Request, printable
+from dataplane.cni.result import add_result
+from dataplane.errors import DataplaneError
+from dataplane.node import veth
+from dataplane.node.veth import Lease, Netns, PodSide, Veth
+from dataplane.node.veth_audit import HostEnds
+
+log = logging.getLogger(__name__)
+
+_MINIMUM_MTU = {4: 68, 6: 1280}
+# A chained plugin may change the pod's MAC just after ADD, and the node gets no event of that.
+_MAC_CHECKS = 3
+_UNCONFIGURED = "the agent does not know this node's pod CIDR yet; try again later"
+
+
+class AddressUsage(NamedTuple):
+    used: int
+    capacity: int
+
+
+class Pods:
+    """Call `adopt` first, and every method from one thread, in the node's network namespace."""
+
+    def __init__(self, state_dir: Path, backend: PodBackend) -> None:
+        self._state_dir = state_dir
+        self._backend = backend
+        self._assignments = Assignments(state_dir)
+        self._pod_cidrs: tuple[Network, ...] = ()
+        self._mtu = 0
+        self._mac_checks_left: dict[AttachmentKey, int] = {}
+
+    @cached_property
+    def _node(self) -> IPRoute:
+        return IPRoute()  # made on first use, because it belongs to the thread that makes it
+
+    @cached_property
+    def _previous(self) -> PreviousPods:
+        return PreviousPods(self._node)
+
+    def close(self) -> None:
+        """Release the netlink socket. Pods keep working."""
+        self._node.close()
+
+    def adopt(self) -> None:
+        """Take over the pods of an earlier agent. Raises if its state is unusable or the backend fails."""
+        self._assignments.load()
+        self._release_departed()
+        for attachment in self.attachments():
+            with _unless_vanished(attachment):
+                self._backend.add_pod(attachment.port)
+                self._mac_checks_left[attachment.key] = 1
+
+    def configure(self, pod_cidrs: tuple[Network, ...], mtu: int) -> None:
+        """Pods keep the addresses that they have, and get the new MTU."""
+        if (pod_cidrs, mtu) == (self._pod_cidrs, self._mtu):
+            return
+        if len({cidr.version for cidr in pod_cidrs}) < len(pod_cidrs):
+            raise DataplaneError(f"more than one pod CIDR of a family: {', '.join(map(str, pod_cidrs))}")
+        for cidr in pod_cidrs:
+            if not _MINIMUM_MTU[cidr.version] <= mtu <= 65535:
+                raise DataplaneError(
+                    f"{cidr} needs an MTU of {_MINIMUM_MTU[cidr.version]} to 65535, not {mtu}"
+                )
+        self._pod_cidrs, self._mtu = pod_cidrs, mtu
+        for attachment in self.attachments():
+            if attachment.veth.mtu != mtu:
+                with _logged(f"change the MTU of {attachment}"):
+                    self._change_mtu(attachment)
+
+    def handle(self, request: Request) -> Reply:
+        try:
+            return self._dispatch(request)
+        except (DataplaneError, OSError) as error:
+            reply = Reply.failure(
+                error.code if isinstance(error, CniError) else ErrorCode.INTERNAL, str(error)
+            )
+        # The shim and the runtime repeat these two many times while the agent starts.
+        waiting = reply.error in (ErrorCode.TRY_AGAIN_LATER, ErrorCode.NOT_AVAILABLE)
+        call = " ".join(filter(None, (request.command.value, request.pod_name or request.container_id)))
+        log.log(logging.DEBUG if waiting else logging.WARNING, "CNI %s failed: %s", call, reply.message)
+        return reply
+
+    def maintain(self) -> None:
+        """Release the pods that have gone. When all is well, this lists one folder and the link names."""
+        self._previous.expire()
+        self._release_departed()
+        due, self._mac_checks_left = self._mac_checks_left, {}
+        for attachment in self.attachments():
+            if left := due.get(attachment.key):
+                self._mac_checks_left[attachment.key] = left - 1
+                if attachment.veth.netns.is_reachable():
+                    with _logged(f"follow the MAC of {attachment}"), _unless_vanished(attachment):
+                        self._follow_mac(attachment)
+
+    def repair(self) -> None:
+        """Put back what someone removed from the node's ends of the veths."""
+        if not (attachments := self.attachments()):
+            return
+        with _logged("repair the pods' veths"):
+            ends = HostEnds(self._node)
+            for attachment in attachments:
+                with _logged(f"repair {attachment}"), _unless_vanished(attachment):
+                    if (fault := ends.find_fault(attachment.veth)) and _is_present(attachment):
+                        veth.configure_host_end(self._node, attachment.veth)
+                        log.warning("repaired %s: %s", attachment, fault)
+
+    def attachments(self) -> list[Attachment]:
+        return [attachment for attachment in self._assignments.attachments.values() if attachment.complete]
+
+    def address_usage(self) -> dict[int, AddressUsage]:
+        """By IP version. It counts our own pods only."""
+        held = [address for item in self._assignments.attachments.values() for address in item.port.addresses]
+        return {
+            cidr.version: AddressUsage(sum(address in cidr for address in held), capacity(cidr))
+            for cidr in self._pod_cidrs
+        }
+
+    def _dispatch(self, request: Request) -> Reply:
+        match request.command:
+            case Command.ADD:
+                return Reply(add_result(self._add(request).veth, request.config))
+            case Command.DEL:
+                self._delete(request)
+            case Command.CHECK:
+                self._check(request)
+            case Command.GC:
+                self._collect(request)
+            case Command.STATUS if not self._pod_cidrs:
+                raise CniError(ErrorCode.NOT_AVAILABLE, _UNCONFIGURED)
+        return Reply()
+
+    def _add(self, request: Request) -> Attachment:
+        if not self._pod_cidrs:
+            raise CniError(ErrorCode.TRY_AGAIN_LATER, _UNCONFIGURED)
+        _require_listener(request)
+        namespace = _namespace_of(request)
+        apply_notes(self._state_dir, self._delete)  # applied later, an old note could undo this ADD
+        if existing := self._assignments.attachments.get(request.key):
+            if not (existing.complete and _is_present(existing)):
+                self._release(existing)
+            elif (existing.network, existing.veth.netns) == (request.config.name, namespace):
+                return existing  # the shim asks again when an agent died before it replied
+            else:
+                raise CniError(ErrorCode.INVALID_ENVIRONMENT, f"{existing} is already attached; DEL it first")
+        with closing(PodSide(namespace)) as pod:
+            attachment = self._plan(request, namespace, pod)
+            self._assignments.put(attachment)  # first, so that the next agent cleans up after a kill
+            try:
+                return self._build(request, attachment, pod)
+            except BaseException:
+                with _logged(f"undo {attachment}"):  # `maintain` tries again
+                    self._release(attachment)
+                raise
+
+    def _plan(self, request: Request, namespace: Netns, pod: PodSide) -> Attachment:
+        if pod.index_of(request.interface):
+            raise CniError(ErrorCode.INVALID_ENVIRONMENT, f"the pod already has a link {request.interface}")
+        name = veth.link_name(request.container_id, request.interface)
+        if veth.index_of(name):
+            raise DataplaneError(f"the node already has a link {name}, of which the agent has no record")
+        try:
+            leases = self._choose_leases(pod)
+        except CniError:
+            self._release_departed()  # the CIDR may only seem full
+            self._previous.expire()
+            leases = self._choose_leases(pod)
+        planned = Veth(
+            name, request.interface, namespace, veth.random_mac(), veth.random_mac(), self._mtu, leases
+        )
+        return Attachment(
+            request.config.name, request.container_id, request.pod_namespace, request.pod_name, planned
+        )
+
+    def _choose_leases(self, pod: PodSide) -> tuple[Lease, ...]:
+        self._previous.survey({attachment.veth.name for attachment in self._assignments.attachments.values()})
+        metrics = pod.spare_metrics()
+        return tuple(
+            Lease(
+                str(self._assignments.choose(cidr, self._previous.holds)),
+                str(gateway_of(cidr)),
+                metrics[cidr.version],
+            )
+            for cidr in self._pod_cidrs
+        )
+
+    def _build(self, request: Request, planned: Attachment, pod: PodSide) -> Attachment:
+        made = veth.create(self._node, planned.veth)
+        self._backend.add_pod(made.port)  # while both ends are down, so no packet passes unseen
+        self._previous.announce(made)
+        veth.configure_host_end(self._node, made)
+        pod.configure(made)
+        _require_listener(request)
+        attachment = replace(planned, veth=made, complete=True)
+        self._assignments.put(attachment)
+        self._mac_checks_left[attachment.key] = _MAC_CHECKS
+        log.info(
+            "added %s: %s on %s", attachment, ", ".join(lease.address for lease in made.leases), made.name
+        )
+        return attachment
+
+    def _find(self, request: Request) -> Attachment | None:
+        attachment = self._assignments.attachments.get(request.key)
+        return attachment if attachment and attachment.network == request.config.name else None
+
+    def _delete(self, request: Request) -> None:
+        if attachment := self._find(request):
+            self._release(attachment)
+
+    def _release(self, attachment: Attachment) -> None:
+        """The record goes last: whatever fails or is killed before that is done again."""
+        made = replace(
+            attachment.veth, ifindex=attachment.veth.ifindex or veth.index_of(attachment.veth.name)
+        )
+        if made != attachment.veth:
+            with _logged(f"record the link of {attachment}"):  # a second try could no longer look it up
+                self._assignments.put(replace(attachment, veth=made))
+        veth.delete(self._node, made)
+        if made.ifindex:
+            self._backend.remove_pod(made.port)
+        self._previous.withdraw(made)
+        if any(lease.metric for lease in made.leases) and made.netns.is_reachable():
+            with closing(PodSide(made.netns)) as pod:
+                pod.remove_rules(made)
+        self._assignments.remove(attachment.key)
+        log.info("removed %s", attachment)
+
+    def _release_departed(self) -> None:
+        """A veth ends with its pod's namespace, so its absence shows a pod that vanished without DEL."""
+        with _logged("apply the DEL notes"):
+            apply_notes(self._state_dir, self._delete)
+        links = set(socket.if_nameindex())
+        for attachment in self._assignments.attachments.values():
+            if not attachment.complete or (attachment.veth.ifindex, attachment.veth.name) not in links:
+                with _logged(f"remove {attachment}"):
+                    self._release(attachment)
+
+    def _check(self, request: Request) -> None:
+        attachment = self._find(request)
+        if attachment is None or not attachment.complete:
+            message = f"container {request.container_id} has no {request.interface} from this network"
+            raise CniError(ErrorCode.UNKNOWN_CONTAINER, message)
+        if _namespace_of(request).inode != attachment.veth.netns.inode:
+            raise CniError(ErrorCode.CHECK_FAILED, f"{attachment} is in another network namespace")
+        with closing(PodSide(attachment.veth.netns)) as pod:
+            fault = pod.find_fault(attachment.veth) or HostEnds(self._node).find_fault(attachment.veth)
+        if fault:
+            raise CniError(ErrorCode.CHECK_FAILED, fault)
+
+    def _collect(self, request: Request) -> None:
+        self._release_departed()
+        if (keep := request.config.keys_to_keep()) is None:
+            return
+        failures = []
+        for attachment in self.attachments():
+            if attachment.network == request.config.name and attachment.key not in keep:
+                try:
+                    self._release(attachment)
+                except (DataplaneError, OSError) as error:
+                    failures.append(f"{attachment}: {error}")
+        if failures:
+            raise DataplaneError(f"cannot remove {'; '.join(failures)}")
+
+    def _change_mtu(self, attachment: Attachment) -> None:
+        changed = replace(attachment.veth, mtu=self._mtu)
+        if changed.has_ipv6 and changed.mtu < _MINIMUM_MTU[6]:
+            raise DataplaneError(f"an MTU of {changed.mtu} would take away its IPv6 address")
+        with closing(PodSide(changed.netns)) as pod:
+            pod.set_mtu(changed)
+        veth.configure_host_end(self._node, changed)
+        self._assignments.put(replace(attachment, veth=changed))
+
+    def _follow_mac(self, attachment: Attachment) -> None:
+        with closing(PodSide(attachment.veth.netns)) as pod:
+            changed = replace(attachment.veth, pod_mac=pod.read_mac(attachment.veth))
+            if changed == attachment.veth:
+                return
+            self._backend.add_pod(changed.port)
+            veth.configure_host_end(self._node, changed)
+            pod.pin_gateways(changed, pod.index_of(changed.interface))  # a new MAC flushed them
+        self._assignments.put(replace(attachment, veth=changed))
+        log.info("%s now has the MAC %s", attachment, changed.pod_mac)
+
+
+def _namespace_of(request: Request) -> Netns:
+    try:
+        return Netns.of_pod(request.netns)
+    except DataplaneError as error:
+        raise CniError(ErrorCode.INVALID_ENVIRONMENT, f"CNI_NETNS: {error}") from error
+
+
+def _require_listener(request: Request) -> None:
+    """The runtime has counted an ADD that timed out as failed, so it must leave nothing."""
+    if request.is_abandoned():
+        raise CniError(ErrorCode.TRY_AGAIN_LATER, "the runtime stopped waiting")
+
+
+def _is_present(attachment: Attachment) -> bool:
+    return veth.index_of(attachment.veth.name) == attachment.veth.ifindex
+
+
+@contextmanager
+def _logged(action: str) -> Iterator[None]:
+    """One pod's trouble must not stop the work on the others."""
+    try:
+        yield
+    except (DataplaneError, OSError) as error:
+        log.warning("could not %s: %s", action, printable(str(error)))
+
+
+@contextmanager
+def _unless_vanished(attachment: Attachment) -> Iterator[None]:
+    """A pod may go at any moment. That is no error, and `maintain` releases it."""
+    try:
+        yield
+    except (DataplaneError, OSError):
+        if _is_present(attachment):
+            raise

@@ -1,0 +1,23 @@
+"""Writing files that others may read, or run, at any moment."""
+
+import os
+from pathlib import Path
+
+
+def write_atomically(path: Path, content: bytes, mode: int, *, replace: bool = True) -> None:
+    """Readers see all of the old file or all of the new. Without `replace`, an old one is an error."""
+    # One fixed name, so that kills leave no pile behind; runtimes do not load its suffix.
+    draft = path.with_name(f".{path.name}.draft")
+    draft.unlink(missing_ok=True)
+    try:
+        with draft.open("xb") as file:
+            os.fchmod(file.fileno(), mode)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if replace:
+            draft.replace(path)
+        else:
+            path.hardlink_to(draft)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,115 @@
+"""Putting the plugin and its configuration where the container runtime looks for them."""
+
+import json
+import logging
+import os
+import stat
+from contextlib import suppress
+from enum import Enum, auto
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+from dataplane.cni.files import write_atomically
+from dataplane.cni.protocol import VERSIONS
+from dataplane.errors import DataplaneError
+
+log = logging.getLogger(__name__)
+
+PLUGIN_TYPE = "dataplane"
+CONFLIST_NAME = "10-dataplane.conflist"
+SHIM = Path(__file__).with_name("dataplane-cni")
+
+_SHIM_MARK = b"The CNI plugin of dataplane-agent"  # ABOUT in shim.c
+# For runtimes that do not read `cniVersions`, such as containerd 1.6. It is the oldest with CHECK.
+_BASE_VERSION = "0.4.0"
+
+
+class _Binary(Enum):
+    MISSING = auto()
+    CURRENT = auto()
+    OUTDATED = auto()
+    FOREIGN = auto()
+
+
+def install_plugin(bin_dir: Path) -> bool:
+    """Install the shim, and also as `loopback` unless the node has its own. True if anything changed."""
+    plugin, loopback = bin_dir / PLUGIN_TYPE, bin_dir / "loopback"
+    written = []
+    try:
+        if _examine(plugin) is not _Binary.CURRENT:
+            bin_dir.mkdir(parents=True, exist_ok=True)
+            write_atomically(plugin, _shim(), 0o755)
+            written.append(plugin.name)
+        if (found := _examine(loopback)) in (_Binary.MISSING, _Binary.OUTDATED):
+            with suppress(FileExistsError):  # another installer was quicker
+                write_atomically(loopback, _shim(), 0o755, replace=found is _Binary.OUTDATED)
+                written.append(loopback.name)
+    except OSError as error:
+        raise DataplaneError(f"cannot install the CNI plugin in {bin_dir}: {error.strerror}") from error
+    if written:
+        log.info("installed %s in %s", " and ".join(written), bin_dir)
+    return bool(written)
+
+
+@cache
+def _shim() -> bytes:
+    try:
+        return SHIM.read_bytes()
+    except FileNotFoundError:
+        raise DataplaneError(f"{SHIM} was not built: install the package again, with pip") from None
+
+
+def _examine(path: Path) -> _Binary:
+    try:
+        status = path.lstat()
+    except FileNotFoundError:
+        return _Binary.MISSING
+    if not stat.S_ISREG(status.st_mode):
+        return _Binary.FOREIGN
+    return _examine_content(path, (status.st_ino, status.st_size, status.st_mode, status.st_ctime_ns))
+
+
+@lru_cache(maxsize=8)
+def _examine_content(path: Path, _revision: tuple[int, ...]) -> _Binary:
+    """Cached by revision, so that the periodic check costs one `lstat` a file."""
+    content = path.read_bytes()
+    if content == _shim() and os.access(path, os.X_OK):
+        return _Binary.CURRENT
+    return _Binary.OUTDATED if _SHIM_MARK in content else _Binary.FOREIGN
+
+
+def write_conflist(conf_dir: Path, state_dir: Path) -> bool:
+    """Make sure that the conflist holds our entry, and keep all else in it. True if it was written."""
+    path = conf_dir / CONFLIST_NAME
+    ours = {"type": PLUGIN_TYPE, "stateDir": str(state_dir.absolute())}
+    try:
+        conflist = _read_conflist(path)
+        entry = next((plugin for plugin in conflist["plugins"] if plugin.get("type") == PLUGIN_TYPE), None)
+        if entry is None:
+            conflist["plugins"].insert(0, ours)  # the others are chained to the interface that we make
+        elif ours.items() <= entry.items():
+            return False
+        else:
+            entry.update(ours)
+        conf_dir.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, (json.dumps(conflist, indent=2, ensure_ascii=False) + "\n").encode(), 0o644)
+    except OSError as error:
+        raise DataplaneError(f"cannot write {path}: {error.strerror}") from error
+    log.info("wrote %s", path)
+    return True
+
+
+def _read_conflist(path: Path) -> dict[str, Any]:
+    """What the file holds, or an empty list of plugins if no runtime could use that."""
+    try:
+        match json.loads(path.read_bytes()):
+            case {"name": str(), "plugins": list(plugins)} as found if all(type(p) is dict for p in plugins):
+                return dict(found)
+        log.warning("replacing %s, which lacks a name or a list of plugins", path)
+    except FileNotFoundError:
+        pass
+    except ValueError as error:
+        log.warning("replacing %s, which is not JSON: %s", path, error)
+    versions = VERSIONS[VERSIONS.index(_BASE_VERSION) :]
+    return {"cniVersion": _BASE_VERSION, "cniVersions": versions, "name": PLUGIN_TYPE, "plugins": []}

@@ -1,0 +1,167 @@
+"""Which pod has which address, kept in one file that outlives the agent."""
+
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
+from pathlib import Path
+
+import msgspec
+
+from dataplane.addresses import Address, Network, gateway_of, parse_address
+from dataplane.cni.files import write_atomically
+from dataplane.cni.protocol import AttachmentKey, CniError, ErrorCode, printable
+from dataplane.errors import DataplaneError
+from dataplane.node.veth import Veth
+from dataplane.state import PodPort
+
+STATE_FILE = "ipam.json"
+STATE_VERSION = 1
+# A larger CIDR forgets the oldest; they come round again only after every other address has.
+REMEMBERED_FREED = 1024
+
+
+class Attachment(msgspec.Struct, frozen=True, rename="camel"):
+    """One interface of one pod. It is recorded before it is made, and `complete` once it works."""
+
+    network: str
+    container_id: str
+    pod_namespace: str
+    pod_name: str
+    veth: Veth
+    complete: bool = False
+
+    @property
+    def key(self) -> AttachmentKey:
+        return AttachmentKey(self.container_id, self.interface)
+
+    @property
+    def interface(self) -> str:
+        return self.veth.interface
+
+    @property
+    def netns(self) -> str:
+        return self.veth.netns.path
+
+    @property
+    def port(self) -> PodPort:
+        return self.veth.port
+
+    def __str__(self) -> str:
+        owner = f"pod {self.pod_namespace}/{self.pod_name}" if self.pod_name else self.container_id
+        return f"{self.interface} of {owner}"
+
+
+class _History(msgspec.Struct):
+    """For one family: how far the walk through the CIDR has come, and what was freed, oldest first."""
+
+    last: str | None = None
+    freed: list[str] = []
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+class _State(_Versioned):
+    attachments: list[Attachment]
+    ipv4: _History
+    ipv6: _History
+
+
+def capacity(cidr: Network) -> int:
+    """All but the network address, the gateway and IPv4's broadcast address."""
+    return max(0, cidr.num_addresses - (3 if cidr.version == 4 else 2))
+
+
+class Assignments:
+    """Every change is in the file before its method returns. One that cannot be written is not made."""
+
+    def __init__(self, state_dir: Path) -> None:
+        self._path = state_dir / STATE_FILE
+        self._attachments: dict[AttachmentKey, Attachment] = {}
+        self._history = {4: _History(), 6: _History()}
+
+    @property
+    def attachments(self) -> Mapping[AttachmentKey, Attachment]:
+        """A snapshot: later changes do not alter it."""
+        return self._attachments
+
+    def load(self) -> None:
+        try:
+            state = _decode(self._path.read_bytes())
+        except FileNotFoundError:
+            return
+        except (OSError, ValueError, msgspec.DecodeError) as error:
+            raise DataplaneError(
+                f"cannot use the address assignments in {self._path}: {printable(str(error))}. "
+                "Mend the file, or remove it and recreate this node's pods"
+            ) from error
+        self._attachments = {attachment.key: attachment for attachment in state.attachments}
+        self._history = {4: state.ipv4, 6: state.ipv6}
+
+    def choose(self, cidr: Network, is_foreign: Callable[[Address], bool]) -> Address:
+        """The address to give out next. It stays free until `put` records it."""
+        used = {
+            lease.address for attachment in self._attachments.values() for lease in attachment.veth.leases
+        }
+        history = self._history[cidr.version]
+        recently_used = used.union(history.freed)
+        unused = (address for address in _walk(cidr, history.last) if str(address) not in recently_used)
+        freed = (parse_address(text) for text in history.freed if text not in used)
+        foreign = 0
+        for address in chain(unused, (address for address in freed if _is_assignable(address, cidr))):
+            if not is_foreign(address):
+                return address
+            foreign += 1
+        others = f", {foreign} of them by pods of another CNI or by the node" if foreign else ""
+        raise CniError(
+            ErrorCode.NO_FREE_ADDRESS,
+            f"pod CIDR {cidr} is full: all {capacity(cidr)} addresses are held{others}",
+        )
+
+    def put(self, attachment: Attachment) -> None:
+        history = dict(self._history)
+        if attachment.key not in self._attachments:
+            for lease in attachment.veth.leases:
+                freed = [address for address in history[lease.version].freed if address != lease.address]
+                history[lease.version] = _History(lease.address, freed)
+        self._commit({**self._attachments, attachment.key: attachment}, history)
+
+    def remove(self, key: AttachmentKey) -> None:
+        attachments, history = dict(self._attachments), dict(self._history)
+        for lease in attachments.pop(key).veth.leases:
+            before = history[lease.version]
+            history[lease.version] = _History(before.last, [*before.freed, lease.address][-REMEMBERED_FREED:])
+        self._commit(attachments, history)
+
+    def _commit(self, attachments: dict[AttachmentKey, Attachment], history: dict[int, _History]) -> None:
+        state = _State(STATE_VERSION, list(attachments.values()), history[4], history[6])
+        try:
+            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_atomically(self._path, msgspec.json.encode(state), 0o600)
+        except OSError as error:
+            raise CniError(ErrorCode.IO_FAILURE, f"cannot write {self._path}: {error.strerror}") from error
+        self._attachments, self._history = attachments, history
+
+
+def _decode(content: bytes) -> _State:
+    version = msgspec.json.decode(content, type=_Versioned).version
+    if version != STATE_VERSION:
+        raise ValueError(f"it has version {version}, and this agent reads only version {STATE_VERSION}")
+    state = msgspec.json.decode(content, type=_State)
+    for history in (state.ipv4, state.ipv6):
+        for text in history.freed if history.last is None else [history.last, *history.freed]:
+            parse_address(text)
+    return state
+
+
+def _is_assignable(address: Address, cidr: Network) -> bool:
+    return address in cidr and 0 < int(address) - int(gateway_of(cidr)) <= capacity(cidr)
+
+
+def _walk(cidr: Network, last: str | None) -> Iterator[Address]:
+    """Every assignable address once, starting after `last`."""
+    size, start = capacity(cidr), 0
+    if last is not None and _is_assignable(parse_address(last), cidr):
+        start = int(parse_address(last)) - int(gateway_of(cidr))
+    for step in range(size):
+        yield gateway_of(cidr) + 1 + (start + step) % size

@@ -1,0 +1,286 @@
+"""The point-to-point veth between a pod and its node."""
+
+import errno
+import hashlib
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from pyroute2 import IPRoute, NetlinkError
+from pyroute2.netlink.rtnl.ifaddrmsg import IFA_F_NODAD, IFA_F_NOPREFIXROUTE
+
+from dataplane.addresses import SOCKET_FAMILY, parse_address
+from dataplane.errors import DataplaneError
+from dataplane.node import netns, sysctl
+from dataplane.node.tags import POD_LINK_PREFIX, ROUTE_PROTOCOL
+from dataplane.state import PodPort
+
+DEFAULT_ROUTE = {4: "0.0.0.0/0", 6: "::/0"}
+MAIN_TABLE = 254
+
+_MAX_LINK_NAME = 15
+_SOURCE_TABLE_BASE = 10000  # plus the link's index in the pod
+_SOURCE_RULE_PRIORITY = 1000
+_IPV6_SETTINGS = Path("/proc/sys/net/ipv6")
+_GONE = (errno.ENODEV, errno.ENOENT)
+
+
+class Netns(msgspec.Struct, frozen=True):
+    """A namespace by path and inode. A descriptor would keep it alive after its pod."""
+
+    path: str
+    inode: int
+
+    @classmethod
+    def of_pod(cls, path: str) -> "Netns":
+        own = Path("/proc/thread-self/ns/net").stat()
+        try:
+            found = Path(path).stat()
+        except OSError as error:
+            raise DataplaneError(f"the agent cannot see {path!r}: {error.strerror}") from error
+        if not path.startswith("/") or found.st_dev != own.st_dev:
+            raise DataplaneError(f"{path!r} is not the absolute path of a network namespace")
+        if found.st_ino == own.st_ino:
+            raise DataplaneError(f"{path!r} is the node's own network namespace")
+        return cls(path, found.st_ino)
+
+    def is_reachable(self) -> bool:
+        try:
+            return Netns.of_pod(self.path) == self
+        except DataplaneError:
+            return False
+
+
+class Lease(msgspec.Struct, frozen=True):
+    """One address of a pod. `metric` is above 0 where another interface has the pod's default route."""
+
+    address: str
+    gateway: str
+    metric: int = 0
+
+    def __post_init__(self) -> None:
+        if parse_address(self.address).version != parse_address(self.gateway).version:
+            raise ValueError(f"{self.address} and its gateway {self.gateway} differ in family")
+
+    @property
+    def version(self) -> int:
+        return 6 if ":" in self.address else 4
+
+    @property
+    def prefix_length(self) -> int:
+        return 32 if self.version == 4 else 128
+
+
+class Veth(msgspec.Struct, frozen=True, rename="camel"):
+    """`interface` is the pod's end. `name` and `ifindex` (0 until it exists) are of the node's end."""
+
+    name: Annotated[str, msgspec.Meta(pattern=f"^{POD_LINK_PREFIX}[0-9a-f]+$")]
+    interface: str
+    netns: Netns
+    host_mac: str
+    pod_mac: str
+    mtu: int
+    leases: tuple[Lease, ...]
+    ifindex: int = 0
+
+    @property
+    def port(self) -> PodPort:
+        addresses = tuple(parse_address(lease.address) for lease in self.leases)
+        return PodPort(self.name, self.ifindex, self.host_mac, self.pod_mac, addresses)
+
+    @property
+    def has_ipv6(self) -> bool:
+        return any(lease.version == 6 for lease in self.leases)
+
+
+def link_name(container_id: str, interface: str) -> str:
+    digest = hashlib.sha256(f"{container_id}/{interface}".encode()).hexdigest()
+    return (POD_LINK_PREFIX + digest)[:_MAX_LINK_NAME]
+
+
+def random_mac() -> str:
+    """Locally administered. udev replaces a MAC that the kernel chose, but not one that was given."""
+    return (b"\x02" + os.urandom(5)).hex(":")
+
+
+def index_of(name: str) -> int:
+    """The index of a link in this thread's namespace, or 0."""
+    try:
+        return socket.if_nametoindex(name)
+    except OSError as error:
+        if error.errno not in (None, errno.ENODEV):
+            raise
+        return 0
+
+
+@contextmanager
+def explained(action: str, *, tolerate: tuple[int, ...] = ()) -> Iterator[None]:
+    """pyroute2's errors are no OSError, and do not say what was tried."""
+    try:
+        yield
+    except NetlinkError as error:
+        if error.code not in tolerate:
+            raise DataplaneError(f"cannot {action}: {os.strerror(error.code)}") from error
+
+
+class PodSide:
+    """A pod's namespace, with a netlink socket in it."""
+
+    def __init__(self, namespace: Netns) -> None:
+        if not namespace.is_reachable():
+            raise DataplaneError(f"the pod's network namespace is no longer at {namespace.path!r}")
+        self._path = Path(namespace.path)
+        with netns.entered(self._path):
+            self._netlink = IPRoute()
+
+    def close(self) -> None:
+        self._netlink.close()
+
+    def index_of(self, interface: str) -> int:
+        with netns.entered(self._path):
+            return index_of(interface)
+
+    def spare_metrics(self) -> dict[int, int]:
+        """Per family, a metric that loses to every default route that the pod has; 0 if it has none."""
+        metrics = {4: 0, 6: 0}
+        with explained("read the pod's routes"):
+            for route in self._netlink.route("dump", dst_len=0, table=MAIN_TABLE):
+                for version, family in SOCKET_FAMILY.items():
+                    if route["family"] == family:
+                        metrics[version] = max(metrics[version], (route.get("priority") or 0) + 1)
+        return metrics
+
+    def configure(self, veth: Veth) -> None:
+        with netns.entered(self._path):
+            index = socket.if_nametoindex(veth.interface)
+            for name, value in _pod_sysctls(veth).items():
+                sysctl.ensure(name, value)
+        with explained(f"configure {veth.interface} in the pod"):
+            self._netlink.link("set", index=index, state="up")
+            for lease in veth.leases:
+                _put_address(self._netlink, index, lease.address)
+                self._add_routes(index, lease, MAIN_TABLE)
+                if lease.metric:
+                    self._route_by_source(index, lease)
+        self.pin_gateways(veth, index)
+
+    def pin_gateways(self, veth: Veth, index: int) -> None:
+        with explained(f"set the neighbours of {veth.interface} in the pod"):
+            for lease in veth.leases:
+                self._netlink.neigh("replace", ifindex=index, dst=lease.gateway, lladdr=veth.host_mac)
+
+    def _add_routes(self, index: int, lease: Lease, table: int) -> None:
+        common = {"oif": index, "table": table, "priority": lease.metric, "proto": ROUTE_PROTOCOL}
+        self._netlink.route("add", dst=lease.gateway, dst_len=lease.prefix_length, scope="link", **common)
+        self._netlink.route("add", dst=DEFAULT_ROUTE[lease.version], gateway=lease.gateway, **common)
+
+    def _route_by_source(self, index: int, lease: Lease) -> None:
+        """Replies must leave by this interface: on the pod's first one, their source looks forged."""
+        self._add_routes(index, lease, _SOURCE_TABLE_BASE + index)
+        with explained("add a routing rule in the pod", tolerate=(errno.EEXIST,)):
+            self._netlink.rule("add", table=_SOURCE_TABLE_BASE + index, **_source_rule(lease))
+
+    def remove_rules(self, veth: Veth) -> None:
+        """All else in the pod goes with the link."""
+        for lease in veth.leases:
+            if lease.metric:
+                with explained("remove a routing rule in the pod", tolerate=_GONE):
+                    self._netlink.rule("del", **_source_rule(lease))
+
+    def set_mtu(self, veth: Veth) -> None:
+        with explained(f"set the MTU of {veth.interface} in the pod"):
+            self._netlink.link("set", ifname=veth.interface, mtu=veth.mtu)
+
+    def read_mac(self, veth: Veth) -> str:
+        with explained(f"read {veth.interface} in the pod"):
+            return str(self._netlink.link("get", ifname=veth.interface)[0].get("address"))
+
+    def find_fault(self, veth: Veth) -> str | None:
+        """Routes are not judged, since chained plugins may move them."""
+        if not (index := self.index_of(veth.interface)):
+            return f"the pod has no {veth.interface}"
+        with explained(f"read {veth.interface} in the pod"):
+            if self._netlink.link("get", index=index)[0]["state"] != "up":
+                return f"{veth.interface} is down in the pod"
+            held = {entry.get("address") for entry in self._netlink.addr("dump", index=index)}
+        lost = [lease.address for lease in veth.leases if lease.address not in held]
+        return f"{veth.interface} in the pod has lost {' and '.join(lost)}" if lost else None
+
+
+def create(node: IPRoute, veth: Veth) -> Veth:
+    """Make the pair with both ends down, so that nothing passes yet. Returns it with its index."""
+    with Path(veth.netns.path).open("rb") as namespace, explained(f"create the veth {veth.name}"):
+        peer = {
+            "ifname": veth.interface,
+            "address": veth.pod_mac,
+            "mtu": veth.mtu,
+            "net_ns_fd": namespace.fileno(),
+        }
+        node.link("add", kind="veth", ifname=veth.name, address=veth.host_mac, mtu=veth.mtu, peer=peer)
+    return msgspec.structs.replace(veth, ifindex=socket.if_nametoindex(veth.name))
+
+
+def configure_host_end(node: IPRoute, veth: Veth) -> None:
+    """Bring the node's end up with all that belongs to it. Repeating it repairs."""
+    index = veth.ifindex
+    with explained(f"configure {veth.name}"):
+        node.link("set", index=index, state="up", mtu=veth.mtu, address=veth.host_mac)
+        for name, value in host_sysctls(veth).items():  # after the MTU: too small a one removes them
+            sysctl.ensure(name, value)
+        for lease in veth.leases:
+            _put_address(node, index, lease.gateway, deprecated=lease.version == 6)
+            node.neigh("replace", ifindex=index, dst=lease.address, lladdr=veth.pod_mac)
+            node.route(
+                "replace",
+                dst=lease.address,
+                dst_len=lease.prefix_length,
+                oif=index,
+                scope="link",
+                prefsrc=lease.gateway,
+                proto=ROUTE_PROTOCOL,
+            )
+
+
+def delete(node: IPRoute, veth: Veth) -> None:
+    """Remove both ends, and with them their addresses, routes and neighbours."""
+    with explained(f"delete {veth.name}", tolerate=_GONE):
+        node.link("del", ifname=veth.name)
+
+
+def host_sysctls(veth: Veth) -> dict[str, str]:
+    conf = f"ipv6/conf/{veth.name}"
+    if veth.has_ipv6:
+        return {f"{conf}/accept_ra": "0", f"{conf}/accept_dad": "0", f"{conf}/disable_ipv6": "0"}
+    # Otherwise the pod could reach the node by link-local addresses. The folder is missing where the
+    # kernel has no IPv6, or the MTU is too small for it.
+    if not (_IPV6_SETTINGS / "conf" / veth.name).exists():
+        return {}
+    return {f"{conf}/accept_ra": "0", f"{conf}/disable_ipv6": "1"}
+
+
+def _pod_sysctls(veth: Veth) -> dict[str, str]:
+    conf = f"ipv6/conf/{veth.interface}"
+    quiet = {f"{conf}/accept_ra": "0", f"{conf}/accept_dad": "0"}  # no solicitations that nobody answers
+    if veth.has_ipv6:
+        return {**quiet, f"{conf}/disable_ipv6": "0", "ipv6/conf/lo/disable_ipv6": "0"}
+    return quiet if (_IPV6_SETTINGS / "conf" / veth.interface).exists() else {}
+
+
+def _put_address(netlink: IPRoute, index: int, address: str, *, deprecated: bool = False) -> None:
+    """A /32 or /128. The kernel picks a deprecated address as a source only where a route names it."""
+    lifetime = {"preferred_lft": 0} if deprecated else {}
+    flags = IFA_F_NOPREFIXROUTE | (IFA_F_NODAD if ":" in address else 0)
+    netlink.addr("replace", index=index, address=address, flags=flags, **lifetime)
+
+
+def _source_rule(lease: Lease) -> dict[str, object]:
+    return {
+        "family": SOCKET_FAMILY[lease.version],
+        "src": lease.address,
+        "src_len": lease.prefix_length,
+        "priority": _SOURCE_RULE_PRIORITY,
+    }

@@ -1,0 +1,23 @@
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.cni.node import REFERENCE_PLUGINS, Node
+from tests.prerequisites import require
+
+
+@pytest.fixture
+def node(in_sandbox):
+    require(shutil.which("ping"), "ping")
+    with tempfile.TemporaryDirectory() as folder:  # pytest's own are too long for a socket
+        made = Node(Path(folder))
+        yield made
+        made.close()
+
+
+@pytest.fixture
+def reference_plugins():
+    require((REFERENCE_PLUGINS / "ptp").exists(), "the package containernetworking-plugins")
+    return REFERENCE_PLUGINS
