@@ -1,0 +1,115 @@
+"""Requests to the API server, as bytes."""
+
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from http import HTTPStatus
+from urllib.parse import urlencode
+
+import msgspec
+import urllib3
+from kubernetes.client.rest import RESTClientObject
+
+from control.sources.api.credentials import Access
+
+_CONNECT_SECONDS = 10
+_READ_BYTES = 1 << 16
+# The kernel notices within 30 s that the other end has vanished.
+_SOCKET_OPTIONS = [
+    (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 15),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3),
+]
+
+Query = Mapping[str, str | int]
+
+
+class ApiError(Exception):
+    """A request failed. `code` is the HTTP status, if the server gave one."""
+
+    def __init__(self, message: str, code: int | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class _Status(msgspec.Struct):
+    message: str = ""
+    code: int | None = None
+
+
+def refusal(body: bytes, code: int | None = None) -> ApiError:
+    """The error that a Status object describes. A proxy on the way may send any other text."""
+    try:
+        status = msgspec.json.decode(body, type=_Status)
+    except (msgspec.DecodeError, UnicodeError):
+        status = _Status(" ".join(body.decode(errors="replace").split()))
+    code = code or status.code
+    return ApiError(f"{status.message} (HTTP {code})", code)
+
+
+class Connection:
+    """For one thread, except `interrupt`. A read gives up after `silence` seconds without a byte."""
+
+    def __init__(self, access: Access, silence: float) -> None:
+        self._access = access
+        self._timeout = urllib3.Timeout(connect=min(silence, _CONNECT_SECONDS), read=silence)
+        self._pool: urllib3.PoolManager = RESTClientObject(access.configuration).pool_manager
+        self._pool.connection_pool_kw["socket_options"] = _SOCKET_OPTIONS
+        self._response: urllib3.BaseHTTPResponse | None = None
+
+    def get(self, path: str, query: Query) -> bytes:
+        with self._request(path, query, encoding="gzip") as response:
+            return response.read()
+
+    @contextmanager
+    def stream(self, path: str, query: Query) -> Iterator[Iterator[list[bytes]]]:
+        """The answer's lines, grouped as they arrive, until it ends or falls silent."""
+        with self._request(path, query, encoding="identity") as response:
+            yield _lines_of(response)
+
+    def interrupt(self) -> None:
+        if response := self._response:
+            with suppress(OSError, RuntimeError, ValueError):  # it has ended by itself
+                response.shutdown()
+
+    def close(self) -> None:
+        self._pool.clear()
+
+    @contextmanager
+    def _request(self, path: str, query: Query, encoding: str) -> Iterator[urllib3.BaseHTTPResponse]:
+        headers = {"Accept": "application/json", "Accept-Encoding": encoding, "User-Agent": "dataplane-agent"}
+        try:
+            with self._pool.request(
+                "GET",
+                f"{self._access.url}{path}?{urlencode(query)}",
+                headers=headers | self._access.headers,
+                timeout=self._timeout,
+                retries=False,
+                preload_content=False,
+            ) as response:
+                self._response = response
+                if response.status != HTTPStatus.OK:
+                    raise refusal(response.read(_READ_BYTES), response.status)
+                yield response
+        except (urllib3.exceptions.HTTPError, OSError) as error:
+            raise ApiError(_root_cause(error)) from None
+
+
+def _lines_of(response: urllib3.BaseHTTPResponse) -> Iterator[list[bytes]]:
+    unfinished = b""
+    # Silence alone is no fault, since bookmarks are not promised. The next request will tell.
+    with suppress(urllib3.exceptions.ReadTimeoutError):
+        while chunk := response.read1(_READ_BYTES):
+            *lines, unfinished = (unfinished + chunk).split(b"\n")
+            yield [line for line in lines if line]
+
+
+def _root_cause(error: BaseException) -> str:
+    """The same words for the same fault: urllib3's own messages hold addresses of objects."""
+    while not isinstance(error, OSError) and (inner := error.__cause__ or error.__context__):
+        error = inner
+    if isinstance(error, OSError):
+        return error.strerror or str(error)
+    return "the connection broke"

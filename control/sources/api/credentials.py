@@ -1,0 +1,104 @@
+"""Where the API server is, and what proves who we are."""
+
+import logging
+import os
+import re
+import threading
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from kubernetes.client import Configuration
+from kubernetes.config import ConfigException, incluster_config, load_kube_config
+
+from control.sources.problems import one_line
+from dataplane.errors import DataplaneError
+
+log = logging.getLogger(__name__)
+
+
+class Access(NamedTuple):
+    configuration: Any
+    url: str
+    headers: dict[str, str]
+
+
+class Credentials:
+    """Read again for every connection, so that rotated tokens and certificates are picked up."""
+
+    def __init__(self, kubeconfig: Path | None, api_server: str | None) -> None:
+        if api_server is not None and not _is_url(api_server):
+            raise DataplaneError(f"--api-server: {api_server!r} is not a URL such as https://192.0.2.1:6443")
+        self._kubeconfig = kubeconfig
+        self._api_server = api_server
+        self._lock = threading.Lock()
+        self._access = self._read()
+
+    @property
+    def url(self) -> str:
+        return self._access.url
+
+    def current(self) -> Access:
+        with self._lock:
+            try:
+                self._access = self._read()
+            except DataplaneError as error:  # perhaps in the middle of being replaced
+                log.warning("%s; using the credentials read earlier", error)
+            return self._access
+
+    def _read(self) -> Access:
+        configuration = Configuration()
+        configuration.host = ""  # the default is a server on localhost
+        try:
+            if self._kubeconfig:
+                self._kubeconfig.open("rb").close()  # the client would only say "No configuration found"
+                load_kube_config(
+                    str(self._kubeconfig), client_configuration=configuration, persist_config=False
+                )
+            else:
+                self._load_in_cluster(configuration)
+            headers = _authorization(configuration)
+            url = (self._api_server or configuration.host).rstrip("/")
+            if not _is_url(url):
+                raise ConfigException(f"the server's address {url!r} is not a URL")
+        except Exception as error:  # the client checks no types, so a bad file can raise anything
+            raise DataplaneError(one_line(self._explain(error))) from None
+        configuration.host = url
+        return Access(configuration, url, headers)
+
+    def _load_in_cluster(self, configuration: Any) -> None:
+        environment = dict(os.environ)
+        if self._api_server:  # the loader insists on these two, whose values we then replace
+            environment[incluster_config.SERVICE_HOST_ENV_NAME] = "kubernetes"
+            environment[incluster_config.SERVICE_PORT_ENV_NAME] = "443"
+        incluster_config.InClusterConfigLoader(
+            incluster_config.SERVICE_TOKEN_FILENAME,
+            incluster_config.SERVICE_CERT_FILENAME,
+            try_refresh_token=False,
+            environ=environment,
+        ).load_and_set(configuration)
+
+    def _explain(self, error: Exception) -> str:
+        # The client names an entry of a kubeconfig by quoting all of it, secrets included.
+        cause = re.sub(r" in \S*/\{.*", "", " ".join(str(error).split()))
+        if not self._kubeconfig:
+            return f"no in-cluster credentials ({cause}); outside a pod, give --kubeconfig or --manifests"
+        if isinstance(error, (TypeError, AttributeError, KeyError)):
+            cause = "it does not have the form of a kubeconfig"
+        return f"--kubeconfig {self._kubeconfig}: {cause}"
+
+
+def _authorization(configuration: Any) -> dict[str, str]:
+    # A token file usually ends in a newline, which the client passes on.
+    values = [setting["value"].strip() for setting in configuration.auth_settings().values()]
+    if not all(value.isascii() and value.isprintable() for value in values):
+        raise ConfigException("the token is not one line of ASCII")
+    return {"Authorization": values[0]} if values else {}
+
+
+def _is_url(text: str) -> bool:
+    try:
+        parts = urlsplit(text)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False

@@ -1,0 +1,61 @@
+"""One watch per kind, joined into one stream of changes."""
+
+import logging
+import threading
+from functools import partial
+from pathlib import Path
+
+from control.model.objects import Changes, Object, ObjectKey
+from control.sources.api.credentials import Credentials
+from control.sources.api.watch import Tuning, Watch
+from control.sources.problems import Problems
+from control.sources.resources import RESOURCES, Resource
+from control.sources.source import Deliver
+
+log = logging.getLogger(__name__)
+
+
+class ApiSource:
+    """Without `kubeconfig` it uses the pod's ServiceAccount. `api_server` replaces the server's address."""
+
+    def __init__(self, kubeconfig: Path | None, api_server: str | None, tuning: Tuning | None = None) -> None:
+        credentials = Credentials(kubeconfig, api_server)
+        self._problems = Problems(log)
+        self._watches = {
+            resource: Watch(
+                resource, credentials, tuning or Tuning(), self._problems, partial(self._take, resource)
+            )
+            for resource in RESOURCES
+        }
+        self._lock = threading.RLock()
+        self._deliver: Deliver | None = None
+        self._unlisted = set(RESOURCES)
+        self._held_back: dict[ObjectKey, Object | None] = {}
+
+    def start(self, deliver: Deliver) -> None:
+        self._deliver = deliver
+        for resource, watch in self._watches.items():
+            threading.Thread(target=watch.run, name=f"watch-{resource.plural}", daemon=True).start()
+
+    def stop(self) -> None:
+        """Nothing is delivered after this. It does not wait for a thread that is still connecting."""
+        with self._lock:
+            self._deliver = None
+        for watch in self._watches.values():
+            watch.stop()
+
+    def problems(self) -> list[str]:
+        return self._problems.lines()
+
+    def _take(self, resource: Resource, changes: Changes) -> None:
+        with self._lock:
+            if self._deliver is None:
+                return
+            if self._unlisted:
+                self._held_back.update(changes)
+                self._unlisted.discard(resource)
+                if not self._unlisted:
+                    everything, self._held_back = self._held_back, {}
+                    self._deliver({key: item for key, item in everything.items() if item is not None})
+            elif changes:
+                self._deliver(changes)

@@ -1,0 +1,166 @@
+"""List one kind of object, then watch it, for as long as the agent runs."""
+
+import logging
+import random
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from http import HTTPStatus
+
+import msgspec
+
+from control.model.objects import Fields, Object, ObjectKey
+from control.sources.api.backoff import Backoff
+from control.sources.api.connection import ApiError, Connection, Query, refusal
+from control.sources.api.credentials import Credentials
+from control.sources.api.store import Store, version_of
+from control.sources.problems import Problems
+from control.sources.resources import Resource
+from control.sources.source import Deliver
+
+log = logging.getLogger(__name__)
+
+# Our resource version is older than the server remembers, or newer than it has after a restore.
+_VERSION_REFUSED = (HTTPStatus.GONE, HTTPStatus.GATEWAY_TIMEOUT)
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Times are in seconds."""
+
+    page_size: int = 500
+    watch_length: int = 300  # the server ends a watch after one to two times this
+    silence: float = 75  # a healthy watch gets a bookmark every minute
+    first_pause: float = 0.5
+    longest_pause: float = 20
+
+
+class _PageMetadata(Fields, frozen=True):
+    resource_version: str
+    next_page: str = msgspec.field(default="", name="continue")
+
+
+class _Page(Fields, frozen=True):
+    metadata: _PageMetadata
+    items: list[msgspec.Raw] | None
+
+
+class _Event(Fields, frozen=True):
+    type: str
+    object: msgspec.Raw
+
+
+_PAGE = msgspec.json.Decoder(_Page)
+_EVENT = msgspec.json.Decoder(_Event)
+
+
+class Watch:
+    """Calls `deliver` after each list, even with nothing, and after events that changed something."""
+
+    def __init__(
+        self,
+        resource: Resource,
+        credentials: Credentials,
+        tuning: Tuning,
+        problems: Problems,
+        deliver: Deliver,
+    ) -> None:
+        self._resource = resource
+        self._credentials = credentials
+        self._tuning = tuning
+        self._problems = problems
+        self._deliver = deliver
+        self._store = Store(resource.kind, problems)
+        self._backoff = Backoff(tuning.first_pause, tuning.longest_pause)
+        self._version = ""  # where to resume; without one, list
+        self._connection: Connection | None = None
+        self._stopped = threading.Event()
+
+    def run(self) -> None:
+        while not self._stopped.is_set():
+            began = time.monotonic()
+            ended_well = self._attempt()
+            if time.monotonic() - began > self._tuning.longest_pause:
+                self._backoff.reset()
+                if ended_well:
+                    continue
+            self._stopped.wait(self._backoff.next_pause())
+
+    def stop(self) -> None:
+        self._stopped.set()
+        if self._connection:
+            self._connection.interrupt()
+
+    def _attempt(self) -> bool:
+        resumed = bool(self._version)
+        try:
+            self._connection = Connection(self._credentials.current(), self._tuning.silence)
+            with closing(self._connection) as connection:
+                if not resumed:
+                    self._deliver(self._store.replace(self._list(connection)))
+                self._watch(connection)
+        except ApiError as error:
+            if error.code in _VERSION_REFUSED:
+                self._version = ""
+            if error.code == HTTPStatus.GONE and resumed:  # routine, and the server is evidently up
+                self._backoff.reset()
+            else:
+                self._report(str(error))
+        except msgspec.DecodeError as error:
+            self._version = ""
+            self._report(f"the answer is not a Kubernetes API server's: {error}")
+        except Exception as error:  # if this thread ended, the node would go stale unnoticed
+            log.exception("the watch of %s failed", self._resource.plural)
+            self._version = ""
+            self._report(repr(error))
+        else:
+            return True
+        return False
+
+    def _list(self, connection: Connection) -> Iterator[msgspec.Raw]:
+        """No resource version is named, so that a lagging server cannot take us back in time."""
+        query: Query = {"labelSelector": self._resource.label_selector, "limit": self._tuning.page_size}
+        while True:
+            page = _PAGE.decode(connection.get(self._resource.path, query))
+            yield from page.items or ()
+            if not page.metadata.next_page:
+                self._version = page.metadata.resource_version
+                return
+            query = {**query, "continue": page.metadata.next_page}
+
+    def _watch(self, connection: Connection) -> None:
+        query: Query = {
+            "watch": "true",
+            "labelSelector": self._resource.label_selector,
+            "resourceVersion": self._version,
+            "allowWatchBookmarks": "true",
+            "timeoutSeconds": random.randint(self._tuning.watch_length, 2 * self._tuning.watch_length),
+        }
+        with connection.stream(self._resource.path, query) as batches:
+            self._problems.clear(self._resource)
+            if not self._stopped.is_set():  # `stop` may have come too early to interrupt this request
+                for lines in batches:
+                    self._take_events(lines)
+
+    def _take_events(self, lines: list[bytes]) -> None:
+        changes: dict[ObjectKey, Object | None] = {}
+        try:
+            for event in map(_EVENT.decode, lines):
+                if event.type == "ERROR":
+                    self._version = ""  # whatever the cause, a watch from here may fail the same way
+                    raise refusal(bytes(event.object))
+                if event.type == "DELETED":
+                    changes.update(self._store.remove(event.object))
+                elif event.type != "BOOKMARK":
+                    changes.update(self._store.put(event.object))
+                self._version = version_of(event.object)
+        finally:
+            if changes:  # the store has them, so no later list would find them again
+                self._deliver(changes)
+
+    def _report(self, cause: str) -> None:
+        if not self._stopped.is_set():
+            where = f"{self._resource.plural} at {self._credentials.url}"
+            self._problems.set(self._resource, f"cannot watch {where}: {cause}")

@@ -1,0 +1,65 @@
+"""What each file last said, and which definition of an object is in force. No I/O."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from control.sources.manifests.contents import Contents
+from control.sources.manifests.kinds import Item, ItemKey
+from control.sources.problems import Problems
+
+Outcome = Contents | str | None
+"""Of reading a file: its contents, why it is broken, or None if it is gone."""
+
+
+class Catalog:
+    def __init__(self, problems: Problems) -> None:
+        self.broken: set[str] = set()
+        self._problems = problems
+        self._files: dict[str, dict[ItemKey, Item]] = {}
+        self._paths_defining: dict[ItemKey, set[str]] = defaultdict(set)
+
+    def update(self, outcomes: Mapping[str, Outcome]) -> dict[ItemKey, Item | None]:
+        """Take outcomes by path, all at once so that an object can move. Give the items that they touch."""
+        touched: set[ItemKey] = set()
+        for path, outcome in outcomes.items():
+            old = self._files.get(path, {})
+            new = self._accept(path, outcome, old)
+            for key in old.keys() - new.keys():
+                self._paths_defining[key].remove(path)
+            for key in new.keys() - old.keys():
+                self._paths_defining[key].add(path)
+            touched.update(old, new)
+            if new:
+                self._files[path] = new
+            else:
+                self._files.pop(path, None)
+        return {key: self._in_force(key) for key in touched}
+
+    def _accept(self, path: str, outcome: Outcome, old: dict[ItemKey, Item]) -> dict[ItemKey, Item]:
+        if old and isinstance(outcome, Contents) and not outcome.is_manifest:
+            # This is what `command > file` leaves behind when the command fails.
+            outcome = "it is empty or holds no Kubernetes object (to remove its objects, delete it)"
+        if isinstance(outcome, str):
+            self.broken.add(path)
+            self._problems.set(
+                path, f"{path}: {outcome}{'; what it last said stays in force' if old else ''}"
+            )
+            return old
+        self.broken.discard(path)
+        contents = outcome or Contents()
+        self._problems.set(path, *(f"{path}: {problem}" for problem in contents.problems))
+        return {key: old[key] for key in contents.skipped if key in old} | contents.items
+
+    def _in_force(self, key: ItemKey) -> Item | None:
+        """The last path in alphabetical order wins, as it would with `kubectl apply`."""
+        if not self._paths_defining[key]:
+            del self._paths_defining[key]
+            self._problems.clear(key)
+            return None
+        *others, last = sorted(self._paths_defining[key])
+        item = self._files[last][key]
+        differing = (path for path in others if self._files[path][key] != item)
+        self._problems.set(
+            key, *(f"{path}: {key} is also defined in {last}, which wins" for path in differing)
+        )
+        return item

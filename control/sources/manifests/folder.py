@@ -1,0 +1,123 @@
+"""Finds the manifests below a folder, and reads those that have changed."""
+
+import hashlib
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from control.sources.manifests.catalog import Outcome
+from control.sources.manifests.contents import parse
+from control.sources.manifests.documents import BrokenFileError
+from control.sources.manifests.notifier import Notifier, Place, is_manifest_name
+
+MAX_FILE_BYTES = 64 << 20
+
+
+class _Reading(NamedTuple):
+    """Both are None for what could not be read, so that it is tried again."""
+
+    status: tuple[int, ...] | None = None
+    digest: bytes | None = None
+
+
+class Folder:
+    def __init__(self, root: Path, notifier: Notifier) -> None:
+        self._root = root
+        self._notifier = notifier
+        self._readings: dict[str, _Reading] = {}
+        self._outcomes: dict[str, Outcome] = {}
+        self._places: dict[str, Place] = {}
+
+    def scan(self) -> None:
+        written = self._notifier.begin_scan()
+        unreadable: dict[str, str] = {}
+        self._places = dict(self._walk(self._root, set(), unreadable))
+        self._notifier.end_scan()
+        for path, place in self._places.items():
+            if not self._notifier.is_being_written(place):
+                self._read(path, is_written=place in written)
+        for path, cause in unreadable.items():
+            self._fail(path, cause)
+        out_of_sight = tuple(f"{path}/" for path in unreadable)
+        for path in self._readings.keys() - self._places.keys() - unreadable.keys():
+            if not path.startswith(out_of_sight):
+                del self._readings[path]
+                self._outcomes[path] = None
+
+    def take_outcomes(self) -> dict[str, Outcome]:
+        """What the scans have found since the last call, but for files that were read half-written."""
+        outcomes, self._outcomes = self._outcomes, {}
+        for path in self.unfinished() & outcomes.keys():
+            del outcomes[path]
+            self._readings[path] = _Reading()
+        return outcomes
+
+    def unfinished(self) -> set[str]:
+        return {path for path, place in self._places.items() if self._notifier.is_being_written(place)}
+
+    def _walk(
+        self, folder: Path, visited: set[tuple[int, int]], unreadable: dict[str, str]
+    ) -> Iterator[tuple[str, Place]]:
+        try:
+            status = folder.stat()
+            if (status.st_dev, status.st_ino) in visited:
+                return
+            visited.add((status.st_dev, status.st_ino))
+            watched = self._notifier.watch(folder)  # before listing, so that nothing falls in between
+            entries = _entries_of(folder)
+        except OSError as error:
+            unreadable[str(folder)] = f"cannot read the folder: {error.strerror}"
+            return
+        for entry in entries:
+            # Unlike the entry's own method, this one does not raise for a link that loops.
+            if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
+                yield from self._walk(Path(entry), visited, unreadable)
+            elif is_manifest_name(entry.name) and entry.is_symlink():
+                target = Path(os.path.realpath(entry))
+                yield entry.path, (self._notifier.watch(target.parent), target.name)
+            elif is_manifest_name(entry.name):
+                yield entry.path, (watched, entry.name)
+
+    def _read(self, path: str, is_written: bool) -> None:
+        """Timestamps are coarse, so a write that inotify saw counts even if the status is the same."""
+        known = self._readings.get(path, _Reading())
+        try:
+            found = os.stat(path)  # noqa: PTH116 (a Path for each file would double the time of a scan)
+            status = found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+            if status == known.status and not is_written:
+                return
+            if not stat.S_ISREG(found.st_mode):
+                raise BrokenFileError("not a regular file")
+            if found.st_size > MAX_FILE_BYTES:
+                raise BrokenFileError(f"larger than {MAX_FILE_BYTES >> 20} MiB; split it")
+            data = Path(path).read_bytes()
+        except OSError as error:
+            self._fail(path, f"cannot read it: {error.strerror}")
+        except BrokenFileError as error:
+            self._fail(path, str(error))
+        else:
+            self._readings[path] = reading = _Reading(status, hashlib.sha256(data).digest())
+            if reading.digest != known.digest:  # a ConfigMap replaces all of its files when one changes
+                self._outcomes[path] = _outcome_of(path, data)
+
+    def _fail(self, path: str, cause: str) -> None:
+        self._readings[path] = _Reading()
+        self._outcomes[path] = cause
+
+
+def _entries_of(folder: Path) -> list[os.DirEntry[str]]:
+    """Without the hidden ones. A mounted ConfigMap is read through `..data`, which is swapped in one step."""
+    with os.scandir(folder) as listing:
+        entries = sorted(listing, key=lambda entry: entry.name)
+    if volume := [entry for entry in entries if entry.name == "..data"]:
+        return volume + [entry for entry in entries if entry.name[0] != "." and not entry.is_symlink()]
+    return [entry for entry in entries if entry.name[0] != "."]
+
+
+def _outcome_of(path: str, data: bytes) -> Outcome:
+    try:
+        return parse(path, data)
+    except BrokenFileError as error:
+        return str(error)

@@ -1,0 +1,121 @@
+"""What only files need, since no controller turns it into EndpointSlices: selectors, Pods and Endpoints."""
+
+from typing import NamedTuple
+
+import msgspec
+
+from control.model.objects import Fields, Metadata, Object, PortNumber, Service
+from dataplane.addresses import parse_address
+
+
+class TargetPort(Fields, frozen=True):
+    port: PortNumber
+    name: str | None = None
+    protocol: str | None = None
+    target_port: int | str | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(target := self.target, int) and not 1 <= target <= 65535:
+            raise ValueError(f"targetPort {target} is not between 1 and 65535")
+
+    @property
+    def target(self) -> int | str:
+        """A number, or the name of a container's port."""
+        target = self.target_port or 0
+        if isinstance(target, str) and not target.lstrip("-").isdecimal():
+            return target
+        return int(target) or self.port
+
+
+class Selection(Fields, frozen=True):
+    """The fields of a Service's spec that choose its Pods."""
+
+    selector: dict[str, str] | None = None
+    ports: tuple[TargetPort, ...] | None = None
+    publish_not_ready_addresses: bool = False
+
+
+class SelectingService(Fields, frozen=True):
+    service: Service
+    selection: Selection
+
+
+class ContainerPort(Fields, frozen=True):
+    container_port: PortNumber
+    name: str | None = None
+    protocol: str | None = None
+
+
+class Container(Fields, frozen=True):
+    ports: tuple[ContainerPort, ...] = ()
+    restart_policy: str | None = None
+
+
+class PodSpec(Fields, frozen=True):
+    node_name: str | None = None
+    containers: tuple[Container, ...] = ()
+    init_containers: tuple[Container, ...] = ()
+
+
+class PodCondition(Fields, frozen=True):
+    type: str
+    status: str
+
+
+class Address(Fields, frozen=True):
+    ip: str
+    node_name: str | None = None
+
+    def __post_init__(self) -> None:
+        parse_address(self.ip)  # here the error can name the file; in a made-up slice it could not
+
+
+class PodStatus(Fields, frozen=True):
+    phase: str | None = None
+    conditions: tuple[PodCondition, ...] = ()
+    pod_ip: str | None = msgspec.field(default=None, name="podIP")
+    pod_ips: tuple[Address, ...] = msgspec.field(default=(), name="podIPs")
+
+    def __post_init__(self) -> None:
+        if self.pod_ip:
+            parse_address(self.pod_ip)
+
+
+class PodMetadata(Metadata, frozen=True):
+    deletion_timestamp: str | None = None
+
+
+class Pod(Fields, frozen=True):
+    metadata: PodMetadata
+    spec: PodSpec = PodSpec()
+    status: PodStatus = PodStatus()
+
+
+class SubsetPort(Fields, frozen=True):
+    port: PortNumber
+    name: str | None = None
+    protocol: str | None = None
+
+
+class Subset(Fields, frozen=True):
+    addresses: tuple[Address, ...] = ()
+    not_ready_addresses: tuple[Address, ...] = ()
+    ports: tuple[SubsetPort, ...] = ()
+
+
+class Endpoints(Fields, frozen=True):
+    metadata: Metadata
+    subsets: tuple[Subset, ...] = ()
+
+
+Item = Object | SelectingService | Pod | Endpoints
+"""What a file can define."""
+
+
+class ItemKey(NamedTuple):
+    kind: str
+    namespace: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.namespace}{'/' if self.namespace else ''}{self.name}"

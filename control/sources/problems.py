@@ -1,0 +1,46 @@
+"""What is wrong with a source right now."""
+
+import logging
+import threading
+from collections.abc import Hashable
+
+_LONGEST_LINE = 500
+
+
+def one_line(text: str) -> str:
+    """Make text from a file or a server fit for a log and a terminal."""
+    if len(text) > _LONGEST_LINE:
+        text = f"{text[: _LONGEST_LINE // 2]}...{text[-_LONGEST_LINE // 2 :]}"
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+class Problems:
+    """Lines by subject. Each is logged when it appears, not each time it is found again."""
+
+    def __init__(self, log: logging.Logger) -> None:
+        self._log = log
+        self._lock = threading.Lock()
+        self._lines: dict[Hashable, tuple[str, ...]] = {}
+
+    def set(self, subject: Hashable, *texts: str) -> None:
+        """Replace what is wrong with `subject`."""
+        if not texts:
+            self.clear(subject)
+            return
+        lines = tuple(map(one_line, texts))
+        with self._lock:
+            known = set(self._lines.get(subject, ()))
+            self._lines[subject] = lines
+        for line in lines:
+            if line not in known:
+                self._log.warning("%s", line)
+
+    def clear(self, subject: Hashable) -> None:
+        with self._lock:
+            lines = self._lines.pop(subject, ())
+        for line in lines:
+            self._log.info("no longer so: %s", line)
+
+    def lines(self) -> list[str]:
+        with self._lock:
+            return sorted({line for lines in self._lines.values() for line in lines})
