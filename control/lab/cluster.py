@@ -75,7 +75,11 @@ class Lab:
         return self._store.directory
 
     def apply(self, *manifests: Manifest) -> None:
-        self._store.apply(*manifests)
+        for manifest in manifests:
+            if manifest["kind"] == "Node" and isinstance(self._store, ControlPlane):
+                _register_node(self._store, manifest)
+            else:
+                self._store.apply(manifest)
 
     def delete(self, *manifests: Manifest) -> None:
         self._store.delete(*manifests)
@@ -132,3 +136,12 @@ class Lab:
         for node in self.nodes:
             if node.agent:
                 node.stop_agent(SIGKILL)
+
+
+def _register_node(control_plane: ControlPlane, node: Manifest) -> None:
+    """Server-side apply refuses the two InternalIPs of a dual-stack Node, so its status is put whole."""
+    control_plane.apply({field: value for field, value in node.items() if field != "status"})
+    stored = control_plane.get(node)
+    del stored["metadata"]["resourceVersion"]  # a controller may write in between
+    path = f"/api/v1/nodes/{node['metadata']['name']}/status"
+    control_plane.request("PUT", path, {**stored, "status": node.get("status", {})})

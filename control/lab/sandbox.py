@@ -20,6 +20,15 @@ def wrap(command: Sequence[str]) -> list[str]:
     return [*unshare, sys.executable, "-m", __name__, *command]
 
 
+def run(command: Sequence[str]) -> int:
+    """Run `command` in a new sandbox, which cannot outlive this call or this process."""
+    with subprocess.Popen(["setpriv", "--pdeathsig=KILL", *wrap(command)]) as sandbox:
+        try:
+            return sandbox.wait()
+        finally:
+            sandbox.kill()
+
+
 def _run_as_init(command: Sequence[str]) -> NoReturn:
     """Be process 1: prepare the sandbox, run `command`, and reap orphans until it ends."""
     if os.getpid() != 1:

@@ -1,0 +1,121 @@
+"""`dpctl demo` and `dpctl lab`. Each command imports the lab itself, so that the others start fast."""
+
+import os
+import sys
+from pathlib import Path
+
+import click
+
+
+def _require_lab_machine() -> None:
+    from control.lab import machine
+    from dataplane.ebpf.loader import find_bcc_python
+
+    machine.require_namespaces()
+    find_bcc_python()
+
+
+@click.command()
+def demo() -> None:
+    """Watch a three-node cluster carry real traffic.
+
+    The cluster is made of network namespaces, has no link to this machine's network, and is gone
+    when the demo ends.
+
+    \b
+    Example:
+      sudo dpctl demo
+    """
+    from control.lab import sandbox
+
+    _require_lab_machine()
+    sys.exit(sandbox.run([sys.executable, "-m", "control.lab.demo"]))
+
+
+@click.group()
+@click.option(
+    "--dir",
+    "directory",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="/var/lib/dataplane-lab",
+    envvar="DATAPLANE_LAB_DIR",
+    show_default=True,
+    show_envvar=True,
+    help="Where the lab keeps its manifests and its record.",
+)
+@click.pass_context
+def lab(context: click.Context, directory: Path) -> None:
+    """Explore a three-node cluster of network namespaces.
+
+    \b
+    Example:
+      sudo dpctl lab up
+      sudo dpctl lab exec client -- curl -s 10.96.0.80
+      sudo dpctl lab down
+    """
+    context.obj = directory
+
+
+@lab.command()
+@click.pass_obj
+def up(directory: Path) -> None:
+    """Start the cluster, with a few pods, a Service and web servers.
+
+    \b
+    Example:
+      sudo dpctl lab up
+    """
+    from control.lab.background import BackgroundLab
+    from control.lab.example import CLUSTER_IPS, SERVER_PORT
+
+    _require_lab_machine()
+    background = BackgroundLab(directory)
+    hosts = background.start()
+    click.echo("The lab is up. Its hosts:\n")
+    for name, host in hosts.items():
+        click.echo(f"  {name:<8} {', '.join(host.addresses)}")
+    click.echo(
+        f"\nThe pods and `outside` serve HTTP on port {SERVER_PORT}."
+        f" Service `web` is at {' and '.join(CLUSTER_IPS.values())}.\n"
+        f"The agents follow the manifests in {background.manifests_dir}: edit them, or add your own.\n\n"
+        f"  dpctl lab exec client -- curl -s {CLUSTER_IPS[4]}\n"
+        "  dpctl lab exec n1 -- dpctl services\n"
+        "  dpctl lab down"
+    )
+
+
+@lab.command("exec")
+@click.argument("host")
+@click.argument("command", nargs=-1, required=True)
+@click.pass_obj
+def execute(directory: Path, host: str, command: tuple[str, ...]) -> None:
+    """Run COMMAND on HOST: a node, a pod or `outside`.
+
+    \b
+    Examples:
+      sudo dpctl lab exec n1 -- dpctl status
+      sudo dpctl lab exec client -- curl -s 10.96.0.80
+      sudo dpctl lab exec web-1 -- bash
+    """
+    from control.lab import machine
+    from control.lab.background import BackgroundLab
+
+    machine.require_namespaces()
+    command_line = BackgroundLab(directory).command_in(host, command)
+    os.execvp(command_line[0], command_line)
+
+
+@lab.command()
+@click.pass_obj
+def down(directory: Path) -> None:
+    """End the cluster and all that runs in it, and delete its manifests.
+
+    \b
+    Example:
+      sudo dpctl lab down
+    """
+    from control.lab import machine
+    from control.lab.background import BackgroundLab
+
+    machine.require_root()
+    click.echo("The lab is gone." if BackgroundLab(directory).stop() else "No lab is up.")

@@ -1,0 +1,27 @@
+"""The small application that the demo and `dpctl lab up` both deploy."""
+
+from typing import NamedTuple
+
+from control.lab import objects
+from control.lab.cluster import Lab
+from control.lab.pod import Pod
+
+CLUSTER_IPS = {4: "10.96.0.80", 6: "fd00:10:96::80"}
+SERVICE_PORT = 80
+SERVER_PORT = 8080
+
+
+class Example(NamedTuple):
+    client: Pod
+    servers: list[Pod]
+
+
+def deploy(lab: Lab) -> Example:
+    """A client on the first node, and Service `web` with a pod on each other node."""
+    first, *others = lab.nodes
+    labels = {"app": "web"}
+    client = lab.add_pod(first, "client")
+    servers = [lab.add_pod(node, f"web-{number}", labels=labels) for number, node in enumerate(others, 1)]
+    ports = objects.tcp_and_udp(SERVICE_PORT, targetPort=SERVER_PORT)
+    lab.apply(objects.service("web", list(CLUSTER_IPS.values()), ports, selector=labels))
+    return Example(client, servers)

@@ -1,0 +1,71 @@
+"""The process behind `dpctl lab up`: it holds a cluster and its web servers until it is killed."""
+
+import signal
+import socket
+import sys
+import threading
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+from socketserver import ThreadingTCPServer
+
+from control.lab import example
+from control.lab.background import BackgroundLab, HostRecord
+from control.lab.cluster import Lab
+from control.lab.host import Host
+from control.lab.node import Node
+from control.lab.traffic import eventually
+from dataplane.addresses import parse_address
+from dataplane.errors import DataplaneError
+
+
+class _DualStackServer(ThreadingTCPServer):
+    address_family = socket.AF_INET6
+    daemon_threads = True
+
+
+def _serve_http(host: Host) -> None:
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self) -> None:
+            self.send_response(HTTPStatus.OK)
+            self.end_headers()
+            self.wfile.write(f"{host.name} saw {parse_address(self.client_address[0])}\n".encode())
+
+        def log_message(self, *_: object) -> None:
+            """Requests are not logged: nothing would limit the log's size."""
+
+    with host.entered():
+        server = _DualStackServer(("::", example.SERVER_PORT), Handler)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+
+
+def _wait_for_service(client: Host) -> None:
+    def connects() -> bool:
+        with client.entered(), socket.create_connection((example.CLUSTER_IPS[4], example.SERVICE_PORT), 0.2):
+            return True
+
+    eventually(connects)
+
+
+def _record_of(host: Host) -> HostRecord:
+    environment = {"DATAPLANE_STATE_DIR": str(host.state_dir)} if isinstance(host, Node) else {}
+    return HostRecord(str(host.namespace), list(host.addresses.values()), environment)
+
+
+def hold_cluster(background: BackgroundLab) -> None:
+    with Lab(manifests_dir=background.manifests_dir) as lab:
+        app = example.deploy(lab)
+        for host in (*lab.pods, lab.outside):
+            _serve_http(host)
+        _wait_for_service(app.client)
+        hosts = {host.name: _record_of(host) for host in (*lab.nodes, *lab.pods, lab.outside)}
+        hosts[lab.outside.name].addresses.extend(lab.internet.values())
+        background.announce(hosts)
+        signal.pause()
+
+
+if __name__ == "__main__":
+    try:
+        hold_cluster(BackgroundLab(Path(sys.argv[1])))
+    except DataplaneError as error:
+        sys.exit(str(error))
