@@ -1,0 +1,1 @@
+"""Benchmarks: the agent beside what it replaces, interleaved in one run."""

@@ -1,0 +1,59 @@
+"""The benchmark's command line."""
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import click
+
+from bench import report
+from bench.contenders import CONTENDERS
+from bench.load import WORKLOADS
+from bench.methods import METHODS
+from bench.paths import PATHS
+from bench.suite import Plan, run_suite
+from control.lab import machine, sandbox
+from dataplane.errors import DataplaneError
+
+
+def _subset(flag: str, parameter: str, rows: Mapping[str, object]) -> Callable[[Any], Any]:
+    """An option that picks rows of a table by name, and by default all."""
+    return click.option(
+        flag,
+        parameter,
+        type=click.Choice(list(rows)),
+        multiple=True,
+        callback=lambda _context, _option, names: [rows[name] for name in rows if name in (names or rows)],
+        help="Repeatable. By default, all.",
+    )
+
+
+@click.command()
+@_subset("--contender", "contenders", {row.name: row for row in CONTENDERS})
+@_subset("--path", "paths", {row.name: row for row in PATHS})
+@_subset("--method", "methods", {row.name: row for row in METHODS})
+@_subset("--workload", "workloads", {row.name: row for row in WORKLOADS})
+@_subset("--family", "families", {"4": 4, "6": 6})
+@click.option("--rounds", type=click.IntRange(min=3), default=21, show_default=True)
+@click.option("-o", "--output", type=click.Choice(["table", "json"]), default="table", show_default=True)
+def main(output: str, **choices: Any) -> None:
+    """Compare the agent with kube-proxy and with bare nodes.
+
+    \b
+    Example:
+      make bench ARGS="--method cpu --workload small-udp --family 4 -o json"
+    """
+    plan = Plan(**choices)
+    try:
+        if not sandbox.is_inside():
+            machine.require_namespaces()
+            sys.exit(sandbox.run([sys.executable, "-m", "bench", *sys.argv[1:]]))
+        results = run_suite(plan)
+    except DataplaneError as error:
+        raise click.ClickException(str(error)) from None
+    show = report.print_json if output == "json" else report.print_tables
+    show(results, plan.rounds)
+
+
+if __name__ == "__main__":
+    main()

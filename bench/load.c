@@ -1,0 +1,176 @@
+/* The timed loops. Python opens the sockets, pins the threads and reads the clocks. */
+
+#include <errno.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <sys/socket.h>
+#include <sys/time.h>
+#include <time.h>
+#include <unistd.h>
+
+enum {
+    MESSAGE_BYTES = 64,
+    BLOCK_BYTES = 60 * 1024, /* one super-packet, as in a real stream: 64 KiB would add a runt */
+    OPERATIONS_PER_CLOCK_READ = 8,
+};
+
+/* Both ends of one workload. Each end has a buffer of its own, so two cores share no data. */
+struct session {
+    int client;
+    int server; /* a listener, where each operation connects anew */
+    struct sockaddr_storage destination;
+    char client_buffer[BLOCK_BYTES];
+    atomic_long served;
+    char server_buffer[BLOCK_BYTES];
+};
+
+/* One operation: the client begins, the server serves, the client finishes. Each step sets errno
+ * when it fails. */
+struct workload {
+    bool (*begin)(struct session *);
+    bool (*serve)(struct session *);
+    bool (*finish)(struct session *);
+};
+
+static bool is_complete(ssize_t moved, ssize_t wanted)
+{
+    if (moved >= 0 && moved != wanted)
+        errno = EPIPE;
+    return moved == wanted;
+}
+
+static bool put(int socket, const char *buffer, ssize_t length)
+{
+    return is_complete(send(socket, buffer, length, MSG_NOSIGNAL), length);
+}
+
+static bool get(int socket, char *buffer, ssize_t length)
+{
+    return is_complete(recv(socket, buffer, length, MSG_WAITALL), length);
+}
+
+static bool echo(int socket, char *buffer)
+{
+    return get(socket, buffer, MESSAGE_BYTES) && put(socket, buffer, MESSAGE_BYTES);
+}
+
+static bool send_message(struct session *session)
+{
+    return put(session->client, session->client_buffer, MESSAGE_BYTES);
+}
+
+static bool take_message(struct session *session)
+{
+    return get(session->server, session->server_buffer, MESSAGE_BYTES);
+}
+
+static bool answer_message(struct session *session)
+{
+    return echo(session->server, session->server_buffer);
+}
+
+static bool take_answer(struct session *session)
+{
+    return get(session->client, session->client_buffer, MESSAGE_BYTES);
+}
+
+static bool send_block(struct session *session)
+{
+    return put(session->client, session->client_buffer, BLOCK_BYTES);
+}
+
+static bool take_block(struct session *session)
+{
+    return get(session->server, session->server_buffer, BLOCK_BYTES);
+}
+
+static bool connect_and_send(struct session *session)
+{
+    const struct timeval patience = {.tv_sec = 10};
+    const struct sockaddr *destination = (const struct sockaddr *)&session->destination;
+
+    session->client = socket(destination->sa_family, SOCK_STREAM, 0);
+    return session->client >= 0 &&
+           setsockopt(session->client, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof(patience)) == 0 &&
+           connect(session->client, destination, sizeof(session->destination)) == 0 && send_message(session);
+}
+
+/* The server closes first. A client in TIME_WAIT would run out of ports, and time the search for one. */
+static bool accept_and_answer(struct session *session)
+{
+    int accepted = accept(session->server, NULL, NULL);
+
+    return accepted >= 0 && echo(accepted, session->server_buffer) && close(accepted) == 0;
+}
+
+static bool take_answer_and_close(struct session *session)
+{
+    return take_answer(session) && is_complete(recv(session->client, session->client_buffer, 1, 0), 0) &&
+           close(session->client) == 0;
+}
+
+static bool do_nothing(struct session *session)
+{
+    (void)session;
+    return true;
+}
+
+const struct workload request_response = {send_message, answer_message, take_answer};
+const struct workload connect_request_close = {connect_and_send, accept_and_answer, take_answer_and_close};
+const struct workload small_udp = {send_message, take_message, do_nothing};
+const struct workload stream = {send_block, take_block, do_nothing};
+
+static double now(void)
+{
+    struct timespec time;
+
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+/* The server counts, so a datagram that was lost is no operation. */
+static bool serve_one(const struct workload *workload, struct session *session)
+{
+    if (!workload->serve(session))
+        return false;
+    atomic_fetch_add_explicit(&session->served, 1, memory_order_relaxed);
+    return true;
+}
+
+/* Play the client for `seconds`, and the server too unless another thread does. */
+bool drive(const struct workload *workload, struct session *session, double seconds, bool also_serve)
+{
+    for (double deadline = now() + seconds; now() < deadline;) {
+        for (int i = 0; i < OPERATIONS_PER_CLOCK_READ; i++) {
+            if (!workload->begin(session) || (also_serve && !serve_one(workload, session)) ||
+                !workload->finish(session))
+                return false;
+        }
+    }
+    return true;
+}
+
+/* Play the server until its socket is shut down. */
+void serve(const struct workload *workload, struct session *session)
+{
+    while (serve_one(workload, session))
+        continue;
+}
+
+long served(struct session *session)
+{
+    return atomic_load_explicit(&session->served, memory_order_relaxed);
+}
+
+const size_t session_size = sizeof(struct session);
+
+/* `session` is `session_size` zeroed bytes. */
+void prepare(struct session *session, int client, int server)
+{
+    socklen_t length = sizeof(session->destination);
+
+    session->client = client;
+    session->server = server;
+    getpeername(client, (struct sockaddr *)&session->destination, &length);
+}

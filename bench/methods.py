@@ -1,0 +1,109 @@
+"""The two ways to time a workload, and the interleaving that makes contenders comparable."""
+
+import gzip
+import os
+import platform
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from bench.load import Session
+from control.lab.host import LabError
+
+SLICE_SECONDS = 0.04
+
+_DRAIN_SECONDS = 0.01
+_IRQ_TIME_ACCOUNTING = b"\nCONFIG_IRQ_TIME_ACCOUNTING=y"
+
+Sampler = Callable[[], float]
+"""Runs one slice, and returns its operations per second."""
+
+
+class Method(NamedTuple):
+    name: str
+    unit: str
+    sampler: Callable[[Session], AbstractContextManager[Sampler]]
+
+
+@contextmanager
+def _one_thread(session: Session) -> Iterator[Sampler]:
+    """The kernel delivers each packet inside the call that sends it, so this thread pays for all."""
+    if _softirqs_are_billed_apart():
+        raise LabError(
+            "this kernel (CONFIG_IRQ_TIME_ACCOUNTING) leaves packet processing out of a thread's CPU time:"
+            " choose --method wall"
+        )
+    yield lambda: _rate(session, time.thread_time, also_serve=True)
+
+
+def _softirqs_are_billed_apart() -> bool:
+    """False too where the kernel's configuration is not to be found."""
+    packed, plain = Path("/proc/config.gz"), Path(f"/boot/config-{platform.release()}")
+    if packed.exists():
+        return _IRQ_TIME_ACCOUNTING in gzip.decompress(packed.read_bytes())
+    return plain.exists() and _IRQ_TIME_ACCOUNTING in plain.read_bytes()
+
+
+@contextmanager
+def _two_cores(session: Session) -> Iterator[Sampler]:
+    cores = os.sched_getaffinity(0)
+    if len(cores) < 2:
+        raise LabError("the wall-clock method needs two cores: choose --method cpu")
+
+    def serve() -> None:
+        os.sched_setaffinity(0, {min(cores)})
+        session.serve()
+
+    def sample() -> float:
+        rate = _rate(session, time.perf_counter, also_serve=False)
+        time.sleep(_DRAIN_SECONDS)  # what is still queued must not be served in the next contender's slice
+        return rate
+
+    server = threading.Thread(target=serve, daemon=True)
+    server.start()
+    try:
+        yield sample
+    finally:
+        session.stop_serving()
+        server.join()
+
+
+METHODS = (
+    Method("cpu", "operations per CPU-second, one thread", _one_thread),
+    Method("wall", "operations per second by the wall clock, two cores", _two_cores),
+)
+
+
+def measure(method: Method, sessions: Mapping[str, Session], rounds: int) -> dict[str, list[float]]:
+    """Each contender's rate in each round. A round gives each one slice, in a new order."""
+    with ExitStack() as stack:
+        samplers = {name: stack.enter_context(method.sampler(session)) for name, session in sessions.items()}
+        stack.enter_context(_pinned_to_last_core())
+        for warm_up in samplers.values():
+            warm_up()
+        rates: dict[str, list[float]] = {name: [] for name in samplers}
+        for _ in range(rounds):
+            for name in random.sample(list(samplers), len(samplers)):
+                rates[name].append(samplers[name]())
+        return rates
+
+
+def _rate(session: Session, clock: Callable[[], float], also_serve: bool) -> float:
+    with session.route.client.entered():
+        served, started = session.served(), clock()
+        session.drive(SLICE_SECONDS, also_serve)
+        return (session.served() - served) / (clock() - started)
+
+
+@contextmanager
+def _pinned_to_last_core() -> Iterator[None]:
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(cores)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
