@@ -1,0 +1,56 @@
+# Each target first installs what it needs, and only what is missing.
+# ARGS goes to pytest or to the benchmark: make test ARGS="-k masquerade"
+
+PYTHON ?= python3
+BIN := .venv/bin
+PACKAGE_INPUTS := pyproject.toml hatch_build.py $(wildcard dataplane/cni/*.[ch])
+C_FILES = $(shell find bench bpf control dataplane tests -name '*.[ch]')
+
+.NOTPARALLEL:  # apt and pip each want to be alone
+.PHONY: setup demo test lint bench base-packages kubernetes
+
+setup: .venv/installed
+
+demo: setup
+	@scripts/as-root $(BIN)/dpctl demo
+
+test: .venv/installed-dev .tools/wheelhouse kubernetes
+	@scripts/install-packages ethtool git iputils-ping nftables
+	@scripts/install-test-kernel
+	scripts/as-root $(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/installed-dev
+	@scripts/install-packages clang-format
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	clang-format --dry-run --Werror $(C_FILES)
+
+bench: setup kubernetes
+	@scripts/as-root $(BIN)/python -m bench $(ARGS)
+
+base-packages:
+	@scripts/install-packages gcc iproute2 libc6-dev linux-libc-dev mount python3-bpfcc python3-venv util-linux
+
+kubernetes: setup
+	@scripts/install-packages ca-certificates containernetworking-plugins iptables openssl
+	@scripts/install-etcd
+	@$(BIN)/python -m control.lab.binaries
+
+$(BIN)/pip: | base-packages
+	$(PYTHON) -m venv .venv
+
+.venv/installed: $(PACKAGE_INPUTS) | base-packages $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@
+
+# Tests have no network, so those that install the package take its dependencies from here.
+.tools/wheelhouse: pyproject.toml | .venv/installed
+	@rm -rf $@ $@.partial
+	$(BIN)/pip wheel --quiet --wheel-dir $@.partial hatchling .
+	@rm $@.partial/dataplane_agent-*.whl
+	@mv $@.partial $@

@@ -1,0 +1,48 @@
+"""Runs inside the emulator: starts a small lab, sends traffic, and prints what it saw as JSON."""
+
+import json
+import platform
+from itertools import product
+
+from control.lab import example
+from control.lab.cluster import Lab
+from control.lab.traffic import EchoServer, ask, eventually
+
+# Emulation is tens of times slower than the machine.
+READY_SECONDS = 600
+ANSWER_SECONDS = 60
+
+
+def exchange(client, address, port, protocol):
+    try:
+        answer = eventually(lambda: ask(client, address, port, protocol), ANSWER_SECONDS)
+    except OSError as error:
+        return {"error": repr(error)}
+    return {"server": answer.server, "source": answer.source}
+
+
+def observe_traffic(lab):
+    client, (server,) = example.deploy(lab)
+    exchanges = {}
+    with EchoServer(server, example.SERVER_PORT), EchoServer(lab.outside, example.SERVER_PORT):
+        for family, protocol in product(lab.families, ("tcp", "udp")):
+            destinations = {
+                "pod": (server.address(family), example.SERVER_PORT),
+                "service": (example.CLUSTER_IPS[family], example.SERVICE_PORT),
+                "internet": (lab.internet[family], example.SERVER_PORT),
+            }
+            for name, (address, port) in destinations.items():
+                exchanges[f"{name} {family} {protocol}"] = exchange(client, address, port, protocol)
+    return {"exchanges": exchanges, "client": client.addresses, "node": client.node.addresses}
+
+
+def main():
+    with Lab(nodes=2, agent_args=["--backend=ebpf"], agents=False) as lab:
+        lab.start_agents(READY_SECONDS)
+        traffic = observe_traffic(lab)
+        status = lab.nodes[0].dpctl_json("status")
+    print(json.dumps({"release": platform.release(), "status": status, **traffic}))
+
+
+if __name__ == "__main__":
+    main()

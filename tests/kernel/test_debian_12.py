@@ -1,0 +1,52 @@
+"""Real agents on Debian 12's kernel, whose verifier is far stricter than a recent one."""
+
+import json
+import sys
+
+import pytest
+
+from control.lab import sandbox
+from tests.kernel import vm
+from tests.prerequisites import require
+
+VERIFIER_BUDGET = 150_000  # of the 1,000,000 steps that a kernel allows
+
+families = pytest.mark.parametrize("family", ["4", "6"])
+protocols = pytest.mark.parametrize("protocol", ["tcp", "udp"])
+
+
+@pytest.fixture(scope="module")
+def seen(in_sandbox, tmp_path_factory):
+    require(vm.is_available(), "x86-64, QEMU and Debian 12's kernel: run scripts/install-test-kernel")
+    guest = sandbox.wrap([sys.executable, "-m", "tests.kernel.guest"])
+    output, console = vm.run_in_vm(guest, tmp_path_factory.mktemp("vm"))
+    if not output:
+        pytest.fail(f"the guest reported nothing. Its console:\n{console}", pytrace=False)
+    return json.loads(output)
+
+
+def test_the_ebpf_backend_runs_on_6_1(seen):
+    assert seen["release"].startswith("6.1.")
+    assert (seen["status"]["backend"], seen["status"]["ready"]) == ("ebpf", True)
+
+
+def test_every_program_is_within_the_verifier_budget(seen):
+    steps = {name: program["verifiedInstructions"] for name, program in seen["status"]["programs"].items()}
+    print(f"Verifier steps on {seen['release']}: {steps}")
+    assert steps
+    assert all(0 < count <= VERIFIER_BUDGET for count in steps.values()), steps
+
+
+@families
+@protocols
+@pytest.mark.parametrize("destination", ["pod", "service"])
+def test_a_pod_on_another_node_sees_the_client(seen, destination, family, protocol):
+    expected = {"server": "web-1", "source": seen["client"][family]}
+    assert seen["exchanges"][f"{destination} {family} {protocol}"] == expected
+
+
+@families
+@protocols
+def test_the_internet_sees_the_node(seen, family, protocol):
+    expected = {"server": "outside", "source": seen["node"][family]}
+    assert seen["exchanges"][f"internet {family} {protocol}"] == expected
