@@ -45,6 +45,7 @@ class Pods:
         self._assignments = Assignments(state_dir)
         self._pod_cidrs: tuple[Network, ...] = ()
         self._mtu = 0
+        self._adopted = False
         self._mac_checks_left: dict[AttachmentKey, int] = {}
 
     @cached_property
@@ -62,6 +63,7 @@ class Pods:
     def adopt(self) -> None:
         """Take over the pods of an earlier agent. Raises if its state is unusable or the backend fails."""
         self._assignments.load()
+        self._adopted = True
         self._release_departed()
         for attachment in self.attachments():
             with _unless_vanished(attachment):
@@ -100,6 +102,8 @@ class Pods:
 
     def maintain(self) -> None:
         """Release the pods that have gone. When all is well, this lists one folder and the link names."""
+        if not self._adopted:
+            return
         self._previous.expire()
         self._release_departed()
         due, self._mac_checks_left = self._mac_checks_left, {}
@@ -115,7 +119,7 @@ class Pods:
         if not (attachments := self.attachments()):
             return
         with _logged("repair the pods' veths"):
-            ends = HostEnds(self._node)
+            ends = HostEnds()
             for attachment in attachments:
                 with _logged(f"repair {attachment}"), _unless_vanished(attachment):
                     if (fault := ends.find_fault(attachment.veth)) and _is_present(attachment):
@@ -134,6 +138,9 @@ class Pods:
         }
 
     def _dispatch(self, request: Request) -> Reply:
+        if not self._adopted:  # answering from empty state would lose a DEL, or overwrite the file
+            code = ErrorCode.NOT_AVAILABLE if request.command is Command.STATUS else ErrorCode.TRY_AGAIN_LATER
+            raise CniError(code, "the agent has not read its address assignments; try again later")
         match request.command:
             case Command.ADD:
                 return Reply(add_result(self._add(request).veth, request.config))
@@ -152,7 +159,7 @@ class Pods:
             raise CniError(ErrorCode.TRY_AGAIN_LATER, _UNCONFIGURED)
         _require_listener(request)
         namespace = _namespace_of(request)
-        apply_notes(self._state_dir, self._delete)  # applied later, an old note could undo this ADD
+        apply_notes(self._state_dir, self._condemn)  # applied later, an old note could undo this ADD
         if existing := self._assignments.attachments.get(request.key):
             if not (existing.complete and _is_present(existing)):
                 self._release(existing)
@@ -224,6 +231,11 @@ class Pods:
         if attachment := self._find(request):
             self._release(attachment)
 
+    def _condemn(self, request: Request) -> None:
+        """Mark for `_release_departed`, so that a release that fails cannot hold up the other notes."""
+        if attachment := self._find(request):
+            self._assignments.put(replace(attachment, complete=False))
+
     def _release(self, attachment: Attachment) -> None:
         """The record goes last: whatever fails or is killed before that is done again."""
         made = replace(
@@ -245,10 +257,12 @@ class Pods:
     def _release_departed(self) -> None:
         """A veth ends with its pod's namespace, so its absence shows a pod that vanished without DEL."""
         with _logged("apply the DEL notes"):
-            apply_notes(self._state_dir, self._delete)
+            apply_notes(self._state_dir, self._condemn)
         links = set(socket.if_nameindex())
         for attachment in self._assignments.attachments.values():
-            if not attachment.complete or (attachment.veth.ifindex, attachment.veth.name) not in links:
+            # The list may miss a link if others came or went meanwhile, hence the second look.
+            is_listed = (attachment.veth.ifindex, attachment.veth.name) in links
+            if not (attachment.complete and (is_listed or _is_present(attachment))):
                 with _logged(f"remove {attachment}"):
                     self._release(attachment)
 
@@ -260,7 +274,7 @@ class Pods:
         if _namespace_of(request).inode != attachment.veth.netns.inode:
             raise CniError(ErrorCode.CHECK_FAILED, f"{attachment} is in another network namespace")
         with closing(PodSide(attachment.veth.netns)) as pod:
-            fault = pod.find_fault(attachment.veth) or HostEnds(self._node).find_fault(attachment.veth)
+            fault = pod.find_fault(attachment.veth) or HostEnds().find_fault(attachment.veth)
         if fault:
             raise CniError(ErrorCode.CHECK_FAILED, fault)
 

@@ -20,7 +20,7 @@ REMEMBERED_FREED = 1024
 
 
 class Attachment(msgspec.Struct, frozen=True, rename="camel"):
-    """One interface of one pod. It is recorded before it is made, and `complete` once it works."""
+    """One interface of one pod. It is recorded before it is made, and removed unless it is `complete`."""
 
     network: str
     container_id: str

@@ -46,7 +46,12 @@ class Netns(msgspec.Struct, frozen=True):
             raise DataplaneError(f"{path!r} is not the absolute path of a network namespace")
         if found.st_ino == own.st_ino:
             raise DataplaneError(f"{path!r} is the node's own network namespace")
-        return cls(path, found.st_ino)
+        try:
+            with netns.entered(Path(path)):
+                return cls(path, found.st_ino)
+        except OSError as error:
+            cause = "it is not a network namespace" if error.errno == errno.EINVAL else error.strerror
+            raise DataplaneError(f"cannot enter {path!r}: {cause}") from error
 
     def is_reachable(self) -> bool:
         try:

@@ -2,31 +2,19 @@
 
 from collections.abc import Iterator
 
-from pyroute2 import IPRoute
-from pyroute2.netlink.rtnl.ndmsg import NUD_PERMANENT
-
-from dataplane.node import sysctl
+from dataplane.node import rtnl_dump, sysctl
 from dataplane.node.tags import ROUTE_PROTOCOL
-from dataplane.node.veth import MAIN_TABLE, Veth, explained, host_sysctls
+from dataplane.node.veth import MAIN_TABLE, Veth, host_sysctls
 
 
 class HostEnds:
     """The node's links, addresses, routes and neighbours at one moment: four dumps for all pods."""
 
-    def __init__(self, node: IPRoute) -> None:
-        with explained("read the node's links, addresses, routes and neighbours"):
-            self._links = {link["index"]: link for link in node.link("dump")}
-            self._addresses = {(entry["index"], entry.get("address")) for entry in node.addr("dump")}
-            self._routes = {
-                (route.get("oif"), route.get("dst"), route.get("prefsrc"))
-                for route in node.route("dump")
-                if route["proto"] == ROUTE_PROTOCOL and route["table"] == MAIN_TABLE
-            }
-            self._neighbours = {
-                (entry["ifindex"], entry.get("dst"), entry.get("lladdr"))
-                for entry in node.neigh("dump")
-                if entry["state"] == NUD_PERMANENT
-            }
+    def __init__(self) -> None:
+        self._links = rtnl_dump.links()
+        self._addresses = rtnl_dump.addresses()
+        self._routes = rtnl_dump.host_routes(MAIN_TABLE, ROUTE_PROTOCOL)
+        self._neighbours = rtnl_dump.permanent_neighbours()
 
     def find_fault(self, veth: Veth) -> str | None:
         return next(self._faults(veth), None)
@@ -36,9 +24,9 @@ class HostEnds:
         if link is None:
             yield f"{veth.name} is gone"
             return
-        if link["state"] != "up":
+        if not link.is_up:
             yield f"{veth.name} is down"
-        if (link.get("address"), link.get("mtu")) != (veth.host_mac, veth.mtu):
+        if (link.mac, link.mtu) != (veth.host_mac, veth.mtu):
             yield f"{veth.name} has another MAC or MTU"
         for lease in veth.leases:
             if (veth.ifindex, lease.gateway) not in self._addresses:
