@@ -108,6 +108,10 @@ def test_forms_of_one_service(name):
         "apiVersion: v2\nname: a-helm-chart",
         "- op: add\n  value: !Ref other",
         "kind: List\nitems: null",
+        *(
+            WEB.replace("Service", kind)
+            for kind in ("ServiceAccount", "Secret", "PodTemplate", "EndpointsList")
+        ),
     ],
 )
 def test_unrelated_documents_are_ignored(text):
@@ -150,7 +154,8 @@ BROKEN = [
     ("a.yaml", WEB.replace("web", "{{ .Release.Name }}"), "line 4: .*unrendered template"),
     ("a.yaml", WEB.replace("kind: Service\n", ""), "line 1: an object has no `kind`"),
     ("a.yaml", WEB.replace("name:", "nmae:"), "line 1: Service: `metadata.name` is missing"),
-    ("a.yaml", WEB.replace("web", r'"w\e[2J"'), r"control character: 'w\\x1b"),
+    ("a.yaml", WEB.replace("web", r'"w\e[2J"'), r"'w\\x1b\[2J' is not a valid name"),
+    ("a.yaml", WEB.replace("web", "web\n  namespace: Shop"), "'Shop' is not a valid namespace"),
     ("a.yaml", "No resources found", "line 1: expected an object"),
     ("a.yaml", "kind: List\nitems: {a: b}", "must be a list of objects"),
     ("a.yaml", b"# caf\xe9 \n", "not UTF-8 or UTF-16 text"),
@@ -178,6 +183,7 @@ def test_a_broken_file_has_a_cause(name, text, cause):
         (WEB.replace("  clusterIP: 10.96.0.80\n", ""), "needs a `spec.clusterIP`"),
         (WEB.replace("apiVersion: v1\n", ""), "needs `apiVersion: v1`"),
         (WEB.replace("Service", "service"), "`kind: Service`"),
+        (WEB.replace("Service", "Servcie"), "`kind: Service`"),
         (WEB + "    targetPort: 70000", "targetPort 70000"),
         (WEB + "  selector: {matchLabels: {app: web}}", "$.spec.selector"),
         ("{apiVersion: discovery.k8s.io/v1beta1, kind: EndpointSlice, metadata: {name: web}}", "k8s.io/v1`"),
@@ -193,8 +199,8 @@ def test_a_bad_object_is_skipped_with_its_line_and_cause(text, cause):
     assert cause in problem
 
 
-VOCABULARY = """apiVersion v1 kind Service Pod Endpoints List items metadata name namespace labels spec clusterIP
-ports port targetPort selector status podIP subsets << 80 --1 \u00b2"""
+VOCABULARY = """apiVersion v1 kind Service Pod Endpoints List items metadata name namespace labels spec
+clusterIP ports port targetPort selector status podIP subsets << 80 --1 \u00b2"""
 WORDS = st.sampled_from(VOCABULARY.split())
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | WORDS,

@@ -1,7 +1,11 @@
 """The objects that one file defines."""
 
+import difflib
+import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import msgspec
@@ -27,7 +31,7 @@ class _Kind(NamedTuple):
     namespaced: bool = True
 
 
-# By lower-case name, so that `kind: service` is reported and not taken for an unrelated kind.
+_VALID_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?")
 _KINDS = {
     kind.struct.__name__.lower(): kind
     for kind in (
@@ -108,7 +112,7 @@ def _items_of(value: Json, line: int | None) -> list[Json]:
 
 
 def _add(contents: Contents, value: Json, line: int | None) -> None:
-    kind = _KINDS.get(value["kind"].lower())
+    kind = _kind_meant_by(value["kind"])
     if kind is None or _is_of_another_group(value.get("apiVersion"), kind):
         return
     try:
@@ -128,6 +132,17 @@ def _add(contents: Contents, value: Json, line: int | None) -> None:
     contents.items[key] = item
 
 
+@lru_cache(maxsize=256)
+def _kind_meant_by(text: str) -> _Kind | None:
+    """Near misses count, so that `Servcie` is reported and not ignored as an unrelated kind."""
+    if text.endswith("List"):
+        return None
+    matches = difflib.get_close_matches(
+        unicodedata.normalize("NFKC", text[:64]).lower(), _KINDS, n=1, cutoff=0.8
+    )
+    return _KINDS[matches[0]] if matches else None
+
+
 def _is_of_another_group(api_version: Any, kind: _Kind) -> bool:
     group = api_version.rpartition("/")[0] if isinstance(api_version, str) else ""
     return group not in ("", "core", kind.api_version.rpartition("/")[0])
@@ -137,9 +152,10 @@ def _key_of(value: Json, kind: _Kind) -> ItemKey:
     metadata = convert(value, _Named).metadata
     if not metadata.name:
         raise ValueError("`metadata.name` is missing")
-    if not (metadata.name + metadata.namespace).isprintable():
-        raise ValueError(f"its name or namespace holds a control character: {metadata.name!r}")
     namespace = (metadata.namespace or "default") if kind.namespaced else ""
+    for part, text in (("name", metadata.name), ("namespace", namespace)):
+        if text and not _VALID_NAME.fullmatch(text):
+            raise ValueError(f"{text!r} is not a valid {part}: use a-z and 0-9, with - or . between them")
     return ItemKey(kind.struct.__name__, namespace, metadata.name)
 
 

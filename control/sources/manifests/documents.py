@@ -53,7 +53,9 @@ def yaml_documents(data: bytes) -> Iterator[Document]:
         yield from _YamlReader(data).documents()
     except yaml.MarkedYAMLError as error:
         cause = str(error.problem)
-        if error.context and error.context_mark:
+        if "cannot start any token" in cause:
+            cause += ", such as a tab, @ or `"
+        elif error.context and error.context_mark:
             cause += f" {error.context} that begins on line {error.context_mark.line + 1}"
         raise BrokenFileError(cause, error.problem_mark.line + 1 if error.problem_mark else None) from None
     except yaml.reader.ReaderError as error:

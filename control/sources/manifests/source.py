@@ -24,7 +24,7 @@ _MOST_SCANS = 3
 class ManifestSource:
     """`rescan` is the seconds between scans for what inotify cannot see, such as writes over NFS."""
 
-    def __init__(self, directory: Path, rescan: float = 10) -> None:
+    def __init__(self, directory: Path, rescan: float = 30) -> None:
         try:
             os.scandir(directory).close()
         except OSError as error:
