@@ -1,9 +1,9 @@
 """What the agent asks of a backend."""
 
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
-from dataplane.state import Frontend, FrontendKey, LocalNode, Peer, PodPort
+from dataplane.state import Frontend, FrontendKey, LocalNode, PeerPath, PodPort
 
 
 class PodBackend(Protocol):
@@ -15,13 +15,17 @@ class PodBackend(Protocol):
 
 
 class Backend(PodBackend, Protocol):
-    """Programs the kernel. It adopts what an earlier agent left, and is called from one thread."""
+    """Programs the kernel. It adopts what an earlier agent left, and is called from one thread.
+
+    What does not fit or fails is remembered, reported to the `Problems` that the backend was given,
+    and tried again; all else keeps working.
+    """
 
     name: str
 
     def set_node(self, node: LocalNode) -> None: ...
 
-    def update_peers(self, changes: Mapping[str, Peer | None]) -> None:
+    def update_peers(self, changes: Mapping[str, PeerPath | None]) -> None:
         """Apply changes by node name; None removes."""
 
     def update_frontends(self, changes: Mapping[FrontendKey, Frontend | None]) -> None:
@@ -31,7 +35,16 @@ class Backend(PodBackend, Protocol):
         """The whole desired state has been given: drop what else was adopted, and take over."""
 
     def maintain(self) -> None:
-        """Expire flows, and put back what someone removed. Called every few seconds."""
+        """Called every few seconds, also before `activate`, so it must be cheap."""
+
+    def repair(self) -> None:
+        """Put back what someone removed or changed. Only called after `activate`."""
 
     def read_frontends(self) -> dict[FrontendKey, Frontend]:
         """What the kernel holds now."""
+
+    def read_pod_links(self) -> set[int]:
+        """The ifindexes of the pods whose traffic the kernel is set up to carry."""
+
+    def describe(self) -> dict[str, Any]:
+        """This backend's own fields of `dpctl status`. Called from any thread."""

@@ -16,12 +16,13 @@ from dataplane.backend import PodBackend
 from dataplane.cni.ipam import Assignments, Attachment, capacity
 from dataplane.cni.notes import apply_notes
 from dataplane.cni.previous import PreviousPods
-from dataplane.cni.protocol import AttachmentKey, CniError, Command, ErrorCode, Reply, Request, printable
+from dataplane.cni.protocol import AttachmentKey, CniError, Command, ErrorCode, Reply, Request
 from dataplane.cni.result import add_result
 from dataplane.errors import DataplaneError
 from dataplane.node import veth
 from dataplane.node.veth import Lease, Netns, PodSide, Veth
 from dataplane.node.veth_audit import HostEnds
+from dataplane.problems import printable
 
 log = logging.getLogger(__name__)
 

@@ -30,6 +30,7 @@ class NodeAddress(Fields, frozen=True):
 class NodeSpec(Fields, frozen=True):
     pod_cidr: str | None = msgspec.field(default=None, name="podCIDR")
     pod_cidrs: tuple[str, ...] | None = msgspec.field(default=None, name="podCIDRs")
+    provider_id: str | None = msgspec.field(default=None, name="providerID")
 
 
 class NodeStatus(Fields, frozen=True):

@@ -8,9 +8,10 @@ import msgspec
 
 from dataplane.addresses import Address, Network, gateway_of, parse_address
 from dataplane.cni.files import write_atomically
-from dataplane.cni.protocol import AttachmentKey, CniError, ErrorCode, printable
+from dataplane.cni.protocol import AttachmentKey, CniError, ErrorCode
 from dataplane.errors import DataplaneError
 from dataplane.node.veth import Veth
+from dataplane.problems import printable
 from dataplane.state import PodPort
 
 STATE_FILE = "ipam.json"

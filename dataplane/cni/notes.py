@@ -4,7 +4,8 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from dataplane.cni.protocol import CniError, Request, parse_request, printable
+from dataplane.cni.protocol import CniError, Request, parse_request
+from dataplane.problems import printable
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,8 @@ from pyroute2.netlink.rtnl.ndmsg import NTF_PROXY
 
 from dataplane.addresses import Address, parse_address
 from dataplane.node import netns, rtnl_dump, sysctl
-from dataplane.node.veth import Veth, explained
+from dataplane.node.netlink import explained
+from dataplane.node.veth import Veth
 
 # host-local's own folder, and the one that kindnet gives it.
 HOST_LOCAL_DIRS = (Path("/var/lib/cni/networks"), Path("/run/cni-ipam-state"))

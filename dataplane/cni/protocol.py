@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 from dataplane.errors import DataplaneError
+from dataplane.problems import printable
 
 VERSIONS = ("0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0")
 MAX_REQUEST_BYTES = 2 << 20  # the shim's limit on the configuration, and as much for the variables
@@ -123,11 +124,6 @@ class Reply:
         body = self.result if self.error is None else {"code": self.error, "msg": self.message}
         output = b"" if body is None else msgspec.json.encode({"cniVersion": cni_version, **body}) + b"\n"
         return b"%d\n%s\0" % (self.error or 0, output)
-
-
-def printable(text: str) -> str:
-    """`text` with control characters escaped, so that it is safe in a log or on a terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def parse_request(message: bytes) -> Request:

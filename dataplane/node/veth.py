@@ -4,23 +4,20 @@ import errno
 import hashlib
 import os
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
-from pyroute2 import IPRoute, NetlinkError
-from pyroute2.netlink.rtnl.ifaddrmsg import IFA_F_NODAD, IFA_F_NOPREFIXROUTE
+from pyroute2 import IPRoute
 
 from dataplane.addresses import SOCKET_FAMILY, parse_address
 from dataplane.errors import DataplaneError
 from dataplane.node import netns, sysctl
+from dataplane.node.netlink import MAIN_TABLE, explained, put_address
 from dataplane.node.tags import POD_LINK_PREFIX, ROUTE_PROTOCOL
 from dataplane.state import PodPort
 
 DEFAULT_ROUTE = {4: "0.0.0.0/0", 6: "::/0"}
-MAIN_TABLE = 254
 
 _MAX_LINK_NAME = 15
 _SOURCE_TABLE_BASE = 10000  # plus the link's index in the pod
@@ -122,16 +119,6 @@ def index_of(name: str) -> int:
         return 0
 
 
-@contextmanager
-def explained(action: str, *, tolerate: tuple[int, ...] = ()) -> Iterator[None]:
-    """pyroute2's errors are no OSError, and do not say what was tried."""
-    try:
-        yield
-    except NetlinkError as error:
-        if error.code not in tolerate:
-            raise DataplaneError(f"cannot {action}: {os.strerror(error.code)}") from error
-
-
 class PodSide:
     """A pod's namespace, with a netlink socket in it."""
 
@@ -167,7 +154,7 @@ class PodSide:
         with explained(f"configure {veth.interface} in the pod"):
             self._netlink.link("set", index=index, state="up")
             for lease in veth.leases:
-                _put_address(self._netlink, index, lease.address)
+                put_address(self._netlink, index, lease.address)
                 self._add_routes(index, lease, MAIN_TABLE)
                 if lease.metric:
                     self._route_by_source(index, lease)
@@ -237,7 +224,7 @@ def configure_host_end(node: IPRoute, veth: Veth) -> None:
         for name, value in host_sysctls(veth).items():  # after the MTU: too small a one removes them
             sysctl.ensure(name, value)
         for lease in veth.leases:
-            _put_address(node, index, lease.gateway, deprecated=lease.version == 6)
+            put_address(node, index, lease.gateway, deprecated=lease.version == 6)
             node.neigh("replace", ifindex=index, dst=lease.address, lladdr=veth.pod_mac)
             node.route(
                 "replace",
@@ -273,13 +260,6 @@ def _pod_sysctls(veth: Veth) -> dict[str, str]:
     if veth.has_ipv6:
         return {**quiet, f"{conf}/disable_ipv6": "0", "ipv6/conf/lo/disable_ipv6": "0"}
     return quiet if (_IPV6_SETTINGS / "conf" / veth.interface).exists() else {}
-
-
-def _put_address(netlink: IPRoute, index: int, address: str, *, deprecated: bool = False) -> None:
-    """A /32 or /128. The kernel picks a deprecated address as a source only where a route names it."""
-    lifetime = {"preferred_lft": 0} if deprecated else {}
-    flags = IFA_F_NOPREFIXROUTE | (IFA_F_NODAD if ":" in address else 0)
-    netlink.addr("replace", index=index, address=address, flags=flags, **lifetime)
 
 
 def _source_rule(lease: Lease) -> dict[str, object]:

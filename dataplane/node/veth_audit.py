@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from dataplane.node import rtnl_dump, sysctl
+from dataplane.node.netlink import MAIN_TABLE
 from dataplane.node.tags import ROUTE_PROTOCOL
-from dataplane.node.veth import MAIN_TABLE, Veth, host_sysctls
+from dataplane.node.veth import Veth, host_sysctls
 
 
 class HostEnds:

@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 from kubernetes.client import Configuration
 from kubernetes.config import ConfigException, incluster_config, load_kube_config
 
-from control.sources.problems import one_line
 from dataplane.errors import DataplaneError
+from dataplane.problems import one_line
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from control.model.objects import Changes, Object, ObjectKey
 from control.sources.api.credentials import Credentials
 from control.sources.api.watch import Tuning, Watch
-from control.sources.problems import Problems
 from control.sources.resources import RESOURCES, Resource
 from control.sources.source import Deliver
+from dataplane.problems import Problems
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import msgspec
 
 from control.model.objects import Changes, Fields, Object, ObjectKey, key_of
-from control.sources.problems import Problems
+from dataplane.problems import Problems
 
 
 class _Identity(Fields, frozen=True):

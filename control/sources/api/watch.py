@@ -16,9 +16,9 @@ from control.sources.api.backoff import Backoff
 from control.sources.api.connection import ApiError, Connection, Query, refusal
 from control.sources.api.credentials import Credentials
 from control.sources.api.store import Store, version_of
-from control.sources.problems import Problems
 from control.sources.resources import Resource
 from control.sources.source import Deliver
+from dataplane.problems import Problems
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from control.sources.manifests.contents import Contents
 from control.sources.manifests.kinds import Item, ItemKey
-from control.sources.problems import Problems
+from dataplane.problems import Problems
 
 Outcome = Contents | str | None
 """Of reading a file: its contents, why it is broken, or None if it is gone."""

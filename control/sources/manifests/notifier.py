@@ -8,7 +8,7 @@ from pathlib import Path
 
 from inotify_simple import Event, INotify, flags
 
-from control.sources.problems import Problems
+from dataplane.problems import Problems
 
 Place = tuple[int, str]
 """A watched folder, and a name in it."""

@@ -11,9 +11,9 @@ from control.sources.manifests.catalog import Catalog
 from control.sources.manifests.controller import Controller
 from control.sources.manifests.folder import Folder
 from control.sources.manifests.notifier import Notifier
-from control.sources.problems import Problems, one_line
 from control.sources.source import Deliver
 from dataplane.errors import DataplaneError
+from dataplane.problems import Problems, one_line
 
 log = logging.getLogger(__name__)
 

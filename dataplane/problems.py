@@ -1,4 +1,4 @@
-"""What is wrong with a source right now."""
+"""What is wrong right now."""
 
 import logging
 import threading
@@ -7,11 +7,16 @@ from collections.abc import Hashable
 _LONGEST_LINE = 500
 
 
+def printable(text: str) -> str:
+    """`text` with control characters escaped, so that it is safe in a log or on a terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
 def one_line(text: str) -> str:
     """Make text from a file or a server fit for a log and a terminal."""
     if len(text) > _LONGEST_LINE:
         text = f"{text[: _LONGEST_LINE // 2]}...{text[-_LONGEST_LINE // 2 :]}"
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    return printable(text)
 
 
 class Problems:

@@ -1,0 +1,176 @@
+// SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
+// Turning a packet that cannot be delivered into a reset or an ICMP error for its sender.
+#include "forward.h"
+
+#define ANSWER_TTL 64
+#define ICMP4_PORT_UNREACHABLE 3
+#define ICMP4_FRAGMENTATION_NEEDED 4
+#define ICMP6_PORT_UNREACHABLE 4
+
+// The sum of up to MAX_QUOTE bytes of the packet.
+INLINE u16 sum_bytes(struct __sk_buff *skb, struct work *work, u32 offset, u64 length)
+{
+    __builtin_memset(work->quote, 0, sizeof(work->quote));
+    // Keeps the range check on the very register that the helper gets.
+    asm volatile("%0 -= 1; %0 &= %1; %0 += 1" : "+r"(length) : "i"(MAX_QUOTE - 1));
+    bpf_skb_load_bytes(skb, offset, work->quote, length);
+    return fold((u32)bpf_csum_diff(NULL, 0, work->quote, sizeof(work->quote), 0));
+}
+
+INLINE u16 sum_pseudo_header(const address_t *source, const address_t *destination, u8 protocol, u16 length)
+{
+    // The ffff of a mapped IPv4 address adds nothing to a ones' complement sum.
+    const address_t nothing = {};
+    return fold(address_change(&nothing, source) + address_change(&nothing, destination) +
+                bpf_htons(protocol) + bpf_htons(length));
+}
+
+INLINE bool write_ip_header(struct __sk_buff *skb, const struct tuple *asked, const address_t *source,
+                            u8 protocol, u16 payload_length)
+{
+    if (asked->ipv6) {
+        struct ipv6hdr ip = {
+            .version = 6,
+            .payload_len = bpf_htons(payload_length),
+            .nexthdr = protocol,
+            .hop_limit = ANSWER_TTL,
+        };
+        *(address_t *)&ip.saddr = *source;
+        *(address_t *)&ip.daddr = asked->source;
+        return bpf_skb_store_bytes(skb, ETH_HLEN, &ip, sizeof(ip), 0) == 0;
+    }
+    struct iphdr ip = {
+        .version = 4,
+        .ihl = sizeof(ip) / 4,
+        .tot_len = bpf_htons(sizeof(ip) + payload_length),
+        .frag_off = IPV4_DONT_FRAGMENT,
+        .ttl = ANSWER_TTL,
+        .protocol = protocol,
+    };
+    ip.saddr = source->words[3];
+    ip.daddr = asked->source.words[3];
+    ip.check = ~fold((u32)bpf_csum_diff(NULL, 0, &ip, sizeof(ip), 0));
+    return bpf_skb_store_bytes(skb, ETH_HLEN, &ip, sizeof(ip), 0) == 0;
+}
+
+INLINE bool become_reset(struct __sk_buff *skb, const struct headers *headers)
+{
+    const struct tuple *asked = &headers->tuple;
+    struct tcp_header tcp = {
+        .ports = {asked->destination_port, asked->source_port},
+        .words = sizeof(tcp) / 4 << 4,
+        .flags = TCP_RST,
+    };
+    if (headers->tcp_flags & TCP_ACK) {
+        tcp.sequence = bpf_htonl(headers->acknowledgement);
+    } else {
+        tcp.flags |= TCP_ACK;
+        tcp.acknowledgement = bpf_htonl(sequence_end(headers));
+    }
+    u16 pseudo_header = sum_pseudo_header(&asked->destination, &asked->source, IPPROTO_TCP, sizeof(tcp));
+    u16 header = fold((u32)bpf_csum_diff(NULL, 0, &tcp, sizeof(tcp), 0));
+    // Patching both sums into an empty field is right with checksum offload and without.
+    return bpf_skb_change_tail(skb, headers->transport_offset + sizeof(tcp), 0) == 0 &&
+           write_ip_header(skb, asked, &asked->destination, IPPROTO_TCP, sizeof(tcp)) &&
+           bpf_skb_store_bytes(skb, headers->transport_offset, &tcp, sizeof(tcp), 0) == 0 &&
+           patch_transport_checksum(skb, headers, pseudo_header, BPF_F_PSEUDO_HDR) &&
+           patch_transport_checksum(skb, headers, header, 0);
+}
+
+// If the packet was waiting for a NIC to finish its checksum, the NIC will still do so, inside the
+// quote, and BPF cannot call that off. So the field gets the one value that finishing leaves as it
+// is: minus half the sum of the other bytes.
+INLINE void disarm_checksum_offload(struct __sk_buff *skb, struct work *work)
+{
+    const struct headers *headers = &work->headers;
+    u32 offset = checksum_offset(headers);
+    u16 value = 0;
+    if (!offset || is_icmp(&headers->tuple) || bpf_skb_store_bytes(skb, offset, &value, sizeof(value), 0))
+        return;
+    value = ~sum_bytes(skb, work, headers->transport_offset, skb->len - headers->transport_offset);
+    value = value >> 1 | value << 15;
+    bpf_skb_store_bytes(skb, offset, &value, sizeof(value), 0);
+}
+
+INLINE struct icmp_header icmp_error_for(const struct work *work)
+{
+    bool ipv6 = work->headers.tuple.ipv6;
+    if (work->reason == DROP_TTL_EXCEEDED)
+        return (struct icmp_header){.type = ipv6 ? ICMP6_TIME_EXCEEDED : ICMP4_TIME_EXCEEDED};
+    if (work->reason == DROP_TOO_BIG)
+        return (struct icmp_header){
+            .type = ipv6 ? ICMP6_TOO_BIG : ICMP4_UNREACHABLE,
+            .code = ipv6 ? 0 : ICMP4_FRAGMENTATION_NEEDED,
+            .mtu = bpf_htons(work->mtu),
+        };
+    return (struct icmp_header){
+        .type = ipv6 ? ICMP6_UNREACHABLE : ICMP4_UNREACHABLE,
+        .code = ipv6 ? ICMP6_PORT_UNREACHABLE : ICMP4_PORT_UNREACHABLE,
+    };
+}
+
+INLINE bool is_routing_fault(u8 reason)
+{
+    return reason == DROP_TTL_EXCEEDED || reason == DROP_TOO_BIG;
+}
+
+// The node signs a router's errors. Not those for its own stack, which takes none from itself.
+INLINE address_t *reporter_for(struct __sk_buff *skb, struct work *work, struct settings *settings)
+{
+    struct tuple *asked = &work->headers.tuple;
+    if (!is_routing_fault(work->reason) || asked->origin == ORIGIN_STACK)
+        return &asked->destination;
+    struct link *link = find_link(skb->ifindex);
+    return of_family(link ? link->sources : settings->gateways, asked->ipv6);
+}
+
+INLINE bool become_icmp_error(struct __sk_buff *skb, struct work *work, struct settings *settings)
+{
+    const struct tuple *asked = &work->headers.tuple;
+    u32 quoted = work->headers.length < MAX_QUOTE ? work->headers.length : MAX_QUOTE;
+    if (bpf_skb_change_tail(skb, ETH_HLEN + quoted, 0))
+        return false;
+    if (asked->origin == ORIGIN_NETWORK)
+        disarm_checksum_offload(skb, work);
+
+    address_t reporter = *reporter_for(skb, work, settings);
+    struct icmp_header icmp = icmp_error_for(work);
+    u16 length = sizeof(icmp) + quoted;
+    u64 sum =
+        sum_bytes(skb, work, ETH_HLEN, quoted) + (u64)(u32)bpf_csum_diff(NULL, 0, &icmp, sizeof(icmp), 0);
+    if (asked->ipv6)
+        sum += sum_pseudo_header(&reporter, &asked->source, IPPROTO_ICMPV6, length);
+    icmp.checksum = ~fold(sum);
+
+    u32 ip_size = ip_header_size(asked->ipv6);
+    return bpf_skb_adjust_room(skb, ip_size + sizeof(icmp), BPF_ADJ_ROOM_MAC, 0) == 0 &&
+           write_ip_header(skb, asked, &reporter, asked->ipv6 ? IPPROTO_ICMPV6 : IPPROTO_ICMP, length) &&
+           bpf_skb_store_bytes(skb, ETH_HLEN + ip_size, &icmp, sizeof(icmp), 0) == 0;
+}
+
+INLINE int send_back(struct __sk_buff *skb, enum origin origin)
+{
+    struct ethhdr *ethernet = header_at(skb, 0, struct ethhdr);
+    if (!ethernet)
+        return TC_ACT_SHOT;
+    struct hop back = {.destination_mac = *(mac_t *)ethernet->h_source,
+                       .source_mac = *(mac_t *)ethernet->h_dest};
+    write_macs(skb, &back.destination_mac, &back.source_mac);
+    if (origin == ORIGIN_POD)
+        return bpf_redirect_peer(skb->ifindex, 0);
+    skb->tc_index = ALREADY_HANDLED;
+    return bpf_redirect(skb->ifindex, origin == ORIGIN_STACK ? BPF_F_INGRESS : 0);
+}
+
+INLINE int answer(struct __sk_buff *skb, struct work *work, struct settings *settings)
+{
+    const struct headers *headers = &work->headers;
+    count_drop(work->reason);
+    if (headers->content == CONTENT_LATER_FRAGMENT || (headers->tcp_flags & TCP_RST))
+        return TC_ACT_SHOT;
+    // A reset keeps the TCP header where it is, which it cannot behind options or extension headers.
+    bool reset = headers->tuple.protocol == IPPROTO_TCP && !is_routing_fault(work->reason) &&
+                 headers->transport_offset == ETH_HLEN + ip_header_size(headers->tuple.ipv6);
+    bool built = reset ? become_reset(skb, headers) : become_icmp_error(skb, work, settings);
+    return built ? send_back(skb, headers->tuple.origin) : TC_ACT_SHOT;
+}

@@ -1,0 +1,24 @@
+// SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
+// Headers and small macros that every file uses.
+#include <linux/if_ether.h>
+#include <linux/in.h>
+#include <linux/in6.h>
+#include <linux/ip.h>
+#include <linux/ipv6.h>
+#include <linux/pkt_cls.h>
+
+// bcc cannot link calls between BPF functions.
+#define INLINE static inline __attribute__((always_inline))
+
+// A loop that stays a loop, since unrolled ones cost compile time and stack.
+#define LOOP _Pragma("clang loop unroll(disable)") for
+
+#define READ_ONCE(value) (*(volatile typeof(value) *)&(value))
+
+#define SECOND 1000000000ULL
+#define FAMILY_IPV4 2
+#define FAMILY_IPV6 10
+#define PACKET_FOR_THIS_HOST 0
+
+// Lets the packet go on, and other people's filters see it.
+#define PASS TC_ACT_UNSPEC

@@ -1,0 +1,267 @@
+// SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
+// What becomes of a new flow. This only reads the maps; open.h writes the outcome down.
+#include "route.h"
+#include "service.h"
+#include "tunnel.h"
+
+// Translated source ports stay above the default NodePort range.
+#define FIRST_NAT_PORT 32768
+
+INLINE void conclude(struct plan *plan, enum verdict verdict, enum drop_reason reason)
+{
+    plan->verdict = verdict;
+    plan->reason = reason;
+}
+
+INLINE bool is_peer(enum place place)
+{
+    return place == PLACE_PEER_PODS || place == PLACE_PEER_NODE;
+}
+
+INLINE bool is_here(enum place place)
+{
+    return place == PLACE_THIS_NODE || place == PLACE_LOCAL_PODS;
+}
+
+INLINE void send_by(struct plan *plan, enum hop_kind kind, enum origin replies_from)
+{
+    plan->hop.kind = kind;
+    plan->translated.origin = replies_from;
+}
+
+INLINE void translate_source(struct plan *plan, const address_t *source)
+{
+    if (is_unspecified(source)) {
+        conclude(plan, VERDICT_DROP, DROP_NO_SOURCE_ADDRESS);
+        return;
+    }
+    plan->new_port = !same_address(&plan->translated.source, source);
+    plan->shares_ports = true;
+    plan->translated.source = *source;
+}
+
+INLINE void masquerade(struct plan *plan, u32 ifindex)
+{
+    struct link *link = find_link(ifindex);
+    if (link)
+        translate_source(plan, of_family(link->sources, plan->translated.ipv6));
+    else
+        conclude(plan, VERDICT_DROP, DROP_NO_SOURCE_ADDRESS);
+}
+
+// For a backend elsewhere, whose replies would otherwise go straight to the client.
+INLINE void send_on_masqueraded(struct __sk_buff *skb, struct work *work)
+{
+    struct plan *plan = &work->plan;
+    send_by(plan, HOP_NETWORK, ORIGIN_NETWORK);
+    if (look_up_route(skb, work, &plan->translated.source, &plan->translated.destination) == ROUTE_NONE)
+        conclude(plan, VERDICT_DROP, DROP_NO_ROUTE);
+    else
+        masquerade(plan, work->route.ifindex);
+}
+
+INLINE void choose_backend(struct work *work)
+{
+    struct plan *plan = &work->plan;
+    struct frontend *frontend = find_frontend(&work->headers.tuple);
+    if (!frontend)
+        return;
+    plan->to_service = true;
+    if (work->headers.tuple.protocol == IPPROTO_TCP && !is_opening(&work->headers)) {
+        conclude(plan, VERDICT_REFUSE, DROP_NO_FLOW);
+        return;
+    }
+    struct backend *backend = pick_backend(frontend);
+    if (!backend) {
+        conclude(plan, VERDICT_REFUSE, DROP_NO_ENDPOINT);
+        return;
+    }
+    plan->translated.destination = backend->address;
+    plan->translated.destination_port = backend->port;
+    plan->backend_hash = backend->hash;
+}
+
+// Plans delivery to a local pod if the destination is one. The hook's own rules may undo that.
+INLINE void locate_destination(struct plan *plan)
+{
+    struct pod *pod = find_pod(&plan->translated.destination);
+    if (!pod) {
+        plan->place = place_of(&plan->translated.destination, plan->translated.ipv6);
+        return;
+    }
+    plan->place = PLACE_LOCAL_PODS;
+    plan->server_pod = pod->ifindex;
+    plan->hop = hop_to_pod(pod);
+    plan->translated.origin = ORIGIN_POD;
+}
+
+INLINE void decide_from_pod(struct __sk_buff *skb, struct work *work, struct settings *settings)
+{
+    struct plan *plan = &work->plan;
+    struct pod *client = find_pod(&work->headers.tuple.source);
+    if (!client || client->ifindex != skb->ifindex) {
+        conclude(plan, VERDICT_DROP, DROP_SPOOFED_SOURCE);
+        return;
+    }
+    plan->client_pod = client->ifindex;
+    plan->reply_hop = hop_to_pod(client);
+    if (plan->server_pod == plan->client_pod) {
+        // A hairpin: the pod would answer its own address without sending anything.
+        translate_source(plan, of_family(settings->gateways, plan->translated.ipv6));
+    } else if (is_peer(plan->place)) {
+        send_by(plan, HOP_NETWORK, ORIGIN_NETWORK);
+    } else if (!plan->server_pod) {
+        send_by(plan, HOP_CONTINUE, ORIGIN_STACK);
+        plan->reply_hop.kind = HOP_CONTINUE;
+    }
+}
+
+INLINE void decide_from_uplink(struct __sk_buff *skb, struct work *work)
+{
+    struct plan *plan = &work->plan;
+    if (!plan->to_service && plan->place != PLACE_LOCAL_PODS) {
+        plan->verdict = VERDICT_IGNORE;
+        return;
+    }
+    enum place client = place_of(&work->headers.tuple.source, work->headers.tuple.ipv6);
+    if (is_here(client)) {
+        conclude(plan, VERDICT_DROP, DROP_SPOOFED_SOURCE);
+    } else if (plan->server_pod && (plan->to_service || is_peer(client))) {
+        plan->reply_hop.kind = HOP_NETWORK;
+    } else if (is_here(plan->place)) {
+        // That includes strangers who dial a pod directly: the node's firewall gets its say.
+        send_by(plan, HOP_CONTINUE, ORIGIN_STACK);
+    } else {
+        send_on_masqueraded(skb, work);
+        plan->reply_hop.kind = HOP_NETWORK;
+    }
+}
+
+INLINE void decide_to_pod(struct __sk_buff *skb, struct work *work)
+{
+    struct plan *plan = &work->plan;
+    if (plan->server_pod != skb->ifindex)
+        plan->verdict = VERDICT_IGNORE;
+    plan->client_pod = pod_of(&work->headers.tuple.source);
+    plan->hop.kind = HOP_CONTINUE;
+}
+
+// The stack has routed this to the Service's address. Replies must seem to come back that way.
+INLINE void decide_service_from_stack(struct __sk_buff *skb, struct work *work, enum place client)
+{
+    struct plan *plan = &work->plan;
+    struct link *link = find_link(skb->ifindex);
+    if (!link) {
+        conclude(plan, VERDICT_DROP, DROP_NO_ROUTE);
+        return;
+    }
+    plan->reply_hop =
+        (struct hop){.kind = HOP_REINJECT, .ifindex = skb->ifindex, .destination_mac = link->mac};
+    if (plan->server_pod)
+        return;
+    if (is_here(plan->place)) {
+        // Between two local addresses the reply would cross no hook. One to the Service's does.
+        plan->hop = plan->reply_hop;
+        plan->translated.origin = ORIGIN_STACK;
+        plan->translated.source = work->headers.tuple.destination;
+    } else if (client == PLACE_LOCAL_PODS && is_peer(plan->place)) {
+        send_by(plan, HOP_NETWORK, ORIGIN_NETWORK);
+    } else {
+        send_on_masqueraded(skb, work);
+    }
+}
+
+// The node's own traffic shares its addresses with masqueraded flows. It needs no entry while a
+// socket speaks for its port, unless a translated flow got that port first.
+INLINE bool contends_for_port(struct __sk_buff *skb, struct work *work)
+{
+    struct tuple *tuple = &work->headers.tuple;
+    if (work->headers.content != CONTENT_PORTS)
+        return false;
+    if (bpf_ntohs(tuple->source_port) >= FIRST_NAT_PORT && (!skb->sk || is_icmp(tuple)))
+        return true;
+    struct tuple reply;
+    reverse(&reply, tuple, ORIGIN_NETWORK);
+    return flow_index.lookup(&reply) != NULL;
+}
+
+INLINE void decide_to_uplink(struct __sk_buff *skb, struct work *work, struct settings *settings)
+{
+    struct plan *plan = &work->plan;
+    struct tuple *tuple = &work->headers.tuple;
+    enum place client = place_of(&tuple->source, tuple->ipv6);
+    if (client == PLACE_LOCAL_PODS)
+        plan->client_pod = pod_of(&tuple->source);
+    if (plan->to_service) {
+        decide_service_from_stack(skb, work, client);
+        return;
+    }
+    send_by(plan, HOP_CONTINUE, ORIGIN_NETWORK);
+    if (client == PLACE_LOCAL_PODS) {
+        if (!is_peer(plan->place) && !is_unmasqueraded(&tuple->destination, tuple->ipv6))
+            masquerade(plan, skb->ifindex);
+    } else if (skb->ifindex == settings->tunnel_ifindex &&
+               !same_address(&tuple->source, of_family(settings->gateways, tuple->ipv6))) {
+        // Only replies to an address in our pod CIDR come back through the tunnel.
+        masquerade(plan, skb->ifindex);
+    } else if (client == PLACE_THIS_NODE && contends_for_port(skb, work)) {
+        plan->shares_ports = true;
+    } else {
+        plan->verdict = VERDICT_IGNORE;
+    }
+}
+
+// Whoever gets a packet to a node's tunnel port can send as any pod. Masquerade would lend a pod or
+// a Service's client a known node's address, so they may use that port on pods only.
+INLINE bool intrudes_on_tunnel(struct work *work, const struct settings *settings)
+{
+    struct plan *plan = &work->plan;
+    if (!is_for_tunnel_port(&plan->translated, settings) || plan->place == PLACE_LOCAL_PODS ||
+        plan->place == PLACE_PEER_PODS)
+        return false;
+    if (work->hook == FROM_POD || plan->to_service)
+        return true;
+    return work->hook == FROM_UPLINK && plan->place == PLACE_THIS_NODE &&
+           !is_tunnel_packet(&work->headers.tuple, settings);
+}
+
+INLINE void decide(struct __sk_buff *skb, struct work *work, struct settings *settings)
+{
+    struct plan *plan = &work->plan;
+    *plan = (struct plan){.translated = work->headers.tuple, .verdict = VERDICT_TRACK};
+    if (work->hook != TO_POD)
+        choose_backend(work);
+    if (READ_ONCE(plan->verdict) != VERDICT_TRACK)
+        return;
+    locate_destination(plan);
+    if (intrudes_on_tunnel(work, settings)) {
+        conclude(plan, VERDICT_DROP, DROP_TUNNEL_STRANGER);
+        return;
+    }
+    switch (READ_ONCE(work->hook)) {
+    case FROM_POD:
+        decide_from_pod(skb, work, settings);
+        break;
+    case FROM_UPLINK:
+        decide_from_uplink(skb, work);
+        break;
+    case TO_POD:
+        decide_to_pod(skb, work);
+        break;
+    default:
+        decide_to_uplink(skb, work, settings);
+    }
+    if (work->headers.content == CONTENT_LATER_FRAGMENT && READ_ONCE(plan->verdict) == VERDICT_TRACK)
+        conclude(plan, VERDICT_DROP, DROP_ORPHAN_FRAGMENT);
+}
+
+// Whether the planned flow is the node's own, untranslated. That goes on even if the table is full:
+// the kubelet's probes must not fail, nor an administrator be locked out.
+INLINE bool is_nodes_own(const struct work *work)
+{
+    const struct tuple *tuple = &work->headers.tuple;
+    if (work->plan.hop.kind != HOP_CONTINUE || !same_ends(&work->plan.translated, tuple))
+        return false;
+    const address_t *node = tuple->origin == ORIGIN_STACK ? &tuple->source : &tuple->destination;
+    return place_of(node, tuple->ipv6) == PLACE_THIS_NODE;
+}

@@ -1,0 +1,184 @@
+// SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
+// The flow table: an array of slots, and an index that leads from either direction's tuple to the
+// slot. Whoever marks a slot busy owns it and both of its keys, so they come and go together.
+#include "tcp.h"
+#include "work.h"
+
+#define CLOSED_TIMEOUT (10 * SECOND)
+#define HANDSHAKE_TIMEOUT (120 * SECOND)
+#define HALF_CLOSED_TIMEOUT (3600 * SECOND)
+#define EXCHANGE_TIMEOUT (30 * SECOND)
+#define STREAM_TIMEOUT (120 * SECOND)
+// An answered flow without TCP's handshake counts as a conversation once it has lasted this long.
+#define STREAM_AGE (2 * SECOND)
+
+#define SLOT_PROBES 64
+#define PROBES_BEFORE_EVICTING 8
+
+INLINE struct flow *flow_at(u32 slot)
+{
+    return flows.lookup(&slot);
+}
+
+INLINE bool still_holds(struct flow *flow, const struct flow_reference *reference)
+{
+    return (u16)READ_ONCE(flow->serial) == reference->serial;
+}
+
+INLINE struct flow *find_flow(struct tuple *key, struct flow_reference *reference)
+{
+    struct flow_reference *found = flow_index.lookup(key);
+    if (!found)
+        return NULL;
+    *reference = *found;
+    struct flow *flow = flow_at(reference->slot);
+    return flow && still_holds(flow, reference) ? flow : NULL;
+}
+
+INLINE struct side *own_side(struct flow *flow, const struct flow_reference *reference)
+{
+    return &flow->sides[reference->side & 1];
+}
+
+INLINE struct side *other_side(struct flow *flow, const struct flow_reference *reference)
+{
+    return &flow->sides[~reference->side & 1];
+}
+
+INLINE bool add_key(struct tuple *key, const struct flow_reference *flow, u16 side)
+{
+    struct flow_reference reference = {flow->slot, flow->serial, side};
+    return flow_index.insert(key, &reference) == 0;
+}
+
+INLINE void remove_key(struct tuple *key)
+{
+    flow_index.delete(key);
+}
+
+INLINE u64 idle_timeout(const struct flow *flow, const struct settings *settings)
+{
+    if (flow->sides[0].key.protocol != IPPROTO_TCP)
+        return flow->confirmed ? STREAM_TIMEOUT : EXCHANGE_TIMEOUT;
+    if (is_closed(flow))
+        return CLOSED_TIMEOUT;
+    if (!flow->confirmed)
+        return HANDSHAKE_TIMEOUT;
+    if (is_half_closed(flow) && settings->tcp_idle_timeout > HALF_CLOSED_TIMEOUT)
+        return HALF_CLOSED_TIMEOUT;
+    return settings->tcp_idle_timeout;
+}
+
+INLINE bool has_expired(const struct flow *flow, const struct settings *settings, u64 now)
+{
+    // Signed, as another CPU may have read the clock later.
+    return (s64)(now - flow->last_seen) > (s64)idle_timeout(flow, settings);
+}
+
+// Whether its slot and its ports may go to a new flow at no loss.
+INLINE bool is_over(const struct flow *flow, const struct settings *settings, u64 now)
+{
+    return is_closed(flow) || has_expired(flow, settings, now);
+}
+
+// A pod at either end has gone, or its address has a new owner.
+INLINE bool has_lost_pod(struct flow *flow)
+{
+    return pod_of(&flow->sides[0].key.source) != flow->sides[0].pod ||
+           pod_of(&flow->sides[1].key.source) != flow->sides[1].pod;
+}
+
+INLINE void set_state(struct flow *flow, enum slot_state state)
+{
+    bpf_spin_lock(&flow->lock);
+    flow->state = state;
+    bpf_spin_unlock(&flow->lock);
+}
+
+// Marks the slot busy and takes its flow, if any, out of the index. False if another CPU was first.
+INLINE bool seize(struct flow *flow, const struct flow_reference *reference)
+{
+    u8 before = SLOT_BUSY;
+    bpf_spin_lock(&flow->lock);
+    if (still_holds(flow, reference)) {
+        before = flow->state;
+        flow->state = SLOT_BUSY;
+    }
+    bpf_spin_unlock(&flow->lock);
+    if (before == SLOT_LIVE) {
+        remove_key(&flow->sides[0].key);
+        remove_key(&flow->sides[1].key);
+    }
+    return before != SLOT_BUSY;
+}
+
+INLINE void end_flow(struct flow *flow, const struct flow_reference *reference)
+{
+    if (seize(flow, reference))
+        set_state(flow, SLOT_FREE);
+}
+
+INLINE u32 next_slot_in_turn(void)
+{
+    u32 only = 0;
+    u32 *cursor = flow_cursor.lookup(&only);
+    if (!cursor)
+        return 0;
+    u32 slot = *cursor;
+    *cursor = slot + 1 < MAX_FLOWS ? slot + 1 : 0;
+    return slot;
+}
+
+// Looks at one slot for `claim_slot`. True if the slot is as good as free.
+INLINE bool consider_victim(struct work *work, const struct settings *settings, u32 slot)
+{
+    struct flow *flow = flow_at(slot);
+    if (!flow)
+        return false;
+    u16 serial = READ_ONCE(flow->serial);
+    u8 state = READ_ONCE(flow->state);
+    if (state == SLOT_BUSY)
+        return false;
+    bool vacant = state == SLOT_FREE || is_over(flow, settings, work->now);
+    if (vacant || (!flow->confirmed && flow->last_seen < READ_ONCE(work->victim_last_seen))) {
+        work->victim = (struct flow_reference){.slot = slot, .serial = serial};
+        work->victim_last_seen = flow->last_seen;
+    }
+    return vacant;
+}
+
+// Finds a slot for a new flow, marks it busy, and leaves its reference in `work->flow`.
+//
+// Slots are taken in turn, so the one tried first is the oldest. Further tries are random, to get
+// past runs of long-lived flows. Failing a vacant slot, the idlest unconfirmed flow makes room.
+INLINE struct flow *claim_slot(struct work *work, const struct settings *settings)
+{
+    const u64 no_victim = ~0ULL;
+    work->victim_last_seen = no_victim;
+    LOOP (int probe = 0; probe < SLOT_PROBES; probe++) {
+        u32 slot = probe ? bpf_get_prandom_u32() % MAX_FLOWS : next_slot_in_turn();
+        if (!consider_victim(work, settings, slot) &&
+            (probe < PROBES_BEFORE_EVICTING || READ_ONCE(work->victim_last_seen) == no_victim))
+            continue;
+        struct flow *flow = flow_at(READ_ONCE(work->victim.slot));
+        if (flow && seize(flow, &work->victim)) {
+            work->flow = (struct flow_reference){.slot = work->victim.slot, .serial = ++flow->serial};
+            return flow;
+        }
+        work->victim_last_seen = no_victim;
+    }
+    return NULL;
+}
+
+INLINE void record_packet(struct work *work, struct flow *flow, struct side *side, struct side *other)
+{
+    if (work->headers.tuple.protocol != IPPROTO_TCP) {
+        if (!flow->confirmed && flow->sides[1].packets && (s64)(work->now - flow->started) > (s64)STREAM_AGE)
+            flow->confirmed = true;
+    } else if (work->headers.tcp_flags) {
+        follow_tcp(&work->headers, flow, side, other);
+    }
+    flow->last_seen = work->now;
+    __sync_fetch_and_add(&side->packets, 1);
+    __sync_fetch_and_add(&side->bytes, work->headers.length);
+}

@@ -1,0 +1,189 @@
+// SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
+// What the maps hold. dataplane/ebpf/layout.py reads this file, so keep to plain fields and write
+// all padding out. A change to anything here that a pinned map holds needs a new LAYOUT_VERSION.
+
+#define LAYOUT_VERSION 1
+
+// IPv4 is held as ::ffff:a.b.c.d.
+typedef struct {
+    u32 words[4];
+} address_t;
+
+typedef struct {
+    u8 bytes[6];
+} mac_t;
+
+enum drop_reason {
+    DROP_MALFORMED,
+    DROP_UNSUPPORTED_PROTOCOL,
+    DROP_SPOOFED_SOURCE,
+    DROP_NO_ENDPOINT,
+    DROP_NO_FLOW,
+    DROP_ORPHAN_FRAGMENT,
+    DROP_FLOW_TABLE_FULL,
+    DROP_PORTS_EXHAUSTED,
+    DROP_NO_ROUTE,
+    DROP_NO_SOURCE_ADDRESS,
+    DROP_TTL_EXCEEDED,
+    DROP_TOO_BIG,
+    DROP_TUNNEL_STRANGER,
+    DROP_INTERNAL,
+};
+
+// Where a packet comes into the datapath. One that passes the node's stack comes in twice, and
+// belongs to a separate flow each time.
+enum origin {
+    ORIGIN_POD,
+    ORIGIN_NETWORK,
+    ORIGIN_STACK,
+};
+
+// For ICMP echo the identifier is the requester's port, and the other port is 0.
+struct tuple {
+    address_t source;
+    address_t destination;
+    __be16 source_port;
+    __be16 destination_port;
+    u8 protocol;
+    u8 origin; // enum origin
+    u8 ipv6;
+    u8 pad;
+};
+
+enum hop_kind {
+    HOP_CONTINUE, // the way it was going: into the stack, or on out of it
+    HOP_POD,
+    HOP_NETWORK,
+    HOP_REINJECT, // into the stack, as if received on `ifindex`
+};
+
+struct hop {
+    u32 ifindex;
+    mac_t destination_mac;
+    mac_t source_mac;
+    u16 mtu;
+    u8 kind; // enum hop_kind
+    u8 pad;
+};
+
+// One direction of a flow. Its packets leave as the reverse of the other side's key.
+struct side {
+    struct tuple key;
+    u64 packets;
+    u64 bytes;
+    struct hop hop;
+    u32 reviewed; // the epoch in which the hop and the flow were last found valid
+    u32 pod;      // the ifindex of the local pod that owns key.source, or 0
+    u32 next_sequence;
+    u32 acknowledged;
+    u8 sent_fin;
+    u8 acknowledged_fin;
+    u8 sent_reset;
+    u8 pad;
+};
+
+enum slot_state {
+    SLOT_FREE,
+    SLOT_BUSY, // one CPU is filling or emptying it
+    SLOT_LIVE,
+};
+
+struct flow {
+    struct bpf_spin_lock lock; // guards state and serial
+    u32 serial;                // counts the slot's tenants
+    u64 started;
+    u64 last_seen;
+    u32 backend_hash;
+    u8 state; // enum slot_state
+    u8 translated;
+    u8 to_service;
+    u8 confirmed;         // a real conversation, which no new flow may evict
+    struct side sides[2]; // the client's, then the server's
+};
+
+struct flow_reference {
+    u32 slot;
+    u16 serial;
+    u16 side;
+};
+
+struct fragment_key {
+    address_t source;
+    address_t destination;
+    __be32 id;
+    u8 protocol;
+    u8 origin; // enum origin
+    u16 pad;
+};
+
+struct frontend_key {
+    address_t address;
+    __be16 port;
+    u8 protocol;
+    u8 pad;
+};
+
+// A run of the `backends` array, in the order of their hashes.
+struct frontend {
+    u32 first;
+    u32 count;
+};
+
+struct backend {
+    address_t address;
+    u32 hash;
+    __be16 port;
+    u16 pad;
+};
+
+struct pod {
+    u32 ifindex;
+    mac_t pod_mac;
+    mac_t host_mac;
+};
+
+// Arrays of two are indexed by family: IPv4, IPv6.
+struct link {
+    address_t sources[2];
+    mac_t mac;
+    u16 mtu;
+};
+
+// `length` counts from `ipv6` on. That field keeps ::/0 from covering IPv4.
+struct prefix {
+    u32 length;
+    u32 ipv6;
+    address_t address;
+};
+
+enum place {
+    PLACE_OUTSIDE,
+    PLACE_THIS_NODE,
+    PLACE_LOCAL_PODS,
+    PLACE_PEER_NODE,
+    PLACE_PEER_PODS,
+};
+
+struct network {
+    u8 place; // enum place
+};
+
+struct settings {
+    address_t gateways[2];
+    address_t tunnel_address;
+    u64 tcp_idle_timeout;
+    u32 generation; // the agent raises it to have every flow reviewed
+    u32 tunnel_ifindex;
+    __be16 tunnel_port; // 0 without a tunnel
+    u16 pad[3];
+};
+
+#define SWEEP_BATCH 64
+
+// The "packet" that `sweep` runs on. It advances `next_slot`, so one system call can repeat it over
+// the whole table.
+struct sweep_request {
+    u32 pad[4]; // where the kernel expects an Ethernet header
+    u32 next_slot;
+    u32 live;
+};

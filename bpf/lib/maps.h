@@ -1,0 +1,78 @@
+// SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
+// The pinned maps, which outlive programs and agents. dataplane/ebpf/layout.py reads this file.
+#include "base.h"
+#include "layout.h"
+
+#define MAP(name, type, key, value, capacity, flags) \
+    BPF_TABLE_PINNED(type, key, value, name, capacity, PIN_FOLDER "/" #name PIN_SUFFIX, flags)
+
+// The agent writes these.
+MAP(settings, "array", u32, struct settings, 1, 0);
+MAP(links, "hash", u32, struct link, MAX_LINKS, BPF_F_NO_PREALLOC);
+MAP(pods, "hash", address_t, struct pod, MAX_POD_ADDRESSES, BPF_F_NO_PREALLOC);
+MAP(networks, "lpm_trie", struct prefix, struct network, MAX_NETWORKS, BPF_F_NO_PREALLOC);
+MAP(unmasqueraded, "lpm_trie", struct prefix, u8, MAX_UNMASQUERADED, BPF_F_NO_PREALLOC);
+MAP(tunnel_peers, "hash", address_t, u8, MAX_TUNNEL_PEERS, BPF_F_NO_PREALLOC);
+MAP(frontends, "hash", struct frontend_key, struct frontend, MAX_FRONTENDS, BPF_F_NO_PREALLOC);
+MAP(backends, "array", u32, struct backend, MAX_BACKENDS, 0);
+
+// The programs write these. The index has room for both keys of every slot, so it never fills.
+MAP(flows, "array", u32, struct flow, MAX_FLOWS, 0);
+MAP(flow_index, "hash", struct tuple, struct flow_reference, MAX_FLOW_KEYS, 0);
+MAP(flow_cursor, "array", u32, u32, 1, 0);
+MAP(fragments, "lru_hash", struct fragment_key, struct tuple, MAX_FRAGMENTS, 0);
+MAP(drops, "percpu_array", u32, u64, MAX_DROP_REASONS, 0);
+
+INLINE struct settings *get_settings(void)
+{
+    u32 only = 0;
+    return settings.lookup(&only);
+}
+
+INLINE struct link *find_link(u32 ifindex)
+{
+    return links.lookup(&ifindex);
+}
+
+INLINE struct pod *find_pod(address_t *address)
+{
+    return pods.lookup(address);
+}
+
+// The ifindex of the local pod with this address, or 0.
+INLINE u32 pod_of(address_t *address)
+{
+    struct pod *pod = find_pod(address);
+    return pod ? pod->ifindex : 0;
+}
+
+INLINE struct prefix host_prefix(const address_t *address, bool ipv6)
+{
+    return (struct prefix){.length = 32 + 128, .ipv6 = ipv6, .address = *address};
+}
+
+INLINE enum place place_of(const address_t *address, bool ipv6)
+{
+    struct prefix key = host_prefix(address, ipv6);
+    struct network *network = networks.lookup(&key);
+    return network ? network->place : PLACE_OUTSIDE;
+}
+
+INLINE bool is_unmasqueraded(const address_t *address, bool ipv6)
+{
+    struct prefix key = host_prefix(address, ipv6);
+    return unmasqueraded.lookup(&key) != NULL;
+}
+
+INLINE void count_drop(u32 reason)
+{
+    u64 *count = drops.lookup(&reason);
+    if (count)
+        ++*count;
+}
+
+INLINE int drop(enum drop_reason reason)
+{
+    count_drop(reason);
+    return TC_ACT_SHOT;
+}

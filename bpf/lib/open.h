@@ -1,0 +1,127 @@
+// SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
+// Writing a planned flow into the table, with a source port that no other flow or socket uses.
+#include "decide.h"
+#include "flow.h"
+
+#define PORT_ATTEMPTS 64
+
+enum attempt {
+    KEY_ADDED,
+    KEY_TAKEN,
+    RACE_LOST, // `work->victim` is this same flow, opened by another packet
+};
+
+INLINE __be16 random_nat_port(void)
+{
+    return bpf_htons(FIRST_NAT_PORT + bpf_get_prandom_u32() % (65536 - FIRST_NAT_PORT));
+}
+
+// Whether a socket of the node's would receive a packet with this tuple.
+INLINE bool has_socket(struct __sk_buff *skb, const struct tuple *tuple)
+{
+    struct bpf_sock_tuple wanted = {};
+    u32 size = sizeof(wanted.ipv6);
+    if (tuple->ipv6) {
+        *(address_t *)wanted.ipv6.saddr = tuple->source;
+        *(address_t *)wanted.ipv6.daddr = tuple->destination;
+        wanted.ipv6.sport = tuple->source_port;
+        wanted.ipv6.dport = tuple->destination_port;
+    } else {
+        wanted.ipv4.saddr = tuple->source.words[3];
+        wanted.ipv4.daddr = tuple->destination.words[3];
+        wanted.ipv4.sport = tuple->source_port;
+        wanted.ipv4.dport = tuple->destination_port;
+        size = sizeof(wanted.ipv4);
+    }
+    struct bpf_sock *socket = NULL;
+    if (tuple->protocol == IPPROTO_TCP)
+        socket = bpf_skc_lookup_tcp(skb, &wanted, size, BPF_F_CURRENT_NETNS, 0);
+    else if (tuple->protocol == IPPROTO_UDP)
+        socket = bpf_sk_lookup_udp(skb, &wanted, size, BPF_F_CURRENT_NETNS, 0);
+    if (!socket)
+        return false;
+    bpf_sk_release(socket);
+    return true;
+}
+
+INLINE void fill_flow(struct flow *flow, const struct work *work)
+{
+    const struct plan *plan = &work->plan;
+    flow->started = flow->last_seen = work->now;
+    flow->backend_hash = plan->backend_hash;
+    flow->to_service = plan->to_service;
+    flow->confirmed = false;
+    flow->sides[0] = (struct side){.key = work->headers.tuple, .hop = plan->hop, .pod = plan->client_pod};
+    flow->sides[1] = (struct side){.hop = plan->reply_hop, .pod = plan->server_pod};
+    reverse(&flow->sides[1].key, &plan->translated, plan->translated.origin);
+    // A way through the network is looked up by the first packet to take it.
+    flow->sides[0].reviewed = work->epoch - (plan->hop.kind == HOP_NETWORK);
+    flow->sides[1].reviewed = work->epoch - (plan->reply_hop.kind == HOP_NETWORK);
+}
+
+INLINE enum attempt try_reply_key(struct work *work, const struct settings *settings, struct tuple *key)
+{
+    if (add_key(key, &work->flow, 1))
+        return KEY_ADDED;
+    struct flow *holder = find_flow(key, &work->victim);
+    if (holder && !is_over(holder, settings, work->now))
+        return same_ends(&other_side(holder, &work->victim)->key, &work->headers.tuple) ? RACE_LOST
+                                                                                        : KEY_TAKEN;
+    if (holder)
+        end_flow(holder, &work->victim);
+    return add_key(key, &work->flow, 1) ? KEY_ADDED : KEY_TAKEN;
+}
+
+// Adding the reply's key is what reserves the source port.
+INLINE enum attempt reserve_port(struct __sk_buff *skb, struct work *work, const struct settings *settings,
+                                 struct flow *flow)
+{
+    struct plan *plan = &work->plan;
+    struct tuple *reply = &flow->sides[1].key;
+    LOOP (int tried = 0; tried < PORT_ATTEMPTS; tried++) {
+        if (READ_ONCE(work->headers.content) != CONTENT_PORTS) {
+            if (tried)
+                break;
+        } else if (tried || READ_ONCE(plan->new_port)) {
+            reply->destination_port = plan->translated.source_port = random_nat_port();
+        }
+        if (READ_ONCE(plan->shares_ports) && has_socket(skb, reply))
+            continue;
+        flow->translated = !same_ends(&plan->translated, &work->headers.tuple);
+        enum attempt attempt = try_reply_key(work, settings, reply);
+        if (attempt != KEY_TAKEN)
+            return attempt;
+    }
+    return KEY_TAKEN;
+}
+
+// Leaves the flow's reference in `work->flow`, or else the reason in the plan.
+INLINE bool commit(struct __sk_buff *skb, struct work *work, const struct settings *settings)
+{
+    struct flow *flow = claim_slot(work, settings);
+    if (!flow) {
+        work->plan.reason = DROP_FLOW_TABLE_FULL;
+        return false;
+    }
+    fill_flow(flow, work);
+    enum attempt attempt = reserve_port(skb, work, settings, flow);
+    if (attempt == KEY_ADDED && add_key(&flow->sides[0].key, &work->flow, 0)) {
+        set_state(flow, SLOT_LIVE);
+        return true;
+    }
+    if (attempt == KEY_ADDED)
+        remove_key(&flow->sides[1].key);
+    set_state(flow, SLOT_FREE);
+    if (attempt == KEY_TAKEN) {
+        work->plan.reason = DROP_PORTS_EXHAUSTED;
+        return false;
+    }
+    // The loser of a race follows the winner. Should that be gone too, our own copy serves once.
+    if (attempt == RACE_LOST) {
+        work->flow = work->victim;
+        work->flow.side ^= 1;
+    } else if (find_flow(&work->headers.tuple, &work->victim)) {
+        work->flow = work->victim;
+    }
+    return true;
+}

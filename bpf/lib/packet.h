@@ -1,0 +1,341 @@
+// SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
+// Reading a packet's headers.
+#include "maps.h"
+#include "tuple.h"
+
+#define IPV4_DONT_FRAGMENT bpf_htons(0x4000)
+#define IPV4_MORE_FRAGMENTS bpf_htons(0x2000)
+#define IPV4_FRAGMENT_OFFSET bpf_htons(0x1fff)
+#define IPV6_FRAGMENT_OFFSET bpf_htons(0xfff8)
+#define MAX_EXTENSION_HEADERS 8
+#define MAX_HEADER_OFFSET 2047
+// How far into a packet we are sure to look for its transport header, or for a quoted one.
+#define MAX_HEADERS 512
+
+enum tcp_flag {
+    TCP_FIN = 0x01,
+    TCP_SYN = 0x02,
+    TCP_RST = 0x04,
+    TCP_ACK = 0x10,
+};
+
+enum icmp_type {
+    ICMP4_ECHO_REPLY = 0,
+    ICMP4_UNREACHABLE = 3,
+    ICMP4_ECHO = 8,
+    ICMP4_TIME_EXCEEDED = 11,
+    ICMP4_PARAMETER_PROBLEM = 12,
+    ICMP6_UNREACHABLE = 1,
+    ICMP6_TOO_BIG = 2,
+    ICMP6_TIME_EXCEEDED = 3,
+    ICMP6_ECHO = 128,
+    ICMP6_ECHO_REPLY = 129,
+    ICMP6_LISTENER_QUERY = 130,
+    ICMP6_NEIGHBOUR_ADVERTISEMENT = 136,
+    ICMP6_LISTENER_REPORT = 143,
+};
+
+struct ports {
+    __be16 source;
+    __be16 destination;
+};
+
+struct tcp_header {
+    struct ports ports;
+    __be32 sequence;
+    __be32 acknowledgement;
+    u8 words; // in the upper four bits
+    u8 flags;
+    __be16 window;
+    u16 checksum;
+    __be16 urgent;
+};
+
+struct udp_header {
+    struct ports ports;
+    __be16 length;
+    u16 checksum;
+};
+
+struct icmp_header {
+    u8 type;
+    u8 code;
+    u16 checksum;
+    __be16 id;
+    __be16 mtu; // an echo's sequence number
+};
+
+struct extension_header {
+    u8 next;
+    u8 length;
+    __be16 fragment_offset; // these two in a fragment header only
+    __be32 fragment_id;
+};
+
+enum content {
+    CONTENT_PORTS,       // the source port or echo identifier may be changed
+    CONTENT_FIXED_PORTS, // SCTP, whose CRC we cannot patch, and echo replies
+    CONTENT_OPAQUE,      // another protocol, tracked by addresses alone
+    CONTENT_LATER_FRAGMENT,
+    CONTENT_ICMP_ERROR,
+    CONTENT_NEIGHBOUR_DISCOVERY,
+};
+
+enum fragment {
+    NOT_A_FRAGMENT,
+    FIRST_FRAGMENT,
+    LATER_FRAGMENT,
+};
+
+struct headers {
+    struct tuple tuple;
+    u32 length; // of the IP packet
+    __be32 fragment_id;
+    u32 sequence;
+    u32 acknowledgement;
+    u16 transport_offset;
+    u16 payload_offset;
+    u8 content;
+    u8 fragment;
+    u8 fragment_protocol;
+    u8 tcp_flags; // 0 unless this is TCP
+    u8 ttl;
+    u8 may_fragment;
+} __attribute__((aligned(8)));
+
+// `length` bytes of the packet at `offset`, or NULL. In assembly, because older verifiers lose
+// track of the bounds check in the forms that LLVM gives to the same thing in C.
+#define bytes_at(skb, offset, length) \
+    ({ \
+        void *start, *end, *limit; \
+        asm volatile("%0 = *(u32 *)(%3 + %6)\n" \
+                     "%1 = *(u32 *)(%3 + %7)\n" \
+                     "if %4 > %8 goto +4\n" \
+                     "%0 += %4\n" \
+                     "%2 = %0\n" \
+                     "%2 += %5\n" \
+                     "if %2 <= %1 goto +1\n" \
+                     "%0 = 0\n" \
+                     : "=&r"(start), "=&r"(end), "=&r"(limit) \
+                     : "r"(skb), "r"((u64)(offset)), "i"(length), "i"(offsetof(struct __sk_buff, data)), \
+                       "i"(offsetof(struct __sk_buff, data_end)), "i"(MAX_HEADER_OFFSET)); \
+        start; \
+    })
+
+#define header_at(skb, offset, type) ((type *)bytes_at(skb, offset, sizeof(type)))
+
+INLINE u32 ip_header_size(bool ipv6)
+{
+    return ipv6 ? sizeof(struct ipv6hdr) : sizeof(struct iphdr);
+}
+
+INLINE bool parse_ipv4(struct __sk_buff *skb, u32 offset, struct headers *headers)
+{
+    struct iphdr *ip = header_at(skb, offset, struct iphdr);
+    if (!ip || ip->version != 4 || ip->ihl < 5)
+        return false;
+    set_ipv4(&headers->tuple.source, ip->saddr);
+    set_ipv4(&headers->tuple.destination, ip->daddr);
+    headers->tuple.protocol = ip->protocol;
+    headers->tuple.ipv6 = false;
+    headers->length = bpf_ntohs(ip->tot_len);
+    headers->transport_offset = offset + ip->ihl * 4;
+    headers->ttl = ip->ttl;
+    headers->may_fragment = !(ip->frag_off & IPV4_DONT_FRAGMENT);
+    headers->fragment = NOT_A_FRAGMENT;
+    if (ip->frag_off & (IPV4_MORE_FRAGMENTS | IPV4_FRAGMENT_OFFSET)) {
+        headers->fragment = ip->frag_off & IPV4_FRAGMENT_OFFSET ? LATER_FRAGMENT : FIRST_FRAGMENT;
+        headers->fragment_id = ip->id;
+        headers->fragment_protocol = ip->protocol;
+    }
+    return true;
+}
+
+INLINE bool parse_ipv6(struct __sk_buff *skb, u32 offset, struct headers *headers)
+{
+    struct ipv6hdr *ip = header_at(skb, offset, struct ipv6hdr);
+    if (!ip || ip->version != 6)
+        return false;
+    headers->tuple.source = *(address_t *)&ip->saddr;
+    headers->tuple.destination = *(address_t *)&ip->daddr;
+    // Such addresses are illegal on the wire, and would pass for IPv4 ones in our maps.
+    if (is_ipv4_mapped(&headers->tuple.source) || is_ipv4_mapped(&headers->tuple.destination))
+        return false;
+    headers->tuple.protocol = ip->nexthdr;
+    headers->tuple.ipv6 = true;
+    headers->length = ip->payload_len ? bpf_ntohs(ip->payload_len) + sizeof(*ip) : 0;
+    headers->transport_offset = offset + sizeof(*ip);
+    headers->ttl = ip->hop_limit;
+    headers->may_fragment = false;
+    headers->fragment = NOT_A_FRAGMENT;
+    return true;
+}
+
+INLINE bool parse_ip(struct __sk_buff *skb, u32 offset, struct headers *headers)
+{
+    if (skb->protocol == bpf_htons(ETH_P_IP))
+        return parse_ipv4(skb, offset, headers);
+    return skb->protocol == bpf_htons(ETH_P_IPV6) && parse_ipv6(skb, offset, headers);
+}
+
+// The packet's own IP header, as against one that an ICMP error quotes.
+INLINE bool parse_outer_ip(struct __sk_buff *skb, struct headers *headers)
+{
+    if (!parse_ip(skb, ETH_HLEN, headers))
+        return false;
+    u32 carried = skb->len - ETH_HLEN;
+    // A super-packet above 64 KiB states no length.
+    if (!headers->length)
+        headers->length = carried;
+    return headers->length <= carried;
+}
+
+INLINE bool is_extension_header(u8 protocol)
+{
+    return protocol == IPPROTO_HOPOPTS || protocol == IPPROTO_ROUTING || protocol == IPPROTO_FRAGMENT ||
+           protocol == IPPROTO_DSTOPTS;
+}
+
+INLINE bool skip_extension_headers(struct __sk_buff *skb, struct headers *headers)
+{
+    if (!headers->tuple.ipv6)
+        return true;
+    LOOP (int skipped = 0; skipped <= MAX_EXTENSION_HEADERS; skipped++) {
+        u8 protocol = READ_ONCE(headers->tuple.protocol);
+        if (!is_extension_header(protocol) || READ_ONCE(headers->fragment) == LATER_FRAGMENT)
+            return true;
+        struct extension_header *extension =
+            header_at(skb, READ_ONCE(headers->transport_offset), struct extension_header);
+        if (!extension)
+            return false;
+        headers->tuple.protocol = extension->next;
+        if (protocol != IPPROTO_FRAGMENT) {
+            headers->transport_offset += (extension->length + 1) * 8;
+            continue;
+        }
+        headers->transport_offset += sizeof(*extension);
+        headers->fragment =
+            extension->fragment_offset & IPV6_FRAGMENT_OFFSET ? LATER_FRAGMENT : FIRST_FRAGMENT;
+        headers->fragment_id = extension->fragment_id;
+        headers->fragment_protocol = extension->next;
+    }
+    return false;
+}
+
+INLINE void set_ports(struct headers *headers, __be16 source, __be16 destination, enum content content)
+{
+    headers->tuple.source_port = source;
+    headers->tuple.destination_port = destination;
+    headers->content = content;
+    headers->tcp_flags = 0;
+}
+
+// The first eight bytes, which are all that an ICMP error is sure to quote.
+INLINE bool parse_ports(struct __sk_buff *skb, struct headers *headers, enum content content)
+{
+    struct udp_header *udp = header_at(skb, headers->transport_offset, struct udp_header);
+    if (!udp)
+        return false;
+    set_ports(headers, udp->ports.source, udp->ports.destination, content);
+    headers->payload_offset = headers->transport_offset + sizeof(*udp);
+    return true;
+}
+
+INLINE bool parse_tcp(struct __sk_buff *skb, struct headers *headers)
+{
+    struct tcp_header *tcp = header_at(skb, headers->transport_offset, struct tcp_header);
+    if (!tcp)
+        return false;
+    set_ports(headers, tcp->ports.source, tcp->ports.destination, CONTENT_PORTS);
+    headers->tcp_flags = tcp->flags;
+    headers->sequence = bpf_ntohl(tcp->sequence);
+    headers->acknowledgement = bpf_ntohl(tcp->acknowledgement);
+    headers->payload_offset = headers->transport_offset + (tcp->words >> 4) * 4;
+    return true;
+}
+
+INLINE bool is_icmp(const struct tuple *tuple)
+{
+    return tuple->protocol == (tuple->ipv6 ? IPPROTO_ICMPV6 : IPPROTO_ICMP);
+}
+
+INLINE enum content icmp_content(u8 type, bool ipv6)
+{
+    if (!ipv6) {
+        bool error =
+            type == ICMP4_UNREACHABLE || type == ICMP4_TIME_EXCEEDED || type == ICMP4_PARAMETER_PROBLEM;
+        return error ? CONTENT_ICMP_ERROR : CONTENT_OPAQUE;
+    }
+    if (type < ICMP6_ECHO)
+        return CONTENT_ICMP_ERROR;
+    bool discovery = (type >= ICMP6_LISTENER_QUERY && type <= ICMP6_NEIGHBOUR_ADVERTISEMENT) ||
+                     type == ICMP6_LISTENER_REPORT;
+    return discovery ? CONTENT_NEIGHBOUR_DISCOVERY : CONTENT_OPAQUE;
+}
+
+INLINE bool parse_icmp(struct __sk_buff *skb, struct headers *headers)
+{
+    bool ipv6 = headers->tuple.ipv6;
+    struct icmp_header *icmp = header_at(skb, headers->transport_offset, struct icmp_header);
+    if (!icmp)
+        return false;
+    if (icmp->type == (ipv6 ? ICMP6_ECHO : ICMP4_ECHO))
+        set_ports(headers, icmp->id, 0, CONTENT_PORTS);
+    else if (icmp->type == (ipv6 ? ICMP6_ECHO_REPLY : ICMP4_ECHO_REPLY))
+        set_ports(headers, 0, icmp->id, CONTENT_FIXED_PORTS);
+    else
+        set_ports(headers, 0, 0, icmp_content(icmp->type, ipv6));
+    headers->payload_offset = headers->transport_offset + sizeof(*icmp);
+    return true;
+}
+
+INLINE bool parse_transport(struct __sk_buff *skb, struct headers *headers, bool quoted)
+{
+    u8 protocol = headers->tuple.protocol;
+    if (headers->fragment == LATER_FRAGMENT) {
+        set_ports(headers, 0, 0, CONTENT_LATER_FRAGMENT);
+        return true;
+    }
+    if (protocol == IPPROTO_TCP && !quoted)
+        return parse_tcp(skb, headers);
+    if (protocol == IPPROTO_TCP || protocol == IPPROTO_UDP || protocol == IPPROTO_SCTP)
+        return parse_ports(skb, headers, protocol == IPPROTO_SCTP ? CONTENT_FIXED_PORTS : CONTENT_PORTS);
+    if (is_icmp(&headers->tuple))
+        return parse_icmp(skb, headers);
+    set_ports(headers, 0, 0, CONTENT_OPAQUE);
+    return true;
+}
+
+// Whole TCP and UDP packets with their headers at hand. The rest is left to a later stage.
+INLINE bool parse_usual(struct __sk_buff *skb, struct headers *headers)
+{
+    if (!parse_outer_ip(skb, headers) || headers->fragment != NOT_A_FRAGMENT)
+        return false;
+    if (headers->tuple.protocol == IPPROTO_TCP)
+        return parse_tcp(skb, headers);
+    return headers->tuple.protocol == IPPROTO_UDP && parse_ports(skb, headers, CONTENT_PORTS);
+}
+
+// Only the first fragment carries the ports, so it leaves them for the others.
+INLINE void share_fragment_ports(struct headers *headers)
+{
+    struct fragment_key key = {
+        .source = headers->tuple.source,
+        .destination = headers->tuple.destination,
+        .id = headers->fragment_id,
+        .protocol = headers->fragment_protocol,
+        .origin = headers->tuple.origin,
+    };
+    if (headers->fragment == FIRST_FRAGMENT) {
+        fragments.update(&key, &headers->tuple);
+        return;
+    }
+    struct tuple *first = fragments.lookup(&key);
+    if (first)
+        headers->tuple = *first;
+}
+
+INLINE bool is_opening(const struct headers *headers)
+{
+    return (headers->tcp_flags & (TCP_SYN | TCP_ACK | TCP_RST)) == TCP_SYN;
+}

@@ -1,0 +1,83 @@
+// SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
+// Where a packet goes next.
+#include "work.h"
+
+// bcc declares this helper with an argument too few.
+static long (*redirect_neighbour)(u32 ifindex, struct bpf_redir_neigh *next_hop, int size,
+                                  u64 flags) = (void *)BPF_FUNC_redirect_neigh;
+
+enum route {
+    ROUTE_NONE,
+    ROUTE_UNRESOLVED, // the link and next hop are known, the MAC is not
+    ROUTE_COMPLETE,
+};
+
+INLINE struct hop hop_to_pod(const struct pod *pod)
+{
+    return (struct hop){
+        .kind = HOP_POD,
+        .ifindex = pod->ifindex,
+        .destination_mac = pod->pod_mac,
+        .source_mac = pod->host_mac,
+    };
+}
+
+// A chained CNI plugin may change a pod's MAC.
+INLINE void refresh_hop_to_pod(struct side *side, struct side *other)
+{
+    struct pod *pod = side->hop.kind == HOP_POD ? find_pod(&other->key.source) : NULL;
+    if (pod)
+        side->hop = hop_to_pod(pod);
+}
+
+// Asks the node's routing table, and leaves the answer in `work->route`.
+INLINE enum route look_up_route(struct __sk_buff *skb, struct work *work, const address_t *source,
+                                const address_t *destination)
+{
+    struct bpf_fib_lookup *route = &work->route;
+    __builtin_memset(route, 0, sizeof(*route));
+    route->ifindex = skb->ifindex;
+    // With a length given, the helper does not hold this packet against the route's MTU.
+    route->tot_len = 1;
+    if (work->headers.tuple.ipv6) {
+        route->family = FAMILY_IPV6;
+        *(address_t *)route->ipv6_src = *source;
+        *(address_t *)route->ipv6_dst = *destination;
+    } else {
+        route->family = FAMILY_IPV4;
+        route->ipv4_src = source->words[3];
+        route->ipv4_dst = destination->words[3];
+    }
+    int result = bpf_fib_lookup(skb, route, sizeof(*route), 0);
+    if (result == BPF_FIB_LKUP_RET_SUCCESS)
+        return ROUTE_COMPLETE;
+    return result == BPF_FIB_LKUP_RET_NO_NEIGH ? ROUTE_UNRESOLVED : ROUTE_NONE;
+}
+
+// Brings a side's way out up to date.
+INLINE enum route refresh_hop(struct __sk_buff *skb, struct work *work, struct side *side,
+                              const struct side *other)
+{
+    if (side->hop.kind != HOP_NETWORK)
+        return ROUTE_COMPLETE;
+    enum route found = look_up_route(skb, work, &other->key.destination, &other->key.source);
+    if (found == ROUTE_NONE)
+        return found;
+    struct link *link = find_link(work->route.ifindex);
+    side->hop.ifindex = work->route.ifindex;
+    side->hop.mtu = link ? link->mtu : 0;
+    if (found == ROUTE_COMPLETE) {
+        side->hop.destination_mac = *(mac_t *)work->route.dmac;
+        side->hop.source_mac = *(mac_t *)work->route.smac;
+    }
+    return found;
+}
+
+// Sends by way of the kernel's neighbour table. That resolves an unknown MAC, and makes the kernel
+// check a known one, which it only does for neighbours that it sees in use.
+INLINE int redirect_to_next_hop(struct work *work)
+{
+    struct bpf_redir_neigh next_hop = {.nh_family = work->route.family};
+    *(address_t *)next_hop.ipv6_nh = *(address_t *)work->route.ipv6_dst;
+    return redirect_neighbour(work->route.ifindex, &next_hop, sizeof(next_hop), 0);
+}

@@ -1,0 +1,64 @@
+// SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
+// Following a TCP connection, only to learn when it is over. No packet is dropped for its numbers,
+// and no stray one may end a flow, so each sign of an end must agree with what the peer has said.
+#include "packet.h"
+
+// How far a sender may be ahead of the last acknowledgement for its reset to be believed.
+#define MAX_IN_FLIGHT (1 << 25)
+
+INLINE u32 sequence_end(const struct headers *headers)
+{
+    u32 payload = headers->length + ETH_HLEN - headers->payload_offset;
+    return headers->sequence + payload + (headers->tcp_flags & (TCP_SYN | TCP_FIN) ? 1 : 0);
+}
+
+INLINE bool is_real_reset(const struct headers *headers, const struct side *side, const struct side *other)
+{
+    // The answer to a SYN.
+    if (!side->packets)
+        return (headers->tcp_flags & TCP_ACK) && headers->acknowledgement == other->next_sequence;
+    if (headers->sequence == other->acknowledged)
+        return true;
+    return headers->sequence == side->next_sequence &&
+           (!other->packets || headers->sequence - other->acknowledged < MAX_IN_FLIGHT);
+}
+
+INLINE void follow_tcp(const struct headers *headers, struct flow *flow, struct side *side,
+                       struct side *other)
+{
+    u8 flags = headers->tcp_flags;
+    if (flags & TCP_RST) {
+        if (is_real_reset(headers, side, other))
+            side->sent_reset = true;
+        return;
+    }
+    side->sent_reset = false;
+
+    u32 end = sequence_end(headers);
+    // After a FIN, a retransmission must not move the number that its acknowledgement will carry.
+    if (!side->sent_fin || (flags & (TCP_SYN | TCP_FIN)) || (s32)(end - side->next_sequence) > 0) {
+        side->next_sequence = end;
+        side->sent_fin = flags & TCP_FIN;
+    }
+
+    if (!(flags & TCP_ACK))
+        return;
+    side->acknowledged = headers->acknowledgement;
+    if (flags & TCP_SYN) {
+        side->acknowledged_fin = other->acknowledged_fin = false;
+    } else if (headers->acknowledgement == other->next_sequence && other->packets) {
+        flow->confirmed = true;
+        side->acknowledged_fin = other->sent_fin;
+    }
+}
+
+INLINE bool is_closed(const struct flow *flow)
+{
+    const struct side *client = &flow->sides[0], *server = &flow->sides[1];
+    return client->sent_reset | server->sent_reset | (client->acknowledged_fin & server->acknowledged_fin);
+}
+
+INLINE bool is_half_closed(const struct flow *flow)
+{
+    return flow->sides[0].acknowledged_fin | flow->sides[1].acknowledged_fin;
+}

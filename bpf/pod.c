@@ -1,0 +1,17 @@
+// SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
+// The hooks on the node's end of each pod's veth.
+#include "lib/forward.h"
+
+int from_pod(struct __sk_buff *skb)
+{
+    // Neither may be the pod's to choose: one skips our next hook, the other picks a VLAN.
+    skb->tc_index = 0;
+    if (skb->vlan_present)
+        return drop(DROP_UNSUPPORTED_PROTOCOL);
+    return handle(skb, FROM_POD);
+}
+
+int to_pod(struct __sk_buff *skb)
+{
+    return was_handled(skb) ? PASS : handle(skb, TO_POD);
+}

@@ -1,0 +1,123 @@
+// SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
+// What the hooks hand on by tail call. Each stage is compiled and verified once, for all hooks.
+#include "lib/answer.h"
+#include "lib/icmp.h"
+#include "lib/open.h"
+
+// What we cannot read never reaches or leaves a pod. Elsewhere it is the node's own affair.
+INLINE int give_up(const struct work *work, enum drop_reason reason)
+{
+    return at_pod(work) ? drop(reason) : PASS;
+}
+
+// Parses everything but plain TCP and UDP.
+int stage_unusual(struct __sk_buff *skb)
+{
+    struct work *work = get_work();
+    if (!work)
+        return drop(DROP_INTERNAL);
+    if (skb->protocol == bpf_htons(ETH_P_ARP))
+        return PASS;
+    if (skb->protocol != bpf_htons(ETH_P_IP) && skb->protocol != bpf_htons(ETH_P_IPV6))
+        return give_up(work, DROP_UNSUPPORTED_PROTOCOL);
+
+    struct headers *headers = &work->headers;
+    bpf_skb_pull_data(skb, skb->len < MAX_HEADERS ? skb->len : MAX_HEADERS);
+    if (!parse_outer_ip(skb, headers) || !skip_extension_headers(skb, headers) ||
+        !parse_transport(skb, headers, false))
+        return give_up(work, DROP_MALFORMED);
+
+    bool discovery = READ_ONCE(headers->content) == CONTENT_NEIGHBOUR_DISCOVERY;
+    if (discovery && (is_ipv6_link_local(&headers->tuple.source) || is_unspecified(&headers->tuple.source)))
+        return PASS;
+    if (is_spoofed(skb, work))
+        return drop(DROP_SPOOFED_SOURCE);
+    if (discovery)
+        return PASS;
+    if (READ_ONCE(headers->content) == CONTENT_ICMP_ERROR)
+        return go_to(skb, STAGE_ICMP_ERROR);
+    if (headers->fragment != NOT_A_FRAGMENT)
+        share_fragment_ports(headers);
+    return go_to(skb, find_flow(&headers->tuple, &work->flow) ? STAGE_REVIEW : STAGE_OPEN);
+}
+
+int stage_icmp_error(struct __sk_buff *skb)
+{
+    struct work *work = get_work();
+    return work ? relay_icmp_error(skb, work) : drop(DROP_INTERNAL);
+}
+
+INLINE bool is_outdated(struct work *work, const struct settings *settings, struct flow *flow)
+{
+    bool opening = is_opening(&work->headers);
+    if ((opening && is_closed(flow)) || has_expired(flow, settings, work->now) || has_lost_pod(flow))
+        return true;
+    // An open TCP connection keeps its backend. Other flows follow the Service when the client speaks.
+    bool may_move = work->flow.side == 0 && work->hook != TO_POD &&
+                    (opening || work->headers.tuple.protocol != IPPROTO_TCP);
+    return may_move && !follows_service(flow);
+}
+
+// Checks that a known flow is still right, once an epoch and direction.
+int stage_review(struct __sk_buff *skb)
+{
+    struct work *work = get_work();
+    struct settings *settings = get_settings();
+    struct flow *flow = work ? flow_at(work->flow.slot) : NULL;
+    if (!flow || !settings)
+        return drop(DROP_INTERNAL);
+    if (is_spoofed(skb, work))
+        return drop(DROP_SPOOFED_SOURCE);
+    if (is_outdated(work, settings, flow)) {
+        end_flow(flow, &work->flow);
+        return go_to(skb, STAGE_OPEN);
+    }
+    refresh_hop_to_pod(own_side(flow, &work->flow), other_side(flow, &work->flow));
+    return go_to(skb, STAGE_DELIVER);
+}
+
+// Decides on a packet that has no flow, and opens one.
+int stage_open(struct __sk_buff *skb)
+{
+    struct work *work = get_work();
+    struct settings *settings = get_settings();
+    if (!work || !settings)
+        return drop(DROP_INTERNAL);
+    struct plan *plan = &work->plan;
+    decide(skb, work, settings);
+    switch (READ_ONCE(plan->verdict)) {
+    case VERDICT_IGNORE:
+        return PASS;
+    case VERDICT_DROP:
+        return drop(plan->reason);
+    case VERDICT_REFUSE:
+        return is_spoofed(skb, work) ? drop(DROP_SPOOFED_SOURCE) : refuse(skb, work, plan->reason);
+    }
+    if (commit(skb, work, settings))
+        return go_to(skb, STAGE_DELIVER);
+    return is_nodes_own(work) ? PASS : drop(plan->reason);
+}
+
+// Delivers a packet of a new or reviewed flow.
+int stage_deliver(struct __sk_buff *skb)
+{
+    struct work *work = get_work();
+    struct flow *flow = work ? flow_at(work->flow.slot) : NULL;
+    if (!flow)
+        return drop(DROP_INTERNAL);
+    struct side *side = own_side(flow, &work->flow);
+    enum route route = refresh_hop(skb, work, side, other_side(flow, &work->flow));
+    if (route == ROUTE_NONE)
+        return drop(DROP_NO_ROUTE);
+    // Until the next hop's MAC is known, every packet comes this way.
+    if (route == ROUTE_COMPLETE)
+        side->reviewed = work->epoch;
+    return deliver(skb, work, work->headers.tuple.origin, flow, true);
+}
+
+int stage_answer(struct __sk_buff *skb)
+{
+    struct work *work = get_work();
+    struct settings *settings = get_settings();
+    return work && settings ? answer(skb, work, settings) : drop(DROP_INTERNAL);
+}

@@ -1,0 +1,77 @@
+"""The kinds of value that the agent's flags take."""
+
+import re
+from collections.abc import Callable
+from ipaddress import ip_network
+from typing import Any
+from urllib.parse import urlsplit
+
+import click
+
+from dataplane.addresses import Network, parse_address
+
+_UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_LONGEST_DURATION = 365 * 24 * 3600
+
+
+class Parsed(click.ParamType[Any]):
+    """A value read by a function that raises ValueError."""
+
+    envvar_list_splitter = ","
+
+    def __init__(self, name: str, parse: Callable[[str], Any]) -> None:
+        self.name, self._parse = name, parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value)
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+
+def _items(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
+def _cidrs(text: str) -> list[Network]:
+    return [ip_network(item, strict=False) for item in _items(text)]
+
+
+def _families(text: str) -> frozenset[int]:
+    names = set(_items(text.lower()))
+    if names != {"none"} and not (names and names <= {"ipv4", "ipv6"}):
+        raise ValueError(f"{text!r} is not ipv4, ipv6, ipv4,ipv6 or none")
+    return frozenset(int(name[-1]) for name in names - {"none"})
+
+
+def parse_duration(text: str) -> float:
+    """Seconds, from the form that Kubernetes' own flags take: 90s, 1h30m."""
+    part = r"(\d+(?:\.\d+)?)(ms|s|m|h)"
+    if not re.fullmatch(f"(?:{part})+", text):
+        raise ValueError(f"{text!r} is not a duration such as 90s, 15m or 24h")
+    seconds = sum(float(number) * _UNIT_SECONDS[unit] for number, unit in re.findall(part, text))
+    if not 0 < seconds <= _LONGEST_DURATION:
+        raise ValueError(f"{text!r} is not above zero and at most a year")
+    return seconds
+
+
+def _bind_address(text: str) -> tuple[str, int]:
+    """An empty host stands for every address."""
+    parts = urlsplit(f"//{text}")
+    if not parts.port or parts.netloc != text:
+        raise ValueError(f"{text!r} is not ADDRESS:PORT, [ADDRESS]:PORT or :PORT")
+    host = "127.0.0.1" if parts.hostname == "localhost" else parts.hostname
+    return str(parse_address(host)) if host else "", parts.port
+
+
+def _link_name(text: str) -> str:
+    if not re.fullmatch(r"[^\s/:]{1,15}", text.strip()):
+        raise ValueError(f"{text!r} cannot be the name of a link")
+    return text.strip()
+
+
+CIDRS = Parsed("cidr", _cidrs)
+FAMILIES = Parsed("ipv4,ipv6|none", _families)
+DURATION = Parsed("duration", parse_duration)
+BIND_ADDRESS = Parsed("address:port", _bind_address)
+LINK_NAME = Parsed("link", _link_name)

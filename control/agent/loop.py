@@ -1,0 +1,68 @@
+"""The one thread that owns the desired state and makes every kernel write."""
+
+import itertools
+import queue
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from enum import IntEnum
+from typing import TypeVar
+
+T = TypeVar("T")
+Task = Callable[[], None]
+
+
+class Priority(IntEnum):
+    STOP = 0
+    CNI = 1
+    QUERY = 2
+    CHANGE = 3
+
+
+class Loop:
+    """`post` and `call` are for any thread, `after` only for the loop's own."""
+
+    def __init__(self) -> None:
+        self._queue: queue.PriorityQueue[tuple[Priority, int, Task]] = queue.PriorityQueue()
+        self._order = itertools.count()
+        self._due: dict[Task, float] = {}
+        self._running = True
+        self.last_turn = time.monotonic()
+
+    def post(self, task: Task, priority: Priority = Priority.CHANGE) -> None:
+        self._queue.put((priority, next(self._order), task))
+
+    def call(self, function: Callable[[], T], priority: Priority) -> T:
+        """Run `function` on the loop, and wait for what it returns or raises."""
+        future: Future[T] = Future()
+
+        def task() -> None:
+            try:
+                future.set_result(function())
+            except Exception as error:
+                future.set_exception(error)
+
+        self.post(task, priority)
+        return future.result()
+
+    def after(self, seconds: float, task: Task) -> None:
+        """A task that is already waiting runs once, at the earlier time."""
+        due = time.monotonic() + seconds
+        self._due[task] = min(due, self._due.get(task, due))
+
+    def stop(self) -> None:
+        """After the task in hand."""
+        self.post(lambda: setattr(self, "_running", False), Priority.STOP)
+
+    def run(self) -> None:
+        while self._running:
+            self.last_turn = now = time.monotonic()
+            for task in [task for task, due in self._due.items() if due <= now]:
+                del self._due[task]
+                self.post(task)
+            wait = max(0, min(self._due.values()) - now) if self._due else None
+            try:
+                _, _, task = self._queue.get(timeout=wait)
+            except queue.Empty:
+                continue
+            task()

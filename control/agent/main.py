@@ -1,0 +1,90 @@
+"""Starting and stopping the agent."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+
+import click
+from pyroute2 import IPRoute
+
+from control.agent.agent import Agent
+from control.agent.backends import open_backend
+from control.agent.logs import configure_logging
+from control.agent.loop import Loop
+from control.agent.options import Options, parse_options
+from control.agent.probes import Probes
+from control.agent.queries import queries_of
+from control.agent.query_server import QueryServer
+from control.agent.state_dir import lock_state_dir, point_to_pins
+from control.agent.web import WebServer
+from control.defaults import QUERY_SOCKET
+from control.sources.source import Source
+from dataplane.errors import DataplaneError
+from dataplane.problems import Problems, printable
+
+log = logging.getLogger(__name__)
+
+
+def main() -> None:
+    try:
+        options = parse_options(sys.argv[1:])
+        configure_logging(options.log_level, options.log_format)
+        source = _open_source(options)
+    except click.exceptions.Exit:
+        return
+    except (click.UsageError, DataplaneError) as error:
+        message = error.format_message() if isinstance(error, click.UsageError) else str(error)
+        print(f"dataplane-agent: {printable(message)}", file=sys.stderr)
+        sys.exit(2)
+    try:
+        _run(options, source)
+    except DataplaneError as error:
+        log.error("%s", error)
+        sys.exit(1)
+
+
+def _open_source(options: Options) -> Source:
+    # Imported here, since each brings libraries that the other does not need.
+    if options.manifests:
+        from control.sources.manifests import ManifestSource
+
+        return ManifestSource(options.manifests)
+    from control.sources.api import ApiSource
+
+    return ApiSource(options.kubeconfig, options.api_server)
+
+
+def _run(options: Options, source: Source) -> None:
+    if os.geteuid() != 0:
+        raise DataplaneError("the agent changes the node's network, so it must run as root")
+    loop = Loop()
+    _stop_on_signal(loop)
+    with lock_state_dir(options.state_dir), IPRoute() as netlink:
+        probes = Probes(loop)
+        try:
+            WebServer(*options.metrics_bind_address, probes.respond)
+        except OSError as error:
+            raise DataplaneError(f"--metrics-bind-address: cannot listen: {error.strerror}") from None
+        point_to_pins(options.state_dir, options.bpffs_dir)
+        problems = Problems(log)
+        agent = probes.agent = Agent(
+            options, loop, source, open_backend(options, netlink, problems), netlink, problems
+        )
+        QueryServer(options.state_dir / QUERY_SOCKET, queries_of(agent))
+        agent.start()
+        loop.run()
+        agent.stop()
+        (options.state_dir / QUERY_SOCKET).unlink(missing_ok=True)
+    log.info("stopped; the kernel goes on forwarding")
+
+
+def _stop_on_signal(loop: Loop) -> None:
+    # From another thread: the handler may interrupt the loop while it holds its queue's lock.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: threading.Thread(target=loop.stop).start())
+
+
+if __name__ == "__main__":
+    main()

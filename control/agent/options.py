@@ -1,0 +1,134 @@
+"""The agent's flags."""
+
+import os
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from control.agent.flag_types import BIND_ADDRESS, CIDRS, DURATION, FAMILIES, LINK_NAME
+from control.defaults import BPFFS_DIR, CNI_BIN_DIR, CNI_CONF_DIR, STATE_DIR
+from dataplane.addresses import Network
+
+
+@dataclass(frozen=True)
+class Options:
+    node_name: str
+    kubeconfig: Path | None
+    api_server: str | None
+    manifests: Path | None
+    routing: str
+    vxlan_port: int
+    vxlan_id: int
+    uplink: tuple[str, ...]
+    mtu: int | None
+    masquerade: frozenset[int]
+    non_masquerade_cidr: tuple[list[Network], ...]
+    max_flows: int
+    max_frontends: int
+    max_backends: int
+    tcp_idle_timeout: float
+    log_level: str
+    log_format: str
+    metrics_bind_address: tuple[str, int]
+    cni_conf_dir: Path
+    cni_bin_dir: Path
+    state_dir: Path
+    bpffs_dir: Path
+
+
+def _flag(name: str, kind: Any, default: Any, help_text: str, **more: Any) -> click.Option:
+    variable = "DATAPLANE_" + name.split("/")[0].removeprefix("--").replace("-", "_").upper()
+    return click.Option([name], type=kind, default=default, help=help_text, envvar=variable, **more)
+
+
+def _default_node_name() -> str:
+    return os.environ.get("NODE_NAME") or socket.gethostname().lower()  # as the kubelet names its Node
+
+
+_FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
+_FILE = click.Path(dir_okay=False, path_type=Path)
+_CAPACITY = click.IntRange(16, 8_000_000)
+
+_FLAGS: list[click.Parameter] = [
+    _flag(
+        "--node-name",
+        str,
+        _default_node_name,
+        "This node's name.",
+        show_default="$NODE_NAME, or the host name",
+    ),
+    _flag("--kubeconfig", _FILE, None, "Credentials for the API server, if not the pod's own."),
+    _flag(
+        "--api-server",
+        str,
+        None,
+        "The API server's real address, for clusters without kube-proxy.",
+        metavar="URL",
+    ),
+    _flag(
+        "--manifests", click.Path(path_type=Path), None, "Follow this folder's objects, and no API server."
+    ),
+    _flag(
+        "--routing",
+        click.Choice(["auto", "direct", "vxlan", "native"]),
+        "auto",
+        "How pods reach other nodes.",
+    ),
+    _flag("--vxlan-port", click.IntRange(1, 65535), 8473, "The tunnel's UDP port, the same on all nodes."),
+    _flag("--vxlan-id", click.IntRange(1, 2**24 - 1), 219, "The tunnel's network id, the same on all nodes."),
+    _flag(
+        "--uplink",
+        LINK_NAME,
+        (),
+        "A link to other machines. Repeatable.",
+        multiple=True,
+        show_default="detected",
+    ),
+    _flag("--mtu", click.IntRange(576, 65000), None, "The pods' MTU.", show_default="detected"),
+    _flag(
+        "--masquerade", FAMILIES, "ipv4,ipv6", "Whose traffic leaves the cluster under the node's address."
+    ),
+    _flag("--non-masquerade-cidr", CIDRS, (), "Where pods keep their address. Repeatable.", multiple=True),
+    _flag("--max-flows", _CAPACITY, 120_000, "Connections that the eBPF backend can track."),
+    _flag("--max-frontends", _CAPACITY, 131_072, "Service addresses times ports, on the eBPF backend."),
+    _flag("--max-backends", _CAPACITY, 262_144, "Endpoints of all Service ports, on the eBPF backend."),
+    _flag("--tcp-idle-timeout", DURATION, "24h", "When a silent TCP connection is forgotten."),
+    _flag(
+        "--log-level",
+        click.Choice(["debug", "info", "warning", "error"]),
+        "info",
+        "The least that is logged.",
+    ),
+    _flag("--log-format", click.Choice(["text", "json"]), "text", "The log's form."),
+    _flag("--metrics-bind-address", BIND_ADDRESS, "127.0.0.1:19249", "Serves /metrics, /livez and /readyz."),
+    _flag("--cni-conf-dir", _FOLDER, CNI_CONF_DIR, "Where the runtime looks for CNI configuration."),
+    _flag("--cni-bin-dir", _FOLDER, CNI_BIN_DIR, "Where the runtime looks for CNI plugins."),
+    _flag("--state-dir", _FOLDER, STATE_DIR, "Sockets and address assignments."),
+    _flag("--bpffs-dir", _FOLDER, BPFFS_DIR, "Pinned maps and programs."),
+]
+
+COMMAND = click.version_option(package_name="dataplane-agent")(
+    click.Command(
+        "dataplane-agent",
+        params=_FLAGS,
+        help="Network this Kubernetes node: its pods, Services and masquerade.\n\n"
+        "Each flag can also be set in the environment: --node-name is DATAPLANE_NODE_NAME.",
+        context_settings={"show_default": True, "max_content_width": 110},
+    )
+)
+
+
+def parse_options(arguments: Sequence[str]) -> Options:
+    """Raises click's UsageError for a bad value, and its Exit after --help."""
+    options = Options(**COMMAND.make_context(COMMAND.name, list(arguments)).params)
+    if options.manifests and (options.kubeconfig or options.api_server):
+        raise click.UsageError(
+            "--manifests takes the place of --kubeconfig and --api-server; give one source"
+        )
+    if not options.node_name.strip():
+        raise click.UsageError("--node-name is empty")
+    return options

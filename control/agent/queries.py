@@ -1,0 +1,110 @@
+"""What dpctl can ask. The field names are a promise to scripts."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+from control.agent.agent import Agent
+from control.agent.loop import Priority
+from dataplane.addresses import Network
+from dataplane.node.netlink import link_name
+from dataplane.node.paths import Route
+from dataplane.node.tags import TUNNEL_NAME
+
+Record = dict[str, Any]
+
+
+def queries_of(agent: Agent) -> dict[str, Callable[[], Any]]:
+    on_loop = {"services": services, "pods": pods, "nodes": nodes}
+    return {
+        "status": partial(status, agent),  # answers even while the loop is stuck
+        **{
+            name: partial(agent.loop.call, partial(query, agent), Priority.QUERY)
+            for name, query in on_loop.items()
+        },
+    }
+
+
+def status(agent: Agent) -> Record:
+    now = agent.network.surroundings
+    return {
+        "node": agent.options.node_name,
+        "version": version("dataplane-agent"),
+        "ready": agent.is_ready,
+        "synced": agent.synced,
+        "backend": agent.backend.name,
+        "fallbackReason": None,
+        "routing": agent.options.routing,
+        "mtu": now.pod_mtu if now else None,
+        "podCIDRs": [str(cidr) for cidr in now.own.pod_cidrs] if now else [],
+        "uplinks": [link.name for link in now.survey.uplinks] if now else [],
+        "problems": agent.problem_lines(),
+        **agent.backend.describe(),
+    }
+
+
+def services(agent: Agent) -> list[Record]:
+    """An entry that no Service accounts for yet has no name."""
+    records = []
+    for key, frontend in agent.backend.read_frontends().items():
+        namespace, _, name = next(iter(agent.cluster.frontends.owners(key)), "").partition("/")
+        backends = sorted(frontend.backends)
+        records.append(
+            {
+                "namespace": namespace or None,
+                "name": name or None,
+                "type": "ClusterIP",
+                "address": str(key.address),
+                "port": key.port,
+                "protocol": key.protocol.name,
+                "backends": [{"address": str(backend.address), "port": backend.port} for backend in backends],
+            }
+        )
+    return _sorted(records, "namespace", "name", "type", "address", "port", "protocol")
+
+
+def pods(agent: Agent) -> list[Record]:
+    programmed = agent.backend.read_pod_links()
+    records = [
+        {
+            "namespace": attachment.pod_namespace or None,
+            "name": attachment.pod_name or None,
+            "containerID": attachment.container_id,
+            "interface": attachment.interface,
+            "addresses": [str(address) for address in attachment.port.addresses],
+            "link": attachment.port.name,
+            "programmed": attachment.port.ifindex in programmed,
+        }
+        for attachment in agent.pods.attachments()
+    ]
+    return _sorted(records, "namespace", "name", "interface")
+
+
+def nodes(agent: Agent) -> list[Record]:
+    routes = agent.network.routes.read()
+    own = {agent.options.node_name: agent.cluster.own_node} if agent.cluster.own_node else {}
+    records = [
+        {
+            "name": name,
+            "addresses": [str(address) for address in node.addresses],
+            "routes": [_route(agent, cidr, routes.get(cidr), name in own) for cidr in node.pod_cidrs],
+        }
+        for name, node in (own | agent.network.peers).items()
+    ]
+    return _sorted(records, "name")
+
+
+def _route(agent: Agent, cidr: Network, route: Route | None, is_own: bool) -> Record:
+    link = link_name(route.ifindex) if route and route.via else None
+    if is_own:
+        path = "local"
+    elif route is None:
+        path = "native" if agent.options.routing == "native" else "missing"
+    else:
+        path = "unreachable" if not link else "vxlan" if link == TUNNEL_NAME else "direct"
+    return {"podCIDR": str(cidr), "path": path, "link": link}
+
+
+def _sorted(records: list[Record], *fields: str) -> list[Record]:
+    return sorted(records, key=lambda record: [record[field] or "" for field in fields])

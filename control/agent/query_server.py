@@ -1,0 +1,48 @@
+"""The socket on which the agent answers dpctl: a line that names a query, then one JSON document."""
+
+import socketserver
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from dataplane.errors import DataplaneError
+
+_LONGEST_QUERY = 256
+
+
+class _Handler(socketserver.StreamRequestHandler):
+    server: "QueryServer"
+    timeout = 30
+
+    def handle(self) -> None:
+        with suppress(OSError):  # dpctl has gone
+            name = self.rfile.readline(_LONGEST_QUERY).decode(errors="replace").strip()
+            self.wfile.write(msgspec.json.encode(self._answer(name)))
+
+    def _answer(self, name: str) -> dict[str, Any]:
+        if name not in self.server.queries:
+            return {"error": f"the agent knows no query {name!r}; is it older than dpctl?"}
+        try:
+            return {"result": self.server.queries[name]()}
+        except (DataplaneError, OSError) as error:
+            return {"error": str(error)}
+
+
+class QueryServer(socketserver.ThreadingUnixStreamServer):
+    daemon_threads = True
+
+    def __init__(self, path: Path, queries: Mapping[str, Callable[[], Any]]) -> None:
+        self.queries = queries
+        path.unlink(missing_ok=True)
+        super().__init__(str(path), _Handler, bind_and_activate=False)
+        try:
+            self.server_bind()
+        except OSError as error:
+            raise DataplaneError(f"--state-dir: cannot listen on {path}: {error}") from None
+        path.chmod(0o600)  # before listening, so that nobody else can ever connect
+        self.server_activate()
+        threading.Thread(target=self.serve_forever, args=(None,), name="queries", daemon=True).start()

@@ -1,0 +1,33 @@
+"""The state folder, which one agent holds at a time."""
+
+import fcntl
+from pathlib import Path
+from typing import BinaryIO
+
+from control.defaults import BPFFS_LINK, LOCK_FILE
+from dataplane.errors import DataplaneError
+
+
+class AgentRunsError(DataplaneError):
+    pass
+
+
+def lock_state_dir(folder: Path) -> BinaryIO:
+    """The lock lasts until the file is closed or the process ends."""
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = (folder / LOCK_FILE).open("wb")
+    except OSError as error:
+        raise DataplaneError(f"--state-dir: cannot use {folder}: {error.strerror}") from None
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        lock.close()
+        raise AgentRunsError(f"an agent already runs with --state-dir {folder}") from None
+    return lock
+
+
+def point_to_pins(folder: Path, bpffs_dir: Path) -> None:
+    """So that dpctl finds the maps while the agent is down."""
+    (folder / BPFFS_LINK).unlink(missing_ok=True)
+    (folder / BPFFS_LINK).symlink_to(bpffs_dir)

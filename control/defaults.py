@@ -1,0 +1,11 @@
+"""Where things lie on a node unless a flag says otherwise."""
+
+STATE_DIR = "/run/dataplane"
+BPFFS_DIR = "/sys/fs/bpf/dataplane"
+CNI_CONF_DIR = "/etc/cni/net.d"
+CNI_BIN_DIR = "/opt/cni/bin"
+
+# In the state folder.
+QUERY_SOCKET = "agent.sock"
+LOCK_FILE = "agent.lock"
+BPFFS_LINK = "bpffs"

@@ -1,0 +1,50 @@
+"""The command line. Heavy modules are imported by the commands that need them."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from control.defaults import STATE_DIR
+from control.dpctl import lab, maps, show
+from dataplane.errors import DataplaneError
+from dataplane.problems import printable
+
+
+@click.group(
+    commands=[show.status, show.services, show.pods, show.nodes, maps.map_group, lab.demo, lab.lab],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+@click.option(
+    "--state-dir",
+    type=click.Path(readable=False, path_type=Path),
+    default=STATE_DIR,
+    envvar="DATAPLANE_STATE_DIR",
+    show_default=True,
+    help="The agent's state folder.",
+)
+@click.version_option(package_name="dataplane-agent")
+@click.pass_context
+def dpctl(context: click.Context, state_dir: Path) -> None:
+    """Inspect this node's dataplane-agent.
+
+    Exits with 0 if all is well, 1 if it found a problem, and 2 on wrong usage.
+
+    \b
+    Examples:
+      dpctl status
+      dpctl services -o json
+      eval "$(_DPCTL_COMPLETE=bash_source dpctl)"   # completion; also zsh_source, fish_source
+    """
+    context.obj = state_dir
+
+
+def main() -> None:
+    try:
+        dpctl(prog_name="dpctl")
+    except DataplaneError as error:
+        sys.exit("dpctl: " + "\n".join(map(printable, str(error).split("\n"))))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""`dpctl map`, which reads the pins itself and so works while the agent is down."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+
+from control.defaults import BPFFS_DIR, BPFFS_LINK
+from control.dpctl.output import output_option, print_json, print_table
+from dataplane.errors import DataplaneError
+
+
+@click.group("map")
+@click.option(
+    "--bpffs-dir",
+    type=click.Path(path_type=Path),
+    envvar="DATAPLANE_BPFFS_DIR",
+    help="The folder of pins, if not the one that the agent last used.",
+)
+@click.pass_context
+def map_group(context: click.Context, bpffs_dir: Path | None) -> None:
+    """Look into the BPF maps. Their fields are internals, and may change.
+
+    \b
+    Example:
+      dpctl map list
+    """
+    link = context.obj / BPFFS_LINK
+    context.obj = bpffs_dir or (link.resolve() if os.path.islink(link) else Path(BPFFS_DIR))  # noqa: PTH114
+
+
+@contextmanager
+def _reading(root: Path) -> Iterator[None]:
+    if os.geteuid() != 0:
+        raise DataplaneError("only root may read BPF maps: use sudo")
+    try:
+        yield
+    except FileNotFoundError:
+        raise DataplaneError(
+            f"no maps are pinned in {root}: no agent of this version has run here with the eBPF backend, "
+            "or it used another --state-dir"
+        ) from None
+    except OSError as error:
+        raise DataplaneError(f"cannot read the maps in {root}: {error.strerror}") from None
+
+
+@map_group.command("list")
+@output_option
+@click.pass_obj
+def list_maps(root: Path, output: str) -> None:
+    """List the maps, with fill and capacity.
+
+    \b
+    Example:
+      dpctl map list
+    """
+    from dataplane.ebpf.dump import summary
+    from dataplane.ebpf.layout import MAPS
+
+    with _reading(root):
+        found = [summary(root, name) for name in MAPS]
+    if output == "json":
+        print_json(found)
+    else:
+        print_table([list(entry.values()) for entry in found], ("NAME", "TYPE", "ENTRIES", "CAPACITY"))
+
+
+def _map_names(_context: click.Context, _parameter: click.Parameter, start: str) -> list[str]:
+    from dataplane.ebpf.layout import MAPS
+
+    return [name for name in MAPS if name.startswith(start)]
+
+
+@map_group.command()
+@click.argument("name", shell_complete=_map_names)
+@output_option
+@click.pass_obj
+def dump(root: Path, name: str, output: str) -> None:
+    """Print the entries of the map NAME.
+
+    \b
+    Examples:
+      dpctl map dump drops
+      dpctl map dump flows -o json
+    """
+    from dataplane.ebpf.dump import entries
+    from dataplane.ebpf.layout import MAPS
+
+    if name not in MAPS:
+        raise click.BadParameter(f"{name!r} is none of {', '.join(MAPS)}", param_hint="NAME")
+    with _reading(root):
+        found = list(entries(root, name))
+    if output == "json":
+        print_json([{"key": key, "value": value} for key, value in found])
+    else:
+        print_table([(_compact(key), _compact(value)) for key, value in found], ("KEY", "VALUE"))
+
+
+def _compact(value: Any, nested: bool = False) -> str:
+    if isinstance(value, dict):
+        fields = " ".join(f"{name}={_compact(item, nested=True)}" for name, item in value.items())
+        return f"{{{fields}}}" if nested else fields
+    if isinstance(value, list):
+        return f"[{' '.join(_compact(item, nested=True) for item in value)}]"
+    return "-" if value is None else str(value)

@@ -1,0 +1,53 @@
+"""Which of a Service's endpoints get its traffic."""
+
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from control.model.objects import EndpointConditions, EndpointSlice, ServicePort
+from dataplane.addresses import parse_address
+from dataplane.state import Endpoint
+
+_VERSIONS = {"IPv4": 4, "IPv6": 6}
+_NO_CONDITIONS = EndpointConditions()
+
+
+class Candidate(NamedTuple):
+    endpoint: Endpoint
+    ready: bool
+    draining: bool  # serving, though terminating
+
+
+def check_slice(endpoint_slice: EndpointSlice) -> None:
+    """Raises ValueError unless every address that is used is one of the slice's family."""
+    if version := _VERSIONS.get(endpoint_slice.address_type):
+        for entry in endpoint_slice.endpoints or ():
+            if entry.addresses and parse_address(entry.addresses[0]).version != version:
+                raise ValueError(f"{entry.addresses[0]} is not an {endpoint_slice.address_type} address")
+
+
+def candidates_for(port: ServicePort, version: int, slices: Iterable[EndpointSlice]) -> list[Candidate]:
+    """An endpoint may be listed twice. Only its first address counts, as in kube-proxy."""
+    wanted = (port.name or "", port.protocol or "TCP")
+    candidates = []
+    for endpoint_slice in slices:
+        if _VERSIONS.get(endpoint_slice.address_type) != version:
+            continue
+        offered = {(p.name or "", p.protocol or "TCP"): p.port for p in endpoint_slice.ports or ()}
+        if not (number := offered.get(wanted)):
+            continue
+        for entry in endpoint_slice.endpoints or ():
+            if entry.addresses:
+                conditions = entry.conditions or _NO_CONDITIONS
+                candidates.append(
+                    Candidate(
+                        Endpoint(parse_address(entry.addresses[0]), number),
+                        ready=conditions.ready is not False,
+                        draining=conditions.serving is not False and bool(conditions.terminating),
+                    )
+                )
+    return candidates
+
+
+def cluster_backends(candidates: Collection[Candidate]) -> frozenset[Endpoint]:
+    ready = frozenset(candidate.endpoint for candidate in candidates if candidate.ready)
+    return ready or frozenset(candidate.endpoint for candidate in candidates if candidate.draining)

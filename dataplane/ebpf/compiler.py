@@ -1,0 +1,38 @@
+"""Compiles, loads and pins the programs, then exits.
+
+A script of its own: bcc never gives its memory back, LLVM can end the process, and the interpreter
+that has bcc is seldom the agent's. So it imports only the standard library and bcc.
+"""
+
+import ctypes
+import json
+import os
+import sys
+
+from bcc import BPF
+from bcc.libbcc import lib
+
+
+def pin(descriptor: int, path: str) -> None:
+    if lib.bpf_obj_pin(descriptor, os.fsencode(path)) != 0:
+        sys.exit(f"cannot pin {path}: {os.strerror(ctypes.get_errno())}")
+
+
+def main() -> None:
+    job = json.load(sys.stdin)
+    module = BPF(text=job["source"].encode(), cflags=job["flags"], allow_rlimit=False)
+    programs = {name: module.load_func(name, BPF.SCHED_CLS) for name in job["programs"]}
+    stages = module["stages"]
+    for index, name in enumerate(job["stages"]):
+        stages[ctypes.c_int(index)] = programs[name]
+    # The kernel empties a program array once no pin or descriptor holds it.
+    pin(stages.map_fd, f"{job['folder']}/stages")
+    for name, program in programs.items():
+        pin(program.fd, f"{job['folder']}/{name}")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except Exception as error:  # bcc raises no finer class
+        sys.exit(str(error))

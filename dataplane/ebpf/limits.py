@@ -1,0 +1,26 @@
+"""How much the maps hold."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Limits:
+    flows: int
+    frontends: int
+    backends: int
+
+    def constants(self) -> dict[str, int]:
+        """The capacities that bpf/lib/maps.h names."""
+        return {
+            "MAX_FLOWS": self.flows,
+            "MAX_FLOW_KEYS": 2 * self.flows,
+            "MAX_FRONTENDS": self.frontends,
+            "MAX_BACKENDS": self.backends,
+            "MAX_LINKS": 1024,
+            "MAX_POD_ADDRESSES": 8192,
+            "MAX_NETWORKS": 65536,
+            "MAX_TUNNEL_PEERS": 16384,
+            "MAX_UNMASQUERADED": 4096,
+            "MAX_FRAGMENTS": 4096,
+            "MAX_DROP_REASONS": 64,
+        }

@@ -1,0 +1,171 @@
+"""Gets the programs and maps into the kernel, or finds them there."""
+
+import hashlib
+import json
+import logging
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from dataplane.ebpf import bpffs, syscall
+from dataplane.ebpf.layout import MAPS, PIN_SUFFIX, TYPES, parse_enums
+from dataplane.ebpf.limits import Limits
+from dataplane.ebpf.maps import Map
+from dataplane.ebpf.source import SOURCE_FOLDER, joined_source, program_names
+from dataplane.errors import DataplaneError
+
+log = logging.getLogger(__name__)
+
+OLDEST_KERNEL = (5, 15)
+_COMPILE_TIMEOUT = 300
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    descriptor: int
+    id: int
+    verified_instructions: int
+
+
+@dataclass(frozen=True)
+class Datapath:
+    folder: Path
+    programs: dict[str, Program]
+    maps: dict[str, Map]
+
+    def drop_other_loads(self) -> None:
+        """Only once every hook has moved: a hook whose load is unpinned loses its tail calls."""
+        for other in self.folder.parent.iterdir():
+            if other != self.folder:
+                shutil.rmtree(other)
+
+
+def find_bcc_python() -> str:
+    """An interpreter that has the distribution's bcc."""
+    probe = "import importlib.machinery as m, importlib.util as u; p = u.find_spec('bcc')\n"
+    probe += "exit(not m.PathFinder.find_spec('libbcc', p.submodule_search_locations))"
+    for python in ("/usr/bin/python3", sys.executable):
+        if (
+            Path(python).exists()
+            and not subprocess.run([python, "-I", "-c", probe], capture_output=True).returncode
+        ):
+            return python
+    raise DataplaneError(
+        "bcc is not installed: run `apt-get install python3-bpfcc linux-libc-dev` "
+        "(PyPI's package of that name is something else)"
+    )
+
+
+def load(root: Path, limits: Limits) -> Datapath:
+    """Maps that are pinned under `root` are adopted. So are programs, if their source is the same."""
+    _check_kernel()
+    bpffs.prepare(root)
+    source = joined_source()
+    constants = _adopt_capacities(root, limits).constants()
+    folder = root / "programs" / _load_name(root, source, constants)
+    if not folder.exists():
+        folder = _compile(root, source, constants)
+    programs = {name: _open_program(folder, name) for name in program_names(source)}
+    return Datapath(folder, programs, {name: Map(root, name) for name in MAPS})
+
+
+def _check_kernel() -> None:
+    release = os.uname().release
+    if tuple(map(int, re.findall(r"\d+", release)[:2])) < OLDEST_KERNEL:
+        raise DataplaneError(f"kernel {release} is older than {'.'.join(map(str, OLDEST_KERNEL))}")
+
+
+def _pinned(root: Path, name: str) -> tuple[int, int] | None:
+    """A map's id and capacity. Opening it checks its layout, which bcc does not."""
+    if not (root / MAPS[name].pin).exists():
+        return None
+    with closing(Map(root, name)) as pinned:
+        return pinned.id, pinned.capacity
+
+
+def _adopt_capacities(root: Path, limits: Limits) -> Limits:
+    # The index and the slots only make sense together.
+    pair = [root / MAPS[name].pin for name in ("flows", "flow_index", "flow_cursor")]
+    if not all(pin.exists() for pin in pair):
+        for pin in pair:
+            pin.unlink(missing_ok=True)
+    for name, wanted in vars(limits).items():
+        if (pinned := _pinned(root, name)) and pinned[1] != wanted:
+            log.warning("the map %s is in use and keeps its size of %d, not %d", name, pinned[1], wanted)
+            limits = replace(limits, **{name: pinned[1]})
+    return limits
+
+
+def _load_name(root: Path, source: str, constants: dict[str, int]) -> str:
+    """Names all that a load depends on, down to the very maps that its programs use."""
+    identity = [source, constants, [_pinned(root, name) for name in MAPS]]
+    return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
+
+
+def _compile(root: Path, source: str, constants: dict[str, int]) -> Path:
+    python = find_bcc_python()
+    unfinished = root / "programs/unfinished"
+    shutil.rmtree(unfinished, ignore_errors=True)
+    unfinished.mkdir(parents=True)
+    # By descriptor, so that the user's path never becomes C source.
+    root_descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
+    job = {
+        "source": source + _size_assertions(),
+        "flags": _flags({**constants, "PIN_FOLDER": f'"/proc/self/fd/{root_descriptor}"'}),
+        "programs": program_names(source),
+        "stages": [f"stage_{name}" for name in parse_enums(source)["stage"]],
+        "folder": str(unfinished),
+    }
+    try:
+        result = subprocess.run(
+            [python, "-I", Path(__file__).with_name("compiler.py")],
+            input=json.dumps(job),
+            env={**os.environ, "BCC_KERNEL_SOURCE": str(SOURCE_FOLDER)},
+            pass_fds=[root_descriptor],
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_COMPILE_TIMEOUT,
+        )
+    except subprocess.TimeoutExpired:
+        raise DataplaneError(f"bcc did not finish in {_COMPILE_TIMEOUT} s") from None
+    finally:
+        os.close(root_descriptor)
+    if result.returncode:
+        shutil.rmtree(unfinished)
+        log.error("the end of bcc's output:\n%s", "\n".join(result.stderr.splitlines()[-40:]))
+        raise DataplaneError(f"bcc failed: {_cause(result.stderr) or f'exit code {result.returncode}'}")
+    return unfinished.rename(unfinished.with_name(_load_name(root, source, constants)))
+
+
+def _flags(constants: dict[str, int | str]) -> list[str]:
+    constants = {**constants, "PIN_SUFFIX": f'"{PIN_SUFFIX}"', "HOST_PAGE_SIZE": os.sysconf("SC_PAGE_SIZE")}
+    folders = ["/usr/include", f"/usr/include/{sysconfig.get_config_var('MULTIARCH')}"]
+    return [*(f"-D{name}={value}" for name, value in constants.items()), *(f"-idirafter{f}" for f in folders)]
+
+
+def _size_assertions() -> str:
+    """Has the compiler confirm that Python reads the structs as C does."""
+    return "".join(
+        f'\n_Static_assert(sizeof({name}) == {layout.size}, "{name} has hidden padding");'
+        for name, layout in TYPES.items()
+    )
+
+
+def _cause(output: str) -> str:
+    """The compiler's first error, or else the last word of the kernel or of bcc."""
+    lines = [line for line in output.splitlines() if line.strip()]
+    errors = [line for line in lines if "error:" in line or line.startswith("could not open bpf map")]
+    return next(iter(errors or lines[-1:]), "")
+
+
+def _open_program(folder: Path, name: str) -> Program:
+    descriptor = syscall.open_pin(folder / name)
+    return Program(name, descriptor, *syscall.program_info(descriptor))

@@ -1,0 +1,92 @@
+"""Pinned maps."""
+
+import errno
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from dataplane.ebpf import syscall
+from dataplane.ebpf.layout import MAPS
+from dataplane.errors import DataplaneError
+
+_BATCH = 4096
+
+
+def _possible_cpus() -> int:
+    ranges = (part.split("-") for part in Path("/sys/devices/system/cpu/possible").read_text().split(","))
+    return sum(int(ends[-1]) - int(ends[0]) + 1 for ends in ranges)
+
+
+class Map:
+    """Keys and values are as `layout` decodes them. A per-CPU counter reads as its sum."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self.spec = MAPS[name]
+        self._descriptor = syscall.open_pin(folder / self.spec.pin)
+        info = syscall.map_info(self._descriptor)
+        self.id, self.capacity = info.id, info.capacity
+        if (info.key_size, info.value_size) != (self.spec.key.size, self.spec.value.size):
+            self.close()
+            raise DataplaneError(f"{folder / self.spec.pin} holds a map of another layout")
+        self._copies = _possible_cpus() if self.spec.type == "percpu_array" else 1
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def get(self, key: Any) -> Any:
+        value = syscall.lookup(
+            self._descriptor, self.spec.key.encode(key), self.spec.value.size * self._copies
+        )
+        return None if value is None else self._decode(value)
+
+    def items(self) -> Iterator[tuple[Any, Any]]:
+        return ((self.spec.key.decode(key), self._decode(value)) for key, value in self.raw_items())
+
+    def raw_items(self) -> Iterator[tuple[bytes, bytes]]:
+        key_size, value_size = self.spec.key.size, self.spec.value.size * self._copies
+        position = None
+        while True:
+            keys, values, position = syscall.lookup_batch(
+                self._descriptor, position, key_size, value_size, _BATCH
+            )
+            for index in range(len(keys) // key_size):
+                yield (
+                    keys[index * key_size : (index + 1) * key_size],
+                    values[index * value_size : (index + 1) * value_size],
+                )
+            if position is None:
+                return
+
+    def put(self, key: Any, value: Any) -> None:
+        try:
+            syscall.update(self._descriptor, self.spec.key.encode(key), self.spec.value.encode(value))
+        except OSError as error:
+            if error.errno not in (errno.E2BIG, errno.ENOSPC):
+                raise
+            raise MapFullError(self) from None
+
+    def delete(self, key: Any) -> None:
+        syscall.delete(self._descriptor, self.spec.key.encode(key))
+
+    def read_run(self, count: int) -> bytes:
+        """The first entries of an array."""
+        spec = self.spec
+        return syscall.lookup_batch(self._descriptor, None, spec.key.size, spec.value.size, count)[1]
+
+    def write_run(self, first: int, values: bytes) -> None:
+        """Fill consecutive entries of an array in one call."""
+        count = len(values) // self.spec.value.size
+        keys = b"".join(map(self.spec.key.encode, range(first, first + count)))
+        syscall.update_batch(self._descriptor, keys, values, count)
+
+    def _decode(self, value: bytes) -> Any:
+        size, decode = self.spec.value.size, self.spec.value.decode
+        if self.spec.type == "percpu_array":
+            return sum(decode(value[start : start + size]) for start in range(0, len(value), size))
+        return decode(value)
+
+
+class MapFullError(DataplaneError):
+    def __init__(self, full: Map) -> None:
+        super().__init__(f"the BPF map {full.spec.name} is full at {full.capacity} entries")

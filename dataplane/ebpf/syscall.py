@@ -1,0 +1,150 @@
+"""bpf(2), for everything but compiling. Commands and offsets are those of linux/bpf.h."""
+
+import ctypes
+import errno
+import os
+import platform
+import struct
+from enum import IntEnum
+from pathlib import Path
+from typing import NamedTuple
+
+_SYSCALL_NUMBERS = {"x86_64": 321, "aarch64": 280, "riscv64": 280, "ppc64le": 361, "s390x": 351}
+_ATTRIBUTE_SIZE = 128
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+Buffer = ctypes.Array[ctypes.c_char]
+
+
+class _Command(IntEnum):
+    MAP_LOOKUP_ELEM = 1
+    MAP_UPDATE_ELEM = 2
+    MAP_DELETE_ELEM = 3
+    OBJ_GET = 7
+    PROG_TEST_RUN = 10
+    OBJ_GET_INFO_BY_FD = 15
+    MAP_LOOKUP_BATCH = 24
+    MAP_UPDATE_BATCH = 26
+
+
+class MapInfo(NamedTuple):
+    id: int
+    key_size: int
+    value_size: int
+    capacity: int
+
+
+class ProgramInfo(NamedTuple):
+    id: int
+    verified_instructions: int
+
+
+class RunResult(NamedTuple):
+    verdict: int
+    packet: bytes
+    context: bytes
+    nanoseconds: int
+
+
+def _buffer(data: bytes | int) -> Buffer:
+    return (
+        ctypes.create_string_buffer(data, len(data)) if isinstance(data, bytes) else (ctypes.c_char * data)()
+    )
+
+
+def _attributes(layout: str, *fields: int | Buffer | None) -> Buffer:
+    """The caller keeps the buffers among `fields` alive until the call has returned."""
+    attributes = _buffer(_ATTRIBUTE_SIZE)
+    numbers = [f if isinstance(f, int) else 0 if f is None else ctypes.addressof(f) for f in fields]
+    struct.pack_into(layout, attributes, 0, *numbers)
+    return attributes
+
+
+def _call(command: _Command, attributes: Buffer) -> int:
+    if platform.machine() not in _SYSCALL_NUMBERS:
+        raise OSError(errno.ENOSYS, f"bpf(2) is not known on {platform.machine()}")
+    result: int = _libc.syscall(_SYSCALL_NUMBERS[platform.machine()], command, attributes, len(attributes))
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return result
+
+
+def _finds(command: _Command, attributes: Buffer) -> bool:
+    try:
+        _call(command, attributes)
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def open_pin(path: Path) -> int:
+    name = _buffer(os.fsencode(path) + b"\0")
+    return _call(_Command.OBJ_GET, _attributes("Q", name))
+
+
+def _info(descriptor: int) -> Buffer:
+    info = _buffer(256)
+    _call(_Command.OBJ_GET_INFO_BY_FD, _attributes("IIQ", descriptor, len(info), info))
+    return info
+
+
+def map_info(descriptor: int) -> MapInfo:
+    return MapInfo(*struct.unpack_from("4I", _info(descriptor), 4))
+
+
+def program_info(descriptor: int) -> ProgramInfo:
+    """Kernels before 5.16 do not count the verifier's steps, and leave 0."""
+    return ProgramInfo(*struct.unpack_from("4xI208xI", _info(descriptor)))
+
+
+def lookup(descriptor: int, key: bytes, value_size: int) -> bytes | None:
+    wanted, value = _buffer(key), _buffer(value_size)
+    return (
+        value.raw if _finds(_Command.MAP_LOOKUP_ELEM, _attributes("IQQ", descriptor, wanted, value)) else None
+    )
+
+
+def update(descriptor: int, key: bytes, value: bytes) -> None:
+    buffers = _buffer(key), _buffer(value)
+    _call(_Command.MAP_UPDATE_ELEM, _attributes("IQQ", descriptor, *buffers))
+
+
+def delete(descriptor: int, key: bytes) -> None:
+    """A key that is not there is no error."""
+    wanted = _buffer(key)
+    _finds(_Command.MAP_DELETE_ELEM, _attributes("IQ", descriptor, wanted))
+
+
+def update_batch(descriptor: int, keys: bytes, values: bytes, count: int) -> None:
+    buffers = _buffer(keys), _buffer(values)
+    _call(_Command.MAP_UPDATE_BATCH, _attributes("4QII", None, None, *buffers, count, descriptor))
+
+
+def lookup_batch(
+    descriptor: int, position: bytes | None, key_size: int, value_size: int, most: int
+) -> tuple[bytes, bytes, bytes | None]:
+    """The keys and values from `position` on, and the next position, or None at the end."""
+    start = None if position is None else _buffer(position)
+    following, keys, values = _buffer(max(key_size, 8)), _buffer(key_size * most), _buffer(value_size * most)
+    attributes = _attributes("4QII", start, following, keys, values, most, descriptor)
+    more = _finds(_Command.MAP_LOOKUP_BATCH, attributes)
+    (count,) = struct.unpack_from("I", attributes, 32)
+    return keys.raw[: count * key_size], values.raw[: count * value_size], following.raw if more else None
+
+
+def test_run(
+    descriptor: int, packet: bytes, repeat: int = 1, context: bytes = b"", flags: int = 0
+) -> RunResult:
+    """Run a program on a made-up packet. It really writes its maps, but nothing is sent."""
+    given, result = _buffer(packet), _buffer(len(packet) + 512)
+    given_context, result_context = (_buffer(context), _buffer(256)) if context else (None, None)
+    attributes = _attributes(
+        "4IQQ4IQQI",
+        *(descriptor, 0, len(given), len(result), given, result),
+        *(repeat, 0, len(context), 256 if context else 0, given_context, result_context, flags),
+    )
+    _call(_Command.PROG_TEST_RUN, attributes)
+    verdict, length, nanoseconds = struct.unpack_from("4xI4xI20xI", attributes)
+    return RunResult(verdict, result.raw[:length], result_context.raw if result_context else b"", nanoseconds)

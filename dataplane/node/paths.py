@@ -1,0 +1,110 @@
+"""Choosing how to reach each peer. No I/O."""
+
+import hashlib
+from dataclasses import dataclass, field
+from enum import Enum
+from ipaddress import IPv6Address
+from typing import NamedTuple
+
+from dataplane.addresses import Address, Network, gateway_of
+from dataplane.node.survey import Survey
+from dataplane.state import Peer, PeerPath, Tunnel
+
+
+class Routing(Enum):
+    AUTO = "auto"
+    DIRECT = "direct"
+    VXLAN = "vxlan"
+    NATIVE = "native"
+
+    @property
+    def may_tunnel(self) -> bool:
+        return self in (Routing.AUTO, Routing.VXLAN)
+
+
+class Route(NamedTuple):
+    """Without a link, the destination is unreachable."""
+
+    via: Address | None = None
+    ifindex: int = 0
+    source: Address | None = None
+
+
+@dataclass
+class PeerPlan:
+    """`neighbours` gives the tunnel's next hops their MACs, and `remotes` gives the MACs their nodes."""
+
+    path: PeerPath | None = None
+    routes: dict[Network, Route] = field(default_factory=dict)
+    neighbours: dict[Address, str] = field(default_factory=dict)
+    remotes: dict[str, Address] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+
+
+def tunnel_mac(node_address: Address) -> str:
+    """Every node derives it alike, so nodes need not tell each other."""
+    return (b"\x0e" + hashlib.sha256(node_address.packed).digest()[:5]).hex(":")
+
+
+def address_of(node: Peer, version: int) -> Address | None:
+    return next((address for address in node.addresses if address.version == version), None)
+
+
+def plan_peer(peer: Peer, own: Peer, routing: Routing, survey: Survey, tunnel: Tunnel | None) -> PeerPlan:
+    plan = PeerPlan()
+    if shared := survey.addresses.intersection(peer.addresses):
+        plan.problems.append(f"its address {next(iter(shared))} is this node's")
+        return plan
+    remote = address_of(peer, tunnel.address.version) if tunnel else None
+    cidrs, direct = [], []
+    for cidr in peer.pod_cidrs:
+        if clash := next((ours for ours in own.pod_cidrs if ours[0] in cidr or cidr[0] in ours), None):
+            plan.problems.append(f"its pod CIDR {cidr} overlaps this node's {clash}")
+            continue
+        cidrs.append(cidr)
+        address = address_of(peer, cidr.version)
+        link = survey.link_to(address) if address else None
+        if routing is Routing.NATIVE:
+            direct += [address] if address else []
+        elif address and link and _may_go_direct(peer, own, routing, cidr.version):
+            plan.routes[cidr] = Route(address, link)
+            direct.append(address)
+        elif tunnel and remote:
+            _add_tunnel_route(plan, cidr, tunnel, remote)
+        else:
+            # Rather than let its pods' traffic leave by the default route.
+            plan.routes[cidr] = Route()
+            plan.problems.append(
+                f"{cidr} is unreachable: {_obstacle(address, routing, tunnel, cidr.version)}"
+            )
+    plan.path = PeerPath(tuple(cidrs), tuple(direct), remote)
+    return plan
+
+
+def _may_go_direct(peer: Peer, own: Peer, routing: Routing, version: int) -> bool:
+    """Both ends must come to the same answer."""
+    if routing is not Routing.AUTO:
+        return routing is Routing.DIRECT
+    in_cloud = peer.drops_foreign_addresses or own.drops_foreign_addresses
+    return not in_cloud and address_of(own, version) is not None
+
+
+def _add_tunnel_route(plan: PeerPlan, cidr: Network, tunnel: Tunnel, remote: Address) -> None:
+    mac = tunnel_mac(remote)
+    # IPv6 refuses a next hop that another route already covers, unless it is link-local.
+    link_local = IPv6Address(b"\xfe\x80" + bytes(8) + bytes.fromhex(mac.replace(":", "")))
+    via = gateway_of(cidr) if cidr.version == 4 else link_local
+    source = next((source for source in tunnel.link.sources if source.version == cidr.version), None)
+    plan.routes[cidr] = Route(via, tunnel.link.ifindex, source)
+    plan.neighbours[via] = mac
+    plan.remotes[mac] = remote
+
+
+def _obstacle(address: Address | None, routing: Routing, tunnel: Tunnel | None, version: int) -> str:
+    if tunnel:
+        return f"the node has no IPv{tunnel.address.version} address to tunnel to"
+    if routing.may_tunnel:
+        return "it needs the tunnel, which is not up"
+    if address is None:
+        return f"the node has no IPv{version} address, which --routing direct needs"
+    return f"{address} is not on a link of this node, which --routing direct needs"
