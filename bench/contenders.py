@@ -21,6 +21,6 @@ class Contender(NamedTuple):
 
 CONTENDERS = (
     Contender(BASELINE, incumbent.cluster, has_pods=True, stack_forwards=True),
-    Contender("agent", lambda: Lab(2, agent_args=["--backend=ebpf"]), has_pods=True, stack_forwards=False),
+    Contender("agent", lambda: Lab(2), has_pods=True, stack_forwards=False),
     Contender("node-to-node", lambda: Lab(2, agents=False), has_pods=False, stack_forwards=False),
 )

@@ -37,7 +37,7 @@ def observe_traffic(lab):
 
 
 def main():
-    with Lab(nodes=2, agent_args=["--backend=ebpf"], agents=False) as lab:
+    with Lab(nodes=2, agents=False) as lab:
         lab.start_agents(READY_SECONDS)
         traffic = observe_traffic(lab)
         status = lab.nodes[0].dpctl_json("status")
