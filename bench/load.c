@@ -15,14 +15,16 @@ enum {
     OPERATIONS_PER_CLOCK_READ = 8,
 };
 
-/* Both ends of one workload. Each end has a buffer of its own, so two cores share no data. */
+/* All contenders copy to and from the same memory, since a copy's speed depends on where that lies. */
+static _Alignas(4096) char client_buffer[BLOCK_BYTES];
+static _Alignas(4096) char server_buffer[BLOCK_BYTES];
+
+/* Both ends of one workload. */
 struct session {
     int client;
     int server; /* a listener, where each operation connects anew */
     struct sockaddr_storage destination;
-    char client_buffer[BLOCK_BYTES];
     atomic_long served;
-    char server_buffer[BLOCK_BYTES];
 };
 
 /* One operation: the client begins, the server serves, the client finishes. Each step sets errno
@@ -50,39 +52,39 @@ static bool get(int socket, char *buffer, ssize_t length)
     return is_complete(recv(socket, buffer, length, MSG_WAITALL), length);
 }
 
-static bool echo(int socket, char *buffer)
+static bool echo(int socket)
 {
-    return get(socket, buffer, MESSAGE_BYTES) && put(socket, buffer, MESSAGE_BYTES);
+    return get(socket, server_buffer, MESSAGE_BYTES) && put(socket, server_buffer, MESSAGE_BYTES);
 }
 
 static bool send_message(struct session *session)
 {
-    return put(session->client, session->client_buffer, MESSAGE_BYTES);
+    return put(session->client, client_buffer, MESSAGE_BYTES);
 }
 
 static bool take_message(struct session *session)
 {
-    return get(session->server, session->server_buffer, MESSAGE_BYTES);
+    return get(session->server, server_buffer, MESSAGE_BYTES);
 }
 
 static bool answer_message(struct session *session)
 {
-    return echo(session->server, session->server_buffer);
+    return echo(session->server);
 }
 
 static bool take_answer(struct session *session)
 {
-    return get(session->client, session->client_buffer, MESSAGE_BYTES);
+    return get(session->client, client_buffer, MESSAGE_BYTES);
 }
 
 static bool send_block(struct session *session)
 {
-    return put(session->client, session->client_buffer, BLOCK_BYTES);
+    return put(session->client, client_buffer, BLOCK_BYTES);
 }
 
 static bool take_block(struct session *session)
 {
-    return get(session->server, session->server_buffer, BLOCK_BYTES);
+    return get(session->server, server_buffer, BLOCK_BYTES);
 }
 
 static bool connect_and_send(struct session *session)
@@ -101,12 +103,12 @@ static bool accept_and_answer(struct session *session)
 {
     int accepted = accept(session->server, NULL, NULL);
 
-    return accepted >= 0 && echo(accepted, session->server_buffer) && close(accepted) == 0;
+    return accepted >= 0 && echo(accepted) && close(accepted) == 0;
 }
 
 static bool take_answer_and_close(struct session *session)
 {
-    return take_answer(session) && is_complete(recv(session->client, session->client_buffer, 1, 0), 0) &&
+    return take_answer(session) && is_complete(recv(session->client, client_buffer, 1, 0), 0) &&
            close(session->client) == 0;
 }
 
