@@ -10,6 +10,7 @@ from dataplane.addresses import Address, Network, with_port
 class Protocol(IntEnum):
     TCP = 6
     UDP = 17
+    SCTP = 132
 
 
 class Endpoint(NamedTuple):
@@ -21,7 +22,7 @@ class Endpoint(NamedTuple):
 
 
 class FrontendKey(NamedTuple):
-    """What a client dials."""
+    """What a client dials. The address may be one of the node's own, 127.0.0.1 included."""
 
     address: Address
     port: int
@@ -31,11 +32,29 @@ class FrontendKey(NamedTuple):
         return f"{with_port(self.address, self.port)}/{self.protocol.name}"
 
 
+class Affinity(NamedTuple):
+    """A client returns to its backend for `seconds`, through every frontend with this 32-bit `id`."""
+
+    id: int
+    seconds: int
+
+
 @dataclass(frozen=True, slots=True)
 class Frontend:
-    """Where connections to one address and port go. Without backends they are refused."""
+    """Where connections to one address and port go.
+
+    `outsider_backends`, if given, serve all clients but this node and its pods. A client with no
+    backend is refused, unless `drops_when_empty`. One outside `source_ranges` is dropped.
+
+    A client keeps its address wherever replies come back through this node anyway: a local pod
+    always, unless it reaches itself or leaves the cluster, and anyone else with a local backend.
+    """
 
     backends: frozenset[Endpoint]
+    outsider_backends: frozenset[Endpoint] | None = None
+    drops_when_empty: bool = False
+    affinity: Affinity | None = None
+    source_ranges: frozenset[Network] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,15 +79,29 @@ class PeerPath:
     tunnel_address: Address | None
 
 
+class HostPort(NamedTuple):
+    """Without `host_address` it is open on all of the node's. An unspecified one picks a family."""
+
+    host_address: Address | None
+    host_port: int
+    pod_port: int
+    protocol: Protocol
+
+
 @dataclass(frozen=True, slots=True)
 class PodPort:
-    """A pod's veth pair. `name`, `ifindex` and `host_mac` are of the end that stays on the node."""
+    """A pod's veth pair. `name`, `ifindex` and `host_mac` are of the end that stays on the node.
+
+    Packets to a `shaped` pod must pass that end's qdisc. Backends get `host_ports` as frontends.
+    """
 
     name: str
     ifindex: int
     host_mac: str
     pod_mac: str
     addresses: tuple[Address, ...]
+    shaped: bool = False
+    host_ports: tuple[HostPort, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

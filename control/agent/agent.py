@@ -11,7 +11,7 @@ from control.agent.loop import Loop, Priority
 from control.agent.masquerade import unmasqueraded_networks
 from control.agent.options import Options
 from control.agent.pods import Pods
-from control.model.cluster import Cluster
+from control.model.cluster import Cluster, Delta
 from control.model.objects import Changes, Object, ObjectKey
 from control.sources.source import Source
 from dataplane.backend import Backend
@@ -23,7 +23,7 @@ from dataplane.node.monitor import Monitor
 from dataplane.node.network import NetworkOptions, NodeNetwork
 from dataplane.node.paths import Routing
 from dataplane.problems import Problems
-from dataplane.state import LocalNode, Peer
+from dataplane.state import LocalNode, Peer, PodPort
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class Agent:
     ) -> None:
         self.options, self.loop, self.source, self.backend = options, loop, source, backend
         self._netlink, self._problems = netlink, problems
-        self.cluster = Cluster(options.node_name)
+        self.cluster = Cluster(options.node_name, services=options.services)
         self.network = NodeNetwork(
             netlink,
             NetworkOptions(
@@ -57,7 +57,7 @@ class Agent:
             ),
             problems,
         )
-        self.pods = Pods(options.state_dir, backend)
+        self.pods = Pods(options.state_dir, self)
         self._cni = CniServer(options.state_dir, self._serve_cni)
         self._pending: dict[ObjectKey, Object | None] | None = None
         self._pending_lock = threading.Lock()
@@ -94,18 +94,21 @@ class Agent:
                 self.loop.post(self._apply_changes)
             self._pending.update(changes)
 
+    def add_pod(self, port: PodPort) -> None:
+        self.backend.add_pod(port)
+        self._program(self.cluster.set_pod(port.name, port))
+
+    def remove_pod(self, port: PodPort) -> None:
+        self._program(self.cluster.set_pod(port.name, None))
+        self.backend.remove_pod(port)
+
     def _serve_cni(self, request: Request) -> Reply:
         return self.loop.call(lambda: self.pods.handle(request), Priority.CNI)
 
     def _apply_changes(self) -> None:
         with self._pending_lock:
             changes, self._pending = self._pending or {}, None
-        delta = self.cluster.apply(changes)
-        for subject, problem in delta.problems.items():
-            self._problems.set(subject, *filter(None, [problem]))
-        self.backend.update_frontends(delta.frontends)
-        if paths := self.network.update_peers(delta.peers):
-            self.backend.update_peers(paths)
+        self._program(self.cluster.apply(changes))
         self.synced = True
         self._report_own_node()
         if self.cluster.own_node not in (None, self._own):
@@ -113,6 +116,14 @@ class Agent:
             self._reconcile()
         elif self.network.is_incomplete:
             self.loop.after(RETRY_SECONDS, self._reconcile)
+
+    def _program(self, delta: Delta) -> None:
+        for subject, problem in delta.problems.items():
+            self._problems.set(subject, *filter(None, [problem]))
+        if delta.frontends:
+            self.backend.update_frontends(delta.frontends)
+        if paths := self.network.update_peers(delta.peers):
+            self.backend.update_peers(paths)
 
     def _report_own_node(self) -> None:
         own, name = self.cluster.own_node, self.options.node_name
@@ -141,6 +152,8 @@ class Agent:
             if node != self._local_node:
                 self.backend.set_node(node)
                 self._local_node = node
+            ranges = self.options.node_port_ranges(self._own)
+            self._program(self.cluster.set_addresses(node.addresses, ranges))
             if self._active:
                 self.backend.repair()
             else:

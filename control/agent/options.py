@@ -5,13 +5,14 @@ import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import click
 
-from control.agent.flag_types import BIND_ADDRESS, CIDRS, DURATION, FAMILIES, LINK_NAME
+from control.agent.flag_types import BIND_ADDRESS, CIDRS, DURATION, FAMILIES, LINK_NAME, NODE_PORT_RANGES
 from control.defaults import BPFFS_DIR, CNI_BIN_DIR, CNI_CONF_DIR, STATE_DIR
-from dataplane.addresses import Network
+from dataplane.addresses import Network, host_network
+from dataplane.state import Peer
 
 
 @dataclass(frozen=True)
@@ -20,11 +21,14 @@ class Options:
     kubeconfig: Path | None
     api_server: str | None
     manifests: Path | None
+    backend: str
     routing: str
     vxlan_port: int
     vxlan_id: int
     uplink: tuple[str, ...]
     mtu: int | None
+    services: bool
+    nodeport_addresses: tuple[list[Network] | Literal["primary"], ...]
     masquerade: frozenset[int]
     non_masquerade_cidr: tuple[list[Network], ...]
     max_flows: int
@@ -38,6 +42,16 @@ class Options:
     cni_bin_dir: Path
     state_dir: Path
     bpffs_dir: Path
+
+    def node_port_ranges(self, own: Peer) -> list[Network] | None:
+        """None stands for all of the node's addresses."""
+        primary = [host_network(address) for address in own.addresses]
+        ranges = [
+            network
+            for given in self.nodeport_addresses
+            for network in (primary if given == "primary" else given)
+        ]
+        return ranges if any(self.nodeport_addresses) else None
 
 
 def _flag(name: str, kind: Any, default: Any, help_text: str, **more: Any) -> click.Option:
@@ -72,6 +86,7 @@ _FLAGS: list[click.Parameter] = [
     _flag(
         "--manifests", click.Path(path_type=Path), None, "Follow this folder's objects, and no API server."
     ),
+    _flag("--backend", click.Choice(["auto", "ebpf"]), "auto", "What forwards packets."),
     _flag(
         "--routing",
         click.Choice(["auto", "direct", "vxlan", "native"]),
@@ -89,6 +104,15 @@ _FLAGS: list[click.Parameter] = [
         show_default="detected",
     ),
     _flag("--mtu", click.IntRange(576, 65000), None, "The pods' MTU.", show_default="detected"),
+    _flag("--services/--no-services", bool, True, "Carry Services, or leave them to kube-proxy."),
+    _flag(
+        "--nodeport-addresses",
+        NODE_PORT_RANGES,
+        (),
+        "The node's addresses on which node ports open.",
+        multiple=True,
+        show_default="all",
+    ),
     _flag(
         "--masquerade", FAMILIES, "ipv4,ipv6", "Whose traffic leaves the cluster under the node's address."
     ),

@@ -11,6 +11,7 @@ from dataplane.addresses import Network
 from dataplane.node.netlink import link_name
 from dataplane.node.paths import Route
 from dataplane.node.tags import TUNNEL_NAME
+from dataplane.state import Endpoint, Frontend
 
 Record = dict[str, Any]
 
@@ -45,23 +46,41 @@ def status(agent: Agent) -> Record:
 
 
 def services(agent: Agent) -> list[Record]:
-    """An entry that no Service accounts for yet has no name."""
+    """A host port has its pod's name. An entry that nothing accounts for yet has none."""
+    pod_names = {item.port.name: f"{item.pod_namespace}/{item.pod_name}" for item in agent.pods.attachments()}
     records = []
     for key, frontend in agent.backend.read_frontends().items():
-        namespace, _, name = next(iter(agent.cluster.frontends.owners(key)), "").partition("/")
-        backends = sorted(frontend.backends)
+        exposure, owner = (
+            agent.cluster.exposures.get(key),
+            next(iter(agent.cluster.exposures.owners(key)), ""),
+        )
+        namespace, _, name = pod_names.get(owner, owner).partition("/")
         records.append(
             {
                 "namespace": namespace or None,
                 "name": name or None,
-                "type": "ClusterIP",
+                "type": exposure.kind.value if exposure else None,
                 "address": str(key.address),
                 "port": key.port,
                 "protocol": key.protocol.name,
-                "backends": [{"address": str(backend.address), "port": backend.port} for backend in backends],
+                **_frontend(frontend),
             }
         )
     return _sorted(records, "namespace", "name", "type", "address", "port", "protocol")
+
+
+def _frontend(frontend: Frontend) -> Record:
+    outsiders, ranges = frontend.outsider_backends, frontend.source_ranges
+    return {
+        "backends": _backends(frontend.backends),
+        "externalBackends": None if outsiders is None else _backends(outsiders),
+        "affinitySeconds": frontend.affinity.seconds if frontend.affinity else None,
+        "sourceRanges": None if ranges is None else sorted(map(str, ranges)),
+    }
+
+
+def _backends(endpoints: frozenset[Endpoint]) -> list[Record]:
+    return [{"address": str(endpoint.address), "port": endpoint.port} for endpoint in sorted(endpoints)]
 
 
 def pods(agent: Agent) -> list[Record]:

@@ -1,37 +1,51 @@
 """The cluster as last heard of, and what each change to it means for the desired state."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from ipaddress import IPv4Address
 
 from control.model.endpoints import check_slice
-from control.model.nodes import peer_of
+from control.model.exposure import Exposure, Here, host_port_exposures
+from control.model.nodes import is_leaving, peer_of, zone_of
 from control.model.objects import SERVICE_NAME_LABEL, Changes, EndpointSlice, Node, Object, ObjectKey, Service
-from control.model.services import check_service, frontends_of
+from control.model.services import HealthCheck, check_service, exposures_of, health_check_of
+from dataplane.addresses import Address, Network
 from dataplane.claims import Claims
-from dataplane.state import Frontend, FrontendKey, Peer
+from dataplane.state import Frontend, FrontendKey, Peer, PodPort
 
 API_SERVICE = "default/kubernetes"
+# IPv6 has no way to route ::1 to a pod, so kube-proxy leaves it out too.
+_LOCALHOST = IPv4Address("127.0.0.1")
 
 
 @dataclass
 class Delta:
-    """None removes. `problems` has an entry for each subject that was looked at."""
+    """None removes. `health_checks` is by Service. `problems` has an entry for each subject looked at."""
 
     peers: dict[str, Peer | None] = field(default_factory=dict)
     frontends: dict[FrontendKey, Frontend | None] = field(default_factory=dict)
+    health_checks: dict[str, HealthCheck | None] = field(default_factory=dict)
     problems: dict[ObjectKey | FrontendKey, str | None] = field(default_factory=dict)
 
 
 class Cluster:
-    """A bad object is reported and skipped, and its last good version stays in force."""
+    """A bad object is reported and skipped, and its last good version stays in force.
 
-    def __init__(self, node_name: str) -> None:
-        self._node_name = node_name
+    `exposures` are owned by Services, as namespace/name, and by pods, under their link's name.
+    """
+
+    def __init__(self, node_name: str, *, services: bool = True) -> None:
+        self.here = Here(node_name)
+        self._carries_services = services
         self._services: dict[str, Service] = {}
         self._slices: defaultdict[str, dict[str, EndpointSlice]] = defaultdict(dict)
         self._slice_owners: dict[ObjectKey, str] = {}
-        self.frontends: Claims[FrontendKey, Frontend] = Claims()
+        self._host_ports: dict[str, PodPort] = {}
+        self._health_checked: set[str] = set()
+        self.exposures: Claims[FrontendKey, Exposure] = Claims(Exposure.rank)
         self.own_node: Peer | None = None
+        self.is_leaving = False
 
     def apply(self, changes: Changes) -> Delta:
         delta = Delta()
@@ -46,24 +60,68 @@ class Cluster:
             self._translate(name, delta)
         return delta
 
+    def set_addresses(
+        self, addresses: Iterable[Address], node_port_ranges: Iterable[Network] | None
+    ) -> Delta:
+        """The node's own addresses. Node ports open on those within the ranges, or on all."""
+        everywhere = frozenset([*addresses, _LOCALHOST])
+        selected = frozenset(a for network in node_port_ranges or () for a in everywhere if a in network)
+        here = replace(
+            self.here,
+            addresses=everywhere,
+            node_port_addresses=everywhere if node_port_ranges is None else selected,
+        )
+        delta = Delta()
+        if here != self.here:
+            self.here = here
+            for name, service in self._services.items():
+                if service.spec.load_balancer_source_ranges or any(
+                    p.node_port for p in service.spec.ports or ()
+                ):
+                    self._translate(name, delta)
+            for port in self._host_ports.values():
+                self._claim(port.name, host_port_exposures(port, here), delta)
+        return delta
+
+    def set_pod(self, link: str, port: PodPort | None) -> Delta:
+        """A local pod, for its host ports."""
+        self._host_ports.pop(link, None)
+        if port and port.host_ports:
+            self._host_ports[link] = port
+        delta = Delta()
+        self._claim(link, host_port_exposures(port, self.here) if port else {}, delta)
+        return delta
+
     def _store(self, key: ObjectKey, item: Object | None, delta: Delta) -> set[str]:
         """Returns the Services that the change touches."""
         if key.kind is Node:
-            peer = peer_of(item) if isinstance(item, Node) else None
-            if key.name == self._node_name:
-                self.own_node = peer
-            else:
-                delta.peers[key.name] = peer
+            node = item if isinstance(item, Node) else None
+            if key.name == self.here.name:
+                return self._store_own_node(node)
+            delta.peers[key.name] = peer_of(node) if node else None
+            return set()
+        if not self._carries_services:
             return set()
         if key.kind is Service:
-            name = f"{key.namespace}/{key.name}"
-            if isinstance(item, Service):
-                check_service(item)
-                self._services[name] = item
-            else:
-                self._services.pop(name, None)
-            return {name}
+            return self._store_service(key, item if isinstance(item, Service) else None)
         return self._store_slice(key, item if isinstance(item, EndpointSlice) else None)
+
+    def _store_own_node(self, node: Node | None) -> set[str]:
+        self.own_node = peer_of(node) if node else None
+        self.is_leaving = node is None or is_leaving(node)
+        if node is None or zone_of(node) == self.here.zone:
+            return set()
+        self.here = replace(self.here, zone=zone_of(node))
+        return set(self._services)
+
+    def _store_service(self, key: ObjectKey, service: Service | None) -> set[str]:
+        name = f"{key.namespace}/{key.name}"
+        if service:
+            check_service(service)
+            self._services[name] = service
+        else:
+            self._services.pop(name, None)
+        return {name}
 
     def _store_slice(self, key: ObjectKey, item: EndpointSlice | None) -> set[str]:
         if item:
@@ -81,17 +139,27 @@ class Cluster:
         return touched
 
     def _translate(self, name: str, delta: Delta) -> None:
-        service = self._services.get(name)
-        frontends = frontends_of(service, self._slices.get(name, {}).values()) if service else {}
+        service, slices = self._services.get(name), self._slices.get(name, {}).values()
+        exposures = exposures_of(service, slices, self.here) if service else {}
         if name == API_SERVICE:
             # A stopping API server takes itself off the list, and only it can say that it is back.
-            for key, frontend in frontends.items():
-                if not frontend.backends:
-                    frontends[key] = self.frontends.get(key) or frontend
-        claimed = self.frontends.keys_of(name) | frontends.keys()
-        delta.frontends |= self.frontends.set(name, frontends)
+            for key, exposure in exposures.items():
+                if not exposure.frontend.backends:
+                    exposures[key] = self.exposures.get(key) or exposure
+        self._claim(name, exposures, delta)
+        if check := health_check_of(service, slices, self.here) if service else None:
+            delta.health_checks[name] = check
+            self._health_checked.add(name)
+        elif name in self._health_checked:
+            delta.health_checks[name] = None
+            self._health_checked.remove(name)
+
+    def _claim(self, owner: str, exposures: Mapping[FrontendKey, Exposure], delta: Delta) -> None:
+        claimed = self.exposures.keys_of(owner) | exposures.keys()
+        for key, exposure in self.exposures.set(owner, exposures).items():
+            delta.frontends[key] = exposure.frontend if exposure else None
         for key in claimed:
-            winner, *losers = self.frontends.owners(key) or ("",)
+            winner, *losers = self.exposures.owners(key) or ("",)
             delta.problems[key] = (
-                f"{key} goes to Service {winner}, not {', '.join(losers)}" if losers else None
+                f"{key} goes to {winner}, and not to {', '.join(losers)}" if losers else None
             )

@@ -1,20 +1,23 @@
 """Which of a Service's endpoints get its traffic."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
-from control.model.objects import EndpointConditions, EndpointSlice, ServicePort
+from control.model.objects import EndpointConditions, EndpointHints, EndpointSlice, Hint, ServicePort
 from dataplane.addresses import parse_address
 from dataplane.state import Endpoint
 
 _VERSIONS = {"IPv4": 4, "IPv6": 6}
 _NO_CONDITIONS = EndpointConditions()
+_NO_HINTS = EndpointHints()
 
 
 class Candidate(NamedTuple):
     endpoint: Endpoint
     ready: bool
     draining: bool  # serving, though terminating
+    node_name: str | None
+    hints: EndpointHints
 
 
 def check_slice(endpoint_slice: EndpointSlice) -> None:
@@ -43,11 +46,41 @@ def candidates_for(port: ServicePort, version: int, slices: Iterable[EndpointSli
                         Endpoint(parse_address(entry.addresses[0]), number),
                         ready=conditions.ready is not False,
                         draining=conditions.serving is not False and bool(conditions.terminating),
+                        node_name=entry.node_name,
+                        hints=entry.hints or _NO_HINTS,
                     )
                 )
     return candidates
 
 
-def cluster_backends(candidates: Collection[Candidate]) -> frozenset[Endpoint]:
+def cluster_backends(
+    candidates: Collection[Candidate], node_name: str, zone: str | None
+) -> frozenset[Endpoint]:
+    ready = [candidate for candidate in candidates if candidate.ready]
+    return (
+        _hinted(ready, node_name, lambda hints: hints.for_nodes)
+        or _hinted(ready, zone, lambda hints: hints.for_zones)
+        or _ready_or_draining(candidates)
+    )
+
+
+def local_backends(candidates: Collection[Candidate], node_name: str) -> frozenset[Endpoint]:
+    return _ready_or_draining([candidate for candidate in candidates if candidate.node_name == node_name])
+
+
+def _hinted(
+    ready: Collection[Candidate],
+    here: str | None,
+    hints_of: Callable[[EndpointHints], tuple[Hint, ...] | None],
+) -> frozenset[Endpoint]:
+    """Hints count only if every ready endpoint has some."""
+    if not here or not all(hints_of(candidate.hints) for candidate in ready):
+        return frozenset()
+    return frozenset(
+        candidate.endpoint for candidate in ready if Hint(here) in (hints_of(candidate.hints) or ())
+    )
+
+
+def _ready_or_draining(candidates: Collection[Candidate]) -> frozenset[Endpoint]:
     ready = frozenset(candidate.endpoint for candidate in candidates if candidate.ready)
     return ready or frozenset(candidate.endpoint for candidate in candidates if candidate.draining)

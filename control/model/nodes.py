@@ -41,3 +41,13 @@ def _first_of_each_family(items: Iterable[T]) -> tuple[T, ...]:
     for item in items:
         first.setdefault(item.version, item)
     return tuple(first.values())
+
+
+def zone_of(node: Node) -> str | None:
+    return (node.metadata.labels or {}).get("topology.kubernetes.io/zone")
+
+
+def is_leaving(node: Node) -> bool:
+    """Whether load balancers should stop sending to it."""
+    tainted = any(taint.key == "ToBeDeletedByClusterAutoscaler" for taint in node.spec.taints or ())
+    return tainted or node.metadata.deletion_timestamp is not None

@@ -5,11 +5,13 @@ them, and reports the object that holds a bad one.
 """
 
 from collections.abc import Mapping
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
 PortNumber = Annotated[int, msgspec.Meta(ge=1, le=65535)]
+OptionalPort = Annotated[int, msgspec.Meta(ge=0, le=65535)]
+TrafficPolicy = Literal["Cluster", "Local", ""]
 
 
 class Fields(msgspec.Struct, frozen=True, rename="camel", gc=False):
@@ -20,6 +22,7 @@ class Metadata(Fields, frozen=True):
     name: str
     namespace: str = ""
     labels: dict[str, str] | None = None
+    deletion_timestamp: Any = None  # text, or a date to YAML
 
 
 class NodeAddress(Fields, frozen=True):
@@ -27,10 +30,15 @@ class NodeAddress(Fields, frozen=True):
     address: str
 
 
+class Taint(Fields, frozen=True):
+    key: str
+
+
 class NodeSpec(Fields, frozen=True):
     pod_cidr: str | None = msgspec.field(default=None, name="podCIDR")
     pod_cidrs: tuple[str, ...] | None = msgspec.field(default=None, name="podCIDRs")
     provider_id: str | None = msgspec.field(default=None, name="providerID")
+    taints: tuple[Taint, ...] | None = None
 
 
 class NodeStatus(Fields, frozen=True):
@@ -47,6 +55,15 @@ class ServicePort(Fields, frozen=True):
     port: PortNumber
     name: str | None = None
     protocol: str | None = None
+    node_port: OptionalPort | None = None
+
+
+class ClientIpAffinity(Fields, frozen=True):
+    timeout_seconds: Annotated[int, msgspec.Meta(ge=1, le=86400)] | None = None
+
+
+class AffinityConfig(Fields, frozen=True):
+    client_ip: ClientIpAffinity | None = msgspec.field(default=None, name="clientIP")
 
 
 class ServiceSpec(Fields, frozen=True):
@@ -54,11 +71,32 @@ class ServiceSpec(Fields, frozen=True):
     cluster_ip: str | None = msgspec.field(default=None, name="clusterIP")
     cluster_ips: tuple[str, ...] | None = msgspec.field(default=None, name="clusterIPs")
     ports: tuple[ServicePort, ...] | None = None
+    external_ips: tuple[str, ...] | None = msgspec.field(default=None, name="externalIPs")
+    load_balancer_source_ranges: tuple[str, ...] | None = None
+    internal_traffic_policy: TrafficPolicy | None = None
+    external_traffic_policy: TrafficPolicy | None = None
+    health_check_node_port: OptionalPort | None = None
+    session_affinity: Literal["ClientIP", "None", ""] | None = None
+    session_affinity_config: AffinityConfig | None = None
+
+
+class LoadBalancerIngress(Fields, frozen=True):
+    ip: str | None = None
+    ip_mode: str | None = None
+
+
+class LoadBalancerStatus(Fields, frozen=True):
+    ingress: tuple[LoadBalancerIngress, ...] | None = None
+
+
+class ServiceStatus(Fields, frozen=True):
+    load_balancer: LoadBalancerStatus | None = None
 
 
 class Service(Fields, frozen=True):
     metadata: Metadata
     spec: ServiceSpec = ServiceSpec()
+    status: ServiceStatus | None = None
 
 
 class EndpointConditions(Fields, frozen=True):
@@ -67,10 +105,20 @@ class EndpointConditions(Fields, frozen=True):
     terminating: bool | None = None
 
 
+class Hint(Fields, frozen=True):
+    name: str
+
+
+class EndpointHints(Fields, frozen=True):
+    for_zones: tuple[Hint, ...] | None = None
+    for_nodes: tuple[Hint, ...] | None = None
+
+
 class SliceEndpoint(Fields, frozen=True):
     addresses: tuple[str, ...] | None = None
     conditions: EndpointConditions | None = None
     node_name: str | None = None
+    hints: EndpointHints | None = None
 
 
 class SlicePort(Fields, frozen=True):

@@ -1,28 +1,84 @@
-"""From a Service and its slices to frontends."""
+"""From a Service and its slices to frontends, as kube-proxy reads them."""
 
-from collections.abc import Collection
+import zlib
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
+from ipaddress import ip_network
 
-from control.model.endpoints import candidates_for, cluster_backends
-from control.model.objects import EndpointSlice, Service
-from dataplane.addresses import Address, parse_address
-from dataplane.state import Frontend, FrontendKey, Protocol
+from control.model.endpoints import Candidate, candidates_for, cluster_backends, local_backends
+from control.model.exposure import Exposure, Here, Kind
+from control.model.objects import EndpointSlice, Service, ServicePort
+from dataplane.addresses import Address, Network, host_network, parse_address
+from dataplane.state import Affinity, Frontend, FrontendKey, Protocol
 
 _OTHER_PROXY_LABEL = "service.kubernetes.io/service-proxy-name"
+_DEFAULT_AFFINITY_SECONDS = 10800
+
+
+@dataclass(frozen=True)
+class HealthCheck:
+    """`local_endpoints` counts this node's ready endpoints, for each family that the Service has."""
+
+    port: int
+    local_endpoints: dict[int, int]
 
 
 def check_service(service: Service) -> None:
-    """Raises ValueError for a bad address or protocol."""
-    frontends_of(service, ())
+    """Raises ValueError for a bad address, range or protocol."""
+    exposures_of(service, (), Here(""))
 
 
-def frontends_of(service: Service, slices: Collection[EndpointSlice]) -> dict[FrontendKey, Frontend]:
-    frontends = {}
+def exposures_of(
+    service: Service, slices: Collection[EndpointSlice], here: Here
+) -> dict[FrontendKey, Exposure]:
+    exposures: dict[FrontendKey, Exposure] = {}
     for cluster_ip in _cluster_ips(service):
         for port in service.spec.ports or ():
-            if protocol := _protocol(port.protocol or "TCP"):
-                backends = cluster_backends(candidates_for(port, cluster_ip.version, slices))
-                frontends[FrontendKey(cluster_ip, port.port, protocol)] = Frontend(backends)
-    return frontends
+            candidates = candidates_for(port, cluster_ip.version, slices)
+            for key, exposure in _expose_port(service, cluster_ip, port, candidates, here):
+                exposures.setdefault(key, exposure)
+    return exposures
+
+
+def health_check_of(service: Service, slices: Collection[EndpointSlice], here: Here) -> HealthCheck | None:
+    spec = service.spec
+    if not (
+        spec.health_check_node_port and spec.external_traffic_policy == "Local" and _cluster_ips(service)
+    ):
+        return None
+    counts: dict[int, int] = {}
+    for version in (cluster_ip.version for cluster_ip in _cluster_ips(service)):
+        candidates = [c for port in spec.ports or () for c in candidates_for(port, version, slices)]
+        counts[version] = len(
+            {c.endpoint.address for c in candidates if c.ready and c.node_name == here.name}
+        )
+    return HealthCheck(spec.health_check_node_port, counts)
+
+
+def _expose_port(
+    service: Service, cluster_ip: Address, port: ServicePort, candidates: list[Candidate], here: Here
+) -> Iterator[tuple[FrontendKey, Exposure]]:
+    """In the order of `Kind`."""
+    spec, version, protocol = service.spec, cluster_ip.version, _protocol(port)
+    cluster = Frontend(cluster_backends(candidates, here.name, here.zone), affinity=_affinity(service, port))
+    internal = external = cluster
+    if cluster.backends and spec.internal_traffic_policy == "Local":
+        internal = replace(cluster, backends=local_backends(candidates, here.name), drops_when_empty=True)
+    if cluster.backends and spec.external_traffic_policy == "Local":
+        external = replace(
+            cluster, outsider_backends=local_backends(candidates, here.name), drops_when_empty=True
+        )
+
+    yield FrontendKey(cluster_ip, port.port, protocol), Exposure(Kind.CLUSTER_IP, internal)
+    for address in _of_family(_load_balancer_ips(service), version):
+        ranges = _source_ranges(service, address, here)
+        guarded = replace(external, source_ranges=ranges) if cluster.backends else external
+        yield FrontendKey(address, port.port, protocol), Exposure(Kind.LOAD_BALANCER, guarded)
+    for address in _of_family(spec.external_ips or (), version):
+        yield FrontendKey(address, port.port, protocol), Exposure(Kind.EXTERNAL_IP, external)
+    for address in here.node_port_addresses:
+        if port.node_port and address.version == version:
+            yield FrontendKey(address, port.node_port, protocol), Exposure(Kind.NODE_PORT, external)
 
 
 def _cluster_ips(service: Service) -> list[Address]:
@@ -33,7 +89,39 @@ def _cluster_ips(service: Service) -> list[Address]:
     return [parse_address(text) for text in spec.cluster_ips or [spec.cluster_ip] if text and text != "None"]
 
 
-def _protocol(name: str) -> Protocol | None:
-    if name not in ("TCP", "UDP", "SCTP"):
-        raise ValueError(f"the protocol {name!r} is none of TCP, UDP and SCTP")
-    return Protocol.__members__.get(name)
+def _load_balancer_ips(service: Service) -> list[str]:
+    balancer = service.status.load_balancer if service.status else None
+    listed = (balancer.ingress if balancer else None) or ()
+    return [entry.ip for entry in listed if entry.ip and entry.ip_mode != "Proxy"]
+
+
+def _of_family(texts: Iterable[str], version: int) -> list[Address]:
+    return [address for address in map(parse_address, texts) if address.version == version]
+
+
+def _source_ranges(service: Service, balancer: Address, here: Here) -> frozenset[Network] | None:
+    """A family for which no range is listed is open to all."""
+    listed = (
+        ip_network(text.strip(), strict=False) for text in service.spec.load_balancer_source_ranges or ()
+    )
+    ranges = {network for network in listed if network.version == balancer.version}
+    # A node that holds the balancer's address dials it from that address.
+    if any(address in network for address in here.addresses for network in ranges):
+        ranges.add(host_network(balancer))
+    return frozenset(ranges) or None
+
+
+def _affinity(service: Service, port: ServicePort) -> Affinity | None:
+    if service.spec.session_affinity != "ClientIP":
+        return None
+    config = service.spec.session_affinity_config
+    seconds = config.client_ip.timeout_seconds if config and config.client_ip else None
+    name = f"{service.metadata.namespace}/{service.metadata.name}:{port.port}/{port.protocol or 'TCP'}"
+    return Affinity(zlib.crc32(name.encode()), seconds or _DEFAULT_AFFINITY_SECONDS)
+
+
+def _protocol(port: ServicePort) -> Protocol:
+    try:
+        return Protocol[port.protocol or "TCP"]
+    except KeyError:
+        raise ValueError(f"the protocol {port.protocol!r} is none of TCP, UDP and SCTP") from None

@@ -22,6 +22,7 @@ V = TypeVar("V")
 
 _GONE = (errno.ENOENT, errno.ESRCH, errno.ENODEV)
 _PERMANENT = 0x80
+_SELF = 2  # the link's own table, not that of a bridge above it
 _ONLINK = 4
 _UNREACHABLE = 7
 
@@ -141,7 +142,9 @@ class Remotes(_TunnelTable[str, Address]):
         }
 
     def _put(self, key: str, value: Address) -> None:
-        self._netlink.fdb("replace", ifindex=self.ifindex, lladdr=key, dst=str(value))
+        self._netlink.fdb(
+            "replace", ifindex=self.ifindex, lladdr=key, dst=str(value), state=_PERMANENT, flags=_SELF
+        )
 
     def _delete(self, key: str) -> None:
         self._netlink.fdb("del", ifindex=self.ifindex, lladdr=key)

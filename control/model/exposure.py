@@ -1,0 +1,56 @@
+"""The ways in which an address and port lead to pods."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from dataplane.addresses import Address
+from dataplane.state import Endpoint, Frontend, FrontendKey, PodPort
+
+
+class Kind(Enum):
+    """In the order in which they win an address and port that several ask for."""
+
+    CLUSTER_IP = "ClusterIP"
+    LOAD_BALANCER = "LoadBalancer"
+    EXTERNAL_IP = "ExternalIP"
+    NODE_PORT = "NodePort"
+    HOST_PORT = "HostPort"
+
+
+class Exposure(NamedTuple):
+    kind: Kind
+    frontend: Frontend
+
+    def rank(self) -> int:
+        return list(Kind).index(self.kind)
+
+
+@dataclass(frozen=True)
+class Here:
+    """What the translation needs to know of this node."""
+
+    name: str
+    zone: str | None = None
+    addresses: frozenset[Address] = frozenset()
+    node_port_addresses: frozenset[Address] = frozenset()
+
+
+def host_port_exposures(port: PodPort, here: Here) -> dict[FrontendKey, Exposure]:
+    exposures = {}
+    # A mapping that names an address comes last, and so wins it.
+    for mapping in sorted(port.host_ports, key=lambda mapping: int(mapping.host_address or 0)):
+        for pod_address in port.addresses:
+            frontend = Frontend(frozenset([Endpoint(pod_address, mapping.pod_port)]))
+            for address in _host_addresses(mapping.host_address, here):
+                if address.version == pod_address.version:
+                    exposures[FrontendKey(address, mapping.host_port, mapping.protocol)] = Exposure(
+                        Kind.HOST_PORT, frontend
+                    )
+    return exposures
+
+
+def _host_addresses(named: Address | None, here: Here) -> list[Address]:
+    if named is not None and not named.is_unspecified:
+        return [named]
+    return [address for address in here.addresses if named is None or address.version == named.version]

@@ -1,0 +1,43 @@
+"""The traffic suite knows a cluster only by its packets and by dpctl, so every backend runs all of it."""
+
+import pytest
+
+from tests.traffic.world import World
+
+BACKENDS = ("ebpf",)
+
+# The backend of each node, then the agents' flags.
+CLUSTERS = {
+    "ebpf": (("ebpf",) * 3,),
+    "ebpf-vxlan": (("ebpf",) * 3, "--routing=vxlan"),
+}
+
+
+@pytest.fixture(scope="session", params=CLUSTERS)
+def running_world(request, in_sandbox):
+    with World(*CLUSTERS[request.param]) as world:
+        world.tunnelled = "--routing=vxlan" in CLUSTERS[request.param]
+        yield world
+
+
+@pytest.fixture
+def world(running_world):
+    """Shared by many tests, so leave its nodes as they were. Services are removed afterwards."""
+    yield running_world
+    running_world.withdraw_services()
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request, in_sandbox):
+    """For tests that need a cluster of their own."""
+    return request.param
+
+
+@pytest.fixture(params=[4, 6], ids=["ipv4", "ipv6"])
+def family(request):
+    return request.param
+
+
+@pytest.fixture(params=["tcp", "udp"])
+def protocol(request):
+    return request.param

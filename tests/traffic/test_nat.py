@@ -1,0 +1,205 @@
+"""The hard half of translation: sizes, ICMP errors, port collisions and stray packets."""
+
+import random
+import socket
+from contextlib import ExitStack, contextmanager
+
+import pytest
+from scapy.layers.inet import TCP, UDP
+from scapy.layers.l2 import Ether
+from scapy.layers.sctp import SCTP, SCTPChunkInit, SCTPChunkInitAck
+from scapy.layers.vxlan import VXLAN
+
+from control.lab.traffic import Connection, ask, eventually
+from dataplane.addresses import parse_address
+from dataplane.node.paths import tunnel_mac
+from tests.traffic.probes import SILENCE, capture, ip_header, outcome, send_raw
+from tests.traffic.world import PORT
+
+
+def every_path(world, family):
+    """Client, address and port."""
+    yield from (
+        (world.client, getattr(world, name).address(family), PORT)
+        for name in ("neighbour", "remote", "n1", "n2")
+    )
+    yield from ((world.n1, getattr(world, name).address(family), PORT) for name in ("client", "remote"))
+    yield world.client, world.internet[family], PORT
+    for backend in (world.client, world.neighbour, world.remote, world.n1, world.n2):
+        service = world.service(backend)
+        yield from ((client, service.ips[family], 80) for client in (world.client, world.n1))
+        yield from (
+            (client, world.n1.address(family), service.node_port) for client in (world.outside, world.n1)
+        )
+
+
+def check_large_messages(world, family):
+    payload = random.Random(1).randbytes(1_000_000)
+    for path in every_path(world, family):
+        with Connection(*path, timeout=10) as connection:
+            for size in (2000, 1_000_000):
+                assert connection.ask(payload[:size]).payload == payload[:size], path
+        for size in (2000, 8000):
+            # The first datagram may be what teaches its sender, or the server, the path's MTU.
+            answer = eventually(lambda: ask(*path, "udp", payload[:size], timeout=SILENCE), 3)  # noqa: B023
+            assert answer.payload == payload[:size], path
+
+
+def test_large_messages_pass_on_every_path(world, family):
+    check_large_messages(world, family)
+
+
+@contextmanager
+def offloads_off(world):
+    """The lab's links then compute and verify every checksum, and cut up every super-packet."""
+    links = [(host, "eth0") for host in (*world.nodes, world.outside, *world.lab.pods)]
+    links += [(world.lab.topology.switch, host.name) for host in (*world.nodes, world.outside)]
+
+    def switch(state):
+        for host, link in links:
+            host.run("ethtool", "-K", link, "tx", state, "rx", state)
+
+    switch("off")
+    try:
+        yield
+    finally:
+        switch("on")
+
+
+def test_checksums_are_right_without_offload(world, family):
+    empty = world.service()
+    with offloads_off(world):
+        for path in every_path(world, family):
+            assert ask(*path, "tcp", bytes(100_000)).payload == bytes(100_000), path
+            assert ask(*path, "udp", b"odd").payload == b"odd", path
+        for protocol in ("tcp", "udp"):
+            for client in (world.client, world.outside):
+                assert outcome(client, empty.ips[family], 80, protocol, timeout=2) == "refused"
+
+
+def test_a_backends_closed_port_is_refused_through_every_translation(world, family):
+    for backend in (world.client, world.neighbour, world.remote, world.n1, world.n2):
+        service = world.service(backend, target_ports=[9])
+        for client in (world.client, world.n1, world.outside):
+            for target in ((service.ips[family], 80), (world.n1.address(family), service.node_port)):
+                for protocol in ("tcp", "udp"):
+                    assert outcome(client, *target, protocol, timeout=2) == "refused", (
+                        client,
+                        backend,
+                        target,
+                    )
+
+
+def test_traceroute_shows_each_hop(world, family):
+    def hops(address):
+        lines = world.client.run("traceroute", "-n", "-q1", "-N1", "-w2", "-m4", address).splitlines()[1:]
+        return [line.split()[1] for line in lines]
+
+    through_masquerade = hops(world.internet[family])
+    assert len(through_masquerade) == 2 and through_masquerade[1] == world.internet[family]
+    between_pods = hops(world.remote.address(family))
+    assert len(between_pods) == 3 and between_pods[2] == world.remote.address(family)
+    assert "*" not in through_masquerade + between_pods
+
+
+def test_a_port_that_masquerade_uses_stays_safe_from_a_later_socket(world, family, protocol):
+    with Connection(world.client, world.internet[family], PORT, protocol) as masqueraded:
+        taken = masqueraded.ask().source_port
+        with Connection(world.n1, world.internet[family], PORT, protocol, source_port=taken) as latecomer:
+            for _ in range(2):
+                assert latecomer.ask(b"node").payload == b"node"
+                assert masqueraded.ask(b"pod").payload == b"pod"
+
+
+def test_pods_with_the_same_port_are_masqueraded_apart(world, family, protocol):
+    with ExitStack() as stack:
+        port = random.randrange(20000, 30000)
+        flows = [
+            stack.enter_context(Connection(host, world.internet[family], PORT, protocol, source_port=port))
+            for host in (world.n1, world.client, world.neighbour)
+        ]
+        assert len({flow.ask().source_port for flow in flows}) == 3
+
+
+@pytest.mark.parametrize("flags", ["R", "RA", "FA", "PA", "S"])
+def test_stray_packets_end_no_connection_and_leak_no_address(world, family, flags):
+    service = world.service(world.remote)
+    pod_address = world.remote.address(family)
+    with Connection(world.outside, world.n1.address(family), service.node_port) as connection:
+        seen = connection.ask()
+        with capture(world.outside) as arriving:
+            numbers = {"flags": flags, "seq": 0x12345678, "ack": 0x23456789}
+            from_backend = ip_header(pod_address, seen.source) / TCP(
+                sport=PORT, dport=seen.source_port, **numbers
+            )
+            from_client = ip_header(world.outside.address(family), world.n1.address(family)) / TCP(
+                sport=connection.source_port, dport=service.node_port, **numbers
+            )
+            for _ in range(2):
+                send_raw(world.remote, from_backend)
+                send_raw(world.outside, from_client)
+            assert connection.ask(b"still open") == seen._replace(payload=b"still open")
+            assert arriving.next(lambda packet: getattr(packet, "src", None) == pod_address, 0.05) is None
+
+
+def test_a_stray_packet_to_the_outside_leaks_no_pod_address(world, family):
+    pod_address = world.client.address(family)
+    with capture(world.outside) as arriving:
+        for flags in ("A", "R", "FA", "SA", "SF", ""):
+            send_raw(
+                world.client, ip_header(pod_address, world.internet[family]) / TCP(dport=PORT, flags=flags)
+            )
+        assert arriving.next(lambda packet: getattr(packet, "src", None) == pod_address, SILENCE) is None
+
+
+def test_ip_options_and_extension_headers_do_not_break_a_flow(world, family, protocol):
+    service = world.service(world.remote)
+    option = (
+        (socket.IPPROTO_IP, socket.IP_OPTIONS, b"\1\1\1\0")
+        if family == 4
+        else (socket.IPPROTO_IPV6, socket.IPV6_DSTOPTS, b"\0\0\1\4\0\0\0\0")
+    )
+    for target in ((service.ips[family], 80), (world.internet[family], PORT)):
+        with Connection(world.client, *target, protocol) as connection:
+            plain = connection.ask()
+            connection.socket.setsockopt(*option)
+            assert connection.ask() == plain
+
+
+def test_sctp_reaches_a_backend_on_the_same_port(world, family):
+    port = {"name": "sctp", "protocol": "SCTP", "port": 9999}
+    service = world.service(world.remote, ports=[port], target_ports=[port])
+    client, dialled, backend = world.client.address(family), service.ips[family], world.remote.address(family)
+    source_port = service.node_port
+    with capture(world.remote) as at_backend, capture(world.client) as at_client:
+        # Raw sockets keep a kernel without SCTP from answering that it knows no such protocol.
+        with (
+            world.remote.socket(family, socket.SOCK_RAW, 132),
+            world.client.socket(family, socket.SOCK_RAW, 132),
+        ):
+            opening = SCTP(sport=source_port, dport=9999, tag=0) / SCTPChunkInit(init_tag=7)
+            send_raw(world.client, ip_header(client, dialled) / opening)
+            arrived = at_backend.next(lambda packet: SCTP in packet)
+            assert (arrived.src, arrived.dst, bytes(arrived[SCTP])) == (client, backend, bytes(opening))
+            answer = SCTP(sport=9999, dport=source_port, tag=7) / SCTPChunkInitAck(init_tag=8)
+            send_raw(world.remote, ip_header(backend, client) / answer)
+            returned = at_client.next(lambda packet: SCTP in packet)
+            assert (returned.src, bytes(returned[SCTP])) == (dialled, bytes(answer))
+
+
+def test_only_known_nodes_may_use_the_tunnel(world, family):
+    def wrapped(sender, node, target, text):
+        inner = ip_header(world.third.address(family), target.address(family)) / UDP(dport=7) / text
+        frame = Ether(src="02:00:00:00:00:01", dst=tunnel_mac(parse_address(node.address(4)))) / inner
+        outer = ip_header(sender.address(4), node.address(4)) / UDP(sport=5000, dport=8473)
+        return outer / VXLAN(flags=8, vni=219) / frame
+
+    for node, target in ((world.n1, world.neighbour), (world.n2, world.remote)):
+        with capture(target) as arriving:
+            for sender in (world.outside, world.client, world.nodes[2]):
+                send_raw(sender, wrapped(sender, node, target, sender.name))
+            first = arriving.next(
+                lambda packet: UDP in packet and packet[UDP].dport == 7, 2 if world.tunnelled else SILENCE
+            )
+            # Where the known node's pods are routed directly, strict rp_filter may refuse even its packet.
+            assert bytes(first[UDP].payload) == b"n3" if first else not world.tunnelled
