@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from pyroute2 import IPRoute, NetlinkError
 
+from control.agent.health import HealthPorts
 from control.agent.loop import Loop, Priority
 from control.agent.masquerade import unmasqueraded_networks
 from control.agent.options import Options
@@ -57,6 +58,7 @@ class Agent:
             ),
             problems,
         )
+        self._health = HealthPorts(options, self.cluster, loop, problems)
         self.pods = Pods(options.state_dir, self)
         self._cni = CniServer(options.state_dir, self._serve_cni)
         self._pending: dict[ObjectKey, Object | None] | None = None
@@ -70,6 +72,7 @@ class Agent:
         self.pods.adopt()
         install_plugin(self.options.cni_bin_dir)
         self._cni.start()
+        self._health.start()
         Monitor(self._netlink.getsockname()[0], lambda: self.loop.post(self._repair_soon))
         self.source.start(self.deliver)
         self.loop.post(self._maintain)
@@ -91,7 +94,7 @@ class Agent:
         with self._pending_lock:
             if self._pending is None:
                 self._pending = {}
-                self.loop.post(self._apply_changes)
+                self.loop.post(self._health.progress.awaiting(self._apply_changes))
             self._pending.update(changes)
 
     def add_pod(self, port: PodPort) -> None:
@@ -122,6 +125,7 @@ class Agent:
             self._problems.set(subject, *filter(None, [problem]))
         if delta.frontends:
             self.backend.update_frontends(delta.frontends)
+        self._health.update(delta.health_checks)
         if paths := self.network.update_peers(delta.peers):
             self.backend.update_peers(paths)
 
@@ -192,7 +196,9 @@ class Agent:
             yield
         except (DataplaneError, OSError, NetlinkError) as error:
             self._failing.add(action)
+            self._health.progress.undone(action)
             self._problems.set(action, f"cannot {action}: {error}")
         else:
             self._failing.discard(action)
+            self._health.progress.done(action)
             self._problems.clear(action)

@@ -38,6 +38,7 @@ class Options:
     log_level: str
     log_format: str
     metrics_bind_address: tuple[str, int]
+    healthz_bind_address: tuple[str, int]
     cni_conf_dir: Path
     cni_bin_dir: Path
     state_dir: Path
@@ -129,6 +130,7 @@ _FLAGS: list[click.Parameter] = [
     ),
     _flag("--log-format", click.Choice(["text", "json"]), "text", "The log's form."),
     _flag("--metrics-bind-address", BIND_ADDRESS, "127.0.0.1:19249", "Serves /metrics, /livez and /readyz."),
+    _flag("--healthz-bind-address", BIND_ADDRESS, ":10256", "Serves kube-proxy's /healthz and /livez."),
     _flag("--cni-conf-dir", _FOLDER, CNI_CONF_DIR, "Where the runtime looks for CNI configuration."),
     _flag("--cni-bin-dir", _FOLDER, CNI_BIN_DIR, "Where the runtime looks for CNI plugins."),
     _flag("--state-dir", _FOLDER, STATE_DIR, "Sockets and address assignments."),

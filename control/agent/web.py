@@ -52,8 +52,10 @@ class WebServer(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 128
 
-    def __init__(self, host: str, port: int, respond: Callable[[str], Response]) -> None:
-        self.respond = respond
+    def __init__(
+        self, host: str, port: int, respond: Callable[[str], Response], *, v6_only: bool = False
+    ) -> None:
+        self.respond, self._v6_only = respond, v6_only
         if ":" in host or (not host and socket.has_dualstack_ipv6()):
             self.address_family = socket.AF_INET6
         super().__init__((host, port), _Handler)
@@ -61,7 +63,7 @@ class WebServer(socketserver.ThreadingTCPServer):
 
     def server_bind(self) -> None:
         if self.address_family == socket.AF_INET6:
-            self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+            self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, self._v6_only)
         super().server_bind()
 
     def _accept(self) -> None:
