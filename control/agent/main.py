@@ -22,6 +22,7 @@ from control.agent.web import WebServer
 from control.defaults import QUERY_SOCKET
 from control.sources.source import Source
 from dataplane.errors import DataplaneError
+from dataplane.node import sysctl
 from dataplane.problems import Problems, printable
 
 log = logging.getLogger(__name__)
@@ -68,6 +69,7 @@ def _run(options: Options, source: Source) -> None:
         except OSError as error:
             raise DataplaneError(f"--metrics-bind-address: cannot listen: {error.strerror}") from None
         point_to_pins(options.state_dir, options.bpffs_dir)
+        sysctl.open_ledger(options.state_dir)
         problems = Problems(log)
         agent = probes.agent = Agent(
             options, loop, source, open_backend(options, netlink, problems), netlink, problems

@@ -66,7 +66,7 @@ class PreviousPods:
             return
         for address, bridge in self._bridges(veth):
             if address.version == 6:
-                sysctl.ensure(f"ipv6/conf/{socket.if_indextoname(bridge)}/proxy_ndp", "1")
+                sysctl.borrow(f"ipv6/conf/{socket.if_indextoname(bridge)}/proxy_ndp", "1")
             with explained(f"answer for {address} on the previous CNI's bridge"):
                 self._node.neigh("replace", ifindex=bridge, dst=str(address), flags=NTF_PROXY)
 

@@ -1,35 +1,44 @@
 """IP forwarding."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 
 from dataplane.errors import DataplaneError
 from dataplane.node import sysctl
 
+_Setting = tuple[Callable[[str, str], bool], str, str]
+
 
 def ensure_forwarding(versions: Collection[int], links: Collection[str]) -> list[str]:
     """Returns the sysctls that had to change."""
-    wanted = {}
-    if 4 in versions:
-        wanted["ipv4/ip_forward"] = "1"
-        wanted |= {f"ipv4/conf/{link}/forwarding": "1" for link in links}
+    changed = []
     try:
-        if 6 in versions and sysctl.read("ipv6/conf/all/forwarding") != "1":
-            # A router ignores advertisements unless told otherwise, and would lose its default route.
-            for link in links:
-                with suppress(FileNotFoundError):
-                    if sysctl.read(f"ipv6/conf/{link}/accept_ra") == "1":
-                        wanted[f"ipv6/conf/{link}/accept_ra"] = "2"
-            wanted["ipv6/conf/all/forwarding"] = "1"
-        if 6 in versions:
-            wanted |= {f"ipv6/conf/{link}/forwarding": "1" for link in links}
-        return [name for name, value in wanted.items() if _ensure(name, value)]
+        for write, name, value in _settings(versions, links):
+            with suppress(FileNotFoundError):  # a link may have gone, or have no IPv6
+                if write(name, value):
+                    changed.append(name)
     except OSError as error:
         raise DataplaneError(f"cannot turn on IP forwarding: {error.filename}: {error.strerror}") from None
+    return changed
 
 
-def _ensure(name: str, value: str) -> bool:
-    """A link may have gone, or have no IPv6."""
+def _settings(versions: Collection[int], links: Collection[str]) -> Iterator[_Setting]:
+    if 4 in versions:
+        yield sysctl.ensure, "ipv4/ip_forward", "1"
+        yield from ((sysctl.ensure, f"ipv4/conf/{link}/forwarding", "1") for link in links)
+    if 6 in versions:
+        # A router ignores advertisements unless told otherwise, and would lose its default route.
+        # A link's own `forwarding` only says that it acts as one, so that is given back too.
+        listening = [link for link in links if _listens_to_routers(link)]
+        yield from ((sysctl.borrow, f"ipv6/conf/{link}/accept_ra", "2") for link in listening)
+        yield from ((sysctl.borrow, f"ipv6/conf/{link}/forwarding", "1") for link in listening)
+        yield from ((sysctl.ensure, f"ipv6/conf/{link}/forwarding", "1") for link in ("all", *links))
+
+
+def _listens_to_routers(link: str) -> bool:
+    """Whether it does as a host, now or before the agent came."""
+    accept_ra = f"ipv6/conf/{link}/accept_ra"
     with suppress(FileNotFoundError):
-        return sysctl.ensure(name, value)
+        is_host = sysctl.read(f"ipv6/conf/{link}/forwarding") == "0"
+        return sysctl.read(accept_ra) == "1" and (is_host or accept_ra in sysctl.borrowed())
     return False

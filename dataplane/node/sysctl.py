@@ -1,8 +1,30 @@
-"""Network sysctls of the calling thread's namespace."""
+"""Network sysctls of the calling thread's namespace.
 
+`ensure` is for settings that end with a link of ours, or that are meant to stay. Any other is taken
+with `borrow`, so that a change of backend or an uninstall can give it back.
+"""
+
+from contextlib import suppress
 from pathlib import Path
 
+import msgspec
+
+from dataplane.cni.files import write_atomically
+from dataplane.errors import DataplaneError
+
+LEDGER_FILE = "sysctls.json"
+
 _ROOT = Path("/proc/sys/net")
+
+
+class Loan(msgspec.Struct):
+    original: str
+    ours: str
+    borrowers: set[str]
+
+
+_loans: dict[str, Loan] = {}
+_ledger: Path | None = None
 
 
 def read(name: str) -> str:
@@ -16,3 +38,49 @@ def ensure(name: str, value: str) -> bool:
         return False
     (_ROOT / name).write_text(value)
     return True
+
+
+def open_ledger(state_dir: Path) -> None:
+    """Take over the loans of earlier agents, and record this process's beside them."""
+    global _ledger, _loans
+    _ledger = state_dir / LEDGER_FILE
+    try:
+        _loans = msgspec.json.decode(_ledger.read_bytes(), type=dict[str, Loan])
+    except FileNotFoundError:
+        _loans = {}
+    except (OSError, msgspec.DecodeError) as error:
+        raise DataplaneError(f"cannot read {_ledger}: {error}") from None
+
+
+def borrow(name: str, value: str, borrower: str = "node") -> bool:
+    """`ensure`, once the original value is on record. A backend gives its own name as `borrower`."""
+    found, loan = read(name), _loans.get(name)
+    if loan is None and found == value:
+        return False
+    if loan is None or borrower not in loan.borrowers or loan.ours != value:
+        loan = loan or Loan(found, value, set())
+        _loans[name] = Loan(loan.original, value, loan.borrowers | {borrower})
+        _save()
+    return ensure(name, value)
+
+
+def borrowed(borrower: str | None = None) -> list[str]:
+    """The latest first, which is the order in which to give them back. None stands for anyone."""
+    return [name for name, loan in reversed(_loans.items()) if borrower in (None, *loan.borrowers)]
+
+
+def give_back(name: str, borrower: str | None = None) -> None:
+    """The last borrower restores the original, unless someone has set a value of their own since."""
+    loan = _loans[name]
+    loan.borrowers -= {borrower} if borrower else loan.borrowers
+    if not loan.borrowers:
+        with suppress(FileNotFoundError):  # its link has gone
+            if read(name) == loan.ours:
+                ensure(name, loan.original)
+        del _loans[name]
+    _save()
+
+
+def _save() -> None:
+    if _ledger:
+        write_atomically(_ledger, msgspec.json.encode(_loans), 0o600)
