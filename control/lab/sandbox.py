@@ -34,6 +34,8 @@ def _run_as_init(command: Sequence[str]) -> NoReturn:
     if os.getpid() != 1:
         sys.exit("this module only runs as the first process of a new sandbox")
     subprocess.run(["mount", "-t", "tmpfs", "-o", "mode=755", "lab", "/run"], check=True)
+    # In every namespace, this folder would show the machine's links, and its eth0 would pass for the lab's.
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "ro", "lab", "/sys/class/net"], check=True)
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     _MARKER.touch()
     child = os.posix_spawnp(command[0], list(command), os.environ)

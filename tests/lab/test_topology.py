@@ -74,6 +74,10 @@ def test_refuses_to_run_outside_a_sandbox(monkeypatch):
         pass
 
 
+def test_the_machines_links_are_hidden_in_sysfs(lab):
+    assert lab.nodes[0].run("ls", "/sys/class/net") == ""
+
+
 def test_a_sandbox_has_only_loopback_and_passes_on_the_exit_code():
     script = "import socket; print(*(name for _, name in socket.if_nameindex())); exit(7)"
     done = subprocess.run(sandbox.wrap([sys.executable, "-c", script]), capture_output=True, text=True)
