@@ -4,5 +4,6 @@
 
 #include "pod.c"
 #include "uplink.c"
+#include "loopback.c"
 #include "stages.c"
 #include "sweep.c"

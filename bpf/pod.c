@@ -4,6 +4,10 @@
 
 int from_pod(struct __sk_buff *skb)
 {
+    if (skb->tc_index == BOUND_FOR_POD) {
+        skb->tc_index = 0;
+        return bpf_redirect_peer(skb->ifindex, 0);
+    }
     // Neither may be the pod's to choose: one skips our next hook, the other picks a VLAN.
     skb->tc_index = 0;
     if (skb->vlan_present)

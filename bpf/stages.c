@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
 // What the hooks hand on by tail call. Each stage is compiled and verified once, for all hooks.
 #include "lib/answer.h"
+#include "lib/fragment.h"
 #include "lib/icmp.h"
 #include "lib/open.h"
 
@@ -37,7 +38,7 @@ int stage_unusual(struct __sk_buff *skb)
     if (READ_ONCE(headers->content) == CONTENT_ICMP_ERROR)
         return go_to(skb, STAGE_ICMP_ERROR);
     if (headers->fragment != NOT_A_FRAGMENT)
-        share_fragment_ports(headers);
+        share_fragment_ports(work);
     return go_to(skb, find_flow(&headers->tuple, &work->flow) ? STAGE_REVIEW : STAGE_OPEN);
 }
 
@@ -52,9 +53,9 @@ INLINE bool is_outdated(struct work *work, const struct settings *settings, stru
     bool opening = is_opening(&work->headers);
     if ((opening && is_closed(flow)) || has_expired(flow, settings, work->now) || has_lost_pod(flow))
         return true;
-    // An open TCP connection keeps its backend. Other flows follow the Service when the client speaks.
+    // An open connection keeps its backend. A UDP flow follows the Service when the client speaks.
     bool may_move = work->flow.side == 0 && work->hook != TO_POD &&
-                    (opening || work->headers.tuple.protocol != IPPROTO_TCP);
+                    (opening || work->headers.tuple.protocol == IPPROTO_UDP);
     return may_move && !follows_service(flow);
 }
 

@@ -136,6 +136,7 @@ class LocalNode:
     uplinks: tuple[Uplink, ...]
     tunnel: Tunnel | None
     unmasqueraded: frozenset[Network]
+    pod_mtu: int = 1500
 
     @property
     def links(self) -> tuple[Uplink, ...]:

@@ -3,6 +3,7 @@
 #include "forward.h"
 
 #define ANSWER_TTL 64
+#define ERRORS_PER_SECOND 1000
 #define ICMP4_PORT_UNREACHABLE 3
 #define ICMP4_FRAGMENTATION_NEEDED 4
 #define ICMP6_PORT_UNREACHABLE 4
@@ -162,6 +163,19 @@ INLINE int send_back(struct __sk_buff *skb, enum origin origin)
     return bpf_redirect(skb->ifindex, origin == ORIGIN_STACK ? BPF_F_INGRESS : 0);
 }
 
+// Strangers may forge their source, so each CPU sends them only so many errors.
+INLINE bool may_send_error(struct work *work)
+{
+    if (work->headers.tuple.origin != ORIGIN_NETWORK)
+        return true;
+    u32 second = work->now >> 30;
+    if (work->errors_second != second) {
+        work->errors_second = second;
+        work->errors_sent = 0;
+    }
+    return work->errors_sent++ < ERRORS_PER_SECOND;
+}
+
 INLINE int answer(struct __sk_buff *skb, struct work *work, struct settings *settings)
 {
     const struct headers *headers = &work->headers;
@@ -171,6 +185,7 @@ INLINE int answer(struct __sk_buff *skb, struct work *work, struct settings *set
     // A reset keeps the TCP header where it is, which it cannot behind options or extension headers.
     bool reset = headers->tuple.protocol == IPPROTO_TCP && !is_routing_fault(work->reason) &&
                  headers->transport_offset == ETH_HLEN + ip_header_size(headers->tuple.ipv6);
-    bool built = reset ? become_reset(skb, headers) : become_icmp_error(skb, work, settings);
+    bool built =
+        reset ? become_reset(skb, headers) : may_send_error(work) && become_icmp_error(skb, work, settings);
     return built ? send_back(skb, headers->tuple.origin) : TC_ACT_SHOT;
 }

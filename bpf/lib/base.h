@@ -19,6 +19,7 @@
 #define FAMILY_IPV4 2
 #define FAMILY_IPV6 10
 #define PACKET_FOR_THIS_HOST 0
+#define LOOPBACK_IFINDEX 1
 
 // Lets the packet go on, and other people's filters see it.
 #define PASS TC_ACT_UNSPEC

@@ -67,15 +67,24 @@ INLINE void choose_backend(struct work *work)
     if (!frontend)
         return;
     plan->to_service = true;
+    if (!admits(frontend, &work->headers.tuple)) {
+        conclude(plan, VERDICT_DROP, DROP_SOURCE_RANGE);
+        return;
+    }
     if (work->headers.tuple.protocol == IPPROTO_TCP && !is_opening(&work->headers)) {
         conclude(plan, VERDICT_REFUSE, DROP_NO_FLOW);
         return;
     }
-    struct backend *backend = pick_backend(frontend);
+    struct backend *backend = pick_backend(work, frontend);
     if (!backend) {
-        conclude(plan, VERDICT_REFUSE, DROP_NO_ENDPOINT);
+        if (frontend->drops_when_empty)
+            conclude(plan, VERDICT_DROP, DROP_NO_LOCAL_ENDPOINT);
+        else
+            conclude(plan, VERDICT_REFUSE, DROP_NO_ENDPOINT);
         return;
     }
+    plan->affinity_id = frontend->affinity_id;
+    plan->affinity_seconds = frontend->affinity_seconds;
     plan->translated.destination = backend->address;
     plan->translated.destination_port = backend->port;
     plan->backend_hash = backend->hash;
@@ -147,7 +156,8 @@ INLINE void decide_to_pod(struct __sk_buff *skb, struct work *work)
 }
 
 // The stack has routed this to the Service's address. Replies must seem to come back that way.
-INLINE void decide_service_from_stack(struct __sk_buff *skb, struct work *work, enum place client)
+INLINE void decide_service_from_stack(struct __sk_buff *skb, struct work *work, struct settings *settings,
+                                      enum place client)
 {
     struct plan *plan = &work->plan;
     struct link *link = find_link(skb->ifindex);
@@ -157,10 +167,14 @@ INLINE void decide_service_from_stack(struct __sk_buff *skb, struct work *work, 
     }
     plan->reply_hop =
         (struct hop){.kind = HOP_REINJECT, .ifindex = skb->ifindex, .destination_mac = link->mac};
-    if (plan->server_pod)
-        return;
-    if (is_here(plan->place)) {
-        // Between two local addresses the reply would cross no hook. One to the Service's does.
+    if (plan->server_pod) {
+        if (is_ipv4_loopback(&plan->translated.source))
+            translate_source(plan, of_family(settings->gateways, false));
+    } else if (plan->place == PLACE_THIS_NODE && client == PLACE_THIS_NODE) {
+        plan->hop = (struct hop){.kind = HOP_REINJECT, .ifindex = LOOPBACK_IFINDEX};
+        plan->translated.origin = ORIGIN_STACK;
+    } else if (is_here(plan->place)) {
+        // With a previous CNI's pod at one end, only a reply to the Service's address crosses a hook.
         plan->hop = plan->reply_hop;
         plan->translated.origin = ORIGIN_STACK;
         plan->translated.source = work->headers.tuple.destination;
@@ -193,7 +207,7 @@ INLINE void decide_to_uplink(struct __sk_buff *skb, struct work *work, struct se
     if (client == PLACE_LOCAL_PODS)
         plan->client_pod = pod_of(&tuple->source);
     if (plan->to_service) {
-        decide_service_from_stack(skb, work, client);
+        decide_service_from_stack(skb, work, settings, client);
         return;
     }
     send_by(plan, HOP_CONTINUE, ORIGIN_NETWORK);
@@ -247,6 +261,12 @@ INLINE void decide(struct __sk_buff *skb, struct work *work, struct settings *se
         break;
     case TO_POD:
         decide_to_pod(skb, work);
+        break;
+    case TO_LOOPBACK:
+        if (plan->to_service)
+            decide_service_from_stack(skb, work, settings, PLACE_THIS_NODE);
+        else
+            plan->verdict = VERDICT_IGNORE;
         break;
     default:
         decide_to_uplink(skb, work, settings);

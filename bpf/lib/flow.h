@@ -9,6 +9,7 @@
 #define HALF_CLOSED_TIMEOUT (3600 * SECOND)
 #define EXCHANGE_TIMEOUT (30 * SECOND)
 #define STREAM_TIMEOUT (120 * SECOND)
+#define SCTP_TIMEOUT (210 * SECOND) // several of its heartbeats
 // An answered flow without TCP's handshake counts as a conversation once it has lasted this long.
 #define STREAM_AGE (2 * SECOND)
 
@@ -58,6 +59,8 @@ INLINE void remove_key(struct tuple *key)
 
 INLINE u64 idle_timeout(const struct flow *flow, const struct settings *settings)
 {
+    if (flow->sides[0].key.protocol == IPPROTO_SCTP)
+        return SCTP_TIMEOUT;
     if (flow->sides[0].key.protocol != IPPROTO_TCP)
         return flow->confirmed ? STREAM_TIMEOUT : EXCHANGE_TIMEOUT;
     if (is_closed(flow))

@@ -3,6 +3,8 @@
 #include "flow.h"
 #include "rewrite.h"
 #include "route.h"
+#include "service.h"
+#include "stage.h"
 #include "tunnel.h"
 
 // Whether we stand in for the node as a router. What comes from the stack has been routed already.
@@ -24,17 +26,6 @@ INLINE bool is_too_big(struct __sk_buff *skb, const struct headers *headers, con
     return !tunnelled || !(headers->may_fragment || headers->tuple.origin == ORIGIN_STACK);
 }
 
-INLINE bool write_macs(struct __sk_buff *skb, const mac_t *destination, const mac_t *source)
-{
-    mac_t *macs = bytes_at(skb, 0, 2 * sizeof(mac_t));
-    if (!macs)
-        return false;
-    __builtin_memcpy(__builtin_assume_aligned(&macs[0], 2), __builtin_assume_aligned(destination, 2),
-                     ETH_ALEN);
-    __builtin_memcpy(__builtin_assume_aligned(&macs[1], 2), __builtin_assume_aligned(source, 2), ETH_ALEN);
-    return true;
-}
-
 // `just_routed` says that `work->route` is this packet's.
 INLINE int forward(struct __sk_buff *skb, struct work *work, enum origin origin, const struct hop *hop,
                    bool just_routed)
@@ -47,9 +38,13 @@ INLINE int forward(struct __sk_buff *skb, struct work *work, enum origin origin,
         decrement_ttl(skb, work->headers.tuple.ipv6);
     if (!write_macs(skb, &hop->destination_mac, &hop->source_mac))
         return drop(DROP_MALFORMED);
-    // Straight into the pod's namespace, which only works from an ingress hook.
-    if (kind == HOP_POD && origin != ORIGIN_STACK)
-        return bpf_redirect_peer(hop->ifindex, 0);
+    if (kind == HOP_POD && !hop->shaped) {
+        if (origin != ORIGIN_STACK)
+            return bpf_redirect_peer(hop->ifindex, 0);
+        // That only works from an ingress hook. Sending on the veth would drop what exceeds its MTU.
+        skb->tc_index = BOUND_FOR_POD;
+        return bpf_redirect(hop->ifindex, BPF_F_INGRESS);
+    }
     skb->tc_index = ALREADY_HANDLED;
     if (kind == HOP_NETWORK && just_routed)
         return redirect_to_next_hop(work);
@@ -75,6 +70,14 @@ INLINE int deliver(struct __sk_buff *skb, struct work *work, enum origin origin,
     return still_holds(flow, &work->flow) ? action : drop(DROP_NO_FLOW);
 }
 
+// Spares the two busiest kinds of the node's own traffic the way through `decide`.
+INLINE bool needs_no_flow(struct work *work, const struct settings *settings, enum hook hook)
+{
+    if (hook == TO_LOOPBACK)
+        return !find_frontend(&work->headers.tuple);
+    return (hook == FROM_UPLINK || hook == TO_UPLINK) && is_tunnel_packet(&work->headers.tuple, settings);
+}
+
 // Every hook's way for a packet. All but an established flow's leave it for a later stage.
 INLINE int handle(struct __sk_buff *skb, enum hook hook)
 {
@@ -90,8 +93,7 @@ INLINE int handle(struct __sk_buff *skb, enum hook hook)
 
     struct flow *flow = find_flow(&work->headers.tuple, &work->flow);
     if (!flow)
-        return !at_pod(work) && is_tunnel_packet(&work->headers.tuple, settings) ? PASS
-                                                                                 : go_to(skb, STAGE_OPEN);
+        return needs_no_flow(work, settings, hook) ? PASS : go_to(skb, STAGE_OPEN);
     struct side *side = own_side(flow, &work->flow);
     if (side->reviewed != work->epoch || is_opening(&work->headers) ||
         (hook == FROM_POD && side->pod != skb->ifindex))

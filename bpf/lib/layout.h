@@ -18,6 +18,8 @@ enum drop_reason {
     DROP_UNSUPPORTED_PROTOCOL,
     DROP_SPOOFED_SOURCE,
     DROP_NO_ENDPOINT,
+    DROP_NO_LOCAL_ENDPOINT,
+    DROP_SOURCE_RANGE,
     DROP_NO_FLOW,
     DROP_ORPHAN_FRAGMENT,
     DROP_FLOW_TABLE_FULL,
@@ -61,9 +63,9 @@ struct hop {
     u32 ifindex;
     mac_t destination_mac;
     mac_t source_mac;
-    u16 mtu;
-    u8 kind; // enum hop_kind
-    u8 pad;
+    u16 mtu;   // 0 for no limit
+    u8 kind;   // enum hop_kind
+    u8 shaped; // the pod's qdisc must see the packet
 };
 
 // One direction of a flow. Its packets leave as the reverse of the other side's key.
@@ -116,6 +118,14 @@ struct fragment_key {
     u16 pad;
 };
 
+struct fragment_ports {
+    u64 expires;
+    __be16 source_port;
+    __be16 destination_port;
+    u8 protocol;
+    u8 pad[3];
+};
+
 struct frontend_key {
     address_t address;
     __be16 port;
@@ -124,9 +134,42 @@ struct frontend_key {
 };
 
 // A run of the `backends` array, in the order of their hashes.
-struct frontend {
+struct run {
     u32 first;
     u32 count;
+};
+
+struct frontend {
+    struct run insiders; // for this node and its pods
+    struct run outsiders;
+    u32 affinity_id;
+    u32 affinity_seconds; // 0 without affinity
+    u8 has_outsider_run;  // else the two runs are the same
+    u8 drops_when_empty;
+    u8 has_source_ranges;
+    u8 pad;
+};
+
+// `length` counts from `frontend` on.
+struct source_range {
+    u32 length;
+    struct frontend_key frontend;
+    address_t address;
+};
+
+struct affinity_key {
+    address_t client;
+    u32 id;
+};
+
+struct affinity {
+    u64 last_used;
+    u64 expires;
+    address_t address;
+    u32 hash;
+    u32 client_pod; // so that an address's next owner starts afresh
+    __be16 port;
+    u16 pad[3];
 };
 
 struct backend {
@@ -140,6 +183,8 @@ struct pod {
     u32 ifindex;
     mac_t pod_mac;
     mac_t host_mac;
+    u16 shaped_mtu; // 0 unless the pod is shaped
+    u16 pad;
 };
 
 // Arrays of two are indexed by family: IPv4, IPv6.

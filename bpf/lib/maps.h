@@ -14,13 +14,15 @@ MAP(networks, "lpm_trie", struct prefix, struct network, MAX_NETWORKS, BPF_F_NO_
 MAP(unmasqueraded, "lpm_trie", struct prefix, u8, MAX_UNMASQUERADED, BPF_F_NO_PREALLOC);
 MAP(tunnel_peers, "hash", address_t, u8, MAX_TUNNEL_PEERS, BPF_F_NO_PREALLOC);
 MAP(frontends, "hash", struct frontend_key, struct frontend, MAX_FRONTENDS, BPF_F_NO_PREALLOC);
+MAP(source_ranges, "lpm_trie", struct source_range, u8, MAX_SOURCE_RANGES, BPF_F_NO_PREALLOC);
 MAP(backends, "array", u32, struct backend, MAX_BACKENDS, 0);
 
 // The programs write these. The index has room for both keys of every slot, so it never fills.
 MAP(flows, "array", u32, struct flow, MAX_FLOWS, 0);
 MAP(flow_index, "hash", struct tuple, struct flow_reference, MAX_FLOW_KEYS, 0);
 MAP(flow_cursor, "array", u32, u32, 1, 0);
-MAP(fragments, "lru_hash", struct fragment_key, struct tuple, MAX_FRAGMENTS, 0);
+MAP(affinities, "lru_hash", struct affinity_key, struct affinity, MAX_AFFINITIES, 0);
+MAP(fragments, "lru_hash", struct fragment_key, struct fragment_ports, MAX_FRAGMENTS, 0);
 MAP(drops, "percpu_array", u32, u64, MAX_DROP_REASONS, 0);
 
 INLINE struct settings *get_settings(void)

@@ -104,6 +104,8 @@ INLINE bool commit(struct __sk_buff *skb, struct work *work, const struct settin
         return false;
     }
     fill_flow(flow, work);
+    if (work->plan.affinity_seconds)
+        remember_backend(work);
     enum attempt attempt = reserve_port(skb, work, settings, flow);
     if (attempt == KEY_ADDED && add_key(&flow->sides[0].key, &work->flow, 0)) {
         set_state(flow, SLOT_LIVE);

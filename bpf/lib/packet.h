@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
 // Reading a packet's headers.
-#include "maps.h"
+#include "context.h"
 #include "tuple.h"
 
 #define IPV4_DONT_FRAGMENT bpf_htons(0x4000)
@@ -8,7 +8,6 @@
 #define IPV4_FRAGMENT_OFFSET bpf_htons(0x1fff)
 #define IPV6_FRAGMENT_OFFSET bpf_htons(0xfff8)
 #define MAX_EXTENSION_HEADERS 8
-#define MAX_HEADER_OFFSET 2047
 // How far into a packet we are sure to look for its transport header, or for a quoted one.
 #define MAX_HEADERS 512
 
@@ -103,35 +102,14 @@ struct headers {
     u8 may_fragment;
 } __attribute__((aligned(8)));
 
-// `length` bytes of the packet at `offset`, or NULL. In assembly, because older verifiers lose
-// track of the bounds check in the forms that LLVM gives to the same thing in C.
-#define bytes_at(skb, offset, length) \
-    ({ \
-        void *start, *end, *limit; \
-        asm volatile("%0 = *(u32 *)(%3 + %6)\n" \
-                     "%1 = *(u32 *)(%3 + %7)\n" \
-                     "if %4 > %8 goto +4\n" \
-                     "%0 += %4\n" \
-                     "%2 = %0\n" \
-                     "%2 += %5\n" \
-                     "if %2 <= %1 goto +1\n" \
-                     "%0 = 0\n" \
-                     : "=&r"(start), "=&r"(end), "=&r"(limit) \
-                     : "r"(skb), "r"((u64)(offset)), "i"(length), "i"(offsetof(struct __sk_buff, data)), \
-                       "i"(offsetof(struct __sk_buff, data_end)), "i"(MAX_HEADER_OFFSET)); \
-        start; \
-    })
-
-#define header_at(skb, offset, type) ((type *)bytes_at(skb, offset, sizeof(type)))
-
 INLINE u32 ip_header_size(bool ipv6)
 {
     return ipv6 ? sizeof(struct ipv6hdr) : sizeof(struct iphdr);
 }
 
-INLINE bool parse_ipv4(struct __sk_buff *skb, u32 offset, struct headers *headers)
+INLINE bool parse_ipv4(context_t *ctx, u32 offset, struct headers *headers)
 {
-    struct iphdr *ip = header_at(skb, offset, struct iphdr);
+    struct iphdr *ip = header_at(ctx, offset, struct iphdr);
     if (!ip || ip->version != 4 || ip->ihl < 5)
         return false;
     set_ipv4(&headers->tuple.source, ip->saddr);
@@ -151,9 +129,9 @@ INLINE bool parse_ipv4(struct __sk_buff *skb, u32 offset, struct headers *header
     return true;
 }
 
-INLINE bool parse_ipv6(struct __sk_buff *skb, u32 offset, struct headers *headers)
+INLINE bool parse_ipv6(context_t *ctx, u32 offset, struct headers *headers)
 {
-    struct ipv6hdr *ip = header_at(skb, offset, struct ipv6hdr);
+    struct ipv6hdr *ip = header_at(ctx, offset, struct ipv6hdr);
     if (!ip || ip->version != 6)
         return false;
     headers->tuple.source = *(address_t *)&ip->saddr;
@@ -171,19 +149,19 @@ INLINE bool parse_ipv6(struct __sk_buff *skb, u32 offset, struct headers *header
     return true;
 }
 
-INLINE bool parse_ip(struct __sk_buff *skb, u32 offset, struct headers *headers)
+INLINE bool parse_ip(context_t *ctx, u32 offset, struct headers *headers)
 {
-    if (skb->protocol == bpf_htons(ETH_P_IP))
-        return parse_ipv4(skb, offset, headers);
-    return skb->protocol == bpf_htons(ETH_P_IPV6) && parse_ipv6(skb, offset, headers);
+    if (ether_type(ctx) == bpf_htons(ETH_P_IP))
+        return parse_ipv4(ctx, offset, headers);
+    return ether_type(ctx) == bpf_htons(ETH_P_IPV6) && parse_ipv6(ctx, offset, headers);
 }
 
 // The packet's own IP header, as against one that an ICMP error quotes.
-INLINE bool parse_outer_ip(struct __sk_buff *skb, struct headers *headers)
+INLINE bool parse_outer_ip(context_t *ctx, struct headers *headers)
 {
-    if (!parse_ip(skb, ETH_HLEN, headers))
+    if (!parse_ip(ctx, ETH_HLEN, headers))
         return false;
-    u32 carried = skb->len - ETH_HLEN;
+    u32 carried = frame_length(ctx) - ETH_HLEN;
     // A super-packet above 64 KiB states no length.
     if (!headers->length)
         headers->length = carried;
@@ -196,7 +174,7 @@ INLINE bool is_extension_header(u8 protocol)
            protocol == IPPROTO_DSTOPTS;
 }
 
-INLINE bool skip_extension_headers(struct __sk_buff *skb, struct headers *headers)
+INLINE bool skip_extension_headers(context_t *ctx, struct headers *headers)
 {
     if (!headers->tuple.ipv6)
         return true;
@@ -205,7 +183,7 @@ INLINE bool skip_extension_headers(struct __sk_buff *skb, struct headers *header
         if (!is_extension_header(protocol) || READ_ONCE(headers->fragment) == LATER_FRAGMENT)
             return true;
         struct extension_header *extension =
-            header_at(skb, READ_ONCE(headers->transport_offset), struct extension_header);
+            header_at(ctx, READ_ONCE(headers->transport_offset), struct extension_header);
         if (!extension)
             return false;
         headers->tuple.protocol = extension->next;
@@ -231,9 +209,9 @@ INLINE void set_ports(struct headers *headers, __be16 source, __be16 destination
 }
 
 // The first eight bytes, which are all that an ICMP error is sure to quote.
-INLINE bool parse_ports(struct __sk_buff *skb, struct headers *headers, enum content content)
+INLINE bool parse_ports(context_t *ctx, struct headers *headers, enum content content)
 {
-    struct udp_header *udp = header_at(skb, headers->transport_offset, struct udp_header);
+    struct udp_header *udp = header_at(ctx, headers->transport_offset, struct udp_header);
     if (!udp)
         return false;
     set_ports(headers, udp->ports.source, udp->ports.destination, content);
@@ -241,9 +219,9 @@ INLINE bool parse_ports(struct __sk_buff *skb, struct headers *headers, enum con
     return true;
 }
 
-INLINE bool parse_tcp(struct __sk_buff *skb, struct headers *headers)
+INLINE bool parse_tcp(context_t *ctx, struct headers *headers)
 {
-    struct tcp_header *tcp = header_at(skb, headers->transport_offset, struct tcp_header);
+    struct tcp_header *tcp = header_at(ctx, headers->transport_offset, struct tcp_header);
     if (!tcp)
         return false;
     set_ports(headers, tcp->ports.source, tcp->ports.destination, CONTENT_PORTS);
@@ -273,10 +251,10 @@ INLINE enum content icmp_content(u8 type, bool ipv6)
     return discovery ? CONTENT_NEIGHBOUR_DISCOVERY : CONTENT_OPAQUE;
 }
 
-INLINE bool parse_icmp(struct __sk_buff *skb, struct headers *headers)
+INLINE bool parse_icmp(context_t *ctx, struct headers *headers)
 {
     bool ipv6 = headers->tuple.ipv6;
-    struct icmp_header *icmp = header_at(skb, headers->transport_offset, struct icmp_header);
+    struct icmp_header *icmp = header_at(ctx, headers->transport_offset, struct icmp_header);
     if (!icmp)
         return false;
     if (icmp->type == (ipv6 ? ICMP6_ECHO : ICMP4_ECHO))
@@ -289,7 +267,7 @@ INLINE bool parse_icmp(struct __sk_buff *skb, struct headers *headers)
     return true;
 }
 
-INLINE bool parse_transport(struct __sk_buff *skb, struct headers *headers, bool quoted)
+INLINE bool parse_transport(context_t *ctx, struct headers *headers, bool quoted)
 {
     u8 protocol = headers->tuple.protocol;
     if (headers->fragment == LATER_FRAGMENT) {
@@ -297,42 +275,23 @@ INLINE bool parse_transport(struct __sk_buff *skb, struct headers *headers, bool
         return true;
     }
     if (protocol == IPPROTO_TCP && !quoted)
-        return parse_tcp(skb, headers);
+        return parse_tcp(ctx, headers);
     if (protocol == IPPROTO_TCP || protocol == IPPROTO_UDP || protocol == IPPROTO_SCTP)
-        return parse_ports(skb, headers, protocol == IPPROTO_SCTP ? CONTENT_FIXED_PORTS : CONTENT_PORTS);
+        return parse_ports(ctx, headers, protocol == IPPROTO_SCTP ? CONTENT_FIXED_PORTS : CONTENT_PORTS);
     if (is_icmp(&headers->tuple))
-        return parse_icmp(skb, headers);
+        return parse_icmp(ctx, headers);
     set_ports(headers, 0, 0, CONTENT_OPAQUE);
     return true;
 }
 
 // Whole TCP and UDP packets with their headers at hand. The rest is left to a later stage.
-INLINE bool parse_usual(struct __sk_buff *skb, struct headers *headers)
+INLINE bool parse_usual(context_t *ctx, struct headers *headers)
 {
-    if (!parse_outer_ip(skb, headers) || headers->fragment != NOT_A_FRAGMENT)
+    if (!parse_outer_ip(ctx, headers) || headers->fragment != NOT_A_FRAGMENT)
         return false;
     if (headers->tuple.protocol == IPPROTO_TCP)
-        return parse_tcp(skb, headers);
-    return headers->tuple.protocol == IPPROTO_UDP && parse_ports(skb, headers, CONTENT_PORTS);
-}
-
-// Only the first fragment carries the ports, so it leaves them for the others.
-INLINE void share_fragment_ports(struct headers *headers)
-{
-    struct fragment_key key = {
-        .source = headers->tuple.source,
-        .destination = headers->tuple.destination,
-        .id = headers->fragment_id,
-        .protocol = headers->fragment_protocol,
-        .origin = headers->tuple.origin,
-    };
-    if (headers->fragment == FIRST_FRAGMENT) {
-        fragments.update(&key, &headers->tuple);
-        return;
-    }
-    struct tuple *first = fragments.lookup(&key);
-    if (first)
-        headers->tuple = *first;
+        return parse_tcp(ctx, headers);
+    return headers->tuple.protocol == IPPROTO_UDP && parse_ports(ctx, headers, CONTENT_PORTS);
 }
 
 INLINE bool is_opening(const struct headers *headers)

@@ -19,6 +19,8 @@ INLINE struct hop hop_to_pod(const struct pod *pod)
         .ifindex = pod->ifindex,
         .destination_mac = pod->pod_mac,
         .source_mac = pod->host_mac,
+        .mtu = pod->shaped_mtu,
+        .shaped = pod->shaped_mtu != 0,
     };
 }
 

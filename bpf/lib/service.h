@@ -4,14 +4,39 @@
 
 #define BACKEND_SEARCH_STEPS 24
 
-INLINE struct frontend *find_frontend(const struct tuple *tuple)
+// Up to this many backends share connections from outside exactly evenly.
+#define RENDEZVOUS_WINDOW 64
+
+INLINE struct frontend_key frontend_key_of(const struct tuple *tuple)
 {
-    struct frontend_key key = {
+    return (struct frontend_key){
         .address = tuple->destination,
         .port = tuple->destination_port,
         .protocol = tuple->protocol,
     };
+}
+
+INLINE struct frontend *find_frontend(const struct tuple *tuple)
+{
+    struct frontend_key key = frontend_key_of(tuple);
     return frontends.lookup(&key);
+}
+
+INLINE bool admits(const struct frontend *frontend, const struct tuple *tuple)
+{
+    if (!frontend->has_source_ranges)
+        return true;
+    struct source_range key = {
+        .length = 8 * (sizeof(key) - sizeof(key.length)),
+        .frontend = frontend_key_of(tuple),
+        .address = tuple->source,
+    };
+    return source_ranges.lookup(&key) != NULL;
+}
+
+INLINE struct run run_for(const struct frontend *frontend, const struct tuple *tuple)
+{
+    return tuple->origin == ORIGIN_NETWORK ? frontend->outsiders : frontend->insiders;
 }
 
 INLINE struct backend *backend_at(u32 index)
@@ -19,37 +44,104 @@ INLINE struct backend *backend_at(u32 index)
     return backends.lookup(&index);
 }
 
-INLINE struct backend *pick_backend(const struct frontend *frontend)
+// The index of the last backend whose hash is at most `hash`, or else of the first. No branch
+// depends on the data, so the verifier has one path to follow rather than a tree.
+INLINE u32 search_run(struct run run, u32 hash)
 {
-    return frontend->count ? backend_at(frontend->first + bpf_get_prandom_u32() % frontend->count) : NULL;
-}
-
-// The last backend whose hash is at most `hash`, or else the first. No branch depends on the data,
-// so the verifier has one path to follow rather than a tree.
-INLINE struct backend *search_backends(const struct frontend *frontend, u32 hash)
-{
-    u64 first = frontend->first, count = frontend->count;
+    u64 first = run.first, count = run.count;
     LOOP (int step = 0; step < BACKEND_SEARCH_STEPS && count > 1; step++) {
         u64 half = count / 2;
         struct backend *middle = backend_at(first + half);
-        if (!middle)
-            return NULL;
-        u64 beyond = (u64)hash - middle->hash;
+        u64 beyond = (u64)hash - (middle ? middle->hash : 0);
         asm volatile("%0 s>>= 63" : "+r"(beyond));
         first += half & ~beyond;
         count -= half;
     }
-    return count ? backend_at(first) : NULL;
+    return first;
+}
+
+INLINE struct backend *find_in_run(struct run run, u32 hash, const address_t *address, __be16 port)
+{
+    struct backend *backend = run.count ? backend_at(search_run(run, hash)) : NULL;
+    return backend && same_address(&backend->address, address) && backend->port == port ? backend : NULL;
+}
+
+INLINE u64 scramble(u64 value)
+{
+    value = (value ^ value >> 32) * 0x9e3779b97f4a7c15ULL;
+    value = (value ^ value >> 29) * 0xbf58476d1ce4e5b9ULL;
+    return value ^ value >> 32;
+}
+
+// Rendezvous hashing: the backend that scores highest with this client wins, so every node picks
+// the same one, and a change of backends moves only its share of the flows. In a long run only the
+// backends that follow the client's own hash compete, so no Service needs a table.
+INLINE struct backend *pick_consistently(struct work *work, struct run run)
+{
+    // Without the destination, since a node port has another address on each node.
+    const struct tuple *tuple = &work->headers.tuple;
+    const u64 *source = (const u64 *)&tuple->source;
+    u64 client = scramble(scramble(scramble(source[0]) + source[1]) + tuple->source_port);
+
+    u32 start = run.count > RENDEZVOUS_WINDOW ? search_run(run, client) - run.first : 0;
+    work->best_score = 0;
+    work->best_backend = run.first;
+    LOOP (u32 offset = 0; offset < RENDEZVOUS_WINDOW && offset < run.count; offset++) {
+        u32 index = run.first + (start + offset) % run.count;
+        struct backend *backend = backend_at(index);
+        u64 score = backend ? scramble(client + backend->hash) : 0;
+        if (score > READ_ONCE(work->best_score)) {
+            work->best_score = score;
+            work->best_backend = index;
+        }
+    }
+    return backend_at(READ_ONCE(work->best_backend));
+}
+
+INLINE struct backend *recall_backend(struct work *work, const struct frontend *frontend, struct run run)
+{
+    struct affinity_key key = {.client = work->headers.tuple.source, .id = frontend->affinity_id};
+    struct affinity *last = affinities.lookup(&key);
+    if (!last || (s64)(work->now - last->last_used) > (s64)(frontend->affinity_seconds * SECOND) ||
+        last->client_pod != pod_of(&key.client))
+        return NULL;
+    return find_in_run(run, last->hash, &last->address, last->port);
+}
+
+INLINE void remember_backend(struct work *work)
+{
+    const struct plan *plan = &work->plan;
+    struct affinity_key key = {.client = work->headers.tuple.source, .id = plan->affinity_id};
+    struct affinity choice = {
+        .last_used = work->now,
+        .expires = work->now + plan->affinity_seconds * SECOND,
+        .address = plan->translated.destination,
+        .port = plan->translated.destination_port,
+        .hash = plan->backend_hash,
+        .client_pod = plan->client_pod,
+    };
+    affinities.update(&key, &choice);
+}
+
+INLINE struct backend *pick_backend(struct work *work, const struct frontend *frontend)
+{
+    struct run run = run_for(frontend, &work->headers.tuple);
+    if (!run.count)
+        return NULL;
+    struct backend *backend = frontend->affinity_seconds ? recall_backend(work, frontend, run) : NULL;
+    if (backend)
+        return backend;
+    if (READ_ONCE(work->headers.tuple.origin) == ORIGIN_NETWORK)
+        return pick_consistently(work, run);
+    return backend_at(run.first + bpf_get_prandom_u32() % run.count);
 }
 
 // Whether the flow goes where a new one might: to a current backend if a Service was dialled.
 INLINE bool follows_service(const struct flow *flow)
 {
-    struct frontend *frontend = find_frontend(&flow->sides[0].key);
+    const struct tuple *client = &flow->sides[0].key, *server = &flow->sides[1].key;
+    struct frontend *frontend = find_frontend(client);
     if (!frontend || !flow->to_service)
         return !frontend && !flow->to_service;
-    const struct tuple *server = &flow->sides[1].key;
-    struct backend *backend = search_backends(frontend, flow->backend_hash);
-    return backend && same_address(&backend->address, &server->source) &&
-           backend->port == server->source_port;
+    return find_in_run(run_for(frontend, client), flow->backend_hash, &server->source, server->source_port);
 }

@@ -29,6 +29,11 @@ INLINE bool is_ipv4_mapped(const address_t *address)
     return !(address->words[0] | address->words[1] | (address->words[2] ^ bpf_htonl(0xffff)));
 }
 
+INLINE bool is_ipv4_loopback(const address_t *address)
+{
+    return is_ipv4_mapped(address) && (address->words[3] & bpf_htonl(0xff000000)) == bpf_htonl(0x7f000000);
+}
+
 INLINE bool is_ipv6_link_local(const address_t *address)
 {
     return (address->words[0] & bpf_htonl(0xffc00000)) == bpf_htonl(0xfe800000);

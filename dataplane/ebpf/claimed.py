@@ -1,6 +1,6 @@
 """A map that only the agent writes, whose entries belong to owners such as peers or pods."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from dataplane.claims import Claims
@@ -11,14 +11,21 @@ class ClaimedMap:
     """Entries that do not fit wait in `unplaced`. Each method says whether the kernel changed."""
 
     def __init__(self, kernel_map: Map) -> None:
-        self._map = kernel_map
-        self._claims: Claims[Any, Any] = Claims()
-        self._adopted = dict(kernel_map.items())
-        self.unplaced: set[Any] = set()
+        self.map = kernel_map
+        self._claims: Claims[bytes, bytes] = Claims()
+        self._adopted = dict(kernel_map.raw_items())
+        self.unplaced: set[bytes] = set()
 
-    def set(self, owner: str, entries: Mapping[Any, Any]) -> bool:
-        """Replace all of an owner's entries."""
-        return self._write(self._claims.set(owner, entries))
+    def set(self, owner: str, entries: Iterable[tuple[Any, Any]]) -> bool:
+        """Replace all of an owner's entries. New ones are written before old ones go."""
+        spec = self.map.spec
+        changes = self._claims.set(
+            owner, {spec.key.encode(key): spec.value.encode(value) for key, value in entries}
+        )
+        return self._write(sorted(changes, key=lambda key: changes[key] is None))
+
+    def holds_all_of(self, owner: str) -> bool:
+        return self.unplaced.isdisjoint(self._claims.keys_of(owner))
 
     def prune(self) -> bool:
         """Delete what an earlier agent left and nobody has claimed again."""
@@ -27,20 +34,15 @@ class ClaimedMap:
     def retry(self) -> bool:
         return self._write(list(self.unplaced))
 
-    def _write(self, keys: Iterable[Any]) -> bool:
+    def _write(self, keys: Iterable[bytes]) -> bool:
         changed = False
         for key in keys:
             self.unplaced.discard(key)
-            value = self._claims.get(key)
+            value, adopted = self._claims.get(key), self._adopted.pop(key, None)
             try:
-                if value is None:
-                    self._adopted.pop(key, None)
-                    self._map.delete(key)
-                elif self._adopted.pop(key, None) == value:
-                    continue
-                else:
-                    self._map.put(key, value)
-                changed = True
+                if value is None or value != adopted:
+                    self.map.write_raw(key, value)
+                    changed = True
             except MapFullError:
                 self.unplaced.add(key)
         return changed

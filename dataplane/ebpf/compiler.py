@@ -21,12 +21,13 @@ def pin(descriptor: int, path: str) -> None:
 def main() -> None:
     job = json.load(sys.stdin)
     module = BPF(text=job["source"].encode(), cflags=job["flags"], allow_rlimit=False)
-    programs = {name: module.load_func(name, BPF.SCHED_CLS) for name in job["programs"]}
-    stages = module["stages"]
-    for index, name in enumerate(job["stages"]):
-        stages[ctypes.c_int(index)] = programs[name]
-    # The kernel empties a program array once no pin or descriptor holds it.
-    pin(stages.map_fd, f"{job['folder']}/stages")
+    programs = {name: module.load_func(name, getattr(BPF, kind)) for name, kind in job["programs"].items()}
+    if job["stages"]:
+        stages = module["stages"]
+        for index, name in enumerate(job["stages"]):
+            stages[ctypes.c_int(index)] = programs[name]
+        # The kernel empties a program array once no pin or descriptor holds it.
+        pin(stages.map_fd, f"{job['folder']}/stages")
     for name, program in programs.items():
         pin(program.fd, f"{job['folder']}/{name}")
 

@@ -7,14 +7,19 @@ from typing import Any
 
 from dataplane.ebpf.layout import ENUMS, MAPS
 from dataplane.ebpf.maps import Map
-from dataplane.ebpf.services import entries_of
+from dataplane.ebpf.services import runs_of
 
 
 def entries(root: Path, name: str) -> Iterator[tuple[Any, Any]]:
     """The entries in use. An array holds others too."""
     with closing(Map(root, name)) as pinned:
         if name == "backends":
-            used = {index for _, frontend in entries(root, "frontends") for index in entries_of(frontend)}
+            used = {
+                index
+                for _, frontend in entries(root, "frontends")
+                for run in runs_of(frontend)
+                for index in run
+            }
             yield from ((index, pinned.get(index)) for index in sorted(used))
         elif name == "flows":
             slots = {reference["slot"] for _, reference in entries(root, "flow_index")}

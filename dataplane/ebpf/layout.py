@@ -39,18 +39,19 @@ def _decode_address(data: bytes) -> Address | None:
 
 
 def _prefix(fields: Layout) -> Layout:
-    """`struct prefix`, as a network."""
+    """The key of a trie, which ends in an address: `length` and `address` become one `network`."""
+    full_length = 8 * (fields.size - 4)
 
-    def encode(network: Network) -> bytes:
-        length = 32 + 128 - network.max_prefixlen + network.prefixlen
-        return fields.encode(
-            {"length": length, "ipv6": network.version == 6, "address": network.network_address}
-        )
+    def encode(value: dict[str, Any]) -> bytes:
+        network: Network = value["network"]
+        length = full_length - network.max_prefixlen + network.prefixlen
+        return fields.encode({**value, "length": length, "address": network.network_address})
 
-    def decode(data: bytes) -> Network:
+    def decode(data: bytes) -> dict[str, Any]:
         value = fields.decode(data)
-        address = value["address"] or IPv6Address(0)
-        return ip_network((address, value["length"] - 32 - 128 + address.max_prefixlen))
+        address = value.pop("address") or IPv6Address(0)
+        length = value.pop("length") - full_length + address.max_prefixlen
+        return {**value, "network": ip_network((address, length))}
 
     return Layout(fields.size, encode, decode)
 
@@ -112,7 +113,7 @@ def _parse_types(text: str) -> dict[str, Layout]:
         for type_name, field_name, count, enum in field.findall(body):
             layout = _enum(ENUMS[enum]) if enum else types[type_name]
             fields.append((field_name, _array(layout, int(count)) if count else layout))
-        types[name] = _prefix(_struct(fields)) if name == "struct prefix" else _struct(fields)
+        types[name] = _prefix(_struct(fields)) if fields[0][0] == "length" else _struct(fields)
     return types
 
 

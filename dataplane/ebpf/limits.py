@@ -21,6 +21,8 @@ class Limits:
             "MAX_NETWORKS": 65536,
             "MAX_TUNNEL_PEERS": 16384,
             "MAX_UNMASQUERADED": 4096,
+            "MAX_SOURCE_RANGES": 65536,
+            "MAX_AFFINITIES": 32768,
             "MAX_FRAGMENTS": 4096,
             "MAX_DROP_REASONS": 64,
         }

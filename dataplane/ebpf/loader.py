@@ -17,7 +17,7 @@ from dataplane.ebpf import bpffs, syscall
 from dataplane.ebpf.layout import MAPS, PIN_SUFFIX, TYPES, parse_enums
 from dataplane.ebpf.limits import Limits
 from dataplane.ebpf.maps import Map
-from dataplane.ebpf.source import SOURCE_FOLDER, joined_source, program_names
+from dataplane.ebpf.source import SOURCE_FOLDER, joined_source, program_types
 from dataplane.errors import DataplaneError
 
 log = logging.getLogger(__name__)
@@ -34,17 +34,28 @@ class Program:
     verified_instructions: int
 
 
-@dataclass(frozen=True)
 class Datapath:
-    folder: Path
-    programs: dict[str, Program]
-    maps: dict[str, Map]
+    """Maps that are pinned under `root` are adopted. So are programs, if their source is the same."""
+
+    def __init__(self, root: Path, constants: dict[str, int]) -> None:
+        self._root, self._constants = root, constants
+        self._folders: set[Path] = set()
+        self.programs: dict[str, Program] = {}
+        self.load_unit("datapath.c")
+        self.maps = {name: Map(root, name) for name in MAPS}
+
+    def load_unit(self, unit: str) -> None:
+        source = joined_source(unit)
+        folder = self._root / "programs" / _load_name(self._root, source, self._constants)
+        if not folder.exists():
+            folder = _compile(self._root, source, self._constants)
+        self._folders.add(folder)
+        self.programs = self.programs | {name: _open_program(folder, name) for name in program_types(source)}
 
     def drop_other_loads(self) -> None:
         """Only once every hook has moved: a hook whose load is unpinned loses its tail calls."""
-        for other in self.folder.parent.iterdir():
-            if other != self.folder:
-                shutil.rmtree(other)
+        for other in set((self._root / "programs").iterdir()) - self._folders:
+            shutil.rmtree(other)
 
 
 def find_bcc_python() -> str:
@@ -64,16 +75,9 @@ def find_bcc_python() -> str:
 
 
 def load(root: Path, limits: Limits) -> Datapath:
-    """Maps that are pinned under `root` are adopted. So are programs, if their source is the same."""
     _check_kernel()
     bpffs.prepare(root)
-    source = joined_source()
-    constants = _adopt_capacities(root, limits).constants()
-    folder = root / "programs" / _load_name(root, source, constants)
-    if not folder.exists():
-        folder = _compile(root, source, constants)
-    programs = {name: _open_program(folder, name) for name in program_names(source)}
-    return Datapath(folder, programs, {name: Map(root, name) for name in MAPS})
+    return Datapath(root, _adopt_capacities(root, limits).constants())
 
 
 def _check_kernel() -> None:
@@ -119,8 +123,8 @@ def _compile(root: Path, source: str, constants: dict[str, int]) -> Path:
     job = {
         "source": source + _size_assertions(),
         "flags": _flags({**constants, "PIN_FOLDER": f'"/proc/self/fd/{root_descriptor}"'}),
-        "programs": program_names(source),
-        "stages": [f"stage_{name}" for name in parse_enums(source)["stage"]],
+        "programs": program_types(source),
+        "stages": [f"stage_{name}" for name in parse_enums(source).get("stage", [])],
         "folder": str(unfinished),
     }
     try:
@@ -168,4 +172,5 @@ def _cause(output: str) -> str:
 
 def _open_program(folder: Path, name: str) -> Program:
     descriptor = syscall.open_pin(folder / name)
-    return Program(name, descriptor, *syscall.program_info(descriptor))
+    info = syscall.program_info(descriptor)
+    return Program(name, descriptor, info.id, info.verified_instructions)

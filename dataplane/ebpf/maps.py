@@ -59,15 +59,22 @@ class Map:
                 return
 
     def put(self, key: Any, value: Any) -> None:
+        self.write_raw(self.spec.key.encode(key), self.spec.value.encode(value))
+
+    def delete(self, key: Any) -> None:
+        self.write_raw(self.spec.key.encode(key), None)
+
+    def write_raw(self, key: bytes, value: bytes | None) -> None:
+        """None deletes."""
+        if value is None:
+            syscall.delete(self._descriptor, key)
+            return
         try:
-            syscall.update(self._descriptor, self.spec.key.encode(key), self.spec.value.encode(value))
+            syscall.update(self._descriptor, key, value)
         except OSError as error:
             if error.errno not in (errno.E2BIG, errno.ENOSPC):
                 raise
             raise MapFullError(self) from None
-
-    def delete(self, key: Any) -> None:
-        syscall.delete(self._descriptor, self.spec.key.encode(key))
 
     def read_run(self, count: int) -> bytes:
         """The first entries of an array."""

@@ -1,148 +1,175 @@
-"""The `frontends` and `backends` maps.
+"""The `frontends` map, and the maps that its entries refer to."""
 
-A run of backends is never edited. A change writes a new run and then points the frontend at it, so
-a packet sees the old set or the new one. Frontends with equal sets share a run.
-"""
-
-import zlib
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from dataplane.ebpf.layout import MAPS
+from dataplane.addresses import Network
+from dataplane.ebpf.backend_sets import BackendSets, Run, entries_of, read_runs
+from dataplane.ebpf.claimed import ClaimedMap
 from dataplane.ebpf.maps import Map, MapFullError
-from dataplane.ebpf.runs import RunAllocator
-from dataplane.state import Endpoint, Frontend, FrontendKey, Protocol
-
-_BACKEND = MAPS["backends"].value
+from dataplane.problems import Problems
+from dataplane.state import Affinity, Endpoint, Frontend, FrontendKey, Protocol
 
 
-@dataclass(slots=True)
-class _Run:
-    entries: range
-    content: bytes
-    users: int = 0
-
-
-@lru_cache(maxsize=8)
-def _encode_run(backends: frozenset[Endpoint]) -> bytes:
-    hashed = sorted((zlib.crc32(b.address.packed + b.port.to_bytes(2, "big")), b) for b in backends)
-    entries, previous = [], -1
-    for digest, backend in hashed:
-        previous = max(digest, previous + 1)  # the datapath finds a backend by its hash
-        entries.append(_BACKEND.encode({"address": backend.address, "port": backend.port, "hash": previous}))
-    return b"".join(entries)
-
-
-def entries_of(frontend: Mapping[str, Any]) -> range:
-    return range(frontend["first"], frontend["first"] + frontend["count"])
+class _Entry(NamedTuple):
+    value: bytes
+    insiders: Run
+    outsiders: Run
 
 
 class ServiceMaps:
-    def __init__(self, frontends: Map, backends: Map) -> None:
-        self._frontends, self._backends = frontends, backends
-        self._runs: dict[bytes, _Run] = {}
-        self._programmed: dict[FrontendKey, _Run] = {}
-        # A packet may have read a frontend just before it changed, so its run rests before reuse.
-        self._resting: list[range] = []
-        self.unplaced: dict[FrontendKey, Frontend] = {}
-        self.shortage = ""
-        for key, entries, content in self._read():
-            run = self._runs.setdefault(content, _Run(entries, content))
-            if run.entries != entries:
-                self._frontends.put(key._asdict(), _encode_frontend(run))
-            run.users += 1
-            self._programmed[key] = run
+    """Each method that writes says whether the kernel changed."""
+
+    def __init__(self, maps: Mapping[str, Map], problems: Problems) -> None:
+        self._frontends, self._backends, self._problems = maps["frontends"], maps["backends"], problems
+        self._source_ranges = ClaimedMap(maps["source_ranges"])
+        self._programmed = dict(self._read())
         self._adopted = set(self._programmed)
-        self._room = RunAllocator(backends.capacity, (run.entries for run in self._runs.values()))
+        runs = [run for entry in self._programmed.values() for run in (entry.insiders, entry.outsiders)]
+        for run in runs:
+            run.users += 1
+        self._sets = BackendSets(self._backends, runs)
+        self._unplaced: dict[FrontendKey, Frontend] = {}
+        self._shortage = ""
 
     def update(self, changes: Mapping[FrontendKey, Frontend | None]) -> bool:
-        """True if the kernel changed. What does not fit waits in `unplaced`, with its old entry in force."""
+        """A frontend that does not fit waits for room, with its old entry in force."""
         changed = False
         for key, frontend in sorted(changes.items(), key=lambda change: change[1] is not None):
             self._adopted.discard(key)
-            self.unplaced.pop(key, None)
+            self._unplaced.pop(key, None)
             if frontend is None:
                 changed |= self._remove(key)
                 continue
             try:
-                changed |= self._put(key, frontend)
+                changed |= self._put(key, self._supported(key, frontend))
             except MapFullError as error:
-                self.unplaced[key], self.shortage = frontend, str(error)
+                self._unplaced[key], self._shortage = frontend, str(error)
+        self._report_shortage()
         return changed
 
     def prune(self) -> bool:
         """Delete what an earlier agent left and this one has not been given."""
-        return self.update(dict.fromkeys(self._adopted)) | self.tidy()
+        return self.update(dict.fromkeys(self._adopted)) | self._source_ranges.prune() | self.tidy()
 
     def tidy(self) -> bool:
         """Reclaim the runs that are out of use, and give their room to what is waiting."""
-        self._reclaim()
-        return self.update(dict(self.unplaced))
+        self._sets.reclaim()
+        return self._source_ranges.retry() | self.update(dict(self._unplaced))
 
     def read(self) -> dict[FrontendKey, Frontend]:
-        return {key: Frontend(_decode_run(content)) for key, _, content in self._read()}
+        ranges: defaultdict[FrontendKey, set[Network]] = defaultdict(set)
+        for key, _ in self._source_ranges.map.items():
+            ranges[_decode_key(key["frontend"])].add(key["network"])
+        frontends = {}
+        for key, entry in self._read():
+            value = self._frontends.spec.value.decode(entry.value)
+            frontends[key] = Frontend(
+                entry.insiders.backends(),
+                entry.outsiders.backends() if value["has_outsider_run"] else None,
+                bool(value["drops_when_empty"]),
+                Affinity(value["affinity_id"], value["affinity_seconds"])
+                if value["affinity_seconds"]
+                else None,
+                frozenset(ranges[key]) if value["has_source_ranges"] else None,
+            )
+        return frontends
 
-    def _read(self) -> Iterator[tuple[FrontendKey, range, bytes]]:
-        frontends = [(key, entries_of(value)) for key, value in self._frontends.items()]
-        array = self._backends.read_run(max((entries.stop for _, entries in frontends), default=0))
-        for key, entries in frontends:
-            content = array[entries.start * _BACKEND.size : entries.stop * _BACKEND.size]
-            yield FrontendKey(key["address"], key["port"], Protocol(key["protocol"])), entries, content
+    def _read(self) -> Iterator[tuple[FrontendKey, _Entry]]:
+        spec = self._frontends.spec
+        found = [(key, raw, spec.value.decode(raw)) for key, raw in self._frontends.raw_items()]
+        runs = read_runs(self._backends, (entries for _, _, value in found for entries in runs_of(value)))
+        for key, raw, value in found:
+            yield (
+                _decode_key(spec.key.decode(key)),
+                _Entry(raw, *(runs[entries] for entries in runs_of(value))),
+            )
+
+    def _supported(self, key: FrontendKey, frontend: Frontend) -> Frontend:
+        """SCTP's checksum is a CRC over the ports and all data, which BPF cannot patch."""
+        if key.protocol is not Protocol.SCTP:
+            return frontend
+
+        def same_port(backends: frozenset[Endpoint]) -> frozenset[Endpoint]:
+            return frozenset(backend for backend in backends if backend.port == key.port)
+
+        outsiders = frontend.outsider_backends
+        supported = replace(
+            frontend,
+            backends=same_port(frontend.backends),
+            outsider_backends=outsiders and same_port(outsiders),
+        )
+        left_out = f"{key} leaves out endpoints with another port, since eBPF cannot change an SCTP port"
+        self._problems.set(("sctp", key), *([left_out] if supported != frontend else []))
+        return supported
 
     def _put(self, key: FrontendKey, frontend: Frontend) -> bool:
-        old, run = self._programmed.get(key), self._acquire(_encode_run(frontend.backends))
-        try:
-            if run is not old:
-                self._frontends.put(key._asdict(), _encode_frontend(run))
-        except MapFullError:
-            self._release(run)
-            raise
-        self._programmed[key] = run
+        old = self._programmed.get(key)
+        outsiders = frontend.backends if frontend.outsider_backends is None else frontend.outsider_backends
+        with ExitStack() as on_failure:
+            runs = []
+            for backends in (frontend.backends, outsiders):
+                runs.append(self._sets.acquire(backends))
+                on_failure.callback(self._sets.release, runs[-1])
+            entry = _Entry(self._frontends.spec.value.encode(_encode_value(frontend, *runs)), *runs)
+            # The ranges are there for as long as the entry refers to them.
+            if frontend.source_ranges is not None:
+                self._set_ranges(key, frontend.source_ranges)
+            if changed := old is None or old.value != entry.value:
+                self._frontends.write_raw(self._frontends.spec.key.encode(key._asdict()), entry.value)
+            on_failure.pop_all()
+        self._programmed[key] = entry
         if old:
-            self._release(old)
-        return run is not old
+            self._release(key, old, keep_ranges=frontend.source_ranges is not None)
+        return changed
 
     def _remove(self, key: FrontendKey) -> bool:
+        self._problems.clear(("sctp", key))
         if old := self._programmed.pop(key, None):
             self._frontends.delete(key._asdict())
-            self._release(old)
+            self._release(key, old, keep_ranges=False)
         return old is not None
 
-    def _acquire(self, content: bytes) -> _Run:
-        if content not in self._runs:
-            entries = self._allocate(len(content) // _BACKEND.size) if content else range(0)
-            self._backends.write_run(entries.start, content)
-            self._runs[content] = _Run(entries, content)
-        self._runs[content].users += 1
-        return self._runs[content]
+    def _release(self, key: FrontendKey, entry: _Entry, *, keep_ranges: bool) -> None:
+        self._sets.release(entry.insiders)
+        self._sets.release(entry.outsiders)
+        if not keep_ranges:
+            self._set_ranges(key, frozenset())
 
-    def _allocate(self, length: int) -> range:
-        if entries := self._room.allocate(length):
-            return entries
-        self._reclaim()
-        if entries := self._room.allocate(length):
-            return entries
-        raise MapFullError(self._backends)
+    def _set_ranges(self, key: FrontendKey, ranges: frozenset[Network]) -> None:
+        self._source_ranges.set(str(key), (({"frontend": key._asdict(), "network": r}, 1) for r in ranges))
 
-    def _release(self, run: _Run) -> None:
-        run.users -= 1
-        if not run.users:
-            del self._runs[run.content]
-            self._resting.append(run.entries)
-
-    def _reclaim(self) -> None:
-        for entries in filter(None, self._resting):
-            self._room.free(entries)
-        self._resting.clear()
+    def _report_shortage(self) -> None:
+        lines = []
+        if self._unplaced:
+            lines.append(
+                f"{self._shortage}, so some Service ports are missing or out of date; "
+                "raise --max-frontends or --max-backends"
+            )
+        if self._source_ranges.unplaced:
+            lines.append(f"{MapFullError(self._source_ranges.map)}, so some allowed clients are dropped")
+        self._problems.set("full Service maps", *lines)
 
 
-def _encode_frontend(run: _Run) -> dict[str, int]:
-    return {"first": run.entries.start, "count": len(run.entries)}
+def runs_of(frontend: Mapping[str, Any]) -> tuple[range, range]:
+    return entries_of(frontend["insiders"]), entries_of(frontend["outsiders"])
 
 
-def _decode_run(content: bytes) -> frozenset[Endpoint]:
-    starts = range(0, len(content), _BACKEND.size)
-    backends = (_BACKEND.decode(content[start : start + _BACKEND.size]) for start in starts)
-    return frozenset(Endpoint(backend["address"], backend["port"]) for backend in backends)
+def _decode_key(key: Mapping[str, Any]) -> FrontendKey:
+    return FrontendKey(key["address"], key["port"], Protocol(key["protocol"]))
+
+
+def _encode_value(frontend: Frontend, insiders: Run, outsiders: Run) -> dict[str, Any]:
+    affinity = frontend.affinity or Affinity(0, 0)
+    return {
+        "insiders": insiders.encode(),
+        "outsiders": outsiders.encode(),
+        "affinity_id": affinity.id,
+        "affinity_seconds": affinity.seconds,
+        "has_outsider_run": frontend.outsider_backends is not None,
+        "drops_when_empty": frontend.drops_when_empty,
+        "has_source_ranges": frontend.source_ranges is not None,
+    }

@@ -6,16 +6,20 @@ from pathlib import Path
 SOURCE_FOLDER = Path(__file__).resolve().parents[2] / "bpf"
 
 _LOCAL_INCLUDE = re.compile(r'#include "(.+)"')
-_PROGRAM = re.compile(r"^int (\w+)\(struct __sk_buff ", re.MULTILINE)
+_PROGRAM = re.compile(r"^int (\w+)\(struct (\w+) ", re.MULTILINE)
 
 
-def joined_source() -> str:
+def joined_source(unit: str) -> str:
     """One text, as bcc finds map calls and programs only there. Errors still name the right line."""
-    return "\n".join(_expand(SOURCE_FOLDER / "datapath.c", set()))
+    return "\n".join(_expand(SOURCE_FOLDER / unit, set()))
 
 
-def program_names(source: str) -> list[str]:
-    return _PROGRAM.findall(source)
+def program_types(source: str) -> dict[str, str]:
+    """Each program's name, and bcc's name for its type."""
+    return {
+        name: {"__sk_buff": "SCHED_CLS", "xdp_md": "XDP"}[context]
+        for name, context in _PROGRAM.findall(source)
+    }
 
 
 def _expand(file: Path, seen: set[Path]) -> list[str]:

@@ -1,8 +1,11 @@
-"""Freeing the slots of flows that have ended."""
+"""Freeing the entries of what has ended."""
+
+import time
 
 from dataplane.ebpf import syscall
 from dataplane.ebpf.layout import CONSTANTS, TYPES
 from dataplane.ebpf.loader import Datapath
+from dataplane.ebpf.maps import Map
 
 _REQUEST = TYPES["struct sweep_request"]
 
@@ -12,3 +15,11 @@ def sweep(datapath: Datapath) -> int:
     rounds = -(-datapath.maps["flows"].capacity // CONSTANTS["SWEEP_BATCH"])
     result = syscall.test_run(datapath.programs["sweep"].descriptor, _REQUEST.encode({}), repeat=rounds)
     return int(_REQUEST.decode(result.packet)["live"])
+
+
+def drop_expired(timed: Map) -> None:
+    """For a map whose entries say when they expire. The programs ignore those that have."""
+    now = time.monotonic_ns()
+    for key, value in list(timed.raw_items()):
+        if timed.spec.value.decode(value)["expires"] < now:
+            timed.write_raw(key, None)

@@ -23,6 +23,7 @@ class _Command(IntEnum):
     MAP_DELETE_ELEM = 3
     OBJ_GET = 7
     PROG_TEST_RUN = 10
+    PROG_GET_FD_BY_ID = 13
     OBJ_GET_INFO_BY_FD = 15
     MAP_LOOKUP_BATCH = 24
     MAP_UPDATE_BATCH = 26
@@ -37,6 +38,7 @@ class MapInfo(NamedTuple):
 
 class ProgramInfo(NamedTuple):
     id: int
+    name: str
     verified_instructions: int
 
 
@@ -96,7 +98,12 @@ def map_info(descriptor: int) -> MapInfo:
 
 def program_info(descriptor: int) -> ProgramInfo:
     """Kernels before 5.16 do not count the verifier's steps, and leave 0."""
-    return ProgramInfo(*struct.unpack_from("4xI208xI", _info(descriptor)))
+    number, name, steps = struct.unpack_from("4xI56x16s136xI", _info(descriptor))
+    return ProgramInfo(number, name.rstrip(b"\0").decode(), steps)
+
+
+def open_program(program_id: int) -> int:
+    return _call(_Command.PROG_GET_FD_BY_ID, _attributes("I", program_id))
 
 
 def lookup(descriptor: int, key: bytes, value_size: int) -> bytes | None:

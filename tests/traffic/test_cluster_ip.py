@@ -134,7 +134,7 @@ def test_flows_that_share_ports_get_their_own_replies(world, family, protocol):
     targets = [(first.ips[family], 80), (second.ips[family], 80), (world.remote.address(family), PORT)]
     for client in (world.client, world.n1):
         flows = [
-            Connection(client, *target, protocol, source_port=first.node_port + 10000) for target in targets
+            Connection(client, *target, protocol, source_port=first.node_port - 10000) for target in targets
         ]
         for _ in range(2):
             assert [flow.ask(bytes([n])).payload for n, flow in enumerate(flows)] == [b"\0", b"\1", b"\2"]

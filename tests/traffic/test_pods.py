@@ -5,7 +5,7 @@ from ipaddress import ip_network
 import pytest
 from scapy.layers.inet import UDP
 
-from control.lab.traffic import Connection, ask
+from control.lab.traffic import Connection, EchoServer, ask
 from tests.traffic.probes import SILENCE, capture, counted, ip_header, nft_table, outcome, send_raw
 from tests.traffic.world import PORT, is_address_of, query
 
@@ -46,7 +46,8 @@ def test_traffic_to_the_outside_is_masqueraded(world, family, protocol):
 
 def test_the_nodes_own_traffic_is_untouched(world, family, protocol):
     for client, server in ((world.n1, world.outside), (world.outside, world.n1), (world.n1, world.n2)):
-        with Connection(client, server.address(family), PORT, protocol) as connection:
+        # On a port of its own, since a clash with a translated flow would rightly move the source port.
+        with EchoServer(server, 8081), Connection(client, server.address(family), 8081, protocol) as connection:
             assert connection.ask()[:3] == (server.name, client.address(family), connection.source_port)
 
 

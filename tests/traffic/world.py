@@ -99,7 +99,7 @@ class World(ExitStack):
         ips = by_family(f"10.96.{high + 1}.{low + 1}", f"fd00:10:96::{number + 0x100:x}")
         external_ips = by_family(f"198.51.100.{low + 1}", f"2001:db8:e::{number:x}")
         balancer_ips = by_family(f"192.0.2.{low + 1}", f"2001:db8:f::{number:x}")
-        node_port = 30000 + number
+        node_port = 30000 + number % 2700
         manifest = objects.service(
             f"service-{number}",
             list(ips.values()),

@@ -1,0 +1,46 @@
+// SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
+// Handing a packet on: to a later stage by tail call, or to another of our hooks.
+#include "work.h"
+
+// Notes to the next hook, in skb->tc_index.
+#define ALREADY_HANDLED 0xd9a7
+#define BOUND_FOR_POD 0xd9a8
+
+// The loader puts the program `stage_x` at STAGE_X.
+enum stage {
+    STAGE_UNUSUAL,
+    STAGE_ICMP_ERROR,
+    STAGE_REVIEW,
+    STAGE_OPEN,
+    STAGE_DELIVER,
+    STAGE_ANSWER,
+};
+
+BPF_PROG_ARRAY(stages, 16);
+
+INLINE int go_to(struct __sk_buff *skb, u32 stage)
+{
+    stages.call(skb, stage);
+    return drop(DROP_INTERNAL);
+}
+
+// Drops the packet, and tells its sender why.
+INLINE int refuse(struct __sk_buff *skb, struct work *work, enum drop_reason reason)
+{
+    work->reason = reason;
+    return go_to(skb, STAGE_ANSWER);
+}
+
+// Whether the packet comes from a pod that does not own its source address.
+INLINE bool is_spoofed(struct __sk_buff *skb, struct work *work)
+{
+    return work->hook == FROM_POD && pod_of(&work->headers.tuple.source) != skb->ifindex;
+}
+
+INLINE bool was_handled(struct __sk_buff *skb)
+{
+    if (skb->tc_index != ALREADY_HANDLED)
+        return false;
+    skb->tc_index = 0;
+    return true;
+}

@@ -1,0 +1,48 @@
+// SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
+// Sends established flows from outside on to another node at the driver. All else goes up to tc,
+// which also opens these flows, reviews them and finds their next hop.
+#define BPF_LICENSE GPL
+#define XDP
+
+#include "lib/flow.h"
+#include "lib/rewrite.h"
+
+INLINE bool is_sent_to(struct xdp_md *ctx, const mac_t *mac)
+{
+    const u16 *destination = bytes_at(ctx, 0, ETH_ALEN), *wanted = (const u16 *)mac;
+    return destination &&
+           !((destination[0] ^ wanted[0]) | (destination[1] ^ wanted[1]) | (destination[2] ^ wanted[2]));
+}
+
+INLINE bool can_turn_round(struct xdp_md *ctx, const struct work *work, const struct side *side)
+{
+    const struct headers *headers = &work->headers;
+    const struct hop *hop = &side->hop;
+    return side->reviewed == work->epoch && hop->kind == HOP_NETWORK &&
+           hop->ifindex == ctx->ingress_ifindex && is_sent_to(ctx, &hop->source_mac) &&
+           !is_opening(headers) && headers->ttl > 1 && headers->length <= hop->mtu;
+}
+
+int dataplane_xdp(struct xdp_md *ctx)
+{
+    struct work *work = get_work();
+    struct settings *settings = get_settings();
+    if (!work || !settings || !parse_usual(ctx, &work->headers))
+        return XDP_PASS;
+    work->headers.tuple.origin = ORIGIN_NETWORK;
+    struct flow *flow = find_flow(&work->headers.tuple, &work->flow);
+    if (!flow)
+        return XDP_PASS;
+    read_clock(work, settings);
+    struct side *side = own_side(flow, &work->flow), *other = other_side(flow, &work->flow);
+    if (!can_turn_round(ctx, work, side))
+        return XDP_PASS;
+
+    record_packet(work, flow, side, other);
+    decrement_ttl(ctx, work->headers.tuple.ipv6);
+    if (rewrite(ctx, &work->headers, &other->key) &&
+        write_macs(ctx, &side->hop.destination_mac, &side->hop.source_mac) && still_holds(flow, &work->flow))
+        return XDP_TX;
+    count_drop(DROP_NO_FLOW);
+    return XDP_DROP;
+}

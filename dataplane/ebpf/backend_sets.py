@@ -1,0 +1,93 @@
+"""The `backends` array.
+
+A run of backends is never edited. A change writes a new run and then points the frontend at it, so
+a packet sees the old set or the new one. Frontends with equal sets share a run.
+"""
+
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+from dataplane.ebpf.layout import MAPS
+from dataplane.ebpf.maps import Map, MapFullError
+from dataplane.ebpf.runs import RunAllocator
+from dataplane.state import Endpoint
+
+_BACKEND = MAPS["backends"].value
+
+
+@dataclass(slots=True)
+class Run:
+    entries: range
+    content: bytes
+    users: int = 0
+
+    def encode(self) -> dict[str, int]:
+        return {"first": self.entries.start, "count": len(self.entries)}
+
+    def backends(self) -> frozenset[Endpoint]:
+        starts = range(0, len(self.content), _BACKEND.size)
+        decoded = (_BACKEND.decode(self.content[start : start + _BACKEND.size]) for start in starts)
+        return frozenset(Endpoint(backend["address"], backend["port"]) for backend in decoded)
+
+
+def entries_of(run: Mapping[str, int]) -> range:
+    return range(run["first"], run["first"] + run["count"])
+
+
+def read_runs(array: Map, wanted: Iterable[range]) -> dict[range, Run]:
+    ranges = set(wanted)
+    data = array.read_run(max((entries.stop for entries in ranges), default=0))
+    return {r: Run(r, data[r.start * _BACKEND.size : r.stop * _BACKEND.size]) for r in ranges}
+
+
+@lru_cache(maxsize=8)
+def encode_backends(backends: frozenset[Endpoint]) -> bytes:
+    hashed = sorted((zlib.crc32(b.address.packed + b.port.to_bytes(2, "big")), b) for b in backends)
+    entries, previous = [], -1
+    for digest, backend in hashed:
+        previous = max(digest, previous + 1)  # the datapath finds a backend by its hash
+        entries.append(_BACKEND.encode({"address": backend.address, "port": backend.port, "hash": previous}))
+    return b"".join(entries)
+
+
+class BackendSets:
+    """`adopted` are the runs that frontends point at, with their `users` counted."""
+
+    def __init__(self, array: Map, adopted: Iterable[Run]) -> None:
+        runs = list(adopted)
+        self._array = array
+        self._by_content = {run.content: run for run in runs}
+        self._room = RunAllocator(array.capacity, (run.entries for run in runs))
+        # A packet may have read a frontend just before it changed, so its run rests before reuse.
+        self._resting: list[range] = []
+
+    def acquire(self, backends: frozenset[Endpoint]) -> Run:
+        content = encode_backends(backends)
+        if content not in self._by_content:
+            entries = self._allocate(len(backends)) if backends else range(0)
+            self._array.write_run(entries.start, content)
+            self._by_content[content] = Run(entries, content)
+        self._by_content[content].users += 1
+        return self._by_content[content]
+
+    def release(self, run: Run) -> None:
+        run.users -= 1
+        if not run.users:
+            self._resting.append(run.entries)
+            if self._by_content.get(run.content) is run:
+                del self._by_content[run.content]
+
+    def reclaim(self) -> None:
+        for entries in filter(None, self._resting):
+            self._room.free(entries)
+        self._resting.clear()
+
+    def _allocate(self, length: int) -> range:
+        if entries := self._room.allocate(length):
+            return entries
+        self.reclaim()
+        if entries := self._room.allocate(length):
+            return entries
+        raise MapFullError(self._array)
