@@ -73,7 +73,7 @@ class Agent:
         install_plugin(self.options.cni_bin_dir)
         self._cni.start()
         self._health.start()
-        Monitor(self._netlink.getsockname()[0], lambda: self.loop.post(self._repair_soon))
+        Monitor(self._netlink, lambda _: self.loop.post(self._repair_soon))
         self.source.start(self.deliver)
         self.loop.post(self._maintain)
 
@@ -126,7 +126,8 @@ class Agent:
         if delta.frontends:
             self.backend.update_frontends(delta.frontends)
         self._health.update(delta.health_checks)
-        if paths := self.network.update_peers(delta.peers):
+        self.network.update_peers(delta.peers)
+        if paths := self.network.take_changed_paths():
             self.backend.update_peers(paths)
 
     def _report_own_node(self) -> None:
@@ -149,8 +150,9 @@ class Agent:
         if self._own is None:
             return
         with self._attempt("set up the node's network"):
-            surroundings, paths = self.network.reconcile(self._own)
-            if paths:
+            surroundings = self.network.reconcile(self._own)
+            self.network.ensure_sysctls()
+            if paths := self.network.take_changed_paths():
                 self.backend.update_peers(paths)
             node = surroundings.local_node(unmasqueraded_networks(self.options))
             if node != self._local_node:

@@ -4,12 +4,20 @@ import errno
 import socket
 import struct
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
+from pyroute2 import IPRoute
 from pyroute2.netlink import NLM_F_REPLACE, rtnl
+from pyroute2.netlink.rtnl.ndmsg import NUD_NOARP, NUD_STALE
 
-from dataplane.node.netlink import link_name
-from dataplane.node.tags import POD_LINK_PREFIX, ROUTE_PROTOCOL, TUNNEL_NAME
+from dataplane.node import nlmsg, rtnl_dump
+from dataplane.node.netlink import MAIN_TABLE, link_name
+from dataplane.node.nlmsg import Message
+from dataplane.node.paths import tunnel_mac
+from dataplane.node.rtnl_dump import IFADDRMSG, IFINFOMSG, NDMSG, RTMSG
+from dataplane.node.tags import FILTER_PRIORITY, POD_LINK_PREFIX, ROUTE_METRIC, ROUTE_PROTOCOL, TUNNEL_NAME
+
+WHOLE_NODE = 0
 
 _GROUPS = (
     rtnl.RTMGRP_LINK
@@ -20,21 +28,20 @@ _GROUPS = (
     | rtnl.RTMGRP_IPV4_ROUTE
     | rtnl.RTMGRP_IPV6_ROUTE
 )
-_HEADER = struct.Struct("=IHHII")
-_ROUTE_LINK_ATTRIBUTE = 4
-_LINK_NAME_ATTRIBUTE = 3
-_LOCAL_TABLE = 255
+_TCMSG = struct.Struct("=4xi8xI")  # index; a filter's priority and protocol
+_GLOBAL_SCOPE = 0
 
 
 class Monitor:
-    """Calls `disturbed` from a thread of its own. Pods that come and go disturb nothing.
+    """Calls `disturbed` from a thread of its own, with WHOLE_NODE or the index of a pod's link.
 
-    It reads the few fields that it needs itself: a busy node sends many events, and pyroute2 would
-    spend most of the agent's idle time decoding them.
+    A pod that goes loses its routes and addresses just before its link, so an index only counts if
+    the link is still there a moment later. What was done through `own` disturbs nothing.
     """
 
-    def __init__(self, own_port: int, disturbed: Callable[[], None]) -> None:
-        self._own_port, self._disturbed = own_port, disturbed
+    def __init__(self, own: IPRoute, disturbed: Callable[[int], None]) -> None:
+        own.link("get", index=1)  # a socket gets its port with its first request
+        self._own_port, self._disturbed = own.getsockname()[0], disturbed
         self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
         self._socket.bind((0, _GROUPS))
         threading.Thread(target=self._watch, name="netlink-monitor", daemon=True).start()
@@ -42,45 +49,83 @@ class Monitor:
     def _watch(self) -> None:
         while True:
             try:
-                event = self._socket.recv(1 << 16)
+                for event in nlmsg.receive(self._socket):
+                    judge = _JUDGES.get(event.kind) if event.port != self._own_port else None
+                    if judge and (place := judge(event)) is not None:
+                        self._disturbed(place)
             except OSError as error:
                 if error.errno != errno.ENOBUFS:
                     raise
-                self._disturbed()  # events were lost
-                continue
-            _, kind, flags, _, port = _HEADER.unpack_from(event)
-            if port != self._own_port and _matters(kind, flags, event[_HEADER.size :]):
-                self._disturbed()
+                self._disturbed(WHOLE_NODE)  # events were lost
 
 
-def _matters(kind: int, flags: int, body: bytes) -> bool:
-    if kind in (rtnl.RTM_NEWROUTE, rtnl.RTM_DELROUTE):
-        return _route_matters(kind, flags, body)
-    if kind in (rtnl.RTM_NEWLINK, rtnl.RTM_DELLINK):
-        name = dict(_attributes(body[16:])).get(_LINK_NAME_ATTRIBUTE, b"")
-        return not name.startswith(POD_LINK_PREFIX.encode())
-    if (name_now := link_name(*struct.unpack_from("=4xI", body))) is None:
-        return False
-    if kind == rtnl.RTM_NEWADDR:
-        return not name_now.startswith(POD_LINK_PREFIX)
-    if kind == rtnl.RTM_DELNEIGH:
-        return name_now.startswith((POD_LINK_PREFIX, TUNNEL_NAME))
-    return kind in (rtnl.RTM_DELADDR, rtnl.RTM_DELQDISC, rtnl.RTM_DELTFILTER)
+def _is_pod_link(name: str | None) -> bool:
+    """A link that has gone is taken for one. If it was not, its own event says so."""
+    return name is None or name.startswith(POD_LINK_PREFIX)
 
 
-def _route_matters(kind: int, flags: int, body: bytes) -> bool:
-    table, protocol = body[4], body[5]
-    link = dict(_attributes(body[12:])).get(_ROUTE_LINK_ATTRIBUTE)
-    name = link_name(*struct.unpack("=I", link)) if link else ""
-    if name is None or table == _LOCAL_TABLE:
-        return False
+def _judge_link(event: Message) -> int | None:
+    name = nlmsg.text(nlmsg.attributes(event.body[IFINFOMSG.size :]).get(rtnl_dump.IFLA_IFNAME))
+    return None if _is_pod_link(name) else WHOLE_NODE
+
+
+def _judge_address(event: Message) -> int | None:
+    _, scope, index = IFADDRMSG.unpack_from(event.body)
+    if scope != _GLOBAL_SCOPE:
+        return None
+    if _is_pod_link(link_name(index)):
+        return index if event.kind == rtnl.RTM_DELADDR else None
+    return WHOLE_NODE
+
+
+def _judge_route(event: Message) -> int | None:
+    _, prefix_length, table, protocol, _ = RTMSG.unpack_from(event.body)
+    found = nlmsg.attributes(event.body[RTMSG.size :])
+    if not prefix_length:
+        return WHOLE_NODE
+    if table != MAIN_TABLE:
+        return None
+    if nlmsg.integer(found.get(rtnl_dump.RTA_PRIORITY)) == ROUTE_METRIC:
+        return WHOLE_NODE
+    index = nlmsg.integer(found.get(rtnl_dump.RTA_OIF))
     if protocol == ROUTE_PROTOCOL:
-        return bool(kind == rtnl.RTM_DELROUTE)
-    return not name.startswith(POD_LINK_PREFIX) or bool(flags & NLM_F_REPLACE)
+        return index if event.kind == rtnl.RTM_DELROUTE else None
+    # A routing daemon may change routes through gateways all the time. They decide nothing here.
+    is_on_link = index and rtnl_dump.RTA_GATEWAY not in found and not _is_pod_link(link_name(index))
+    may_replace_a_pods = event.flags & NLM_F_REPLACE and prefix_length in (32, 128)
+    return WHOLE_NODE if is_on_link or may_replace_a_pods else None
 
 
-def _attributes(data: bytes) -> Iterator[tuple[int, bytes]]:
-    while len(data) >= 4:
-        length, kind = struct.unpack_from("=HH", data)
-        yield kind, data[4:length]
-        data = data[max(4, (length + 3) & ~3) :]
+def _judge_neighbour(event: Message) -> int | None:
+    family, index, state = NDMSG.unpack_from(event.body)
+    name, is_deletion = link_name(index), event.kind == rtnl.RTM_DELNEIGH
+    if family == socket.AF_BRIDGE:
+        return WHOLE_NODE if name == TUNNEL_NAME and (is_deletion or not _is_true_remote(event)) else None
+    if state & (NUD_NOARP | NUD_STALE):  # the kernel's own come and go
+        return None
+    if name == TUNNEL_NAME:
+        return WHOLE_NODE if is_deletion or event.port else None
+    return index if is_deletion and _is_pod_link(name) else None
+
+
+def _is_true_remote(event: Message) -> bool:
+    """These events do not say who caused them, but every entry of ours is right."""
+    found = nlmsg.attributes(event.body[NDMSG.size :])
+    remote = rtnl_dump.unpack_address(found.get(rtnl_dump.NDA_DST))
+    return remote is not None and found.get(rtnl_dump.NDA_LLADDR, b"").hex(":") == tunnel_mac(remote)
+
+
+def _judge_tc(event: Message) -> int | None:
+    index, filter_info = _TCMSG.unpack_from(event.body)
+    if event.kind == rtnl.RTM_NEWTFILTER and filter_info >> 16 != FILTER_PRIORITY:
+        return None
+    return index if _is_pod_link(link_name(index)) else WHOLE_NODE
+
+
+_JUDGES: dict[int, Callable[[Message], int | None]] = {
+    **dict.fromkeys((rtnl.RTM_NEWLINK, rtnl.RTM_DELLINK), _judge_link),
+    **dict.fromkeys((rtnl.RTM_NEWADDR, rtnl.RTM_DELADDR), _judge_address),
+    **dict.fromkeys((rtnl.RTM_NEWROUTE, rtnl.RTM_DELROUTE), _judge_route),
+    **dict.fromkeys((rtnl.RTM_NEWNEIGH, rtnl.RTM_DELNEIGH), _judge_neighbour),
+    **dict.fromkeys((rtnl.RTM_DELQDISC, rtnl.RTM_NEWTFILTER, rtnl.RTM_DELTFILTER), _judge_tc),
+}

@@ -9,10 +9,11 @@ from pyroute2 import IPRoute
 from dataplane.addresses import Network, gateway_of
 from dataplane.errors import DataplaneError
 from dataplane.node.forwarding import ensure_forwarding
-from dataplane.node.paths import PeerPlan, Route, Routing, address_of, plan_peer
+from dataplane.node.mtu import choose_mtu
+from dataplane.node.paths import PeerPlan, Route, Routing, plan_peer, underlay_of
 from dataplane.node.survey import Survey, take_survey
 from dataplane.node.tables import Neighbours, Remotes, Routes
-from dataplane.node.tunnel import OVERHEAD, TunnelSpec, ensure_tunnel, remove_tunnel
+from dataplane.node.tunnel import TunnelSpec, ensure_tunnel, remove_tunnel
 from dataplane.problems import Problems
 from dataplane.state import LocalNode, Peer, PeerPath, Tunnel
 
@@ -41,7 +42,12 @@ class Surroundings:
 
     def local_node(self, unmasqueraded: frozenset[Network]) -> LocalNode:
         return LocalNode(
-            self.own.pod_cidrs, self.survey.addresses, self.survey.uplinks, self.tunnel, unmasqueraded
+            self.own.pod_cidrs,
+            self.survey.addresses,
+            self.survey.uplinks,
+            self.tunnel,
+            unmasqueraded,
+            self.pod_mtu,
         )
 
 
@@ -54,32 +60,36 @@ class NodeNetwork:
         self._neighbours = Neighbours(netlink, problems)
         self._remotes = Remotes(netlink, problems)
         self.peers: dict[str, Peer] = {}
+        self.paths: dict[str, PeerPath] = {}
+        self._changed_paths: dict[str, PeerPath | None] = {}
         self.surroundings: Surroundings | None = None
+        self._lacks_tunnel = False
 
     @property
     def is_incomplete(self) -> bool:
-        return bool(self.routes.failed or self._neighbours.failed or self._remotes.failed)
+        return self._lacks_tunnel or bool(
+            self.routes.failed or self._neighbours.failed or self._remotes.failed
+        )
 
-    def update_peers(self, changes: Mapping[str, Peer | None]) -> dict[str, PeerPath | None]:
+    def update_peers(self, changes: Mapping[str, Peer | None]) -> None:
         for name, peer in changes.items():
             if peer:
                 self.peers[name] = peer
             else:
                 self.peers.pop(name, None)
         if self.surroundings is None:
-            return {}
+            return
         plans = {name: self._plan(name, self.surroundings) for name in changes}
         for name, plan in plans.items():
             self._remotes.set(name, plan.remotes)
             self._neighbours.set(name, plan.neighbours)
             self.routes.set(name, plan.routes)
-        return {name: plan.path for name, plan in plans.items()}
+            self._changed_paths[name] = plan.path
 
-    def reconcile(self, own: Peer) -> tuple[Surroundings, dict[str, PeerPath | None]]:
-        """Look at the node afresh and mend what differs. Returns the paths that may have changed."""
+    def reconcile(self, own: Peer) -> Surroundings:
+        """Look at the node afresh and mend what differs."""
         before, now = self.surroundings, self._look_around(own)
         self.surroundings = now
-        self.ensure_sysctls()
         self._neighbours.ifindex = self._remotes.ifindex = now.tunnel.link.ifindex if now.tunnel else 0
         plans = {name: self._plan(name, now) for name in self.peers} if now != before else {}
         # Else packets for an unassigned address would leave by the default route.
@@ -88,10 +98,16 @@ class NodeNetwork:
             self._remotes.claims.set(name, plan.remotes)
             self._neighbours.claims.set(name, plan.neighbours)
             self.routes.claims.set(name, plan.routes)
+        self._changed_paths |= {name: plan.path for name, plan in plans.items()}
         for table in (self._remotes, self._neighbours, self.routes):
             if (mended := table.reconcile()) and now == before and not table.failed:
                 log.warning("repaired %d %s(s)", mended, table.noun)
-        return now, {name: plan.path for name, plan in plans.items()}
+        return now
+
+    def take_changed_paths(self) -> dict[str, PeerPath | None]:
+        """Those that may have changed since the last call."""
+        changed, self._changed_paths = self._changed_paths, {}
+        return changed
 
     def ensure_sysctls(self) -> None:
         if now := self.surroundings:
@@ -103,24 +119,42 @@ class NodeNetwork:
         peer = self.peers.get(name)
         plan = plan_peer(peer, now.own, self._options.routing, now.survey, now.tunnel) if peer else PeerPlan()
         self._problems.set(("peer", name), *(f"Node {name}: {problem}" for problem in plan.problems))
+        if plan.path:
+            self.paths[name] = plan.path
+        else:
+            self.paths.pop(name, None)
         return plan
 
     def _look_around(self, own: Peer) -> Surroundings:
-        options = self._options
-        survey = take_survey(self._netlink, own, options.uplinks)
-        underlay = address_of(own, 4) or address_of(own, 6)
-        overhead = OVERHEAD[underlay.version] if underlay and options.routing.may_tunnel else 0
-        mtu = options.mtu or survey.main.mtu - overhead
-        tunnel, trouble = None, []
-        if underlay and options.routing.may_tunnel:
-            gateways = tuple(map(gateway_of, own.pod_cidrs))
-            try:
-                tunnel = ensure_tunnel(
-                    self._netlink, TunnelSpec(underlay, options.vxlan_port, options.vxlan_id, mtu, gateways)
-                )
-            except DataplaneError as error:
-                trouble.append(str(error))
+        survey = take_survey(own, self._options.uplinks)
+        mtu, problem = choose_mtu(self._options.mtu, self._options.routing, own, survey.main)
+        self._problems.set("MTU", *filter(None, [problem]))
+        self._problems.set("own addresses", *_address_faults(own, survey))
+        return Surroundings(own, survey, self._settle_tunnel(own, mtu), mtu)
+
+    def _settle_tunnel(self, own: Peer, mtu: int) -> Tunnel | None:
+        """Without the tunnel, peers on the node's own links are still reached."""
+        options, underlay, tunnel = self._options, underlay_of(own), None
+        try:
+            if underlay and options.routing.may_tunnel:
+                gateways = tuple(map(gateway_of, own.pod_cidrs))
+                spec = TunnelSpec(underlay, options.vxlan_port, options.vxlan_id, mtu, gateways)
+                tunnel = ensure_tunnel(self._netlink, spec)
+            else:
+                remove_tunnel(self._netlink)
+        except DataplaneError as error:
+            self._lacks_tunnel = True
+            self._problems.set("tunnel", str(error))
         else:
-            remove_tunnel(self._netlink)
-        self._problems.set("tunnel", *trouble)
-        return Surroundings(own, survey, tunnel, mtu)
+            self._lacks_tunnel = False
+            self._problems.clear("tunnel")
+        return tunnel
+
+
+def _address_faults(own: Peer, survey: Survey) -> list[str]:
+    underlay = underlay_of(own)
+    if underlay is None:
+        return ["this Node has no InternalIP yet, so other nodes cannot reach its pods"]
+    if underlay not in survey.addresses:
+        return [f"this Node's address {underlay} is on none of its links; see the kubelet's --node-ip"]
+    return []

@@ -50,12 +50,18 @@ def address_of(node: Peer, version: int) -> Address | None:
     return next((address for address in node.addresses if address.version == version), None)
 
 
+def underlay_of(node: Peer) -> Address | None:
+    """The address that its tunnel uses."""
+    return address_of(node, 4) or address_of(node, 6)
+
+
 def plan_peer(peer: Peer, own: Peer, routing: Routing, survey: Survey, tunnel: Tunnel | None) -> PeerPlan:
     plan = PeerPlan()
     if shared := survey.addresses.intersection(peer.addresses):
         plan.problems.append(f"its address {next(iter(shared))} is this node's")
         return plan
-    remote = address_of(peer, tunnel.address.version) if tunnel else None
+    underlay = underlay_of(peer)
+    remote = underlay if tunnel and underlay and underlay.version == tunnel.address.version else None
     cidrs, direct = [], []
     for cidr in peer.pod_cidrs:
         if clash := next((ours for ours in own.pod_cidrs if ours[0] in cidr or cidr[0] in ours), None):
@@ -102,7 +108,7 @@ def _add_tunnel_route(plan: PeerPlan, cidr: Network, tunnel: Tunnel, remote: Add
 
 def _obstacle(address: Address | None, routing: Routing, tunnel: Tunnel | None, version: int) -> str:
     if tunnel:
-        return f"the node has no IPv{tunnel.address.version} address to tunnel to"
+        return f"the node has no tunnel over IPv{tunnel.address.version}, as this one has"
     if routing.may_tunnel:
         return "it needs the tunnel, which is not up"
     if address is None:

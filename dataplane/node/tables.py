@@ -4,14 +4,14 @@ import errno
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping
-from ipaddress import ip_network
 from typing import Any, Generic, TypeVar
 
 from pyroute2 import IPRoute
 
-from dataplane.addresses import SOCKET_FAMILY, Address, Network, parse_address
+from dataplane.addresses import SOCKET_FAMILY, Address, Network
 from dataplane.claims import Claims
 from dataplane.errors import DataplaneError
+from dataplane.node import rtnl_dump
 from dataplane.node.netlink import MAIN_TABLE, explained
 from dataplane.node.paths import Route
 from dataplane.node.tags import ROUTE_METRIC, ROUTE_PROTOCOL
@@ -24,7 +24,6 @@ _GONE = (errno.ENOENT, errno.ESRCH, errno.ENODEV)
 _PERMANENT = 0x80
 _SELF = 2  # the link's own table, not that of a bridge above it
 _ONLINK = 4
-_UNREACHABLE = 7
 
 
 class Table(ABC, Generic[K, V]):
@@ -42,19 +41,22 @@ class Table(ABC, Generic[K, V]):
 
     def reconcile(self) -> int:
         """Compare with the kernel, and mend the differences. Returns how many there were."""
-        with explained(f"read the {self.noun}s"):
-            found = self.read()
-        wanted = self.claims.winners()
-        differing = {key for key in wanted.keys() | found.keys() if wanted.get(key) != found.get(key)}
-        self._write(differing | self.failed)
+        found = self.read()
+        differing = [key for key, value in self.claims.winners().items() if found.pop(key, None) != value]
+        differing += found
+        self._write({*differing, *self.failed})
         return len(differing)
 
     def _write(self, keys: Iterable[K]) -> None:
         for key in keys:
             value = self.claims.get(key)
             try:
-                with explained(f"write the {self.noun} {key}", tolerate=_GONE if value is None else ()):
-                    self._delete(key) if value is None else self._put(key, value)
+                if value is None:
+                    with explained(f"delete the {self.noun} {key}", tolerate=_GONE):
+                        self._delete(key)
+                else:
+                    with explained(f"write the {self.noun} {key}"):
+                        self._put(key, value)
             except DataplaneError as error:
                 self.failed.add(key)
                 self._problems.set((self.noun, key), str(error))
@@ -79,9 +81,9 @@ class Routes(Table[Network, Route]):
 
     def read(self) -> dict[Network, Route]:
         return {
-            ip_network((found.get("dst"), found["dst_len"])): _decode_route(found)
-            for found in self._netlink.route("dump", proto=ROUTE_PROTOCOL, table=MAIN_TABLE)
-            if found.get("priority") == ROUTE_METRIC
+            found.destination: Route(found.via, found.links[0], found.source) if found.links else Route()
+            for found in rtnl_dump.routes(lambda _, *place: place == (MAIN_TABLE, ROUTE_PROTOCOL))
+            if found.metric == ROUTE_METRIC
         }
 
     def _put(self, key: Network, value: Route) -> None:
@@ -101,45 +103,33 @@ def _identify_route(destination: Network) -> dict[str, Any]:
     return {"dst": str(destination), "family": family, "proto": ROUTE_PROTOCOL, "priority": ROUTE_METRIC}
 
 
-def _decode_route(found: Any) -> Route:
-    if found["type"] == _UNREACHABLE:
-        return Route()
-    via, source = (
-        parse_address(text) if text else None for text in (found.get("gateway"), found.get("prefsrc"))
-    )
-    return Route(via, found.get("oif"), source)
-
-
 class _TunnelTable(Table[K, V]):
     ifindex = 0
 
-    def _dump(self, *families: int) -> list[Any]:
-        dumps = (
-            self._netlink.neigh("dump", family=f, ifindex=self.ifindex) for f in families if self.ifindex
-        )
-        return [found for dump in dumps for found in dump if found["state"] & _PERMANENT]
+    def _dump(self, family: int) -> list[tuple[Address, str]]:
+        entries = rtnl_dump.permanent_entries(self.ifindex.__eq__, family) if self.ifindex else []
+        return [(address, mac) for _, address, mac in entries]
 
 
 class Neighbours(_TunnelTable[Address, str]):
     noun = "tunnel neighbour"
 
     def read(self) -> dict[Address, str]:
-        return {parse_address(n.get("dst")): n.get("lladdr") for n in self._dump(*SOCKET_FAMILY.values())}
+        return dict(self._dump(socket.AF_UNSPEC))
 
     def _put(self, key: Address, value: str) -> None:
         self._netlink.neigh("replace", ifindex=self.ifindex, dst=str(key), lladdr=value, state=_PERMANENT)
 
     def _delete(self, key: Address) -> None:
-        self._netlink.neigh("del", ifindex=self.ifindex, dst=str(key))
+        if self.ifindex:
+            self._netlink.neigh("del", ifindex=self.ifindex, dst=str(key))
 
 
 class Remotes(_TunnelTable[str, Address]):
     noun = "tunnel remote"
 
     def read(self) -> dict[str, Address]:
-        return {
-            n.get("lladdr"): parse_address(n.get("dst")) for n in self._dump(socket.AF_BRIDGE) if n.get("dst")
-        }
+        return {mac: address for address, mac in self._dump(socket.AF_BRIDGE)}
 
     def _put(self, key: str, value: Address) -> None:
         self._netlink.fdb(
@@ -147,4 +137,5 @@ class Remotes(_TunnelTable[str, Address]):
         )
 
     def _delete(self, key: str) -> None:
-        self._netlink.fdb("del", ifindex=self.ifindex, lladdr=key)
+        if self.ifindex:
+            self._netlink.fdb("del", ifindex=self.ifindex, lladdr=key, flags=_SELF)

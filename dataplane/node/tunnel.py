@@ -13,9 +13,6 @@ from dataplane.node.paths import tunnel_mac
 from dataplane.node.tags import TUNNEL_NAME
 from dataplane.state import Tunnel, Uplink
 
-OVERHEAD = {4: 50, 6: 70}
-"""Outer IP, UDP and VXLAN headers and the inner Ethernet header, by the underlay's family."""
-
 
 @dataclass(frozen=True)
 class TunnelSpec:
@@ -48,7 +45,8 @@ def ensure_tunnel(netlink: IPRoute, spec: TunnelSpec) -> Tunnel:
         # Setting a MAC, even the same one, flushes the link's neighbours.
         wanted = {"address": mac, "mtu": spec.mtu, "state": "up"}
         if differing := {name: value for name, value in wanted.items() if link.get(name) != value}:
-            netlink.link("set", index=link["index"], **differing)
+            with explained(f"bring {TUNNEL_NAME} up on UDP port {spec.port} (--vxlan-port)"):
+                netlink.link("set", index=link["index"], **differing)
         _ensure_addresses(netlink, link["index"], spec.gateways)
     return Tunnel(Uplink(TUNNEL_NAME, link["index"], mac, spec.mtu, spec.gateways), spec.address, spec.port)
 

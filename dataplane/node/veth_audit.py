@@ -1,11 +1,12 @@
 """Comparing the node's ends of the pods' veths with what they should be."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 from dataplane.node import rtnl_dump, sysctl
 from dataplane.node.netlink import MAIN_TABLE
-from dataplane.node.tags import ROUTE_PROTOCOL
-from dataplane.node.veth import Veth, host_sysctls
+from dataplane.node.tags import ROUTE_PROTOCOL, TUNNEL_NAME
+from dataplane.node.veth import Veth, host_sysctls, index_of
 
 
 class HostEnds:
@@ -15,7 +16,12 @@ class HostEnds:
         self._links = rtnl_dump.links()
         self._addresses = rtnl_dump.addresses()
         self._routes = rtnl_dump.host_routes(MAIN_TABLE, ROUTE_PROTOCOL)
-        self._neighbours = rtnl_dump.permanent_neighbours()
+        tunnel = index_of(TUNNEL_NAME)  # it has neighbours for every peer
+        self._neighbours = rtnl_dump.permanent_neighbours(lambda index: index != tunnel)
+
+    @cached_property
+    def _rates(self) -> dict[int, int]:
+        return rtnl_dump.token_bucket_rates()  # only where a pod is shaped
 
     def find_fault(self, veth: Veth) -> str | None:
         return next(self._faults(veth), None)
@@ -29,6 +35,8 @@ class HostEnds:
             yield f"{veth.name} is down"
         if (link.mac, link.mtu) != (veth.host_mac, veth.mtu):
             yield f"{veth.name} has another MAC or MTU"
+        if veth.ingress and self._rates.get(veth.ifindex) != veth.ingress.bytes_per_second:
+            yield f"{veth.name} has lost its bandwidth limit"
         for lease in veth.leases:
             if (veth.ifindex, lease.gateway) not in self._addresses:
                 yield f"{veth.name} lacks the address {lease.gateway}"

@@ -1,0 +1,73 @@
+"""Finding chains of others that drop forwarded packets. No rule of ours could overrule them."""
+
+import shutil
+import socket
+import struct
+import subprocess
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from pyroute2.netlink import NETLINK_NETFILTER
+
+from dataplane.node import nlmsg
+from dataplane.node.nlmsg import Attributes, attribute_list, attributes, pack_attribute, text
+
+# From linux/netfilter/nf_tables.h. Numbers are big-endian there.
+_NFGENMSG = struct.Struct("=B3x")  # family
+_GET_CHAINS, _GET_RULES = 0xA04, 0xA07
+_CHAIN_TABLE, _CHAIN_NAME, _CHAIN_HOOK, _CHAIN_POLICY, _HOOK_NUMBER = 1, 3, 4, 5, 1
+_RULE_TABLE, _RULE_CHAIN, _RULE_EXPRESSIONS = 1, 2, 4
+_EXPRESSION_NAME, _EXPRESSION_DATA, _TARGET_NAME = 1, 2, 1
+_IMMEDIATE_DATA, _DATA_VERDICT, _VERDICT_CODE = 2, 2, 1
+_FORWARD, _DROP = (2).to_bytes(4, "big"), bytes(4)
+_FAMILIES = {1: "inet", socket.AF_INET: "ip", socket.AF_INET6: "ip6"}
+
+_LEGACY_TABLE_LISTS = {"iptables-legacy": "ip_tables_names", "ip6tables-legacy": "ip6_tables_names"}
+_LEGACY_DROPS = ("-P FORWARD DROP", "-A FORWARD -j DROP", "-A FORWARD -j REJECT")
+
+
+def dropping_chains() -> list[str]:
+    """Those on the forward hook that drop whatever no rule of theirs accepts."""
+    found: list[str] = []
+    with suppress(OSError):  # a kernel without nftables has no such chains
+        found += _in_nftables()
+    with suppress(OSError, subprocess.TimeoutExpired):
+        found += _in_legacy_iptables()
+    return found
+
+
+def _in_nftables() -> Iterator[str]:
+    for (family,), chain in nlmsg.dump(_GET_CHAINS, _NFGENMSG, protocol=NETLINK_NETFILTER):
+        hook = attributes(chain.get(_CHAIN_HOOK, b"")).get(_HOOK_NUMBER)
+        if family in _FAMILIES and hook == _FORWARD and _drops_the_rest(family, chain):
+            yield f"chain {text(chain[_CHAIN_NAME])} of table {_FAMILIES[family]} {text(chain[_CHAIN_TABLE])}"
+
+
+def _drops_the_rest(family: int, chain: Attributes) -> bool:
+    if chain.get(_CHAIN_POLICY) == _DROP:
+        return True
+    place = pack_attribute(_RULE_TABLE, chain[_CHAIN_TABLE]) + pack_attribute(_RULE_CHAIN, chain[_CHAIN_NAME])
+    rules = nlmsg.dump(_GET_RULES, _NFGENMSG, family=family, selectors=place, protocol=NETLINK_NETFILTER)
+    return any(_drops_everything(rule) for _, rule in rules)
+
+
+def _drops_everything(rule: Attributes) -> bool:
+    for _, packed in attribute_list(rule.get(_RULE_EXPRESSIONS, b"")):
+        expression = attributes(packed)
+        name, data = text(expression[_EXPRESSION_NAME]), attributes(expression.get(_EXPRESSION_DATA, b""))
+        if name == "immediate":
+            verdict = attributes(data.get(_IMMEDIATE_DATA, b"")).get(_DATA_VERDICT, b"")
+            return attributes(verdict).get(_VERDICT_CODE) == _DROP
+        if name not in ("counter", "log"):
+            return name == "reject" or (name == "target" and text(data.get(_TARGET_NAME)) == "REJECT")
+    return False
+
+
+def _in_legacy_iptables() -> Iterator[str]:
+    for program, table_list in _LEGACY_TABLE_LISTS.items():
+        # Asking for a table that is not there would create it.
+        if "filter" in Path("/proc/thread-self/net", table_list).read_text() and shutil.which(program):
+            listed = subprocess.run([program, "-S", "FORWARD"], capture_output=True, timeout=5).stdout
+            if any(line.startswith(_LEGACY_DROPS) for line in listed.decode(errors="replace").splitlines()):
+                yield f"chain FORWARD of {program}"

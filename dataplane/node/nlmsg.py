@@ -1,0 +1,109 @@
+"""Netlink messages as bytes.
+
+pyroute2 takes over 0.1 ms to decode one, which is seconds for the routes of a large cluster. This
+decodes only the entries that are wanted, and leaves their attributes as bytes.
+"""
+
+import errno
+import os
+import socket
+import struct
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from pyroute2.netlink import NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR
+
+Header = tuple[int, ...]
+Attributes = dict[int, bytes]
+
+_MESSAGE = struct.Struct("=IHH4xI")  # length, type, flags, port
+_ATTRIBUTE = struct.Struct("=HH")  # length, type
+_NLA_TYPE_MASK = 0x3FFF
+_SOL_NETLINK, _NETLINK_GET_STRICT_CHK = 270, 12
+_ATTEMPTS = 5
+
+
+class Message(NamedTuple):
+    """In an event, `port` is that of the socket whose request caused it, where the kernel tells."""
+
+    kind: int
+    flags: int
+    port: int
+    body: bytes
+
+
+def dump(
+    kind: int,
+    layout: struct.Struct,
+    is_wanted: Callable[[Header], bool] = lambda header: True,
+    *,
+    family: int = socket.AF_UNSPEC,
+    selectors: bytes = b"",
+    protocol: int = socket.NETLINK_ROUTE,
+) -> list[tuple[Header, Attributes]]:
+    """A whole table. `layout` is the fixed header of its entries, and `selectors` are attributes."""
+    request = bytes([family]).ljust(layout.size, b"\0") + selectors
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol) as netlink:
+        if selectors:  # otherwise the kernel ignores them
+            netlink.setsockopt(_SOL_NETLINK, _NETLINK_GET_STRICT_CHK, 1)
+        for _ in range(_ATTEMPTS):
+            netlink.send(
+                _MESSAGE.pack(_MESSAGE.size + len(request), kind, NLM_F_REQUEST | NLM_F_DUMP, 0) + request
+            )
+            entries = list(_receive_dump(netlink))
+            if not any(entry.flags & NLM_F_DUMP_INTR for entry in entries):
+                return [
+                    (header, attributes(entry.body[layout.size :]))
+                    for entry in entries
+                    if is_wanted(header := layout.unpack_from(entry.body))
+                ]
+    raise OSError(errno.EAGAIN, "the kernel's table kept changing while it was read")
+
+
+def _receive_dump(netlink: socket.socket) -> Iterator[Message]:
+    while True:
+        for message in receive(netlink):
+            if message.kind in (NLMSG_DONE, NLMSG_ERROR):
+                if (code := -integer(message.body)) > 0:
+                    raise OSError(code, os.strerror(code))
+                return
+            yield message
+
+
+def receive(netlink: socket.socket) -> Iterator[Message]:
+    """The messages of one datagram."""
+    data, offset = netlink.recv(1 << 16), 0
+    while offset < len(data):
+        length, kind, flags, port = _MESSAGE.unpack_from(data, offset)
+        yield Message(kind, flags, port, data[offset + _MESSAGE.size : offset + length])
+        offset += aligned(length)
+
+
+def attribute_list(data: bytes) -> Iterator[tuple[int, bytes]]:
+    offset = 0
+    while offset < len(data):
+        length, kind = _ATTRIBUTE.unpack_from(data, offset)
+        yield kind & _NLA_TYPE_MASK, data[offset + _ATTRIBUTE.size : offset + length]
+        offset += aligned(length)
+
+
+def attributes(data: bytes) -> Attributes:
+    return dict(attribute_list(data))
+
+
+def pack_attribute(kind: int, value: bytes) -> bytes:
+    length = _ATTRIBUTE.size + len(value)
+    return (_ATTRIBUTE.pack(length, kind) + value).ljust(aligned(length), b"\0")
+
+
+def aligned(length: int) -> int:
+    return (length + 3) & ~3
+
+
+def integer(data: bytes | None) -> int:
+    """0 for an attribute that is missing."""
+    return int(struct.unpack_from("=i", data)[0]) if data else 0
+
+
+def text(data: bytes | None) -> str:
+    return os.fsdecode((data or b"").rstrip(b"\0"))
