@@ -39,7 +39,7 @@ int stage_unusual(struct __sk_buff *skb)
         return go_to(skb, STAGE_ICMP_ERROR);
     if (headers->fragment != NOT_A_FRAGMENT)
         share_fragment_ports(work);
-    return go_to(skb, find_flow(&headers->tuple, &work->flow) ? STAGE_REVIEW : STAGE_OPEN);
+    return go_to(skb, find_flow(&headers->tuple, &work->flow) ? STAGE_REVIEW : STAGE_DECIDE);
 }
 
 int stage_icmp_error(struct __sk_buff *skb)
@@ -71,14 +71,14 @@ int stage_review(struct __sk_buff *skb)
         return drop(DROP_SPOOFED_SOURCE);
     if (is_outdated(work, settings, flow)) {
         end_flow(flow, &work->flow);
-        return go_to(skb, STAGE_OPEN);
+        return go_to(skb, STAGE_DECIDE);
     }
     refresh_hop_to_pod(own_side(flow, &work->flow), other_side(flow, &work->flow));
     return go_to(skb, STAGE_DELIVER);
 }
 
-// Decides on a packet that has no flow, and opens one.
-int stage_open(struct __sk_buff *skb)
+// Decides on a packet that has no flow.
+int stage_decide(struct __sk_buff *skb)
 {
     struct work *work = get_work();
     struct settings *settings = get_settings();
@@ -94,9 +94,20 @@ int stage_open(struct __sk_buff *skb)
     case VERDICT_REFUSE:
         return is_spoofed(skb, work) ? drop(DROP_SPOOFED_SOURCE) : refuse(skb, work, plan->reason);
     }
+    return go_to(skb, STAGE_COMMIT);
+}
+
+// Opens the planned flow. As one stage with the decision, older verifiers would walk it once for each
+// outcome.
+int stage_commit(struct __sk_buff *skb)
+{
+    struct work *work = get_work();
+    struct settings *settings = get_settings();
+    if (!work || !settings)
+        return drop(DROP_INTERNAL);
     if (commit(skb, work, settings))
         return go_to(skb, STAGE_DELIVER);
-    return is_nodes_own(work) ? PASS : drop(plan->reason);
+    return is_nodes_own(work) ? PASS : drop(work->plan.reason);
 }
 
 // Delivers a packet of a new or reviewed flow.

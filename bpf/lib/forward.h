@@ -93,7 +93,7 @@ INLINE int handle(struct __sk_buff *skb, enum hook hook)
 
     struct flow *flow = find_flow(&work->headers.tuple, &work->flow);
     if (!flow)
-        return needs_no_flow(work, settings, hook) ? PASS : go_to(skb, STAGE_OPEN);
+        return needs_no_flow(work, settings, hook) ? PASS : go_to(skb, STAGE_DECIDE);
     struct side *side = own_side(flow, &work->flow);
     if (side->reviewed != work->epoch || is_opening(&work->headers) ||
         (hook == FROM_POD && side->pod != skb->ifindex))

@@ -30,6 +30,7 @@ enum icmp_type {
     ICMP6_ECHO = 128,
     ICMP6_ECHO_REPLY = 129,
     ICMP6_LISTENER_QUERY = 130,
+    ICMP6_ROUTER_ADVERTISEMENT = 134,
     ICMP6_NEIGHBOUR_ADVERTISEMENT = 136,
     ICMP6_LISTENER_REPORT = 143,
 };
@@ -248,7 +249,7 @@ INLINE enum content icmp_content(u8 type, bool ipv6)
         return CONTENT_ICMP_ERROR;
     bool discovery = (type >= ICMP6_LISTENER_QUERY && type <= ICMP6_NEIGHBOUR_ADVERTISEMENT) ||
                      type == ICMP6_LISTENER_REPORT;
-    return discovery ? CONTENT_NEIGHBOUR_DISCOVERY : CONTENT_OPAQUE;
+    return discovery && type != ICMP6_ROUTER_ADVERTISEMENT ? CONTENT_NEIGHBOUR_DISCOVERY : CONTENT_OPAQUE;
 }
 
 INLINE bool parse_icmp(context_t *ctx, struct headers *headers)

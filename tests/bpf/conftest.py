@@ -1,0 +1,51 @@
+import logging
+from contextlib import closing
+
+import pytest
+from pyroute2 import IPRoute
+from scapy.layers.inet import TCP, UDP
+
+from control.lab.host import Host
+from control.lab.topology import Topology
+from dataplane.ebpf.backend import EbpfBackend
+from dataplane.ebpf.limits import Limits
+from dataplane.ebpf.loader import load
+from dataplane.problems import Problems
+from tests.bpf.rig import ADDRESSES, Rig, wire
+
+LIMITS = Limits(flows=256, frontends=64, backends=1024)
+
+
+@pytest.fixture(scope="session")
+def loaded(in_sandbox):
+    with closing(Topology()) as topology:
+        node = Host("node", topology.namespace_for("node"))
+        wire(node)
+        root = topology.directory / "pins"
+        datapath = load(root, LIMITS)
+        datapath.load_unit("xdp.c")
+        yield node, root, datapath
+
+
+@pytest.fixture
+def problems():
+    return Problems(logging.getLogger(__name__))
+
+
+@pytest.fixture
+def rig(loaded, problems):
+    node, root, datapath = loaded
+    with node.entered(), IPRoute() as netlink:
+        yield Rig(root, datapath, EbpfBackend(datapath, netlink, problems, tcp_idle_timeout=86400))
+
+
+@pytest.fixture(params=[4, 6], ids=["ipv4", "ipv6"])
+def a(request):
+    """The addresses of one family."""
+    return ADDRESSES[request.param]
+
+
+@pytest.fixture(params=[TCP, UDP], ids=["tcp", "udp"])
+def transport(request):
+    """scapy's TCP is a SYN unless told otherwise."""
+    return request.param

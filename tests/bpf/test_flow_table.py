@@ -1,0 +1,181 @@
+"""When flows end, and who makes room for whom."""
+
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from threading import Barrier
+
+import pytest
+from scapy.layers.inet import TCP, UDP
+from scapy.layers.l2 import Ether
+
+from dataplane.ebpf.sweep import sweep
+from tests.bpf.conftest import LIMITS
+from tests.bpf.rig import ADDRESSES, UPLINK_MAC, ip
+
+MINUTE, HOUR = 60, 3600
+
+
+class Conversation:
+    """TCP through a Service. The client counts from 100, the server from 500."""
+
+    def __init__(self, rig, a, port=1000):
+        self._rig, self._a, self._port = rig, a, port
+
+    def client(self, flags, seq, ack=0):
+        header = TCP(sport=self._port, dport=80, flags=flags, seq=seq, ack=ack)
+        return self._rig.run("from_pod", ip(self._a.pod, self._a.service) / header)
+
+    def server(self, flags, seq, ack=0):
+        header = TCP(sport=8080, dport=self._port, flags=flags, seq=seq, ack=ack)
+        return self._rig.run("from_uplink", ip(self._a.remote, self._a.pod) / header)
+
+    def open(self):
+        self.client("S", 100)
+        self.server("SA", 500, 101)
+        self.client("A", 101, 501)
+        return self
+
+    def is_translated(self):
+        return self.client("A", 101, 501).packet.dst == self._a.remote
+
+
+@pytest.fixture
+def talk(rig, a):
+    rig.serve(a.service, 80, (a.remote, 8080))
+    return Conversation(rig, a)
+
+
+def flood(rig, a, ports):
+    """Unanswered datagrams from the neighbour, a flow each."""
+    frame = bytearray(bytes(Ether(src=UPLINK_MAC, dst=UPLINK_MAC) / ip(a.neighbour, a.remote) / UDP()))
+    for port in ports:
+        struct.pack_into("!H", frame, len(frame) - 8, port)
+        yield rig.run("from_pod", bytes(frame), "neighbour").verdict
+
+
+def test_an_established_connection_lasts_for_the_idle_timeout(rig, talk):
+    talk.open()
+    assert rig.survives(23 * HOUR)
+    assert not rig.survives(2 * HOUR)
+    assert rig.entries("flow_index") == []
+
+
+def test_an_unfinished_handshake_ends_soon(rig, talk):
+    talk.client("S", 100)
+    talk.server("SA", 500, 101)
+    talk.client("A", 101, 999)  # a forger, who has not seen the server's number
+    assert rig.survives(MINUTE)
+    assert not rig.survives(2 * MINUTE)
+
+
+ENDINGS = {
+    "both close": [("client", "FA", 101, 501), ("server", "FA", 501, 102), ("client", "A", 102, 502)],
+    "data is resent after the FIN": [
+        *[("client", "FA", 111, 501), ("client", "A", 101, 501)],
+        *[("server", "FA", 501, 112), ("client", "A", 112, 502)],
+    ],
+    "the client resets": [("client", "R", 101)],
+    "the server resets": [("server", "RA", 501, 101)],
+}
+STRAYS = {
+    "a reset out of place": [("server", "R", 100_501)],
+    "a reset after stray data": [("server", "A", 2**31, 101), ("server", "R", 2**31)],
+    "FINs that nobody acknowledges": [("client", "FA", 9000, 9), ("server", "FA", 7000, 9)],
+    "a reset that its sender disowns": [("client", "R", 101), ("client", "A", 101, 501)],
+    "a late SYN": [("client", "S", 100)],
+}
+
+
+@pytest.mark.parametrize("case", [*ENDINGS, *STRAYS])
+def test_only_a_real_ending_closes_a_connection(rig, talk, case):
+    talk.open()
+    for sender, *segment in {**ENDINGS, **STRAYS}[case]:
+        assert getattr(talk, sender)(*segment).verdict == "redirect"
+    assert rig.survives(5)
+    assert rig.survives(2 * HOUR) == (case in STRAYS)
+
+
+def test_a_closed_connections_ports_open_a_new_one(rig, a, talk):
+    talk.open().client("R", 101)
+    rig.serve(a.service, 80, (a.neighbour, 8080), (a.remote, 8080))
+    talk.client("S", 7000)
+    ((_, flow),) = rig.entries("flows")
+    assert [side["packets"] for side in flow["sides"]] == [1, 0]
+
+
+def test_udp_lasts_longer_once_it_is_a_conversation(rig, a):
+    there, back = ip(a.pod, a.remote) / UDP(sport=1, dport=2), ip(a.remote, a.pod) / UDP(sport=2, dport=1)
+    for lasting in (False, True):
+        rig.run("from_pod", there)
+        rig.run("from_uplink", back)
+        assert rig.survives(25)
+        if lasting:
+            rig.run("from_pod", there)
+        assert rig.survives(MINUTE) == lasting
+    assert not rig.survives(2 * MINUTE)
+
+
+def test_a_flood_evicts_no_connection_and_shuts_none_out(rig, a, talk):
+    established = [Conversation(rig, a, port).open() for port in range(1, LIMITS.flows // 4)]
+    assert set(flood(rig, a, range(1, 20 * LIMITS.flows))) == {"redirect"}
+    assert all(conversation.is_translated() for conversation in [*established, talk.open()])
+    assert len(rig.entries("flow_index")) == 2 * len(rig.entries("flows")) <= 2 * LIMITS.flows
+    assert rig.drops() == {}
+
+
+def test_a_table_full_of_connections_names_the_drop_and_spares_the_node(rig):
+    a = ADDRESSES[4]
+    rig.serve(a.service, 80, (a.remote, 8080))
+    opened, port = [], 0
+    while len(opened) < LIMITS.flows:
+        conversation = Conversation(rig, a, port := port + 1)
+        if conversation.client("S", 100).verdict == "redirect":
+            opened.append(conversation.open())
+    before = rig.drops().get("flow_table_full", 0)
+    assert Conversation(rig, a, port + 1).client("S", 100).verdict == "drop"
+    assert rig.drops() == {"flow_table_full": before + 1}
+    assert rig.run("to_pod", ip(a.gateway, a.pod) / TCP(sport=40000)).verdict == "pass"
+    assert rig.run("from_pod", ip(a.pod, a.gateway) / TCP(dport=40000, flags="SA")).verdict == "pass"
+    assert all(conversation.is_translated() for conversation in opened)
+
+
+def test_a_port_that_cannot_be_changed_is_a_named_drop(rig, a):
+    opaque = {"nh": 47} if ":" in a.pod else {"proto": 47}
+    assert rig.run("to_uplink", ip(a.pod, a.stranger, **opaque) / bytes(20)).packet.src == a.node
+    assert rig.run("to_uplink", ip(a.neighbour, a.stranger, **opaque) / bytes(20)).verdict == "drop"
+    assert rig.drops() == {"ports_exhausted": 1}
+    assert len(rig.entries("flows")) == 1
+
+
+def test_an_addresss_next_owner_inherits_no_flow(rig, a, talk):
+    talk.open()
+    masqueraded = rig.run("to_uplink", ip(a.pod, a.stranger) / UDP(sport=1, dport=2)).packet
+    rig.backend.remove_pod(rig.ports["pod"])
+    rig.backend.add_pod(replace(rig.ports["pod"], name="heir", ifindex=rig.ifindex["wire"]))
+    assert talk.server("A", 501, 101).packet.src == a.remote
+    assert (
+        rig.run("from_uplink", ip(a.stranger, a.node) / UDP(sport=2, dport=masqueraded.sport)).packet.dst
+        == a.node
+    )
+    rig.backend.remove_pod(replace(rig.ports["pod"], name="heir"))
+    assert sweep(rig.datapath) == 0
+
+
+def test_packets_that_race_to_open_a_flow_agree(rig, a, loaded):
+    rig.serve(a.service, 80, *((a.remote, port) for port in range(1, 50)))
+    frames = [
+        bytes(Ether(src=UPLINK_MAC, dst=UPLINK_MAC) / ip(a.pod, a.service) / UDP(sport=port, dport=80))
+        for port in range(1, LIMITS.flows // 2)
+    ]
+    start = Barrier(2)
+
+    def race(_):
+        with loaded[0].entered():
+            return [(start.wait(), rig.run("from_pod", frame))[1] for frame in frames]
+
+    with ThreadPoolExecutor(2) as racers:
+        first, second = racers.map(race, range(2))
+    assert first == second
+    assert {outcome.verdict for outcome in first} == {"redirect"}
+    assert len(rig.entries("flow_index")) == 2 * len(rig.entries("flows")) == 2 * len(frames)
