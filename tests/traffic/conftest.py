@@ -4,12 +4,15 @@ import pytest
 
 from tests.traffic.world import World
 
-BACKENDS = ("ebpf",)
+BACKENDS = ("ebpf", "netlink")
 
 # The backend of each node, then the agents' flags.
 CLUSTERS = {
     "ebpf": (("ebpf",) * 3,),
-    "ebpf-vxlan": (("ebpf",) * 3, "--routing=vxlan"),
+    "netlink": (("netlink",) * 3,),
+    # Most tests look at n1, and its peers show that both backends speak one wire format.
+    "vxlan-from-ebpf": (("ebpf", "netlink", "ebpf"), "--routing=vxlan"),
+    "vxlan-from-netlink": (("netlink", "ebpf", "netlink"), "--routing=vxlan"),
 }
 
 

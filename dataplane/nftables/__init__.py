@@ -1,0 +1,1 @@
+"""The netlink backend: one nftables table over the kernel's routing and connection tracking."""

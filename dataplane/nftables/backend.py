@@ -1,0 +1,168 @@
+"""The desired state, written into one nftables table."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from pyroute2 import IPRoute
+
+from dataplane.addresses import Address
+from dataplane.errors import DataplaneError
+from dataplane.nftables import affinity, conntrack, elements, readback, stale
+from dataplane.nftables.elements import additions, difference
+from dataplane.nftables.forward_drop import ForwardDropCheck
+from dataplane.nftables.ruleset import BACKEND_NAME, TABLE
+from dataplane.nftables.table import Table, check_support
+from dataplane.node import sysctl
+from dataplane.node.veth import index_of
+from dataplane.problems import Problems
+from dataplane.state import Frontend, FrontendKey, LocalNode, PeerPath, PodPort
+
+_WRITE_TABLE, _END_FLOWS, _SET_SYSCTLS = f"write the table {TABLE}", "end stale flows", "set sysctls"
+_ROUTE_LOCALNET = "ipv4/conf/all/route_localnet"
+_TCP_IDLE_TIMEOUT = "netfilter/nf_conntrack_tcp_timeout_established"
+_LONGEST_TIMEOUT = 2**31 // 1000  # seconds; the kernel keeps it as an int of jiffies
+
+
+class NetlinkBackend:
+    """A change is one transaction. If that fails, or someone else writes, the table is replaced whole."""
+
+    name = BACKEND_NAME
+
+    def __init__(self, netlink: IPRoute, problems: Problems, tcp_idle_timeout: float) -> None:
+        try:
+            check_support()
+        except DataplaneError as error:
+            raise DataplaneError(
+                "the netlink backend needs CAP_NET_ADMIN, the package nftables (1.0.6 or later) and a kernel "
+                f"with nf_tables, NAT and conntrack labels: {error}"
+            ) from error
+        self._problems = problems
+        self._table = Table()
+        self._forward_drop = ForwardDropCheck(problems)
+        self._sysctls = {_TCP_IDLE_TIMEOUT: str(min(math.ceil(tcp_idle_timeout), _LONGEST_TIMEOUT))}
+        self._node = LocalNode((), frozenset(), (), None, frozenset())
+        self._peers: dict[str, PeerPath] = {}
+        self._peer_elements = elements.no_elements()
+        self._frontends: dict[FrontendKey, Frontend] = {}
+        self._ports: dict[str, PodPort] = {}
+        # Flows that are yet to be checked, once the table is right.
+        self._changed_udp: set[FrontendKey] = set()
+        self._departed: set[Address] = set()
+        self._suspects_all_flows = False
+        self._active = False
+
+    def set_node(self, node: LocalNode) -> None:
+        former, self._node = self._node, node
+        self._commit(difference(elements.of_node(former), elements.of_node(node)))
+
+    def update_peers(self, changes: Mapping[str, PeerPath | None]) -> None:
+        if all(self._peers.get(name) == path for name, path in changes.items()):
+            return
+        self._peers = {name: path for name, path in {**self._peers, **changes}.items() if path}
+        former, self._peer_elements = self._peer_elements, elements.of_peers(self._peers.values())
+        self._commit(difference(former, self._peer_elements))
+
+    def update_frontends(self, changes: Mapping[FrontendKey, Frontend | None]) -> None:
+        old = {key: self._frontends.pop(key) for key in changes if key in self._frontends}
+        new = {key: frontend for key, frontend in changes.items() if frontend}
+        self._frontends.update(new)
+        if any(key.address.version == 4 and key.address.is_loopback for key in new):
+            self._sysctls[_ROUTE_LOCALNET] = "1"
+        if self._active:
+            self._changed_udp.update(
+                key for key in changes if stale.may_strand_flows(key, old.get(key), new.get(key))
+            )
+            commands = difference(elements.of_frontends(old.items()), elements.of_frontends(new.items()))
+            self._commit(commands, new.values())
+
+    def add_pod(self, port: PodPort) -> None:
+        former = [self._ports[port.name]] if port.name in self._ports else []
+        commands = difference(elements.of_pods(former), elements.of_pods([port]))
+        self._ports[port.name] = port
+        self._commit(commands)
+        self._insist_on_table()
+
+    def remove_pod(self, port: PodPort) -> None:
+        former = [self._ports.pop(port.name)] if port.name in self._ports else []
+        self._departed.update(port.addresses)
+        self._commit(difference(elements.of_pods(former), elements.no_elements()))
+
+    def activate(self) -> None:
+        self._active = True
+        self.repair()
+
+    def maintain(self) -> None:
+        self._forward_drop.run()
+        self.repair()
+
+    def repair(self) -> None:
+        self._commit("")
+        self._insist_on_table()
+
+    def read_frontends(self) -> dict[FrontendKey, Frontend]:
+        return readback.frontends()
+
+    def read_pod_links(self) -> set[int]:
+        return {index for name in readback.pod_link_names() if (index := index_of(name))}
+
+    def describe(self) -> dict[str, Any]:
+        return {"table": TABLE}
+
+    def _commit(self, commands: str, frontends: Collection[Frontend] = ()) -> None:
+        """Bring the kernel up to date, given what has just changed, and catch up on what failed before."""
+        if not self._active:
+            return
+        with self._attempt(_WRITE_TABLE):
+            if self._table.is_intact():
+                self._table.change(elements.chains_for(frontends), commands)
+            if not self._table.is_intact():
+                self._replace_table()
+        if self._table.is_intact():
+            with self._attempt(_SET_SYSCTLS):
+                self._set_sysctls()
+            with self._attempt(_END_FLOWS):
+                self._end_stale_flows()
+
+    def _replace_table(self) -> None:
+        parts = (
+            elements.of_node(self._node),
+            self._peer_elements,
+            elements.of_pods(self._ports.values()),
+            elements.of_frontends(self._frontends.items()),
+            affinity.current(),
+        )
+        self._table.replace(elements.chains_for(self._frontends.values()), "".join(map(additions, parts)))
+        self._suspects_all_flows = True
+
+    def _set_sysctls(self) -> None:
+        """Only under an intact table, which guards 127.0.0.1 and has loaded conntrack."""
+        for name, value in self._sysctls.items():
+            sysctl.borrow(name, value, self.name)
+
+    def _end_stale_flows(self) -> None:
+        if self._suspects_all_flows:
+            stale.end_all_stale_flows(self._frontends, self._node)
+        elif self._changed_udp:
+            stale.end_flows_to({key: self._frontends.get(key) for key in self._changed_udp}, self._node)
+        self._suspects_all_flows = False
+        self._changed_udp.clear()
+        if self._departed:
+            conntrack.delete(flow for address in self._departed for flow in conntrack.flows_of(address))
+            self._table.change(set(), affinity.forgetting(self._departed))
+            self._departed.clear()
+
+    def _insist_on_table(self) -> None:
+        """For callers that must not succeed without it: a pod's set-up, and the agent's readiness."""
+        if self._active and not self._table.is_intact():
+            raise DataplaneError(f"the table {TABLE} is not up to date")
+
+    @contextmanager
+    def _attempt(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except (DataplaneError, OSError) as error:
+            self._problems.set(action, f"cannot {action}: {error}")
+        else:
+            self._problems.clear(action)

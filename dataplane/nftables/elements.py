@@ -1,0 +1,142 @@
+"""The desired state as elements of the table's sets and maps. No I/O."""
+
+import re
+import socket
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from ipaddress import IPv4Network, IPv6Network, collapse_addresses
+
+from dataplane.addresses import SOCKET_FAMILY, Address, Network
+from dataplane.errors import DataplaneError
+from dataplane.nftables.ruleset import EVERYONE, OUTSIDERS, RANGE_SETS, TABLE, keeper, picker
+from dataplane.nftables.tokens import token_of
+from dataplane.state import Endpoint, Frontend, FrontendKey, LocalNode, PeerPath, PodPort
+
+Elements = defaultdict[str, dict[str, str]]
+"""By the set's name and the key. A value is empty unless the set is a map."""
+
+_PLAIN_LINK_NAME = re.compile(r"[\w.-]{1,15}", re.ASCII)
+
+
+def no_elements() -> Elements:
+    return defaultdict(dict)
+
+
+def text_of(address: Address) -> str:
+    """Faster than `str`, and without an IPv6 scope, which can be any text."""
+    return socket.inet_ntop(SOCKET_FAMILY[address.version], address.packed)
+
+
+def of_frontends(frontends: Iterable[tuple[FrontendKey, Frontend]]) -> Elements:
+    elements = no_elements()
+    for key, frontend in frontends:
+        _add_frontend(elements, key, frontend)
+    return elements
+
+
+def chains_for(frontends: Collection[Frontend]) -> set[str]:
+    """The declarations of the shared chains that these frontends lead to."""
+    sizes = {len(listed or ()) for each in frontends for listed in (each.backends, each.outsider_backends)}
+    timeouts = {frontend.affinity.seconds for frontend in frontends if frontend.affinity}
+    return {*map(picker, sizes - {0}), *map(keeper, timeouts)}
+
+
+def of_pods(ports: Iterable[PodPort]) -> Elements:
+    elements = no_elements()
+    for port in ports:
+        if not _PLAIN_LINK_NAME.fullmatch(port.name):  # nft's strings have no escapes
+            raise DataplaneError(f"{port.name!r} cannot be the name of a pod's link")
+        for address in port.addresses:
+            elements[f"pods{address.version}"][f'"{port.name}" . {text_of(address)}'] = ""
+    return elements
+
+
+def of_node(node: LocalNode) -> Elements:
+    elements = no_elements()
+    _add_ranges(elements, "local_pods", node.pod_cidrs)
+    _add_ranges(elements, "unmasqueraded", node.unmasqueraded)
+    for link in node.links:
+        elements["links"][str(link.ifindex)] = ""
+        for source in link.sources:
+            elements[f"sources{source.version}"][str(link.ifindex)] = text_of(source)
+    if tunnel := node.tunnel:
+        elements["tunnel_link"][str(tunnel.link.ifindex)] = ""
+        elements["tunnel_port"][str(tunnel.port)] = ""
+        _add_addresses(elements, "tunnel_address", [tunnel.address])
+    return elements
+
+
+def of_peers(paths: Collection[PeerPath]) -> Elements:
+    elements = no_elements()
+    _add_ranges(elements, "peer_pods", [cidr for path in paths for cidr in path.pod_cidrs])
+    _add_addresses(elements, "peer_addresses", (each for path in paths for each in path.direct_addresses))
+    _add_addresses(elements, "tunnel_peers", (path.tunnel_address for path in paths if path.tunnel_address))
+    return elements
+
+
+def additions(elements: Elements) -> str:
+    return "".join(_add(name, members) for name, members in elements.items())
+
+
+def difference(old: Elements, new: Elements) -> str:
+    """The commands that turn `old` into `new`."""
+    commands = []
+    for name in sorted(old.keys() | new.keys()):
+        before, after = old.get(name, {}), new.get(name, {})
+        if name in RANGE_SETS and before != after:
+            commands += [f"flush set {TABLE} {name}\n", _add(name, after)]
+            continue
+        if gone := [key for key, value in before.items() if after.get(key) != value]:
+            commands.append(f"delete element {TABLE} {name} {{ {', '.join(gone)} }}\n")
+        commands.append(_add(name, {key: value for key, value in after.items() if before.get(key) != value}))
+    return "".join(commands)
+
+
+def _add(name: str, members: Mapping[str, str]) -> str:
+    listed = ",\n".join(f"{key} : {value}" if value else key for key, value in members.items())
+    return f"add element {TABLE} {name} {{ {listed} }}\n" if members else ""
+
+
+def _add_frontend(elements: Elements, key: FrontendKey, frontend: Frontend) -> None:
+    v, name = key.address.version, f"{text_of(key.address)} . {key.protocol.value} . {key.port}"
+    for audience, backends in ((EVERYONE, frontend.backends), (OUTSIDERS, frontend.outsider_backends)):
+        if backends is not None:
+            elements[f"{audience}sizes{v}"][name] = str(len(backends))
+            indexed = elements[f"{audience}backends{v}"]
+            for position, backend in enumerate(sorted(map(_backend_text, backends))):
+                indexed[f"{name} . {position}"] = backend
+            for endpoint in backends if frontend.affinity else ():
+                indexed[f"{name} . {token_of(endpoint)}"] = _backend_text(endpoint)
+    if frontend.drops_when_empty:
+        elements[f"dropping{v}"][name] = ""
+    if frontend.affinity:
+        elements[f"affinity_ids{v}"][name] = str(frontend.affinity.id)
+        elements[f"affinity_seconds{v}"][name] = str(frontend.affinity.seconds)
+    if frontend.source_ranges is not None:
+        elements[f"guarded{v}"][name] = ""
+        for network in _disjoint(frontend.source_ranges, v):
+            elements[f"admitted{v}"][f"{name} . {network}"] = ""
+
+
+def _backend_text(endpoint: Endpoint) -> str:
+    return f"{text_of(endpoint.address)} . {endpoint.port}"
+
+
+def _add_addresses(elements: Elements, name: str, addresses: Iterable[Address]) -> None:
+    for address in addresses:
+        elements[f"{name}{address.version}"][text_of(address)] = ""
+
+
+def _add_ranges(elements: Elements, name: str, networks: Collection[Network]) -> None:
+    for version in SOCKET_FAMILY:
+        elements[f"{name}{version}"] = dict.fromkeys(_disjoint(networks, version), "")
+
+
+def _disjoint(networks: Collection[Network], version: int) -> list[str]:
+    """The kernel refuses ranges that overlap."""
+    merged: Iterable[Network]
+    if version == 4:
+        merged = collapse_addresses(each for each in networks if isinstance(each, IPv4Network))
+    else:
+        merged = collapse_addresses(each for each in networks if isinstance(each, IPv6Network))
+    return [f"{text_of(network.network_address)}/{network.prefixlen}" for network in merged]

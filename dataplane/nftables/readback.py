@@ -1,0 +1,107 @@
+"""Reading the table from the kernel, over netlink: nft would take seconds to list a large one."""
+
+import struct
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from ipaddress import ip_address, summarize_address_range
+from typing import NamedTuple
+
+from dataplane.addresses import Network
+from dataplane.nftables import nfnetlink
+from dataplane.nftables.nfnetlink import attributes, name_attribute
+from dataplane.nftables.ruleset import EVERYONE, FAMILIES, FIRST_TOKEN, OUTSIDERS, TABLE_NAME
+from dataplane.state import Affinity, Endpoint, Frontend, FrontendKey, Protocol
+
+NFPROTO_INET = 1
+
+_GET_TABLE, _GET_ELEMENTS = 0xA01, 0xA0D
+_TABLE, _SET, _ELEMENTS = 1, 2, 3
+_KEY, _VALUE, _EXPIRATION, _KEY_END = 1, 2, 5, 10
+_LINK_NAME_SIZE = 16
+
+# Each part of a concatenation is padded to 4 bytes.
+_PROTOCOL_AND_PORT = struct.Struct("!B3xH2x")
+_PORT = struct.Struct("!H2x")
+_NUMBER = struct.Struct("=I")
+
+
+class Element(NamedTuple):
+    key: bytes
+    key_end: bytes
+    value: bytes
+    milliseconds_left: int
+
+
+def table_exists() -> bool:
+    try:
+        nfnetlink.get(_GET_TABLE, NFPROTO_INET, name_attribute(_TABLE, TABLE_NAME))
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def elements_of(name: str) -> Iterator[Element]:
+    """None, if the set or the table is missing."""
+    request = name_attribute(_TABLE, TABLE_NAME) + name_attribute(_SET, name)
+    with suppress(FileNotFoundError):
+        for message in nfnetlink.dump(_GET_ELEMENTS, NFPROTO_INET, request):
+            for _, element in attributes(dict(attributes(message.body)).get(_ELEMENTS, b"")):
+                parts = dict(attributes(element))
+                key, key_end, value = (_unwrap(parts.get(kind)) for kind in (_KEY, _KEY_END, _VALUE))
+                yield Element(key, key_end, value, int.from_bytes(parts.get(_EXPIRATION, b""), "big"))
+
+
+def number_in(data: bytes) -> int:
+    """The mark or class id that `data` ends with."""
+    return int(_NUMBER.unpack(data[-_NUMBER.size :])[0])
+
+
+def pod_link_names() -> set[str]:
+    pods = (element for family in FAMILIES for element in elements_of(f"pods{family.version}"))
+    return {nfnetlink.text_of(pod.key[:_LINK_NAME_SIZE]) for pod in pods}
+
+
+def frontends() -> dict[FrontendKey, Frontend]:
+    return {key: frontend for family in FAMILIES for key, frontend in _frontends_of(family.version)}
+
+
+def _frontends_of(version: int) -> Iterator[tuple[FrontendKey, Frontend]]:
+    outsider_lists = _backend_lists(OUTSIDERS, version)
+    dropping = {element.key for element in elements_of(f"dropping{version}")}
+    ids, seconds = _numbers(f"affinity_ids{version}"), _numbers(f"affinity_seconds{version}")
+    ranges = _source_ranges(version)
+    for key, backends in _backend_lists(EVERYONE, version).items():
+        protocol, port = _PROTOCOL_AND_PORT.unpack(key[-_PROTOCOL_AND_PORT.size :])
+        affinity = Affinity(ids[key], seconds[key]) if key in ids and key in seconds else None
+        with suppress(ValueError):  # someone added an element of another protocol
+            yield (
+                FrontendKey(ip_address(key[: -_PROTOCOL_AND_PORT.size]), port, Protocol(protocol)),
+                Frontend(backends, outsider_lists.get(key), key in dropping, affinity, ranges.get(key)),
+            )
+
+
+def _backend_lists(audience: str, version: int) -> dict[bytes, frozenset[Endpoint]]:
+    lists = defaultdict(list)
+    for key, _, value, _ in elements_of(f"{audience}backends{version}"):
+        if number_in(key) < FIRST_TOKEN:
+            backend = Endpoint(ip_address(value[: -_PORT.size]), *_PORT.unpack(value[-_PORT.size :]))
+            lists[key[: -_NUMBER.size]].append(backend)
+    return {key: frozenset(lists[key]) for key in _numbers(f"{audience}sizes{version}")}
+
+
+def _source_ranges(version: int) -> dict[bytes, frozenset[Network]]:
+    size = 4 if version == 4 else 16
+    ranges: dict[bytes, set[Network]] = defaultdict(set)
+    for key, key_end, _, _ in elements_of(f"admitted{version}"):
+        first, last = ip_address(key[-size:]), ip_address((key_end or key)[-size:])
+        ranges[key[:-size]].update(summarize_address_range(first, last))
+    return {element.key: frozenset(ranges[element.key]) for element in elements_of(f"guarded{version}")}
+
+
+def _numbers(name: str) -> dict[bytes, int]:
+    return {element.key: number_in(element.value) for element in elements_of(name)}
+
+
+def _unwrap(data: bytes | None) -> bytes:
+    return next(attributes(data))[1] if data else b""

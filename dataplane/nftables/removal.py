@@ -1,0 +1,35 @@
+"""Removing what the netlink backend left in the kernel."""
+
+from dataplane.addresses import SOCKET_FAMILY
+from dataplane.errors import DataplaneError
+from dataplane.nftables import conntrack
+from dataplane.nftables.command import run_nft
+from dataplane.nftables.readback import table_exists
+from dataplane.nftables.ruleset import BACKEND_NAME, MASQUERADE_LABEL, SERVICE_LABEL, TABLE
+from dataplane.nftables.table import DELETION
+from dataplane.node import sysctl
+
+
+def is_present() -> bool:
+    try:
+        return table_exists()
+    except OSError:  # the kernel has no nftables, or will not tell us
+        return False
+
+
+def remove() -> None:
+    """The sysctls come back from the ledger, which must be open. Without a table, nft is not needed."""
+    try:
+        for loan in sysctl.remnants(BACKEND_NAME):  # first, since only the table makes route_localnet safe
+            loan.remove()
+        if not is_present():
+            return
+        run_nft(DELETION)
+        conntrack.delete(
+            flow
+            for version in SOCKET_FAMILY
+            for flow in conntrack.all_flows(version)
+            if flow.has_label(SERVICE_LABEL, MASQUERADE_LABEL)
+        )
+    except OSError as error:
+        raise DataplaneError(f"cannot remove the table {TABLE} and its flows: {error}") from error

@@ -1,0 +1,317 @@
+"""The table's rules. They are the same on every node: all that varies is in sets and maps.
+
+A rule cannot use one lookup's result as the key of the next, so results pass through the packet's
+priority. Only the first packet to a Service is used like that, and unlike a mark, the priority of a
+forwarded packet belongs to nobody.
+
+No map that grows with the Services holds a jump, since adding one makes the kernel check all others.
+"""
+
+from typing import NamedTuple
+
+from dataplane.node.tags import POD_LINK_PREFIX
+
+BACKEND_NAME = "netlink"
+TABLE_NAME = "dataplane"
+TABLE = f"inet {TABLE_NAME}"
+
+# Conntrack labels, by which the backend knows the flows that it translated.
+SERVICE_LABEL, MASQUERADE_LABEL = 118, 119
+
+# What the names of a backend list's maps and chains start with.
+EVERYONE, OUTSIDERS = "", "outsider_"
+
+# A backend list is indexed by position below this, and by affinity token from here on.
+FIRST_TOKEN = 1 << 30
+CLIENT_HASHES = (1 << 32) - 1
+
+_AFFINITY_CAPACITY = 131_072
+_NAT_PORTS = "32768-65535"  # above the default NodePort range
+_HAS_PORTS = "meta l4proto { tcp, udp, sctp }"
+
+
+class Family(NamedTuple):
+    """The words in which the rules of the two families differ."""
+
+    version: int
+    ip: str
+    address: str
+
+    @property
+    def frontend_type(self) -> str:
+        return f"{self.address} . inet_proto . inet_service"
+
+    @property
+    def frontend(self) -> str:
+        return f"{self.ip} daddr . meta l4proto . th dport"
+
+    @property
+    def dialled(self) -> str:
+        """The frontend of a packet that is translated already."""
+        return f"ct original {self.ip} daddr . meta l4proto . ct original proto-dst"
+
+    @property
+    def affinity_key(self) -> str:
+        """The client, hashed since nft 1.0.6 cannot write a key of over 16 bytes, and the affinity's id."""
+        return f"jhash {self.ip} saddr mod {CLIENT_HASHES} seed 0 . meta priority"
+
+
+FAMILIES = (Family(4, "ip", "ipv4_addr"), Family(6, "ip6", "ipv6_addr"))
+
+# nft mishandles deleting and adding neighbouring ranges in one transaction, so these are filled anew.
+RANGE_SETS = frozenset(
+    f"{name}{family.version}" for name in ("local_pods", "peer_pods", "unmasqueraded") for family in FAMILIES
+)
+
+
+def skeleton() -> str:
+    """The table without elements."""
+    parts = [_SHARED_SETS, *map(_sets, FAMILIES), _HOOKS]
+    for family in FAMILIES:
+        parts += [_service_chains(family), _source_chains(family), _guard_chains(family)]
+        parts += [_choice_chains(family, audience) for audience in (EVERYONE, OUTSIDERS)]
+    return f"table {TABLE} {{{''.join(parts)}}}\n"
+
+
+def picker(size: int) -> str:
+    """Declares the chain that all lists of `size` backends share."""
+    return _dispatched("pickers", size, f"pick_1_of_{size}", f"meta priority set numgen random mod {size}")
+
+
+def keeper(seconds: int) -> str:
+    """Declares the chain that all affinities of `seconds` share. A rule's timeout is a constant."""
+    rules = (
+        f"meta l4proto {protocol} meta priority set {family.dialled} map @affinity_ids{family.version} "
+        f"update @affinity {{ {family.affinity_key} timeout {seconds}s : "
+        f"jhash {family.ip} daddr . th dport mod {FIRST_TOKEN} seed 0 offset {FIRST_TOKEN} }}"
+        for family in FAMILIES
+        for protocol in _PROTOCOLS
+    )
+    return _dispatched("keepers", seconds, f"keep_for_{seconds}s", *rules)
+
+
+def _dispatched(verdict_map: str, key: int, chain: str, *rules: str) -> str:
+    lines = [f"add chain {TABLE} {chain}", *(f"add rule {TABLE} {chain} {rule}" for rule in rules)]
+    return "\n".join([*lines, f"add element {TABLE} {verdict_map} {{ {key} : jump {chain} }}\n"])
+
+
+# nft knows the size of `ct original proto-dst` only after a match on a single protocol.
+_PROTOCOLS = ("tcp", "udp", "sctp")
+
+_SHARED_SETS = f"""
+    # numgen stands for any integer: nft 1.0.6 crashes when it lists a typeof with jhash.
+    map affinity {{
+        typeof numgen inc mod 1 . meta priority : meta priority
+        flags dynamic, timeout
+        size {_AFFINITY_CAPACITY}
+    }}
+    map pickers {{ type classid : verdict; }}
+    map keepers {{ type classid : verdict; }}
+    set links {{ type iface_index; }}
+    set tunnel_link {{ type iface_index; }}
+    set tunnel_port {{ type inet_service; }}
+"""
+
+# The nat chains see only a flow's first packet, and come just before kube-proxy's. They also see the
+# refusal of a first packet, which is the one thing that they get in the reply direction.
+_HOOKS = f"""
+    chain check_source {{
+        type filter hook prerouting priority raw
+        iifname "{POD_LINK_PREFIX}*" goto from_pod
+        ip daddr 127.0.0.0/8 iif != lo drop
+        ip saddr 127.0.0.0/8 iif != lo drop
+    }}
+    chain from_pod {{
+        iifname . ip saddr @pods4 ip daddr != 127.0.0.0/8 accept
+        iifname . ip6 saddr @pods6 accept
+        drop
+    }}
+    chain check_forwarded {{
+        type filter hook forward priority filter - 10
+        ct state invalid jump stray4
+        ct state invalid jump stray6
+    }}
+    chain check_input {{
+        type filter hook input priority filter - 10
+        udp dport @tunnel_port goto to_tunnel
+    }}
+    chain to_tunnel {{
+        ct label {SERVICE_LABEL} drop
+        ip saddr @tunnel_peers4 ip daddr @tunnel_address4 accept
+        ip6 saddr @tunnel_peers6 ip6 daddr @tunnel_address6 accept
+        iif != lo drop
+    }}
+    # A stray packet of a translated flow is not translated, and reaches this node's stack. The reset
+    # that answers it would end the real connection.
+    chain check_output {{
+        type filter hook output priority filter - 10
+        ct state invalid tcp flags rst drop
+    }}
+    chain translate_arriving {{
+        type nat hook prerouting priority -110
+        ct direction reply accept
+        ip saddr @local_pods4 iif @links drop
+        ip6 saddr @local_pods6 iif @links drop
+        meta priority set {FAMILIES[0].frontend} map @sizes4 goto arriving4
+        meta priority set {FAMILIES[1].frontend} map @sizes6 goto arriving6
+    }}
+    chain translate_own {{
+        type nat hook output priority -110
+        ct direction reply accept
+        meta priority set {FAMILIES[0].frontend} map @sizes4 goto own4
+        meta priority set {FAMILIES[1].frontend} map @sizes6 goto own6
+    }}
+    chain translate_input {{
+        type nat hook input priority 90
+        ct direction reply accept
+        ct label {SERVICE_LABEL} meta nfproto vmap {{ ipv4 : goto remember4, ipv6 : goto remember6 }}
+    }}
+    chain translate_leaving {{
+        type nat hook postrouting priority 90
+        ct direction reply accept
+        meta nfproto vmap {{ ipv4 : goto leaving4, ipv6 : goto leaving6 }}
+    }}
+    chain refuse {{
+        meta l4proto tcp reject with tcp reset
+        reject
+    }}
+"""
+
+
+def _sets(family: Family) -> str:
+    v, address, frontend = family.version, family.address, family.frontend_type
+    return f"""
+    set pods{v} {{ type ifname . {address}; }}
+    set local_pods{v} {{ type {address}; flags interval; }}
+    set peer_pods{v} {{ type {address}; flags interval; }}
+    set peer_addresses{v} {{ type {address}; }}
+    set unmasqueraded{v} {{ type {address}; flags interval; }}
+    set tunnel_address{v} {{ type {address}; }}
+    set tunnel_peers{v} {{ type {address}; }}
+    map sources{v} {{ type iface_index : {address}; }}
+    map sizes{v} {{ type {frontend} : classid; }}
+    map backends{v} {{ type {frontend} . classid : {address} . inet_service; }}
+    map {OUTSIDERS}sizes{v} {{ type {frontend} : classid; }}
+    map {OUTSIDERS}backends{v} {{ type {frontend} . classid : {address} . inet_service; }}
+    set dropping{v} {{ type {frontend}; }}
+    set guarded{v} {{ type {frontend}; }}
+    set admitted{v} {{ type {frontend} . {address}; flags interval; }}
+    map affinity_ids{v} {{ type {frontend} : classid; }}
+    map affinity_seconds{v} {{ type {frontend} : classid; }}
+"""
+
+
+def _service_chains(family: Family) -> str:
+    v, ip, frontend = family.version, family.ip, family.frontend
+    return f"""
+    chain arriving{v} {{
+        jump admit{v}
+        {ip} saddr != @local_pods{v} meta priority set {frontend} map @{OUTSIDERS}sizes{v} goto outsider{v}
+        jump choose{v}
+        goto empty{v}
+    }}
+    chain outsider{v} {{
+        jump {OUTSIDERS}choose{v}
+        goto empty{v}
+    }}
+    chain own{v} {{
+        jump admit{v}
+        jump choose{v}
+        # Rejecting a local datagram fails its send with EPERM. Port 0 is always closed.
+        meta l4proto udp {frontend} != @dropping{v} redirect to :0
+        goto empty{v}
+    }}
+    chain admit{v} {{
+        # nft 1.0.6 miscompiles `meta l4proto` in a lookup among ranges.
+        {frontend} @guarded{v} {ip} daddr . ct protocol . th dport . {ip} saddr != @admitted{v} drop
+        tcp flags & (syn | ack) != syn goto refuse
+        ct label set {SERVICE_LABEL}
+    }}
+    chain empty{v} {{
+        {frontend} @dropping{v} drop
+        goto refuse
+    }}
+"""
+
+
+def _choice_chains(family: Family, audience: str) -> str:
+    """They return only if there is no backend."""
+    v, ip, frontend = family.version, family.ip, family.frontend
+    translate = f"{_HAS_PORTS} dnat {ip} to {frontend} . meta priority map @{audience}backends{v}"
+    return f"""
+    chain {audience}choose{v} {{
+        meta priority set {frontend} map @affinity_ids{v} jump {audience}recall{v}
+        meta priority set {frontend} map @{audience}sizes{v} meta priority vmap @pickers
+        {translate}
+        # The list may have shrunk since its size was read.
+        meta priority set 0 {translate}
+    }}
+    # The token of a backend that has left the list finds nothing, and is forgotten.
+    chain {audience}recall{v} {{
+        meta priority set {family.affinity_key} map @affinity {translate}
+        meta priority set {frontend} map @affinity_ids{v} delete @affinity {{ {family.affinity_key} : 0 }}
+    }}
+"""
+
+
+def _source_chains(family: Family) -> str:
+    v, ip = family.version, family.ip
+    keep = "\n".join(
+        f"meta l4proto {protocol} meta priority set {family.dialled} map @affinity_seconds{v} "
+        "meta priority vmap @keepers"
+        for protocol in _PROTOCOLS
+    )
+    from_loopback = "ip saddr 127.0.0.0/8 goto masquerade4" if v == 4 else ""
+    return f"""
+    chain leaving{v} {{
+        ct label {SERVICE_LABEL} goto to_backend{v}
+        {ip} saddr @local_pods{v} goto pod_leaving{v}
+        # Only replies to our pod CIDR come back through the tunnel.
+        oif @tunnel_link goto masquerade{v}
+    }}
+    chain to_backend{v} {{
+        jump remember{v}
+        oif lo accept
+        udp dport @tunnel_port jump only_to_pods{v}
+        oifname . {ip} saddr @pods{v} goto masquerade{v} comment "hairpin"
+        {ip} saddr @local_pods{v} goto pod_leaving{v}
+        {from_loopback}
+        {ip} daddr != @local_pods{v} goto masquerade{v}
+    }}
+    chain remember{v} {{
+        {keep}
+        meta priority set 0
+    }}
+    chain pod_leaving{v} {{
+        {ip} daddr @peer_pods{v} accept
+        {ip} daddr @local_pods{v} accept
+        udp dport @tunnel_port drop
+        {ip} daddr @peer_addresses{v} accept
+        {ip} daddr @unmasqueraded{v} accept
+        oif @links goto masquerade{v}
+    }}
+    # Random ports, since two flows that race for the same one lose a packet.
+    chain masquerade{v} {{
+        ct label set {MASQUERADE_LABEL}
+        {_HAS_PORTS} snat {ip} to oif map @sources{v} : {_NAT_PORTS} fully-random
+        snat {ip} to oif map @sources{v}
+        {_HAS_PORTS} masquerade to :{_NAT_PORTS} fully-random
+        masquerade
+    }}
+"""
+
+
+def _guard_chains(family: Family) -> str:
+    v, ip = family.version, family.ip
+    return f"""
+    # Conntrack does not translate what it finds invalid, so it would show an address that must not be seen.
+    chain stray{v} {{
+        {ip} saddr @local_pods{v} drop
+        {ip} daddr @local_pods{v} drop
+        meta priority set {family.frontend} map @sizes{v} drop
+    }}
+    # Masquerade lends a known node's address, and with that, the tunnel port lets one send as any pod.
+    chain only_to_pods{v} {{
+        {ip} daddr != @local_pods{v} {ip} daddr != @peer_pods{v} drop
+    }}
+"""

@@ -1,0 +1,102 @@
+"""Ending UDP flows that go where they no longer should. Conntrack keeps them as long as the client sends."""
+
+from collections.abc import Iterable, Mapping
+from ipaddress import ip_address
+
+from dataplane.addresses import SOCKET_FAMILY
+from dataplane.nftables import conntrack
+from dataplane.nftables.conntrack import Flow
+from dataplane.nftables.ruleset import SERVICE_LABEL
+from dataplane.state import Endpoint, Frontend, FrontendKey, LocalNode, Protocol
+
+# The kernel walks its whole table for each request, however few entries match.
+_MOST_REQUESTS = 8
+
+_Packed = tuple[bytes, int]
+
+
+def may_strand_flows(key: FrontendKey, old: Frontend | None, new: Frontend | None) -> bool:
+    """False for the common change that only adds to a list of backends."""
+    if key.protocol is not Protocol.UDP or old == new:
+        return False
+    if old is None or new is None or old.source_ranges != new.source_ranges:
+        return True
+    lists = ((old.backends, new.backends), (_for_outsiders(old), _for_outsiders(new)))
+    return not all(before and before <= after for before, after in lists)
+
+
+def end_flows_to(frontends: Mapping[FrontendKey, Frontend | None], node: LocalNode) -> None:
+    """Check the flows to these UDP frontends; None stands for one that is gone."""
+    judges = _judges(frontends, node)
+    requests: set[tuple[int, int | None]] = {(key.address.version, key.port) for key in frontends}
+    if len(requests) > _MOST_REQUESTS:
+        requests = {(version, None) for version, _ in requests}
+    conntrack.delete(
+        flow
+        for request in requests
+        for flow in conntrack.udp_flows(*request)
+        if (judge := judges.get(_dialled(flow))) and judge.is_stale(flow)
+    )
+
+
+def end_all_stale_flows(frontends: Mapping[FrontendKey, Frontend], node: LocalNode) -> None:
+    """For when it is not known what the table held, or whether there was one."""
+    judges = _judges({key: value for key, value in frontends.items() if key.protocol is Protocol.UDP}, node)
+
+    def is_stale(flow: Flow) -> bool:
+        if judge := judges.get(_dialled(flow)):
+            return judge.is_stale(flow)
+        if _answering(flow) != _dialled(flow):
+            return flow.has_label(SERVICE_LABEL)
+        return _may_have_missed_masquerade(flow, node)
+
+    conntrack.delete(
+        flow for version in SOCKET_FAMILY for flow in conntrack.udp_flows(version) if is_stale(flow)
+    )
+
+
+class _Judge:
+    def __init__(self, frontend: Frontend | None, node: LocalNode) -> None:
+        self._frontend, self._node = frontend, node
+        self._backends = _packed(frontend.backends if frontend else ())
+        self._outsider_backends = _packed(frontend.outsider_backends or () if frontend else ())
+
+    def is_stale(self, flow: Flow) -> bool:
+        if (frontend := self._frontend) is None:
+            return flow.has_label(SERVICE_LABEL)
+        if frontend.source_ranges is None and frontend.outsider_backends is None:
+            return _answering(flow) not in self._backends
+        client = ip_address(flow.original.source)
+        if frontend.source_ranges is not None and not any(client in each for each in frontend.source_ranges):
+            return True
+        is_insider = client in self._node.addresses or any(client in cidr for cidr in self._node.pod_cidrs)
+        if is_insider or client.is_loopback or frontend.outsider_backends is None:
+            return _answering(flow) not in self._backends
+        return _answering(flow) not in self._outsider_backends
+
+
+def _judges(frontends: Mapping[FrontendKey, Frontend | None], node: LocalNode) -> dict[_Packed, _Judge]:
+    return {(key.address.packed, key.port): _Judge(frontend, node) for key, frontend in frontends.items()}
+
+
+def _may_have_missed_masquerade(flow: Flow, node: LocalNode) -> bool:
+    if flow.reply.destination != flow.original.source or flow.was_answered:
+        return False
+    client = ip_address(flow.original.source)
+    return any(client in cidr for cidr in node.pod_cidrs)
+
+
+def _for_outsiders(frontend: Frontend) -> frozenset[Endpoint]:
+    return frontend.backends if frontend.outsider_backends is None else frontend.outsider_backends
+
+
+def _packed(backends: Iterable[Endpoint]) -> set[_Packed]:
+    return {(backend.address.packed, backend.port) for backend in backends}
+
+
+def _dialled(flow: Flow) -> _Packed:
+    return flow.original.destination, flow.original.destination_port
+
+
+def _answering(flow: Flow) -> _Packed:
+    return flow.reply.source, flow.reply.source_port

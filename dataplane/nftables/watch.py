@@ -1,0 +1,57 @@
+"""Noticing who changes our table, from the kernel's notifications. It costs nothing while nobody does."""
+
+import errno
+import socket
+from contextlib import suppress
+from typing import NamedTuple
+
+from dataplane.nftables import nfnetlink
+from dataplane.nftables.readback import NFPROTO_INET
+from dataplane.nftables.ruleset import TABLE_NAME
+
+_NFNLGRP_NFTABLES = 7
+_SO_RCVBUFFORCE = 33
+_BUFFER_SIZE = 8 << 20  # a limit, not an allocation
+# Every notification about a table, chain, rule, set or element starts with this attribute.
+_OUR_TABLE = nfnetlink.name_attribute(1, TABLE_NAME)
+
+
+class News(NamedTuple):
+    """`writers` counts the sockets that changed our table. If `incomplete`, there may have been more."""
+
+    writers: int
+    incomplete: bool
+
+
+class Watch:
+    def __init__(self) -> None:
+        self._socket = nfnetlink.open_socket()
+        self._socket.setblocking(False)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER_SIZE)
+        with suppress(PermissionError):  # in a user namespace
+            self._socket.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER_SIZE)
+        self._socket.bind((0, 1 << (_NFNLGRP_NFTABLES - 1)))
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def news(self) -> News:
+        """Since the last call."""
+        writers: set[int] = set()
+        incomplete = False
+        while True:
+            try:
+                datagram = self._socket.recv(nfnetlink.DATAGRAM_SIZE)
+            except BlockingIOError:
+                return News(len(writers), incomplete)
+            except OSError as error:
+                if error.errno != errno.ENOBUFS:
+                    raise
+                incomplete = True
+                continue
+            if _OUR_TABLE in datagram:
+                writers.update(
+                    message.sender
+                    for message in nfnetlink.messages(datagram)
+                    if message.family == NFPROTO_INET and message.body.startswith(_OUR_TABLE)
+                )
