@@ -15,7 +15,7 @@ demo: setup
 	@scripts/as-root $(BIN)/dpctl demo
 
 test: .venv/installed-dev .tools/wheelhouse kubernetes
-	@scripts/install-packages ethtool git iputils-ping nftables
+	@scripts/install-packages git iputils-ping nftables traceroute
 	@scripts/install-test-kernel
 	scripts/as-root $(BIN)/python -m pytest $(ARGS)
 
@@ -30,7 +30,7 @@ bench: setup kubernetes
 	@scripts/as-root $(BIN)/python -m bench $(ARGS)
 
 base-packages:
-	@scripts/install-packages gcc iproute2 libc6-dev linux-libc-dev mount python3-bpfcc python3-venv util-linux
+	@scripts/install-packages ethtool gcc iproute2 libc6-dev linux-libc-dev mount python3-bpfcc python3-venv util-linux
 
 kubernetes: setup
 	@scripts/install-packages ca-certificates containernetworking-plugins iptables openssl

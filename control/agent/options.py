@@ -29,6 +29,7 @@ class Options:
     mtu: int | None
     services: bool
     nodeport_addresses: tuple[list[Network] | Literal["primary"], ...]
+    xdp: str
     masquerade: frozenset[int]
     non_masquerade_cidr: tuple[list[Network], ...]
     max_flows: int
@@ -87,7 +88,7 @@ _FLAGS: list[click.Parameter] = [
     _flag(
         "--manifests", click.Path(path_type=Path), None, "Follow this folder's objects, and no API server."
     ),
-    _flag("--backend", click.Choice(["auto", "ebpf"]), "auto", "What forwards packets."),
+    _flag("--backend", click.Choice(["auto", "ebpf", "netlink"]), "auto", "What forwards packets."),
     _flag(
         "--routing",
         click.Choice(["auto", "direct", "vxlan", "native"]),
@@ -113,6 +114,12 @@ _FLAGS: list[click.Parameter] = [
         "The node's addresses on which node ports open.",
         multiple=True,
         show_default="all",
+    ),
+    _flag(
+        "--xdp",
+        click.Choice(["off", "auto", "on"]),
+        "off",
+        "Forward from outside in the driver. Attaching resets some NICs.",
     ),
     _flag(
         "--masquerade", FAMILIES, "ipv4,ipv6", "Whose traffic leaves the cluster under the node's address."

@@ -41,6 +41,7 @@ def status(agent: Agent) -> Record:
         "podCIDRs": [str(cidr) for cidr in now.own.pod_cidrs] if now else [],
         "uplinks": [link.name for link in now.survey.uplinks] if now else [],
         "problems": agent.problem_lines(),
+        "xdp": {"links": [], "reason": "only the eBPF backend has it"},
         **agent.backend.describe(),
     }
 

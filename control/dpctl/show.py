@@ -43,6 +43,9 @@ def _status_rows(found: dict[str, Any]) -> list[tuple[str, Any]]:
     ]
     if found["fallbackReason"]:
         rows.append(("Fallback", found["fallbackReason"]))
+    if xdp := found.get("xdp"):
+        state = f"on for {', '.join(xdp['links'])}" if xdp["links"] else "off"
+        rows.append(("XDP", f"{state} ({xdp['reason']})" if xdp["reason"] else state))
     if flows := found.get("flows"):
         rows.append(("Flows", f"{flows['live']} of {flows['capacity']}"))
     return rows + [("Problem", problem) for problem in found["problems"]]

@@ -7,12 +7,12 @@ from contextlib import ExitStack
 
 from rich.console import Console
 
-from control.lab import example
+from control.lab import example, xdp
 from control.lab.cluster import Lab
-from control.lab.example import CLUSTER_IPS, SERVER_PORT, SERVICE_PORT, Example
+from control.lab.example import CLUSTER_IPS, NODE_PORT, SERVER_PORT, SERVICE_PORT, Example
 from control.lab.host import Host, LabError
 from control.lab.node import Node
-from control.lab.traffic import Answer, EchoServer, Transport, ask, eventually
+from control.lab.traffic import Answer, Connection, EchoServer, Transport, ask, eventually
 from dataplane.addresses import parse_address, with_port
 from dataplane.errors import DataplaneError
 
@@ -26,7 +26,10 @@ _console = Console(highlight=False, markup=False, soft_wrap=True)
 def run_demo() -> None:
     started = time.monotonic()
     _heading("Three nodes, each a network namespace with an agent that compiles and loads its datapath")
-    with Lab() as lab, ExitStack() as servers:
+    with Lab(agent_args=["--backend=ebpf"], agents=False) as lab, ExitStack() as servers:
+        xdp.prepare(lab, lab.nodes[0])
+        lab.nodes[0].agent_args.append("--xdp=on")
+        lab.start_agents()
         for node in lab.nodes:
             pod_cidrs = ", ".join(map(node.pod_cidr, lab.families))
             _line(f"{node.name}  {', '.join(node.addresses.values())}  pods {pod_cidrs}")
@@ -42,6 +45,7 @@ def run_demo() -> None:
         _show_pod_to_pod(lab, app)
         _show_service(lab, app)
         _show_masquerade(lab, app)
+        _show_node_port(lab, app)
         _show_dpctl(app.client.node)
     _heading(f"All traffic passed, and the cluster is gone again, in {time.monotonic() - started:.0f} s")
     _line("To explore one yourself: dpctl lab up")
@@ -65,6 +69,21 @@ def _show_masquerade(lab: Lab, app: Example) -> None:
     _heading("Out of the cluster: the server sees the address of the client's node")
     for family in lab.families:
         _show_exchange(app.client, lab.internet[family], lab.outside, seen_as=app.client.node)
+
+
+def _show_node_port(lab: Lab, app: Example) -> None:
+    node = app.client.node
+    _heading(f"From outside to a NodePort of {node.name}, which sends it on to another node in its driver")
+    for family in lab.families:
+        route, before = _route(lab.outside, node.address(family), NODE_PORT, "tcp"), xdp.packets_sent(node)
+        try:
+            with Connection(lab.outside, node.address(family), NODE_PORT) as connection:
+                (server,) = {connection.ask().server for _ in range(_CONNECTIONS)}
+        except OSError as error:
+            raise LabError(f"{route}: {error}") from None
+        if not (sent := xdp.packets_sent(node) - before):
+            raise LabError(f"{route}: XDP forwarded nothing")
+        _line(f"{route:<38}  {server} answered {_CONNECTIONS} requests; XDP forwarded {sent} packets")
 
 
 def _show_dpctl(node: Node) -> None:

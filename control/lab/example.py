@@ -9,6 +9,7 @@ from control.lab.pod import Pod
 CLUSTER_IPS = {4: "10.96.0.80", 6: "fd00:10:96::80"}
 SERVICE_PORT = 80
 SERVER_PORT = 8080
+NODE_PORT = 30080
 
 
 class Example(NamedTuple):
@@ -22,6 +23,6 @@ def deploy(lab: Lab) -> Example:
     labels = {"app": "web"}
     client = lab.add_pod(first, "client")
     servers = [lab.add_pod(node, f"web-{number}", labels=labels) for number, node in enumerate(others, 1)]
-    ports = objects.tcp_and_udp(SERVICE_PORT, targetPort=SERVER_PORT)
-    lab.apply(objects.service("web", list(CLUSTER_IPS.values()), ports, selector=labels))
+    ports = objects.tcp_and_udp(SERVICE_PORT, targetPort=SERVER_PORT, nodePort=NODE_PORT)
+    lab.apply(objects.service("web", list(CLUSTER_IPS.values()), ports, type="NodePort", selector=labels))
     return Example(client, servers)

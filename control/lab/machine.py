@@ -6,6 +6,7 @@ import shutil
 from control.lab.host import LabError, run
 
 _PACKAGE_OF_PROGRAM = {
+    "ethtool": "ethtool",
     "ip": "iproute2",
     "mount": "mount",
     "nsenter": "util-linux",

@@ -50,7 +50,6 @@ class EbpfBackend:
         self._node = LocalNode((), frozenset(), (), None, frozenset())
         self._ports: dict[int, PodPort] = {}
         self._rounds = itertools.count()
-        self._live_flows = 0
         self._active = False
 
     def set_node(self, node: LocalNode) -> None:
@@ -122,7 +121,7 @@ class EbpfBackend:
         self._problems.set(
             "full maps", *(f"{MapFullError(each)}, so some entries are left out" for each in full)
         )
-        self._live_flows = sweep(self._datapath)
+        sweep(self._datapath)
         if next(self._rounds) % _ROUNDS_BETWEEN_EXPIRIES == 0:
             drop_expired(self._datapath.maps["affinities"])
             drop_expired(self._datapath.maps["fragments"])
@@ -143,7 +142,7 @@ class EbpfBackend:
 
     def describe(self) -> dict[str, Any]:
         return {
-            "flows": {"live": self._live_flows, "capacity": self._datapath.maps["flows"].capacity},
+            "flows": {"live": sweep(self._datapath), "capacity": self._datapath.maps["flows"].capacity},
             "xdp": self._xdp.describe(),
             "programs": {
                 name: {"id": program.id, "verifiedInstructions": program.verified_instructions}

@@ -4,7 +4,7 @@ import json
 import platform
 from itertools import product
 
-from control.lab import example
+from control.lab import example, xdp
 from control.lab.cluster import Lab
 from control.lab.traffic import EchoServer, ask, eventually
 
@@ -33,11 +33,16 @@ def observe_traffic(lab):
             }
             for name, (address, port) in destinations.items():
                 exchanges[f"{name} {family} {protocol}"] = exchange(client, address, port, protocol)
+            for origin in (lab.outside, client.node):
+                door = client.node.address(family), example.NODE_PORT
+                exchanges[f"{origin.name} {family} {protocol}"] = exchange(origin, *door, protocol)
     return {"exchanges": exchanges, "client": client.addresses, "node": client.node.addresses}
 
 
 def main():
-    with Lab(nodes=2, agents=False) as lab:
+    with Lab(nodes=2, agent_args=["--backend=ebpf"], agents=False) as lab:
+        xdp.prepare(lab, lab.nodes[0])
+        lab.nodes[0].agent_args.append("--xdp=on")
         lab.start_agents(READY_SECONDS)
         traffic = observe_traffic(lab)
         status = lab.nodes[0].dpctl_json("status")

@@ -50,3 +50,12 @@ def test_a_pod_on_another_node_sees_the_client(seen, destination, family, protoc
 def test_the_internet_sees_the_node(seen, family, protocol):
     expected = {"server": "outside", "source": seen["node"][family]}
     assert seen["exchanges"][f"internet {family} {protocol}"] == expected
+
+
+@families
+@protocols
+@pytest.mark.parametrize("origin", ["outside", "n1"])
+def test_a_node_port_leads_to_another_node(seen, origin, family, protocol):
+    assert seen["status"]["xdp"]["links"] == ["eth0"]
+    expected = {"server": "web-1", "source": seen["node"][family]}
+    assert seen["exchanges"][f"{origin} {family} {protocol}"] == expected

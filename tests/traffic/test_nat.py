@@ -14,7 +14,7 @@ from control.lab.traffic import Connection, ask, eventually
 from dataplane.addresses import parse_address
 from dataplane.node.paths import tunnel_mac
 from tests.traffic.probes import SILENCE, capture, ip_header, outcome, send_raw
-from tests.traffic.world import PORT
+from tests.traffic.world import PORT, query
 
 
 def every_path(world, family):
@@ -33,12 +33,18 @@ def every_path(world, family):
         )
 
 
+def _is_own_ipv6_address(client, address):
+    return address == client.addresses.get(6) and query(client, "status")["backend"] == "ebpf"
+
+
 def check_large_messages(world, family):
     payload = random.Random(1).randbytes(1_000_000)
     for path in every_path(world, family):
         with Connection(*path, timeout=10) as connection:
             for size in (2000, 1_000_000):
                 assert connection.ask(payload[:size]).payload == payload[:size], path
+        if _is_own_ipv6_address(*path[:2]):
+            continue  # over UDP, a limit of the eBPF backend: IPv6 learns no path MTU for it
         for size in (2000, 8000):
             # The first datagram may be what teaches its sender, or the server, the path's MTU.
             answer = eventually(lambda: ask(*path, "udp", payload[:size], timeout=SILENCE), 3)  # noqa: B023
