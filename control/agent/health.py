@@ -40,7 +40,7 @@ class HealthPorts:
         self._options, self._cluster, self._loop, self._problems = options, cluster, loop, problems
         self.progress = Progress()
         self._checks: dict[str, HealthCheck] = {}
-        self._addresses = cluster.here.node_port_addresses
+        self._here = cluster.here
         self._servers: dict[str, dict[_Socket, WebServer]] = {}
         self._unserved: set[str] = set()
 
@@ -56,8 +56,8 @@ class HealthPorts:
             else:
                 self._checks.pop(service, None)
         owners = set(changes)
-        if self._addresses != self._cluster.here.node_port_addresses:
-            self._addresses = self._cluster.here.node_port_addresses
+        if self._here is not self._cluster.here:
+            self._here = self._cluster.here
             owners.update(self._checks)
         for owner in owners:  # first, since a port may pass from one Service to another
             self._close_unwanted(owner)
@@ -70,11 +70,16 @@ class HealthPorts:
         if (check := self._checks.get(owner)) is None:
             return []
         # Some clouds probe the load balancer's own address, which only a local route gives the node.
-        everywhere = not any(self._options.nodeport_addresses)
-        hosts = {(_EVERY_ADDRESS[a.version] if everywhere else str(a), a.version) for a in self._addresses}
-        return [
-            _Socket(host, check.port, version) for host, version in hosts if version in check.local_endpoints
-        ]
+        everywhere = self._here.unrestricted_families
+        hosts = {
+            (
+                _EVERY_ADDRESS[address.version] if address.version in everywhere else str(address),
+                address.version,
+            )
+            for address in self._here.node_port_addresses
+            if address.version in check.local_endpoints
+        }
+        return [_Socket(host, check.port, version) for host, version in hosts]
 
     def _close_unwanted(self, owner: str) -> None:
         servers = self._servers.get(owner, {})

@@ -42,7 +42,8 @@ class Cluster:
         self._slices: defaultdict[str, dict[str, EndpointSlice]] = defaultdict(dict)
         self._slice_owners: dict[ObjectKey, str] = {}
         self._host_ports: dict[str, PodPort] = {}
-        self._health_checked: set[str] = set()
+        self._health_checks: dict[str, HealthCheck] = {}
+        self._api_exposures: dict[FrontendKey, Exposure] = {}
         self.exposures: Claims[FrontendKey, Exposure] = Claims(Exposure.rank)
         self.own_node: Peer | None = None
         self.is_leaving = False
@@ -63,21 +64,28 @@ class Cluster:
     def set_addresses(
         self, addresses: Iterable[Address], node_port_ranges: Iterable[Network] | None
     ) -> Delta:
-        """The node's own addresses. Node ports open on those within the ranges, or on all."""
+        """The node's own addresses. Node ports open on those within the ranges.
+
+        As in kube-proxy, a family for which no range is given is not restricted.
+        """
         everywhere = frozenset([*addresses, _LOCALHOST])
-        selected = frozenset(a for network in node_port_ranges or () for a in everywhere if a in network)
+        ranges = list(node_port_ranges or ())
+        unrestricted = frozenset(version for version in (4, 6) if _is_unrestricted(version, ranges))
         here = replace(
             self.here,
             addresses=everywhere,
-            node_port_addresses=everywhere if node_port_ranges is None else selected,
+            node_port_addresses=frozenset(
+                address
+                for address in everywhere
+                if address.version in unrestricted or any(address in network for network in ranges)
+            ),
+            unrestricted_families=unrestricted,
         )
         delta = Delta()
         if here != self.here:
             self.here = here
             for name, service in self._services.items():
-                if service.spec.load_balancer_source_ranges or any(
-                    p.node_port for p in service.spec.ports or ()
-                ):
+                if any(port.node_port for port in service.spec.ports or ()):
                     self._translate(name, delta)
             for port in self._host_ports.values():
                 self._claim(port.name, host_port_exposures(port, here), delta)
@@ -107,11 +115,14 @@ class Cluster:
         return self._store_slice(key, item if isinstance(item, EndpointSlice) else None)
 
     def _store_own_node(self, node: Node | None) -> set[str]:
-        self.own_node = peer_of(node) if node else None
-        self.is_leaving = node is None or is_leaving(node)
-        if node is None or zone_of(node) == self.here.zone:
+        if node is None:
+            self.own_node, self.is_leaving = None, True
             return set()
-        self.here = replace(self.here, zone=zone_of(node))
+        self.own_node, self.is_leaving = peer_of(node), is_leaving(node)
+        here = replace(self.here, zone=zone_of(node), primary_addresses=self.own_node.addresses)
+        if here == self.here:
+            return set()
+        self.here = here
         return set(self._services)
 
     def _store_service(self, key: ObjectKey, service: Service | None) -> set[str]:
@@ -142,17 +153,24 @@ class Cluster:
         service, slices = self._services.get(name), self._slices.get(name, {}).values()
         exposures = exposures_of(service, slices, self.here) if service else {}
         if name == API_SERVICE:
-            # A stopping API server takes itself off the list, and only it can say that it is back.
-            for key, exposure in exposures.items():
-                if not exposure.frontend.backends:
-                    exposures[key] = self.exposures.get(key) or exposure
+            exposures = self._keep_api_reachable(exposures) if service else self._api_exposures
         self._claim(name, exposures, delta)
-        if check := health_check_of(service, slices, self.here) if service else None:
+        check = health_check_of(service, slices, self.here) if service else None
+        if check != self._health_checks.pop(name, None):
             delta.health_checks[name] = check
-            self._health_checked.add(name)
-        elif name in self._health_checked:
-            delta.health_checks[name] = None
-            self._health_checked.remove(name)
+        if check:
+            self._health_checks[name] = check
+
+    def _keep_api_reachable(self, exposures: dict[FrontendKey, Exposure]) -> dict[FrontendKey, Exposure]:
+        """A stopping API server takes itself off the list, and only it can say that it is back.
+
+        The same goes for its Service, which it creates anew if someone deletes it.
+        """
+        self._api_exposures = {
+            key: exposure if exposure.frontend.backends else self._api_exposures.get(key, exposure)
+            for key, exposure in exposures.items()
+        }
+        return self._api_exposures
 
     def _claim(self, owner: str, exposures: Mapping[FrontendKey, Exposure], delta: Delta) -> None:
         claimed = self.exposures.keys_of(owner) | exposures.keys()
@@ -163,3 +181,8 @@ class Cluster:
             delta.problems[key] = (
                 f"{key} goes to {winner}, and not to {', '.join(losers)}" if losers else None
             )
+
+
+def _is_unrestricted(version: int, ranges: Iterable[Network]) -> bool:
+    lengths = [network.prefixlen for network in ranges if network.version == version]
+    return not lengths or 0 in lengths

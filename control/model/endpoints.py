@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
+from control.model.addresses import parse_ip
 from control.model.objects import EndpointConditions, EndpointHints, EndpointSlice, Hint, ServicePort
-from dataplane.addresses import parse_address
 from dataplane.state import Endpoint
 
 _VERSIONS = {"IPv4": 4, "IPv6": 6}
@@ -24,7 +24,7 @@ def check_slice(endpoint_slice: EndpointSlice) -> None:
     """Raises ValueError unless every address that is used is one of the slice's family."""
     if version := _VERSIONS.get(endpoint_slice.address_type):
         for entry in endpoint_slice.endpoints or ():
-            if entry.addresses and parse_address(entry.addresses[0]).version != version:
+            if entry.addresses and parse_ip(entry.addresses[0]).version != version:
                 raise ValueError(f"{entry.addresses[0]} is not an {endpoint_slice.address_type} address")
 
 
@@ -43,7 +43,7 @@ def candidates_for(port: ServicePort, version: int, slices: Iterable[EndpointSli
                 conditions = entry.conditions or _NO_CONDITIONS
                 candidates.append(
                     Candidate(
-                        Endpoint(parse_address(entry.addresses[0]), number),
+                        Endpoint(parse_ip(entry.addresses[0]), number),
                         ready=conditions.ready is not False,
                         draining=conditions.serving is not False and bool(conditions.terminating),
                         node_name=entry.node_name,

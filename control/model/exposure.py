@@ -28,12 +28,18 @@ class Exposure(NamedTuple):
 
 @dataclass(frozen=True)
 class Here:
-    """What the translation needs to know of this node."""
+    """What the translation needs to know of this node.
+
+    `primary_addresses` are those of its Node object. In the `unrestricted_families`, node ports are
+    meant to be open on any address.
+    """
 
     name: str
     zone: str | None = None
+    primary_addresses: tuple[Address, ...] = ()
     addresses: frozenset[Address] = frozenset()
     node_port_addresses: frozenset[Address] = frozenset()
+    unrestricted_families: frozenset[int] = frozenset()
 
 
 def host_port_exposures(port: PodPort, here: Here) -> dict[FrontendKey, Exposure]:
@@ -52,5 +58,6 @@ def host_port_exposures(port: PodPort, here: Here) -> dict[FrontendKey, Exposure
 
 def _host_addresses(named: Address | None, here: Here) -> list[Address]:
     if named is not None and not named.is_unspecified:
-        return [named]
+        # Whoever may create a pod must not capture the traffic to some other machine.
+        return [named] if named in here.addresses or (named.version == 4 and named.is_loopback) else []
     return [address for address in here.addresses if named is None or address.version == named.version]

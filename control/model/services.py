@@ -3,12 +3,12 @@
 import zlib
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
-from ipaddress import ip_network
 
+from control.model.addresses import parse_cidr, parse_ip
 from control.model.endpoints import Candidate, candidates_for, cluster_backends, local_backends
 from control.model.exposure import Exposure, Here, Kind
 from control.model.objects import EndpointSlice, Service, ServicePort
-from dataplane.addresses import Address, Network, host_network, parse_address
+from dataplane.addresses import Address, Network, host_network
 from dataplane.state import Affinity, Frontend, FrontendKey, Protocol
 
 _OTHER_PROXY_LABEL = "service.kubernetes.io/service-proxy-name"
@@ -42,9 +42,8 @@ def exposures_of(
 
 def health_check_of(service: Service, slices: Collection[EndpointSlice], here: Here) -> HealthCheck | None:
     spec = service.spec
-    if not (
-        spec.health_check_node_port and spec.external_traffic_policy == "Local" and _cluster_ips(service)
-    ):
+    is_checked = (spec.type, spec.external_traffic_policy) == ("LoadBalancer", "Local")
+    if not (is_checked and spec.health_check_node_port and _cluster_ips(service)):
         return None
     counts: dict[int, int] = {}
     for version in (cluster_ip.version for cluster_ip in _cluster_ips(service)):
@@ -86,7 +85,7 @@ def _cluster_ips(service: Service) -> list[Address]:
     spec = service.spec
     if spec.type == "ExternalName" or _OTHER_PROXY_LABEL in (service.metadata.labels or {}):
         return []
-    return [parse_address(text) for text in spec.cluster_ips or [spec.cluster_ip] if text and text != "None"]
+    return [parse_ip(text) for text in spec.cluster_ips or [spec.cluster_ip] if text and text != "None"]
 
 
 def _load_balancer_ips(service: Service) -> list[str]:
@@ -96,17 +95,15 @@ def _load_balancer_ips(service: Service) -> list[str]:
 
 
 def _of_family(texts: Iterable[str], version: int) -> list[Address]:
-    return [address for address in map(parse_address, texts) if address.version == version]
+    return [address for address in map(parse_ip, texts) if address.version == version]
 
 
 def _source_ranges(service: Service, balancer: Address, here: Here) -> frozenset[Network] | None:
     """A family for which no range is listed is open to all."""
-    listed = (
-        ip_network(text.strip(), strict=False) for text in service.spec.load_balancer_source_ranges or ()
-    )
+    listed = map(parse_cidr, service.spec.load_balancer_source_ranges or ())
     ranges = {network for network in listed if network.version == balancer.version}
     # A node that holds the balancer's address dials it from that address.
-    if any(address in network for address in here.addresses for network in ranges):
+    if any(address in network for address in here.primary_addresses for network in ranges):
         ranges.add(host_network(balancer))
     return frozenset(ranges) or None
 
