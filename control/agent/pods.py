@@ -13,6 +13,7 @@ from pyroute2 import IPRoute
 
 from dataplane.addresses import Network, gateway_of
 from dataplane.backend import PodBackend
+from dataplane.cni.capabilities import parse_wishes
 from dataplane.cni.ipam import Assignments, Attachment, capacity
 from dataplane.cni.notes import apply_notes
 from dataplane.cni.previous import PreviousPods
@@ -179,6 +180,7 @@ class Pods:
                 raise
 
     def _plan(self, request: Request, namespace: Netns, pod: PodSide) -> Attachment:
+        wishes = parse_wishes(request.config.runtime_config)
         if pod.index_of(request.interface):
             raise CniError(ErrorCode.INVALID_ENVIRONMENT, f"the pod already has a link {request.interface}")
         name = veth.link_name(request.container_id, request.interface)
@@ -191,7 +193,16 @@ class Pods:
             self._previous.expire()
             leases = self._choose_leases(pod)
         planned = Veth(
-            name, request.interface, namespace, veth.random_mac(), veth.random_mac(), self._mtu, leases
+            name,
+            request.interface,
+            namespace,
+            host_mac=veth.random_mac(),
+            pod_mac=veth.random_mac(),
+            mtu=self._mtu,
+            leases=leases,
+            port_mappings=wishes.port_mappings,
+            ingress=wishes.ingress,
+            egress=wishes.egress,
         )
         return Attachment(
             request.config.name, request.container_id, request.pod_namespace, request.pod_name, planned

@@ -1,6 +1,6 @@
 """A whole cluster: nodes with agents, their pods, and a source of Kubernetes objects."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from signal import SIGKILL
@@ -11,7 +11,7 @@ from control.lab.kubernetes import ControlPlane
 from control.lab.manifests import ManifestFolder
 from control.lab.node import READY_TIMEOUT, Node
 from control.lab.objects import Manifest
-from control.lab.pod import Pod
+from control.lab.pod import Json, Pod
 from control.lab.topology import Topology
 
 _MAX_NODES = 99  # a node's number is part of its addresses
@@ -30,6 +30,7 @@ class Lab:
         *,
         agents: bool = True,
         manifests_dir: Path | None = None,
+        far_nodes: Collection[int] = (),
     ) -> None:
         if not 1 <= nodes <= _MAX_NODES:
             raise LabError(f"a lab has 1 to {_MAX_NODES} nodes, not {nodes}")
@@ -41,6 +42,7 @@ class Lab:
         self._node_count = nodes
         self._agent_args = list(agent_args)
         self._mtu = mtu
+        self._far_nodes = far_nodes
         self._source = source
         self._with_agents = agents
         self._manifests_dir = manifests_dir
@@ -86,7 +88,8 @@ class Lab:
 
     def add_node(self) -> Node:
         """Join one more node, whose agent is not started."""
-        node = Node(self.topology, len(self.nodes) + 1)
+        number = len(self.nodes) + 1
+        node = Node(self.topology, number, far=number in self._far_nodes)
         node.agent_args = [self._source_flag(), *self._agent_args]
         self.nodes.append(node)
         self.apply(node.manifest())
@@ -99,12 +102,17 @@ class Lab:
             node.wait_until_ready(timeout)
 
     def add_pod(
-        self, node: Node, name: str, namespace: str = "default", labels: Mapping[str, str] | None = None
+        self,
+        node: Node,
+        name: str,
+        namespace: str = "default",
+        labels: Mapping[str, str] | None = None,
+        capabilities: Json | None = None,
     ) -> Pod:
         path = self.topology.namespace_for(f"{namespace}_{name}")
         if path.exists():
             raise LabError(f"pod {namespace}/{name} exists already")
-        pod = Pod(name, path, node, namespace, labels or {})
+        pod = Pod(name, path, node, namespace, labels or {}, capabilities)
         with ExitStack() as on_failure:
             on_failure.callback(pod.destroy)
             pod.cni_add()

@@ -18,13 +18,22 @@ Json = dict[str, Any]
 
 
 class Pod(Host):
+    """`capabilities` holds the runtime's arguments by CNI capability, such as `portMappings`."""
+
     def __init__(
-        self, name: str, namespace: Path, node: Node, kubernetes_namespace: str, labels: Mapping[str, str]
+        self,
+        name: str,
+        namespace: Path,
+        node: Node,
+        kubernetes_namespace: str,
+        labels: Mapping[str, str],
+        capabilities: Json | None = None,
     ) -> None:
         super().__init__(name, namespace)
         self.node = node
         self.kubernetes_namespace = kubernetes_namespace
         self.labels = dict(labels)
+        self.capabilities = capabilities or {}
         self.container_id = secrets.token_hex(32)
         self.uid = str(uuid.uuid4())
         self.cni_result: Json | None = None
@@ -47,6 +56,9 @@ class Pod(Host):
 
     def _call(self, command: str, plugin: Json) -> str:
         config = {**plugin, "prevResult": self.cni_result} if self.cni_result else plugin
+        declared = plugin.get("capabilities", {})
+        if arguments := {name: value for name, value in self.capabilities.items() if declared.get(name)}:
+            config = {**config, "runtimeConfig": arguments}
         with self.node.entered():
             done = subprocess.run(
                 [self.node.cni_bin_dir / plugin["type"]],

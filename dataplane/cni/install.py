@@ -10,6 +10,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
+from dataplane.cni.capabilities import CAPABILITIES
 from dataplane.cni.files import write_atomically
 from dataplane.cni.protocol import VERSIONS
 from dataplane.errors import DataplaneError
@@ -52,6 +53,12 @@ def install_plugin(bin_dir: Path) -> bool:
     return bool(written)
 
 
+def installed_plugins(bin_dir: Path) -> list[Path]:
+    """Those of any version of ours."""
+    paths = (bin_dir / PLUGIN_TYPE, bin_dir / "loopback")
+    return [path for path in paths if _examine(path) in (_Binary.CURRENT, _Binary.OUTDATED)]
+
+
 @cache
 def _shim() -> bytes:
     try:
@@ -82,10 +89,10 @@ def _examine_content(path: Path, _revision: tuple[int, ...]) -> _Binary:
 def write_conflist(conf_dir: Path, state_dir: Path) -> bool:
     """Make sure that the conflist holds our entry, and keep all else in it. True if it was written."""
     path = conf_dir / CONFLIST_NAME
-    ours = {"type": PLUGIN_TYPE, "stateDir": str(state_dir.absolute())}
     try:
         conflist = _read_conflist(path)
         entry = next((plugin for plugin in conflist["plugins"] if plugin.get("type") == PLUGIN_TYPE), None)
+        ours = _our_settings(state_dir, entry or {})
         if entry is None:
             conflist["plugins"].insert(0, ours)  # the others are chained to the interface that we make
         elif ours.items() <= entry.items():
@@ -98,6 +105,13 @@ def write_conflist(conf_dir: Path, state_dir: Path) -> bool:
         raise DataplaneError(f"cannot write {path}: {error.strerror}") from error
     log.info("wrote %s", path)
     return True
+
+
+def _our_settings(state_dir: Path, entry: dict[str, Any]) -> dict[str, Any]:
+    """A capability that the operator has turned off stays off."""
+    chosen = entry.get("capabilities")
+    capabilities = dict.fromkeys(CAPABILITIES, True) | (chosen if isinstance(chosen, dict) else {})
+    return {"type": PLUGIN_TYPE, "stateDir": str(state_dir.absolute()), "capabilities": capabilities}
 
 
 def _read_conflist(path: Path) -> dict[str, Any]:

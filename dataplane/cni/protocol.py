@@ -78,6 +78,7 @@ class NetworkConfig(msgspec.Struct, frozen=True, rename="camel"):
     cni_version: str
     name: str
     prev_result: Result | None = None
+    runtime_config: Any = None  # only ADD judges it: the DEL after a refused ADD carries the same
     valid_attachments: _KeysIfGiven = msgspec.field(default=msgspec.UNSET, name="cni.dev/valid-attachments")
     # The name under which the first edition of specification 1.1.0 gave the same list.
     attachments: _KeysIfGiven = msgspec.field(default=msgspec.UNSET, name="cni.dev/attachments")

@@ -14,10 +14,13 @@ from dataplane.addresses import SOCKET_FAMILY, parse_address
 from dataplane.errors import DataplaneError
 from dataplane.node import netns, sysctl
 from dataplane.node.netlink import MAIN_TABLE, explained, put_address
+from dataplane.node.shaping import Limit, put_limit
 from dataplane.node.tags import POD_LINK_PREFIX, ROUTE_PROTOCOL
-from dataplane.state import PodPort
+from dataplane.state import HostPort, PodPort, Protocol
 
 DEFAULT_ROUTE = {4: "0.0.0.0/0", 6: "::/0"}
+
+PortNumber = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 
 _MAX_LINK_NAME = 15
 _SOURCE_TABLE_BASE = 10000  # plus the link's index in the pod
@@ -77,8 +80,27 @@ class Lease(msgspec.Struct, frozen=True):
         return 32 if self.version == 4 else 128
 
 
+class PortMapping(msgspec.Struct, frozen=True, rename="camel"):
+    """A `HostPort` as it is stored. An empty `host_address` stands for all of the node's."""
+
+    host_port: PortNumber
+    pod_port: PortNumber
+    protocol: Annotated[str, msgspec.Meta(pattern=f"^({'|'.join(Protocol.__members__)})$")]
+    host_address: str = ""
+
+    def __post_init__(self) -> None:
+        self.parsed()  # so that a damaged state file is refused when it is read
+
+    def parsed(self) -> HostPort:
+        address = parse_address(self.host_address) if self.host_address else None
+        return HostPort(address, self.host_port, self.pod_port, Protocol[self.protocol])
+
+
 class Veth(msgspec.Struct, frozen=True, rename="camel"):
-    """`interface` is the pod's end. `name` and `ifindex` (0 until it exists) are of the node's end."""
+    """`interface` is the pod's end. `name` and `ifindex` (0 until it exists) are of the node's end.
+
+    `ingress` limits what the node's end sends, and `egress` what the pod's does.
+    """
 
     name: Annotated[str, msgspec.Meta(pattern=f"^{POD_LINK_PREFIX}[0-9a-f]+$")]
     interface: str
@@ -88,11 +110,21 @@ class Veth(msgspec.Struct, frozen=True, rename="camel"):
     mtu: int
     leases: tuple[Lease, ...]
     ifindex: int = 0
+    port_mappings: tuple[PortMapping, ...] = ()
+    ingress: Limit | None = None
+    egress: Limit | None = None
 
     @property
     def port(self) -> PodPort:
-        addresses = tuple(parse_address(lease.address) for lease in self.leases)
-        return PodPort(self.name, self.ifindex, self.host_mac, self.pod_mac, addresses)
+        return PodPort(
+            self.name,
+            self.ifindex,
+            self.host_mac,
+            self.pod_mac,
+            addresses=tuple(parse_address(lease.address) for lease in self.leases),
+            shaped=self.ingress is not None,
+            host_ports=tuple(mapping.parsed() for mapping in self.port_mappings),
+        )
 
     @property
     def has_ipv6(self) -> bool:
@@ -151,6 +183,7 @@ class PodSide:
             index = socket.if_nametoindex(veth.interface)
             for name, value in _pod_sysctls(veth).items():
                 sysctl.ensure(name, value)
+        self._limit_egress(veth)
         with explained(f"configure {veth.interface} in the pod"):
             self._netlink.link("set", index=index, state="up")
             for lease in veth.leases:
@@ -159,6 +192,10 @@ class PodSide:
                 if lease.metric:
                     self._route_by_source(index, lease)
         self.pin_gateways(veth, index)
+
+    def _limit_egress(self, veth: Veth) -> None:
+        if veth.egress:
+            put_limit(self._netlink, self.index_of(veth.interface), veth.egress, veth.mtu)
 
     def pin_gateways(self, veth: Veth, index: int) -> None:
         with explained(f"set the neighbours of {veth.interface} in the pod"):
@@ -186,6 +223,7 @@ class PodSide:
     def set_mtu(self, veth: Veth) -> None:
         with explained(f"set the MTU of {veth.interface} in the pod"):
             self._netlink.link("set", ifname=veth.interface, mtu=veth.mtu)
+        self._limit_egress(veth)  # its burst must hold a whole frame
 
     def read_mac(self, veth: Veth) -> str:
         with explained(f"read {veth.interface} in the pod"):
@@ -219,6 +257,8 @@ def create(node: IPRoute, veth: Veth) -> Veth:
 def configure_host_end(node: IPRoute, veth: Veth) -> None:
     """Bring the node's end up with all that belongs to it. Repeating it repairs."""
     index = veth.ifindex
+    if veth.ingress:
+        put_limit(node, index, veth.ingress, veth.mtu)
     with explained(f"configure {veth.name}"):
         node.link("set", index=index, state="up", mtu=veth.mtu, address=veth.host_mac)
         for name, value in host_sysctls(veth).items():  # after the MTU: too small a one removes them

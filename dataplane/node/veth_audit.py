@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import cached_property
 
-from dataplane.node import rtnl_dump, sysctl
+from dataplane.node import rtnl_dump, shaping, sysctl
 from dataplane.node.netlink import MAIN_TABLE
 from dataplane.node.tags import ROUTE_PROTOCOL, TUNNEL_NAME
 from dataplane.node.veth import Veth, host_sysctls, index_of
@@ -21,7 +21,7 @@ class HostEnds:
 
     @cached_property
     def _rates(self) -> dict[int, int]:
-        return rtnl_dump.token_bucket_rates()  # only where a pod is shaped
+        return shaping.read_rates()  # only where a pod is shaped
 
     def find_fault(self, veth: Veth) -> str | None:
         return next(self._faults(veth), None)

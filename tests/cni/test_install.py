@@ -9,7 +9,8 @@ from dataplane.cni.install import CONFLIST_NAME, SHIM, install_plugin, write_con
 from dataplane.errors import DataplaneError
 
 STATE_DIR = Path("/run/dataplane")
-OURS = {"type": "dataplane", "stateDir": "/run/dataplane"}
+CAPABILITIES = {"portMappings": True, "bandwidth": True}
+OURS = {"type": "dataplane", "stateDir": "/run/dataplane", "capabilities": CAPABILITIES}
 
 
 def inodes(folder):
@@ -65,7 +66,16 @@ def test_conflist_is_written_once(tmp_path):
 
 @pytest.mark.parametrize(
     ("found", "expected"),
-    [([{**OURS, "stateDir": "/old", "agentWaitSeconds": 9}], {**OURS, "agentWaitSeconds": 9}), ([], OURS)],
+    [
+        ([{**OURS, "stateDir": "/old", "agentWaitSeconds": 9}], {**OURS, "agentWaitSeconds": 9}),
+        ([], OURS),
+        ([{"type": "dataplane"}], OURS),
+        ([{**OURS, "capabilities": []}], OURS),
+        (
+            [{**OURS, "capabilities": {"bandwidth": False}}],
+            {**OURS, "capabilities": {**CAPABILITIES, "bandwidth": False}},
+        ),
+    ],
 )
 def test_only_our_entry_changes(tmp_path, found, expected):
     chained = {"type": "istio-cni", "kubernetes": {"exclude_namespaces": ["kube-system"]}}
