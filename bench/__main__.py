@@ -6,11 +6,12 @@ from typing import Any
 
 import click
 
-from bench import report
+from bench import forwarding, report
 from bench.contenders import CONTENDERS
 from bench.load import WORKLOADS
 from bench.methods import METHODS
 from bench.paths import PATHS
+from bench.report import Result
 from bench.suite import Plan, run_suite
 from control.lab import machine, sandbox
 from dataplane.errors import DataplaneError
@@ -29,6 +30,7 @@ def _subset(flag: str, parameter: str, rows: Mapping[str, object]) -> Callable[[
 
 
 @click.command()
+@_subset("--suite", "suites", {"pods": run_suite, "node-port": forwarding.run_suite})
 @_subset("--contender", "contenders", {row.name: row for row in CONTENDERS})
 @_subset("--path", "paths", {row.name: row for row in PATHS})
 @_subset("--method", "methods", {row.name: row for row in METHODS})
@@ -36,19 +38,21 @@ def _subset(flag: str, parameter: str, rows: Mapping[str, object]) -> Callable[[
 @_subset("--family", "families", {"4": 4, "6": 6})
 @click.option("--rounds", type=click.IntRange(min=3), default=21, show_default=True)
 @click.option("-o", "--output", type=click.Choice(["table", "json"]), default="table", show_default=True)
-def main(output: str, **choices: Any) -> None:
+def main(output: str, suites: list[Callable[[Plan], list[Result]]], **choices: Any) -> None:
     """Compare the agent with kube-proxy and with bare nodes.
+
+    The suite `node-port` has contenders of its own, and takes only --family and --rounds.
 
     \b
     Example:
-      make bench ARGS="--method cpu --workload small-udp --family 4 -o json"
+      make bench ARGS="--suite pods --method cpu --workload small-udp --family 4 -o json"
     """
     plan = Plan(**choices)
     try:
         if not sandbox.is_inside():
             machine.require_namespaces()
             sys.exit(sandbox.run([sys.executable, "-m", "bench", *sys.argv[1:]]))
-        results = run_suite(plan)
+        results = [result for suite in suites for result in suite(plan)]
     except DataplaneError as error:
         raise click.ClickException(str(error)) from None
     show = report.print_json if output == "json" else report.print_tables

@@ -19,8 +19,16 @@ class Contender(NamedTuple):
     stack_forwards: bool
 
 
+def agents(*flags: str) -> Callable[[], Lab]:
+    return lambda: Lab(2, agent_args=flags)
+
+
 CONTENDERS = (
     Contender(BASELINE, incumbent.cluster, has_pods=True, stack_forwards=True),
-    Contender("agent", lambda: Lab(2), has_pods=True, stack_forwards=False),
+    Contender("agent", agents("--backend=ebpf"), has_pods=True, stack_forwards=False),
+    Contender(
+        "agent-vxlan", agents("--backend=ebpf", "--routing=vxlan"), has_pods=True, stack_forwards=False
+    ),
+    Contender("fallback", agents("--backend=netlink"), has_pods=True, stack_forwards=True),
     Contender("node-to-node", lambda: Lab(2, agents=False), has_pods=False, stack_forwards=False),
 )

@@ -2,41 +2,30 @@
 
 import json
 import shutil
-import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
-from control.lab import binaries
 from control.lab.cluster import Lab
 from control.lab.host import LabError
+from control.lab.kube_proxy import IPTABLES, KubeProxy
 from control.lab.kubernetes import POD_CIDRS
 from control.lab.node import Node
 
 _PLUGIN_FOLDERS = "/usr/lib/cni:/usr/libexec/cni:/opt/cni/bin"
-_IPTABLES = {4: "iptables", 6: "ip6tables"}
 _EVERYWHERE = {4: "0.0.0.0/0", 6: "::/0"}
-
-# Without these, kube-proxy would change settings of the whole machine.
-_CONFINEMENT = (
-    "--conntrack-max-per-core=0",
-    "--conntrack-tcp-timeout-established=0",
-    "--conntrack-tcp-timeout-close-wait=0",
-    "--oom-score-adj=0",
-)
 
 
 @contextmanager
 def cluster(nodes: int = 2) -> Iterator[Lab]:
     with Lab(nodes, source="api", agents=False) as lab, ExitStack() as proxies:
         for node in lab.nodes:
-            _install_ptp(node)
-            _route_and_masquerade(lab, node)
-            proxies.enter_context(_kube_proxy(node, lab.control_plane.kubeconfig))
+            install_ptp(node)
+            route_and_masquerade(lab, node)
+            proxies.enter_context(KubeProxy(node, lab.control_plane.kubeconfig))
         yield lab
 
 
-def _install_ptp(node: Node) -> None:
+def install_ptp(node: Node) -> None:
     for plugin in ("ptp", "host-local"):
         program = shutil.which(plugin, path=_PLUGIN_FOLDERS)
         if program is None:
@@ -52,36 +41,10 @@ def _install_ptp(node: Node) -> None:
     (node.cni_conf_dir / "10-ptp.conflist").write_text(json.dumps(conflist))
 
 
-def _route_and_masquerade(lab: Lab, node: Node) -> None:
+def route_and_masquerade(lab: Lab, node: Node) -> None:
     node.set_sysctls({"ipv4/ip_forward": "1", "ipv6/conf/all/forwarding": "1"})
     peers = [peer for peer in lab.nodes if peer is not node]
     for family in lab.families:
         node.ip(f"route add {peer.pod_cidr(family)} via {peer.address(family)}" for peer in peers)
         rule = f"-t nat -A POSTROUTING -s {node.pod_cidr(family)} ! -d {POD_CIDRS[family]} -j MASQUERADE"
-        node.run(_IPTABLES[family], *rule.split())
-
-
-@contextmanager
-def _kube_proxy(node: Node, kubeconfig: Path) -> Iterator[None]:
-    program = binaries.find("kube-proxy")
-    if program is None:
-        raise LabError("kube-proxy is not installed; `make bench` installs it")
-    command = [
-        str(program),
-        "--proxy-mode=iptables",
-        f"--kubeconfig={kubeconfig}",
-        f"--hostname-override={node.name}",
-        f"--cluster-cidr={','.join(POD_CIDRS.values())}",
-        *_CONFINEMENT,
-    ]
-    log_file = node.directory / "kube-proxy.log"
-    with node.entered(), log_file.open("wb") as log:
-        proxy = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-    try:
-        yield
-    finally:
-        has_failed = proxy.poll() is not None
-        proxy.kill()
-        proxy.wait()
-        if has_failed:
-            raise LabError(f"kube-proxy on {node.name} exited. Its log:\n{log_file.read_text()}")
+        node.run(IPTABLES[family], *rule.split())

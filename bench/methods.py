@@ -79,10 +79,15 @@ METHODS = (
 
 
 def measure(method: Method, sessions: Mapping[str, Session], rounds: int) -> dict[str, list[float]]:
-    """Each contender's rate in each round. A round gives each one slice, in a new order."""
     with ExitStack() as stack:
-        samplers = {name: stack.enter_context(method.sampler(session)) for name, session in sessions.items()}
-        stack.enter_context(_pinned_to_last_core())
+        return interleave(
+            {name: stack.enter_context(method.sampler(s)) for name, s in sessions.items()}, rounds
+        )
+
+
+def interleave(samplers: Mapping[str, Sampler], rounds: int) -> dict[str, list[float]]:
+    """Each contender's rate in each round. A round gives each one slice, in a new order."""
+    with pinned_to(max(os.sched_getaffinity(0))):
         for warm_up in samplers.values():
             warm_up()
         rates: dict[str, list[float]] = {name: [] for name in samplers}
@@ -100,9 +105,9 @@ def _rate(session: Session, clock: Callable[[], float], also_serve: bool) -> flo
 
 
 @contextmanager
-def _pinned_to_last_core() -> Iterator[None]:
+def pinned_to(core: int) -> Iterator[None]:
     cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {max(cores)})
+    os.sched_setaffinity(0, {core})
     try:
         yield
     finally:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from control.lab import objects
 from control.lab.cluster import Lab
 from control.lab.host import Host
+from control.lab.pod import Pod
 
 PORT = 5201
 
@@ -33,13 +34,19 @@ class TrafficPath(NamedTuple):
     without_pods: Callable[[Lab], Routes]
 
 
-def _service_across_nodes(lab: Lab) -> Routes:
-    client = lab.add_pod(lab.nodes[0], "client")
-    server = lab.add_pod(lab.nodes[1], "server")
-    lab.apply(objects.service("server", list(_CLUSTER_IPS.values()), [PORT]))
+def publish_service(lab: Lab, server: Pod, node_port: int | None = None) -> None:
+    ports = objects.tcp_and_udp(PORT, **({"nodePort": node_port} if node_port else {}))
+    kind = "NodePort" if node_port else "ClusterIP"
+    lab.apply(objects.service("server", list(_CLUSTER_IPS.values()), ports, type=kind))
     for family in lab.families:
         endpoint = objects.endpoint(server.address(family), server.node.name)
         lab.apply(objects.endpoint_slice("server", family, [endpoint], [PORT]))
+
+
+def _service_across_nodes(lab: Lab) -> Routes:
+    client = lab.add_pod(lab.nodes[0], "client")
+    server = lab.add_pod(lab.nodes[1], "server")
+    publish_service(lab, server)
     return {family: Route(family, client, _CLUSTER_IPS[family], server, client) for family in lab.families}
 
 

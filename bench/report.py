@@ -70,20 +70,19 @@ def print_tables(results: Sequence[Result], rounds: int) -> None:
 
 
 def _table(results: Sequence[Result]) -> Table:
+    """The baseline's rate, and the others as multiples of it. Without the baseline, rates."""
     table = Table("workload", "family", box=box.SIMPLE_HEAD, show_edge=False)
-    for name, score in results[0].scores.items():
+    for name in results[0].scores:
         table.add_column(name, justify="right")
-        if score.ratio:
-            table.add_column(f"/ {BASELINE}", justify="right", style="bold")
     for result in results:
-        cells = [cell for score in result.scores.values() for cell in _cells(score)]
-        table.add_row(result.workload, f"IPv{result.family}", *cells)
+        table.add_row(result.workload, f"IPv{result.family}", *map(_cell, result.scores.values()))
     return table
 
 
-def _cells(score: Score) -> list[str]:
-    rate = f"{score.rate.median:,.0f} ±{score.rate.spread:3.0%}"
-    return [rate, f"{score.ratio.median:.2f} ±{score.ratio.spread:3.0%}"] if score.ratio else [rate]
+def _cell(score: Score) -> str:
+    if score.ratio:
+        return f"{score.ratio.median:.2f}x ±{score.ratio.spread:3.0%}"
+    return f"{score.rate.median:,.0f} ±{score.rate.spread:3.0%}"
 
 
 def _machine() -> str:

@@ -6,24 +6,21 @@ import logging
 import os
 import re
 import shutil
-import subprocess
-import sys
-import sysconfig
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dataplane.ebpf import bpffs, syscall
-from dataplane.ebpf.layout import MAPS, PIN_SUFFIX, TYPES, parse_enums
+from dataplane.ebpf.compilation import compile_and_pin
+from dataplane.ebpf.layout import MAPS, PIN_SUFFIX, TYPES
 from dataplane.ebpf.limits import Limits
 from dataplane.ebpf.maps import Map
-from dataplane.ebpf.source import SOURCE_FOLDER, joined_source, program_types
+from dataplane.ebpf.source import joined_source, program_types
 from dataplane.errors import DataplaneError
 
 log = logging.getLogger(__name__)
 
 OLDEST_KERNEL = (5, 15)
-_COMPILE_TIMEOUT = 300
 
 
 @dataclass(frozen=True)
@@ -50,28 +47,12 @@ class Datapath:
         if not folder.exists():
             folder = _compile(self._root, source, self._constants)
         self._folders.add(folder)
-        self.programs = self.programs | {name: _open_program(folder, name) for name in program_types(source)}
+        self.programs = self.programs | {name: open_program(folder, name) for name in program_types(source)}
 
     def drop_other_loads(self) -> None:
         """Only once every hook has moved: a hook whose load is unpinned loses its tail calls."""
         for other in set((self._root / "programs").iterdir()) - self._folders:
             shutil.rmtree(other)
-
-
-def find_bcc_python() -> str:
-    """An interpreter that has the distribution's bcc."""
-    probe = "import importlib.machinery as m, importlib.util as u; p = u.find_spec('bcc')\n"
-    probe += "exit(not m.PathFinder.find_spec('libbcc', p.submodule_search_locations))"
-    for python in ("/usr/bin/python3", sys.executable):
-        if (
-            Path(python).exists()
-            and not subprocess.run([python, "-I", "-c", probe], capture_output=True).returncode
-        ):
-            return python
-    raise DataplaneError(
-        "bcc is not installed: run `apt-get install python3-bpfcc linux-libc-dev` "
-        "(PyPI's package of that name is something else)"
-    )
 
 
 def load(root: Path, limits: Limits) -> Datapath:
@@ -114,45 +95,17 @@ def _load_name(root: Path, source: str, constants: dict[str, int]) -> str:
 
 
 def _compile(root: Path, source: str, constants: dict[str, int]) -> Path:
-    python = find_bcc_python()
     unfinished = root / "programs/unfinished"
     shutil.rmtree(unfinished, ignore_errors=True)
     unfinished.mkdir(parents=True)
-    # By descriptor, so that the user's path never becomes C source.
-    root_descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
-    job = {
-        "source": source + _size_assertions(),
-        "flags": _flags({**constants, "PIN_FOLDER": f'"/proc/self/fd/{root_descriptor}"'}),
-        "programs": program_types(source),
-        "stages": [f"stage_{name}" for name in parse_enums(source).get("stage", [])],
-        "folder": str(unfinished),
-    }
     try:
-        result = subprocess.run(
-            [python, "-I", Path(__file__).with_name("compiler.py")],
-            input=json.dumps(job),
-            env={**os.environ, "BCC_KERNEL_SOURCE": str(SOURCE_FOLDER)},
-            pass_fds=[root_descriptor],
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_COMPILE_TIMEOUT,
+        compile_and_pin(
+            source + _size_assertions(), {**constants, "PIN_SUFFIX": f'"{PIN_SUFFIX}"'}, root, unfinished
         )
-    except subprocess.TimeoutExpired:
-        raise DataplaneError(f"bcc did not finish in {_COMPILE_TIMEOUT} s") from None
-    finally:
-        os.close(root_descriptor)
-    if result.returncode:
+    except DataplaneError:
         shutil.rmtree(unfinished)
-        log.error("the end of bcc's output:\n%s", "\n".join(result.stderr.splitlines()[-40:]))
-        raise DataplaneError(f"bcc failed: {_cause(result.stderr) or f'exit code {result.returncode}'}")
+        raise
     return unfinished.rename(unfinished.with_name(_load_name(root, source, constants)))
-
-
-def _flags(constants: dict[str, int | str]) -> list[str]:
-    constants = {**constants, "PIN_SUFFIX": f'"{PIN_SUFFIX}"', "HOST_PAGE_SIZE": os.sysconf("SC_PAGE_SIZE")}
-    folders = ["/usr/include", f"/usr/include/{sysconfig.get_config_var('MULTIARCH')}"]
-    return [*(f"-D{name}={value}" for name, value in constants.items()), *(f"-idirafter{f}" for f in folders)]
 
 
 def _size_assertions() -> str:
@@ -163,14 +116,7 @@ def _size_assertions() -> str:
     )
 
 
-def _cause(output: str) -> str:
-    """The compiler's first error, or else the last word of the kernel or of bcc."""
-    lines = [line for line in output.splitlines() if line.strip()]
-    errors = [line for line in lines if "error:" in line or line.startswith("could not open bpf map")]
-    return next(iter(errors or lines[-1:]), "")
-
-
-def _open_program(folder: Path, name: str) -> Program:
+def open_program(folder: Path, name: str) -> Program:
     descriptor = syscall.open_pin(folder / name)
     info = syscall.program_info(descriptor)
     return Program(name, descriptor, info.id, info.verified_instructions)

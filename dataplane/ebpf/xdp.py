@@ -73,7 +73,9 @@ class Xdp:
             if present and present != program.id and not _is_ours(present):
                 raise DataplaneError(f"{link.name} has another XDP program")
             if present != program.id:
-                _set(self._netlink, link.ifindex, program.descriptor, 0 if present else _IF_NONE_ATTACHED)
+                set_program(
+                    self._netlink, link.ifindex, program.descriptor, 0 if present else _IF_NONE_ATTACHED
+                )
 
 
 def is_attached(netlink: IPRoute, ifindex: int) -> bool:
@@ -87,10 +89,10 @@ def detach(netlink: IPRoute, ifindex: int) -> None:
     """Only our own program."""
     if is_attached(netlink, ifindex):
         with explained(f"detach XDP from link {ifindex}", tolerate=(errno.ENODEV,)):
-            _set(netlink, ifindex, -1, 0)
+            set_program(netlink, ifindex, -1)
 
 
-def _set(netlink: IPRoute, ifindex: int, descriptor: int, flags: int) -> None:
+def set_program(netlink: IPRoute, ifindex: int, descriptor: int, flags: int = 0) -> None:
     attributes = [("IFLA_XDP_FD", descriptor), ("IFLA_XDP_FLAGS", _IN_DRIVER | flags)]
     netlink.link("set", index=ifindex, xdp={"attrs": attributes})
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from bench import forwarding
 from bench.contenders import CONTENDERS
 from bench.load import WORKLOADS
 from bench.paths import PATHS
@@ -32,6 +33,9 @@ def test_every_contender_runs_every_workload(in_sandbox):
     for program in ("etcd", "kube-apiserver", "kube-controller-manager", "kube-proxy", "iptables"):
         require(binaries.find(program), program)
     results = json.loads(bench("--method=cpu", "-o", "json"))["results"]
+    forwarded = [result for result in results if result["path"] == "node-port"]
+    assert [list(result["scores"]) for result in forwarded] == 2 * [list(forwarding.CONTENDERS)]
+    results = [result for result in results if result not in forwarded]
     assert {(result["workload"], result["family"]) for result in results} == {
         (workload.name, family) for workload in WORKLOADS for family in (4, 6)
     }
@@ -41,7 +45,7 @@ def test_every_contender_runs_every_workload(in_sandbox):
 
 
 def test_a_subset_as_a_table(in_sandbox):
-    table = bench("--contender=node-to-node", "--method=wall", "--family=6")
+    table = bench("--suite=pods", "--contender=node-to-node", "--method=wall", "--family=6")
     assert all(workload.name in table for workload in WORKLOADS)
     assert "two cores" in table
     assert "IPv4" not in table

@@ -1,0 +1,63 @@
+"""Rules of the source tree that nothing else would notice being broken."""
+
+import ast
+import hashlib
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from dataplane.ebpf.layout import CONSTANTS
+from dataplane.ebpf.source import SOURCE_FOLDER
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+PURE = {
+    "collections",
+    "dataclasses",
+    "enum",
+    "functools",
+    "ipaddress",
+    "itertools",
+    "msgspec",
+    "typing",
+    "zlib",
+}
+
+# A layout that a release has pinned may only change together with its version, and with a migration.
+LAYOUTS = {1: "bf7dcfeb4987cd02"}
+
+
+def imports(folder):
+    for file in (CHECKOUT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield node.module
+
+
+def test_dataplane_never_imports_control():
+    assert {name.partition(".")[0] for name in imports("dataplane")} & {"control", "dataplane"} == {
+        "dataplane"
+    }
+
+
+def test_the_model_imports_nothing_that_does_io():
+    outside = {name for name in imports("control/model") if not name.startswith("control.model")}
+    ours = {"dataplane.addresses", "dataplane.claims", "dataplane.state"}
+    assert {name.partition(".")[0] for name in outside - ours} <= PURE
+
+
+def test_dpctl_starts_without_the_heavy_libraries():
+    probe = "import sys, control.dpctl.main; print(*sys.modules)"
+    loaded = subprocess.run(
+        [sys.executable, "-c", probe], capture_output=True, text=True, check=True
+    ).stdout.split()
+    assert "click" in loaded
+    assert not {"kubernetes", "pyroute2", "rich", "yaml"}.intersection(loaded)
+
+
+def test_the_pinned_layout_matches_its_version():
+    maps = re.findall(r"^MAP\(.*", (SOURCE_FOLDER / "lib/maps.h").read_text(), re.MULTILINE)
+    text = re.sub(r"//.*|\s", "", (SOURCE_FOLDER / "lib/layout.h").read_text() + "\n".join(maps))
+    assert hashlib.sha256(text.encode()).hexdigest()[:16] == LAYOUTS[CONSTANTS["LAYOUT_VERSION"]]
