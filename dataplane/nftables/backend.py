@@ -11,7 +11,6 @@ from dataplane.addresses import Address
 from dataplane.errors import DataplaneError
 from dataplane.nftables import affinity, conntrack, elements, readback, stale
 from dataplane.nftables.elements import additions, difference
-from dataplane.nftables.forward_drop import ForwardDropCheck
 from dataplane.nftables.ruleset import BACKEND_NAME, TABLE
 from dataplane.nftables.table import Table, check_support
 from dataplane.node import sysctl
@@ -40,7 +39,6 @@ class NetlinkBackend:
             ) from error
         self._problems = problems
         self._table = Table()
-        self._forward_drop = ForwardDropCheck(problems)
         self._sysctls = {_TCP_IDLE_TIMEOUT: str(min(math.ceil(tcp_idle_timeout), _LONGEST_TIMEOUT))}
         self._node = LocalNode((), frozenset(), (), None, frozenset())
         self._peers: dict[str, PeerPath] = {}
@@ -94,7 +92,6 @@ class NetlinkBackend:
         self.repair()
 
     def maintain(self) -> None:
-        self._forward_drop.run()
         self.repair()
 
     def repair(self) -> None:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from dataplane.addresses import SOCKET_FAMILY, Address
 from dataplane.nftables import nfnetlink
-from dataplane.nftables.nfnetlink import Message, attribute, attributes, nested
+from dataplane.nftables.nfnetlink import Message, pack_nested
+from dataplane.node.nlmsg import attribute_list, pack_attribute
 from dataplane.state import Protocol
 
 _GET, _DELETE = 0x101, 0x102
@@ -45,7 +46,7 @@ class Flow(NamedTuple):
         return bool(int.from_bytes(self._attribute(_STATUS), "big") & _SEEN_REPLY)
 
     def _attribute(self, wanted: int) -> bytes:
-        return next((value for kind, value in attributes(self.message.body) if kind == wanted), b"")
+        return next((value for kind, value in attribute_list(self.message.body) if kind == wanted), b"")
 
 
 def all_flows(version: int) -> Iterator[Flow]:
@@ -54,11 +55,11 @@ def all_flows(version: int) -> Iterator[Flow]:
 
 def udp_flows(version: int, port: int | None = None) -> Iterator[Flow]:
     """Those that dialled `port`, if it is given."""
-    fields, flags = [attribute(_PROTO_NUMBER, bytes([Protocol.UDP]))], _BY_PROTOCOL
+    fields, flags = [pack_attribute(_PROTO_NUMBER, bytes([Protocol.UDP]))], _BY_PROTOCOL
     if port is not None:
-        fields.append(attribute(_DESTINATION_PORT, struct.pack("!H", port)))
+        fields.append(pack_attribute(_DESTINATION_PORT, struct.pack("!H", port)))
         flags |= _BY_DESTINATION_PORT
-    request = _filter(_ORIGINAL, flags, nested(_PROTO, *fields))
+    request = _filter(_ORIGINAL, flags, pack_nested(_PROTO, *fields))
     return (_decode(version, message) for message in _dump(version, request))
 
 
@@ -67,7 +68,7 @@ def flows_of(address: Address) -> Iterator[Flow]:
     packed = address.packed
     requests = [b""]  # many kernels invert a filter on an IPv6 address
     if address.version == 4:
-        source = nested(_IP, attribute(_IPV4_SOURCE, packed))
+        source = pack_nested(_IP, pack_attribute(_IPV4_SOURCE, packed))
         requests = [_filter(direction, _BY_SOURCE, source) for direction in (_ORIGINAL, _REPLY)]
     for request in requests:
         for message in _dump(address.version, request):
@@ -84,7 +85,9 @@ def delete(flows: Iterable[Flow]) -> None:
 
 def _filter(direction: int, flags: int, fields: bytes) -> bytes:
     # The filter's own attributes are numbered like the tuples that they are about.
-    return nested(direction, fields) + nested(_FILTER, attribute(direction, struct.pack("=I", flags)))
+    return pack_nested(direction, fields) + pack_nested(
+        _FILTER, pack_attribute(direction, struct.pack("=I", flags))
+    )
 
 
 def _dump(version: int, request: bytes = b"") -> Iterator[Message]:

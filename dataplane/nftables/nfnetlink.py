@@ -1,4 +1,4 @@
-"""Netfilter's netlink messages, as bytes. pyroute2 would take half a minute over a full conntrack table."""
+"""Requests to netfilter. Dumps are streamed, since a conntrack table can hold a million entries."""
 
 import os
 import socket
@@ -15,100 +15,78 @@ from pyroute2.netlink import (
     NLMSG_ERROR,
 )
 
-DATAGRAM_SIZE = 1 << 16
+from dataplane.node import nlmsg
+from dataplane.node.nlmsg import pack_attribute
 
-_HEADER = struct.Struct("=IHH4xI")  # length, type, flags, the sender's port
-_FAMILY = struct.Struct("=B3x")
-_ATTRIBUTE = struct.Struct("=HH")  # length, type
-_ERROR = struct.Struct("=i")
-_TYPE_MASK = 0x3FFF
+_REQUEST = struct.Struct("=IHH8xB3x")  # length, type, flags, family
+_FAMILY_SIZE = 4
 _REQUESTS_PER_DATAGRAM = 64  # each may be answered by an error, and all of those must fit the socket
 
 
 class Message(NamedTuple):
-    kind: int
-    flags: int
-    sender: int
+    """`body` holds the attributes."""
+
     family: int
     body: bytes
+
+    @classmethod
+    def of(cls, message: nlmsg.Message) -> "Message":
+        return cls(message.body[0], message.body[_FAMILY_SIZE:])
 
 
 def open_socket() -> socket.socket:
     return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_NETFILTER)
 
 
-def attribute(kind: int, value: bytes) -> bytes:
-    return _ATTRIBUTE.pack(_ATTRIBUTE.size + len(value), kind) + value + bytes(-len(value) % 4)
+def pack_nested(kind: int, *members: bytes) -> bytes:
+    return pack_attribute(kind | NLA_F_NESTED, b"".join(members))
 
 
-def nested(kind: int, *members: bytes) -> bytes:
-    return attribute(kind | NLA_F_NESTED, b"".join(members))
-
-
-def name_attribute(kind: int, name: str) -> bytes:
-    return attribute(kind, name.encode() + b"\0")
-
-
-def text_of(value: bytes) -> str:
-    return value.partition(b"\0")[0].decode(errors="replace")
-
-
-def attributes(data: bytes) -> Iterator[tuple[int, bytes]]:
-    offset = 0
-    while offset < len(data):
-        length, kind = _ATTRIBUTE.unpack_from(data, offset)
-        yield kind & _TYPE_MASK, data[offset + _ATTRIBUTE.size : offset + length]
-        offset += (length + 3) & ~3
-
-
-def messages(datagram: bytes) -> Iterator[Message]:
-    """Raises the error that one of them carries."""
-    offset = 0
-    while offset < len(datagram):
-        length, kind, flags, sender = _HEADER.unpack_from(datagram, offset)
-        start = offset + _HEADER.size
-        if kind in (NLMSG_DONE, NLMSG_ERROR) and (code := -_ERROR.unpack_from(datagram, start)[0]) > 0:
-            raise OSError(code, os.strerror(code))
-        yield Message(kind, flags, sender, datagram[start], datagram[start + _FAMILY.size : offset + length])
-        offset += (length + 3) & ~3
+def pack_name(kind: int, name: str) -> bytes:
+    return pack_attribute(kind, name.encode() + b"\0")
 
 
 def get(kind: int, family: int, body: bytes = b"") -> Message:
     with open_socket() as netlink:
         netlink.send(_request(kind, 0, family, body))
-        return next(messages(netlink.recv(DATAGRAM_SIZE)))
+        return Message.of(next(_answers(netlink)))
 
 
 def dump(kind: int, family: int, body: bytes = b"") -> Iterator[Message]:
     with open_socket() as netlink:
         netlink.send(_request(kind, NLM_F_DUMP, family, body))
-        while True:
-            for message in messages(netlink.recv(DATAGRAM_SIZE)):
-                if message.kind == NLMSG_DONE:
-                    return
-                yield message
+        yield from map(Message.of, _answers(netlink))
 
 
 def delete_each(kind: int, entries: Iterable[Message]) -> None:
     """Send dumped entries back as requests of `kind`. One that is gone already is no error."""
-    requests = [_request(kind, 0, entry.family, entry.body) for entry in entries]
+    requests = [_request(kind, 0, *entry) for entry in entries]
     with open_socket() as netlink:
+        netlink.setblocking(False)  # the kernel has answered by the time that `send` returns
         for start in range(0, len(requests), _REQUESTS_PER_DATAGRAM):
             netlink.send(b"".join(requests[start : start + _REQUESTS_PER_DATAGRAM]))
             _raise_errors(netlink)
 
 
 def _raise_errors(netlink: socket.socket) -> None:
-    """The kernel has answered by the time that `send` returns."""
     while True:
         try:
-            list(messages(netlink.recv(DATAGRAM_SIZE, socket.MSG_DONTWAIT)))
+            next(_answers(netlink), None)
         except FileNotFoundError:
             continue
         except BlockingIOError:
             return
 
 
+def _answers(netlink: socket.socket) -> Iterator[nlmsg.Message]:
+    while True:
+        for message in nlmsg.receive(netlink):
+            if message.kind in (NLMSG_DONE, NLMSG_ERROR):
+                if (code := -nlmsg.integer(message.body)) > 0:
+                    raise OSError(code, os.strerror(code))
+                return
+            yield message
+
+
 def _request(kind: int, flags: int, family: int, body: bytes) -> bytes:
-    length = _HEADER.size + _FAMILY.size + len(body)
-    return _HEADER.pack(length, kind, NLM_F_REQUEST | flags, 0) + _FAMILY.pack(family) + body
+    return _REQUEST.pack(_REQUEST.size + len(body), kind, NLM_F_REQUEST | flags, family) + body

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from dataplane.addresses import Network
 from dataplane.nftables import nfnetlink
-from dataplane.nftables.nfnetlink import attributes, name_attribute
+from dataplane.nftables.nfnetlink import pack_name
 from dataplane.nftables.ruleset import EVERYONE, FAMILIES, FIRST_TOKEN, OUTSIDERS, TABLE_NAME
+from dataplane.node.nlmsg import attribute_list, attributes, text
 from dataplane.state import Affinity, Endpoint, Frontend, FrontendKey, Protocol
 
 NFPROTO_INET = 1
@@ -35,7 +36,7 @@ class Element(NamedTuple):
 
 def table_exists() -> bool:
     try:
-        nfnetlink.get(_GET_TABLE, NFPROTO_INET, name_attribute(_TABLE, TABLE_NAME))
+        nfnetlink.get(_GET_TABLE, NFPROTO_INET, pack_name(_TABLE, TABLE_NAME))
     except FileNotFoundError:
         return False
     return True
@@ -43,11 +44,11 @@ def table_exists() -> bool:
 
 def elements_of(name: str) -> Iterator[Element]:
     """None, if the set or the table is missing."""
-    request = name_attribute(_TABLE, TABLE_NAME) + name_attribute(_SET, name)
+    request = pack_name(_TABLE, TABLE_NAME) + pack_name(_SET, name)
     with suppress(FileNotFoundError):
         for message in nfnetlink.dump(_GET_ELEMENTS, NFPROTO_INET, request):
-            for _, element in attributes(dict(attributes(message.body)).get(_ELEMENTS, b"")):
-                parts = dict(attributes(element))
+            for _, element in attribute_list(attributes(message.body).get(_ELEMENTS, b"")):
+                parts = attributes(element)
                 key, key_end, value = (_unwrap(parts.get(kind)) for kind in (_KEY, _KEY_END, _VALUE))
                 yield Element(key, key_end, value, int.from_bytes(parts.get(_EXPIRATION, b""), "big"))
 
@@ -59,7 +60,7 @@ def number_in(data: bytes) -> int:
 
 def pod_link_names() -> set[str]:
     pods = (element for family in FAMILIES for element in elements_of(f"pods{family.version}"))
-    return {nfnetlink.text_of(pod.key[:_LINK_NAME_SIZE]) for pod in pods}
+    return {text(pod.key[:_LINK_NAME_SIZE]) for pod in pods}
 
 
 def frontends() -> dict[FrontendKey, Frontend]:
@@ -104,4 +105,4 @@ def _numbers(name: str) -> dict[bytes, int]:
 
 
 def _unwrap(data: bytes | None) -> bytes:
-    return next(attributes(data))[1] if data else b""
+    return next(attribute_list(data))[1] if data else b""

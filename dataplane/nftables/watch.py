@@ -8,12 +8,13 @@ from typing import NamedTuple
 from dataplane.nftables import nfnetlink
 from dataplane.nftables.readback import NFPROTO_INET
 from dataplane.nftables.ruleset import TABLE_NAME
+from dataplane.node import nlmsg
 
 _NFNLGRP_NFTABLES = 7
 _SO_RCVBUFFORCE = 33
 _BUFFER_SIZE = 8 << 20  # a limit, not an allocation
 # Every notification about a table, chain, rule, set or element starts with this attribute.
-_OUR_TABLE = nfnetlink.name_attribute(1, TABLE_NAME)
+_OUR_TABLE = nfnetlink.pack_name(1, TABLE_NAME)
 
 
 class News(NamedTuple):
@@ -41,17 +42,15 @@ class Watch:
         incomplete = False
         while True:
             try:
-                datagram = self._socket.recv(nfnetlink.DATAGRAM_SIZE)
+                writers.update(event.port for event in nlmsg.receive(self._socket) if _is_about_us(event))
             except BlockingIOError:
                 return News(len(writers), incomplete)
             except OSError as error:
                 if error.errno != errno.ENOBUFS:
                     raise
                 incomplete = True
-                continue
-            if _OUR_TABLE in datagram:
-                writers.update(
-                    message.sender
-                    for message in nfnetlink.messages(datagram)
-                    if message.family == NFPROTO_INET and message.body.startswith(_OUR_TABLE)
-                )
+
+
+def _is_about_us(event: nlmsg.Message) -> bool:
+    family, body = nfnetlink.Message.of(event)
+    return family == NFPROTO_INET and body.startswith(_OUR_TABLE)

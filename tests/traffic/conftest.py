@@ -15,11 +15,16 @@ CLUSTERS = {
     "vxlan-from-netlink": (("netlink", "ebpf", "netlink"), "--routing=vxlan"),
 }
 
+# A kernel sends each client one ICMP error a second, so a test's refusals would depend on the test before.
+UNLIMITED_ICMP = {"ipv4/icmp_ratelimit": "0", "ipv6/icmp/ratelimit": "0"}
+
 
 @pytest.fixture(scope="session", params=CLUSTERS)
 def running_world(request, in_sandbox):
     with World(*CLUSTERS[request.param]) as world:
         world.tunnelled = "--routing=vxlan" in CLUSTERS[request.param]
+        for host in (*world.nodes, world.outside, *world.lab.pods):
+            host.set_sysctls(UNLIMITED_ICMP)
         yield world
 
 

@@ -1,0 +1,79 @@
+"""The backend without an agent, in a namespace where the node is both client and server."""
+
+import logging
+from ipaddress import ip_address, ip_network
+
+import pytest
+from pyroute2 import IPRoute
+
+from control.lab.host import Host
+from dataplane.nftables import table
+from dataplane.nftables.backend import NetlinkBackend
+from dataplane.node import sysctl
+from dataplane.problems import Problems
+from dataplane.state import LocalNode
+from tests.nftables.values import NODE_ADDRESSES, POD_CIDRS, SERVERS
+
+
+@pytest.fixture
+def node(in_sandbox, tmp_path, monkeypatch):
+    """The test runs inside it."""
+    monkeypatch.setattr(sysctl, "_ledger", None)
+    monkeypatch.setattr(sysctl, "_loans", {})
+    host = Host("node", tmp_path / "netns")
+    addresses = [*NODE_ADDRESSES.values(), *SERVERS[4].values(), *SERVERS[6].values()]
+    host.set_sysctls({"ipv6/conf/default/accept_dad": "0"})
+    host.ip(["link add eth0 up type veth peer name wire", "link set wire up"])
+    host.ip(f"address add {address} dev eth0" for address in addresses)
+    host.ip(
+        f"route add {network} dev eth0 src {NODE_ADDRESSES[family]}"
+        for family, network in {4: "0.0.0.0/0", 6: "::/0"}.items()
+    )
+    with host.entered():
+        yield host
+    host.destroy()
+
+
+@pytest.fixture
+def problems():
+    return Problems(logging.getLogger(__name__))
+
+
+@pytest.fixture
+def start(node, problems):
+    """Makes a backend as a starting agent does, short of activating it."""
+    with IPRoute() as netlink:
+
+        def start(frontends=None):
+            backend = NetlinkBackend(netlink, problems, 3600)
+            addresses = frozenset(map(ip_address, NODE_ADDRESSES.values()))
+            backend.set_node(LocalNode(tuple(map(ip_network, POD_CIDRS)), addresses, (), None, frozenset()))
+            backend.update_frontends(frontends or {})
+            return backend
+
+        yield start
+
+
+@pytest.fixture
+def backend(start):
+    backend = start()
+    backend.activate()
+    return backend
+
+
+@pytest.fixture
+def scripts(monkeypatch):
+    """Each transaction that is committed from now on."""
+    seen, run_nft = [], table.run_nft
+
+    def record(script, check_only=False):
+        seen.extend([] if check_only else [script])
+        run_nft(script, check_only=check_only)
+
+    monkeypatch.setattr(table, "run_nft", record)
+    return seen
+
+
+@pytest.fixture(params=[4, 6], ids=["ipv4", "ipv6"])
+def family(request):
+    return request.param

@@ -1,0 +1,175 @@
+"""Writing, reading back, adopting, repairing and removing the table."""
+
+import random
+from ipaddress import ip_address, ip_network
+
+import pytest
+
+from dataplane.errors import DataplaneError
+from dataplane.nftables import command, removal
+from dataplane.node import sysctl
+from dataplane.node.veth import index_of
+from dataplane.state import Affinity, PeerPath, Protocol
+from tests.nftables.values import SERVERS, SERVICE, endpoints, frontend, key, listing, pod_port
+
+WEB = {key(SERVICE[4]): frontend(*SERVERS[4].values())}
+ROUTE_LOCALNET = "ipv4/conf/all/route_localnet"
+IDLE_TIMEOUT = "netfilter/nf_conntrack_tcp_timeout_established"
+RANGES = {4: ["0.0.0.0/0", "10.0.0.0/8", "10.1.2.3/32"], 6: ["::/0", "fd00::/8", "fd00::1/128"]}
+
+
+def random_frontend(chance, family):
+    def some():
+        return chance.sample(list(SERVERS[family].values()), chance.randint(0, 2))
+
+    return frontend(
+        *some(),
+        outsider_backends=chance.choice([None, endpoints(*some())]),
+        drops_when_empty=chance.random() < 0.5,
+        affinity=chance.choice([None, Affinity(chance.choice([0, 7, 2**32 - 1]), chance.choice([1, 86400]))]),
+        source_ranges=chance.choice([None, frozenset([ip_network(chance.choice(RANGES[family]))])]),
+    )
+
+
+def test_every_change_is_one_transaction_and_reads_back(backend, scripts, problems):
+    chance, wanted = random.Random(1), {}
+    keys = [key(SERVICE[family], 80, protocol) for family in (4, 6) for protocol in Protocol]
+    for _ in range(25):
+        changes = {
+            each: random_frontend(chance, each.address.version) if chance.random() < 0.8 else None
+            for each in chance.sample(keys, 4)
+        }
+        backend.update_frontends(changes)
+        wanted = {each: value for each, value in (wanted | changes).items() if value}
+        assert backend.read_frontends() == wanted
+    assert len(scripts) == 25
+    assert not any("delete table" in script for script in scripts)
+    assert problems.lines() == []
+
+
+def test_peers_and_pods_end_as_after_a_fresh_start(node, start, backend, scripts):
+    def path(number, address):
+        cidrs = ip_network(f"10.244.{number}.0/24"), ip_network(f"fd00:10:244:{number}::/64")
+        return PeerPath(cidrs, (ip_address(address),), ip_address(address))
+
+    peers = {"n2": path(2, "192.168.77.12"), "n4": path(4, "192.168.77.13")}
+    pod = pod_port("wire", "10.244.1.2", "fd00:10:244:1::2")
+    backend.update_peers({"n2": path(2, "192.168.77.99"), "n3": path(3, "192.168.77.13")})
+    backend.update_peers(peers)
+    backend.update_peers({"n3": None})
+    backend.add_pod(pod)
+    backend.add_pod(pod_port("eth0", "10.244.1.3"))
+    backend.remove_pod(pod_port("eth0", "10.244.1.3"))
+    assert backend.read_pod_links() == {index_of("wire")}
+    assert not any("delete table" in script for script in scripts)
+    changed = listing(node)
+
+    fresh = start()
+    fresh.update_peers(peers)
+    fresh.add_pod(pod)
+    fresh.activate()
+    assert listing(node) == changed
+
+
+def test_nothing_changes_until_activation(node, start, scripts):
+    start(WEB).activate()
+    before = node.run("nft", "--handle", "list ruleset")
+    successor = start({key(SERVICE[6]): frontend()})
+    successor.add_pod(pod_port("wire", "10.244.1.2"))
+    successor.maintain()
+    assert node.run("nft", "--handle", "list ruleset") == before
+    assert successor.read_frontends() == WEB
+    scripts.clear()
+    successor.activate()
+    assert len(scripts) == 1
+    assert successor.read_frontends() == {key(SERVICE[6]): frontend()}
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "flush ruleset",
+        "flush table inet dataplane",
+        "flush map inet dataplane backends4",
+        "add element inet dataplane unmasqueraded4 { 8.8.8.8 }",
+        "insert rule inet dataplane check_forwarded drop",
+        "add chain inet dataplane check_forwarded { policy drop; }",
+        "add table inet dataplane { flags dormant; }",
+    ],
+)
+def test_damage_is_repaired(node, backend, damage):
+    backend.update_frontends(WEB)
+    intact = listing(node)
+    node.run("nft", damage)
+    backend.maintain()
+    assert listing(node) == intact
+
+
+def test_a_change_does_not_hide_damage(node, backend):
+    backend.update_frontends(WEB)
+    node.run("nft", "flush map inet dataplane sizes4")
+    backend.update_frontends({key(SERVICE[6]): frontend()})
+    assert backend.read_frontends() == {**WEB, key(SERVICE[6]): frontend()}
+
+
+def test_repetition_and_other_tables_cause_no_work(node, backend, scripts):
+    backend.update_frontends(WEB)
+    scripts.clear()
+    node.run("nft", "add table ip dataplane; add table inet other; add chain inet other dataplane")
+    backend.update_frontends(WEB)
+    backend.maintain()
+    backend.repair()
+    assert scripts == []
+
+
+def test_a_failure_is_reported_and_retried(backend, problems, monkeypatch):
+    with monkeypatch.context() as broken:
+        broken.setattr(command, "find_tool", lambda _: "/bin/false")
+        backend.update_frontends(WEB)
+        assert problems.lines() == ["cannot write the table inet dataplane: nft failed: status 1"]
+        with pytest.raises(DataplaneError, match="not up to date"):
+            backend.add_pod(pod_port("wire", "10.244.1.2"))
+    backend.maintain()
+    assert (backend.read_frontends(), problems.lines()) == (WEB, [])
+
+
+def test_without_nft_it_says_what_to_install(start, monkeypatch):
+    monkeypatch.setattr(command, "find_tool", lambda _: None)
+    with pytest.raises(DataplaneError, match="install the package nftables"):
+        start()
+    removal.remove()
+    assert not removal.is_present()
+
+
+def test_removal_leaves_the_node_as_it_was(node, start):
+    node.run("nft", "add table inet other; add chain inet other c; add rule inet other c ct state new")
+
+    def state():
+        return node.run("nft", "list ruleset"), sysctl.read(ROUTE_LOCALNET), sysctl.read(IDLE_TIMEOUT)
+
+    before = state()
+    backend = start(WEB)
+    assert state() == before
+    backend.activate()
+    assert state()[1:] == ("0", "3600")
+    backend.update_frontends({key("127.0.0.1", 30000): frontend()})
+    assert sysctl.read(ROUTE_LOCALNET) == "1"
+    assert removal.is_present()
+    removal.remove()
+    assert state() == before
+
+
+def test_many_services_add_no_rule_and_no_work_to_a_change(node, start, scripts):
+    def services(count):
+        backends = [ip_address("10.128.0.0") + number for number in range(3)]
+        return {key(ip_address("10.97.0.0") + number): frontend(*backends) for number in range(count)}
+
+    def work(count):
+        backend = start(services(count))
+        backend.activate()
+        scripts.clear()
+        backend.update_frontends(WEB)
+        assert len(backend.read_frontends()) == count + 1
+        return list(scripts), node.run("nft", "--terse", "list table inet dataplane")
+
+    assert work(5000) == work(1)
