@@ -19,6 +19,7 @@ PURE = {
     "ipaddress",
     "itertools",
     "msgspec",
+    "re",
     "typing",
     "zlib",
 }
