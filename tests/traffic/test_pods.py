@@ -54,7 +54,9 @@ def test_the_nodes_own_traffic_is_untouched(world, family, protocol):
 @pytest.mark.parametrize("target", ["neighbour", "remote", "n1", "n2", "outside"])
 def test_ping(world, family, target):
     address = getattr(world, target).address(family)
-    assert "2 received" in world.client.run("ping", "-c2", "-i0.01", "-W2", "-s3000", "-Mwant", address)
+    ping = ("ping", "-c2", "-i0.01", "-W2", "-s3000", "-Mwant", address)
+    # No router may cut up an IPv6 reply, so the first can be what teaches its sender the pod's MTU.
+    assert any("2 received" in world.client.run(*ping) for _ in range(2))
 
 
 def test_a_closed_port_is_refused(world, family, protocol):
