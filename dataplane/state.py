@@ -72,11 +72,15 @@ class PeerPath:
 
     Pods reach `direct_addresses` under their own address, and the peer's other addresses as they
     reach the outside. Tunnel packets are accepted from `tunnel_address`.
+
+    Pod traffic to `tunnelled_addresses` is masqueraded whatever is exempt: the peer would answer a pod's
+    own address through the tunnel, so strict rp_filter or a cloud would drop the question.
     """
 
     pod_cidrs: tuple[Network, ...]
     direct_addresses: tuple[Address, ...]
     tunnel_address: Address | None
+    tunnelled_addresses: tuple[Address, ...] = ()
 
 
 class HostPort(NamedTuple):

@@ -63,7 +63,8 @@ INLINE enum place place_of(const address_t *address, bool ipv6)
 INLINE bool is_unmasqueraded(const address_t *address, bool ipv6)
 {
     struct prefix key = host_prefix(address, ipv6);
-    return unmasqueraded.lookup(&key) != NULL;
+    u8 *is_exempt = unmasqueraded.lookup(&key); // 0 makes a hole in a wider network
+    return is_exempt && *is_exempt;
 }
 
 INLINE void count_drop(u32 reason)

@@ -2,14 +2,15 @@
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from pyroute2 import IPRoute, NetlinkError
 
+from control.agent.backend_choice import BackendChoice
 from control.agent.health import HealthPorts
 from control.agent.loop import Loop, Priority
-from control.agent.masquerade import unmasqueraded_networks
+from control.agent.masquerade import Exemptions
 from control.agent.options import Options
 from control.agent.pods import Pods
 from control.model.cluster import Cluster, Delta
@@ -20,9 +21,12 @@ from dataplane.cni.install import install_plugin, write_conflist
 from dataplane.cni.protocol import Reply, Request
 from dataplane.cni.server import CniServer
 from dataplane.errors import DataplaneError
-from dataplane.node.monitor import Monitor
-from dataplane.node.network import NetworkOptions, NodeNetwork
+from dataplane.node.firewall import FirewallCheck
+from dataplane.node.monitor import WHOLE_NODE, Monitor
+from dataplane.node.netlink import link_exists
+from dataplane.node.network import NetworkOptions, NodeNetwork, Surroundings
 from dataplane.node.paths import Routing
+from dataplane.node.survey import take_survey
 from dataplane.problems import Problems
 from dataplane.state import LocalNode, Peer, PodPort
 
@@ -32,6 +36,8 @@ MAINTENANCE_SECONDS = 2.0
 # Changes of the node come in bursts, so a repair waits for the rest.
 SETTLE_SECONDS = 0.3
 RETRY_SECONDS = 2.0
+LONGEST_PAUSE_BETWEEN_LOADS = 120.0  # compiling is costly
+EXEMPTIONS_SECONDS = 1.0
 # For whatever the kernel changes without an event.
 AUDIT_SECONDS = 300.0
 
@@ -44,18 +50,19 @@ class Agent:
         options: Options,
         loop: Loop,
         source: Source,
-        backend: Backend,
+        exemptions: Exemptions,
         netlink: IPRoute,
         problems: Problems,
+        announce_fallback: Callable[[str], None],
     ) -> None:
-        self.options, self.loop, self.source, self.backend = options, loop, source, backend
-        self._netlink, self._problems = netlink, problems
+        self.options, self.loop, self.source = options, loop, source
+        self._exemptions, self._netlink, self._problems = exemptions, netlink, problems
+        self.choice = BackendChoice(options, netlink, problems, announce_fallback)
+        self._firewall = FirewallCheck(problems)
         self.cluster = Cluster(options.node_name, services=options.services)
         self.network = NodeNetwork(
             netlink,
-            NetworkOptions(
-                Routing(options.routing), options.vxlan_port, options.vxlan_id, options.uplink, options.mtu
-            ),
+            NetworkOptions(Routing(options.routing), options.vxlan_port, options.vxlan_id, options.mtu),
             problems,
         )
         self._health = HealthPorts(options, self.cluster, loop, problems)
@@ -66,21 +73,26 @@ class Agent:
         self._failing: set[str] = set()
         self._own: Peer | None = None  # the last that was known, since a deleted Node's pods run on
         self._local_node: LocalNode | None = None
-        self.synced = self._active = self._serves_pods = False
+        self._informed: Backend | None = None
+        self._disturbed_places: set[int] = set()
+        self._pause_between_loads = RETRY_SECONDS
+        self.synced = self._has_begun = self._active = self._serves_pods = False
 
     def start(self) -> None:
-        self.pods.adopt()
-        install_plugin(self.options.cni_bin_dir)
-        self._cni.start()
-        self._health.start()
-        Monitor(self._netlink, lambda _: self.loop.post(self._repair_soon))
+        if not self.options.rules_out_ipv6:  # else nothing may change until the Node shows its families
+            self.loop.post(self._begin)
         self.source.start(self.deliver)
-        self.loop.post(self._maintain)
 
     def stop(self) -> None:
         """The kernel goes on forwarding."""
         self._cni.stop()
         self.source.stop()
+
+    @property
+    def backend(self) -> Backend:
+        if self.choice.backend is None:
+            raise DataplaneError("the agent has no backend yet; `dpctl status` says why")
+        return self.choice.backend
 
     @property
     def is_ready(self) -> bool:
@@ -105,6 +117,39 @@ class Agent:
         self._program(self.cluster.set_pod(port.name, None))
         self.backend.remove_pod(port)
 
+    def _begin(self) -> None:
+        self._has_begun = True
+        Monitor(self._netlink, lambda place: self.loop.post(lambda: self._note_disturbance(place)))
+        self._open_backend()
+        self._health.start()
+
+    def _open_backend(self) -> None:
+        with self._attempt("update the datapath"):
+            self.choice.open()
+        if self.choice.backend is None:
+            self.loop.after(self._pause_between_loads, self._open_backend)
+            self._pause_between_loads = min(2 * self._pause_between_loads, LONGEST_PAUSE_BETWEEN_LOADS)
+            return
+        self._inform_backend()
+        self.pods.adopt()
+        install_plugin(self.options.cni_bin_dir)
+        self._cni.start()
+        self.loop.post(self._maintain)
+        if self.options.masquerade_config:
+            self._follow_exemptions()
+        if self.synced:
+            self.loop.post(self._reconcile)
+
+    def _inform_backend(self) -> None:
+        """Tell a backend that is new all that is known."""
+        if (backend := self.backend) is self._informed:
+            return
+        for attachment in self.pods.attachments():
+            backend.add_pod(attachment.port)
+        backend.update_frontends({key: won.frontend for key, won in self.cluster.exposures.winners().items()})
+        backend.update_peers(self.network.paths)
+        self._informed, self._local_node, self._active = backend, None, False
+
     def _serve_cni(self, request: Request) -> Reply:
         return self.loop.call(lambda: self.pods.handle(request), Priority.CNI)
 
@@ -114,8 +159,13 @@ class Agent:
         self._program(self.cluster.apply(changes))
         self.synced = True
         self._report_own_node()
-        if self.cluster.own_node not in (None, self._own):
-            self._own = self.cluster.own_node
+        own = self.cluster.own_node
+        # A Node that is registered again has no pod CIDR at first, and its pods run on.
+        if own and own != self._own and (own.pod_cidrs or not self.pods.attachments()):
+            self.options.require_fit(own)
+            self._own = own
+            if not self._has_begun and own.pod_cidrs:
+                self._begin()
             self._reconcile()
         elif self.network.is_incomplete:
             self.loop.after(RETRY_SECONDS, self._reconcile)
@@ -123,12 +173,13 @@ class Agent:
     def _program(self, delta: Delta) -> None:
         for subject, problem in delta.problems.items():
             self._problems.set(subject, *filter(None, [problem]))
-        if delta.frontends:
-            self.backend.update_frontends(delta.frontends)
+        backend = self.choice.backend  # one that opens later is told everything then
+        if backend and delta.frontends:
+            backend.update_frontends(delta.frontends)
         self._health.update(delta.health_checks)
         self.network.update_peers(delta.peers)
-        if paths := self.network.take_changed_paths():
-            self.backend.update_peers(paths)
+        if backend and (paths := self.network.take_changed_paths()):
+            backend.update_peers(paths)
 
     def _report_own_node(self) -> None:
         own, name = self.cluster.own_node, self.options.node_name
@@ -142,35 +193,63 @@ class Agent:
             )
         self._problems.set("own node", *lines)
 
-    def _repair_soon(self) -> None:
-        self.loop.after(SETTLE_SECONDS, self._reconcile)
+    def _note_disturbance(self, place: int) -> None:
+        self._disturbed_places.add(place)
+        self.loop.after(SETTLE_SECONDS, self._repair_if_disturbed)
+
+    def _repair_if_disturbed(self) -> None:
+        places, self._disturbed_places = self._disturbed_places, set()
+        if WHOLE_NODE in places or any(map(link_exists, places)):
+            self._reconcile()
+
+    def _follow_exemptions(self) -> None:
+        self.loop.after(EXEMPTIONS_SECONDS, self._follow_exemptions)
+        if self._exemptions.follow():
+            log.info("followed a change of %s", self.options.masquerade_config)
+            self._reconcile()
 
     def _reconcile(self) -> None:
-        """Look at the whole node, and mend what differs."""
-        if self._own is None:
+        """Look at the whole node, and mend what differs. One part's failure holds up no other."""
+        if self._own is None or self.choice.backend is None:
             return
         with self._attempt("set up the node's network"):
-            surroundings = self.network.reconcile(self._own)
-            self.network.ensure_sysctls()
-            if paths := self.network.take_changed_paths():
-                self.backend.update_peers(paths)
-            node = surroundings.local_node(unmasqueraded_networks(self.options))
-            if node != self._local_node:
-                self.backend.set_node(node)
-                self._local_node = node
-            ranges = self.options.node_port_ranges(self._own)
-            self._program(self.cluster.set_addresses(node.addresses, ranges))
-            if self._active:
-                self.backend.repair()
-            else:
-                self.backend.activate()
-                self._active = True
-            self.pods.configure(self._own.pod_cidrs, surroundings.pod_mtu)
+            survey = take_survey(self._own, self.options.uplink)
+            with self._attempt("use the node's links"):
+                self.choice.check_links(survey)
+            self.network.reconcile(self._own, survey)
+        self._ensure_forwarding()
+        if surroundings := self.network.surroundings:
+            with self._attempt("program the datapath"):
+                self._drive_backend(surroundings)
             self.pods.repair()
-            self._offer_cni()
+            if self._active:
+                with self._attempt("serve pods"):
+                    self.pods.configure(surroundings.own.pod_cidrs, surroundings.pod_mtu)
+                    self._offer_cni()
+        log.debug("looked the node over")
         self.loop.after(
             RETRY_SECONDS if self._failing or self.network.is_incomplete else AUDIT_SECONDS, self._reconcile
         )
+
+    def _drive_backend(self, surroundings: Surroundings) -> None:
+        self._inform_backend()
+        node = surroundings.local_node(self._exemptions.networks)
+        ranges = self.options.node_port_ranges(surroundings.own)
+        self._program(self.cluster.set_addresses(node.addresses, ranges))
+        if node != self._local_node:
+            self.backend.set_node(node)
+            self._local_node = node
+        if self._active:
+            self.backend.repair()
+        elif self.choice.activate(self.backend):
+            self._active = True
+        else:
+            self._drive_backend(surroundings)
+        self.choice.clear_other()
+
+    def _ensure_forwarding(self) -> None:
+        with self._attempt("set sysctls"):
+            self.network.ensure_sysctls()
 
     def _offer_cni(self) -> None:
         """The conflist is what turns the Node ready."""
@@ -184,11 +263,13 @@ class Agent:
 
     def _maintain(self) -> None:
         self.loop.after(MAINTENANCE_SECONDS, self._maintain)
-        with self._attempt("maintain the node"):
+        with self._attempt("maintain the datapath"):
             self.pods.maintain()
             self.backend.maintain()
-            self.network.ensure_sysctls()
-            if self._serves_pods:
+        self._ensure_forwarding()
+        self._firewall.run()
+        if self._serves_pods:
+            with self._attempt("keep the CNI files in place"):
                 self._offer_cni()
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""Choosing and opening the backend."""
+"""Opening each backend as the flags ask."""
 
 from pyroute2 import IPRoute
 
@@ -12,9 +12,11 @@ from dataplane.nftables.backend import NetlinkBackend
 from dataplane.problems import Problems
 
 
-def open_backend(options: Options, netlink: IPRoute, problems: Problems) -> Backend:
-    if options.backend == "netlink":
-        return NetlinkBackend(netlink, problems, options.tcp_idle_timeout)
+def open_netlink(options: Options, netlink: IPRoute, problems: Problems) -> Backend:
+    return NetlinkBackend(netlink, problems, options.tcp_idle_timeout)
+
+
+def open_ebpf(options: Options, netlink: IPRoute, problems: Problems) -> Backend:
     limits = Limits(options.max_flows, options.max_frontends, options.max_backends)
     return EbpfBackend(
         load(options.bpffs_dir, limits), netlink, problems, options.tcp_idle_timeout, XdpMode(options.xdp)

@@ -14,6 +14,10 @@ _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _LONGEST_DURATION = 365 * 24 * 3600
 
 
+class FlagError(click.UsageError):
+    """A value that only the node shows to be bad. The message names the flag."""
+
+
 class Parsed(click.ParamType[Any]):
     """A value read by a function that raises ValueError."""
 

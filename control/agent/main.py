@@ -3,16 +3,21 @@
 import logging
 import os
 import signal
+import socket
 import sys
 import threading
+from collections.abc import Callable
+from functools import partial
 
 import click
 from pyroute2 import IPRoute
 
 from control.agent.agent import Agent
-from control.agent.backends import open_backend
+from control.agent.backend_choice import NoBackendError
+from control.agent.flag_types import FlagError
 from control.agent.logs import configure_logging
 from control.agent.loop import Loop
+from control.agent.masquerade import Exemptions
 from control.agent.options import Options, parse_options
 from control.agent.probes import Probes
 from control.agent.queries import queries_of
@@ -32,32 +37,45 @@ def main() -> None:
     try:
         options = parse_options(sys.argv[1:])
         configure_logging(options.log_level, options.log_format)
-        source = _open_source(options)
+        _run(options)
     except click.exceptions.Exit:
         return
-    except (click.UsageError, DataplaneError) as error:
-        message = error.format_message() if isinstance(error, click.UsageError) else str(error)
-        print(f"dataplane-agent: {printable(message)}", file=sys.stderr)
+    except click.UsageError as error:
+        print(f"dataplane-agent: {printable(error.format_message())}", file=sys.stderr)
         sys.exit(2)
-    try:
-        _run(options, source)
-    except DataplaneError as error:
+    except (DataplaneError, NoBackendError) as error:
         log.error("%s", error)
         sys.exit(1)
 
 
-def _open_source(options: Options) -> Source:
+def _open_source(options: Options) -> tuple[Source, Callable[[str], None]]:
+    """Also returns how to tell the cluster of a fallback."""
     # Imported here, since each brings libraries that the other does not need.
-    if options.manifests:
-        from control.sources.manifests import ManifestSource
+    try:
+        if options.manifests:
+            from control.sources.manifests import ManifestSource
 
-        return ManifestSource(options.manifests)
-    from control.sources.api import ApiSource
+            return ManifestSource(options.manifests), lambda message: None
+        from control.sources.api import ApiSource
 
-    return ApiSource(options.kubeconfig, options.api_server)
+        api = ApiSource(options.kubeconfig, options.api_server)
+    except DataplaneError as error:
+        raise FlagError(str(error)) from None
+    return api, partial(api.warn_about_node, options.node_name, "EBPFUnavailable")
 
 
-def _run(options: Options, source: Source) -> None:
+def _require_uplinks(options: Options) -> None:
+    present = [name for _, name in socket.if_nameindex()]
+    for name in options.uplink:
+        if name not in present:
+            raise FlagError(f"--uplink: this node has no link {name!r}")
+
+
+def _run(options: Options) -> None:
+    problems = Problems(log)
+    _require_uplinks(options)
+    exemptions = Exemptions(options, problems)
+    source, announce_fallback = _open_source(options)
     if os.geteuid() != 0:
         raise DataplaneError("the agent changes the node's network, so it must run as root")
     loop = Loop()
@@ -67,13 +85,10 @@ def _run(options: Options, source: Source) -> None:
         try:
             WebServer(*options.metrics_bind_address, probes.respond)
         except OSError as error:
-            raise DataplaneError(f"--metrics-bind-address: cannot listen: {error.strerror}") from None
+            raise FlagError(f"--metrics-bind-address: cannot listen: {error.strerror}") from None
         point_to_pins(options.state_dir, options.bpffs_dir)
         sysctl.open_ledger(options.state_dir)
-        problems = Problems(log)
-        agent = probes.agent = Agent(
-            options, loop, source, open_backend(options, netlink, problems), netlink, problems
-        )
+        agent = probes.agent = Agent(options, loop, source, exemptions, netlink, problems, announce_fallback)
         QueryServer(options.state_dir / QUERY_SOCKET, queries_of(agent))
         agent.start()
         loop.run()

@@ -1,14 +1,79 @@
 """Where pods keep their own address."""
 
+import logging
 from ipaddress import ip_network
+from pathlib import Path
 
+from control.agent.flag_types import FlagError
+from control.agent.masquerade_config import MasqueradeConfig, parse_masquerade_config
 from control.agent.options import Options
+from control.sources.manifests.documents import BrokenFileError
 from dataplane.addresses import Network
+from dataplane.problems import Problems
 
+log = logging.getLogger(__name__)
+
+_FLAG = "--masquerade-config"
 _EVERYWHERE = {4: ip_network("0.0.0.0/0"), 6: ip_network("::/0")}
+# In a mounted ConfigMap: the name that ip-masq-agent's DaemonSet gives the file, then the key's own.
+_NAMES_IN_FOLDER = ("ip-masq-agent", "config")
+_LARGEST_FILE = 1 << 20  # as much as a ConfigMap holds
 
 
-def unmasqueraded_networks(options: Options) -> frozenset[Network]:
-    listed = [cidr for cidrs in options.non_masquerade_cidr for cidr in cidrs]
-    switched_off = [_EVERYWHERE[version] for version in _EVERYWHERE.keys() - options.masquerade]
-    return frozenset(listed + switched_off)
+class Exemptions:
+    """What the flags and the file exempt from masquerade. Raises FlagError if the file is broken."""
+
+    def __init__(self, options: Options, problems: Problems) -> None:
+        self._path, self._problems = options.masquerade_config, problems
+        listed = [cidr for cidrs in options.non_masquerade_cidr for cidr in cidrs]
+        switched_off = [_EVERYWHERE[version] for version in _EVERYWHERE.keys() - options.masquerade]
+        self.networks = self._by_flags = frozenset[Network](listed + switched_off)
+        self._last_read: MasqueradeConfig | None = None
+        if self._path:
+            try:
+                self._take(_read(self._path))
+            except BrokenFileError as error:
+                raise FlagError(f"{_FLAG} {self._path}: {error}") from None
+            if not _file_at(self._path).exists():
+                log.warning("%s %s has no file yet, so ip-masq-agent's defaults apply", _FLAG, self._path)
+
+    def follow(self) -> bool:
+        """Read the file again. True if `networks` changed."""
+        if self._path is None:
+            return False
+        try:
+            config = _read(self._path)
+        except BrokenFileError as error:
+            self._problems.set(_FLAG, f"{_FLAG} {self._path}: {error}; what it last said stays in force")
+            return False
+        # An editor may empty or remove the file for a moment, so a reading counts the second time.
+        before, is_steady, self._last_read = self.networks, config == self._last_read, config
+        if is_steady:
+            self._take(config)
+        return self.networks != before
+
+    def _take(self, config: MasqueradeConfig) -> None:
+        self.networks = self._by_flags | config.unmasqueraded
+        self._problems.set(
+            _FLAG,
+            *(f"{_FLAG} {self._path}: the unknown key {key!r} is ignored" for key in config.unknown_keys),
+        )
+
+
+def _file_at(path: Path) -> Path:
+    if not path.is_dir():
+        return path
+    return next(filter(Path.exists, (path / name for name in _NAMES_IN_FOLDER)), path / _NAMES_IN_FOLDER[0])
+
+
+def _read(path: Path) -> MasqueradeConfig:
+    """A missing file stands for the defaults, as an optional ConfigMap has none."""
+    try:
+        file = _file_at(path)
+        if not file.exists():
+            return parse_masquerade_config(b"")
+        if not file.is_file() or file.stat().st_size > _LARGEST_FILE:
+            raise BrokenFileError("it is not a regular file of at most 1 MiB")
+        return parse_masquerade_config(file.read_bytes())
+    except OSError as error:
+        raise BrokenFileError(str(error.strerror)) from None

@@ -9,9 +9,18 @@ from typing import Any, Literal
 
 import click
 
-from control.agent.flag_types import BIND_ADDRESS, CIDRS, DURATION, FAMILIES, LINK_NAME, NODE_PORT_RANGES
+from control.agent.flag_types import (
+    BIND_ADDRESS,
+    CIDRS,
+    DURATION,
+    FAMILIES,
+    LINK_NAME,
+    NODE_PORT_RANGES,
+    FlagError,
+)
 from control.defaults import BPFFS_DIR, CNI_BIN_DIR, CNI_CONF_DIR, STATE_DIR
 from dataplane.addresses import Network, host_network
+from dataplane.node.mtu import LARGEST_MTU, SMALLEST_IPV6_MTU
 from dataplane.state import Peer
 
 
@@ -32,6 +41,7 @@ class Options:
     xdp: str
     masquerade: frozenset[int]
     non_masquerade_cidr: tuple[list[Network], ...]
+    masquerade_config: Path | None
     max_flows: int
     max_frontends: int
     max_backends: int
@@ -44,6 +54,20 @@ class Options:
     cni_bin_dir: Path
     state_dir: Path
     bpffs_dir: Path
+
+    @property
+    def demand_for_ebpf(self) -> str | None:
+        """The flag that rules a fallback out, if any."""
+        return "--backend ebpf" if self.backend == "ebpf" else "--xdp on" if self.xdp == "on" else None
+
+    @property
+    def rules_out_ipv6(self) -> bool:
+        return self.mtu is not None and self.mtu < SMALLEST_IPV6_MTU
+
+    def require_fit(self, own: Peer) -> None:
+        for cidr in own.pod_cidrs:
+            if cidr.version == 6 and self.rules_out_ipv6:
+                raise FlagError(f"--mtu {self.mtu}: the pod CIDR {cidr} needs at least {SMALLEST_IPV6_MTU}")
 
     def node_port_ranges(self, own: Peer) -> list[Network] | None:
         """None stands for all of the node's addresses."""
@@ -105,7 +129,7 @@ _FLAGS: list[click.Parameter] = [
         multiple=True,
         show_default="detected",
     ),
-    _flag("--mtu", click.IntRange(576, 65000), None, "The pods' MTU.", show_default="detected"),
+    _flag("--mtu", click.IntRange(576, LARGEST_MTU), None, "The pods' MTU.", show_default="detected"),
     _flag("--services/--no-services", bool, True, "Carry Services, or leave them to kube-proxy."),
     _flag(
         "--nodeport-addresses",
@@ -125,6 +149,13 @@ _FLAGS: list[click.Parameter] = [
         "--masquerade", FAMILIES, "ipv4,ipv6", "Whose traffic leaves the cluster under the node's address."
     ),
     _flag("--non-masquerade-cidr", CIDRS, (), "Where pods keep their address. Repeatable.", multiple=True),
+    _flag(
+        "--masquerade-config",
+        click.Path(readable=False, path_type=Path),
+        None,
+        "Follow this ip-masq-agent configuration.",
+        metavar="FILE",
+    ),
     _flag("--max-flows", _CAPACITY, 120_000, "Connections that the eBPF backend can track."),
     _flag("--max-frontends", _CAPACITY, 131_072, "Service addresses times ports, on the eBPF backend."),
     _flag("--max-backends", _CAPACITY, 262_144, "Endpoints of all Service ports, on the eBPF backend."),

@@ -46,10 +46,19 @@ class Probes(Collector):
         return NOT_FOUND
 
     def collect(self) -> Iterator[Metric]:
-        if self.agent:
-            backend = GaugeMetricFamily("dataplane_backend_info", "The backend in use.", labels=["backend"])
-            backend.add_metric([self.agent.backend.name], 1)
-            yield backend
+        if self.agent is None:
+            return
+        choice = self.agent.choice
+        backend = GaugeMetricFamily("dataplane_backend_info", "The backend in use.", labels=["backend"])
+        if choice.backend:
+            backend.add_metric([choice.name], 1)
+        yield backend
+        fallback = GaugeMetricFamily(
+            "dataplane_backend_fallback_info", "Why eBPF is unavailable, after a fallback.", labels=["cause"]
+        )
+        if choice.fallback:
+            fallback.add_metric([choice.fallback.cause.value], 1)
+        yield fallback
 
 
 def _verdict(healthy: bool, reasons: list[str]) -> Response:

@@ -11,6 +11,7 @@ from dataplane.addresses import Network
 from dataplane.node.netlink import link_name
 from dataplane.node.paths import Route
 from dataplane.node.tags import TUNNEL_NAME
+from dataplane.problems import one_line
 from dataplane.state import Endpoint, Frontend
 
 Record = dict[str, Any]
@@ -28,21 +29,21 @@ def queries_of(agent: Agent) -> dict[str, Callable[[], Any]]:
 
 
 def status(agent: Agent) -> Record:
-    now = agent.network.surroundings
+    now, choice, backend = agent.network.surroundings, agent.choice, agent.choice.backend
     return {
         "node": agent.options.node_name,
         "version": version("dataplane-agent"),
         "ready": agent.is_ready,
         "synced": agent.synced,
-        "backend": agent.backend.name,
-        "fallbackReason": None,
+        "backend": choice.name,
+        "fallbackReason": one_line(str(choice.fallback)) if choice.fallback else None,
         "routing": agent.options.routing,
         "mtu": now.pod_mtu if now else None,
         "podCIDRs": [str(cidr) for cidr in now.own.pod_cidrs] if now else [],
         "uplinks": [link.name for link in now.survey.uplinks] if now else [],
         "problems": agent.problem_lines(),
         "xdp": {"links": [], "reason": "only the eBPF backend has it"},
-        **agent.backend.describe(),
+        **(backend.describe() if backend else {}),
     }
 
 

@@ -6,13 +6,22 @@ from pathlib import Path
 import click
 
 from control.defaults import STATE_DIR
-from control.dpctl import lab, maps, show
+from control.dpctl import lab, maps, show, uninstall
 from dataplane.errors import DataplaneError
 from dataplane.problems import printable
 
 
 @click.group(
-    commands=[show.status, show.services, show.pods, show.nodes, maps.map_group, lab.demo, lab.lab],
+    commands=[
+        show.status,
+        show.services,
+        show.pods,
+        show.nodes,
+        maps.map_group,
+        uninstall.uninstall,
+        lab.demo,
+        lab.lab,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.option(

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException
@@ -26,11 +26,12 @@ _STOP_TIMEOUT = 30.0
 class Node(Host):
     """`agent_args` are given to every agent that starts here, and may be changed in between."""
 
-    def __init__(self, topology: Topology, number: int) -> None:
+    def __init__(self, topology: Topology, number: int, *, far: bool = False) -> None:
         name = f"n{number}"
         super().__init__(name, topology.namespace_for(name))
-        topology.connect(self, number)
+        topology.connect(self, number, far=far)
         self.number = number
+        self.provider_id: str | None = None
         self.directory = topology.directory / name
         self.state_dir = self.directory / "state"
         self.cni_conf_dir = self.directory / "net.d"
@@ -49,19 +50,33 @@ class Node(Host):
 
     def manifest(self) -> objects.Manifest:
         pod_cidrs = [self.pod_cidr(family) for family in self.addresses]
-        return objects.node(self.name, list(self.addresses.values()), pod_cidrs)
+        manifest = objects.node(self.name, list(self.addresses.values()), pod_cidrs)
+        if self.provider_id:
+            manifest["spec"]["providerID"] = self.provider_id
+        return manifest
 
-    def start_agent(self, *extra_args: str, wait: bool = True, env: Mapping[str, str] | None = None) -> None:
-        """`env` adds to this process's environment."""
-        if self.agent and self.agent.poll() is None:
-            raise LabError(f"an agent already runs on {self.name}")
-        command = [
-            *(sys.executable, "-m", "control.agent.main"),
-            f"--node-name={self.name}",
+    def folder_flags(self) -> list[str]:
+        return [
             f"--state-dir={self.state_dir}",
             f"--bpffs-dir={self.bpffs_dir}",
             f"--cni-conf-dir={self.cni_conf_dir}",
             f"--cni-bin-dir={self.cni_bin_dir}",
+        ]
+
+    def start_agent(
+        self,
+        *extra_args: str,
+        wait: bool = True,
+        env: Mapping[str, str] | None = None,
+        wrapper: Sequence[str] = (),
+    ) -> None:
+        """`env` adds to this process's environment. `wrapper` is a command that execs the agent."""
+        if self.agent and self.agent.poll() is None:
+            raise LabError(f"an agent already runs on {self.name}")
+        command = [
+            *(*wrapper, sys.executable, "-m", "control.agent.main"),
+            f"--node-name={self.name}",
+            *self.folder_flags(),
             *self.agent_args,
             *extra_args,
         ]

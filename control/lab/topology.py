@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
+from functools import cached_property
 from ipaddress import ip_network
 from pathlib import Path
 
@@ -10,8 +11,11 @@ from control.lab import sandbox
 from control.lab.host import Host, LabError, run
 
 UPLINK = "eth0"
+SECOND_UPLINK = "eth1"
 
 _NODE_SUBNETS = {4: "192.168.77.0/24", 6: "fd00:77::/64"}
+_FAR_SUBNETS = {4: "192.168.78.0/24", 6: "fd00:78::/64"}
+_SIDE_SUBNETS = {4: "172.30.0.0/24", 6: "fd00:30::/64"}
 _INTERNET = {4: "203.0.113.10", 6: "2001:db8::10"}
 
 
@@ -22,6 +26,7 @@ class Switch(Host):
         super().__init__(name, namespace)
         self._subnets = {family: ip_network(subnet) for family, subnet in subnets.items()}
         self._mtu = mtu
+        self._plugged: list[tuple[Host, str]] = []
         self.set_sysctls({"ipv6/conf/default/disable_ipv6": "1"})
         with suppress(FileNotFoundError):  # these exist only while br_netfilter is loaded
             self.set_sysctls({f"bridge/bridge-nf-call-{table}tables": "0" for table in ("ip", "ip6", "arp")})
@@ -42,7 +47,26 @@ class Switch(Host):
             addresses[family] = str(subnet[int(str(suffix), 10 if family == 4 else 16)])
             commands.append(f"address add {addresses[family]}/{subnet.prefixlen} dev {link}")
         host.ip(commands)
+        self._plugged.append((host, link))
         return addresses
+
+    def set_mtu(self, mtu: int) -> None:
+        """Of every link that is plugged in, at both ends."""
+        self._mtu = mtu
+        for host, link in self._plugged:
+            self.ip([f"link set dev {host.name} mtu {mtu}"])
+            host.ip([f"link set dev {link} mtu {mtu}"])
+
+    def drop_foreign_addresses(self, host: Host) -> None:
+        """As a cloud does: `host` may send from its own addresses only."""
+        allowed = {4: ["0.0.0.0"], 6: ["::", "fe80::/10"]}
+        rules = [
+            f"ip{'6' * (family == 6)} saddr != {{ {', '.join([address, *allowed[family]])} }} drop"
+            for family, address in host.addresses.items()
+        ]
+        hook = f'type filter hook ingress device "{host.name}" priority 0'
+        chain = f"chain {host.name} {{ {'; '.join([hook, *rules])}; }}"
+        self.run("nft", "-f", "-", stdin=f"table netdev cloud {{ {chain}; }}")
 
 
 class Topology:
@@ -58,8 +82,8 @@ class Topology:
         run("mount", "-t", "tmpfs", "-o", "mode=700", "lab", self.directory)
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
-            subnets = {family: _NODE_SUBNETS[family] for family in families}
-            self.switch = Switch("switch", self.namespace_for("switch"), subnets, mtu)
+            self._families, self._mtu = families, mtu
+            self.switch = self._add_switch("switch", _NODE_SUBNETS)
             self.internet = {family: _INTERNET[family] for family in families}
             self.outside = Host("outside", self.namespace_for("outside"))
             self.outside.addresses = self.switch.plug(self.outside, 1)
@@ -69,11 +93,29 @@ class Topology:
     def namespace_for(self, name: str) -> Path:
         return self.directory / "netns" / name
 
-    def connect(self, host: Host, number: int) -> None:
-        """Put machine `number` on the switch, with `outside` as its default gateway."""
+    def connect(self, host: Host, number: int, *, far: bool = False) -> None:
+        """Put machine `number` on the switch, or on a `far` subnet, with `outside` as its gateway."""
+        switch, gateways = self._far_subnet if far else (self.switch, self.outside.addresses)
         host.set_sysctls({"ipv4/conf/all/rp_filter": "1", "ipv4/conf/default/rp_filter": "1"})
-        host.addresses = self.switch.plug(host, int(f"1{number}"))
-        host.ip(f"route add default via {gateway}" for gateway in self.outside.addresses.values())
+        host.addresses = switch.plug(host, int(f"1{number}"))
+        host.ip(f"route add default via {gateway}" for gateway in gateways.values())
+
+    def add_second_uplink(self, host: Host) -> tuple[dict[int, str], Host]:
+        """Returns the new link's addresses, and the only other host on it, which has no gateway."""
+        switch = self._add_switch(f"{host.name}-switch", _SIDE_SUBNETS)
+        beside = Host(f"beside-{host.name}", self.namespace_for(f"beside-{host.name}"))
+        beside.addresses = switch.plug(beside, 1)
+        return switch.plug(host, 2, SECOND_UPLINK), beside
+
+    @cached_property
+    def _far_subnet(self) -> tuple[Switch, dict[int, str]]:
+        switch = self._add_switch("far-switch", _FAR_SUBNETS)
+        self.outside.set_sysctls({"ipv4/ip_forward": "1", "ipv6/conf/all/forwarding": "1"})
+        return switch, switch.plug(self.outside, 1, SECOND_UPLINK)
+
+    def _add_switch(self, name: str, subnets: Mapping[int, str]) -> Switch:
+        ours = {family: subnets[family] for family in self._families}
+        return Switch(name, self.namespace_for(name), ours, self._mtu)
 
     def close(self) -> None:
         run("umount", "--lazy", self.directory)

@@ -4,10 +4,14 @@ import os
 from pathlib import Path
 
 
+def draft_of(path: Path) -> Path:
+    """One fixed name, so that kills leave no pile behind. Runtimes do not load its suffix."""
+    return path.with_name(f".{path.name}.draft")
+
+
 def write_atomically(path: Path, content: bytes, mode: int, *, replace: bool = True) -> None:
     """Readers see all of the old file or all of the new. Without `replace`, an old one is an error."""
-    # One fixed name, so that kills leave no pile behind; runtimes do not load its suffix.
-    draft = path.with_name(f".{path.name}.draft")
+    draft = draft_of(path)
     draft.unlink(missing_ok=True)
     try:
         with draft.open("xb") as file:

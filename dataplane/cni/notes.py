@@ -9,10 +9,12 @@ from dataplane.problems import printable
 
 log = logging.getLogger(__name__)
 
+NOTES_FOLDER = "deleted"
+
 
 def apply_notes(state_dir: Path, delete: Callable[[Request], None]) -> None:
     """Pass each note to `delete`. A note stays until that has returned, so a kill loses none."""
-    for note in list((state_dir / "deleted").glob("[!.]*")):  # hidden ones are still being written
+    for note in list((state_dir / NOTES_FOLDER).glob("[!.]*")):  # hidden ones are still being written
         try:
             request = parse_request(note.read_bytes())
         except CniError as error:

@@ -1,6 +1,7 @@
 """Programs on links' tc hooks."""
 
 import errno
+from collections.abc import Iterable
 from enum import IntEnum
 
 from pyroute2 import IPRoute
@@ -23,8 +24,7 @@ def attach(netlink: IPRoute, ifindex: int, link_name: str, programs: dict[Hook, 
     with explained(f"attach to {link_name}"):
         present = {hook: filter_name(netlink, ifindex, hook) for hook in programs}
         missing = [hook for hook, program in programs.items() if present[hook] != name_of(program)]
-        if any(name is not None and not name.startswith(FILTER_NAME_PREFIX) for name in present.values()):
-            raise DataplaneError(f"another tc filter has priority {FILTER_PRIORITY} on {link_name}")
+        _refuse_foreign_filters(present.values(), link_name)
         if None in present.values():
             _add_clsact(netlink, ifindex, link_name)
         for hook in missing:
@@ -37,6 +37,21 @@ def attach(netlink: IPRoute, ifindex: int, link_name: str, programs: dict[Hook, 
                 direct_action=True,
             )
     return missing
+
+
+def require_room(netlink: IPRoute, ifindex: int, link_name: str) -> None:
+    """Raises what `attach` would about others' filters and qdiscs, and changes nothing."""
+    with explained(f"read the filters of {link_name}"):
+        _refuse_foreign_filters([filter_name(netlink, ifindex, hook) for hook in Hook], link_name)
+        _refuse_ingress_qdisc(netlink, ifindex, link_name)
+
+
+def is_attached(netlink: IPRoute, ifindex: int) -> bool:
+    with explained(f"read the filters of link {ifindex}", tolerate=(errno.ENODEV,)):
+        return any(
+            (filter_name(netlink, ifindex, hook) or "").startswith(FILTER_NAME_PREFIX) for hook in Hook
+        )
+    return False
 
 
 def detach(netlink: IPRoute, ifindex: int) -> bool:
@@ -75,6 +90,15 @@ def _add_clsact(netlink: IPRoute, ifindex: int, link_name: str) -> None:
     with explained(f"add the clsact qdisc to {link_name}", tolerate=(errno.EEXIST,)):
         netlink.tc("add", "clsact", ifindex)
         return
+    _refuse_ingress_qdisc(netlink, ifindex, link_name)
+
+
+def _refuse_foreign_filters(names: Iterable[str | None], link_name: str) -> None:
+    if any(name is not None and not name.startswith(FILTER_NAME_PREFIX) for name in names):
+        raise DataplaneError(f"another tc filter has priority {FILTER_PRIORITY} on {link_name}")
+
+
+def _refuse_ingress_qdisc(netlink: IPRoute, ifindex: int, link_name: str) -> None:
     # The older "ingress" qdisc sits in the same place, and would run both programs on arriving packets.
     if any(q["parent"] == _CLSACT_PARENT and q.get("kind") != "clsact" for q in netlink.get_qdiscs(ifindex)):
         raise DataplaneError(f"{link_name} has an ingress qdisc, where the datapath needs clsact")

@@ -80,6 +80,8 @@ class EbpfBackend:
             self._set_places(
                 name, peer_pods=path.pod_cidrs, peer_node=map(host_network, path.direct_addresses)
             )
+            holes = ((_prefix(host_network(address)), 0) for address in path.tunnelled_addresses)
+            self._maps["unmasqueraded"].set(name, holes)
             self._maps["tunnel_peers"].set(name, [(path.tunnel_address, 1)] if path.tunnel_address else [])
         self._have_flows_reviewed()
 

@@ -2,12 +2,16 @@
 
 import ctypes
 import os
+import re
 from pathlib import Path
 
 from dataplane.errors import DataplaneError
+from dataplane.remnant import remove_if_empty
 
 _BPF_FS_MAGIC = 0xCAFE4A11
 _USUAL_MOUNT = Path("/sys/fs/bpf")
+_OUR_SOURCE = b"dataplane"  # tells our mount from others'
+_KERNELS_OWN_FILES = {"maps.debug", "progs.debug"}
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -22,15 +26,37 @@ def prepare(folder: Path) -> None:
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     try:
         if not is_on_bpffs(existing):
-            _mount(_USUAL_MOUNT if folder.is_relative_to(_USUAL_MOUNT) else folder)
+            _mount(_mount_point(folder))
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise DataplaneError(f"no BPF file system at {folder}: {error.strerror}") from None
+
+
+def own_mount(folder: Path) -> Path | None:
+    """Where `prepare` has mounted a bpffs for `folder`, if it has."""
+    point = _mount_point(folder)
+    escaped = re.sub(rb"[ \t\n\\]", lambda found: b"\\%03o" % ord(found[0]), os.fsencode(point))
+    mounts = Path("/proc/self/mounts").read_bytes().split(b"\n")
+    return point if any(line.startswith(b"%s %s bpf " % (_OUR_SOURCE, escaped)) for line in mounts) else None
+
+
+def unmount_if_unused(point: Path) -> None:
+    """Others may have begun to pin there."""
+    if {path.name for path in point.iterdir()} <= _KERNELS_OWN_FILES:
+        if _libc.umount(os.fsencode(point)) != 0:
+            raise DataplaneError(f"cannot unmount {point}: {os.strerror(ctypes.get_errno())}")
+        remove_if_empty(point)
+
+
+def _mount_point(folder: Path) -> Path:
+    return _USUAL_MOUNT if folder.is_relative_to(_USUAL_MOUNT) else folder
 
 
 def _mount(point: Path) -> None:
     point.mkdir(parents=True, exist_ok=True)
     if any(point.iterdir()):
         raise DataplaneError(f"no BPF file system at {point}, and mounting one would hide its files")
-    if _libc.mount(b"bpf", os.fsencode(point), b"bpf", 0, b"mode=700") != 0:
-        raise OSError(ctypes.get_errno(), f"mounting one failed: {os.strerror(ctypes.get_errno())}")
+    if _libc.mount(_OUR_SOURCE, os.fsencode(point), b"bpf", 0, b"mode=700") != 0:
+        code = ctypes.get_errno()
+        remove_if_empty(point)
+        raise OSError(code, f"mounting one failed: {os.strerror(code)}")

@@ -52,4 +52,4 @@ def let_loopback_take_replies() -> None:
     Unlike on other links these settings open nothing, since no packet from elsewhere arrives there.
     """
     for setting in ("accept_local", "route_localnet"):
-        sysctl.ensure(f"ipv4/conf/lo/{setting}", "1")
+        sysctl.borrow(f"ipv4/conf/lo/{setting}", "1", "ebpf")

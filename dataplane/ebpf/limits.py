@@ -20,7 +20,7 @@ class Limits:
             "MAX_POD_ADDRESSES": 8192,
             "MAX_NETWORKS": 65536,
             "MAX_TUNNEL_PEERS": 16384,
-            "MAX_UNMASQUERADED": 4096,
+            "MAX_UNMASQUERADED": 32768,
             "MAX_SOURCE_RANGES": 65536,
             "MAX_AFFINITIES": 32768,
             "MAX_FRAGMENTS": 4096,

@@ -185,6 +185,7 @@ def _sets(family: Family) -> str:
     set local_pods{v} {{ type {address}; flags interval; }}
     set peer_pods{v} {{ type {address}; flags interval; }}
     set peer_addresses{v} {{ type {address}; }}
+    set tunnelled_addresses{v} {{ type {address}; }}
     set unmasqueraded{v} {{ type {address}; flags interval; }}
     set tunnel_address{v} {{ type {address}; }}
     set tunnel_peers{v} {{ type {address}; }}
@@ -287,7 +288,7 @@ def _source_chains(family: Family) -> str:
         {ip} daddr @local_pods{v} accept
         udp dport @tunnel_port drop
         {ip} daddr @peer_addresses{v} accept
-        {ip} daddr @unmasqueraded{v} accept
+        {ip} daddr @unmasqueraded{v} {ip} daddr != @tunnelled_addresses{v} accept
         oif @links goto masquerade{v}
     }}
     # Random ports, since two flows that race for the same one lose a packet.

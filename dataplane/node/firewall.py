@@ -1,17 +1,19 @@
 """Finding chains of others that drop forwarded packets. No rule of ours could overrule them."""
 
-import shutil
 import socket
 import struct
 import subprocess
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from pyroute2.netlink import NETLINK_NETFILTER
 
+from dataplane.nftables.command import find_tool
 from dataplane.node import nlmsg
 from dataplane.node.nlmsg import Attributes, attribute_list, attributes, pack_attribute, text
+from dataplane.problems import Problems
 
 # From linux/netfilter/nf_tables.h. Numbers are big-endian there.
 _NFGENMSG = struct.Struct("=B3x")  # family
@@ -25,6 +27,24 @@ _FAMILIES = {1: "inet", socket.AF_INET: "ip", socket.AF_INET6: "ip6"}
 
 _LEGACY_TABLE_LISTS = {"iptables-legacy": "ip_tables_names", "ip6tables-legacy": "ip6_tables_names"}
 _LEGACY_DROPS = ("-P FORWARD DROP", "-A FORWARD -j DROP", "-A FORWARD -j REJECT")
+
+# kube-proxy can leave 100,000 chains to read, so looking takes at most this share of the time.
+_SHARE_OF_TIME = 0.002
+_LONGEST_PAUSE_SECONDS = 60.0
+
+
+class FirewallCheck:
+    def __init__(self, problems: Problems) -> None:
+        self._problems = problems
+        self._due = time.monotonic()
+
+    def run(self) -> None:
+        """Cheap enough to call every few seconds."""
+        if (start := time.monotonic()) < self._due:
+            return
+        harm = "drops forwarded packets by default; pods lose the traffic that it does not accept"
+        self._problems.set("forward drop", *(f"{chain} {harm}" for chain in dropping_chains()))
+        self._due = start + min((time.monotonic() - start) / _SHARE_OF_TIME, _LONGEST_PAUSE_SECONDS)
 
 
 def dropping_chains() -> list[str]:
@@ -48,7 +68,9 @@ def _drops_the_rest(family: int, chain: Attributes) -> bool:
     if chain.get(_CHAIN_POLICY) == _DROP:
         return True
     place = pack_attribute(_RULE_TABLE, chain[_CHAIN_TABLE]) + pack_attribute(_RULE_CHAIN, chain[_CHAIN_NAME])
-    rules = nlmsg.dump(_GET_RULES, _NFGENMSG, family=family, selectors=place, protocol=NETLINK_NETFILTER)
+    rules = nlmsg.dump(
+        _GET_RULES, _NFGENMSG, header=bytes([family]), selectors=place, protocol=NETLINK_NETFILTER
+    )
     return any(_drops_everything(rule) for _, rule in rules)
 
 
@@ -67,7 +89,7 @@ def _drops_everything(rule: Attributes) -> bool:
 def _in_legacy_iptables() -> Iterator[str]:
     for program, table_list in _LEGACY_TABLE_LISTS.items():
         # Asking for a table that is not there would create it.
-        if "filter" in Path("/proc/thread-self/net", table_list).read_text() and shutil.which(program):
-            listed = subprocess.run([program, "-S", "FORWARD"], capture_output=True, timeout=5).stdout
+        if "filter" in Path("/proc/thread-self/net", table_list).read_text() and (tool := find_tool(program)):
+            listed = subprocess.run([tool, "-S", "FORWARD"], capture_output=True, timeout=5).stdout
             if any(line.startswith(_LEGACY_DROPS) for line in listed.decode(errors="replace").splitlines()):
-                yield f"chain FORWARD of {program}"
+                yield f"chain FORWARD of {program}'s filter table"

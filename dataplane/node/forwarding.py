@@ -40,5 +40,5 @@ def _listens_to_routers(link: str) -> bool:
     accept_ra = f"ipv6/conf/{link}/accept_ra"
     with suppress(FileNotFoundError):
         is_host = sysctl.read(f"ipv6/conf/{link}/forwarding") == "0"
-        return sysctl.read(accept_ra) == "1" and (is_host or accept_ra in sysctl.borrowed())
+        return sysctl.read(accept_ra) == "1" and (is_host or sysctl.is_borrowed(accept_ra))
     return False

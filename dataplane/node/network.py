@@ -11,7 +11,7 @@ from dataplane.errors import DataplaneError
 from dataplane.node.forwarding import ensure_forwarding
 from dataplane.node.mtu import choose_mtu
 from dataplane.node.paths import PeerPlan, Route, Routing, plan_peer, underlay_of
-from dataplane.node.survey import Survey, take_survey
+from dataplane.node.survey import Survey
 from dataplane.node.tables import Neighbours, Remotes, Routes
 from dataplane.node.tunnel import TunnelSpec, ensure_tunnel, remove_tunnel
 from dataplane.problems import Problems
@@ -27,7 +27,6 @@ class NetworkOptions:
     routing: Routing
     vxlan_port: int
     vxlan_id: int
-    uplinks: tuple[str, ...]
     mtu: int | None
 
 
@@ -86,9 +85,9 @@ class NodeNetwork:
             self.routes.set(name, plan.routes)
             self._changed_paths[name] = plan.path
 
-    def reconcile(self, own: Peer) -> Surroundings:
-        """Look at the node afresh and mend what differs."""
-        before, now = self.surroundings, self._look_around(own)
+    def reconcile(self, own: Peer, survey: Survey) -> Surroundings:
+        """Mend what differs from what `own` and the peers need."""
+        before, now = self.surroundings, self._adapt_to(own, survey)
         self.surroundings = now
         self._neighbours.ifindex = self._remotes.ifindex = now.tunnel.link.ifindex if now.tunnel else 0
         plans = {name: self._plan(name, now) for name in self.peers} if now != before else {}
@@ -125,8 +124,7 @@ class NodeNetwork:
             self.paths.pop(name, None)
         return plan
 
-    def _look_around(self, own: Peer) -> Surroundings:
-        survey = take_survey(own, self._options.uplinks)
+    def _adapt_to(self, own: Peer, survey: Survey) -> Surroundings:
         mtu, problem = choose_mtu(self._options.mtu, self._options.routing, own, survey.main)
         self._problems.set("MTU", *filter(None, [problem]))
         self._problems.set("own addresses", *_address_faults(own, survey))

@@ -35,14 +35,14 @@ class Message(NamedTuple):
 def dump(
     kind: int,
     layout: struct.Struct,
-    is_wanted: Callable[[Header], bool] = lambda header: True,
+    is_wanted: Callable[[Header], bool] = lambda fields: True,
     *,
-    family: int = socket.AF_UNSPEC,
+    header: bytes = b"",
     selectors: bytes = b"",
     protocol: int = socket.NETLINK_ROUTE,
 ) -> list[tuple[Header, Attributes]]:
-    """A whole table. `layout` is the fixed header of its entries, and `selectors` are attributes."""
-    request = bytes([family]).ljust(layout.size, b"\0") + selectors
+    """A whole table. `layout` describes its fixed header. The request's starts with `header`."""
+    request = header.ljust(layout.size, b"\0") + selectors
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol) as netlink:
         if selectors:  # otherwise the kernel ignores them
             netlink.setsockopt(_SOL_NETLINK, _NETLINK_GET_STRICT_CHK, 1)
@@ -53,9 +53,9 @@ def dump(
             entries = list(_receive_dump(netlink))
             if not any(entry.flags & NLM_F_DUMP_INTR for entry in entries):
                 return [
-                    (header, attributes(entry.body[layout.size :]))
+                    (fields, attributes(entry.body[layout.size :]))
                     for entry in entries
-                    if is_wanted(header := layout.unpack_from(entry.body))
+                    if is_wanted(fields := layout.unpack_from(entry.body))
                 ]
     raise OSError(errno.EAGAIN, "the kernel's table kept changing while it was read")
 

@@ -62,7 +62,7 @@ def plan_peer(peer: Peer, own: Peer, routing: Routing, survey: Survey, tunnel: T
         return plan
     underlay = underlay_of(peer)
     remote = underlay if tunnel and underlay and underlay.version == tunnel.address.version else None
-    cidrs, direct = [], []
+    cidrs, direct, tunnelled = [], [], []
     for cidr in peer.pod_cidrs:
         if clash := next((ours for ours in own.pod_cidrs if ours[0] in cidr or cidr[0] in ours), None):
             plan.problems.append(f"its pod CIDR {cidr} overlaps this node's {clash}")
@@ -77,13 +77,14 @@ def plan_peer(peer: Peer, own: Peer, routing: Routing, survey: Survey, tunnel: T
             direct.append(address)
         elif tunnel and remote:
             _add_tunnel_route(plan, cidr, tunnel, remote)
+            tunnelled += [address] if address else []
         else:
             # Rather than let its pods' traffic leave by the default route.
             plan.routes[cidr] = Route()
             plan.problems.append(
                 f"{cidr} is unreachable: {_obstacle(address, routing, tunnel, cidr.version)}"
             )
-    plan.path = PeerPath(tuple(cidrs), tuple(direct), remote)
+    plan.path = PeerPath(tuple(cidrs), tuple(direct), remote, tuple(tunnelled))
     return plan
 
 

@@ -12,7 +12,7 @@ from pyroute2.netlink.rtnl import (
     RTM_GETNEIGH,
     RTM_GETROUTE,
 )
-from pyroute2.netlink.rtnl.ndmsg import NUD_PERMANENT
+from pyroute2.netlink.rtnl.ndmsg import NTF_PROXY, NUD_PERMANENT
 
 from dataplane.addresses import Address, Network
 from dataplane.node.nlmsg import Attributes, aligned, attributes, dump, integer, pack_attribute, text
@@ -137,7 +137,7 @@ def permanent_entries(
         RTM_GETNEIGH,
         NDMSG,
         lambda header: bool(header[2] & NUD_PERMANENT) and is_wanted_link(header[1]),
-        family=family,
+        header=bytes([family]),
     )
     return [
         (index, address, found.get(NDA_LLADDR, b"").hex(":"))
@@ -149,6 +149,15 @@ def permanent_entries(
 def permanent_neighbours(is_wanted_link: Callable[[int], bool]) -> set[tuple[int, str, str]]:
     """Link index, address and MAC."""
     return {(index, str(address), mac) for index, address, mac in permanent_entries(is_wanted_link)}
+
+
+def proxy_neighbours() -> list[tuple[int, Address]]:
+    """Link index and address."""
+    return [
+        (index, address)
+        for (_, index, _), found in dump(RTM_GETNEIGH, NDMSG, header=struct.pack("10xB", NTF_PROXY))
+        if (address := unpack_address(found.get(NDA_DST)))
+    ]
 
 
 def unpack_address(packed: bytes | None) -> Address | None:

@@ -5,12 +5,14 @@ with `borrow`, so that a change of backend or an uninstall can give it back.
 """
 
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
 from dataplane.cni.files import write_atomically
 from dataplane.errors import DataplaneError
+from dataplane.remnant import Remnant
 
 LEDGER_FILE = "sysctls.json"
 
@@ -64,15 +66,23 @@ def borrow(name: str, value: str, borrower: str = "node") -> bool:
     return ensure(name, value)
 
 
-def borrowed(borrower: str | None = None) -> list[str]:
-    """The latest first, which is the order in which to give them back. None stands for anyone."""
-    return [name for name, loan in reversed(_loans.items()) if borrower in (None, *loan.borrowers)]
+def is_borrowed(name: str) -> bool:
+    return name in _loans
 
 
-def give_back(name: str, borrower: str | None = None) -> None:
+def remnants(borrower: str) -> list[Remnant]:
+    """What `borrower` has yet to give back."""
+    return [
+        Remnant("sysctl", f"net/{name}", partial(_give_back, name, borrower))
+        for name, loan in reversed(_loans.items())
+        if borrower in loan.borrowers
+    ]
+
+
+def _give_back(name: str, borrower: str) -> None:
     """The last borrower restores the original, unless someone has set a value of their own since."""
     loan = _loans[name]
-    loan.borrowers -= {borrower} if borrower else loan.borrowers
+    loan.borrowers.remove(borrower)
     if not loan.borrowers:
         with suppress(FileNotFoundError):  # its link has gone
             if read(name) == loan.ours:

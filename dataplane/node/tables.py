@@ -80,11 +80,7 @@ class Routes(Table[Network, Route]):
     noun = "route"
 
     def read(self) -> dict[Network, Route]:
-        return {
-            found.destination: Route(found.via, found.links[0], found.source) if found.links else Route()
-            for found in rtnl_dump.routes(lambda _, *place: place == (MAIN_TABLE, ROUTE_PROTOCOL))
-            if found.metric == ROUTE_METRIC
-        }
+        return read_routes()
 
     def _put(self, key: Network, value: Route) -> None:
         way: dict[str, Any] = {"type": "unreachable"}
@@ -95,7 +91,19 @@ class Routes(Table[Network, Route]):
         self._netlink.route("replace", **_identify_route(key), **way)
 
     def _delete(self, key: Network) -> None:
-        self._netlink.route("del", **_identify_route(key), scope="nowhere", type=0)
+        delete_route(self._netlink, key)
+
+
+def read_routes() -> dict[Network, Route]:
+    return {
+        found.destination: Route(found.via, found.links[0], found.source) if found.links else Route()
+        for found in rtnl_dump.routes(lambda _, *place: place == (MAIN_TABLE, ROUTE_PROTOCOL))
+        if found.metric == ROUTE_METRIC
+    }
+
+
+def delete_route(netlink: IPRoute, destination: Network) -> None:
+    netlink.route("del", **_identify_route(destination), scope="nowhere", type=0)
 
 
 def _identify_route(destination: Network) -> dict[str, Any]:

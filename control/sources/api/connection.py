@@ -63,6 +63,10 @@ class Connection:
         with self._request(path, query, encoding="gzip") as response:
             return response.read()
 
+    def create(self, path: str, item: object) -> None:
+        with self._request(path, {}, encoding="identity", body=msgspec.json.encode(item)) as response:
+            response.read()
+
     @contextmanager
     def stream(self, path: str, query: Query) -> Iterator[Iterator[list[bytes]]]:
         """The answer's lines, grouped as they arrive, until it ends or falls silent."""
@@ -78,19 +82,24 @@ class Connection:
         self._pool.clear()
 
     @contextmanager
-    def _request(self, path: str, query: Query, encoding: str) -> Iterator[urllib3.BaseHTTPResponse]:
+    def _request(
+        self, path: str, query: Query, encoding: str, body: bytes | None = None
+    ) -> Iterator[urllib3.BaseHTTPResponse]:
         headers = {"Accept": "application/json", "Accept-Encoding": encoding, "User-Agent": "dataplane-agent"}
+        if body:
+            headers["Content-Type"] = "application/json"
         try:
             with self._pool.request(
-                "GET",
+                "POST" if body else "GET",
                 f"{self._access.url}{path}?{urlencode(query)}",
                 headers=headers | self._access.headers,
+                body=body,
                 timeout=self._timeout,
                 retries=False,
                 preload_content=False,
             ) as response:
                 self._response = response
-                if response.status != HTTPStatus.OK:
+                if response.status not in (HTTPStatus.OK, HTTPStatus.CREATED):
                     raise refusal(response.read(_READ_BYTES), response.status)
                 yield response
         except (urllib3.exceptions.HTTPError, OSError) as error:

@@ -38,6 +38,11 @@ class Credentials:
     def url(self) -> str:
         return self._access.url
 
+    @property
+    def uses_service(self) -> bool:
+        """Whether `url` is the `kubernetes` Service, which only works once something carries Services."""
+        return not (self._kubeconfig or self._api_server)
+
     def current(self) -> Access:
         with self._lock:
             try:

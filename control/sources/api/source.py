@@ -7,6 +7,7 @@ from pathlib import Path
 
 from control.model.objects import Changes, Object, ObjectKey
 from control.sources.api.credentials import Credentials
+from control.sources.api.events import node_warning, publish
 from control.sources.api.watch import Tuning, Watch
 from control.sources.resources import RESOURCES, Resource
 from control.sources.source import Deliver
@@ -19,7 +20,7 @@ class ApiSource:
     """Without `kubeconfig` it uses the pod's ServiceAccount. `api_server` replaces the server's address."""
 
     def __init__(self, kubeconfig: Path | None, api_server: str | None, tuning: Tuning | None = None) -> None:
-        credentials = Credentials(kubeconfig, api_server)
+        self._credentials = credentials = Credentials(kubeconfig, api_server)
         self._problems = Problems(log)
         self._watches = {
             resource: Watch(
@@ -46,6 +47,11 @@ class ApiSource:
 
     def problems(self) -> list[str]:
         return self._problems.lines()
+
+    def warn_about_node(self, node_name: str, reason: str, message: str) -> None:
+        """Record an Event, from a thread of its own."""
+        arguments = (self._credentials, node_warning(node_name, reason, message))
+        threading.Thread(target=publish, args=arguments, name="event", daemon=True).start()
 
     def _take(self, resource: Resource, changes: Changes) -> None:
         with self._lock:

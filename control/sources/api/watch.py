@@ -75,6 +75,7 @@ class Watch:
         self._store = Store(resource.kind, problems)
         self._backoff = Backoff(tuning.first_pause, tuning.longest_pause)
         self._version = ""  # where to resume; without one, list
+        self._has_listed = False
         self._connection: Connection | None = None
         self._stopped = threading.Event()
 
@@ -100,12 +101,15 @@ class Watch:
             with closing(self._connection) as connection:
                 if not resumed:
                     self._deliver(self._store.replace(self._list(connection)))
+                    self._has_listed = True
                 self._watch(connection)
         except ApiError as error:
             if error.code in _VERSION_REFUSED:
                 self._version = ""
             if error.code == HTTPStatus.GONE and resumed:  # routine, and the server is evidently up
                 self._backoff.reset()
+            elif error.code is None and self._credentials.uses_service and not self._has_listed:
+                self._report(f"{error}. Without kube-proxy, give the server's own address with --api-server")
             else:
                 self._report(str(error))
         except msgspec.DecodeError as error:

@@ -1,0 +1,119 @@
+"""Which backend runs, and falling back."""
+
+import logging
+from collections.abc import Callable
+
+from pyroute2 import IPRoute, NetlinkError
+
+from control.agent.backends import open_ebpf, open_netlink
+from control.agent.options import Options
+from control.agent.remnants import ebpf_remnants, netlink_remnants
+from dataplane.backend import Backend
+from dataplane.ebpf import obstacles
+from dataplane.ebpf.obstacles import Cause, ObstacleError
+from dataplane.ebpf.removal import programs_run
+from dataplane.errors import DataplaneError
+from dataplane.node.survey import Survey
+from dataplane.problems import Problems, one_line
+
+log = logging.getLogger(__name__)
+
+_FAILURES = (DataplaneError, OSError, NetlinkError)
+
+
+class NoBackendError(Exception):
+    """Ends the agent. It is no DataplaneError, since those are tried again."""
+
+
+class BackendChoice:
+    """Tries eBPF for real, up to its activation. Whenever `backend` changes, it must be told everything.
+
+    Once programs of ours run on the node there is no way back but `--backend netlink`: a fallback
+    would reset connections because of a bad release. A failure is then raised, to be tried again.
+    """
+
+    def __init__(
+        self, options: Options, netlink: IPRoute, problems: Problems, announce: Callable[[str], None]
+    ) -> None:
+        self._options, self._netlink, self._problems, self._announce = options, netlink, problems, announce
+        self.backend: Backend | None = None
+        self.fallback: ObstacleError | None = None
+        self._programs_run = self._has_cleared_other = False
+        self._unhooked: set[str] = set()
+
+    @property
+    def name(self) -> str:
+        return "netlink" if self.fallback or self._options.backend == "netlink" else "ebpf"
+
+    def open(self) -> None:
+        if self.name == "netlink":
+            self._open_netlink()
+            return
+        self._programs_run = programs_run(self._netlink)
+        try:
+            self.backend = open_ebpf(self._options, self._netlink, self._problems)
+        except _FAILURES as error:
+            self._give_up_ebpf(obstacles.explain_failed_load(error))
+
+    def check_links(self, survey: Survey) -> None:
+        if self.name != "ebpf":
+            return
+        try:
+            obstacles.require_ethernet(survey)
+            if not self._programs_run:
+                obstacles.require_free_hooks(self._netlink, survey)
+        except ObstacleError as obstacle:
+            self._give_up_ebpf(obstacle)
+            return
+        for name in {link.name for link in survey.uplinks if not link.mac} - self._unhooked:
+            log.warning(
+                "%s has no Ethernet headers, so pod traffic that leaves by it is not masqueraded", name
+            )
+            self._unhooked.add(name)
+
+    def activate(self, backend: Backend) -> bool:
+        """False if another backend has taken its place."""
+        try:
+            backend.activate()
+        except _FAILURES as error:
+            if self.name != "ebpf":
+                raise
+            self._give_up_ebpf(ObstacleError(Cause.ATTACH, str(error)))
+            return False
+        self._programs_run = self.name == "ebpf"
+        return True
+
+    def clear_other(self) -> None:
+        """After activation, so that pods are never without a backend."""
+        if self._has_cleared_other:
+            return
+        is_ebpf = self.name == "ebpf"
+        remnants = netlink_remnants() if is_ebpf else ebpf_remnants(self._netlink, self._options.bpffs_dir)
+        for remnant in remnants:
+            remnant.remove()
+        if remnants:
+            log.info("removed what the %s backend left", "netlink" if is_ebpf else "eBPF")
+        self._has_cleared_other = True
+
+    def _give_up_ebpf(self, obstacle: ObstacleError) -> None:
+        if self._programs_run:
+            raise DataplaneError(f"{obstacle}; the programs that already run stay in force")
+        self.backend = None
+        try:
+            for remnant in ebpf_remnants(self._netlink, self._options.bpffs_dir):
+                remnant.remove()
+        except _FAILURES as error:  # `clear_other` tries again
+            log.warning("cannot yet remove what the attempt at eBPF left: %s", error)
+        if demand := self._options.demand_for_ebpf:
+            raise NoBackendError(f"{demand}: {str(obstacle).removeprefix(f'{demand}: ')}")
+        self.fallback = obstacle
+        message = f"eBPF is unavailable, so the slower netlink backend runs: {one_line(str(obstacle))}"
+        log.warning("%s", message)
+        self._open_netlink()
+        self._announce(message)
+
+    def _open_netlink(self) -> None:
+        try:
+            self.backend = open_netlink(self._options, self._netlink, self._problems)
+        except _FAILURES as error:
+            raise NoBackendError(str(error)) from None

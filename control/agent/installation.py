@@ -1,0 +1,134 @@
+"""All that agents have made on this node, and its removal."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from pyroute2 import IPRoute, NetlinkError
+
+from control.agent.remnants import ebpf_remnants, netlink_remnants
+from control.agent.state_dir import AgentRunsError, lock_state_dir
+from control.defaults import BPFFS_DIR, BPFFS_LINK, LOCK_FILE, QUERY_SOCKET
+from dataplane.addresses import Address
+from dataplane.cni.files import draft_of
+from dataplane.cni.install import CONFLIST_NAME, installed_plugins
+from dataplane.cni.ipam import STATE_FILE, Assignments
+from dataplane.cni.notes import NOTES_FOLDER
+from dataplane.cni.server import SOCKET_NAME
+from dataplane.errors import DataplaneError
+from dataplane.node import removal, sysctl
+from dataplane.remnant import Remnant, remove_if_empty
+
+# By name, since the user may have given a folder that holds other things too.
+_STATE_FILES = (QUERY_SOCKET, SOCKET_NAME, STATE_FILE, sysctl.LEDGER_FILE, BPFFS_LINK, LOCK_FILE)
+_PODS_NAMED = 3
+
+
+class Folders(NamedTuple):
+    state: Path
+    bpffs: Path | None
+    cni_conf: Path
+    cni_bin: Path
+
+
+class Item(NamedTuple):
+    kind: str
+    name: str
+    error: str | None = None
+
+
+class Report(NamedTuple):
+    obstacles: list[str]
+    items: list[Item]
+
+
+def remove_installation(folders: Folders, *, dry_run: bool, force: bool) -> Report:
+    """A failure stops nothing else, but keeps the state folder, which a second run needs."""
+    if os.geteuid() != 0:
+        raise DataplaneError("only root may look at and remove what the agent made: use sudo")
+    with ExitStack() as stack:
+        netlink, assignments = stack.enter_context(IPRoute()), _assignments(folders.state)
+        obstacles = [*_lock_out_agents(stack, folders.state), *_remaining_pods(assignments)]
+        if obstacles and not (force or dry_run):
+            raise DataplaneError(f"{'; '.join(obstacles)}. --force goes on regardless")
+        act = _pass_over if dry_run else _remove
+        try:
+            items = list(map(act, _on_the_node(folders, netlink, assignments)))
+        except OSError as error:
+            raise DataplaneError(f"cannot find what the agent made: {error}") from None
+        if not any(item.error for item in items):
+            items += map(act, _in_state_folder(folders.state))
+    return Report(obstacles, items)
+
+
+def _pass_over(remnant: Remnant) -> Item:
+    return Item(remnant.kind, remnant.name)
+
+
+def _remove(remnant: Remnant) -> Item:
+    try:
+        remnant.remove()
+    except (DataplaneError, OSError, NetlinkError) as error:
+        return Item(remnant.kind, remnant.name, str(error))
+    return Item(remnant.kind, remnant.name)
+
+
+def _assignments(state_dir: Path) -> Assignments:
+    assignments = Assignments(state_dir)
+    with suppress(DataplaneError):  # pods' links are known by their names too
+        assignments.load()
+    return assignments
+
+
+def _lock_out_agents(stack: ExitStack, state_dir: Path) -> list[str]:
+    try:
+        if (state_dir / LOCK_FILE).exists():
+            stack.enter_context(lock_state_dir(state_dir))
+    except AgentRunsError:
+        return ["an agent runs, and would put everything back: stop it first"]
+    return []
+
+
+def _remaining_pods(assignments: Assignments) -> list[str]:
+    names = {item.veth.name: str(item) for item in assignments.attachments.values()}
+    if not (pods := sorted(names.get(link, link) for link in removal.pod_links())):
+        return []
+    listed = ", ".join([*pods[:_PODS_NAMED], "..."] if len(pods) > _PODS_NAMED else pods)
+    return [f"{len(pods)} pod(s) would lose their network ({listed}): drain the node first"]
+
+
+def _on_the_node(folders: Folders, netlink: IPRoute, assignments: Assignments) -> list[Remnant]:
+    """The conflist goes first, so that the runtime stops sending pods."""
+    sysctl.open_ledger(folders.state)
+    held: set[Address] = {a for item in assignments.attachments.values() for a in item.port.addresses}
+    return [
+        *_files(folders.cni_conf / CONFLIST_NAME),
+        *ebpf_remnants(netlink, _pin_folder(folders)),
+        *netlink_remnants(),
+        *removal.remnants(netlink, held),
+        *sysctl.remnants("node"),
+        *_files(*installed_plugins(folders.cni_bin)),
+    ]
+
+
+def _pin_folder(folders: Folders) -> Path:
+    recorded = folders.state / BPFFS_LINK
+    return (folders.bpffs or (recorded if recorded.is_symlink() else Path(BPFFS_DIR))).resolve()
+
+
+def _in_state_folder(folder: Path) -> list[Remnant]:
+    found = list(_files(*(folder / name for name in _STATE_FILES)))
+    if (notes := folder / NOTES_FOLDER).is_dir():
+        found.insert(0, Remnant("folder", str(notes), partial(shutil.rmtree, notes)))
+    return [*found, Remnant("folder", str(folder), partial(remove_if_empty, folder))] if found else []
+
+
+def _files(*paths: Path) -> Iterator[Remnant]:
+    """With the drafts that a kill may have left."""
+    for path in paths:
+        for each in filter(os.path.lexists, (path, draft_of(path))):
+            yield Remnant("file", str(each), partial(each.unlink, missing_ok=True))

@@ -1,0 +1,56 @@
+"""Events, which `kubectl describe node` shows."""
+
+import logging
+import time
+from contextlib import closing
+from datetime import datetime, timezone
+from http import HTTPStatus
+from typing import Any
+
+from control.sources.api.backoff import Backoff
+from control.sources.api.connection import ApiError, Connection
+from control.sources.api.credentials import Credentials
+from dataplane.problems import one_line
+
+log = logging.getLogger(__name__)
+
+_NAMESPACE = "default"  # where the Events of objects without a namespace go
+_COMPONENT = "dataplane-agent"
+_FIRST_PAUSE, _LONGEST_PAUSE, _SILENCE = 0.5, 600, 30
+_LONGEST_NAME_PREFIX = 230  # of 253, which leaves room for the time
+
+
+def node_warning(node_name: str, reason: str, message: str) -> dict[str, Any]:
+    now = datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return {
+        "apiVersion": "v1",
+        "kind": "Event",
+        # The name is fixed here, so that a retry cannot record it twice.
+        "metadata": {"name": f"{node_name[:_LONGEST_NAME_PREFIX].rstrip('.-')}.{time.time_ns():x}"},
+        # The kubelet gives the name as the uid, and kubectl looks for that.
+        "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": node_name, "uid": node_name},
+        "type": "Warning",
+        "reason": reason,
+        "message": one_line(message),
+        "source": {"component": _COMPONENT, "host": node_name},
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+        "count": 1,
+    }
+
+
+def publish(credentials: Credentials, event: dict[str, Any]) -> None:
+    """Returns when the server has it, which may be never."""
+    backoff, last_cause = Backoff(_FIRST_PAUSE, _LONGEST_PAUSE), ""
+    while True:
+        try:
+            with closing(Connection(credentials.current(), _SILENCE)) as connection:
+                connection.create(f"/api/v1/namespaces/{_NAMESPACE}/events", event)
+            return
+        except ApiError as error:
+            if error.code == HTTPStatus.CONFLICT:
+                return
+            if (cause := one_line(str(error))) != last_cause:
+                log.warning("cannot record the Event %s yet: %s", event["reason"], cause)
+            last_cause = cause
+        time.sleep(backoff.next_pause())

@@ -1,0 +1,67 @@
+"""What keeps the eBPF backend from working on a node."""
+
+import errno
+import os
+from enum import Enum
+
+from pyroute2 import IPRoute
+
+from dataplane.ebpf import attach
+from dataplane.ebpf.hooks import LOOPBACK
+from dataplane.errors import DataplaneError
+from dataplane.node.survey import Survey
+
+
+class Cause(Enum):
+    """The values label a metric."""
+
+    OLD_KERNEL = "old-kernel"
+    NO_PERMISSION = "no-permission"
+    NO_BPFFS = "no-bpffs"
+    NO_BCC = "no-bcc"
+    COMPILER = "compiler"
+    VERIFIER = "verifier"
+    LINK_TYPE = "link-type"
+    ATTACH = "attach"
+    OTHER = "other"
+
+
+# bcc runs in another process and has no error codes, so its words are all there is to go by.
+_SIGNS = {
+    Cause.OLD_KERNEL: ("is older than",),
+    Cause.NO_BCC: ("bcc is not installed",),
+    Cause.NO_PERMISSION: (os.strerror(errno.EPERM),),
+    Cause.NO_BPFFS: ("no BPF file system",),
+    Cause.VERIFIER: ("Failed to load BPF program", "could not open bpf map"),
+    Cause.COMPILER: ("bcc failed", "bcc did not finish"),
+}
+
+
+class ObstacleError(DataplaneError):
+    def __init__(self, cause: Cause, message: str) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+def explain_failed_load(error: Exception) -> ObstacleError:
+    message = str(error)
+    cause = next((cause for cause, signs in _SIGNS.items() if any(s in message for s in signs)), Cause.OTHER)
+    if cause is Cause.NO_PERMISSION:
+        message += "; the agent needs CAP_SYS_ADMIN, and a seccomp profile that allows bpf(2)"
+    return ObstacleError(cause, message)
+
+
+def require_ethernet(survey: Survey) -> None:
+    if not survey.main.mac:
+        message = f"{survey.main.name} leads to the other nodes, and has no Ethernet headers"
+        raise ObstacleError(Cause.LINK_TYPE, message)
+
+
+def require_free_hooks(netlink: IPRoute, survey: Survey) -> None:
+    """Changes nothing. Attaching to some links only would break connections that the fallback carries."""
+    for link in (*survey.uplinks, LOOPBACK):
+        if link.mac:
+            try:
+                attach.require_room(netlink, link.ifindex, link.name)
+            except DataplaneError as error:
+                raise ObstacleError(Cause.ATTACH, str(error)) from None

@@ -1,0 +1,54 @@
+"""Finding all that the eBPF backend left, of any version, and nothing of others."""
+
+import re
+import shutil
+import socket
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from pyroute2 import IPRoute
+
+from dataplane.ebpf import attach, bpffs, xdp
+from dataplane.node.tags import POD_LINK_PREFIX
+from dataplane.remnant import Remnant, remove_if_empty
+
+_MAP_PIN = re.compile(r"[a-z_]+_v\d+")
+
+
+def programs_run(netlink: IPRoute) -> bool:
+    """Whether any link has a filter of ours. Asking needs neither bpf(2) nor the pins."""
+    return any(attach.is_attached(netlink, ifindex) for ifindex, _ in socket.if_nameindex())
+
+
+def remnants(netlink: IPRoute, root: Path) -> list[Remnant]:
+    """Hooks come before pins, without which they would lose their tail calls and drop packets."""
+    return [*_attachments(netlink), *_pins(root)]
+
+
+def _attachments(netlink: IPRoute) -> Iterator[Remnant]:
+    # Pods' links first: while their packets take our way, the replies must too.
+    for ifindex, name in sorted(socket.if_nameindex(), key=lambda link: not _is_pods(link[1])):
+        with suppress(PermissionError):  # who may not use bpf(2) has attached nothing
+            if not _is_pods(name) and xdp.is_attached(netlink, ifindex):
+                yield Remnant("XDP program", name, partial(xdp.detach, netlink, ifindex))
+        if attach.is_attached(netlink, ifindex):
+            yield Remnant("tc filters", name, partial(attach.detach, netlink, ifindex))
+
+
+def _is_pods(link_name: str) -> bool:
+    return link_name.startswith(POD_LINK_PREFIX)
+
+
+def _pins(root: Path) -> Iterator[Remnant]:
+    if bpffs.is_on_bpffs(root):
+        for path in sorted(root.iterdir()):
+            if path.name == "programs":
+                yield Remnant("pins", str(path), partial(shutil.rmtree, path))
+            elif _MAP_PIN.fullmatch(path.name) and not path.is_dir():
+                yield Remnant("pin", str(path), path.unlink)
+        if not root.is_mount():
+            yield Remnant("folder", str(root), partial(remove_if_empty, root))
+    if point := bpffs.own_mount(root):
+        yield Remnant("mount", str(point), partial(bpffs.unmount_if_unused, point))

@@ -1,0 +1,53 @@
+"""Finding the links, routes and neighbours that the agent made under any backend."""
+
+import errno
+import re
+import socket
+from collections.abc import Collection
+from functools import partial
+
+from pyroute2 import IPRoute
+from pyroute2.netlink.rtnl.ndmsg import NTF_PROXY
+
+from dataplane.addresses import Address, Network
+from dataplane.node import rtnl_dump
+from dataplane.node.netlink import explained
+from dataplane.node.tables import delete_route, read_routes
+from dataplane.node.tags import POD_LINK_PREFIX, TUNNEL_NAME
+from dataplane.remnant import Remnant
+
+_POD_LINK = re.compile(f"{POD_LINK_PREFIX}[0-9a-f]{{12}}")
+
+
+def pod_links() -> list[str]:
+    return [name for _, name in socket.if_nameindex() if _POD_LINK.fullmatch(name)]
+
+
+def remnants(netlink: IPRoute, pod_addresses: Collection[Address]) -> list[Remnant]:
+    """Addresses, neighbours and the routes to single pods go with their links."""
+    tunnel = [name for _, name in socket.if_nameindex() if name == TUNNEL_NAME]
+    return [
+        *(Remnant("route", str(cidr), partial(_delete_route, netlink, cidr)) for cidr in read_routes()),
+        *(Remnant("link", name, partial(_delete_link, netlink, name)) for name in (*pod_links(), *tunnel)),
+        # On a previous CNI's bridge.
+        *(
+            Remnant("proxy neighbour", str(address), partial(_delete_proxy, netlink, ifindex, address))
+            for ifindex, address in rtnl_dump.proxy_neighbours()
+            if address in pod_addresses
+        ),
+    ]
+
+
+def _delete_route(netlink: IPRoute, cidr: Network) -> None:
+    with explained(f"delete the route {cidr}", tolerate=(errno.ESRCH,)):
+        delete_route(netlink, cidr)
+
+
+def _delete_proxy(netlink: IPRoute, ifindex: int, address: Address) -> None:
+    with explained(f"stop answering for {address}", tolerate=(errno.ENOENT, errno.ENODEV)):
+        netlink.neigh("del", ifindex=ifindex, dst=str(address), flags=NTF_PROXY)
+
+
+def _delete_link(netlink: IPRoute, name: str) -> None:
+    with explained(f"delete {name}", tolerate=(errno.ENODEV,)):
+        netlink.link("del", ifname=name)

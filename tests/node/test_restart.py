@@ -1,0 +1,75 @@
+"""An agent's death, restart or upgrade costs no traffic."""
+
+from signal import SIGKILL
+
+import pytest
+
+from control.lab import objects
+from control.lab.traffic import ask
+from tests.node.agents import PATIENCE, OtherRelease, http_get, is_running, paths, problem, restart, status
+from tests.node.kernel import filters, routes, snapshot, tables, writes_heard
+from tests.node.steady import check_basics, steady_traffic, translated_paths, untranslated_paths
+from tests.traffic.world import SERVICE_PORT, query
+
+
+def all_traffic(world):
+    service = world.service(world.neighbour, world.remote)
+    return steady_traffic(untranslated_paths(world) + translated_paths(world, service))
+
+
+def programmed(node):
+    """Handles show whether a rule was written again, and the dumps show the ids of backends."""
+    if status(node)["backend"] == "ebpf":
+        return [node.dpctl_json("map", "dump", name) for name in ("frontends", "networks")]
+    return sorted(query(node, "services"), key=str)
+
+
+def test_a_restart_or_kill_loses_no_packet_and_changes_nothing(world):
+    with all_traffic(world):
+        before = snapshot(world.n1), programmed(world.n1)
+        with writes_heard(world.n1) as heard:
+            assert world.n1.stop_agent() == 0
+            restart(world.nodes)
+            restart(world.nodes, signal=SIGKILL)
+        assert heard == []
+        assert (snapshot(world.n1), programmed(world.n1)) == before
+
+
+def test_what_changed_while_the_agent_was_down_is_caught_up_on(world):
+    gone, moved = world.service(world.neighbour), world.service(world.neighbour)
+    stranger = objects.node("stranger", ["192.168.77.50"], ["10.244.50.0/24"])
+    world.lab.apply(stranger)
+    world.settle()
+    world.n1.stop_agent(SIGKILL)
+    world.lab.delete(gone.manifest, stranger)
+    world.set_endpoints(moved, world.remote)
+    assert ask(world.client, gone.ips[4], SERVICE_PORT).server == "neighbour"
+    world.n1.start_agent()
+    assert {ask(world.client, ip, SERVICE_PORT).server for ip in moved.ips.values()} == {"remote"}
+    assert not [entry for entry in query(world.n1, "services") if entry["address"] in gone.ips.values()]
+    assert paths(world.n1) == {"n2": {"vxlan"}}
+    left = str(snapshot(world.n1))
+    assert "10.244.50." not in left and "192.168.77.50" not in left
+
+
+def test_an_upgrade_loses_no_packet_and_one_that_does_not_compile_is_not_ready(world, backend, tmp_path):
+    if backend != "ebpf":
+        pytest.skip("only the eBPF backend compiles")
+    node, release = world.n1, OtherRelease(world.n1, tmp_path)
+    with all_traffic(world):
+        old_filters, old_routes = filters(node), routes(node)
+        release.append("#error a bad release")
+        restart([node], "--backend=auto", wrapper=release.wrapper, wait=False)
+        assert "a bad release" in problem(node, "stay in force")
+        assert http_get(node, "/readyz")[0] == 503 and "a bad release" in http_get(node, "/readyz")[1]
+        assert http_get(node, "/livez")[0] == 200 and is_running(node)
+        assert (status(node)["backend"], status(node)["fallbackReason"]) == ("ebpf", None)
+        assert (filters(node), routes(node), tables(node)) == (old_filters, old_routes, [])
+
+        release.append("// a good release")
+        node.wait_until_ready(PATIENCE)
+        new_filters = filters(node)
+        assert new_filters.keys() == old_filters.keys()
+        assert not new_filters.items() & old_filters.items()
+        assert len(list((node.bpffs_dir / "programs").iterdir())) == 1
+    check_basics(world)
