@@ -1,6 +1,7 @@
 """Looking at what became of traffic."""
 
 import json
+import random
 import socket
 import time
 from contextlib import contextmanager
@@ -9,7 +10,8 @@ from scapy.layers.inet import IP
 from scapy.layers.inet6 import IPv6
 from scapy.layers.l2 import Ether
 
-from control.lab.traffic import ask
+from control.lab.traffic import Connection, ask, eventually
+from tests.traffic.world import PORT, query
 
 SILENCE = 0.3  # how long a test listens for what must not come
 
@@ -19,10 +21,15 @@ _EVERY_PROTOCOL = 3
 def outcome(host, address, port, protocol="tcp", timeout=SILENCE):
     """The name of the server that answered, or "refused" or "dropped"."""
     try:
-        return ask(host, address, port, protocol, timeout=timeout).server
+        with Connection(host, address, port, protocol, timeout=timeout) as connection:
+            try:
+                return connection.ask().server
+            except PermissionError:  # a rule that stops a node's own datagram tells the sender at once
+                connection.socket.recv(1)  # and a refusal follows
+                raise
     except ConnectionRefusedError:
         return "refused"
-    except (TimeoutError, PermissionError):  # a rule that drops a node's own datagram tells the sender
+    except (TimeoutError, PermissionError):
         return "dropped"
 
 
@@ -81,3 +88,37 @@ def nft_table(host, rules):
 def counted(host, counter):
     listed = json.loads(host.run("nft", "-j", f"list counter inet operator {counter}"))
     return listed["nftables"][1]["counter"]["packets"]
+
+
+def every_path(world, family):
+    """Client, address and port."""
+    yield from (
+        (world.client, getattr(world, name).address(family), PORT)
+        for name in ("neighbour", "remote", "n1", "n2")
+    )
+    yield from ((world.n1, getattr(world, name).address(family), PORT) for name in ("client", "remote"))
+    yield world.client, world.internet[family], PORT
+    for backend in (world.client, world.neighbour, world.remote, world.n1, world.n2):
+        service = world.service(backend)
+        yield from ((client, service.ips[family], 80) for client in (world.client, world.n1))
+        yield from (
+            (client, world.n1.address(family), service.node_port) for client in (world.outside, world.n1)
+        )
+
+
+def _is_own_ipv6_address(client, address):
+    return address == client.addresses.get(6) and query(client, "status")["backend"] == "ebpf"
+
+
+def check_large_messages(world, family):
+    payload = random.Random(1).randbytes(1_000_000)
+    for path in every_path(world, family):
+        with Connection(*path, timeout=10) as connection:
+            for size in (2000, 1_000_000):
+                assert connection.ask(payload[:size]).payload == payload[:size], path
+        if _is_own_ipv6_address(*path[:2]):
+            continue  # over UDP, a limit of the eBPF backend: IPv6 learns no path MTU for it
+        for size in (2000, 8000):
+            # The first datagram may be what teaches its sender, or the server, the path's MTU.
+            answer = eventually(lambda: ask(*path, "udp", payload[:size], timeout=SILENCE), 3)  # noqa: B023
+            assert answer.payload == payload[:size], path

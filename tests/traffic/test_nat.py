@@ -10,45 +10,19 @@ from scapy.layers.l2 import Ether
 from scapy.layers.sctp import SCTP, SCTPChunkInit, SCTPChunkInitAck
 from scapy.layers.vxlan import VXLAN
 
-from control.lab.traffic import Connection, ask, eventually
+from control.lab.traffic import Connection, ask
 from dataplane.addresses import parse_address
 from dataplane.node.paths import tunnel_mac
-from tests.traffic.probes import SILENCE, capture, ip_header, outcome, send_raw
-from tests.traffic.world import PORT, query
-
-
-def every_path(world, family):
-    """Client, address and port."""
-    yield from (
-        (world.client, getattr(world, name).address(family), PORT)
-        for name in ("neighbour", "remote", "n1", "n2")
-    )
-    yield from ((world.n1, getattr(world, name).address(family), PORT) for name in ("client", "remote"))
-    yield world.client, world.internet[family], PORT
-    for backend in (world.client, world.neighbour, world.remote, world.n1, world.n2):
-        service = world.service(backend)
-        yield from ((client, service.ips[family], 80) for client in (world.client, world.n1))
-        yield from (
-            (client, world.n1.address(family), service.node_port) for client in (world.outside, world.n1)
-        )
-
-
-def _is_own_ipv6_address(client, address):
-    return address == client.addresses.get(6) and query(client, "status")["backend"] == "ebpf"
-
-
-def check_large_messages(world, family):
-    payload = random.Random(1).randbytes(1_000_000)
-    for path in every_path(world, family):
-        with Connection(*path, timeout=10) as connection:
-            for size in (2000, 1_000_000):
-                assert connection.ask(payload[:size]).payload == payload[:size], path
-        if _is_own_ipv6_address(*path[:2]):
-            continue  # over UDP, a limit of the eBPF backend: IPv6 learns no path MTU for it
-        for size in (2000, 8000):
-            # The first datagram may be what teaches its sender, or the server, the path's MTU.
-            answer = eventually(lambda: ask(*path, "udp", payload[:size], timeout=SILENCE), 3)  # noqa: B023
-            assert answer.payload == payload[:size], path
+from tests.traffic.probes import (
+    SILENCE,
+    capture,
+    check_large_messages,
+    every_path,
+    ip_header,
+    outcome,
+    send_raw,
+)
+from tests.traffic.world import PORT
 
 
 def test_large_messages_pass_on_every_path(world, family):
