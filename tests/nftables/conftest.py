@@ -22,9 +22,8 @@ def node(in_sandbox, tmp_path, monkeypatch):
     monkeypatch.setattr(sysctl, "_loans", {})
     host = Host("node", tmp_path / "netns")
     addresses = [*NODE_ADDRESSES.values(), *SERVERS[4].values(), *SERVERS[6].values()]
-    host.set_sysctls({"ipv6/conf/default/accept_dad": "0"})
     host.ip(["link add eth0 up type veth peer name wire", "link set wire up"])
-    host.ip(f"address add {address} dev eth0" for address in addresses)
+    host.ip(f"address add {address} dev eth0 {'nodad' if ':' in address else ''}" for address in addresses)
     host.ip(
         f"route add {network} dev eth0 src {NODE_ADDRESSES[family]}"
         for family, network in {4: "0.0.0.0/0", 6: "::/0"}.items()
