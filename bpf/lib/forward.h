@@ -20,10 +20,11 @@ INLINE bool is_too_big(struct __sk_buff *skb, const struct headers *headers, con
     // A super-packet is judged by the segments that it will be cut into.
     if (skb->gso_size && headers->payload_offset - ETH_HLEN + skb->gso_size <= hop->mtu)
         return false;
-    // The tunnel fragments its own packets, which serves where the stack would have fragmented ours.
+    // Over IPv4 the tunnel fragments its own packets, which serves where the stack would have ours.
     struct settings *settings = get_settings();
-    bool tunnelled = settings && hop->ifindex == settings->tunnel_ifindex;
-    return !tunnelled || !(headers->may_fragment || headers->tuple.origin == ORIGIN_STACK);
+    bool fragments =
+        settings && hop->ifindex == settings->tunnel_ifindex && is_ipv4_mapped(&settings->tunnel_address);
+    return !fragments || !(headers->may_fragment || headers->tuple.origin == ORIGIN_STACK);
 }
 
 // `just_routed` says that `work->route` is this packet's.

@@ -6,13 +6,14 @@ from contextlib import closing
 from http.client import HTTPConnection
 from signal import SIGTERM
 
-from control.lab.host import run
+from control.lab.host import LabError, run
 from control.lab.traffic import eventually
 from dataplane.ebpf.source import SOURCE_FOLDER
 from dataplane.errors import DataplaneError
 from tests.traffic.world import query
 
 PATIENCE = 60  # for what may include a compile on a busy machine
+ON_AN_OLD_KERNEL = ("setarch", "--uname-2.6")
 
 
 def is_running(node):
@@ -32,10 +33,12 @@ def status(node):
     """Waits for an agent that has just been started."""
 
     def answer():
+        if not is_running(node):
+            raise LabError(f"the agent has exited:\n{node.agent_log()}")
         try:
             return query(node, "status")
         except DataplaneError as error:
-            raise AssertionError(f"{error}\n{node.agent_log()}") from None
+            raise AssertionError(str(error)) from None
 
     return eventually(answer, PATIENCE)
 
@@ -67,6 +70,14 @@ def paths(node):
         for peer in query(node, "nodes")
         if peer["name"] != node.name
     }
+
+
+def wait_for_paths(node, expected):
+    def check():
+        assert paths(node) == expected
+        return True
+
+    eventually(check)
 
 
 def http_get(node, path, port=19249):

@@ -10,10 +10,15 @@ from pyroute2.netlink import rtnl
 from dataplane.node import nlmsg
 
 _SYSCTL_FOLDERS = ("ipv4/conf", "ipv6/conf", "netfilter")
+_FOLLOWS_FORWARDING = Path("/proc/sys/net/ipv4/conf/all/accept_redirects")
 
 
 def listed(node, program, *command):
     return json.loads(node.run(program, "-j", *command) or "[]")
+
+
+def link_names(node):
+    return {link["ifname"] for link in listed(node, "ip", "link")}
 
 
 def routes(node):
@@ -53,7 +58,7 @@ def sysctls(node):
             for folder in _SYSCTL_FOLDERS
             for path in Path("/proc/sys/net", folder).rglob("*")
             if path.is_file() and path.stat().st_mode & 0o200
-            if path.name not in ("forwarding", "stable_secret")
+            if path.name not in ("forwarding", "stable_secret") and path != _FOLLOWS_FORWARDING
         }
 
 

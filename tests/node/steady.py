@@ -1,5 +1,6 @@
 """Traffic that goes on while something else happens, and checks of the basic paths."""
 
+import copy
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -87,9 +88,25 @@ def check_basics(world):
         own = world.client.address(family)
         for protocol in ("tcp", "udp"):
             for address, port in ((world.remote.address(family), PORT), (service.ips[family], SERVICE_PORT)):
-                assert reached(world.client, address, port, protocol)[:2] == ("remote", own)
-                assert reached(world.n1, address, port, protocol).server == "remote"
+                assert reached(world.client, address, port, protocol)[:2] == (world.remote.name, own)
+                assert reached(world.n1, address, port, protocol).server == world.remote.name
             assert reached(world.remote, own, PORT, protocol).source == world.remote.address(family)
-            assert reached(world.client, world.n2.address(family), PORT, protocol).server == "n2"
-            assert reached(world.outside, world.n1.address(family), service.node_port).server == "remote"
+            assert reached(world.client, world.n2.address(family), PORT, protocol).server == world.n2.name
+            assert (
+                reached(world.outside, world.n1.address(family), service.node_port).server
+                == world.remote.name
+            )
             assert reached(world.client, world.internet[family]).source == world.n1.address(family)
+
+
+def check_both_ways(world):
+    """Also with the roles of the two nodes swapped, for where they run different backends."""
+    mirrored = copy.copy(world)
+    mirrored.n1, mirrored.n2, mirrored.client, mirrored.remote = (
+        world.n2,
+        world.n1,
+        world.remote,
+        world.client,
+    )
+    check_basics(world)
+    check_basics(mirrored)

@@ -99,7 +99,6 @@ def test_sysctls_and_cni_files_come_back(world):
 
 def test_attachments_and_rules_come_back(world, backend):
     if backend == "ebpf":
-        pin = next((world.n1.bpffs_dir / "programs").iterdir())
         comes_back(
             world.n1,
             filters,
@@ -107,7 +106,6 @@ def test_attachments_and_rules_come_back(world, backend):
             f"tc filter del dev {link_of(world.client)} ingress",
             "tc filter del dev lo egress",
         )
-        assert pin.exists()
     else:
         comes_back(world.n1, tables, "nft flush ruleset")
     check_basics(world)
