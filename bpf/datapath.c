@@ -7,3 +7,4 @@
 #include "loopback.c"
 #include "stages.c"
 #include "sweep.c"
+#include "inspect.c"

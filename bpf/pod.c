@@ -11,11 +11,11 @@ int from_pod(struct __sk_buff *skb)
     // Neither may be the pod's to choose: one skips our next hook, the other picks a VLAN.
     skb->tc_index = 0;
     if (skb->vlan_present)
-        return drop(DROP_UNSUPPORTED_PROTOCOL);
-    return handle(skb, FROM_POD);
+        return discard(DROP_UNSUPPORTED_PROTOCOL);
+    return handle(skb, HOOK_FROM_POD);
 }
 
 int to_pod(struct __sk_buff *skb)
 {
-    return was_handled(skb) ? PASS : handle(skb, TO_POD);
+    return was_handled(skb) ? PASS : handle(skb, HOOK_TO_POD);
 }

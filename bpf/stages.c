@@ -8,7 +8,7 @@
 // What we cannot read never reaches or leaves a pod. Elsewhere it is the node's own affair.
 INLINE int give_up(const struct work *work, enum drop_reason reason)
 {
-    return at_pod(work) ? drop(reason) : PASS;
+    return at_pod(work) ? discard(reason) : PASS;
 }
 
 // Parses everything but plain TCP and UDP.
@@ -16,7 +16,7 @@ int stage_unusual(struct __sk_buff *skb)
 {
     struct work *work = get_work();
     if (!work)
-        return drop(DROP_INTERNAL);
+        return discard(DROP_INTERNAL);
     if (skb->protocol == bpf_htons(ETH_P_ARP))
         return PASS;
     if (skb->protocol != bpf_htons(ETH_P_IP) && skb->protocol != bpf_htons(ETH_P_IPV6))
@@ -32,7 +32,7 @@ int stage_unusual(struct __sk_buff *skb)
     if (discovery && (is_ipv6_link_local(&headers->tuple.source) || is_unspecified(&headers->tuple.source)))
         return PASS;
     if (is_spoofed(skb, work))
-        return drop(DROP_SPOOFED_SOURCE);
+        return drop(skb, work, DROP_SPOOFED_SOURCE);
     if (discovery)
         return PASS;
     if (READ_ONCE(headers->content) == CONTENT_ICMP_ERROR)
@@ -45,18 +45,20 @@ int stage_unusual(struct __sk_buff *skb)
 int stage_icmp_error(struct __sk_buff *skb)
 {
     struct work *work = get_work();
-    return work ? relay_icmp_error(skb, work) : drop(DROP_INTERNAL);
+    return work ? relay_icmp_error(skb, work) : discard(DROP_INTERNAL);
 }
 
-INLINE bool is_outdated(struct work *work, const struct settings *settings, struct flow *flow)
+INLINE enum end_reason reason_to_end(struct work *work, const struct settings *settings, struct flow *flow)
 {
     bool opening = is_opening(&work->headers);
-    if ((opening && is_closed(flow)) || has_expired(flow, settings, work->now) || has_lost_pod(flow))
-        return true;
+    if ((opening && is_closed(flow)) || has_expired(flow, settings, work->now))
+        return END_TIMEOUT;
+    if (has_lost_pod(flow))
+        return END_POD_REMOVED;
     // An open connection keeps its backend. A UDP flow follows the Service when the client speaks.
-    bool may_move = work->flow.side == 0 && work->hook != TO_POD &&
+    bool may_move = work->flow.side == 0 && work->hook != HOOK_TO_POD &&
                     (opening || work->headers.tuple.protocol == IPPROTO_UDP);
-    return may_move && !follows_service(flow);
+    return may_move && !follows_service(flow) ? END_BACKEND_CHANGED : END_OPEN;
 }
 
 // Checks that a known flow is still right, once an epoch and direction.
@@ -66,11 +68,12 @@ int stage_review(struct __sk_buff *skb)
     struct settings *settings = get_settings();
     struct flow *flow = work ? flow_at(work->flow.slot) : NULL;
     if (!flow || !settings)
-        return drop(DROP_INTERNAL);
+        return discard(DROP_INTERNAL);
     if (is_spoofed(skb, work))
-        return drop(DROP_SPOOFED_SOURCE);
-    if (is_outdated(work, settings, flow)) {
-        end_flow(flow, &work->flow);
+        return drop(skb, work, DROP_SPOOFED_SOURCE);
+    enum end_reason reason = reason_to_end(work, settings, flow);
+    if (reason != END_OPEN) {
+        end_flow(flow, &work->flow, reason);
         return go_to(skb, STAGE_DECIDE);
     }
     refresh_hop_to_pod(own_side(flow, &work->flow), other_side(flow, &work->flow));
@@ -80,34 +83,50 @@ int stage_review(struct __sk_buff *skb)
 // Decides on a packet that has no flow.
 int stage_decide(struct __sk_buff *skb)
 {
-    struct work *work = get_work();
+    struct work *work = skb->tc_index == TRACED ? get_trace_work() : get_work();
     struct settings *settings = get_settings();
     if (!work || !settings)
-        return drop(DROP_INTERNAL);
+        return discard(DROP_INTERNAL);
     struct plan *plan = &work->plan;
     decide(skb, work, settings);
+    if (skb->tc_index == TRACED) {
+        bpf_skb_store_bytes(skb, offsetof(struct trace_request, plan), plan, sizeof(*plan), 0);
+        return TC_ACT_SHOT;
+    }
     switch (READ_ONCE(plan->verdict)) {
     case VERDICT_IGNORE:
         return PASS;
     case VERDICT_DROP:
-        return drop(plan->reason);
+        return drop(skb, work, plan->reason);
     case VERDICT_REFUSE:
-        return is_spoofed(skb, work) ? drop(DROP_SPOOFED_SOURCE) : refuse(skb, work, plan->reason);
+        return is_spoofed(skb, work) ? drop(skb, work, DROP_SPOOFED_SOURCE) : refuse(skb, work, plan->reason);
     }
-    return go_to(skb, STAGE_COMMIT);
+    return go_to(skb, STAGE_MAKE_ROOM);
 }
 
-// Opens the planned flow. As one stage with the decision, older verifiers would walk it once for each
-// outcome.
-int stage_commit(struct __sk_buff *skb)
+// Opening a flow takes three stages. As one, older verifiers would walk each once for every way
+// through the one before.
+int stage_make_room(struct __sk_buff *skb)
 {
     struct work *work = get_work();
     struct settings *settings = get_settings();
     if (!work || !settings)
-        return drop(DROP_INTERNAL);
-    if (commit(skb, work, settings))
+        return discard(DROP_INTERNAL);
+    if (make_room(work, settings))
+        return go_to(skb, STAGE_COMMIT);
+    return is_nodes_own(work) ? PASS : drop(skb, work, DROP_FLOW_TABLE_FULL);
+}
+
+int stage_commit(struct __sk_buff *skb)
+{
+    struct work *work = get_work();
+    struct settings *settings = get_settings();
+    struct flow *flow = work ? flow_at(work->flow.slot) : NULL;
+    if (!flow || !settings)
+        return discard(DROP_INTERNAL);
+    if (commit(skb, work, settings, flow))
         return go_to(skb, STAGE_DELIVER);
-    return is_nodes_own(work) ? PASS : drop(work->plan.reason);
+    return is_nodes_own(work) ? PASS : drop(skb, work, DROP_PORTS_EXHAUSTED);
 }
 
 // Delivers a packet of a new or reviewed flow.
@@ -116,20 +135,30 @@ int stage_deliver(struct __sk_buff *skb)
     struct work *work = get_work();
     struct flow *flow = work ? flow_at(work->flow.slot) : NULL;
     if (!flow)
-        return drop(DROP_INTERNAL);
+        return discard(DROP_INTERNAL);
     struct side *side = own_side(flow, &work->flow);
     enum route route = refresh_hop(skb, work, side, other_side(flow, &work->flow));
     if (route == ROUTE_NONE)
-        return drop(DROP_NO_ROUTE);
+        return drop(skb, work, DROP_NO_ROUTE);
     // Until the next hop's MAC is known, every packet comes this way.
     if (route == ROUTE_COMPLETE)
         side->reviewed = work->epoch;
     return deliver(skb, work, work->headers.tuple.origin, flow, true);
 }
 
+int stage_drop(struct __sk_buff *skb)
+{
+    struct work *work = get_work();
+    if (!work)
+        return discard(DROP_INTERNAL);
+    count_drop(work->reason);
+    report_drop(work);
+    return work->answers ? go_to(skb, STAGE_ANSWER) : TC_ACT_SHOT;
+}
+
 int stage_answer(struct __sk_buff *skb)
 {
     struct work *work = get_work();
     struct settings *settings = get_settings();
-    return work && settings ? answer(skb, work, settings) : drop(DROP_INTERNAL);
+    return work && settings ? answer(skb, work, settings) : discard(DROP_INTERNAL);
 }

@@ -1,19 +1,33 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
-// Frees the slots of flows that have ended. The agent runs this; while it is down, new flows still
-// reclaim the slots that they need.
-#include "lib/flow.h"
+// Accounts for live flows, and reports and frees those that have ended. The agent runs this; while it
+// is down, new flows still reclaim the slots that they need.
+#include "lib/report.h"
 
+// True if the slot's flow goes on.
 INLINE bool sweep_slot(u32 slot, const struct settings *settings, u64 now)
 {
     struct flow *flow = flow_at(slot);
     if (!flow)
         return false;
     struct flow_reference reference = {.slot = slot, .serial = READ_ONCE(flow->serial)};
-    if (READ_ONCE(flow->state) != SLOT_LIVE)
+    u8 state = READ_ONCE(flow->state);
+    if (state == SLOT_FREE || state == SLOT_BUSY)
         return false;
-    if (!has_expired(flow, settings, now) && !has_lost_pod(flow))
-        return true;
-    end_flow(flow, &reference);
+    enum end_reason reason = END_TIMEOUT;
+    if (state == SLOT_LIVE && !has_expired(flow, settings, now)) {
+        if (!has_lost_pod(flow)) {
+            if (has_news(flow))
+                account(flow, &reference, SLOT_LIVE);
+            return true;
+        }
+        reason = END_POD_REMOVED;
+    }
+    state = seize(flow, &reference, reason);
+    if (state == SLOT_BUSY)
+        return false;
+    if (state != SLOT_FREE)
+        report_end(flow, &reference);
+    set_state(flow, SLOT_FREE);
     return false;
 }
 

@@ -7,12 +7,12 @@ int from_uplink(struct __sk_buff *skb)
 {
     if (was_handled(skb) || skb->vlan_present || skb->pkt_type != PACKET_FOR_THIS_HOST)
         return PASS;
-    return handle(skb, FROM_UPLINK);
+    return handle(skb, HOOK_FROM_UPLINK);
 }
 
 int to_uplink(struct __sk_buff *skb)
 {
     if (was_handled(skb) || skb->vlan_present)
         return PASS;
-    return handle(skb, TO_UPLINK);
+    return handle(skb, HOOK_TO_UPLINK);
 }

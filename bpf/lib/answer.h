@@ -166,20 +166,13 @@ INLINE int send_back(struct __sk_buff *skb, enum origin origin)
 // Strangers may forge their source, so each CPU sends them only so many errors.
 INLINE bool may_send_error(struct work *work)
 {
-    if (work->headers.tuple.origin != ORIGIN_NETWORK)
-        return true;
-    u32 second = work->now >> 30;
-    if (work->errors_second != second) {
-        work->errors_second = second;
-        work->errors_sent = 0;
-    }
-    return work->errors_sent++ < ERRORS_PER_SECOND;
+    return work->headers.tuple.origin != ORIGIN_NETWORK ||
+           spend(&work->icmp_errors, ERRORS_PER_SECOND, work->now);
 }
 
 INLINE int answer(struct __sk_buff *skb, struct work *work, struct settings *settings)
 {
     const struct headers *headers = &work->headers;
-    count_drop(work->reason);
     if (headers->content == CONTENT_LATER_FRAGMENT || (headers->tcp_flags & TCP_RST))
         return TC_ACT_SHOT;
     // A reset keeps the TCP header where it is, which it cannot behind options or extension headers.

@@ -23,6 +23,13 @@ INLINE bool is_here(enum place place)
     return place == PLACE_THIS_NODE || place == PLACE_LOCAL_PODS;
 }
 
+INLINE enum client client_at(struct tuple *tuple, enum place place)
+{
+    if (is_here(place))
+        return CLIENT_LOCAL;
+    return is_peer(place) || tunnel_peers.lookup(&tuple->source) ? CLIENT_CLUSTER : CLIENT_OUTSIDE;
+}
+
 INLINE void send_by(struct plan *plan, enum hop_kind kind, enum origin replies_from)
 {
     plan->hop.kind = kind;
@@ -112,6 +119,7 @@ INLINE void decide_from_pod(struct __sk_buff *skb, struct work *work, struct set
         conclude(plan, VERDICT_DROP, DROP_SPOOFED_SOURCE);
         return;
     }
+    plan->client = CLIENT_LOCAL;
     plan->client_pod = client->ifindex;
     plan->reply_hop = hop_to_pod(client);
     if (plan->server_pod == plan->client_pod) {
@@ -133,6 +141,7 @@ INLINE void decide_from_uplink(struct __sk_buff *skb, struct work *work)
         return;
     }
     enum place client = place_of(&work->headers.tuple.source, work->headers.tuple.ipv6);
+    plan->client = client_at(&work->headers.tuple, client);
     if (is_here(client)) {
         conclude(plan, VERDICT_DROP, DROP_SPOOFED_SOURCE);
     } else if (plan->server_pod && (plan->to_service || is_peer(client))) {
@@ -140,6 +149,8 @@ INLINE void decide_from_uplink(struct __sk_buff *skb, struct work *work)
     } else if (is_here(plan->place)) {
         // That includes strangers who dial a pod directly: the node's firewall gets its say.
         send_by(plan, HOP_CONTINUE, ORIGIN_STACK);
+        if (!plan->to_service)
+            plan->client = CLIENT_UNREPORTED;
     } else {
         send_on_masqueraded(skb, work);
         plan->reply_hop.kind = HOP_NETWORK;
@@ -151,7 +162,11 @@ INLINE void decide_to_pod(struct __sk_buff *skb, struct work *work)
     struct plan *plan = &work->plan;
     if (plan->server_pod != skb->ifindex)
         plan->verdict = VERDICT_IGNORE;
-    plan->client_pod = pod_of(&work->headers.tuple.source);
+    struct tuple *tuple = &work->headers.tuple;
+    plan->client_pod = pod_of(&tuple->source);
+    // A local pod's connection has been counted on its way into the stack.
+    plan->client =
+        plan->client_pod ? CLIENT_CLUSTER : client_at(tuple, place_of(&tuple->source, tuple->ipv6));
     plan->hop.kind = HOP_CONTINUE;
 }
 
@@ -160,6 +175,7 @@ INLINE void decide_service_from_stack(struct __sk_buff *skb, struct work *work, 
                                       enum place client)
 {
     struct plan *plan = &work->plan;
+    plan->client = CLIENT_LOCAL;
     struct link *link = find_link(skb->ifindex);
     if (!link) {
         conclude(plan, VERDICT_DROP, DROP_NO_ROUTE);
@@ -233,9 +249,9 @@ INLINE bool intrudes_on_tunnel(struct work *work, const struct settings *setting
     if (!is_for_tunnel_port(&plan->translated, settings) || plan->place == PLACE_LOCAL_PODS ||
         plan->place == PLACE_PEER_PODS)
         return false;
-    if (work->hook == FROM_POD || plan->to_service)
+    if (work->hook == HOOK_FROM_POD || plan->to_service)
         return true;
-    return work->hook == FROM_UPLINK && plan->place == PLACE_THIS_NODE &&
+    return work->hook == HOOK_FROM_UPLINK && plan->place == PLACE_THIS_NODE &&
            !is_tunnel_packet(&work->headers.tuple, settings);
 }
 
@@ -243,7 +259,7 @@ INLINE void decide(struct __sk_buff *skb, struct work *work, struct settings *se
 {
     struct plan *plan = &work->plan;
     *plan = (struct plan){.translated = work->headers.tuple, .verdict = VERDICT_TRACK};
-    if (work->hook != TO_POD)
+    if (work->hook != HOOK_TO_POD)
         choose_backend(work);
     if (READ_ONCE(plan->verdict) != VERDICT_TRACK)
         return;
@@ -253,16 +269,16 @@ INLINE void decide(struct __sk_buff *skb, struct work *work, struct settings *se
         return;
     }
     switch (READ_ONCE(work->hook)) {
-    case FROM_POD:
+    case HOOK_FROM_POD:
         decide_from_pod(skb, work, settings);
         break;
-    case FROM_UPLINK:
+    case HOOK_FROM_UPLINK:
         decide_from_uplink(skb, work);
         break;
-    case TO_POD:
+    case HOOK_TO_POD:
         decide_to_pod(skb, work);
         break;
-    case TO_LOOPBACK:
+    case HOOK_TO_LOOPBACK:
         if (plan->to_service)
             decide_service_from_stack(skb, work, settings, PLACE_THIS_NODE);
         else

@@ -4,7 +4,7 @@
 #include "tcp.h"
 #include "work.h"
 
-#define CLOSED_TIMEOUT (10 * SECOND)
+#define CLOSED_TIMEOUT (2 * SECOND) // for stragglers; its record waits that long
 #define HANDSHAKE_TIMEOUT (120 * SECOND)
 #define HALF_CLOSED_TIMEOUT (3600 * SECOND)
 #define EXCHANGE_TIMEOUT (30 * SECOND)
@@ -98,8 +98,17 @@ INLINE void set_state(struct flow *flow, enum slot_state state)
     bpf_spin_unlock(&flow->lock);
 }
 
-// Marks the slot busy and takes its flow, if any, out of the index. False if another CPU was first.
-INLINE bool seize(struct flow *flow, const struct flow_reference *reference)
+INLINE enum end_reason natural_end(const struct flow *flow, enum end_reason otherwise)
+{
+    if (flow->sides[0].acknowledged_fin & flow->sides[1].acknowledged_fin)
+        return END_CLOSED;
+    return flow->sides[0].sent_reset | flow->sides[1].sent_reset ? END_RESET : otherwise;
+}
+
+// Marks the slot busy and takes its flow, if any, out of the index. Returns the state that it had,
+// which is busy if another CPU was first.
+INLINE enum slot_state seize(struct flow *flow, const struct flow_reference *reference,
+                             enum end_reason reason)
 {
     u8 before = SLOT_BUSY;
     bpf_spin_lock(&flow->lock);
@@ -111,14 +120,17 @@ INLINE bool seize(struct flow *flow, const struct flow_reference *reference)
     if (before == SLOT_LIVE) {
         remove_key(&flow->sides[0].key);
         remove_key(&flow->sides[1].key);
+        flow->end_reason = reason;
     }
-    return before != SLOT_BUSY;
+    return before;
 }
 
-INLINE void end_flow(struct flow *flow, const struct flow_reference *reference)
+// Whoever next wants the slot reports the flow, which keeps that work off the packet's way.
+INLINE void end_flow(struct flow *flow, const struct flow_reference *reference, enum end_reason reason)
 {
-    if (seize(flow, reference))
-        set_state(flow, SLOT_FREE);
+    enum slot_state before = seize(flow, reference, reason);
+    if (before != SLOT_BUSY)
+        set_state(flow, before == SLOT_FREE ? SLOT_FREE : SLOT_ENDED);
 }
 
 INLINE u32 next_slot_in_turn(void)
@@ -142,7 +154,7 @@ INLINE bool consider_victim(struct work *work, const struct settings *settings, 
     u8 state = READ_ONCE(flow->state);
     if (state == SLOT_BUSY)
         return false;
-    bool vacant = state == SLOT_FREE || is_over(flow, settings, work->now);
+    bool vacant = state != SLOT_LIVE || is_over(flow, settings, work->now);
     if (vacant || (!flow->confirmed && flow->last_seen < READ_ONCE(work->victim_last_seen))) {
         work->victim = (struct flow_reference){.slot = slot, .serial = serial};
         work->victim_last_seen = flow->last_seen;
@@ -150,7 +162,7 @@ INLINE bool consider_victim(struct work *work, const struct settings *settings, 
     return vacant;
 }
 
-// Finds a slot for a new flow, marks it busy, and leaves its reference in `work->flow`.
+// Finds a slot for a new flow and marks it busy. Its reference and former state are `work->victim`'s.
 //
 // Slots are taken in turn, so the one tried first is the oldest. Further tries are random, to get
 // past runs of long-lived flows. Failing a vacant slot, the idlest unconfirmed flow makes room.
@@ -164,24 +176,39 @@ INLINE struct flow *claim_slot(struct work *work, const struct settings *setting
             (probe < PROBES_BEFORE_EVICTING || READ_ONCE(work->victim_last_seen) == no_victim))
             continue;
         struct flow *flow = flow_at(READ_ONCE(work->victim.slot));
-        if (flow && seize(flow, &work->victim)) {
-            work->flow = (struct flow_reference){.slot = work->victim.slot, .serial = ++flow->serial};
+        if (!flow)
+            break;
+        work->victim_state = seize(flow, &work->victim, END_EVICTED);
+        if (READ_ONCE(work->victim_state) != SLOT_BUSY)
             return flow;
-        }
         work->victim_last_seen = no_victim;
     }
     return NULL;
 }
 
+// The end of a handshake or of a connection is worth the precise clock, which costs 20 times more.
+INLINE u64 note_milestone(struct flow *flow)
+{
+    u64 now = bpf_ktime_get_ns();
+    if (flow->saw_syn && flow->confirmed) {
+        flow->saw_syn = false;
+        flow->handshake_microseconds = (now - flow->started) / 1000 + 1;
+    }
+    return now;
+}
+
 INLINE void record_packet(struct work *work, struct flow *flow, struct side *side, struct side *other)
 {
+    u64 now = work->now;
     if (work->headers.tuple.protocol != IPPROTO_TCP) {
         if (!flow->confirmed && flow->sides[1].packets && (s64)(work->now - flow->started) > (s64)STREAM_AGE)
             flow->confirmed = true;
     } else if (work->headers.tcp_flags) {
-        follow_tcp(&work->headers, flow, side, other);
+        if (follow_tcp(&work->headers, flow, side, other))
+            now = note_milestone(flow);
     }
-    flow->last_seen = work->now;
+    if (now > flow->last_seen)
+        flow->last_seen = now;
     __sync_fetch_and_add(&side->packets, 1);
     __sync_fetch_and_add(&side->bytes, work->headers.length);
 }

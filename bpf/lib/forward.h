@@ -38,7 +38,7 @@ INLINE int forward(struct __sk_buff *skb, struct work *work, enum origin origin,
     if (is_routed_by_us(origin, hop))
         decrement_ttl(skb, work->headers.tuple.ipv6);
     if (!write_macs(skb, &hop->destination_mac, &hop->source_mac))
-        return drop(DROP_MALFORMED);
+        return discard(DROP_MALFORMED);
     if (kind == HOP_POD && !hop->shaped) {
         if (origin != ORIGIN_STACK)
             return bpf_redirect_peer(hop->ifindex, 0);
@@ -65,18 +65,19 @@ INLINE int deliver(struct __sk_buff *skb, struct work *work, enum origin origin,
     }
     record_packet(work, flow, side, other);
     if (flow->translated && !rewrite(skb, headers, &other->key))
-        return drop(DROP_MALFORMED);
+        return discard(DROP_MALFORMED);
     int action = forward(skb, work, origin, &side->hop, just_routed);
     // Had the slot gone to another flow meanwhile, the packet would now be addressed to a stranger.
-    return still_holds(flow, &work->flow) ? action : drop(DROP_NO_FLOW);
+    return still_holds(flow, &work->flow) ? action : drop(skb, work, DROP_NO_FLOW);
 }
 
 // Spares the two busiest kinds of the node's own traffic the way through `decide`.
 INLINE bool needs_no_flow(struct work *work, const struct settings *settings, enum hook hook)
 {
-    if (hook == TO_LOOPBACK)
+    if (hook == HOOK_TO_LOOPBACK)
         return !find_frontend(&work->headers.tuple);
-    return (hook == FROM_UPLINK || hook == TO_UPLINK) && is_tunnel_packet(&work->headers.tuple, settings);
+    return (hook == HOOK_FROM_UPLINK || hook == HOOK_TO_UPLINK) &&
+           is_tunnel_packet(&work->headers.tuple, settings);
 }
 
 // Every hook's way for a packet. All but an established flow's leave it for a later stage.
@@ -85,7 +86,7 @@ INLINE int handle(struct __sk_buff *skb, enum hook hook)
     struct work *work = get_work();
     struct settings *settings = get_settings();
     if (!work || !settings)
-        return drop(DROP_INTERNAL);
+        return discard(DROP_INTERNAL);
     work->hook = hook;
     work->headers.tuple.origin = origin_at(hook);
     read_clock(work, settings);
@@ -97,7 +98,7 @@ INLINE int handle(struct __sk_buff *skb, enum hook hook)
         return needs_no_flow(work, settings, hook) ? PASS : go_to(skb, STAGE_DECIDE);
     struct side *side = own_side(flow, &work->flow);
     if (side->reviewed != work->epoch || is_opening(&work->headers) ||
-        (hook == FROM_POD && side->pod != skb->ifindex))
+        (hook == HOOK_FROM_POD && side->pod != skb->ifindex))
         return go_to(skb, STAGE_REVIEW);
     return deliver(skb, work, origin_at(hook), flow, false);
 }

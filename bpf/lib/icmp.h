@@ -55,16 +55,16 @@ INLINE int relay_icmp_error(struct __sk_buff *skb, struct work *work)
     }
     // Every flow of a pod is in the table, so an error about any other is not for it.
     if (!flow || has_lost_pod(flow))
-        return at_pod(work) ? drop(DROP_NO_FLOW) : PASS;
+        return at_pod(work) ? discard(DROP_NO_FLOW) : PASS;
 
     struct side *side = own_side(flow, &work->flow), *other = other_side(flow, &work->flow);
     if (origin == ORIGIN_POD && side->pod != skb->ifindex)
-        return drop(DROP_SPOOFED_SOURCE);
+        return drop(skb, work, DROP_SPOOFED_SOURCE);
     if (work->headers.ttl <= 1 && is_routed_by_us(origin, &side->hop))
-        return drop(DROP_TTL_EXCEEDED);
+        return drop(skb, work, DROP_TTL_EXCEEDED);
     if (refresh_hop(skb, work, side, other) == ROUTE_NONE)
-        return drop(DROP_NO_ROUTE);
+        return drop(skb, work, DROP_NO_ROUTE);
     if (flow->translated && !translate_error(skb, work, &other->key))
-        return drop(DROP_MALFORMED);
+        return discard(DROP_MALFORMED);
     return forward(skb, work, origin, &side->hop, true);
 }

@@ -73,6 +73,8 @@ struct side {
     struct tuple key;
     u64 packets;
     u64 bytes;
+    u64 accounted_bytes; // how much of these two is in `traffic` already
+    u32 accounted_packets;
     struct hop hop;
     u32 reviewed; // the epoch in which the hop and the flow were last found valid
     u32 pod;      // the ifindex of the local pod that owns key.source, or 0
@@ -81,13 +83,33 @@ struct side {
     u8 sent_fin;
     u8 acknowledged_fin;
     u8 sent_reset;
-    u8 pad;
+    u8 pad[5];
 };
 
 enum slot_state {
     SLOT_FREE,
     SLOT_BUSY, // one CPU is filling or emptying it
     SLOT_LIVE,
+    SLOT_ENDED, // out of the index, but not yet reported
+};
+
+// Where a flow's client is. Over the whole cluster, a connection has one flow whose client is local or
+// outside.
+enum client {
+    CLIENT_UNREPORTED, // the node's own affair, or the second half of a way through the stack
+    CLIENT_LOCAL,
+    CLIENT_CLUSTER,
+    CLIENT_OUTSIDE,
+};
+
+enum end_reason {
+    END_OPEN,
+    END_CLOSED,
+    END_RESET,
+    END_TIMEOUT,
+    END_EVICTED,
+    END_POD_REMOVED,
+    END_BACKEND_CHANGED,
 };
 
 struct flow {
@@ -99,7 +121,15 @@ struct flow {
     u8 state; // enum slot_state
     u8 translated;
     u8 to_service;
-    u8 confirmed;         // a real conversation, which no new flow may evict
+    u8 confirmed;               // a real conversation, which no new flow may evict
+    u32 handshake_microseconds; // until it is accounted
+    u32 masquerade_ifindex;     // where the stack's side of this connection was masqueraded, or 0
+    __be16 masquerade_port;
+    u8 client;     // enum client
+    u8 end_reason; // enum end_reason
+    u8 saw_syn;
+    u8 accounted;
+    u16 pad;
     struct side sides[2]; // the client's, then the server's
 };
 
@@ -223,7 +253,68 @@ struct settings {
     u16 pad[3];
 };
 
-#define SWEEP_BATCH 64
+enum outcome {
+    OUTCOME_FORWARDED,
+    OUTCOME_DROPPED,
+    OUTCOME_REJECTED,
+};
+
+// What is told of a connection. Times are of the monotonic clock, and ports are in host order.
+// Addresses that do not apply are zero.
+struct flow_record {
+    u64 started;
+    u64 ended;
+    u64 sent_packets;
+    u64 sent_bytes;
+    u64 received_packets;
+    u64 received_bytes;
+    address_t source;
+    address_t destination;
+    address_t backend;
+    address_t translated_source;
+    u16 source_port;
+    u16 destination_port;
+    u16 backend_port;
+    u16 translated_source_port;
+    u8 protocol;
+    u8 client;      // enum client
+    u8 outcome;     // enum outcome
+    u8 end_reason;  // enum end_reason
+    u8 drop_reason; // enum drop_reason
+    u8 pad[3];
+};
+
+// Outside Services, `frontend` holds only the protocol.
+struct traffic_key {
+    struct frontend_key frontend;
+    u8 client; // enum client
+    u8 pad[3];
+};
+
+// Arrays of two are indexed by side: sent by the client, then by the server.
+struct traffic {
+    u64 flows;
+    u64 packets[2];
+    u64 bytes[2];
+};
+
+enum timing {
+    TIMING_DURATION,
+    TIMING_HANDSHAKE,
+};
+
+// Bucket n counts the values of n bits, so those below 2 to the n microseconds.
+struct histogram {
+    u64 buckets[64];
+    u64 microseconds;
+};
+
+enum loss {
+    LOSS_BUFFER_FULL,
+    LOSS_RATE_LIMIT,
+};
+
+#define SWEEP_BATCH 16
 
 // The "packet" that `sweep` runs on. It advances `next_slot`, so one system call can repeat it over
 // the whole table.
@@ -231,4 +322,55 @@ struct sweep_request {
     u32 pad[4]; // where the kernel expects an Ethernet header
     u32 next_slot;
     u32 live;
+};
+
+enum verdict {
+    VERDICT_TRACK,
+    VERDICT_IGNORE, // none of our business
+    VERDICT_DROP,
+    VERDICT_REFUSE,
+};
+
+// What is to become of a new flow. `place` is that of the translated destination.
+struct plan {
+    struct tuple translated; // its origin is where replies will come from
+    struct hop hop;
+    struct hop reply_hop;
+    u32 client_pod;
+    u32 server_pod;
+    u32 backend_hash;
+    u32 affinity_id;
+    u32 affinity_seconds;
+    u8 verdict; // enum verdict
+    u8 reason;  // enum drop_reason
+    u8 place;   // enum place
+    u8 client;  // enum client
+    u8 to_service;
+    u8 new_port;     // pick a source port, rather than keep it if it is free
+    u8 shares_ports; // the source address is one that the node's sockets use too
+    u8 pad[5];
+};
+
+enum hook {
+    HOOK_FROM_POD,
+    HOOK_TO_POD,
+    HOOK_FROM_UPLINK,
+    HOOK_TO_UPLINK,
+    HOOK_TO_LOOPBACK,
+};
+
+// The "packet" that `trace` runs on. The programs fill in the plan.
+struct trace_request {
+    u32 pad[4];
+    struct tuple tuple;
+    u8 hook; // enum hook
+    u8 padding[7];
+    struct plan plan;
+};
+
+// The "packet" that `describe_slot` runs on.
+struct describe_request {
+    u32 pad[3];
+    u32 slot;
+    struct flow_record record;
 };

@@ -24,6 +24,21 @@ MAP(flow_cursor, "array", u32, u32, 1, 0);
 MAP(affinities, "lru_hash", struct affinity_key, struct affinity, MAX_AFFINITIES, 0);
 MAP(fragments, "lru_hash", struct fragment_key, struct fragment_ports, MAX_FRAGMENTS, 0);
 MAP(drops, "percpu_array", u32, u64, MAX_DROP_REASONS, 0);
+MAP(traffic, "hash", struct traffic_key, struct traffic, MAX_TRAFFIC_COUNTERS, BPF_F_NO_PREALLOC);
+MAP(timings, "array", u32, struct histogram, 2, 0);
+MAP(lost_records, "percpu_array", u32, u64, 2, 0);
+
+// bcc has no macro for a ring buffer that is pinned.
+struct records_table_t {
+    int key;
+    u32 leaf;
+    void *(*ringbuf_reserve)(u64);
+    void (*ringbuf_submit)(void *, u64);
+    u32 max_entries;
+};
+__attribute__((section("maps/ringbuf:" PIN_FOLDER "/records" PIN_SUFFIX))) struct records_table_t records = {
+    .max_entries = RECORD_RING_BYTES,
+};
 
 INLINE struct settings *get_settings(void)
 {
@@ -74,7 +89,8 @@ INLINE void count_drop(u32 reason)
         ++*count;
 }
 
-INLINE int drop(enum drop_reason reason)
+// For a packet that cannot even be described, so it is counted but leaves no record.
+INLINE int discard(enum drop_reason reason)
 {
     count_drop(reason);
     return TC_ACT_SHOT;

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
 // Writing a planned flow into the table, with a source port that no other flow or socket uses.
 #include "decide.h"
-#include "flow.h"
+#include "report.h"
 
 #define PORT_ATTEMPTS 64
 
@@ -47,7 +47,11 @@ INLINE bool has_socket(struct __sk_buff *skb, const struct tuple *tuple)
 INLINE void fill_flow(struct flow *flow, const struct work *work)
 {
     const struct plan *plan = &work->plan;
-    flow->started = flow->last_seen = work->now;
+    flow->started = flow->last_seen = bpf_ktime_get_ns();
+    flow->client = plan->client;
+    flow->saw_syn = is_opening(&work->headers);
+    flow->end_reason = END_OPEN;
+    flow->accounted = flow->handshake_microseconds = flow->masquerade_ifindex = 0;
     flow->backend_hash = plan->backend_hash;
     flow->to_service = plan->to_service;
     flow->confirmed = false;
@@ -68,7 +72,7 @@ INLINE enum attempt try_reply_key(struct work *work, const struct settings *sett
         return same_ends(&other_side(holder, &work->victim)->key, &work->headers.tuple) ? RACE_LOST
                                                                                         : KEY_TAKEN;
     if (holder)
-        end_flow(holder, &work->victim);
+        end_flow(holder, &work->victim, END_TIMEOUT);
     return add_key(key, &work->flow, 1) ? KEY_ADDED : KEY_TAKEN;
 }
 
@@ -95,29 +99,54 @@ INLINE enum attempt reserve_port(struct __sk_buff *skb, struct work *work, const
     return KEY_TAKEN;
 }
 
-// Leaves the flow's reference in `work->flow`, or else the reason in the plan.
-INLINE bool commit(struct __sk_buff *skb, struct work *work, const struct settings *settings)
+// Leaves the reference of an empty, busy slot in `work->flow`.
+INLINE bool make_room(struct work *work, const struct settings *settings)
 {
-    struct flow *flow = claim_slot(work, settings);
-    if (!flow) {
-        work->plan.reason = DROP_FLOW_TABLE_FULL;
+    if (!claim_slot(work, settings))
         return false;
+    struct flow *flow = flow_at(READ_ONCE(work->victim.slot));
+    if (!flow)
+        return false;
+    if (READ_ONCE(work->victim_state) != SLOT_FREE) {
+        if (flow->end_reason == END_EVICTED && has_expired(flow, settings, work->now))
+            flow->end_reason = END_TIMEOUT;
+        report_end(flow, &work->victim);
     }
+    work->flow = (struct flow_reference){.slot = work->victim.slot, .serial = ++flow->serial};
+    return true;
+}
+
+// The connection is reported by its flow on the pod's side of the stack, so that one is told.
+INLINE void note_masquerade(struct __sk_buff *skb, struct work *work)
+{
+    struct tuple reply;
+    reverse(&reply, &work->headers.tuple, ORIGIN_STACK);
+    struct flow *pod_side = find_flow(&reply, &work->victim);
+    if (pod_side) {
+        pod_side->masquerade_port = work->plan.translated.source_port;
+        pod_side->masquerade_ifindex = skb->ifindex;
+    }
+}
+
+// Fills the slot. Leaves the reference of the flow to follow in `work->flow`. False if no port is free.
+INLINE bool commit(struct __sk_buff *skb, struct work *work, const struct settings *settings,
+                   struct flow *flow)
+{
     fill_flow(flow, work);
     if (work->plan.affinity_seconds)
         remember_backend(work);
     enum attempt attempt = reserve_port(skb, work, settings, flow);
     if (attempt == KEY_ADDED && add_key(&flow->sides[0].key, &work->flow, 0)) {
         set_state(flow, SLOT_LIVE);
+        if (work->plan.new_port && !work->plan.to_service)
+            note_masquerade(skb, work);
         return true;
     }
     if (attempt == KEY_ADDED)
         remove_key(&flow->sides[1].key);
     set_state(flow, SLOT_FREE);
-    if (attempt == KEY_TAKEN) {
-        work->plan.reason = DROP_PORTS_EXHAUSTED;
+    if (attempt == KEY_TAKEN)
         return false;
-    }
     // The loser of a race follows the winner. Should that be gone too, our own copy serves once.
     if (attempt == RACE_LOST) {
         work->flow = work->victim;

@@ -5,6 +5,7 @@
 // Notes to the next hook, in skb->tc_index.
 #define ALREADY_HANDLED 0xd9a7
 #define BOUND_FOR_POD 0xd9a8
+#define TRACED 0xd9a9
 
 // The loader puts the program `stage_x` at STAGE_X.
 enum stage {
@@ -12,8 +13,10 @@ enum stage {
     STAGE_ICMP_ERROR,
     STAGE_REVIEW,
     STAGE_DECIDE,
+    STAGE_MAKE_ROOM,
     STAGE_COMMIT,
     STAGE_DELIVER,
+    STAGE_DROP,
     STAGE_ANSWER,
 };
 
@@ -22,26 +25,35 @@ BPF_PROG_ARRAY(stages, 16);
 INLINE int go_to(struct __sk_buff *skb, u32 stage)
 {
     stages.call(skb, stage);
-    return drop(DROP_INTERNAL);
+    return discard(DROP_INTERNAL);
+}
+
+INLINE int drop(struct __sk_buff *skb, struct work *work, enum drop_reason reason)
+{
+    work->reason = reason;
+    work->answers = false;
+    return go_to(skb, STAGE_DROP);
 }
 
 // Drops the packet, and tells its sender why.
 INLINE int refuse(struct __sk_buff *skb, struct work *work, enum drop_reason reason)
 {
     work->reason = reason;
-    return go_to(skb, STAGE_ANSWER);
+    work->answers = true;
+    return go_to(skb, STAGE_DROP);
 }
 
 // Whether the packet comes from a pod that does not own its source address.
 INLINE bool is_spoofed(struct __sk_buff *skb, struct work *work)
 {
-    return work->hook == FROM_POD && pod_of(&work->headers.tuple.source) != skb->ifindex;
+    return work->hook == HOOK_FROM_POD && pod_of(&work->headers.tuple.source) != skb->ifindex;
 }
 
+// Takes any note of ours off the packet.
 INLINE bool was_handled(struct __sk_buff *skb)
 {
-    if (skb->tc_index != ALREADY_HANDLED)
-        return false;
-    skb->tc_index = 0;
-    return true;
+    u32 note = skb->tc_index;
+    if (note - ALREADY_HANDLED <= TRACED - ALREADY_HANDLED)
+        skb->tc_index = 0;
+    return note == ALREADY_HANDLED;
 }

@@ -23,14 +23,16 @@ INLINE bool is_real_reset(const struct headers *headers, const struct side *side
            (!other->packets || headers->sequence - other->acknowledged < MAX_IN_FLIGHT);
 }
 
-INLINE void follow_tcp(const struct headers *headers, struct flow *flow, struct side *side,
+// True if this packet completes the handshake or ends the connection.
+INLINE bool follow_tcp(const struct headers *headers, struct flow *flow, struct side *side,
                        struct side *other)
 {
     u8 flags = headers->tcp_flags;
     if (flags & TCP_RST) {
-        if (is_real_reset(headers, side, other))
-            side->sent_reset = true;
-        return;
+        if (!is_real_reset(headers, side, other))
+            return false;
+        side->sent_reset = true;
+        return true;
     }
     side->sent_reset = false;
 
@@ -42,14 +44,17 @@ INLINE void follow_tcp(const struct headers *headers, struct flow *flow, struct 
     }
 
     if (!(flags & TCP_ACK))
-        return;
+        return false;
     side->acknowledged = headers->acknowledgement;
     if (flags & TCP_SYN) {
         side->acknowledged_fin = other->acknowledged_fin = false;
     } else if (headers->acknowledgement == other->next_sequence && other->packets) {
+        bool first = !flow->confirmed;
         flow->confirmed = true;
         side->acknowledged_fin = other->sent_fin;
+        return first | (side->acknowledged_fin & other->acknowledged_fin);
     }
+    return false;
 }
 
 INLINE bool is_closed(const struct flow *flow)

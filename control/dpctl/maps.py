@@ -57,11 +57,10 @@ def list_maps(root: Path, output: str) -> None:
     Example:
       dpctl map list
     """
-    from dataplane.ebpf.dump import summary
-    from dataplane.ebpf.layout import MAPS
+    from dataplane.ebpf.dump import summaries
 
     with _reading(root):
-        found = [summary(root, name) for name in MAPS]
+        found = summaries(root)
     if output == "json":
         print_json(found)
     else:

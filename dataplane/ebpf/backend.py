@@ -12,12 +12,16 @@ from dataplane.addresses import Address, Network, gateway_of, host_network
 from dataplane.ebpf import attach, xdp
 from dataplane.ebpf.attach import Hook
 from dataplane.ebpf.claimed import ClaimedMap
+from dataplane.ebpf.dump import count
 from dataplane.ebpf.hooks import LOOPBACK, Attachment, Role, attach_programs, let_loopback_take_replies
 from dataplane.ebpf.loader import Datapath
 from dataplane.ebpf.maps import MapFullError
+from dataplane.ebpf.observer import EbpfObserver
+from dataplane.ebpf.planning import Plan, Question, plan_flow
 from dataplane.ebpf.services import ServiceMaps
-from dataplane.ebpf.sweep import drop_expired, sweep
+from dataplane.ebpf.sweep import drop_expired
 from dataplane.ebpf.xdp import Xdp, XdpMode
+from dataplane.observation import Observer
 from dataplane.problems import Problems
 from dataplane.state import Frontend, FrontendKey, LocalNode, PeerPath, PodPort, Uplink
 
@@ -45,6 +49,7 @@ class EbpfBackend:
             for name in ("links", "pods", "networks", "unmasqueraded", "tunnel_peers")
         }
         self._services = ServiceMaps(datapath.maps, problems)
+        self.observer: Observer = EbpfObserver(datapath)
         self._xdp = Xdp(datapath, netlink, xdp_mode)
         self._settings = {**datapath.maps["settings"].get(0), "tcp_idle_timeout": int(tcp_idle_timeout * 1e9)}
         self._node = LocalNode((), frozenset(), (), None, frozenset())
@@ -123,7 +128,6 @@ class EbpfBackend:
         self._problems.set(
             "full maps", *(f"{MapFullError(each)}, so some entries are left out" for each in full)
         )
-        sweep(self._datapath)
         if next(self._rounds) % _ROUNDS_BETWEEN_EXPIRIES == 0:
             drop_expired(self._datapath.maps["affinities"])
             drop_expired(self._datapath.maps["fragments"])
@@ -142,9 +146,15 @@ class EbpfBackend:
         known = {pod["ifindex"] for _, pod in self._datapath.maps["pods"].items()}
         return {index for index in known if attach.filter_name(self._netlink, index, Hook.INGRESS) == wanted}
 
+    def plan(self, question: Question) -> Plan:
+        return plan_flow(self._datapath, question)
+
     def describe(self) -> dict[str, Any]:
         return {
-            "flows": {"live": sweep(self._datapath), "capacity": self._datapath.maps["flows"].capacity},
+            "flows": {
+                "live": count(self._datapath.maps, "flows"),
+                "capacity": self._datapath.maps["flows"].capacity,
+            },
             "xdp": self._xdp.describe(),
             "programs": {
                 name: {"id": program.id, "verifiedInstructions": program.verified_instructions}

@@ -1,7 +1,7 @@
 """The maps, decoded for people. It needs no agent."""
 
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +30,26 @@ def entries(root: Path, name: str) -> Iterator[tuple[Any, Any]]:
             yield from pinned.items()
 
 
-def summary(root: Path, name: str) -> dict[str, Any]:
-    with closing(Map(root, name)) as pinned:
-        capacity = pinned.capacity
-    count = sum(1 for _ in entries(root, name))
-    return {"name": name, "type": MAPS[name].type, "entries": count, "capacity": capacity}
+def count(pinned: Mapping[str, Map], name: str) -> int:
+    """How many entries are in use."""
+    if name == "backends":
+        return sum(
+            map(len, {run for _, frontend in pinned["frontends"].items() for run in runs_of(frontend)})
+        )
+    if name == "flows":
+        return count(pinned, "flow_index") // 2
+    return len(ENUMS["drop_reason"]) if name == "drops" else sum(1 for _ in pinned[name].raw_items())
+
+
+def summaries(root: Path) -> list[dict[str, Any]]:
+    with ExitStack() as stack:
+        pinned = {name: stack.enter_context(closing(Map(root, name))) for name in MAPS}
+        return [
+            {
+                "name": name,
+                "type": found.spec.type,
+                "entries": count(pinned, name),
+                "capacity": found.capacity,
+            }
+            for name, found in pinned.items()
+        ]

@@ -11,6 +11,7 @@ from dataplane.addresses import Address, Network
 from dataplane.ebpf.source import SOURCE_FOLDER
 
 _IPV4_PREFIX = bytes(10) + b"\xff\xff"
+_UNREAD_FIELDS = ("pad", "padding", "lock")
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Layout:
     size: int
     encode: Callable[[Any], bytes]
     decode: Callable[[bytes], Any]
+    fields: tuple[tuple[str, "Layout"], ...] = ()
 
 
 def _number(code: str) -> Layout:
@@ -27,13 +29,13 @@ def _number(code: str) -> Layout:
     return Layout(packer.size, packer.pack, lambda data: packer.unpack(data)[0])
 
 
-def _encode_address(address: Address | None) -> bytes:
+def encode_address(address: Address | None) -> bytes:
     if address is None:
         return bytes(16)
     return _IPV4_PREFIX + address.packed if address.version == 4 else address.packed
 
 
-def _decode_address(data: bytes) -> Address | None:
+def decode_address(data: bytes) -> Address | None:
     address = IPv6Address(data)
     return address.ipv4_mapped or address if any(data) else None
 
@@ -73,7 +75,7 @@ def _struct(fields: list[tuple[str, Layout]]) -> Layout:
     """Fields that are left out when encoding are zero."""
     spans, size = [], 0
     for name, field in fields:
-        if name not in ("pad", "lock"):
+        if name not in _UNREAD_FIELDS:
             spans.append((name, field.decode, size, size + field.size))
         size += field.size
     encoders = [(name, field.encode, bytes(field.size)) for name, field in fields]
@@ -83,6 +85,7 @@ def _struct(fields: list[tuple[str, Layout]]) -> Layout:
             [encode(value[name]) if name in value else zero for name, encode, zero in encoders]
         ),
         lambda data: {name: decode(data[start:end]) for name, decode, start, end in spans},
+        tuple(fields),
     )
 
 
@@ -104,7 +107,7 @@ def _parse_types(text: str) -> dict[str, Layout]:
         "__be16": _number("!H"),
         "__be32": _number("!I"),
         "struct bpf_spin_lock": _number("=I"),
-        "address_t": Layout(16, _encode_address, _decode_address),
+        "address_t": Layout(16, encode_address, decode_address),
         "mac_t": Layout(6, lambda mac: bytes.fromhex(mac.replace(":", "")), lambda data: data.hex(":")),
     }
     field = re.compile(r"^ +([\w ]+) (\w+)(?:\[(\d+)\])?;(?: +// enum (\w+))?", re.MULTILINE)

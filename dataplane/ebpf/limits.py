@@ -24,5 +24,7 @@ class Limits:
             "MAX_SOURCE_RANGES": 65536,
             "MAX_AFFINITIES": 32768,
             "MAX_FRAGMENTS": 4096,
+            "MAX_TRAFFIC_COUNTERS": 32768,
+            "RECORD_RING_BYTES": 2**21,
             "MAX_DROP_REASONS": 64,
         }

@@ -15,6 +15,7 @@ from dataplane.ebpf.compilation import compile_and_pin
 from dataplane.ebpf.layout import MAPS, PIN_SUFFIX, TYPES
 from dataplane.ebpf.limits import Limits
 from dataplane.ebpf.maps import Map
+from dataplane.ebpf.ring import Ring
 from dataplane.ebpf.source import joined_source, program_types
 from dataplane.errors import DataplaneError
 
@@ -40,6 +41,9 @@ class Datapath:
         self.programs: dict[str, Program] = {}
         self.load_unit("datapath.c")
         self.maps = {name: Map(root, name) for name in MAPS}
+
+    def open_ring(self) -> Ring:
+        return Ring(self._root / f"records{PIN_SUFFIX}")
 
     def load_unit(self, unit: str) -> None:
         source = joined_source(unit)

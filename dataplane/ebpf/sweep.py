@@ -10,10 +10,12 @@ from dataplane.ebpf.maps import Map
 _REQUEST = TYPES["struct sweep_request"]
 
 
-def sweep(datapath: Datapath) -> int:
-    """Returns how many flows remain."""
-    rounds = -(-datapath.maps["flows"].capacity // CONSTANTS["SWEEP_BATCH"])
-    result = syscall.test_run(datapath.programs["sweep"].descriptor, _REQUEST.encode({}), repeat=rounds)
+def sweep(datapath: Datapath, slots: range | None = None) -> int:
+    """Returns how many flows remain in these slots, or in all."""
+    slots = slots or range(datapath.maps["flows"].capacity)
+    rounds = -(-len(slots) // CONSTANTS["SWEEP_BATCH"])
+    request = _REQUEST.encode({"next_slot": slots.start})
+    result = syscall.test_run(datapath.programs["sweep"].descriptor, request, repeat=rounds)
     return int(_REQUEST.decode(result.packet)["live"])
 
 

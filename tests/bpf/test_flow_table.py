@@ -92,7 +92,7 @@ def test_only_a_real_ending_closes_a_connection(rig, talk, case):
     talk.open()
     for sender, *segment in {**ENDINGS, **STRAYS}[case]:
         assert getattr(talk, sender)(*segment).verdict == "redirect"
-    assert rig.survives(5)
+    assert rig.survives(1)
     assert rig.survives(2 * HOUR) == (case in STRAYS)
 
 

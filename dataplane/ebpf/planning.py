@@ -1,0 +1,71 @@
+"""Asking the loaded programs what they would do with a new connection. It leaves no state behind."""
+
+import struct
+from typing import Literal, NamedTuple
+
+from dataplane.ebpf import syscall
+from dataplane.ebpf.layout import TYPES
+from dataplane.ebpf.loader import Datapath
+from dataplane.errors import DataplaneError
+from dataplane.state import Endpoint, Protocol
+
+_REQUEST = TYPES["struct trace_request"]
+_PLANNED = 2  # TC_ACT_SHOT, from the stage that decides
+
+
+class Question(NamedTuple):
+    """A connection's first packet, at one hook of one link."""
+
+    hook: Literal["from_pod", "to_pod", "from_uplink", "to_uplink", "to_loopback"]
+    ifindex: int
+    source: Endpoint
+    destination: Endpoint
+    protocol: Protocol
+
+
+class Plan(NamedTuple):
+    """`verdict`, `reason`, `hop` and `place` are members of the enums in bpf/lib/layout.h.
+
+    With `new_port`, the source port is picked when the flow is opened.
+    """
+
+    verdict: str
+    reason: str | None
+    to_service: bool
+    source: Endpoint
+    destination: Endpoint
+    new_port: bool
+    hop: str
+    place: str
+    server_pod: int
+
+
+def plan_flow(datapath: Datapath, question: Question) -> Plan:
+    """Only one thread may ask at a time."""
+    source, destination = question.source, question.destination
+    asked = {
+        "source": source.address,
+        "source_port": source.port,
+        "destination": destination.address,
+        "destination_port": destination.port,
+        "protocol": question.protocol,
+        "ipv6": source.address.version == 6,
+    }
+    request = _REQUEST.encode({"tuple": asked, "hook": question.hook})
+    context = struct.pack("40xI148x", question.ifindex)  # struct __sk_buff
+    result = syscall.test_run(datapath.programs["trace"].descriptor, request, context=context)
+    if result.verdict != _PLANNED:
+        raise DataplaneError("the datapath did not run the trace")
+    plan = _REQUEST.decode(result.packet)["plan"]
+    translated = plan["translated"]
+    return Plan(
+        verdict=plan["verdict"],
+        reason=plan["reason"] if plan["verdict"] in ("drop", "refuse") else None,
+        to_service=bool(plan["to_service"]),
+        source=Endpoint(translated["source"], translated["source_port"]),
+        destination=Endpoint(translated["destination"], translated["destination_port"]),
+        new_port=bool(plan["new_port"]),
+        hop=plan["hop"]["kind"],
+        place=plan["place"],
+        server_pod=plan["server_pod"],
+    )
