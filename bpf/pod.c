@@ -6,6 +6,8 @@ int from_pod(struct __sk_buff *skb)
 {
     if (skb->tc_index == BOUND_FOR_POD) {
         skb->tc_index = 0;
+        // It bears the pod's MAC. Kernels before 6.15 would keep it marked as being for another host.
+        bpf_skb_change_type(skb, PACKET_FOR_THIS_HOST);
         return bpf_redirect_peer(skb->ifindex, 0);
     }
     // Neither may be the pod's to choose: one skips our next hook, the other picks a VLAN.

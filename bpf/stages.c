@@ -48,13 +48,27 @@ int stage_icmp_error(struct __sk_buff *skb)
     return work ? relay_icmp_error(skb, work) : discard(DROP_INTERNAL);
 }
 
-INLINE enum end_reason reason_to_end(struct work *work, const struct settings *settings, struct flow *flow)
+// The address that it is masqueraded to has gone, or the stack now routes it out of another link.
+INLINE bool has_lost_address(struct __sk_buff *skb, const struct work *work, const struct flow *flow)
+{
+    if (!flow->masqueraded || work->flow.side)
+        return false;
+    const struct hop *hop = &flow->sides[0].hop;
+    const struct tuple *reply = &flow->sides[1].key;
+    return (hop->kind == HOP_CONTINUE && hop->ifindex != skb->ifindex) ||
+           place_of(&reply->destination, reply->ipv6) != PLACE_THIS_NODE;
+}
+
+INLINE enum end_reason reason_to_end(struct __sk_buff *skb, struct work *work,
+                                     const struct settings *settings, struct flow *flow)
 {
     bool opening = is_opening(&work->headers);
     if ((opening && is_closed(flow)) || has_expired(flow, settings, work->now))
         return END_TIMEOUT;
     if (has_lost_pod(flow))
         return END_POD_REMOVED;
+    if (has_lost_address(skb, work, flow))
+        return END_ADDRESS_CHANGED;
     // An open connection keeps its backend. A UDP flow follows the Service when the client speaks.
     bool may_move = work->flow.side == 0 && work->hook != HOOK_TO_POD &&
                     (opening || work->headers.tuple.protocol == IPPROTO_UDP);
@@ -71,7 +85,7 @@ int stage_review(struct __sk_buff *skb)
         return discard(DROP_INTERNAL);
     if (is_spoofed(skb, work))
         return drop(skb, work, DROP_SPOOFED_SOURCE);
-    enum end_reason reason = reason_to_end(work, settings, flow);
+    enum end_reason reason = reason_to_end(skb, work, settings, flow);
     if (reason != END_OPEN) {
         end_flow(flow, &work->flow, reason);
         return go_to(skb, STAGE_DECIDE);

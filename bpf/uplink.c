@@ -3,16 +3,28 @@
 // hooks of its own if it is an uplink.
 #include "lib/forward.h"
 
+#define VLAN_ID 0xfff
+
+// VLAN 0 only carries a priority.
+INLINE bool is_of_a_vlan(struct __sk_buff *skb)
+{
+    return skb->vlan_present && (skb->vlan_tci & VLAN_ID);
+}
+
 int from_uplink(struct __sk_buff *skb)
 {
-    if (was_handled(skb) || skb->vlan_present || skb->pkt_type != PACKET_FOR_THIS_HOST)
+    if (was_handled(skb) || is_of_a_vlan(skb) || skb->pkt_type != PACKET_FOR_THIS_HOST)
         return PASS;
+    if (skb->vlan_present)
+        bpf_skb_vlan_pop(skb);
     return handle(skb, HOOK_FROM_UPLINK);
 }
 
 int to_uplink(struct __sk_buff *skb)
 {
-    if (was_handled(skb) || skb->vlan_present)
+    if (skb->tc_index == ALREADY_HANDLED || skb->tc_index == LEFT_AN_UPLINK) {
+        skb->tc_index = LEFT_AN_UPLINK;
         return PASS;
-    return handle(skb, HOOK_TO_UPLINK);
+    }
+    return is_of_a_vlan(skb) ? PASS : handle(skb, HOOK_TO_UPLINK);
 }

@@ -43,7 +43,7 @@ INLINE void translate_source(struct plan *plan, const address_t *source)
         return;
     }
     plan->new_port = !same_address(&plan->translated.source, source);
-    plan->shares_ports = true;
+    plan->shares_ports = plan->masqueraded = true;
     plan->translated.source = *source;
 }
 
@@ -73,12 +73,16 @@ INLINE void choose_backend(struct work *work)
     struct frontend *frontend = find_frontend(&work->headers.tuple);
     if (!frontend)
         return;
+    bool midway = !may_open(&work->headers);
+    // It may be kube-proxy's connection, which conntrack knows. If not, the stack resets it.
+    if (midway && place_of(&work->headers.tuple.destination, work->headers.tuple.ipv6) == PLACE_THIS_NODE)
+        return;
     plan->to_service = true;
     if (!admits(frontend, &work->headers.tuple)) {
         conclude(plan, VERDICT_DROP, DROP_SOURCE_RANGE);
         return;
     }
-    if (work->headers.tuple.protocol == IPPROTO_TCP && !is_opening(&work->headers)) {
+    if (midway) {
         conclude(plan, VERDICT_REFUSE, DROP_NO_FLOW);
         return;
     }
@@ -111,6 +115,31 @@ INLINE void locate_destination(struct plan *plan)
     plan->translated.origin = ORIGIN_POD;
 }
 
+// The node's own traffic needs no entry, unless its replies would be taken for a translated flow's,
+// or for a Service's clients.
+INLINE bool would_lose_replies(struct work *work, enum origin replies_from)
+{
+    struct tuple reply;
+    reverse(&reply, &work->headers.tuple, replies_from);
+    return work->headers.content == CONTENT_PORTS && (flow_index.lookup(&reply) || find_frontend(&reply));
+}
+
+// No socket speaks for its port, so masquerade could only avoid that port if it has an entry.
+INLINE bool is_socketless(struct __sk_buff *skb, const struct headers *headers)
+{
+    return headers->content == CONTENT_PORTS && bpf_ntohs(headers->tuple.source_port) >= FIRST_NAT_PORT &&
+           (!skb->sk || is_icmp(&headers->tuple));
+}
+
+INLINE void decide_for_own_socket(struct work *work)
+{
+    struct plan *plan = &work->plan;
+    send_by(plan, HOP_CONTINUE, ORIGIN_STACK);
+    plan->shares_ports = work->hook == HOOK_TO_LOOPBACK;
+    if (!may_open(&work->headers) || !would_lose_replies(work, ORIGIN_STACK))
+        plan->verdict = VERDICT_IGNORE;
+}
+
 INLINE void decide_from_pod(struct __sk_buff *skb, struct work *work, struct settings *settings)
 {
     struct plan *plan = &work->plan;
@@ -137,7 +166,10 @@ INLINE void decide_from_uplink(struct __sk_buff *skb, struct work *work)
 {
     struct plan *plan = &work->plan;
     if (!plan->to_service && plan->place != PLACE_LOCAL_PODS) {
-        plan->verdict = VERDICT_IGNORE;
+        if (plan->place == PLACE_THIS_NODE)
+            decide_for_own_socket(work);
+        else
+            plan->verdict = VERDICT_IGNORE;
         return;
     }
     enum place client = place_of(&work->headers.tuple.source, work->headers.tuple.ipv6);
@@ -188,6 +220,7 @@ INLINE void decide_service_from_stack(struct __sk_buff *skb, struct work *work, 
             translate_source(plan, of_family(settings->gateways, false));
     } else if (plan->place == PLACE_THIS_NODE && client == PLACE_THIS_NODE) {
         plan->hop = (struct hop){.kind = HOP_REINJECT, .ifindex = LOOPBACK_IFINDEX};
+        plan->shares_ports = true;
         plan->translated.origin = ORIGIN_STACK;
     } else if (is_here(plan->place)) {
         // With a previous CNI's pod at one end, only a reply to the Service's address crosses a hook.
@@ -199,20 +232,6 @@ INLINE void decide_service_from_stack(struct __sk_buff *skb, struct work *work, 
     } else {
         send_on_masqueraded(skb, work);
     }
-}
-
-// The node's own traffic shares its addresses with masqueraded flows. It needs no entry while a
-// socket speaks for its port, unless a translated flow got that port first.
-INLINE bool contends_for_port(struct __sk_buff *skb, struct work *work)
-{
-    struct tuple *tuple = &work->headers.tuple;
-    if (work->headers.content != CONTENT_PORTS)
-        return false;
-    if (bpf_ntohs(tuple->source_port) >= FIRST_NAT_PORT && (!skb->sk || is_icmp(tuple)))
-        return true;
-    struct tuple reply;
-    reverse(&reply, tuple, ORIGIN_NETWORK);
-    return flow_index.lookup(&reply) != NULL;
 }
 
 INLINE void decide_to_uplink(struct __sk_buff *skb, struct work *work, struct settings *settings)
@@ -227,6 +246,7 @@ INLINE void decide_to_uplink(struct __sk_buff *skb, struct work *work, struct se
         return;
     }
     send_by(plan, HOP_CONTINUE, ORIGIN_NETWORK);
+    plan->hop.ifindex = skb->ifindex;
     if (client == PLACE_LOCAL_PODS) {
         if (!is_peer(plan->place) && !is_unmasqueraded(&tuple->destination, tuple->ipv6))
             masquerade(plan, skb->ifindex);
@@ -234,7 +254,8 @@ INLINE void decide_to_uplink(struct __sk_buff *skb, struct work *work, struct se
                !same_address(&tuple->source, of_family(settings->gateways, tuple->ipv6))) {
         // Only replies to an address in our pod CIDR come back through the tunnel.
         masquerade(plan, skb->ifindex);
-    } else if (client == PLACE_THIS_NODE && contends_for_port(skb, work)) {
+    } else if (client == PLACE_THIS_NODE &&
+               (is_socketless(skb, &work->headers) || would_lose_replies(work, ORIGIN_NETWORK))) {
         plan->shares_ports = true;
     } else {
         plan->verdict = VERDICT_IGNORE;
@@ -282,7 +303,7 @@ INLINE void decide(struct __sk_buff *skb, struct work *work, struct settings *se
         if (plan->to_service)
             decide_service_from_stack(skb, work, settings, PLACE_THIS_NODE);
         else
-            plan->verdict = VERDICT_IGNORE;
+            decide_for_own_socket(work);
         break;
     default:
         decide_to_uplink(skb, work, settings);

@@ -3,7 +3,6 @@
 #include "flow.h"
 #include "rewrite.h"
 #include "route.h"
-#include "service.h"
 #include "stage.h"
 #include "tunnel.h"
 
@@ -32,6 +31,8 @@ INLINE int forward(struct __sk_buff *skb, struct work *work, enum origin origin,
                    bool just_routed)
 {
     u8 kind = hop->kind;
+    if (kind == HOP_CONTINUE && work->hook == HOOK_TO_UPLINK)
+        skb->tc_index = LEFT_AN_UPLINK;
     if (kind == HOP_CONTINUE ||
         (kind == HOP_REINJECT && origin == ORIGIN_NETWORK && hop->ifindex == skb->ifindex))
         return PASS;
@@ -75,7 +76,7 @@ INLINE int deliver(struct __sk_buff *skb, struct work *work, enum origin origin,
 INLINE bool needs_no_flow(struct work *work, const struct settings *settings, enum hook hook)
 {
     if (hook == HOOK_TO_LOOPBACK)
-        return !find_frontend(&work->headers.tuple);
+        return !may_open(&work->headers);
     return (hook == HOOK_FROM_UPLINK || hook == HOOK_TO_UPLINK) &&
            is_tunnel_packet(&work->headers.tuple, settings);
 }

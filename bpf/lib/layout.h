@@ -110,6 +110,7 @@ enum end_reason {
     END_EVICTED,
     END_POD_REMOVED,
     END_BACKEND_CHANGED,
+    END_ADDRESS_CHANGED,
 };
 
 struct flow {
@@ -129,7 +130,8 @@ struct flow {
     u8 end_reason; // enum end_reason
     u8 saw_syn;
     u8 accounted;
-    u16 pad;
+    u8 masqueraded; // the client appears under an address of the node's
+    u8 pad;
     struct side sides[2]; // the client's, then the server's
 };
 
@@ -348,7 +350,8 @@ struct plan {
     u8 to_service;
     u8 new_port;     // pick a source port, rather than keep it if it is free
     u8 shares_ports; // the source address is one that the node's sockets use too
-    u8 pad[5];
+    u8 masqueraded;
+    u8 pad[4];
 };
 
 enum hook {

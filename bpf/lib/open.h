@@ -16,8 +16,8 @@ INLINE __be16 random_nat_port(void)
     return bpf_htons(FIRST_NAT_PORT + bpf_get_prandom_u32() % (65536 - FIRST_NAT_PORT));
 }
 
-// Whether a socket of the node's would receive a packet with this tuple.
-INLINE bool has_socket(struct __sk_buff *skb, const struct tuple *tuple)
+// The state of the node's socket that would receive a packet with this tuple, or 0. UDP's all listen.
+INLINE u32 socket_state(struct __sk_buff *skb, const struct tuple *tuple)
 {
     struct bpf_sock_tuple wanted = {};
     u32 size = sizeof(wanted.ipv6);
@@ -33,15 +33,34 @@ INLINE bool has_socket(struct __sk_buff *skb, const struct tuple *tuple)
         wanted.ipv4.dport = tuple->destination_port;
         size = sizeof(wanted.ipv4);
     }
-    struct bpf_sock *socket = NULL;
-    if (tuple->protocol == IPPROTO_TCP)
-        socket = bpf_skc_lookup_tcp(skb, &wanted, size, BPF_F_CURRENT_NETNS, 0);
-    else if (tuple->protocol == IPPROTO_UDP)
-        socket = bpf_sk_lookup_udp(skb, &wanted, size, BPF_F_CURRENT_NETNS, 0);
+    if (tuple->protocol == IPPROTO_UDP) {
+        struct bpf_sock *bound = bpf_sk_lookup_udp(skb, &wanted, size, BPF_F_CURRENT_NETNS, 0);
+        if (!bound)
+            return 0;
+        bpf_sk_release(bound);
+        return BPF_TCP_LISTEN;
+    }
+    struct bpf_sock *socket = tuple->protocol == IPPROTO_TCP
+                                  ? bpf_skc_lookup_tcp(skb, &wanted, size, BPF_F_CURRENT_NETNS, 0)
+                                  : NULL;
     if (!socket)
-        return false;
+        return 0;
+    u32 state = socket->state;
     bpf_sk_release(socket);
-    return true;
+    return state;
+}
+
+// The node's own connections are not in the table, so a translated flow must ask its sockets.
+INLINE bool clashes_with_socket(struct __sk_buff *skb, struct work *work, const struct flow *flow)
+{
+    const struct plan *plan = &work->plan;
+    if (!flow->translated)
+        return false;
+    if (READ_ONCE(plan->shares_ports))
+        return socket_state(skb, &flow->sides[1].key);
+    // The client may also be connected to this node's backend directly.
+    return READ_ONCE(plan->place) == PLACE_THIS_NODE && plan->translated.protocol == IPPROTO_TCP &&
+           socket_state(skb, &plan->translated) == BPF_TCP_ESTABLISHED;
 }
 
 INLINE void fill_flow(struct flow *flow, const struct work *work)
@@ -54,6 +73,7 @@ INLINE void fill_flow(struct flow *flow, const struct work *work)
     flow->accounted = flow->handshake_microseconds = flow->masquerade_ifindex = 0;
     flow->backend_hash = plan->backend_hash;
     flow->to_service = plan->to_service;
+    flow->masqueraded = plan->masqueraded;
     flow->confirmed = false;
     flow->sides[0] = (struct side){.key = work->headers.tuple, .hop = plan->hop, .pod = plan->client_pod};
     flow->sides[1] = (struct side){.hop = plan->reply_hop, .pod = plan->server_pod};
@@ -89,9 +109,9 @@ INLINE enum attempt reserve_port(struct __sk_buff *skb, struct work *work, const
         } else if (tried || READ_ONCE(plan->new_port)) {
             reply->destination_port = plan->translated.source_port = random_nat_port();
         }
-        if (READ_ONCE(plan->shares_ports) && has_socket(skb, reply))
-            continue;
         flow->translated = !same_ends(&plan->translated, &work->headers.tuple);
+        if (clashes_with_socket(skb, work, flow))
+            continue;
         enum attempt attempt = try_reply_key(work, settings, reply);
         if (attempt != KEY_TAKEN)
             return attempt;

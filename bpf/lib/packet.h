@@ -299,3 +299,9 @@ INLINE bool is_opening(const struct headers *headers)
 {
     return (headers->tcp_flags & (TCP_SYN | TCP_ACK | TCP_RST)) == TCP_SYN;
 }
+
+// All but a TCP packet from mid-connection.
+INLINE bool may_open(const struct headers *headers)
+{
+    return headers->tuple.protocol != IPPROTO_TCP || is_opening(headers);
+}

@@ -5,7 +5,8 @@
 // Notes to the next hook, in skb->tc_index.
 #define ALREADY_HANDLED 0xd9a7
 #define BOUND_FOR_POD 0xd9a8
-#define TRACED 0xd9a9
+#define LEFT_AN_UPLINK 0xd9a9 // the link below it, if hooked too, has nothing to do
+#define TRACED 0xd9aa
 
 // The loader puts the program `stage_x` at STAGE_X.
 enum stage {
@@ -25,7 +26,10 @@ BPF_PROG_ARRAY(stages, 16);
 INLINE int go_to(struct __sk_buff *skb, u32 stage)
 {
     stages.call(skb, stage);
-    return discard(DROP_INTERNAL);
+    // The kernel empties the array if its pin is lost. That must not cut the node itself off.
+    struct work *work = get_work();
+    count_drop(DROP_INTERNAL);
+    return work && at_pod(work) ? TC_ACT_SHOT : PASS;
 }
 
 INLINE int drop(struct __sk_buff *skb, struct work *work, enum drop_reason reason)

@@ -122,6 +122,7 @@ class EbpfBackend:
         self._datapath.drop_other_loads()
 
     def maintain(self) -> None:
+        self._datapath.restore_pins()
         if any([self._services.tidy(), *(claimed.retry() for claimed in self._maps.values())]):
             self._have_flows_reviewed()
         full = [claimed.map for claimed in self._maps.values() if claimed.unplaced]

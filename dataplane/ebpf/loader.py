@@ -38,6 +38,7 @@ class Datapath:
     def __init__(self, root: Path, constants: dict[str, int]) -> None:
         self._root, self._constants = root, constants
         self._folders: set[Path] = set()
+        self._pins: dict[Path, int] = {}
         self.programs: dict[str, Program] = {}
         self.load_unit("datapath.c")
         self.maps = {name: Map(root, name) for name in MAPS}
@@ -51,7 +52,18 @@ class Datapath:
         if not folder.exists():
             folder = _compile(self._root, source, self._constants)
         self._folders.add(folder)
+        pins = [*folder.iterdir(), *self._root.glob(f"*{PIN_SUFFIX}")]
+        self._pins |= {pin: syscall.open_pin(pin) for pin in pins if pin not in self._pins}
         self.programs = self.programs | {name: open_program(folder, name) for name in program_types(source)}
+
+    def restore_pins(self) -> None:
+        """Our descriptors keep all alive for now, but only the pins outlast the agent."""
+        if lost := [pin for pin in self._pins if not pin.exists()]:
+            bpffs.prepare(self._root)
+            for pin in lost:
+                pin.parent.mkdir(parents=True, exist_ok=True)
+                syscall.pin(self._pins[pin], pin)
+            log.warning("pinned %d maps and programs in %s again", len(lost), self._root)
 
     def drop_other_loads(self) -> None:
         """Only once every hook has moved: a hook whose load is unpinned loses its tail calls."""

@@ -21,6 +21,7 @@ class _Command(IntEnum):
     MAP_LOOKUP_ELEM = 1
     MAP_UPDATE_ELEM = 2
     MAP_DELETE_ELEM = 3
+    OBJ_PIN = 6
     OBJ_GET = 7
     PROG_TEST_RUN = 10
     PROG_GET_FD_BY_ID = 13
@@ -84,6 +85,11 @@ def _finds(command: _Command, attributes: Buffer) -> bool:
 def open_pin(path: Path) -> int:
     name = _buffer(os.fsencode(path) + b"\0")
     return _call(_Command.OBJ_GET, _attributes("Q", name))
+
+
+def pin(descriptor: int, path: Path) -> None:
+    name = _buffer(os.fsencode(path) + b"\0")
+    _call(_Command.OBJ_PIN, _attributes("QI", name, descriptor))
 
 
 def _info(descriptor: int) -> Buffer:

@@ -6,11 +6,11 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 from scapy.layers.inet import TCP, UDP
-from scapy.layers.l2 import Ether
+from scapy.layers.l2 import Dot1Q, Ether
 from scapy.layers.sctp import SCTP, SCTPChunkInit, SCTPChunkInitAck
 from scapy.layers.vxlan import VXLAN
 
-from control.lab.traffic import Connection, ask
+from control.lab.traffic import Connection, EchoServer, ask
 from dataplane.addresses import parse_address
 from dataplane.node.paths import tunnel_mac
 from tests.traffic.probes import (
@@ -183,3 +183,48 @@ def test_only_known_nodes_may_use_the_tunnel(world, family):
             )
             # Where the known node's pods are routed directly, strict rp_filter may refuse even its packet.
             assert bytes(first[UDP].payload) == b"n3" if first else not world.tunnelled
+
+
+@pytest.mark.parametrize("client", ["n1", "outside", "client"])
+@pytest.mark.parametrize("order", [1, -1], ids=["direct-first", "service-first"])
+def test_a_backend_on_the_node_is_reached_both_ways_from_one_port(world, family, client, order):
+    service = world.service(world.n1)
+    targets = [(world.n1.address(family), PORT), (service.ips[family], 80)][::order]
+    with ExitStack() as stack:
+        flows = [
+            stack.enter_context(
+                Connection(getattr(world, client), *target, source_port=service.node_port - 10000)
+            )
+            for target in targets
+        ]
+        assert [flow.ask(bytes([n])).payload for n, flow in enumerate(flows)] == [b"\0", b"\1"]
+
+
+def test_the_node_may_dial_out_from_a_node_port(world, family, protocol):
+    service = world.service(world.remote)
+    for server in (world.outside, world.n1):
+        answer = ask(world.n1, server.address(family), PORT, protocol, source_port=service.node_port)
+        assert answer.server == server.name
+
+
+def test_the_node_may_listen_on_a_high_port_with_syn_cookies(world, family):
+    world.n1.set_sysctls({"ipv4/tcp_syncookies": "2"})
+    try:
+        with EchoServer(world.n1, 61051):
+            assert ask(world.outside, world.n1.address(family), 61051).server == "n1"
+    finally:
+        world.n1.set_sysctls({"ipv4/tcp_syncookies": "1"})
+
+
+def test_a_frame_that_only_carries_a_priority_is_served(world, family):
+    service = world.service(world.neighbour)
+    mac = world.n1.run("ip", "-brief", "link", "show", "eth0").split()[2]
+    datagram = ip_header(world.outside.address(family), service.ips[family]) / UDP(sport=4000, dport=80)
+    with (
+        capture(world.neighbour) as arriving,
+        world.outside.socket(socket.AF_PACKET, socket.SOCK_RAW) as wire,
+    ):
+        wire.sendto(
+            bytes(Ether(src="02:00:00:00:00:09", dst=mac) / Dot1Q(vlan=0, prio=5) / datagram), ("eth0", 0)
+        )
+        assert arriving.next(lambda packet: UDP in packet and packet[UDP].dport == PORT)
