@@ -2,18 +2,21 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from pyroute2 import IPRoute, NetlinkError
 
 from control.agent.backend_choice import BackendChoice
+from control.agent.flows import Flows
 from control.agent.health import HealthPorts
 from control.agent.loop import Loop, Priority
 from control.agent.masquerade import Exemptions
 from control.agent.options import Options
 from control.agent.pods import Pods
 from control.model.cluster import Cluster, Delta
+from control.model.names import Name
 from control.model.objects import Changes, Object, ObjectKey
 from control.sources.source import Source
 from dataplane.backend import Backend
@@ -59,7 +62,8 @@ class Agent:
         self._exemptions, self._netlink, self._problems = exemptions, netlink, problems
         self.choice = BackendChoice(options, netlink, problems, announce_fallback)
         self._firewall = FirewallCheck(problems)
-        self.cluster = Cluster(options.node_name, services=options.services)
+        self.cluster = Cluster(options.node_name, services=options.services, clock=time.monotonic_ns)
+        self.flows = Flows(options, self.cluster.names, problems)
         self.network = NodeNetwork(
             netlink,
             NetworkOptions(Routing(options.routing), options.vxlan_port, options.vxlan_id, options.mtu),
@@ -87,6 +91,7 @@ class Agent:
         """The kernel goes on forwarding."""
         self._cni.stop()
         self.source.stop()
+        self.flows.stop()
 
     @property
     def backend(self) -> Backend:
@@ -111,11 +116,14 @@ class Agent:
 
     def add_pod(self, port: PodPort) -> None:
         self.backend.add_pod(port)
+        if (pod := self.pods.attachment_on(port.name)) and pod.pod_name:
+            self.cluster.names.set_local_pod(port.name, Name(pod.pod_namespace, pod.pod_name), port.addresses)
         self._program(self.cluster.set_pod(port.name, port))
 
     def remove_pod(self, port: PodPort) -> None:
         self._program(self.cluster.set_pod(port.name, None))
         self.backend.remove_pod(port)
+        self.cluster.names.set_local_pod(port.name, None)
 
     def _begin(self) -> None:
         self._has_begun = True
@@ -144,6 +152,8 @@ class Agent:
         """Tell a backend that is new all that is known."""
         if (backend := self.backend) is self._informed:
             return
+        if observer := getattr(backend, "observer", None):
+            self.flows.observe(observer)
         for attachment in self.pods.attachments():
             backend.add_pod(attachment.port)
         backend.update_frontends({key: won.frontend for key, won in self.cluster.exposures.winners().items()})

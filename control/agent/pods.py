@@ -131,6 +131,10 @@ class Pods:
     def attachments(self) -> list[Attachment]:
         return [attachment for attachment in self._assignments.attachments.values() if attachment.complete]
 
+    def attachment_on(self, link: str) -> Attachment | None:
+        """Also one that is still being made."""
+        return next((item for item in self._assignments.attachments.values() if item.veth.name == link), None)
+
     def address_usage(self) -> dict[int, AddressUsage]:
         """By IP version. It counts our own pods only."""
         held = [address for item in self._assignments.attachments.values() for address in item.port.addresses]

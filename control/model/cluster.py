@@ -1,14 +1,24 @@
 """The cluster as last heard of, and what each change to it means for the desired state."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from ipaddress import IPv4Address
 
 from control.model.endpoints import check_slice
 from control.model.exposure import Exposure, Here, host_port_exposures
+from control.model.names import Name, Names
 from control.model.nodes import is_leaving, peer_of, zone_of
-from control.model.objects import SERVICE_NAME_LABEL, Changes, EndpointSlice, Node, Object, ObjectKey, Service
+from control.model.objects import (
+    SERVICE_NAME_LABEL,
+    Changes,
+    EndpointSlice,
+    Node,
+    Object,
+    ObjectKey,
+    Pod,
+    Service,
+)
 from control.model.services import HealthCheck, check_service, exposures_of, health_check_of
 from dataplane.addresses import Address, Network
 from dataplane.claims import Claims
@@ -33,9 +43,13 @@ class Cluster:
     """A bad object is reported and skipped, and its last good version stays in force.
 
     `exposures` are owned by Services, as namespace/name, and by pods, under their link's name.
+    `clock` dates changes of `names`.
     """
 
-    def __init__(self, node_name: str, *, services: bool = True) -> None:
+    def __init__(
+        self, node_name: str, *, services: bool = True, clock: Callable[[], int] = lambda: 0
+    ) -> None:
+        self.names = Names(node_name, clock)
         self.here = Here(node_name)
         self._carries_services = services
         self._services: dict[str, Service] = {}
@@ -108,6 +122,9 @@ class Cluster:
                 return self._store_own_node(node)
             delta.peers[key.name] = peer_of(node) if node else None
             return set()
+        if key.kind is Pod:
+            self.names.set_pod(Name(key.namespace, key.name), item if isinstance(item, Pod) else None)
+            return set()
         if not self._carries_services:
             return set()
         if key.kind is Service:
@@ -178,6 +195,8 @@ class Cluster:
             delta.frontends[key] = exposure.frontend if exposure else None
         for key in claimed:
             winner, *losers = self.exposures.owners(key) or ("",)
+            namespace, _, service = winner.partition("/")  # a link's name has no slash
+            self.names.set_service(key, Name(namespace, service) if service else None)
             delta.problems[key] = (
                 f"{key} goes to {winner}, and not to {', '.join(losers)}" if losers else None
             )

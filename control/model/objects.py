@@ -134,10 +134,39 @@ class EndpointSlice(Fields, frozen=True):
     ports: tuple[SlicePort, ...] | None = None
 
 
+class PodMetadata(Fields, frozen=True):
+    name: str
+    namespace: str = ""
+    creation_timestamp: str | None = None
+
+
+class PodSpec(Fields, frozen=True):
+    node_name: str | None = None
+    host_network: bool | None = None
+
+
+class PodAddress(Fields, frozen=True):
+    ip: str
+
+
+class PodStatus(Fields, frozen=True):
+    phase: str | None = None
+    pod_ip: str | None = msgspec.field(default=None, name="podIP")
+    pod_ips: tuple[PodAddress, ...] | None = msgspec.field(default=None, name="podIPs")
+
+
+class Pod(Fields, frozen=True):
+    """Every node holds every Pod, so each field here costs memory."""
+
+    metadata: PodMetadata
+    spec: PodSpec = PodSpec()
+    status: PodStatus = PodStatus()
+
+
 SERVICE_NAME_LABEL = "kubernetes.io/service-name"
 
-Object = Node | Service | EndpointSlice
-KINDS: tuple[type[Object], ...] = (Node, Service, EndpointSlice)
+Object = Node | Service | EndpointSlice | Pod
+KINDS: tuple[type[Object], ...] = (Node, Service, EndpointSlice, Pod)
 
 
 class ObjectKey(NamedTuple):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from control.model.objects import EndpointSlice, Node, Object, Service
+from control.model.objects import EndpointSlice, Node, Object, Pod, Service
 
 _NO_OTHER_PROXY = "!service.kubernetes.io/service-proxy-name"
 _NOT_HEADLESS = "!service.kubernetes.io/headless"
@@ -10,13 +10,17 @@ _NOT_HEADLESS = "!service.kubernetes.io/headless"
 
 @dataclass(frozen=True)
 class Resource:
-    """`label_selector` has the server leave out objects that are not ours."""
+    """`label_selector` has the server leave out objects that are not ours.
+
+    The network is programmed without waiting for a kind that is not `essential`.
+    """
 
     kind: type[Object]
     api_version: str
     plural: str
     namespaced: bool = True
     label_selector: str = ""
+    essential: bool = True
 
     @property
     def path(self) -> str:
@@ -32,4 +36,5 @@ RESOURCES = (
         "endpointslices",
         label_selector=f"{_NO_OTHER_PROXY},{_NOT_HEADLESS}",
     ),
+    Resource(Pod, "v1", "pods", essential=False),
 )

@@ -12,8 +12,8 @@ class Source(Protocol):
     def start(self, deliver: Deliver) -> None:
         """Return at once, and call `deliver` from background threads.
 
-        The first call holds every object of every kind, even if there are none: the agent prunes
-        what it adopted after it. Later calls hold only what changed.
+        The first call holds every object of every essential kind, even if there are none: the agent
+        prunes what it adopted after it. Later calls hold only what changed.
         """
 
     def stop(self) -> None: ...

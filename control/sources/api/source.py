@@ -30,13 +30,12 @@ class ApiSource:
         }
         self._lock = threading.RLock()
         self._deliver: Deliver | None = None
-        self._unlisted = set(RESOURCES)
+        self._unlisted = {resource for resource in RESOURCES if resource.essential}
         self._held_back: dict[ObjectKey, Object | None] = {}
 
     def start(self, deliver: Deliver) -> None:
         self._deliver = deliver
-        for resource, watch in self._watches.items():
-            threading.Thread(target=watch.run, name=f"watch-{resource.plural}", daemon=True).start()
+        self._start_watches(essential=True)
 
     def stop(self) -> None:
         """Nothing is delivered after this. It does not wait for a thread that is still connecting."""
@@ -53,6 +52,11 @@ class ApiSource:
         arguments = (self._credentials, node_warning(node_name, reason, message))
         threading.Thread(target=publish, args=arguments, name="event", daemon=True).start()
 
+    def _start_watches(self, *, essential: bool) -> None:
+        for resource, watch in self._watches.items():
+            if resource.essential == essential:
+                threading.Thread(target=watch.run, name=f"watch-{resource.plural}", daemon=True).start()
+
     def _take(self, resource: Resource, changes: Changes) -> None:
         with self._lock:
             if self._deliver is None:
@@ -63,5 +67,6 @@ class ApiSource:
                 if not self._unlisted:
                     everything, self._held_back = self._held_back, {}
                     self._deliver({key: item for key, item in everything.items() if item is not None})
+                    self._start_watches(essential=False)  # only now, so that their lists slow nothing
             elif changes:
                 self._deliver(changes)

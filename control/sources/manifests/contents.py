@@ -36,7 +36,7 @@ _KINDS = {
     kind.struct.__name__.lower(): kind
     for kind in (
         *(_Kind(resource.kind, resource.api_version, resource.namespaced) for resource in RESOURCES),
-        _Kind(Pod, "v1"),
+        _Kind(Pod, "v1"),  # in place of the model's, which has too little to make slices from
         _Kind(Endpoints, "v1"),
     )
 }

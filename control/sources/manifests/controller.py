@@ -3,6 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
+import msgspec
+
+from control.model import objects
 from control.model.objects import SERVICE_NAME_LABEL, Changes, EndpointSlice, Object, ObjectKey, key_of
 from control.sources.manifests.kinds import Endpoints, Item, ItemKey, Pod, SelectingService
 from control.sources.manifests.selectors import SelectorIndex
@@ -84,8 +87,10 @@ class Controller:
 
 
 def _objects_of(item: Item) -> list[Object]:
-    if isinstance(item, (Pod, Endpoints)):
+    if isinstance(item, Endpoints):
         return []
+    if isinstance(item, Pod):
+        return [msgspec.convert(msgspec.to_builtins(item), objects.Pod)]
     return [item.service if isinstance(item, SelectingService) else item]
 
 

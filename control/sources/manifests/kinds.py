@@ -53,6 +53,7 @@ class Container(Fields, frozen=True):
 
 class PodSpec(Fields, frozen=True):
     node_name: str | None = None
+    host_network: bool | None = None
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
 
@@ -82,6 +83,7 @@ class PodStatus(Fields, frozen=True):
 
 
 class PodMetadata(Metadata, frozen=True):
+    creation_timestamp: str | None = None
     deletion_timestamp: str | None = None
 
 

@@ -1,0 +1,55 @@
+"""Raw records that wait for a reader."""
+
+import threading
+from collections import deque
+
+from dataplane.observation import RECORD
+
+
+class Backlog:
+    """Holds the newest `capacity` records, and counts the rest. Backlogs share their batches' memory."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity * RECORD.size
+        self._batches: deque[memoryview] = deque()
+        self._size = self._missed = 0
+        self._is_closed = False
+        self._changed = threading.Condition()
+
+    def put(self, batch: bytes) -> None:
+        with self._changed:
+            self._batches.append(memoryview(batch))
+            self._size += len(batch)
+            while self._size > self._capacity:
+                self._missed += len(self._pop(self._size - self._capacity)) // RECORD.size
+            self._changed.notify()
+
+    def take(self, most: int, timeout: float) -> tuple[int, bytes] | None:
+        """How many records were missed, and those that follow them. None once it is closed and empty."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._batches or self._is_closed, timeout)
+            if self._is_closed and not self._batches:
+                return None
+            missed, self._missed = self._missed, 0
+            return missed, bytes(self._pop(most * RECORD.size)) if self._batches else b""
+
+    def peek(self) -> bytes:
+        with self._changed:
+            return b"".join(self._batches)
+
+    @property
+    def missed(self) -> int:
+        """Since the last `take`."""
+        return self._missed
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify()
+
+    def _pop(self, most_bytes: int) -> memoryview:
+        oldest = self._batches.popleft()
+        if len(oldest) > most_bytes:
+            self._batches.appendleft(oldest[most_bytes:])
+        self._size -= min(len(oldest), most_bytes)
+        return oldest[:most_bytes]

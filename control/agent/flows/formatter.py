@@ -1,0 +1,131 @@
+"""Raw records as JSON lines. They are joined from cached pieces, several times faster than encoded."""
+
+import json
+import socket
+import time
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from ipaddress import IPv6Address
+
+from control.model.names import Name, Names
+from dataplane.ebpf.layout import decode_address
+from dataplane.observation import CLIENTS, DROP_REASONS, END_REASONS, OUTCOMES, RECORD
+from dataplane.state import FrontendKey, Protocol
+
+DnsNames = Callable[[bytes, bytes, int], str | None]
+"""The name by which a client reached a destination at a time, all three as a record holds them."""
+
+LINE_START = '{"start":"'
+
+_PROTOCOLS = {socket.IPPROTO_ICMP: "ICMP", socket.IPPROTO_ICMPV6: "ICMPv6"} | {
+    protocol.value: protocol.name for protocol in Protocol
+}
+_WITH_PORTS = frozenset(protocol.value for protocol in Protocol)
+_NO_ADDRESS = bytes(16)
+_FORWARDED, _OPEN = OUTCOMES.index("forwarded"), END_REASONS.index("open")
+_MILLISECONDS = [f".{number:03}Z" for number in range(1000)]
+_CACHED = 4096
+
+
+class Formatter:
+    """For any thread. Its lines are ASCII."""
+
+    def __init__(self, node_name: str, names: Names) -> None:
+        self._node, self._names = json.dumps(node_name), names
+        self._epoch = _wall_time_of_boot()
+        self.dns_names: DnsNames | None = None
+
+    def lines(self, batch: bytes) -> list[str]:
+        self._follow_wall_clock()
+        node, stamp, dns_names = self._node, self._stamp, self.dns_names
+        pod_at, service_at = self._names.pod_at_packed, self._names.service_at
+        lines = []
+        for (
+            started, ended, sent_packets, sent_bytes, received_packets, received_bytes,
+            source, destination, backend, translated,
+            source_port, destination_port, backend_port, translated_port,
+            protocol, client, outcome, end_reason, drop_reason,
+        ) in RECORD.iter_unpack(batch):  # fmt: skip
+            has_ports, has_backend = protocol in _WITH_PORTS, backend != _NO_ADDRESS
+            is_forwarded = outcome == _FORWARDED
+            dialled = None
+            if has_ports and (has_backend or not is_forwarded):
+                dialled = service_at(_frontend(destination, destination_port, protocol), started)
+            target = _named("service", dialled) if dialled else _named("pod", pod_at(destination, started))
+            if dns_names and (dns := dns_names(source, destination, started)):
+                target += f',"dns":{json.dumps(dns)}'
+            more = ""
+            if has_backend:
+                more = f',"backend":{_end(backend, backend_port, has_ports)}'
+                more += f"{_named('pod', pod_at(backend, started))}}}"
+            if translated != _NO_ADDRESS:
+                more += f',"translatedSource":{_end(translated, translated_port, has_ports)}}}'
+            end = "" if is_forwarded and end_reason == _OPEN else f',"end":"{stamp(max(started, ended))}"'
+            lines.append(
+                f'{LINE_START}{stamp(started)}"{end},"node":{node},'
+                f"{_fate(client, protocol, outcome, end_reason, drop_reason)},"
+                f'"source":{_end(source, source_port, has_ports)}{_named("pod", pod_at(source, started))}}},'
+                f'"destination":{_end(destination, destination_port, has_ports)}{target}}}{more},'
+                f'"sent":{{"packets":{sent_packets},"bytes":{sent_bytes}}},'
+                f'"received":{{"packets":{received_packets},"bytes":{received_bytes}}}}}\n'
+            )
+        return lines
+
+    def loss_line(self, lost: Mapping[str, int], since: int) -> str:
+        """A record of the time in which others were lost, with counts by cause."""
+        period = f'{LINE_START}{self._stamp(since)}","end":"{self._stamp(time.monotonic_ns())}"'
+        return f'{period},"node":{self._node},"lost":{json.dumps(lost, separators=(",", ":"))}}}\n'
+
+    def _stamp(self, monotonic: int) -> str:
+        milliseconds = (monotonic + self._epoch) // 1_000_000
+        return _second(milliseconds // 1000) + _MILLISECONDS[milliseconds % 1000]
+
+    def _follow_wall_clock(self) -> None:
+        """Only when it was set, so that a record reads the same every time."""
+        if abs((epoch := _wall_time_of_boot()) - self._epoch) > 1_000_000:
+            self._epoch = epoch
+
+
+def _wall_time_of_boot() -> int:
+    # A pause between the two readings can only lower the difference.
+    return max(time.time_ns() - time.monotonic_ns() for _ in range(3))
+
+
+@lru_cache(_CACHED)
+def _second(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
+
+
+@lru_cache(_CACHED)
+def _fate(client: int, protocol: int, outcome: int, end_reason: int, drop_reason: int) -> str:
+    fields = {
+        "direction": "egress" if CLIENTS[client] == "local" else "ingress",
+        "protocol": _PROTOCOLS.get(protocol, str(protocol)),
+        "verdict": OUTCOMES[outcome],
+    }
+    if outcome != _FORWARDED:
+        fields["dropReason"] = DROP_REASONS[drop_reason]
+    if end_reason != _OPEN:
+        fields["endReason"] = END_REASONS[end_reason]
+    return json.dumps(fields, separators=(",", ":"))[1:-1]
+
+
+def _end(address: bytes, port: int, has_port: bool) -> str:
+    """An object that is left open for names."""
+    return f'{{"ip":"{_text(address)}","port":{port}' if has_port else f'{{"ip":"{_text(address)}"'
+
+
+@lru_cache(_CACHED)
+def _text(address: bytes) -> str:
+    text = socket.inet_ntop(socket.AF_INET6, address)
+    return text.removeprefix("::ffff:") if "." in text else text
+
+
+@lru_cache(_CACHED)
+def _named(kind: str, name: Name | None) -> str:
+    return f',"namespace":{json.dumps(name.namespace)},"{kind}":{json.dumps(name.name)}' if name else ""
+
+
+@lru_cache(_CACHED)
+def _frontend(address: bytes, port: int, protocol: int) -> FrontendKey:
+    return FrontendKey(decode_address(address) or IPv6Address(address), port, Protocol(protocol))
