@@ -275,9 +275,14 @@ def _source_chains(family: Family) -> str:
         oif lo accept
         udp dport @tunnel_port jump only_to_pods{v}
         oifname . {ip} saddr @pods{v} goto masquerade{v} comment "hairpin"
+        # Between pods of a previous CNI it may be a hairpin, or the reply may stay on their bridge.
+        iifname != "{POD_LINK_PREFIX}*" oifname != "{POD_LINK_PREFIX}*" jump among_old_pods{v}
         {ip} saddr @local_pods{v} goto pod_leaving{v}
         {from_loopback}
         {ip} daddr != @local_pods{v} goto masquerade{v}
+    }}
+    chain among_old_pods{v} {{
+        {ip} saddr @local_pods{v} {ip} daddr @local_pods{v} goto masquerade{v}
     }}
     chain remember{v} {{
         {keep}
