@@ -11,6 +11,7 @@ import click
 from dataplane.addresses import Network, parse_address
 
 _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_UNIT_BYTES = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
 _LONGEST_DURATION = 365 * 24 * 3600
 
 
@@ -59,6 +60,15 @@ def parse_duration(text: str) -> float:
     return seconds
 
 
+def _size(text: str) -> int:
+    found = re.fullmatch(r"(\d+)([A-Za-z]*)", text)
+    if not found or found[2] not in _UNIT_BYTES:
+        raise ValueError(f"{text!r} is not a size such as 500Ki, 100Mi or 1G")
+    if (size := int(found[1]) * _UNIT_BYTES[found[2]]) < 4096:
+        raise ValueError(f"{text!r} is less than 4Ki")
+    return size
+
+
 def _bind_address(text: str) -> tuple[str, int]:
     """An empty host stands for every address."""
     parts = urlsplit(f"//{text}")
@@ -77,6 +87,7 @@ def _link_name(text: str) -> str:
 CIDRS = Parsed("cidr", _cidrs)
 FAMILIES = Parsed("ipv4,ipv6|none", _families)
 DURATION = Parsed("duration", parse_duration)
+SIZE = Parsed("size", _size)
 BIND_ADDRESS = Parsed("address:port", _bind_address)
 LINK_NAME = Parsed("link", _link_name)
 NODE_PORT_RANGES = Parsed("cidr|primary", lambda text: text if text == "primary" else _cidrs(text))

@@ -16,6 +16,7 @@ from control.agent.flag_types import (
     FAMILIES,
     LINK_NAME,
     NODE_PORT_RANGES,
+    SIZE,
     FlagError,
 )
 from control.defaults import BPFFS_DIR, CNI_BIN_DIR, CNI_CONF_DIR, STATE_DIR
@@ -46,9 +47,13 @@ class Options:
     max_frontends: int
     max_backends: int
     tcp_idle_timeout: float
+    flow_log: str | None
+    flow_log_max_size: int
+    flow_log_max_files: int
     log_level: str
     log_format: str
     metrics_bind_address: tuple[str, int]
+    max_service_series: int
     healthz_bind_address: tuple[str, int]
     cni_conf_dir: Path
     cni_bin_dir: Path
@@ -160,6 +165,9 @@ _FLAGS: list[click.Parameter] = [
     _flag("--max-frontends", _CAPACITY, 131_072, "Service addresses times ports, on the eBPF backend."),
     _flag("--max-backends", _CAPACITY, 262_144, "Endpoints of all Service ports, on the eBPF backend."),
     _flag("--tcp-idle-timeout", DURATION, "24h", "When a silent TCP connection is forgotten."),
+    _flag("--flow-log", str, None, "Write a JSON line for each connection.", metavar="PATH|-"),
+    _flag("--flow-log-max-size", SIZE, "100Mi", "The size at which the flow log is rotated."),
+    _flag("--flow-log-max-files", click.IntRange(1, 1000), 5, "Files of the flow log, the current included."),
     _flag(
         "--log-level",
         click.Choice(["debug", "info", "warning", "error"]),
@@ -168,6 +176,12 @@ _FLAGS: list[click.Parameter] = [
     ),
     _flag("--log-format", click.Choice(["text", "json"]), "text", "The log's form."),
     _flag("--metrics-bind-address", BIND_ADDRESS, "127.0.0.1:19249", "Serves /metrics, /livez and /readyz."),
+    _flag(
+        "--max-service-series",
+        click.IntRange(0, 1_000_000),
+        5000,
+        "The most series in /metrics that name a Service. The rest is summed.",
+    ),
     _flag("--healthz-bind-address", BIND_ADDRESS, ":10256", "Serves kube-proxy's /healthz and /livez."),
     _flag("--cni-conf-dir", _FOLDER, CNI_CONF_DIR, "Where the runtime looks for CNI configuration."),
     _flag("--cni-bin-dir", _FOLDER, CNI_BIN_DIR, "Where the runtime looks for CNI plugins."),

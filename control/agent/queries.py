@@ -21,6 +21,9 @@ def queries_of(agent: Agent) -> dict[str, Callable[[], Any]]:
     on_loop = {"services": services, "pods": pods, "nodes": nodes}
     return {
         "status": partial(status, agent),  # answers even while the loop is stuck
+        "flows": agent.flows.stream_recent,
+        "active-flows": agent.flows.stream_active,
+        "follow-flows": agent.flows.follow,
         **{
             name: partial(agent.loop.call, partial(query, agent), Priority.QUERY)
             for name, query in on_loop.items()

@@ -1,9 +1,12 @@
-"""The socket on which the agent answers dpctl: a line that names a query, then one JSON document."""
+"""The socket on which the agent answers dpctl: a line that names a query, then one JSON document.
+
+A query that returns a generator is a stream: a null result, then the lines that it yields.
+"""
 
 import socketserver
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Generator, Mapping
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +24,18 @@ class _Handler(socketserver.StreamRequestHandler):
     def handle(self) -> None:
         with suppress(OSError):  # dpctl has gone
             name = self.rfile.readline(_LONGEST_QUERY).decode(errors="replace").strip()
-            self.wfile.write(msgspec.json.encode(self._answer(name)))
+            answer = self._answer(name)
+            if isinstance(stream := answer.get("result"), Generator):
+                self._stream(stream)
+            else:
+                self.wfile.write(msgspec.json.encode(answer))
+
+    def _stream(self, stream: Generator[bytes, None, None]) -> None:
+        self.connection.settimeout(None)  # a pager may hold dpctl up for hours
+        with closing(stream):
+            self.wfile.write(b'{"result":null}\n')
+            for lines in stream:
+                self.wfile.write(lines)
 
     def _answer(self, name: str) -> dict[str, Any]:
         if name not in self.server.queries:

@@ -2,8 +2,10 @@
 
 import json
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from control.defaults import QUERY_SOCKET
 from dataplane.errors import DataplaneError
@@ -12,13 +14,31 @@ _TIMEOUT = 60
 
 
 def ask_agent(state_dir: Path, query: str) -> Any:
+    with _asking(state_dir, query) as (result, _):
+        return result
+
+
+def stream_from_agent(state_dir: Path, query: str) -> Iterator[str]:
+    """Lines, for as long as they are wanted."""
+    with _asking(state_dir, query) as (_, lines):
+        yield from (line[:-1].decode() for line in lines if line.endswith(b"\n"))
+    raise DataplaneError("the agent has stopped")
+
+
+@contextmanager
+def _asking(state_dir: Path, query: str) -> Iterator[tuple[Any, BinaryIO]]:
+    """The result, and what follows it."""
     path = state_dir / QUERY_SOCKET
     try:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(_TIMEOUT)
             connection.connect(str(path))
             connection.sendall(f"{query}\n".encode())
-            answer = json.load(connection.makefile("rb"))
+            with connection.makefile("rb") as lines:
+                answer = json.loads(lines.readline())
+                if "error" in answer:
+                    raise DataplaneError(answer["error"])
+                yield answer["result"], lines
     except PermissionError:
         raise DataplaneError(f"only root may ask the agent at {path}: use sudo") from None
     except (FileNotFoundError, ConnectionRefusedError):
@@ -28,6 +48,3 @@ def ask_agent(state_dir: Path, query: str) -> Any:
         ) from None
     except (OSError, json.JSONDecodeError) as error:
         raise DataplaneError(f"the agent at {path} gave no answer: {error}") from None
-    if "error" in answer:
-        raise DataplaneError(answer["error"])
-    return answer["result"]

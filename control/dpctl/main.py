@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from control.defaults import STATE_DIR
-from control.dpctl import lab, maps, show, uninstall
+from control.dpctl import flows, lab, maps, show, uninstall
 from dataplane.errors import DataplaneError
 from dataplane.problems import printable
 
@@ -17,6 +17,7 @@ from dataplane.problems import printable
         show.services,
         show.pods,
         show.nodes,
+        flows.flows,
         maps.map_group,
         uninstall.uninstall,
         lab.demo,

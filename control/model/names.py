@@ -92,7 +92,7 @@ class Names:
 
 def _known_pod(name: Name, pod: Pod) -> KnownPod:
     status = pod.status
-    texts = [each.ip for each in status.pod_ips or ()] or [status.pod_ip]
+    texts = [each.ip for each in status.pod_ips or ()] or [status.pod_ip or ""]
     addresses = () if status.phase in _FINISHED else tuple(parse_ip(text) for text in texts if text)
     created = pod.metadata.creation_timestamp or ""
     return KnownPod(name, pod.spec.node_name, addresses, bool(pod.spec.host_network), created)

@@ -7,12 +7,12 @@ from dataplane.observation import RECORD
 
 
 class Backlog:
-    """Holds the newest `capacity` records, and counts the rest. Backlogs share their batches' memory."""
+    """Holds the newest `capacity` records, and counts the `missed`. Backlogs share their batches' memory."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity * RECORD.size
         self._batches: deque[memoryview] = deque()
-        self._size = self._missed = 0
+        self._size = self.missed = self._told = 0
         self._is_closed = False
         self._changed = threading.Condition()
 
@@ -21,7 +21,7 @@ class Backlog:
             self._batches.append(memoryview(batch))
             self._size += len(batch)
             while self._size > self._capacity:
-                self._missed += len(self._pop(self._size - self._capacity)) // RECORD.size
+                self.missed += len(self._pop(self._size - self._capacity)) // RECORD.size
             self._changed.notify()
 
     def take(self, most: int, timeout: float) -> tuple[int, bytes] | None:
@@ -30,17 +30,15 @@ class Backlog:
             self._changed.wait_for(lambda: self._batches or self._is_closed, timeout)
             if self._is_closed and not self._batches:
                 return None
-            missed, self._missed = self._missed, 0
+            missed, self._told = self.missed - self._told, self.missed
             return missed, bytes(self._pop(most * RECORD.size)) if self._batches else b""
 
     def peek(self) -> bytes:
         with self._changed:
             return b"".join(self._batches)
 
-    @property
-    def missed(self) -> int:
-        """Since the last `take`."""
-        return self._missed
+    def __len__(self) -> int:
+        return self._size // RECORD.size
 
     def close(self) -> None:
         with self._changed:

@@ -2,16 +2,29 @@
 
 import json
 import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
+from control.agent.flag_types import FlagError
 from control.agent.flows.backlog import Backlog
 from control.agent.flows.formatter import Formatter
+from control.agent.flows.kernel_losses import KernelLosses
+from control.agent.flows.log import BEHIND, IDLE_SECONDS, RECORDS_AT_ONCE, UNWRITABLE, FlowLog
+from control.agent.flows.sinks import open_sink
 from control.agent.options import Options
 from control.model.names import Names
+from dataplane.errors import DataplaneError
 from dataplane.observation import RECORD, Observer
 from dataplane.problems import Problems
 
 RECENT_RECORDS = 10_000
+WAITING_RECORDS = 150_000  # 20 MB, and only while a reader lags
+# After a restart the kernel has records at once, and their names are still on the way.
+_WAIT_FOR_NAMES_SECONDS = 2.0
+_BOOKMARK = "flow-losses.json"
 
 
 class Flows:
@@ -21,20 +34,40 @@ class Flows:
         self.formatter = Formatter(options.node_name, names)
         self._observer: Observer | None = None
         self._recent = Backlog(RECENT_RECORDS)
+        self._backlogs = [self._recent]
         self._lock = threading.Lock()
+        self._bookmark = options.state_dir / _BOOKMARK
+        self._losses_for_log = KernelLosses({})
+        self._log: FlowLog | None = None
+        if options.flow_log:
+            try:
+                sink = open_sink(options.flow_log, options.flow_log_max_size, options.flow_log_max_files)
+            except OSError as error:
+                raise FlagError(f"--flow-log {options.flow_log}: {error.strerror}") from None
+            self._backlogs.append(backlog := Backlog(WAITING_RECORDS))
+            self._log = FlowLog(
+                sink, backlog, self.formatter, lambda: self._news(self._losses_for_log), problems
+            )
+        else:
+            self._bookmark.unlink(missing_ok=True)
 
     def observe(self, observer: Observer) -> None:
         """In place of the one before, whose backend has given way."""
-        if observer is self._observer:
+        if observer is (former := self._observer):
             return
-        if self._observer:
-            self._observer.stop()
+        if former:
+            former.stop()
         observer.start(self._deliver)
         self._observer = observer
+        if self._log and not former:
+            self._losses_for_log = KernelLosses(observer.totals().lost, self._bookmark)
+            self._log.start(_WAIT_FOR_NAMES_SECONDS)
 
     def stop(self) -> None:
         if self._observer:
             self._observer.stop()
+        if self._log:
+            self._log.stop()
 
     def recent(self, count: int) -> list[dict[str, Any]]:
         """The last records, oldest first."""
@@ -43,7 +76,60 @@ class Flows:
 
     def lost(self) -> dict[str, int]:
         """Records that reached the agent but not its log, by cause. These only grow."""
-        return {"log_behind": 0, "log_unwritable": 0}
+        return self._log.lost() if self._log else {BEHIND: 0, UNWRITABLE: 0}
+
+    def stream_recent(self) -> Iterator[bytes]:
+        return self._format(self._recent.peek())
+
+    def stream_active(self) -> Iterator[bytes]:
+        if self._observer is None:
+            raise DataplaneError("the agent has no backend yet; `dpctl status` says why")
+        return self._format(self._observer.open_flows())
+
+    def follow(self) -> Iterator[bytes]:
+        """The recent records, an empty line, then records and losses as they come."""
+        backlog, losses = Backlog(WAITING_RECORDS), KernelLosses(self._kernel_totals() or {})
+        with self._lock:  # so that no record is told twice or skipped
+            recent = self._recent.peek()
+            self._backlogs.append(backlog)
+        try:
+            yield from self._format(recent)
+            yield from self._live(backlog, losses)
+        finally:
+            with self._lock:
+                self._backlogs.remove(backlog)
+
+    def _live(self, backlog: Backlog, losses: KernelLosses) -> Iterator[bytes]:
+        since, due = time.monotonic_ns(), 0.0
+        while taken := backlog.take(RECORDS_AT_ONCE, IDLE_SECONDS):
+            missed, batch = taken
+            lost = Counter(follower_behind=missed)
+            if time.monotonic() >= due:
+                due = time.monotonic() + IDLE_SECONDS
+                lost.update(self._news(losses))
+            if +lost:
+                yield self.formatter.loss_line(+lost, since).encode()
+            since = time.monotonic_ns()
+            # Only by writing something does the agent notice that a follower has left.
+            yield "".join(self.formatter.lines(batch)).encode() or b"\n"
 
     def _deliver(self, batch: bytes) -> None:
-        self._recent.put(batch)
+        with self._lock:
+            for backlog in self._backlogs:
+                backlog.put(batch)
+
+    def _format(self, raw: bytes) -> Iterator[bytes]:
+        """An empty line marks the end."""
+        step = RECORDS_AT_ONCE * RECORD.size
+        for start in range(0, len(raw), step):
+            yield "".join(self.formatter.lines(raw[start : start + step])).encode()
+        yield b"\n"
+
+    def _news(self, losses: KernelLosses) -> dict[str, int]:
+        totals = self._kernel_totals()
+        return {} if totals is None else losses.news(totals)
+
+    def _kernel_totals(self) -> dict[str, int] | None:
+        with suppress(DataplaneError, OSError):  # they only grow, so the next reading makes up for it
+            return self._observer.totals().lost if self._observer else {}
+        return None

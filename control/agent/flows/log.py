@@ -1,0 +1,91 @@
+"""The thread that writes the flow log, and accounts for each record that it cannot."""
+
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+from control.agent.flows.backlog import Backlog
+from control.agent.flows.formatter import Formatter
+from control.agent.flows.sinks import Sink
+from dataplane.problems import Problems
+
+log = logging.getLogger(__name__)
+
+BEHIND, UNWRITABLE = "log_behind", "log_unwritable"
+RECORDS_AT_ONCE = 512  # about 2 ms of formatting
+IDLE_SECONDS = 1.0
+_STOP_SECONDS = 3.0
+
+
+class FlowLog:
+    """`kernel_losses` gives those since its last call."""
+
+    def __init__(
+        self,
+        sink: Sink,
+        backlog: Backlog,
+        formatter: Formatter,
+        kernel_losses: Callable[[], Mapping[str, int]],
+        problems: Problems,
+    ) -> None:
+        self._sink, self._backlog, self._formatter = sink, backlog, formatter
+        self._kernel_losses, self._problems = kernel_losses, problems
+        self._unwritable = 0
+        self._untold: Counter[str] = Counter()
+        self._told_until = time.monotonic_ns()
+        self._stopping = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def start(self, delay: float = 0) -> None:
+        self._thread = threading.Thread(target=self._run, args=(delay,), name="flow-log", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        """After writing what waits, unless the reader has stalled."""
+        self._stopping.set()
+        self._backlog.close()
+        if self._thread:
+            self._thread.join(_STOP_SECONDS)
+            if self._thread.is_alive():
+                log.warning("the flow log is stalled, so %d or more records are lost", len(self._backlog))
+        if untold := self._untold.total():
+            log.warning("the flow log could not be told of %d lost records", untold)
+
+    def lost(self) -> dict[str, int]:
+        return {BEHIND: self._backlog.missed, UNWRITABLE: self._unwritable}
+
+    def _run(self, delay: float) -> None:
+        self._stopping.wait(delay)
+        due = 0.0
+        while taken := self._backlog.take(RECORDS_AT_ONCE, IDLE_SECONDS):
+            missed, batch = taken
+            self._untold[BEHIND] += missed
+            if time.monotonic() >= due:
+                due = time.monotonic() + IDLE_SECONDS
+                self._tell_losses()
+            if unwritten := self._write("".join(self._formatter.lines(batch))):
+                self._unwritable += unwritten
+                self._untold[UNWRITABLE] += unwritten
+        self._tell_losses()
+
+    def _tell_losses(self) -> None:
+        self._untold.update(self._kernel_losses())
+        if (lost := +self._untold) and self._write(self._formatter.loss_line(lost, self._told_until)):
+            return
+        self._untold.clear()
+        self._told_until = time.monotonic_ns()
+
+    def _write(self, text: str) -> int:
+        """Returns how many lines were not written."""
+        if not (lines := text.encode()):
+            return 0
+        try:
+            while lines:
+                lines = lines[self._sink.write(lines) :]
+        except OSError as error:
+            self._problems.set("flow log", f"cannot write the flow log, so records are lost: {error}")
+            return lines.count(b"\n")
+        self._problems.clear("flow log")
+        return 0
