@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+from dataplane.observation import Observer
 from dataplane.state import Frontend, FrontendKey, LocalNode, PeerPath, PodPort
 
 
@@ -22,6 +23,9 @@ class Backend(PodBackend, Protocol):
     """
 
     name: str
+
+    @property
+    def observer(self) -> Observer: ...
 
     def set_node(self, node: LocalNode) -> None: ...
 

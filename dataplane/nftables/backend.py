@@ -11,8 +11,9 @@ from dataplane.addresses import Address
 from dataplane.errors import DataplaneError
 from dataplane.nftables import affinity, conntrack, elements, readback, stale
 from dataplane.nftables.elements import additions, difference
+from dataplane.nftables.observer import SYSCTLS, NetlinkObserver
 from dataplane.nftables.ruleset import BACKEND_NAME, TABLE
-from dataplane.nftables.table import Table, check_support
+from dataplane.nftables.table import Table, supported_policy
 from dataplane.node import sysctl
 from dataplane.node.veth import index_of
 from dataplane.problems import Problems
@@ -30,17 +31,19 @@ class NetlinkBackend:
     name = BACKEND_NAME
 
     def __init__(self, netlink: IPRoute, problems: Problems, tcp_idle_timeout: float) -> None:
+        idle_seconds = min(math.ceil(tcp_idle_timeout), _LONGEST_TIMEOUT)
         try:
-            check_support()
+            policy = supported_policy(idle_seconds)
         except DataplaneError as error:
             raise DataplaneError(
                 "the netlink backend needs CAP_NET_ADMIN, the package nftables (1.0.6 or later) and a kernel "
-                f"with nf_tables, NAT and conntrack labels: {error}"
+                f"with nf_tables, NAT, logging and conntrack labels: {error}"
             ) from error
         self._problems = problems
-        self._table = Table()
-        self._sysctls = {_TCP_IDLE_TIMEOUT: str(min(math.ceil(tcp_idle_timeout), _LONGEST_TIMEOUT))}
+        self._table = Table(policy)
+        self._sysctls = {_TCP_IDLE_TIMEOUT: str(idle_seconds), **SYSCTLS}
         self._node = LocalNode((), frozenset(), (), None, frozenset())
+        self.observer = NetlinkObserver(problems, self._node, policy)
         self._peers: dict[str, PeerPath] = {}
         self._peer_elements = elements.no_elements()
         self._frontends: dict[FrontendKey, Frontend] = {}
@@ -49,16 +52,20 @@ class NetlinkBackend:
         self._changed_udp: set[FrontendKey] = set()
         self._departed: set[Address] = set()
         self._suspects_all_flows = False
+        self._lost_address = False
         self._active = False
 
     def set_node(self, node: LocalNode) -> None:
         former, self._node = self._node, node
+        self._lost_address |= not stale.own_addresses(former) <= stale.own_addresses(node)
+        self._tell_observer()
         self._commit(difference(elements.of_node(former), elements.of_node(node)))
 
     def update_peers(self, changes: Mapping[str, PeerPath | None]) -> None:
         if all(self._peers.get(name) == path for name, path in changes.items()):
             return
         self._peers = {name: path for name, path in {**self._peers, **changes}.items() if path}
+        self._tell_observer()
         former, self._peer_elements = self._peer_elements, elements.of_peers(self._peers.values())
         self._commit(difference(former, self._peer_elements))
 
@@ -66,6 +73,7 @@ class NetlinkBackend:
         old = {key: self._frontends.pop(key) for key in changes if key in self._frontends}
         new = {key: frontend for key, frontend in changes.items() if frontend}
         self._frontends.update(new)
+        self.observer.update_frontends(changes)
         if any(key.address.version == 4 and key.address.is_loopback for key in new):
             self._sysctls[_ROUTE_LOCALNET] = "1"
         if self._active:
@@ -89,6 +97,7 @@ class NetlinkBackend:
 
     def activate(self) -> None:
         self._active = True
+        self._tell_observer()
         self.repair()
 
     def maintain(self) -> None:
@@ -106,6 +115,10 @@ class NetlinkBackend:
 
     def describe(self) -> dict[str, Any]:
         return {"table": TABLE}
+
+    def _tell_observer(self) -> None:
+        if self._active:
+            self.observer.set_cluster(self._node, self._peers.values())
 
     def _commit(self, commands: str, frontends: Collection[Frontend] = ()) -> None:
         """Bring the kernel up to date, given what has just changed, and catch up on what failed before."""
@@ -130,8 +143,9 @@ class NetlinkBackend:
             elements.of_frontends(self._frontends.items()),
             affinity.current(),
         )
+        self.observer.refresh()
         self._table.replace(elements.chains_for(self._frontends.values()), "".join(map(additions, parts)))
-        self._suspects_all_flows = True
+        self._suspects_all_flows = self._lost_address = True
 
     def _set_sysctls(self) -> None:
         """Only under an intact table, which guards 127.0.0.1 and has loaded conntrack."""
@@ -145,8 +159,12 @@ class NetlinkBackend:
             stale.end_flows_to({key: self._frontends.get(key) for key in self._changed_udp}, self._node)
         self._suspects_all_flows = False
         self._changed_udp.clear()
+        if self._lost_address:
+            stale.end_flows_from_lost_addresses(self._node)
+            self._lost_address = False
         if self._departed:
-            conntrack.delete(flow for address in self._departed for flow in conntrack.flows_of(address))
+            flows = (flow for address in self._departed for flow in conntrack.flows_of(address))
+            conntrack.delete(flows, "pod_removed")
             self._table.change(set(), affinity.forgetting(self._departed))
             self._departed.clear()
 

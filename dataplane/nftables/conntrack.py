@@ -1,5 +1,6 @@
 """Listing and deleting conntrack entries. The kernel filters where it can, and little of each is decoded."""
 
+import socket
 import struct
 import sys
 from collections.abc import Iterable, Iterator
@@ -8,15 +9,26 @@ from typing import NamedTuple
 from dataplane.addresses import SOCKET_FAMILY, Address
 from dataplane.nftables import nfnetlink
 from dataplane.nftables.nfnetlink import Message, pack_nested
+from dataplane.node import sysctl
 from dataplane.node.nlmsg import attribute_list, pack_attribute
+from dataplane.observation import END_REASONS
 from dataplane.state import Protocol
 
 _GET, _DELETE = 0x101, 0x102
-_ORIGINAL, _REPLY, _STATUS, _LABELS, _FILTER = 1, 2, 3, 22, 25
+_ORIGINAL, _REPLY, _STATUS, _LABELS, _FILTER, _STATUS_MASK = 1, 2, 3, 22, 25, 26
 _IP, _IPV4_SOURCE = 1, 1
 _PROTO, _PROTO_NUMBER, _DESTINATION_PORT = 2, 1, 3
 _BY_SOURCE, _BY_PROTOCOL, _BY_DESTINATION_PORT = 1 << 0, 1 << 3, 1 << 5
-_SEEN_REPLY = 1 << 1
+_NFNLGRP_CONNTRACK_DESTROY = 3
+_RESERVED_PROTOCOL = 255
+
+SEEN_REPLY, ASSURED, _SOURCE_NAT, DESTINATION_NAT = 1 << 1, 1 << 2, 1 << 4, 1 << 5
+
+# An event names the netlink port that asked for the deletion, so there is a port for each reason.
+# These lie above every process id, which is where the kernel puts other sockets.
+_FIRST_PORT = 0x6470_0000
+_REASON_BY_PORT = {struct.pack("=I", _FIRST_PORT + index): index for index in range(len(END_REASONS))}
+_PORT_IN_HEADER = slice(12, 16)
 
 # A tuple's attributes always come in this order. The first field is their length.
 _ADDRESSES = {4: struct.Struct("=H10x4s4x4s"), 6: struct.Struct("=H10x16s4x16s")}
@@ -43,7 +55,7 @@ class Flow(NamedTuple):
 
     @property
     def was_answered(self) -> bool:
-        return bool(int.from_bytes(self._attribute(_STATUS), "big") & _SEEN_REPLY)
+        return bool(int.from_bytes(self._attribute(_STATUS), "big") & SEEN_REPLY)
 
     def _attribute(self, wanted: int) -> bytes:
         return next((value for kind, value in attribute_list(self.message.body) if kind == wanted), b"")
@@ -51,6 +63,14 @@ class Flow(NamedTuple):
 
 def all_flows(version: int) -> Iterator[Flow]:
     return (_decode(version, message) for message in _dump(version))
+
+
+def masqueraded_flows(version: int) -> Iterator[Flow]:
+    """Those whose source anyone translated."""
+    request = b"".join(
+        pack_attribute(kind, struct.pack("!I", _SOURCE_NAT)) for kind in (_STATUS, _STATUS_MASK)
+    )
+    return (_decode(version, message) for message in _dump(version, request))
 
 
 def udp_flows(version: int, port: int | None = None) -> Iterator[Flow]:
@@ -78,9 +98,38 @@ def flows_of(address: Address) -> Iterator[Flow]:
                     yield flow
 
 
-def delete(flows: Iterable[Flow]) -> None:
+def delete(flows: Iterable[Flow], reason: str = "evicted") -> None:
     """An entry carries its id, so a newer flow between the same ends is safe."""
-    nfnetlink.delete_each(_DELETE, (flow.message for flow in flows))
+    nfnetlink.delete_each(_DELETE, (flow.message for flow in flows), _FIRST_PORT + END_REASONS.index(reason))
+
+
+def reason_of_deletion(event: bytes) -> int:
+    """The index of what was given to `delete`, or 0 if the entry ended otherwise."""
+    return _REASON_BY_PORT.get(event[_PORT_IN_HEADER], 0)
+
+
+def listen_to_ends(buffer_size: int) -> nfnetlink.Listener:
+    return nfnetlink.Listener(buffer_size, _NFNLGRP_CONNTRACK_DESTROY)
+
+
+def all_messages() -> Iterator[bytes]:
+    """The attributes of each entry, of both families."""
+    return (message.body for message in nfnetlink.dump(_GET, socket.AF_UNSPEC))
+
+
+def reap() -> None:
+    """Have the expired entries deleted. Any listing does that, so this asks for one that is empty."""
+    protocol = pack_nested(_PROTO, pack_attribute(_PROTO_NUMBER, bytes([_RESERVED_PROTOCOL])))
+    for _ in _dump(4, _filter(_ORIGINAL, _BY_PROTOCOL, protocol)):
+        pass
+
+
+def count() -> int:
+    return int(sysctl.read("netfilter/nf_conntrack_count"))
+
+
+def capacity() -> int:
+    return int(sysctl.read("netfilter/nf_conntrack_max"))
 
 
 def _filter(direction: int, flags: int, fields: bytes) -> bytes:

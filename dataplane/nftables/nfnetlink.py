@@ -4,11 +4,13 @@ import os
 import socket
 import struct
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from pyroute2.netlink import (
     NETLINK_NETFILTER,
     NLA_F_NESTED,
+    NLM_F_ACK,
     NLM_F_DUMP,
     NLM_F_REQUEST,
     NLMSG_DONE,
@@ -18,7 +20,12 @@ from pyroute2.netlink import (
 from dataplane.node import nlmsg
 from dataplane.node.nlmsg import pack_attribute
 
-_REQUEST = struct.Struct("=IHH8xB3x")  # length, type, flags, family
+_REQUEST = struct.Struct("=IHH8xBx2s")  # length, type, flags, family, resource
+HEADER_SIZE = _REQUEST.size
+_SO_RCVBUFFORCE, _SO_MEMINFO = 33, 55
+_SOL_NETLINK, _NETLINK_NO_ENOBUFS = 270, 5
+_DROPS_IN_MEMINFO = struct.Struct("=32xI")
+_LONGEST_EVENT = 8192
 _FAMILY_SIZE = 4
 _REQUESTS_PER_DATAGRAM = 64  # each may be answered by an error, and all of those must fit the socket
 
@@ -36,6 +43,41 @@ class Message(NamedTuple):
 
 def open_socket() -> socket.socket:
     return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_NETFILTER)
+
+
+def set_buffer_size(netlink: socket.socket, size: int) -> None:
+    netlink.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, size)
+    with suppress(PermissionError):  # in a user namespace
+        netlink.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, size)
+
+
+class Listener:
+    """For events that come one to a datagram. The kernel drops and counts those that do not fit."""
+
+    def __init__(self, buffer_size: int, group: int = 0) -> None:
+        self._socket = open_socket()
+        self._socket.setblocking(False)
+        set_buffer_size(self._socket, buffer_size)
+        self._socket.setsockopt(_SOL_NETLINK, _NETLINK_NO_ENOBUFS, 1)
+        self._socket.bind((0, 1 << group >> 1))
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def request(self, kind: int, resource: int, body: bytes) -> None:
+        self._socket.send(_request(kind, NLM_F_ACK, socket.AF_UNSPEC, body, resource))
+        next(_answers(self._socket), None)
+
+    def take(self, most: int) -> list[bytes]:
+        events, receive = [], self._socket.recv
+        with suppress(BlockingIOError):
+            for _ in range(most):
+                events.append(receive(_LONGEST_EVENT))
+        return events
+
+    def overflows(self) -> int:
+        info = self._socket.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, _DROPS_IN_MEMINFO.size)
+        return int(_DROPS_IN_MEMINFO.unpack(info)[0])
 
 
 def pack_nested(kind: int, *members: bytes) -> bytes:
@@ -58,10 +100,12 @@ def dump(kind: int, family: int, body: bytes = b"") -> Iterator[Message]:
         yield from map(Message.of, _answers(netlink))
 
 
-def delete_each(kind: int, entries: Iterable[Message]) -> None:
+def delete_each(kind: int, entries: Iterable[Message], port: int = 0) -> None:
     """Send dumped entries back as requests of `kind`. One that is gone already is no error."""
     requests = [_request(kind, 0, *entry) for entry in entries]
     with open_socket() as netlink:
+        with suppress(OSError):  # if the port is taken, any other does the job
+            netlink.bind((port, 0))
         netlink.setblocking(False)  # the kernel has answered by the time that `send` returns
         for start in range(0, len(requests), _REQUESTS_PER_DATAGRAM):
             netlink.send(b"".join(requests[start : start + _REQUESTS_PER_DATAGRAM]))
@@ -88,5 +132,6 @@ def _answers(netlink: socket.socket) -> Iterator[nlmsg.Message]:
             yield message
 
 
-def _request(kind: int, flags: int, family: int, body: bytes) -> bytes:
-    return _REQUEST.pack(_REQUEST.size + len(body), kind, NLM_F_REQUEST | flags, family) + body
+def _request(kind: int, flags: int, family: int, body: bytes, resource: int = 0) -> bytes:
+    length = _REQUEST.size + len(body)
+    return _REQUEST.pack(length, kind, NLM_F_REQUEST | flags, family, resource.to_bytes(2, "big")) + body

@@ -11,12 +11,14 @@ from dataplane.addresses import Network
 from dataplane.nftables import nfnetlink
 from dataplane.nftables.nfnetlink import pack_name
 from dataplane.nftables.ruleset import EVERYONE, FAMILIES, FIRST_TOKEN, OUTSIDERS, TABLE_NAME
-from dataplane.node.nlmsg import attribute_list, attributes, text
+from dataplane.node.nlmsg import Attributes, attribute_list, attributes, text
 from dataplane.state import Affinity, Endpoint, Frontend, FrontendKey, Protocol
 
 NFPROTO_INET = 1
 
-_GET_TABLE, _GET_ELEMENTS = 0xA01, 0xA0D
+_GET_TABLE, _GET_CHAINS, _GET_SETS, _GET_ELEMENTS, _GET_OBJECTS = 0xA01, 0xA04, 0xA0A, 0xA0D, 0xA13
+_CHAIN_NAME, _SET_FLAGS, _ANONYMOUS = 3, 3, 1
+_OBJECT_NAME, _OBJECT_TYPE, _OBJECT_DATA, _COUNTER, _PACKETS = 2, 3, 4, 1, 2
 _TABLE, _SET, _ELEMENTS = 1, 2, 3
 _KEY, _VALUE, _EXPIRATION, _KEY_END = 1, 2, 5, 10
 _LINK_NAME_SIZE = 16
@@ -42,6 +44,24 @@ def table_exists() -> bool:
     return True
 
 
+def chain_names() -> list[str]:
+    return [text(chain[_CHAIN_NAME]) for chain in _parts(_GET_CHAINS)]
+
+
+def set_names() -> list[str]:
+    """Maps too, but not the anonymous sets that belong to rules."""
+    return [text(each[_SET]) for each in _parts(_GET_SETS) if not _number(each, _SET_FLAGS) & _ANONYMOUS]
+
+
+def counters() -> dict[str, int]:
+    """Packets, by the counter's name."""
+    return {
+        text(each[_OBJECT_NAME]): _number(attributes(each[_OBJECT_DATA]), _PACKETS)
+        for each in _parts(_GET_OBJECTS)
+        if _number(each, _OBJECT_TYPE) == _COUNTER
+    }
+
+
 def elements_of(name: str) -> Iterator[Element]:
     """None, if the set or the table is missing."""
     request = pack_name(_TABLE, TABLE_NAME) + pack_name(_SET, name)
@@ -50,7 +70,7 @@ def elements_of(name: str) -> Iterator[Element]:
             for _, element in attribute_list(attributes(message.body).get(_ELEMENTS, b"")):
                 parts = attributes(element)
                 key, key_end, value = (_unwrap(parts.get(kind)) for kind in (_KEY, _KEY_END, _VALUE))
-                yield Element(key, key_end, value, int.from_bytes(parts.get(_EXPIRATION, b""), "big"))
+                yield Element(key, key_end, value, _number(parts, _EXPIRATION))
 
 
 def number_in(data: bytes) -> int:
@@ -102,6 +122,17 @@ def _source_ranges(version: int) -> dict[bytes, frozenset[Network]]:
 
 def _numbers(name: str) -> dict[bytes, int]:
     return {element.key: number_in(element.value) for element in elements_of(name)}
+
+
+def _parts(kind: int) -> Iterator[Attributes]:
+    with suppress(FileNotFoundError):
+        for message in nfnetlink.dump(kind, NFPROTO_INET, pack_name(_TABLE, TABLE_NAME)):
+            if text((part := attributes(message.body))[_TABLE]) == TABLE_NAME:
+                yield part
+
+
+def _number(parts: Attributes, kind: int) -> int:
+    return int.from_bytes(parts.get(kind, b""), "big")
 
 
 def _unwrap(data: bytes | None) -> bytes:

@@ -25,6 +25,12 @@ EVERYONE, OUTSIDERS = "", "outsider_"
 FIRST_TOKEN = 1 << 30
 CLIENT_HASHES = (1 << 32) - 1
 
+LOG_GROUP = 25712
+RATE_LIMITED = "rate_limited"  # the counter of drops that were not logged
+CLOSED_SECONDS = 2  # for stragglers; a connection's record waits that long
+
+_DROP_RECORDS_PER_SECOND = 500
+_DROP_MEMORY_SECONDS, _REMEMBERED_DROPS = 10, 16_384
 _AFFINITY_CAPACITY = 131_072
 _NAT_PORTS = "32768-65535"  # above the default NodePort range
 _HAS_PORTS = "meta l4proto { tcp, udp, sctp }"
@@ -64,11 +70,21 @@ RANGE_SETS = frozenset(
 )
 
 
-def skeleton() -> str:
+def tcp_policy(idle_seconds: int) -> dict[str, int]:
+    """Seconds by state, for the flows that are reported. The node's own keep the node's timeouts."""
+    return {"established": idle_seconds, "time_wait": CLOSED_SECONDS, "close": CLOSED_SECONDS}
+
+
+def skeleton(policy: dict[str, int]) -> str:
     """The table without elements."""
-    parts = [_SHARED_SETS, *map(_sets, FAMILIES), _HOOKS]
+    # A policy cannot be changed, so its name tells its content.
+    name = "_".join(["tcp", *map(str, policy.values())])
+    timeouts = ", ".join(f"{state}: {seconds}" for state, seconds in policy.items())
+    declaration = f"\nct timeout {name} {{ protocol tcp; l3proto ip; policy = {{ {timeouts} }}; }}\n"
+    follow = f'ct timeout set "{name}"' if policy else ""
+    parts = [declaration if policy else "", _SHARED_SETS, *map(_sets, FAMILIES), _HOOKS, _drop_chains()]
     for family in FAMILIES:
-        parts += [_service_chains(family), _source_chains(family), _guard_chains(family)]
+        parts += [_service_chains(family), _source_chains(family, follow), _guard_chains(family)]
         parts += [_choice_chains(family, audience) for audience in (EVERYONE, OUTSIDERS)]
     return f"table {TABLE} {{{''.join(parts)}}}\n"
 
@@ -107,6 +123,12 @@ _SHARED_SETS = f"""
     }}
     map pickers {{ type classid : verdict; }}
     map keepers {{ type classid : verdict; }}
+    set logged {{
+        typeof numgen inc mod 1
+        flags dynamic, timeout
+        timeout {_DROP_MEMORY_SECONDS}s
+        size {_REMEMBERED_DROPS}
+    }}
     set links {{ type iface_index; }}
     set tunnel_link {{ type iface_index; }}
     set tunnel_port {{ type inet_service; }}
@@ -118,13 +140,14 @@ _HOOKS = f"""
     chain check_source {{
         type filter hook prerouting priority raw
         iifname "{POD_LINK_PREFIX}*" goto from_pod
-        ip daddr 127.0.0.0/8 iif != lo drop
-        ip saddr 127.0.0.0/8 iif != lo drop
+        ip daddr 127.0.0.0/8 iif != lo goto dropped_spoofed_source
+        ip saddr 127.0.0.0/8 iif != lo goto dropped_spoofed_source
     }}
     chain from_pod {{
         iifname . ip saddr @pods4 ip daddr != 127.0.0.0/8 accept
         iifname . ip6 saddr @pods6 accept
-        drop
+        ip6 daddr ff02::/16 drop comment "what any IPv6 link says by itself"
+        goto dropped_spoofed_source
     }}
     chain check_forwarded {{
         type filter hook forward priority filter - 10
@@ -136,22 +159,22 @@ _HOOKS = f"""
         udp dport @tunnel_port goto to_tunnel
     }}
     chain to_tunnel {{
-        ct label {SERVICE_LABEL} drop
+        ct label {SERVICE_LABEL} goto dropped_tunnel_stranger
         ip saddr @tunnel_peers4 ip daddr @tunnel_address4 accept
         ip6 saddr @tunnel_peers6 ip6 daddr @tunnel_address6 accept
-        iif != lo drop
+        iif != lo goto dropped_tunnel_stranger
     }}
     # A stray packet of a translated flow is not translated, and reaches this node's stack. The reset
     # that answers it would end the real connection.
     chain check_output {{
         type filter hook output priority filter - 10
-        ct state invalid tcp flags rst drop
+        ct state invalid tcp flags rst counter name no_flow drop
     }}
     chain translate_arriving {{
         type nat hook prerouting priority -110
         ct direction reply accept
-        ip saddr @local_pods4 iif @links drop
-        ip6 saddr @local_pods6 iif @links drop
+        ip saddr @local_pods4 iif @links goto dropped_spoofed_source
+        ip6 saddr @local_pods6 iif @links goto dropped_spoofed_source
         meta priority set {FAMILIES[0].frontend} map @sizes4 goto arriving4
         meta priority set {FAMILIES[1].frontend} map @sizes6 goto arriving6
     }}
@@ -164,7 +187,7 @@ _HOOKS = f"""
     chain translate_input {{
         type nat hook input priority 90
         ct direction reply accept
-        ct label {SERVICE_LABEL} meta nfproto vmap {{ ipv4 : goto remember4, ipv6 : goto remember6 }}
+        meta nfproto vmap {{ ipv4 : goto entering4, ipv6 : goto entering6 }}
     }}
     chain translate_leaving {{
         type nat hook postrouting priority 90
@@ -176,6 +199,57 @@ _HOOKS = f"""
         reject
     }}
 """
+
+
+# By the first word of their chains: the outcome that is logged, and what becomes of the packet.
+_ENDINGS = {
+    "dropped": ("dropped", "drop"),
+    "rejected": ("rejected", "goto refuse"),
+    # Rejecting a local datagram fails its send with EPERM. Port 0 is always closed.
+    "redirected": ("rejected", "meta l4proto udp redirect to :0"),
+}
+_REASONS = {
+    "dropped": ("spoofed_source", "tunnel_stranger", "source_range", "no_local_endpoint", "no_flow"),
+    "rejected": ("no_flow", "no_endpoint"),
+    "redirected": ("no_endpoint",),
+}
+
+
+def _drop_chains() -> str:
+    counters = sorted({RATE_LIMITED, *(reason for reasons in _REASONS.values() for reason in reasons)})
+    parts = [f"counter {name} {{ }}\n" for name in counters]
+    for kind, (outcome, ending) in _ENDINGS.items():
+        parts.append(_sifting_chain(kind, ending))
+        parts += [
+            f"""
+    chain {kind}_{reason} {{
+        counter name {reason} jump sift_{kind}
+        log prefix "{outcome} {reason}" group {LOG_GROUP} snaplen 256 queue-threshold 1
+        {ending}
+    }}
+"""
+            for reason in _REASONS[kind]
+        ]
+    return "".join(parts)
+
+
+def _sifting_chain(kind: str, ending: str) -> str:
+    """It returns only for a packet to log. A client that asks again is still the same connection."""
+    rules = []
+    for family in FAMILIES:
+        ends = f"{family.ip} saddr . {family.ip} daddr"
+        for match, fields, seed in (
+            *(
+                (f"meta l4proto {each}", f"{ends} . th sport . th dport", n)
+                for n, each in enumerate(_PROTOCOLS, 1)
+            ),
+            ("meta l4proto != { tcp, udp, sctp }", ends, 0),
+        ):
+            connection = f"jhash {fields} mod {CLIENT_HASHES} seed {seed}"
+            rules += [f"{match} {connection} @logged {ending}", f"{match} add @logged {{ {connection} }}"]
+    rate = f"{_DROP_RECORDS_PER_SECOND}/second burst {_DROP_RECORDS_PER_SECOND} packets"
+    rules.append(f"limit rate over {rate} counter name {RATE_LIMITED} {ending}")
+    return "\n".join([f"chain sift_{kind} {{", *rules, "}\n"])
 
 
 def _sets(family: Family) -> str:
@@ -218,19 +292,19 @@ def _service_chains(family: Family) -> str:
     chain own{v} {{
         jump admit{v}
         jump choose{v}
-        # Rejecting a local datagram fails its send with EPERM. Port 0 is always closed.
-        meta l4proto udp {frontend} != @dropping{v} redirect to :0
+        meta l4proto udp {frontend} != @dropping{v} goto redirected_no_endpoint
         goto empty{v}
     }}
     chain admit{v} {{
         # nft 1.0.6 miscompiles `meta l4proto` in a lookup among ranges.
-        {frontend} @guarded{v} {ip} daddr . ct protocol . th dport . {ip} saddr != @admitted{v} drop
-        tcp flags & (syn | ack) != syn goto refuse
+        {frontend} @guarded{v} {ip} daddr . ct protocol . th dport . {ip} saddr != @admitted{v} \
+            goto dropped_source_range
+        tcp flags & (syn | ack) != syn goto rejected_no_flow
         ct label set {SERVICE_LABEL}
     }}
     chain empty{v} {{
-        {frontend} @dropping{v} drop
-        goto refuse
+        {frontend} @dropping{v} goto dropped_no_local_endpoint
+        goto rejected_no_endpoint
     }}
 """
 
@@ -255,7 +329,8 @@ def _choice_chains(family: Family, audience: str) -> str:
 """
 
 
-def _source_chains(family: Family) -> str:
+def _source_chains(family: Family, follow: str) -> str:
+    """`follow` is the statement that gives a flow our timeouts."""
     v, ip = family.version, family.ip
     keep = "\n".join(
         f"meta l4proto {protocol} meta priority set {family.dialled} map @affinity_seconds{v} "
@@ -264,8 +339,14 @@ def _source_chains(family: Family) -> str:
     )
     from_loopback = "ip saddr 127.0.0.0/8 goto masquerade4" if v == 4 else ""
     return f"""
+    chain entering{v} {{
+        ct label {SERVICE_LABEL} {follow} goto remember{v}
+        iif != lo {ip} saddr @local_pods{v} {follow} accept
+    }}
     chain leaving{v} {{
-        ct label {SERVICE_LABEL} goto to_backend{v}
+        ct label {SERVICE_LABEL} {follow} goto to_backend{v}
+        {ip} daddr @local_pods{v} oif != lo {follow} accept
+        iif != 0 {ip} saddr @local_pods{v} {follow} goto pod_leaving{v}
         {ip} saddr @local_pods{v} goto pod_leaving{v}
         # Only replies to our pod CIDR come back through the tunnel.
         oif @tunnel_link goto masquerade{v}
@@ -291,7 +372,7 @@ def _source_chains(family: Family) -> str:
     chain pod_leaving{v} {{
         {ip} daddr @peer_pods{v} accept
         {ip} daddr @local_pods{v} accept
-        udp dport @tunnel_port drop
+        udp dport @tunnel_port goto dropped_tunnel_stranger
         {ip} daddr @peer_addresses{v} accept
         {ip} daddr @unmasqueraded{v} {ip} daddr != @tunnelled_addresses{v} accept
         oif @links goto masquerade{v}
@@ -312,12 +393,12 @@ def _guard_chains(family: Family) -> str:
     return f"""
     # Conntrack does not translate what it finds invalid, so it would show an address that must not be seen.
     chain stray{v} {{
-        {ip} saddr @local_pods{v} drop
-        {ip} daddr @local_pods{v} drop
-        meta priority set {family.frontend} map @sizes{v} drop
+        {ip} saddr @local_pods{v} goto dropped_no_flow
+        {ip} daddr @local_pods{v} goto dropped_no_flow
+        meta priority set {family.frontend} map @sizes{v} goto dropped_no_flow
     }}
     # Masquerade lends a known node's address, and with that, the tunnel port lets one send as any pod.
     chain only_to_pods{v} {{
-        {ip} daddr != @local_pods{v} {ip} daddr != @peer_pods{v} drop
+        {ip} daddr != @local_pods{v} {ip} daddr != @peer_pods{v} goto dropped_tunnel_stranger
     }}
 """

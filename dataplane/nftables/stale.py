@@ -1,12 +1,12 @@
-"""Ending UDP flows that go where they no longer should. Conntrack keeps them as long as the client sends."""
+"""Ending flows that go where they no longer should. Conntrack keeps them as long as the client sends."""
 
 from collections.abc import Iterable, Mapping
 from ipaddress import ip_address
 
-from dataplane.addresses import SOCKET_FAMILY
+from dataplane.addresses import SOCKET_FAMILY, Address
 from dataplane.nftables import conntrack
 from dataplane.nftables.conntrack import Flow
-from dataplane.nftables.ruleset import SERVICE_LABEL
+from dataplane.nftables.ruleset import MASQUERADE_LABEL, SERVICE_LABEL
 from dataplane.state import Endpoint, Frontend, FrontendKey, LocalNode, Protocol
 
 # The kernel walks its whole table for each request, however few entries match.
@@ -31,12 +31,13 @@ def end_flows_to(frontends: Mapping[FrontendKey, Frontend | None], node: LocalNo
     requests: set[tuple[int, int | None]] = {(key.address.version, key.port) for key in frontends}
     if len(requests) > _MOST_REQUESTS:
         requests = {(version, None) for version, _ in requests}
-    conntrack.delete(
+    stale = (
         flow
         for request in requests
         for flow in conntrack.udp_flows(*request)
         if (judge := judges.get(_dialled(flow))) and judge.is_stale(flow)
     )
+    conntrack.delete(stale, "backend_changed")
 
 
 def end_all_stale_flows(frontends: Mapping[FrontendKey, Frontend], node: LocalNode) -> None:
@@ -50,9 +51,25 @@ def end_all_stale_flows(frontends: Mapping[FrontendKey, Frontend], node: LocalNo
             return flow.has_label(SERVICE_LABEL)
         return _may_have_missed_masquerade(flow, node)
 
-    conntrack.delete(
-        flow for version in SOCKET_FAMILY for flow in conntrack.udp_flows(version) if is_stale(flow)
+    flows = (flow for version in SOCKET_FAMILY for flow in conntrack.udp_flows(version))
+    conntrack.delete(filter(is_stale, flows), "backend_changed")
+
+
+def own_addresses(node: LocalNode) -> set[Address]:
+    """Those that a flow may be masqueraded to."""
+    return {*node.addresses, *(source for link in node.links for source in link.sources)}
+
+
+def end_flows_from_lost_addresses(node: LocalNode) -> None:
+    """Of any protocol: no reply reaches an address that has left the node."""
+    owned = {address.packed for address in own_addresses(node)}
+    lost = (
+        flow
+        for version in SOCKET_FAMILY
+        for flow in conntrack.masqueraded_flows(version)
+        if flow.reply.destination not in owned and flow.has_label(MASQUERADE_LABEL)
     )
+    conntrack.delete(lost, "address_changed")
 
 
 class _Judge:

@@ -1,10 +1,13 @@
 """Writing the table, and knowing whether it still is what was written."""
 
 import logging
+import re
+from contextlib import suppress
 
 from dataplane.errors import DataplaneError
+from dataplane.nftables import readback
 from dataplane.nftables.command import run_nft
-from dataplane.nftables.ruleset import TABLE, keeper, picker, skeleton
+from dataplane.nftables.ruleset import TABLE, keeper, picker, skeleton, tcp_policy
 from dataplane.nftables.watch import Watch
 
 log = logging.getLogger(__name__)
@@ -12,15 +15,46 @@ log = logging.getLogger(__name__)
 DELETION = f"add table {TABLE}\ndelete table {TABLE}\n"  # adding first, so that it may be missing
 
 
-def check_support() -> None:
-    """Have the kernel judge every kind of rule that we use, without keeping any."""
-    run_nft(DELETION + skeleton() + picker(1) + keeper(1), check_only=True)
+_PLAIN_NAME = re.compile(r"\w+", re.ASCII)
+
+
+def supported_policy(tcp_idle_seconds: int) -> dict[str, int]:
+    """Have the kernel judge every kind of rule that we use, without keeping any.
+
+    Gives the TCP timeouts for our flows, or none if the kernel has only those of the whole node.
+    """
+
+    def check(policy: dict[str, int]) -> dict[str, int]:
+        run_nft(DELETION + skeleton(policy) + picker(1) + keeper(1), check_only=True)
+        return policy
+
+    with suppress(DataplaneError):
+        return check(tcp_policy(tcp_idle_seconds))
+    return check({})
+
+
+def _clearing() -> str:
+    """The commands that leave the table only its counters and timeout policies."""
+    sets = list(filter(_PLAIN_NAME.fullmatch, all_sets := readback.set_names()))
+    chains = list(filter(_PLAIN_NAME.fullmatch, all_chains := readback.chain_names()))
+    if not chains or (sets, chains) != (all_sets, all_chains):
+        return DELETION
+    return "".join(
+        [
+            f"add table {TABLE}\nflush table {TABLE}\n",
+            # Older kernels hold on to a chain until the elements that jump to it are deleted themselves.
+            *(f"flush map {TABLE} {name}\n" for name in ("pickers", "keepers")),
+            *(f"delete set {TABLE} {name}\n" for name in sets),
+            *(f"delete chain {TABLE} {name}\n" for name in chains),
+        ]
+    )
 
 
 class Table:
     """`chains` are declarations of shared chains. Each stays until the table is next replaced."""
 
-    def __init__(self) -> None:
+    def __init__(self, policy: dict[str, int]) -> None:
+        self._skeleton = skeleton(policy)
         self._watch: Watch | None = None  # only while the table is known to be right
         self._chains: set[str] = set()
 
@@ -29,8 +63,15 @@ class Table:
         return self._watch is not None
 
     def replace(self, chains: set[str], elements: str) -> None:
+        """Open flows lose their timeout policy with its table, so that is deleted only if it must be."""
         self._distrust()  # which also spares the kernel a notification for each element
-        run_nft(DELETION + skeleton() + "".join(sorted(chains)) + elements)
+        content, clearing = self._skeleton + "".join(sorted(chains)) + elements, _clearing()
+        try:
+            run_nft(clearing + content)
+        except DataplaneError:
+            if clearing == DELETION:
+                raise
+            run_nft(DELETION + content)
         self._chains, self._watch = set(chains), Watch()
 
     def change(self, chains: set[str], commands: str) -> None:

@@ -1,8 +1,6 @@
 """Noticing who changes our table, from the kernel's notifications. It costs nothing while nobody does."""
 
 import errno
-import socket
-from contextlib import suppress
 from typing import NamedTuple
 
 from dataplane.nftables import nfnetlink
@@ -11,7 +9,6 @@ from dataplane.nftables.ruleset import TABLE_NAME
 from dataplane.node import nlmsg
 
 _NFNLGRP_NFTABLES = 7
-_SO_RCVBUFFORCE = 33
 _BUFFER_SIZE = 8 << 20  # a limit, not an allocation
 # Every notification about a table, chain, rule, set or element starts with this attribute.
 _OUR_TABLE = nfnetlink.pack_name(1, TABLE_NAME)
@@ -28,9 +25,7 @@ class Watch:
     def __init__(self) -> None:
         self._socket = nfnetlink.open_socket()
         self._socket.setblocking(False)
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER_SIZE)
-        with suppress(PermissionError):  # in a user namespace
-            self._socket.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER_SIZE)
+        nfnetlink.set_buffer_size(self._socket, _BUFFER_SIZE)
         self._socket.bind((0, 1 << (_NFNLGRP_NFTABLES - 1)))
 
     def close(self) -> None:

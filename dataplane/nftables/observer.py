@@ -1,0 +1,184 @@
+"""Flow records and counters, out of conntrack's events and nflog."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from itertools import islice
+
+from dataplane.nftables import conntrack, drops, nfnetlink
+from dataplane.nftables.connections import Connections
+from dataplane.nftables.entries import Decoder
+from dataplane.nftables.places import Places
+from dataplane.nftables.reaper import Pace
+from dataplane.nftables.ruleset import LOG_GROUP, RATE_LIMITED
+from dataplane.nftables.timeouts import Timeouts
+from dataplane.observation import DROP_REASONS, Fill, Histogram, Totals, Traffic, TrafficKey
+from dataplane.problems import Problems
+from dataplane.state import Frontend, FrontendKey, LocalNode, PeerPath
+
+SYSCTLS = {f"netfilter/nf_conntrack_{name}": "1" for name in ("acct", "timestamp", "events")}
+
+_POLL_SECONDS = 0.1
+_REFRESH_SECONDS = 5.0
+_EVENT_BUFFER_SIZE = 32 << 20  # a limit, not an allocation
+_BATCH = 2048
+_MOST_BATCHES = 32  # more than a full socket holds, yet an end to reading in a flood
+_OBSERVE, _LOG_DROPS = "observe flows", "log drops"
+
+
+class NetlinkObserver:
+    """Its thread polls, since being woken for each event would cost the packet that caused it."""
+
+    def __init__(self, problems: Problems, node: LocalNode, tcp_policy: dict[str, int]) -> None:
+        self._problems, self._tcp_policy = problems, tcp_policy
+        self._connections = Connections(Places(node, ()), Timeouts(tcp_policy))
+        self._counters = drops.Counters()
+        self._ended, self._listed = Decoder(nfnetlink.HEADER_SIZE), Decoder(0)
+        self._events: nfnetlink.Listener | None = None
+        self._log: nfnetlink.Listener | None = None
+        self._deliver: Callable[[bytes], None] = lambda records: None
+        self._events_read = self._lost_by_closed_sockets = 0
+        self._lock, self._census_lock = threading.Lock(), threading.Lock()
+        self._stopping, self._knows_cluster = threading.Event(), threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def set_cluster(self, node: LocalNode, peers: Iterable[PeerPath]) -> None:
+        """Events wait in their sockets until the first call, when all frontends must be known too."""
+        self._connections.places = Places(node, peers)
+        self._knows_cluster.set()
+
+    def update_frontends(self, changes: Mapping[FrontendKey, Frontend | None]) -> None:
+        self._connections.frontends.update(changes)
+
+    def refresh(self) -> None:
+        """Note the node's timeouts, and the counters, lest someone delete them."""
+        self._connections.timeouts = Timeouts(self._tcp_policy)
+        with self._lock:
+            self._counters.read()
+
+    def start(self, deliver: Callable[[bytes], None]) -> None:
+        self._deliver = deliver
+        self._listen()
+        self._thread = threading.Thread(target=self._run, name="flows", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        if self._thread:
+            self._thread.join()
+        with suppress(OSError):
+            self.collect()
+        with self._lock:
+            self._lost_by_closed_sockets = self._lost()
+            for listener in filter(None, (self._events, self._log)):
+                listener.close()
+            self._events = self._log = None
+
+    def collect(self) -> None:
+        """Deliver the records of all that has ended or expired by now."""
+        self._read()
+        conntrack.reap()
+        self._read()
+
+    def open_flows(self) -> bytes:
+        now = self._set_clock()
+        entries = map(self._listed.decode, conntrack.all_messages())
+        return b"".join(self._connections.describe_open(entry, now) for entry in entries)
+
+    def take_traffic(self) -> dict[TrafficKey, Traffic]:
+        if not self._knows_cluster.is_set():
+            return {}
+        with self._census_lock:
+            self._count_open_flows()
+            with self._lock:
+                return self._connections.take_traffic()
+
+    def totals(self) -> Totals:
+        with self._lock:
+            counts = self._counters.read()
+            return Totals(
+                drops={reason: counts.get(reason, 0) for reason in DROP_REASONS},
+                lost={"buffer_full": self._lost(), "rate_limit": counts.get(RATE_LIMITED, 0)},
+                durations=self._connections.durations(),
+                handshakes=Histogram([0] * 64, 0),
+            )
+
+    def fill(self) -> dict[str, Fill]:
+        return {"conntrack": Fill(conntrack.count(), conntrack.capacity())}
+
+    def _run(self) -> None:
+        pace, refresh_due, events_noted = Pace(), 0.0, 0
+        while not self._stopping.wait(_POLL_SECONDS):
+            try:
+                self._read()
+                now, ended, events_noted = (
+                    time.monotonic(),
+                    self._events_read - events_noted,
+                    self._events_read,
+                )
+                if pace.is_due(now, conntrack.count(), ended):
+                    self.collect()
+                if now >= refresh_due:
+                    refresh_due = now + _REFRESH_SECONDS
+                    self.refresh()
+                    self._listen()
+            except OSError as error:
+                self._problems.set(_OBSERVE, f"cannot {_OBSERVE}: {error}")
+
+    def _listen(self) -> None:
+        """Open whichever socket is not open yet."""
+        try:
+            self._events = self._events or conntrack.listen_to_ends(_EVENT_BUFFER_SIZE)
+            self._problems.clear(_OBSERVE)
+        except OSError as error:
+            self._problems.set(_OBSERVE, f"cannot {_OBSERVE}: {error}")
+        try:
+            self._log = self._log or drops.listen()
+            self._problems.clear(_LOG_DROPS)
+        except OSError as error:
+            self._problems.set(_LOG_DROPS, f"cannot {_LOG_DROPS} through nflog group {LOG_GROUP}: {error}")
+
+    def _read(self) -> None:
+        for _ in range(_MOST_BATCHES if self._knows_cluster.is_set() else 0):
+            with self._lock:
+                ends = self._events.take(_BATCH) if self._events else []
+                dropped = self._log.take(_BATCH) if self._log else []
+                if not ends and not dropped:
+                    return
+                self._events_read += len(ends)
+                if records := self._records_of(ends, dropped):
+                    self._deliver(records)
+
+    def _records_of(self, ends: list[bytes], dropped: list[bytes]) -> bytes:
+        self._set_clock()
+        end, decode, reason_of = self._connections.end, self._ended.decode, conntrack.reason_of_deletion
+        records = [end(decode(message), reason_of(message)) for message in ends]
+        records += [drops.record_of(message, self._connections.places) for message in dropped]
+        return b"".join(records)
+
+    def _count_open_flows(self) -> None:
+        """A part at a time, so that events are read meanwhile."""
+        complete = False
+        with self._lock:
+            self._connections.begin_census()
+        try:
+            messages = conntrack.all_messages()
+            while entries := list(map(self._listed.decode, islice(messages, _BATCH))):
+                with self._lock:
+                    self._connections.count_open(entries)
+            self._read()
+            complete = True
+        finally:
+            with self._lock:
+                self._connections.end_census(complete)
+
+    def _set_clock(self) -> int:
+        """Gives the wall clock's time."""
+        now = time.time_ns()
+        self._connections.to_monotonic = time.monotonic_ns() - now
+        return now
+
+    def _lost(self) -> int:
+        open_sockets = filter(None, (self._events, self._log))
+        return self._lost_by_closed_sockets + sum(listener.overflows() for listener in open_sockets)
