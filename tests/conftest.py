@@ -8,6 +8,14 @@ import pytest
 from control.lab import sandbox
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--exhaustive",
+        action="store_true",
+        help="Run every Service test beside kube-proxy, and compare with it on many seeds.",
+    )
+
+
 def pytest_configure(config):
     if os.geteuid() == 0 and not sandbox.is_inside():
         config.pluginmanager.getplugin("capturemanager").stop_global_capturing()

@@ -1,5 +1,7 @@
 """ClusterIPs, and how a Service's endpoints are chosen."""
 
+import socket
+
 import pytest
 from scapy.layers.inet import TCP
 
@@ -85,7 +87,7 @@ def test_edits_take_effect(world, family):
     assert outcome(world.outside, service.external_ips[family], 81) != "remote"
     world.withdraw_services()
     world.settle()
-    assert [entry for entry in query(world.n1, "services") if entry["name"] != "marker"] == []
+    assert [entry for entry in query(world.n1, "services") if entry["name"] == service.name] == []
 
 
 def test_an_open_tcp_connection_outlives_its_endpoint_and_its_service(world, family):
@@ -106,8 +108,9 @@ def test_an_open_tcp_connection_outlives_its_endpoint_and_its_service(world, fam
 def test_a_udp_flow_follows_the_endpoints(world, family, client):
     service = world.service()
     with Connection(getattr(world, client), service.ips[family], 80, "udp", timeout=SILENCE) as flow:
-        with pytest.raises((ConnectionRefusedError, TimeoutError)):
+        with pytest.raises((ConnectionRefusedError, TimeoutError, PermissionError)):
             flow.ask()
+        flow.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)  # a rule's refusal follows its EPERM
         flow.socket.settimeout(2)
         world.set_endpoints(service, world.remote)
         assert flow.ask().server == "remote"

@@ -50,7 +50,7 @@ class World(ExitStack):
             for node, backend, args in itertools.zip_longest(lab.nodes, self.backends, self._node_args):
                 node.agent_args += [f"--backend={backend}", *(args or ())]
             self.prepare()
-            lab.start_agents()
+            self.start()
             self.push(stack.pop_all())
         try:
             self._populate()
@@ -61,6 +61,10 @@ class World(ExitStack):
 
     def prepare(self):
         """For subclasses: change the lab before the agents start."""
+
+    def start(self):
+        """For subclasses whose nodes are networked by something else."""
+        self.lab.start_agents()
 
     def _populate(self):
         for host in (*self.nodes, self.outside):

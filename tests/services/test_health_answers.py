@@ -1,0 +1,68 @@
+"""When the node counts as stalled, and what load balancers then hear."""
+
+import json
+
+import pytest
+
+from control.agent.health_answers import node_answer, service_answer
+from control.agent.health_progress import STALL_SECONDS, Progress
+
+
+class Clock:
+    now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+@pytest.fixture
+def clock():
+    return Clock()
+
+
+def test_silence_is_no_stall(clock):
+    progress = Progress(clock)
+    progress.awaiting(lambda: None)()
+    clock.now += 100 * STALL_SECONDS
+    assert not progress.is_stalled
+
+
+def test_a_change_stalls_from_when_it_arrived_until_it_is_done(clock):
+    progress, during = Progress(clock), []
+    first = progress.awaiting(lambda: during.append(progress.is_stalled))
+    clock.now += STALL_SECONDS - 1
+    progress.awaiting(lambda: None)
+    assert not progress.is_stalled
+    clock.now += 1
+    first()
+    assert during == [True] and not progress.is_stalled
+    clock.now += STALL_SECONDS - 1
+    assert progress.is_stalled
+
+
+def test_work_that_keeps_failing_stalls_though_changes_get_through(clock):
+    progress = Progress(clock)
+    for _ in range(4):
+        assert not progress.is_stalled
+        progress.undone("set up the node's network")
+        progress.awaiting(lambda: None)()
+        clock.now += STALL_SECONDS / 4
+    assert progress.is_stalled
+    progress.done("set up the node's network")
+    assert not progress.is_stalled
+
+
+@pytest.mark.parametrize(
+    ("stalled", "leaving", "healthz", "livez", "service"),
+    [(False, False, 200, 200, 200), (False, True, 503, 200, 200), (True, False, 503, 503, 503)],
+)
+def test_statuses(clock, stalled, leaving, healthz, livez, service):
+    progress = Progress(clock)
+    progress.undone("a change")
+    clock.now += STALL_SECONDS * stalled
+    answers = [node_answer(path, progress, leaving) for path in ("/healthz", "/livez", "/")]
+    assert [answer.status for answer in answers] == [healthz, livez, 404]
+    body = json.loads(answers[0].body)
+    assert (body["healthy"], body["nodeEligible"]) == (not stalled, not leaving)
+    answer = service_answer("shop/web", 2, progress)
+    assert (answer.status, json.loads(answer.body)["serviceProxyHealthy"]) == (service, not stalled)
