@@ -16,6 +16,7 @@ demo: setup
 
 test: .venv/installed-dev .tools/wheelhouse kubernetes
 	@scripts/install-packages git iputils-ping nftables traceroute
+	@scripts/install-prometheus
 	@scripts/install-test-kernel
 	scripts/as-root $(BIN)/python -m pytest $(ARGS)
 

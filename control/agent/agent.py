@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from pyroute2 import IPRoute, NetlinkError
 
@@ -13,6 +14,7 @@ from control.agent.flows import Flows
 from control.agent.health import HealthPorts
 from control.agent.loop import Loop, Priority
 from control.agent.masquerade import Exemptions
+from control.agent.metrics_events import EventMetrics
 from control.agent.options import Options
 from control.agent.pods import Pods
 from control.model.cluster import Cluster, Delta
@@ -29,6 +31,7 @@ from dataplane.node.monitor import WHOLE_NODE, Monitor
 from dataplane.node.netlink import link_exists
 from dataplane.node.network import NetworkOptions, NodeNetwork, Surroundings
 from dataplane.node.paths import Routing
+from dataplane.node.removal import pod_links
 from dataplane.node.survey import take_survey
 from dataplane.problems import Problems
 from dataplane.state import LocalNode, Peer, PodPort
@@ -70,6 +73,7 @@ class Agent:
             problems,
         )
         self._health = HealthPorts(options, self.cluster, loop, problems)
+        self.progress, self.events = self._health.progress, EventMetrics()
         self.pods = Pods(options.state_dir, self)
         self._cni = CniServer(options.state_dir, self._serve_cni)
         self._pending: dict[ObjectKey, Object | None] | None = None
@@ -100,6 +104,11 @@ class Agent:
         return self.choice.backend
 
     @property
+    def local_node(self) -> LocalNode | None:
+        """What the backend was last told of this node."""
+        return self._local_node
+
+    @property
     def is_ready(self) -> bool:
         return self._serves_pods and not self._failing
 
@@ -113,6 +122,8 @@ class Agent:
                 self._pending = {}
                 self.loop.post(self._health.progress.awaiting(self._apply_changes))
             self._pending.update(changes)
+        if times := self.events.trigger_times(changes):  # the loop comes to this after the changes
+            self.loop.post(partial(self.events.count_programmed, times))
 
     def add_pod(self, port: PodPort) -> None:
         self.backend.add_pod(port)
@@ -161,7 +172,9 @@ class Agent:
         self._informed, self._local_node, self._active = backend, None, False
 
     def _serve_cni(self, request: Request) -> Reply:
-        return self.loop.call(lambda: self.pods.handle(request), Priority.CNI)
+        reply = self.loop.call(lambda: self.pods.handle(request), Priority.CNI)
+        self.events.count_cni(request.command, failed=reply.error is not None)
+        return reply
 
     def _apply_changes(self) -> None:
         with self._pending_lock:
@@ -171,7 +184,7 @@ class Agent:
         self._report_own_node()
         own = self.cluster.own_node
         # A Node that is registered again has no pod CIDR at first, and its pods run on.
-        if own and own != self._own and (own.pod_cidrs or not self.pods.attachments()):
+        if own and own != self._own and (own.pod_cidrs or not pod_links()):
             self.options.require_fit(own)
             self._own = own
             if not self._has_begun and own.pod_cidrs:

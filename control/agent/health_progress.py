@@ -39,6 +39,10 @@ class Progress:
         return task
 
     @property
-    def is_stalled(self) -> bool:
+    def longest_wait(self) -> float:
         with self._lock:
-            return any(self._clock() - since >= STALL_SECONDS for since in self._undone_since.values())
+            return max((self._clock() - since for since in self._undone_since.values()), default=0.0)
+
+    @property
+    def is_stalled(self) -> bool:
+        return self.longest_wait >= STALL_SECONDS

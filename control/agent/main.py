@@ -88,7 +88,8 @@ def _run(options: Options) -> None:
             raise FlagError(f"--metrics-bind-address: cannot listen: {error.strerror}") from None
         point_to_pins(options.state_dir, options.bpffs_dir)
         sysctl.open_ledger(options.state_dir)
-        agent = probes.agent = Agent(options, loop, source, exemptions, netlink, problems, announce_fallback)
+        agent = Agent(options, loop, source, exemptions, netlink, problems, announce_fallback)
+        probes.watch(agent)
         QueryServer(options.state_dir / QUERY_SOCKET, queries_of(agent))
         agent.start()
         loop.run()

@@ -7,6 +7,7 @@ from typing import Any
 
 from control.agent.agent import Agent
 from control.agent.loop import Priority
+from control.agent.trace.journey import trace
 from dataplane.addresses import Network
 from dataplane.node.netlink import link_name
 from dataplane.node.paths import Route
@@ -17,13 +18,14 @@ from dataplane.state import Endpoint, Frontend
 Record = dict[str, Any]
 
 
-def queries_of(agent: Agent) -> dict[str, Callable[[], Any]]:
+def queries_of(agent: Agent) -> dict[str, Callable[..., Any]]:
     on_loop = {"services": services, "pods": pods, "nodes": nodes}
     return {
         "status": partial(status, agent),  # answers even while the loop is stuck
         "flows": agent.flows.stream_recent,
         "active-flows": agent.flows.stream_active,
         "follow-flows": agent.flows.follow,
+        "trace": partial(trace, agent),
         **{
             name: partial(agent.loop.call, partial(query, agent), Priority.QUERY)
             for name, query in on_loop.items()

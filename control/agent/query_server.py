@@ -1,8 +1,10 @@
 """The socket on which the agent answers dpctl: a line that names a query, then one JSON document.
 
+Its arguments, if it has any, follow the name as a JSON object.
 A query that returns a generator is a stream: a null result, then the lines that it yields.
 """
 
+import inspect
 import socketserver
 import threading
 from collections.abc import Callable, Generator, Mapping
@@ -14,7 +16,7 @@ import msgspec
 
 from dataplane.errors import DataplaneError
 
-_LONGEST_QUERY = 256
+_LONGEST_QUERY = 16384
 
 
 class _Handler(socketserver.StreamRequestHandler):
@@ -23,8 +25,9 @@ class _Handler(socketserver.StreamRequestHandler):
 
     def handle(self) -> None:
         with suppress(OSError):  # dpctl has gone
-            name = self.rfile.readline(_LONGEST_QUERY).decode(errors="replace").strip()
-            answer = self._answer(name)
+            line = self.rfile.readline(_LONGEST_QUERY).decode(errors="replace")
+            name, _, arguments = line.strip().partition(" ")
+            answer = self._answer(name, arguments or "{}")
             if isinstance(stream := answer.get("result"), Generator):
                 self._stream(stream)
             else:
@@ -37,19 +40,26 @@ class _Handler(socketserver.StreamRequestHandler):
             for lines in stream:
                 self.wfile.write(lines)
 
-    def _answer(self, name: str) -> dict[str, Any]:
+    def _answer(self, name: str, arguments: str) -> dict[str, Any]:
         if name not in self.server.queries:
             return {"error": f"the agent knows no query {name!r}; is it older than dpctl?"}
+        query = self.server.queries[name]
         try:
-            return {"result": self.server.queries[name]()}
+            keywords = msgspec.json.decode(arguments, type=dict[str, Any])
+            inspect.signature(query).bind(**keywords)
+        except (msgspec.DecodeError, TypeError) as error:
+            return {"error": f"the query {name!r} has bad arguments: {error}"}
+        try:
+            return {"result": query(**keywords)}
         except (DataplaneError, OSError) as error:
             return {"error": str(error)}
 
 
 class QueryServer(socketserver.ThreadingUnixStreamServer):
     daemon_threads = True
+    request_queue_size = 128  # a Unix socket turns away whoever does not fit
 
-    def __init__(self, path: Path, queries: Mapping[str, Callable[[], Any]]) -> None:
+    def __init__(self, path: Path, queries: Mapping[str, Callable[..., Any]]) -> None:
         self.queries = queries
         path.unlink(missing_ok=True)
         super().__init__(str(path), _Handler, bind_and_activate=False)

@@ -13,8 +13,8 @@ from dataplane.errors import DataplaneError
 _TIMEOUT = 60
 
 
-def ask_agent(state_dir: Path, query: str) -> Any:
-    with _asking(state_dir, query) as (result, _):
+def ask_agent(state_dir: Path, query: str, **arguments: Any) -> Any:
+    with _asking(state_dir, f"{query} {json.dumps(arguments)}" if arguments else query) as (result, _):
         return result
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from control.defaults import STATE_DIR
-from control.dpctl import flows, lab, maps, show, uninstall
+from control.dpctl import flows, lab, maps, show, trace, uninstall
 from dataplane.errors import DataplaneError
 from dataplane.problems import printable
 
@@ -18,6 +18,7 @@ from dataplane.problems import printable
         show.pods,
         show.nodes,
         flows.flows,
+        trace.trace,
         maps.map_group,
         uninstall.uninstall,
         lab.demo,

@@ -55,6 +55,7 @@ class Cluster:
         self._services: dict[str, Service] = {}
         self._slices: defaultdict[str, dict[str, EndpointSlice]] = defaultdict(dict)
         self._slice_owners: dict[ObjectKey, str] = {}
+        self._zones: dict[str, str] = {}
         self._host_ports: dict[str, PodPort] = {}
         self._health_checks: dict[str, HealthCheck] = {}
         self._api_exposures: dict[FrontendKey, Exposure] = {}
@@ -78,23 +79,8 @@ class Cluster:
     def set_addresses(
         self, addresses: Iterable[Address], node_port_ranges: Iterable[Network] | None
     ) -> Delta:
-        """The node's own addresses. Node ports open on those within the ranges.
-
-        As in kube-proxy, a family for which no range is given is not restricted.
-        """
-        everywhere = frozenset([*addresses, _LOCALHOST])
-        ranges = list(node_port_ranges or ())
-        unrestricted = frozenset(version for version in (4, 6) if _is_unrestricted(version, ranges))
-        here = replace(
-            self.here,
-            addresses=everywhere,
-            node_port_addresses=frozenset(
-                address
-                for address in everywhere
-                if address.version in unrestricted or any(address in network for network in ranges)
-            ),
-            unrestricted_families=unrestricted,
-        )
+        """The node's own addresses."""
+        here = _with_addresses(self.here, addresses, node_port_ranges)
         delta = Delta()
         if here != self.here:
             self.here = here
@@ -114,6 +100,19 @@ class Cluster:
         self._claim(link, host_port_exposures(port, self.here) if port else {}, delta)
         return delta
 
+    def exposure_on(
+        self, node_name: str, peer: Peer, node_port_ranges: Iterable[Network] | None, key: FrontendKey
+    ) -> tuple[str, Exposure] | None:
+        """The Service that another node has at `key`, and what that node makes of it."""
+        there = Here(node_name, self._zones.get(node_name), peer.addresses)
+        there = _with_addresses(there, peer.addresses, node_port_ranges)
+        # Its node ports are at other addresses here.
+        keys = (key, *(key._replace(address=address) for address in self.here.node_port_addresses))
+        claims: Claims[FrontendKey, Exposure] = Claims(Exposure.rank)
+        for name in {owner for each in keys for owner in self.exposures.owners(each)} & self._services.keys():
+            claims.set(name, exposures_of(self._services[name], self._slices.get(name, {}).values(), there))
+        return (claims.owners(key)[0], exposure) if (exposure := claims.get(key)) else None
+
     def _store(self, key: ObjectKey, item: Object | None, delta: Delta) -> set[str]:
         """Returns the Services that the change touches."""
         if key.kind is Node:
@@ -121,6 +120,9 @@ class Cluster:
             if key.name == self.here.name:
                 return self._store_own_node(node)
             delta.peers[key.name] = peer_of(node) if node else None
+            self._zones.pop(key.name, None)
+            if node and (zone := zone_of(node)):
+                self._zones[key.name] = zone
             return set()
         if key.kind is Pod:
             self.names.set_pod(Name(key.namespace, key.name), item if isinstance(item, Pod) else None)
@@ -200,6 +202,28 @@ class Cluster:
             delta.problems[key] = (
                 f"{key} goes to {winner}, and not to {', '.join(losers)}" if losers else None
             )
+
+
+def _with_addresses(
+    here: Here, addresses: Iterable[Address], node_port_ranges: Iterable[Network] | None
+) -> Here:
+    """Node ports open on the addresses within the ranges.
+
+    As in kube-proxy, a family for which no range is given is not restricted.
+    """
+    everywhere = frozenset([*addresses, _LOCALHOST])
+    ranges = list(node_port_ranges or ())
+    unrestricted = frozenset(version for version in (4, 6) if _is_unrestricted(version, ranges))
+    return replace(
+        here,
+        addresses=everywhere,
+        node_port_addresses=frozenset(
+            address
+            for address in everywhere
+            if address.version in unrestricted or any(address in network for network in ranges)
+        ),
+        unrestricted_families=unrestricted,
+    )
 
 
 def _is_unrestricted(version: int, ranges: Iterable[Network]) -> bool:

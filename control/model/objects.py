@@ -127,8 +127,17 @@ class SlicePort(Fields, frozen=True):
     protocol: str | None = None
 
 
+class SliceAnnotations(Fields, frozen=True):
+    # Text, or a date to YAML. A bad one must not cost the slice.
+    trigger_time: Any = msgspec.field(default=None, name="endpoints.kubernetes.io/last-change-trigger-time")
+
+
+class SliceMetadata(Metadata, frozen=True):
+    annotations: SliceAnnotations | None = None
+
+
 class EndpointSlice(Fields, frozen=True):
-    metadata: Metadata
+    metadata: SliceMetadata
     address_type: str
     endpoints: tuple[SliceEndpoint, ...] | None = None
     ports: tuple[SlicePort, ...] | None = None

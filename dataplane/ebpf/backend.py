@@ -17,13 +17,13 @@ from dataplane.ebpf.hooks import LOOPBACK, Attachment, Role, attach_programs, le
 from dataplane.ebpf.loader import Datapath
 from dataplane.ebpf.maps import MapFullError
 from dataplane.ebpf.observer import EbpfObserver
-from dataplane.ebpf.planning import Plan, Question, plan_flow
+from dataplane.ebpf.planning import Plan, Question, plan_flow, read_candidates
 from dataplane.ebpf.services import ServiceMaps
 from dataplane.ebpf.sweep import drop_expired
 from dataplane.ebpf.xdp import Xdp, XdpMode
 from dataplane.observation import Observer
 from dataplane.problems import Problems
-from dataplane.state import Frontend, FrontendKey, LocalNode, PeerPath, PodPort, Uplink
+from dataplane.state import Endpoint, Frontend, FrontendKey, LocalNode, PeerPath, PodPort, Uplink
 
 log = logging.getLogger(__name__)
 
@@ -149,6 +149,13 @@ class EbpfBackend:
 
     def plan(self, question: Question) -> Plan:
         return plan_flow(self._datapath, question)
+
+    def candidates(self, question: Question) -> list[Endpoint]:
+        return read_candidates(self._datapath, question)
+
+    def wanted_entries(self) -> dict[str, dict[bytes, bytes]]:
+        """By map, for all that the agent fills but those of Services."""
+        return {name: claimed.wanted() for name, claimed in self._maps.items()}
 
     def describe(self) -> dict[str, Any]:
         return {

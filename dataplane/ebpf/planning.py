@@ -4,19 +4,22 @@ import struct
 from typing import Literal, NamedTuple
 
 from dataplane.ebpf import syscall
+from dataplane.ebpf.backend_sets import entries_of
 from dataplane.ebpf.layout import TYPES
 from dataplane.ebpf.loader import Datapath
 from dataplane.errors import DataplaneError
-from dataplane.state import Endpoint, Protocol
+from dataplane.state import Endpoint, FrontendKey, Protocol
 
 _REQUEST = TYPES["struct trace_request"]
 _PLANNED = 2  # TC_ACT_SHOT, from the stage that decides
+
+HookName = Literal["from_pod", "to_pod", "from_uplink", "to_uplink", "to_loopback"]
 
 
 class Question(NamedTuple):
     """A connection's first packet, at one hook of one link."""
 
-    hook: Literal["from_pod", "to_pod", "from_uplink", "to_uplink", "to_loopback"]
+    hook: HookName
     ifindex: int
     source: Endpoint
     destination: Endpoint
@@ -69,3 +72,13 @@ def plan_flow(datapath: Datapath, question: Question) -> Plan:
         place=plan["place"],
         server_pod=plan["server_pod"],
     )
+
+
+def read_candidates(datapath: Datapath, question: Question) -> list[Endpoint]:
+    """The backends in the maps among which the programs choose for this question."""
+    frontend = datapath.maps["frontends"].get(FrontendKey(*question.destination, question.protocol)._asdict())
+    if frontend is None:
+        return []
+    run = frontend["outsiders" if question.hook == "from_uplink" else "insiders"]
+    backends = map(datapath.maps["backends"].get, entries_of(run))
+    return [Endpoint(backend["address"], backend["port"]) for backend in backends]

@@ -9,6 +9,7 @@ from control.model.objects import (
     EndpointSlice,
     Metadata,
     SliceEndpoint,
+    SliceMetadata,
     SlicePort,
 )
 from control.sources.manifests.kinds import Endpoints, Pod, SelectingService, Selection, TargetPort
@@ -79,7 +80,7 @@ def _grouped(service: Metadata, members: Iterable[_Member]) -> list[EndpointSlic
     labels = {SERVICE_NAME_LABEL: service.name}
     return [
         EndpointSlice(
-            metadata=Metadata(name=f"{service.name}:{number}", namespace=service.namespace, labels=labels),
+            metadata=SliceMetadata(f"{service.name}:{number}", service.namespace, labels),
             address_type=family,
             endpoints=tuple(endpoints),
             ports=ports,

@@ -1,0 +1,121 @@
+"""What /metrics shows. A scrape reads the kernel and the agent's state, and never waits for the loop."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator, Mapping
+
+from prometheus_client import Metric
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from control.agent.agent import Agent
+from control.agent.metrics_totals import RunningTotals
+from control.agent.metrics_traffic import NO_SERVICE, OTHER_SERVICES, TrafficLedger
+from dataplane.errors import DataplaneError
+from dataplane.observation import Observer
+from dataplane.state import FrontendKey
+
+log = logging.getLogger(__name__)
+
+# Also while nobody scrapes: the kernel's table of sums sheds deleted Services only when it is read.
+TAKE_SECONDS = 30.0
+
+
+class AgentMetrics(Collector):
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self._lock = threading.Lock()
+        self._totals = RunningTotals()
+        self._traffic = TrafficLedger(
+            agent.options.max_service_series,
+            self._service_at,
+            lambda service: bool(agent.cluster.exposures.keys_of(service)),
+        )
+        threading.Thread(target=self._keep_taking, name="metrics", daemon=True).start()
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._state()
+        yield from self._capacities()
+        yield from self._agent.events.collect()
+        with self._lock:
+            self._take()
+            counted = [*self._traffic.metrics(), *self._totals.metrics(self._agent.flows.lost())]
+        yield from counted
+
+    @property
+    def _observer(self) -> Observer | None:
+        return getattr(self._agent.choice.backend, "observer", None)
+
+    def _keep_taking(self) -> None:
+        while True:
+            time.sleep(TAKE_SECONDS)
+            with self._lock:
+                self._take()
+
+    def _take(self) -> None:
+        """A failure leaves the counters as they were, since the other metrics may tell why."""
+        if (observer := self._observer) is None:
+            return
+        try:
+            self._totals.update(observer, observer.totals())
+            if self._agent.local_node:  # before that, some Services have no name yet
+                self._traffic.add(observer.take_traffic())
+        except (DataplaneError, OSError) as error:
+            log.warning("cannot read the traffic counters: %s", error)
+
+    def _service_at(self, key: FrontendKey) -> str:
+        cluster = self._agent.cluster
+        if name := cluster.names.service_at(key):
+            return str(name)
+        return NO_SERVICE if cluster.exposures.owners(key) else OTHER_SERVICES  # a host port, or deleted
+
+    def _state(self) -> Iterator[Metric]:
+        agent, choice = self._agent, self._agent.choice
+        in_use = {choice.name: 1} if choice.backend else {}
+        yield _by_label("backend_info", "The backend in use.", "backend", in_use)
+        causes = {choice.fallback.cause.value: 1} if choice.fallback else {}
+        yield _by_label(
+            "backend_fallback_info", "Why eBPF is unavailable, after a fallback.", "cause", causes
+        )
+        yield _gauge("ready", "1 if the agent serves pods and nothing that it does fails.", agent.is_ready)
+        yield _gauge("synced", "1 once the cluster's objects have been read.", agent.synced)
+        yield _gauge(
+            "sync_pending_seconds",
+            "How long the oldest change has been waiting or failing.",
+            agent.progress.longest_wait,
+        )
+        yield _gauge(
+            "source_problems",
+            "Kinds of object that cannot be watched, and objects that cannot be read.",
+            len(agent.source.problems()),
+        )
+
+    def _capacities(self) -> Iterator[Metric]:
+        addresses = GaugeMetricFamily(
+            "dataplane_ipam_addresses", "Addresses of this node's pod CIDRs.", labels=["family", "state"]
+        )
+        for version, usage in self._agent.pods.address_usage().items():
+            addresses.add_metric([f"ipv{version}", "used"], usage.used)
+            addresses.add_metric([f"ipv{version}", "free"], usage.capacity - usage.used)
+        yield addresses
+        try:
+            fills = observer.fill() if (observer := self._observer) else {}
+        except (DataplaneError, OSError) as error:
+            log.warning("cannot read how full the kernel's tables are: %s", error)
+            return
+        entries = {name: fill.entries for name, fill in fills.items()}
+        yield _by_label("map_entries", "Entries in use in a kernel table.", "map", entries)
+        capacities = {name: fill.capacity for name, fill in fills.items()}
+        yield _by_label("map_capacity", "Entries that a kernel table can hold.", "map", capacities)
+
+
+def _gauge(name: str, help_text: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"dataplane_{name}", help_text, value)
+
+
+def _by_label(name: str, help_text: str, label: str, values: Mapping[str, float]) -> Metric:
+    family = GaugeMetricFamily(f"dataplane_{name}", help_text, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family

@@ -1,0 +1,1 @@
+"""What would become of a new connection: the answer to `dpctl trace`."""
