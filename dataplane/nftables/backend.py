@@ -12,6 +12,7 @@ from dataplane.errors import DataplaneError
 from dataplane.nftables import affinity, conntrack, elements, readback, stale
 from dataplane.nftables.elements import additions, difference
 from dataplane.nftables.observer import SYSCTLS, NetlinkObserver
+from dataplane.nftables.rerouted import end_rerouted_flows
 from dataplane.nftables.ruleset import BACKEND_NAME, TABLE
 from dataplane.nftables.table import Table, supported_policy
 from dataplane.node import sysctl
@@ -52,12 +53,13 @@ class NetlinkBackend:
         self._changed_udp: set[FrontendKey] = set()
         self._departed: set[Address] = set()
         self._suspects_all_flows = False
-        self._lost_address = False
+        self._lost_address = self._suspects_routes = False
         self._active = False
 
     def set_node(self, node: LocalNode) -> None:
         former, self._node = self._node, node
         self._lost_address |= not stale.own_addresses(former) <= stale.own_addresses(node)
+        self._suspects_routes |= former.links != node.links
         self._tell_observer()
         self._commit(difference(elements.of_node(former), elements.of_node(node)))
 
@@ -101,11 +103,12 @@ class NetlinkBackend:
         self.repair()
 
     def maintain(self) -> None:
-        self.repair()
-
-    def repair(self) -> None:
         self._commit("")
         self._insist_on_table()
+
+    def repair(self) -> None:
+        self._suspects_routes |= len(self._node.uplinks) > 1
+        self.maintain()
 
     def read_frontends(self) -> dict[FrontendKey, Frontend]:
         return readback.frontends()
@@ -145,7 +148,7 @@ class NetlinkBackend:
         )
         self.observer.refresh()
         self._table.replace(elements.chains_for(self._frontends.values()), "".join(map(additions, parts)))
-        self._suspects_all_flows = self._lost_address = True
+        self._suspects_all_flows = self._lost_address = self._suspects_routes = True
 
     def _set_sysctls(self) -> None:
         """Only under an intact table, which guards 127.0.0.1 and has loaded conntrack."""
@@ -162,6 +165,9 @@ class NetlinkBackend:
         if self._lost_address:
             stale.end_flows_from_lost_addresses(self._node)
             self._lost_address = False
+        if self._suspects_routes:
+            end_rerouted_flows(self._node)
+            self._suspects_routes = False
         if self._departed:
             flows = (flow for address in self._departed for flow in conntrack.flows_of(address))
             conntrack.delete(flows, "pod_removed")

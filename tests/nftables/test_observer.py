@@ -1,0 +1,286 @@
+"""Records and sums of real connections, between a pod and a server behind the node."""
+
+import socket
+import struct
+import time
+from ipaddress import ip_address, ip_network
+from types import SimpleNamespace
+
+import pytest
+from scapy.layers.inet import ICMP, TCP
+from scapy.layers.inet6 import ICMPv6EchoRequest
+
+from control.lab.host import Host
+from control.lab.traffic import Connection, EchoServer, ask, eventually
+from dataplane.ebpf.layout import decode_address
+from dataplane.nftables import conntrack, observer, ruleset, table
+from dataplane.nftables.entries import Decoder
+from dataplane.node import sysctl
+from dataplane.node.veth import index_of
+from dataplane.observation import CLIENTS, DROP_REASONS, END_REASONS, OUTCOMES, RECORD, Record, TrafficKey
+from dataplane.state import LocalNode, PeerPath, Protocol, Uplink
+from tests.nftables.values import NODE_ADDRESSES, POD_CIDRS, PORT, SERVICE, frontend, key, pod_port
+from tests.traffic.probes import ip_header, nft_table, send_raw
+
+POD = {4: "10.244.1.2", 6: "fd00:10:244:1::2"}
+FAR = {4: "192.168.77.1", 6: "fd00:77::1"}
+SPARE = {4: "192.168.77.50", 6: "fd00:77::50"}
+PRECISION = 20_000_000  # nanoseconds: two of the slowest kernel's ticks
+
+
+def uplink(name, *sources):
+    return Uplink(name, index_of(name), "", 1500, tuple(map(ip_address, sources)))
+
+
+def local_node(*uplinks):
+    addresses = frozenset(source for link in uplinks for source in link.sources)
+    return LocalNode(tuple(map(ip_network, POD_CIDRS)), addresses, uplinks, None, frozenset())
+
+
+def plug(node, host, link, addresses):
+    """Nothing waits for neighbour discovery, since both ends of the link have one MAC and no ARP."""
+    mac = "address 02:00:00:00:00:01"
+    node.ip([f"link add {link} {mac} arp off up type veth peer name eth0 {mac} netns {host.namespace}"])
+    host.ip(["link set eth0 arp off up", "route add 0.0.0.0/0 dev eth0", "route add ::/0 dev eth0"])
+    host.ip(f"address add {address} dev eth0 {'nodad' if ':' in address else ''}" for address in addresses)
+    node.ip(f"route add {address} dev {link}" for address in addresses)
+
+
+@pytest.fixture
+def scene(node, start, tmp_path):
+    pod, far = Host("pod", tmp_path / "pod"), Host("far", tmp_path / "far")
+    node.set_sysctls({"ipv4/ip_forward": "1", "ipv6/conf/all/forwarding": "1"})
+    plug(node, pod, "dpv0", POD.values())
+    plug(node, far, "up0", FAR.values())
+    batches, backends = [], []
+
+    def restart(frontends=None, *uplinks):
+        if backends:
+            backends[-1].observer.stop()
+        backends.append(backend := start(frontends))
+        backend.observer.start(batches.append)
+        backend.set_node(local_node(*uplinks or [uplink("up0", *NODE_ADDRESSES.values())]))
+        backend.add_pod(pod_port("dpv0", *POD.values()))
+        backend.activate()
+        return backend
+
+    def records(count):
+        """Those since the last call, once there are that many."""
+        eventually(lambda: backends[-1].observer.collect() or sum(map(len, batches)) >= count * RECORD.size)
+        return decoded(b"".join(batches.pop(0) for _ in range(len(batches))))
+
+    with EchoServer(far, PORT), EchoServer(pod, PORT):
+        yield SimpleNamespace(pod=pod, far=far, restart=restart, records=records, batches=batches)
+    backends[-1].observer.stop()
+    pod.destroy()
+    far.destroy()
+
+
+def decoded(batch):
+    return [Record(*fields) for fields in RECORD.iter_unpack(batch)]
+
+
+def end(record, name):
+    address = decode_address(getattr(record, name))
+    return address and (str(address), getattr(record, f"{name}_port"))
+
+
+def reasons(records):
+    return sorted(END_REASONS[record.end_reason] for record in records)
+
+
+def tcp_key(family, port=80):
+    return key(SERVICE[family], port, Protocol.TCP)
+
+
+def test_a_connection_leaves_one_exact_record_and_is_summed_once(node, scene):
+    """Both families at once, since each waits for its entry to expire, with no help from the test."""
+    services = {tcp_key(family): frontend(FAR[family]) for family in (4, 6)}
+    observer = scene.restart(services).observer
+    wire = "".join(
+        f"counter {way}{family} {{ }}\nchain {way}{family} {{ type filter hook {hook} priority 0; "
+        f"meta nfproto ipv{family} meta l4proto tcp counter name {way}{family}; }}\n"
+        for family in (4, 6)
+        for way, hook in (("sent", "output"), ("received", "input"))
+    )
+    with nft_table(scene.pod, wire):
+        before = time.monotonic_ns()
+        flows = {family: Connection(scene.pod, SERVICE[family], 80) for family in (4, 6)}
+        seen = {family: flow.ask() for family, flow in flows.items()}
+        early = observer.take_traffic()
+        assert reasons(decoded(observer.open_flows())) == ["open", "open"]
+        time.sleep(0.1)
+        closing = time.monotonic_ns()
+        for flow in flows.values():
+            flow.close()
+        eventually(lambda: observer.open_flows() == b"")
+        after = time.monotonic_ns()
+        eventually(lambda: sum(map(len, scene.batches)) == 2 * RECORD.size)
+        records, late = scene.records(2), observer.take_traffic()
+        listing = scene.pod.run("nft", "list counters").split()
+        numbers = [int(listing[at + 1]) for at, word in enumerate(listing) if word in ("packets", "bytes")]
+
+    for family, counts in {4: numbers[:4], 6: numbers[4:]}.items():
+        (record,) = [each for each in records if end(each, "destination") == (SERVICE[family], 80)]
+        assert [end(record, name) for name in ("source", "backend", "translated_source")] == [
+            *((POD[family], flows[family].source_port), (FAR[family], PORT)),
+            (NODE_ADDRESSES[family], seen[family].source_port),
+        ]
+        assert list(record[2:6]) == counts
+        assert (CLIENTS[record.client], OUTCOMES[record.outcome]) == ("local", "forwarded")
+        assert before < record.started < closing - PRECISION < record.ended < after + PRECISION
+        summed = TrafficKey(tcp_key(family), 6, "local")
+        assert (early[summed].flows, late[summed].flows) == (1, 0)
+        assert [*map(int.__add__, early[summed], late[summed])][1:] == [*counts[::2], *counts[1::2]]
+    assert reasons(records) == ["closed", "closed"]
+    assert sum(observer.totals().durations.buckets) == 2
+    assert observer.take_traffic() == {}
+
+
+def test_only_pods_and_services_are_reported_or_get_our_timeouts(node, scene, family):
+    node_port = key(NODE_ADDRESSES[family], 30080, Protocol.TCP)
+    backend = scene.restart({tcp_key(family): frontend(FAR[family]), node_port: frontend(POD[family])})
+
+    def clients():
+        open_flows = decoded(backend.observer.open_flows())
+        return {(end(record, "destination")[0], CLIENTS[record.client]) for record in open_flows}
+
+    with (
+        Connection(node, FAR[family], PORT) as own,
+        Connection(node, SERVICE[family], 80),
+        Connection(node, POD[family], PORT),
+        Connection(scene.far, NODE_ADDRESSES[family], 30080),
+    ):
+        local = {(SERVICE[family], "local"), (POD[family], "local")}
+        assert clients() == {*local, (NODE_ADDRESSES[family], "outside")}
+        backend.update_peers({"n2": PeerPath((), (ip_address(FAR[family]),), None)})
+        assert clients() == {*local, (NODE_ADDRESSES[family], "cluster")}
+        assert backend.observer.fill()["conntrack"].entries >= 4
+    eventually(lambda: not clients())
+    lingering = [entry for entry in map(Decoder(0).decode, conntrack.all_messages()) if entry[12] > 10]
+    assert [entry[4] for entry in lingering if entry[8] == Protocol.TCP] == [own.source_port]
+
+
+def test_each_way_to_end_is_named(node, scene):
+    services = {tcp_key(4): frontend(FAR[4]), key(SERVICE[4]): frontend(FAR[4])}
+    scene.restart(services)
+    with Connection(scene.pod, SERVICE[4], 80) as older_than_the_agent:
+        older_than_the_agent.ask()
+        backend = scene.restart(services)
+        older_than_the_agent.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    with pytest.raises(ConnectionRefusedError):
+        ask(scene.pod, FAR[4], 1)
+    ask(scene.pod, SERVICE[4], 80, "udp")
+    backend.update_frontends({key(SERVICE[4]): None})
+    sysctl.ensure("netfilter/nf_conntrack_udp_timeout", "1")
+    backend.observer.refresh()
+    ask(scene.pod, FAR[4], PORT, "udp")
+    answered = time.monotonic_ns()
+    records = scene.records(4)
+    assert reasons(records) == ["backend_changed", "reset", "reset", "timeout"]
+    assert max(record.ended for record in records) < answered + PRECISION
+
+    for family, echo in {4: ICMP(id=7), 6: ICMPv6EchoRequest(id=7)}.items():
+        send_raw(scene.pod, ip_header(POD[family], FAR[family]) / echo)
+    backend.remove_pod(pod_port("dpv0", POD[4]))
+    node.run("conntrack", "--flush")
+    told = {(end(record, "source"), END_REASONS[record.end_reason]) for record in scene.records(2)}
+    assert told == {((POD[4], 7), "pod_removed"), ((POD[6], 7), "evicted")}
+
+
+def test_a_dropped_connection_is_one_record_however_often_it_tries(node, scene, family):
+    pod, service = POD[family], SERVICE[family]
+    services = {
+        tcp_key(family, 81): frontend(),
+        tcp_key(family, 82): frontend(drops_when_empty=True),
+        tcp_key(family, 83): frontend(FAR[family], source_ranges=frozenset()),
+        tcp_key(family, 84): frontend(FAR[family]),
+        key(service, 85): frontend(),
+    }
+    scene.restart(services)
+    for port, flags in ((81, "S"), (82, "S"), (82, "S"), (82, "S"), (83, "S"), (84, "A")):
+        send_raw(scene.pod, packet := ip_header(pod, service) / TCP(sport=1000, dport=port, flags=flags))
+    send_raw(scene.pod, ip_header(SPARE[family], service) / TCP(sport=1000, dport=86))
+    with pytest.raises(ConnectionRefusedError):
+        ask(node, service, 85, "udp")
+    records = sorted(scene.records(6), key=lambda record: record.destination_port)
+    assert [(OUTCOMES[record.outcome], DROP_REASONS[record.drop_reason]) for record in records] == [
+        *(("rejected", "no_endpoint"), ("dropped", "no_local_endpoint"), ("dropped", "source_range")),
+        *(("rejected", "no_flow"), ("rejected", "no_endpoint"), ("dropped", "spoofed_source")),
+    ]
+    assert {CLIENTS[record.client] for record in records} == {"local"}
+    assert (end(records[0], "source"), end(records[0], "destination")) == ((pod, 1000), (service, 81))
+    assert records[0][2:6] == (1, len(packet), 0, 0)
+
+    observer = scene.restart(services).observer
+    drops = {reason: count for reason, count in observer.totals().drops.items() if count}
+    assert drops == {
+        "no_endpoint": 2,
+        "no_local_endpoint": 3,
+        "source_range": 1,
+        "no_flow": 1,
+        "spoofed_source": 1,
+    }
+
+
+def flood(host, address, ports):
+    with host.socket(4, socket.SOCK_DGRAM) as sender:
+        for port in ports:
+            sender.sendto(b"", (address, port))
+
+
+def test_a_storm_of_drops_is_counted_rather_than_logged(node, scene, monkeypatch):
+    monkeypatch.setattr(ruleset, "_DROP_RECORDS_PER_SECOND", 5)
+    ports = range(1, 201)
+    backend = scene.restart({key(SERVICE[4], port): frontend(drops_when_empty=True) for port in ports})
+    flood(scene.pod, SERVICE[4], ports)
+    eventually(lambda: backend.observer.totals().drops["no_local_endpoint"] == len(ports))
+    node.run("nft", "flush ruleset")
+    backend.maintain()
+    totals = backend.observer.totals()
+    assert totals.drops["no_local_endpoint"] == len(ports)
+    lost = totals.lost["rate_limit"]
+    assert lost > 0 and len(scene.records(len(ports) - lost)) + lost == len(ports)
+
+
+def test_logged_and_lost_add_up_when_the_socket_overflows(scene, monkeypatch):
+    monkeypatch.setattr(observer, "_EVENT_BUFFER_SIZE", 1 << 14)
+    monkeypatch.setattr(observer, "_POLL_SECONDS", 3600)
+    backend = scene.restart()
+    flood(scene.pod, FAR[4], range(1, 1001))
+    eventually(lambda: len(decoded(backend.observer.open_flows())) == 1000)
+    backend.observer.take_traffic()
+    backend.remove_pod(pod_port("dpv0", POD[4]))
+    lost = backend.observer.totals().lost["buffer_full"]
+    assert lost > 0 and len(scene.records(1)) + lost == 1000
+    assert sum(traffic.flows for traffic in backend.observer.take_traffic().values()) == 0
+    assert not backend.observer._connections._summed
+
+
+def test_a_kernel_without_timeout_policies_still_reports(scene, monkeypatch):
+    monkeypatch.setattr(table, "tcp_policy", lambda _: {"no_such_state": 1})
+    scene.restart()
+    with pytest.raises(ConnectionRefusedError):
+        ask(scene.pod, FAR[4], 1)
+    assert reasons(scene.records(1)) == ["reset"]
+
+
+@pytest.mark.parametrize("while_down", [False, True], ids=["running", "down"])
+def test_a_flow_leaves_a_lost_address_and_follows_its_route(node, scene, family, while_down):
+    def change(*uplinks):
+        scene.restart({}, *uplinks) if while_down else backend.set_node(local_node(*uplinks))
+
+    first, spare = NODE_ADDRESSES[family], SPARE[family]
+    node.ip(f"address add {each} dev up0 {'nodad' if family == 6 else ''}" for each in (first, spare))
+    backend = scene.restart({}, uplink("up0", spare))
+    with Connection(scene.pod, FAR[family], PORT, "udp") as flow:
+        assert flow.ask().source == spare
+        node.ip([f"address del {spare}/{ip_address(spare).max_prefixlen} dev up0"])
+        change(uplink("up0", first))
+        seen = flow.ask()
+        assert seen.source == first
+        change(uplink("up0", first), uplink("wire", spare))
+        assert flow.ask() == seen
+        node.ip([f"route replace {FAR[family]} dev wire"])
+        scene.restart({}, uplink("up0", first), uplink("wire", spare)) if while_down else backend.repair()
+        assert reasons(scene.records(2)) == ["address_changed"] * 2
