@@ -163,8 +163,7 @@ class Agent:
         """Tell a backend that is new all that is known."""
         if (backend := self.backend) is self._informed:
             return
-        if observer := getattr(backend, "observer", None):
-            self.flows.observe(observer)
+        self.flows.observe(backend.observer)
         for attachment in self.pods.attachments():
             backend.add_pod(attachment.port)
         backend.update_frontends({key: won.frontend for key, won in self.cluster.exposures.winners().items()})

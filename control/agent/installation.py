@@ -12,7 +12,7 @@ from pyroute2 import IPRoute, NetlinkError
 
 from control.agent.remnants import ebpf_remnants, netlink_remnants
 from control.agent.state_dir import AgentRunsError, lock_state_dir
-from control.defaults import BPFFS_DIR, BPFFS_LINK, LOCK_FILE, QUERY_SOCKET
+from control.defaults import BPFFS_DIR, BPFFS_LINK, FLOW_LOSSES_FILE, LOCK_FILE, QUERY_SOCKET
 from dataplane.addresses import Address
 from dataplane.cni.files import draft_of
 from dataplane.cni.install import CONFLIST_NAME, installed_plugins
@@ -21,10 +21,18 @@ from dataplane.cni.notes import NOTES_FOLDER
 from dataplane.cni.server import SOCKET_NAME
 from dataplane.errors import DataplaneError
 from dataplane.node import removal, sysctl
-from dataplane.remnant import Remnant, remove_if_empty
+from dataplane.remnant import Remnant, emptied_folder
 
 # By name, since the user may have given a folder that holds other things too.
-_STATE_FILES = (QUERY_SOCKET, SOCKET_NAME, STATE_FILE, sysctl.LEDGER_FILE, BPFFS_LINK, LOCK_FILE)
+_STATE_FILES = (
+    QUERY_SOCKET,
+    SOCKET_NAME,
+    STATE_FILE,
+    sysctl.LEDGER_FILE,
+    BPFFS_LINK,
+    FLOW_LOSSES_FILE,
+    LOCK_FILE,
+)
 _PODS_NAMED = 3
 
 
@@ -124,7 +132,7 @@ def _in_state_folder(folder: Path) -> list[Remnant]:
     found = list(_files(*(folder / name for name in _STATE_FILES)))
     if (notes := folder / NOTES_FOLDER).is_dir():
         found.insert(0, Remnant("folder", str(notes), partial(shutil.rmtree, notes)))
-    return [*found, Remnant("folder", str(folder), partial(remove_if_empty, folder))] if found else []
+    return [*found, *emptied_folder(folder, found)] if found else []
 
 
 def _files(*paths: Path) -> Iterator[Remnant]:

@@ -12,7 +12,7 @@ from dataplane.problems import printable
 Record = dict[str, Any]
 
 _HEADER = ("TIME", "SOURCE", "DESTINATION", "BACKEND", "PROTO", "BYTES", "TOOK", "RESULT")
-_USUAL_WIDTHS = (8, 24, 24, 24, 5, 5, 5, 20)
+_USUAL_WIDTHS = (8, 24, 24, 24, 6, 5, 5, 28)
 _NAMES = (1, 2, 3)
 _LEAST_IMPORTANT = (6, 3, 5)
 _READABLE_NAME = 22

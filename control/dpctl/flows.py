@@ -59,7 +59,9 @@ def _is_named(end: Record, kind: str, wanted: str) -> bool:
 @click.option("--verdict", type=click.Choice(["forwarded", "dropped", "rejected"]), help="With this verdict.")
 @output_option
 @click.pass_obj
-def flows(state_dir: Path, follow: bool, active: bool, last: int | None, output: str, **wanted: Any) -> None:
+def flows(
+    state_dir: Path, /, follow: bool, active: bool, last: int | None, output: str, **wanted: Any
+) -> None:
     """List this node's connections: those that ended lately, or were dropped or refused.
 
     \b

@@ -47,6 +47,7 @@ def run_demo() -> None:
         _show_masquerade(lab, app)
         _show_node_port(lab, app)
         _show_dpctl(app.client.node)
+        _show_flows(app)
     _heading(f"All traffic passed, and the cluster is gone again, in {time.monotonic() - started:.0f} s")
     _line("To explore one yourself: dpctl lab up")
 
@@ -94,6 +95,14 @@ def _show_dpctl(node: Node) -> None:
             raise LabError(f"dpctl {command} failed on {node.name}:\n{done.stdout}{done.stderr}")
         _console.print(f"\n{node.name}$ dpctl {command}", style="cyan")
         _console.print(done.stdout.rstrip())
+
+
+def _show_flows(app: Example) -> None:
+    node, command = app.client.node, "flows --service web --last 5"
+    _heading("Each connection leaves a record, a few seconds after it ends")
+    eventually(lambda: node.dpctl(*command.split(), "-o", "json").stdout)
+    _console.print(f"\n{node.name}$ dpctl {command}", style="cyan")
+    _console.print(node.dpctl(*command.split()).stdout.rstrip())
 
 
 def _show_exchange(client: Host, address: str, server: Host, seen_as: Host) -> None:

@@ -15,6 +15,7 @@ from control.agent.flows.kernel_losses import KernelLosses
 from control.agent.flows.log import BEHIND, IDLE_SECONDS, RECORDS_AT_ONCE, UNWRITABLE, FlowLog
 from control.agent.flows.sinks import open_sink
 from control.agent.options import Options
+from control.defaults import FLOW_LOSSES_FILE
 from control.model.names import Names
 from dataplane.errors import DataplaneError
 from dataplane.observation import RECORD, Observer
@@ -24,7 +25,6 @@ RECENT_RECORDS = 10_000
 WAITING_RECORDS = 150_000  # 20 MB, and only while a reader lags
 # After a restart the kernel has records at once, and their names are still on the way.
 _WAIT_FOR_NAMES_SECONDS = 2.0
-_BOOKMARK = "flow-losses.json"
 
 
 class Flows:
@@ -36,7 +36,7 @@ class Flows:
         self._recent = Backlog(RECENT_RECORDS)
         self._backlogs = [self._recent]
         self._lock = threading.Lock()
-        self._bookmark = options.state_dir / _BOOKMARK
+        self._bookmark = options.state_dir / FLOW_LOSSES_FILE
         self._losses_for_log = KernelLosses({})
         self._log: FlowLog | None = None
         if options.flow_log:

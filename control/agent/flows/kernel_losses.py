@@ -15,7 +15,8 @@ class KernelLosses:
         self._told = dict(totals)
         if bookmark:
             with suppress(OSError, msgspec.DecodeError):
-                self._told = msgspec.json.decode(bookmark.read_bytes(), type=dict[str, int])
+                told = msgspec.json.decode(bookmark.read_bytes(), type=dict[str, int])
+                self._told = {cause: count for cause, count in told.items() if count <= totals.get(cause, 0)}
             self._save()
 
     def news(self, totals: Mapping[str, int]) -> dict[str, int]:

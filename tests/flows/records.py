@@ -1,0 +1,74 @@
+"""Made-up raw records, and an observer that a test feeds."""
+
+import json
+import logging
+from ipaddress import ip_address
+
+from control.agent.flows import Flows
+from control.agent.options import parse_options
+from control.model.names import Names
+from dataplane.observation import CLIENTS, END_REASONS, RECORD, Record, Totals
+from dataplane.problems import Problems
+
+
+def packed(text):
+    return ip_address(text if ":" in text else f"::ffff:{text}").packed
+
+
+def record(source="10.244.1.2", destination="10.244.2.2", backend="::", translated_source="::", **fields):
+    values = dict.fromkeys(Record._fields, 0) | {
+        "source": packed(source),
+        "destination": packed(destination),
+        "backend": packed(backend),
+        "translated_source": packed(translated_source),
+        "source_port": 40000,
+        "destination_port": 80,
+        "protocol": 6,
+        "client": CLIENTS.index("local"),
+        "end_reason": END_REASONS.index("closed"),
+    }
+    return RECORD.pack(*Record(**values | fields))
+
+
+def numbered(numbers):
+    return b"".join(record(sent_packets=number) for number in numbers)
+
+
+def read_lines(text):
+    """The numbers of the records, and the losses by cause."""
+    assert not text or text.endswith("\n")
+    numbers, lost = [], {}
+    for line in map(json.loads, text.splitlines()):
+        if "lost" not in line:
+            numbers.append(line["sent"]["packets"])
+        for cause, count in line.get("lost", {}).items():
+            lost[cause] = lost.get(cause, 0) + count
+    return numbers, lost
+
+
+class FedObserver:
+    def __init__(self, **lost):
+        self.lost, self.deliver, self.open = lost, None, b""
+
+    def start(self, deliver):
+        self.deliver = deliver
+
+    def stop(self):
+        self.deliver = None
+
+    def open_flows(self):
+        return self.open
+
+    def totals(self):
+        return Totals({}, dict(self.lost), None, None)
+
+
+class Rig:
+    def __init__(self, folder, *flags, **lost):
+        self.now = 0
+        self.names = Names("n1", lambda: self.now)
+        self.problems = Problems(logging.getLogger(__name__))
+        options = parse_options(["--node-name=n1", f"--state-dir={folder}", *flags])
+        self.flows, self.observer = Flows(options, self.names, self.problems), FedObserver(**lost)
+        self.flows.observe(self.observer)
+        self.deliver = self.observer.deliver
