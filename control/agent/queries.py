@@ -8,6 +8,7 @@ from typing import Any
 from control.agent.agent import Agent
 from control.agent.loop import Priority
 from control.agent.trace.journey import trace
+from control.doctor.testimony import facts_of
 from dataplane.addresses import Network
 from dataplane.node.netlink import link_name
 from dataplane.node.paths import Route
@@ -17,6 +18,8 @@ from dataplane.state import Endpoint, Frontend
 
 Record = dict[str, Any]
 
+_FLOWS_IN_A_DUMP = 2000
+
 
 def queries_of(agent: Agent) -> dict[str, Callable[..., Any]]:
     on_loop = {"services": services, "pods": pods, "nodes": nodes}
@@ -25,6 +28,8 @@ def queries_of(agent: Agent) -> dict[str, Callable[..., Any]]:
         "flows": agent.flows.stream_recent,
         "active-flows": agent.flows.stream_active,
         "follow-flows": agent.flows.follow,
+        "recent-flows": partial(agent.flows.recent, _FLOWS_IN_A_DUMP),
+        "facts": partial(facts_of, agent),
         "trace": partial(trace, agent),
         **{
             name: partial(agent.loop.call, partial(query, agent), Priority.QUERY)

@@ -13,8 +13,9 @@ from dataplane.errors import DataplaneError
 _TIMEOUT = 60
 
 
-def ask_agent(state_dir: Path, query: str, **arguments: Any) -> Any:
-    with _asking(state_dir, f"{query} {json.dumps(arguments)}" if arguments else query) as (result, _):
+def ask_agent(state_dir: Path, query: str, *, timeout: float = _TIMEOUT, **arguments: Any) -> Any:
+    line = f"{query} {json.dumps(arguments)}" if arguments else query
+    with _asking(state_dir, line, timeout) as (result, _):
         return result
 
 
@@ -26,12 +27,12 @@ def stream_from_agent(state_dir: Path, query: str) -> Iterator[str]:
 
 
 @contextmanager
-def _asking(state_dir: Path, query: str) -> Iterator[tuple[Any, BinaryIO]]:
+def _asking(state_dir: Path, query: str, timeout: float = _TIMEOUT) -> Iterator[tuple[Any, BinaryIO]]:
     """The result, and what follows it."""
     path = state_dir / QUERY_SOCKET
     try:
         with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(_TIMEOUT)
+            connection.settimeout(timeout)
             connection.connect(str(path))
             connection.sendall(f"{query}\n".encode())
             with connection.makefile("rb") as lines:

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from control.defaults import STATE_DIR
-from control.dpctl import flows, lab, maps, show, trace, uninstall
+from control.dpctl import doctor, dump, flows, lab, maps, show, trace, uninstall
 from dataplane.errors import DataplaneError
 from dataplane.problems import printable
 
@@ -19,6 +19,8 @@ from dataplane.problems import printable
         show.nodes,
         flows.flows,
         trace.trace,
+        doctor.doctor,
+        dump.dump,
         maps.map_group,
         uninstall.uninstall,
         lab.demo,

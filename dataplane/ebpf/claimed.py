@@ -24,6 +24,9 @@ class ClaimedMap:
         )
         return self._write(sorted(changes, key=lambda key: changes[key] is None))
 
+    def wanted(self) -> dict[bytes, bytes]:
+        return self._claims.winners()
+
     def holds_all_of(self, owner: str) -> bool:
         return self.unplaced.isdisjoint(self._claims.keys_of(owner))
 

@@ -72,12 +72,12 @@ class Datapath:
 
 
 def load(root: Path, limits: Limits) -> Datapath:
-    _check_kernel()
+    check_kernel()
     bpffs.prepare(root)
     return Datapath(root, _adopt_capacities(root, limits).constants())
 
 
-def _check_kernel() -> None:
+def check_kernel() -> None:
     release = os.uname().release
     if tuple(map(int, re.findall(r"\d+", release)[:2])) < OLDEST_KERNEL:
         raise DataplaneError(f"kernel {release} is older than {'.'.join(map(str, OLDEST_KERNEL))}")

@@ -89,19 +89,9 @@ class ServiceMaps:
             )
 
     def _supported(self, key: FrontendKey, frontend: Frontend) -> Frontend:
-        """SCTP's checksum is a CRC over the ports and all data, which BPF cannot patch."""
         if key.protocol is not Protocol.SCTP:
             return frontend
-
-        def same_port(backends: frozenset[Endpoint]) -> frozenset[Endpoint]:
-            return frozenset(backend for backend in backends if backend.port == key.port)
-
-        outsiders = frontend.outsider_backends
-        supported = replace(
-            frontend,
-            backends=same_port(frontend.backends),
-            outsider_backends=outsiders and same_port(outsiders),
-        )
+        supported = carriable(key, frontend)
         left_out = f"{key} leaves out endpoints with another port, since eBPF cannot change an SCTP port"
         self._problems.set(("sctp", key), *([left_out] if supported != frontend else []))
         return supported
@@ -152,6 +142,20 @@ class ServiceMaps:
         if self._source_ranges.unplaced:
             lines.append(f"{MapFullError(self._source_ranges.map)}, so some allowed clients are dropped")
         self._problems.set("full Service maps", *lines)
+
+
+def carriable(key: FrontendKey, frontend: Frontend) -> Frontend:
+    """SCTP's checksum is a CRC over the ports and all data, which BPF cannot patch."""
+    if key.protocol is not Protocol.SCTP:
+        return frontend
+
+    def same_port(backends: frozenset[Endpoint]) -> frozenset[Endpoint]:
+        return frozenset(backend for backend in backends if backend.port == key.port)
+
+    outsiders = frontend.outsider_backends
+    return replace(
+        frontend, backends=same_port(frontend.backends), outsider_backends=outsiders and same_port(outsiders)
+    )
 
 
 def runs_of(frontend: Mapping[str, Any]) -> tuple[range, range]:

@@ -9,7 +9,7 @@ SMALLEST_IPV6_MTU = 1280
 LARGEST_MTU = 65000
 
 # Outer IP, UDP and VXLAN headers and the inner Ethernet header, by the underlay's family.
-_TUNNEL_OVERHEAD = {4: 50, 6: 70}
+TUNNEL_OVERHEAD = {4: 50, 6: 70}
 
 
 class MtuChoice(NamedTuple):
@@ -19,7 +19,7 @@ class MtuChoice(NamedTuple):
 
 def choose_mtu(given: int | None, routing: Routing, own: Peer, uplink: Uplink) -> MtuChoice:
     underlay = underlay_of(own)
-    overhead = _TUNNEL_OVERHEAD[underlay.version if underlay else 4] if routing.may_tunnel else 0
+    overhead = TUNNEL_OVERHEAD[underlay.version if underlay else 4] if routing.may_tunnel else 0
     room = min(uplink.mtu - overhead, LARGEST_MTU)
     if given:
         # Under `auto`, the user may know that no peer needs the tunnel.

@@ -58,6 +58,7 @@ class NodeNetwork:
         self.routes = Routes(netlink, problems)
         self._neighbours = Neighbours(netlink, problems)
         self._remotes = Remotes(netlink, problems)
+        self.tables = (self._remotes, self._neighbours, self.routes)
         self.peers: dict[str, Peer] = {}
         self.paths: dict[str, PeerPath] = {}
         self._changed_paths: dict[str, PeerPath | None] = {}
@@ -98,7 +99,7 @@ class NodeNetwork:
             self._neighbours.claims.set(name, plan.neighbours)
             self.routes.claims.set(name, plan.routes)
         self._changed_paths |= {name: plan.path for name, plan in plans.items()}
-        for table in (self._remotes, self._neighbours, self.routes):
+        for table in self.tables:
             if (mended := table.reconcile()) and now == before and not table.failed:
                 log.warning("repaired %d %s(s)", mended, table.noun)
         return now

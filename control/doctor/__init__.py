@@ -1,0 +1,1 @@
+"""Finding the faults of a node, and collecting its state for a bug report."""

@@ -1,0 +1,23 @@
+"""What the agent itself has to say."""
+
+from collections.abc import Iterator
+
+from control.doctor.findings import Finding
+from control.doctor.patient import Patient
+from dataplane.node.firewall import HARM
+
+_READ_THE_LOG = "The agent's log says more. It keeps trying, so mending the cause is enough."
+
+
+def check_agent(patient: Patient) -> Iterator[Finding]:
+    if (facts := patient.facts) is None:
+        yield Finding(
+            patient.silence,
+            "Read the agent's log, and start it. Until then traffic goes on, "
+            "but no pod starts and no change of a Service or Node arrives.",
+        )
+        return
+    # The check of the firewall names those, with a remedy.
+    yield from (Finding(line, _READ_THE_LOG) for line in facts.problems if not line.endswith(HARM))
+    if not facts.ready and not facts.problems:
+        yield Finding("the agent is not ready", "If it has just started, wait. Otherwise read its log.")

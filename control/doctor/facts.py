@@ -1,0 +1,103 @@
+"""What the agent tells the doctor. The checks run in dpctl, so they cost the agent next to nothing."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from ipaddress import IPv4Network, IPv6Network, collapse_addresses, ip_network
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from dataplane.addresses import Address, Network, parse_address
+from dataplane.state import Endpoint, Frontend, FrontendKey
+
+Entries = dict[str, str]
+"""A kernel table as text, which is all that a comparison needs."""
+
+SERVICES = "Service"
+
+
+class NodeFacts(msgspec.Struct):
+    """`routed` are the pod CIDRs that this node has a way to. `tunnelled` of them go to `tunnel_address`."""
+
+    addresses: list[str]
+    pod_cidrs: list[str]
+    routed: list[str] = []
+    tunnelled: list[str] = []
+    tunnel_address: str | None = None
+
+    @property
+    def ips(self) -> list[Address]:
+        return list(map(parse_address, self.addresses))
+
+    @property
+    def networks(self) -> list[Network]:
+        return list(map(ip_network, self.pod_cidrs))
+
+
+class Desired(msgspec.Struct):
+    """`tables` and `maps` are by name. `cluster_ips` gives each address its Service."""
+
+    own: NodeFacts
+    peers: dict[str, NodeFacts]
+    mtu: int
+    attached_links: list[str]
+    node_networks: list[str]
+    cluster_ips: dict[str, str]
+    tables: dict[str, Entries]
+    maps: dict[str, Entries]
+
+
+class Facts(msgspec.Struct):
+    """`desired` is None until the agent knows its Node."""
+
+    node: str
+    namespace: int
+    ready: bool
+    problems: list[str]
+    backend: str
+    fallback_cause: str | None
+    fallback_reason: str | None
+    routing: str
+    carries_services: bool
+    cni_conf_dir: str
+    desired: Desired | None
+
+
+def own_namespace() -> int:
+    return Path("/proc/thread-self/ns/net").stat().st_ino
+
+
+def as_text(entries: Mapping[Any, Any]) -> Entries:
+    return {str(key): str(value) for key, value in entries.items()}
+
+
+def as_hex(entries: Iterable[tuple[bytes, bytes]]) -> Entries:
+    return {key.hex(): value.hex() for key, value in entries}
+
+
+def digests(frontends: Mapping[FrontendKey, Frontend]) -> Entries:
+    return {str(key): _digest(frontend, key.address.version) for key, frontend in frontends.items()}
+
+
+def _digest(frontend: Frontend, version: int) -> str:
+    """Equal for frontends that act alike, however a backend stores them."""
+    outsiders, ranges = frontend.outsider_backends, frontend.source_ranges
+    essence = (
+        _numbers(frontend.backends),
+        None if outsiders is None else _numbers(outsiders),
+        frontend.drops_when_empty,
+        frontend.affinity,
+        None if ranges is None else _merged(ranges, version),
+    )
+    return hashlib.blake2b(repr(essence).encode(), digest_size=8).hexdigest()
+
+
+def _numbers(endpoints: frozenset[Endpoint]) -> list[int]:
+    return sorted(int(address) << 16 | port for address, port in endpoints)
+
+
+def _merged(ranges: frozenset[Network], version: int) -> list[Network]:
+    if version == 4:
+        return [*collapse_addresses(each for each in ranges if isinstance(each, IPv4Network))]
+    return [*collapse_addresses(each for each in ranges if isinstance(each, IPv6Network))]

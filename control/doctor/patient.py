@@ -1,0 +1,73 @@
+"""The node under examination."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+
+from control.defaults import BPFFS_DIR, BPFFS_LINK, CNI_CONF_DIR
+from control.doctor.facts import Desired, Facts, own_namespace
+from control.dpctl.client import ask_agent
+from dataplane.cni.ipam import Assignments, Attachment
+from dataplane.errors import DataplaneError
+
+_PATIENCE_SECONDS = 15
+
+
+class CannotCheckError(Exception):
+    """A check needs what only a running agent knows."""
+
+
+@dataclass
+class Patient:
+    """Without `facts`, `silence` says why the agent gave none. Checks may add to `notes`."""
+
+    state_dir: Path
+    facts: Facts | None
+    silence: str = ""
+    given_cni_conf_dir: Path | None = None
+    named_peers: tuple[str, ...] = ()
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def agent(self) -> Facts:
+        if self.facts is None:
+            raise CannotCheckError("the agent does not answer")
+        return self.facts
+
+    @property
+    def desired(self) -> Desired:
+        if self.agent.desired is None:
+            raise CannotCheckError("the agent has not set this node up yet")
+        return self.agent.desired
+
+    @property
+    def cni_conf_dir(self) -> Path:
+        return self.given_cni_conf_dir or Path(self.facts.cni_conf_dir if self.facts else CNI_CONF_DIR)
+
+    @property
+    def pins(self) -> Path:
+        link = self.state_dir / BPFFS_LINK
+        return link.resolve() if link.is_symlink() else Path(BPFFS_DIR)
+
+    @cached_property
+    def pods(self) -> list[Attachment]:
+        assignments = Assignments(self.state_dir)
+        assignments.load()
+        return [attachment for attachment in assignments.attachments.values() if attachment.complete]
+
+
+def admit(state_dir: Path, cni_conf_dir: Path | None = None, peers: tuple[str, ...] = ()) -> Patient:
+    try:
+        facts = msgspec.convert(ask_agent(state_dir, "facts", timeout=_PATIENCE_SECONDS), Facts)
+    except DataplaneError as error:
+        return Patient(state_dir, None, str(error), cni_conf_dir, peers)
+    except msgspec.ValidationError as error:
+        silence = f"the agent and dpctl are of different versions: {error}"
+        return Patient(state_dir, None, silence, cni_conf_dir, peers)
+    if facts.namespace != own_namespace():
+        raise DataplaneError(
+            f"the agent of {state_dir} runs in another network namespace: run dpctl on its node or in its pod"
+        )
+    return Patient(state_dir, facts, "", cni_conf_dir, peers)

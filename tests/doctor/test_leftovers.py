@@ -1,0 +1,105 @@
+"""What others have put into the kernel, and the commands that remove it."""
+
+import shutil
+
+import pytest
+
+from control.doctor import leftovers
+from tests.doctor.visits import findings, mend, problems
+from tests.node.agents import problem
+from tests.prerequisites import require
+
+NAT_RULES = """*nat
+:KUBE-SERVICES - [0:0]
+:KUBE-SVC-NPX46M4PTMTKRN6Y - [0:0]
+:KUBE-KUBELET-CANARY - [0:0]
+:FLANNEL-POSTRTG - [0:0]
+-A PREROUTING -m comment --comment "kubernetes service portals" -j KUBE-SERVICES
+-A KUBE-SERVICES -p tcp --dport 443 -j KUBE-SVC-NPX46M4PTMTKRN6Y
+-A POSTROUTING -j FLANNEL-POSTRTG
+-A POSTROUTING -o docker0 -j RETURN
+COMMIT
+"""
+
+
+@pytest.fixture(params=["iptables-nft", "ip6tables-nft", "iptables-legacy"])
+def iptables(request):
+    require(shutil.which(request.param), "the package iptables")
+    return request.param
+
+
+def test_iptables_rules_go_and_those_of_others_stay(world, iptables):
+    node = world.n2
+    node.run(f"{iptables}-restore", stdin=NAT_RULES)
+    assert problems(node, "kube-proxy", "previous-cni") == [
+        f"kube-proxy has rules in {iptables}: KUBE-SERVICES, KUBE-SVC-NPX46M4PTMTKRN6Y",
+        f"flannel has rules in {iptables}: FLANNEL-POSTRTG",
+    ]
+    mend(node, "kube-proxy")
+    mend(node, "previous-cni")
+    left = node.run(iptables, "-t", "nat", "-S").splitlines()
+    assert [line for line in left if not line.startswith("-P")] == [
+        "-N KUBE-KUBELET-CANARY",
+        "-A POSTROUTING -o docker0 -j RETURN",
+    ]
+
+
+def test_kube_proxys_nftables_table(world):
+    world.n1.run("nft", "add table ip6 kube-proxy; add chain ip6 kube-proxy services")
+    assert problems(world.n1, "kube-proxy") == ["kube-proxy has rules in the nftables table ip6 kube-proxy"]
+    mend(world.n1, "kube-proxy")
+
+
+def test_kube_proxys_ipvs(world, monkeypatch, tmp_path):
+    node, table = world.n2, tmp_path / "ip_vs"  # not every kernel has IPVS
+    table.write_text("Prot LocalAddress:Port Scheduler\nTCP  0A600001:01BB rr\n  -> C0A84D01:192B Masq 1\n")
+    with monkeypatch.context() as patch:
+        patch.setattr(leftovers, "_IPVS_SERVICES", table)
+        assert findings(node, "kube-proxy") == []
+        node.ip(["link add kube-ipvs0 type bridge"])
+        (finding,) = findings(node, "kube-proxy")
+    assert finding["problem"] == "kube-proxy has the link kube-ipvs0 and 1 IPVS virtual server(s)"
+    assert finding["command"].startswith("ipvsadm --clear && ")
+    mend(node, "kube-proxy")
+
+
+def test_links_of_a_previous_cni(world):
+    world.n2.ip(["link add cni0 type bridge", "link add flannel.1 type vxlan id 1 dstport 8472"])
+    assert problems(world.n2, "previous-cni") == [
+        "flannel has left the link flannel.1",
+        "the bridge plugin has left the link cni0",
+    ]
+    mend(world.n2, "previous-cni")
+
+
+def test_routes_that_hide_ours(world):
+    node, via = world.n2, world.outside.addresses
+    harmless = [f"10.244.0.0/16 via {via[4]}", f"10.244.3.0/24 via {via[4]} metric 5000"]
+    hiding = [f"10.244.1.0/24 via {via[4]}", "blackhole 10.244.3.64/26", f"fd00:10:244:3::/64 via {via[6]}"]
+    node.ip(f"route add {route}" for route in (*harmless, *hiding))
+    assert [each.rpartition(" ")[2] for each in problems(node, "hidden-routes")] == [
+        "10.244.1.0/24",
+        "10.244.3.0/24",
+        "fd00:10:244:3::/64",
+    ]
+    mend(node, "hidden-routes")
+    node.ip(f"route del {route}" for route in harmless)
+    assert world.n1.address(4) in node.run("ip", "route", "get", "10.244.1.9")
+
+
+def test_a_forward_policy_of_iptables(world, iptables):
+    world.n2.run(iptables, "-P", "FORWARD", "DROP")
+    (found,) = problems(world.n2, "forward-drop")
+    mend(world.n2, "forward-drop")
+    assert found.startswith("chain FORWARD of ")
+
+
+def test_a_rule_that_drops_the_rest_is_named_once(world):
+    node = world.nodes[2]
+    node.run("nft", "table inet wall { chain gate { type filter hook forward priority 0; drop; }; }")
+    problem(node, "chain gate")
+    (finding,) = findings(node, "agent", "forward-drop")
+    node.run("nft", "delete table inet wall")
+    assert finding["problem"].startswith("chain gate of table inet wall drops forwarded packets")
+    assert "delete its rule" in finding["remedy"]
+    assert problems(node, "forward-drop") == []
