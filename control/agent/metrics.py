@@ -26,6 +26,7 @@ class AgentMetrics(Collector):
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self._lock = threading.Lock()
+        self._last_taken = time.monotonic()
         self._totals = RunningTotals()
         self._traffic = TrafficLedger(
             agent.options.max_service_series,
@@ -45,16 +46,19 @@ class AgentMetrics(Collector):
 
     @property
     def _observer(self) -> Observer | None:
-        return getattr(self._agent.choice.backend, "observer", None)
+        backend = self._agent.choice.backend
+        return backend.observer if backend else None
 
     def _keep_taking(self) -> None:
         while True:
             time.sleep(TAKE_SECONDS)
             with self._lock:
-                self._take()
+                if time.monotonic() - self._last_taken >= TAKE_SECONDS:
+                    self._take()
 
     def _take(self) -> None:
         """A failure leaves the counters as they were, since the other metrics may tell why."""
+        self._last_taken = time.monotonic()
         if (observer := self._observer) is None:
             return
         try:

@@ -1,0 +1,59 @@
+# Prometheus alerting rules. docs/metrics.md says what to do about each.
+groups:
+  - name: dataplane-agent
+    rules:
+      - alert: DataplaneFallbackActive
+        expr: dataplane_backend_fallback_info == 1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} runs the slower netlink backend ({{ $labels.cause }})"
+          description: "`dpctl status` on the node says why eBPF is unavailable."
+
+      - alert: DataplaneMapNearlyFull
+        expr: dataplane_map_entries / (dataplane_map_capacity > 0) > 0.9
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The table {{ $labels.map }} on {{ $labels.instance }} is {{ $value | humanizePercentage }} full"
+          description: "`dpctl doctor` on the node names the limit to raise."
+
+      - alert: DataplaneAddressesRunningOut
+        expr: >-
+          sum without (state) (dataplane_ipam_addresses{state="used"})
+          / sum without (state) (dataplane_ipam_addresses) > 0.9
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} has assigned {{ $value | humanizePercentage }} of its {{ $labels.family }} pod CIDR"
+          description: "Pods cannot start once it is full. Lower the kubelet's maxPods, or give nodes larger pod CIDRs."
+
+      - alert: DataplaneSyncStalled
+        expr: dataplane_sync_pending_seconds > 60 or dataplane_synced == 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} does not keep up with the cluster"
+          description: "The node forwards by what it last programmed. `dpctl status` on it lists what fails."
+
+      - alert: DataplaneObjectsUnreadable
+        expr: dataplane_source_problems > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} cannot watch the API server, or cannot read an object"
+          description: "The node misses those changes. `dpctl status` on it names the cause."
+
+      - alert: DataplaneFlowEventsLost
+        # Records of drops are rate-limited by design, and dataplane_drops_total still counts them.
+        expr: increase(dataplane_flow_events_lost_total{cause!="rate_limit"}[10m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} loses flow records ({{ $labels.cause }})"
+          description: "Traffic is not affected, but the flow log has gaps."
