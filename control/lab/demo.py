@@ -48,6 +48,7 @@ def run_demo() -> None:
         _show_node_port(lab, app)
         _show_dpctl(app.client.node)
         _show_flows(app)
+        _show_trace(lab, app)
     _heading(f"All traffic passed, and the cluster is gone again, in {time.monotonic() - started:.0f} s")
     _line("To explore one yourself: dpctl lab up")
 
@@ -90,11 +91,7 @@ def _show_node_port(lab: Lab, app: Example) -> None:
 def _show_dpctl(node: Node) -> None:
     _heading(f"What dpctl sees on {node.name}")
     for command in _DPCTL_COMMANDS:
-        done = node.dpctl(*command.split())
-        if done.returncode != 0:
-            raise LabError(f"dpctl {command} failed on {node.name}:\n{done.stdout}{done.stderr}")
-        _console.print(f"\n{node.name}$ dpctl {command}", style="cyan")
-        _console.print(done.stdout.rstrip())
+        _show_command(node, command)
 
 
 def _show_flows(app: Example) -> None:
@@ -103,6 +100,20 @@ def _show_flows(app: Example) -> None:
     eventually(lambda: node.dpctl(*command.split(), "-o", "json").stdout)
     _console.print(f"\n{node.name}$ dpctl {command}", style="cyan")
     _console.print(node.dpctl(*command.split()).stdout.rstrip())
+
+
+def _show_trace(lab: Lab, app: Example) -> None:
+    _heading("What would become of a connection, asked of the loaded programs")
+    for destination in (f"default/web:{SERVICE_PORT}", f"{lab.internet[4]}:{SERVER_PORT}"):
+        _show_command(app.client.node, f"trace default/{app.client.name} {destination}")
+
+
+def _show_command(node: Node, command: str) -> None:
+    done = node.dpctl(*command.split())
+    if done.returncode != 0:
+        raise LabError(f"dpctl {command} failed on {node.name}:\n{done.stdout}{done.stderr}")
+    _console.print(f"\n{node.name}$ dpctl {command}", style="cyan")
+    _console.print(done.stdout.rstrip())
 
 
 def _show_exchange(client: Host, address: str, server: Host, seen_as: Host) -> None:

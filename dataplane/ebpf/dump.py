@@ -33,8 +33,9 @@ def entries(root: Path, name: str) -> Iterator[tuple[Any, Any]]:
 def count(pinned: Mapping[str, Map], name: str) -> int:
     """How many entries are in use."""
     if name == "backends":
+        values = {value for _, value in pinned["frontends"].raw_items()}  # a Service's frontends are alike
         return sum(
-            map(len, {run for _, frontend in pinned["frontends"].items() for run in runs_of(frontend)})
+            map(len, {run for value in values for run in runs_of(MAPS["frontends"].value.decode(value))})
         )
     if name == "flows":
         return count(pinned, "flow_index") // 2

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from functools import lru_cache
 
 from dataplane.ebpf import syscall
 from dataplane.ebpf.dump import count
@@ -106,6 +106,7 @@ class EbpfObserver:
         return any(frontend[:16]) and not self._maps["frontends"].holds_raw(frontend)
 
 
+@lru_cache(8192)
 def _decode_key(raw: bytes) -> TrafficKey:
     key = _TRAFFIC.key.decode(raw)
     address, port, protocol = key["frontend"].values()
@@ -115,5 +116,5 @@ def _decode_key(raw: bytes) -> TrafficKey:
 
 
 def _decode_traffic(raw: bytes) -> Traffic:
-    value: dict[str, Any] = _TRAFFIC.value.decode(raw)
-    return Traffic(value["flows"], *value["packets"], *value["bytes"])
+    """`struct traffic` holds the same counters in the same order, and a scrape decodes thousands."""
+    return Traffic(*memoryview(raw).cast("Q"))

@@ -1,12 +1,12 @@
 """A packet's way across one node, by the rules that both backends implement. Pure."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from control.agent.trace.steps import Departure, Journal, Origin, Outcome, Packet
 from control.model.exposure import Exposure
-from dataplane.addresses import Address, Network, gateway_of
+from dataplane.addresses import Address, Network
 from dataplane.state import Endpoint, Frontend, FrontendKey, Protocol
 
 
@@ -21,9 +21,10 @@ class Way(NamedTuple):
 
 @dataclass(frozen=True)
 class NodeView:
-    """`way_to` gives the verdict instead where there is no route."""
+    """`way_to` gives the verdict instead where there is no route. `hairpin_sources` has one per family."""
 
     pod_cidrs: tuple[Network, ...]
+    hairpin_sources: Mapping[int, Address]
     owns: Callable[[Address], bool]
     service_at: Callable[[FrontendKey], tuple[str, Exposure] | None]
     way_to: Callable[[Packet], Way | Outcome]
@@ -35,9 +36,6 @@ class NodeView:
     def hosts(self, address: Address) -> bool:
         """Whether it is the address of one of this node's pods."""
         return any(address in cidr for cidr in self.pod_cidrs) and not self.owns(address)
-
-    def gateway(self, version: int) -> Address | None:
-        return next((gateway_of(cidr) for cidr in self.pod_cidrs if cidr.version == version), None)
 
 
 def cross(node: NodeView, packet: Packet, origin: Origin, journal: Journal) -> Departure | Outcome:
@@ -89,10 +87,11 @@ def _forward(
     source, destination = packet.source.address, packet.destination.address
     way = node.way_to(packet)
     if isinstance(way, Outcome):
-        return journal.stop("no_route", answered=way.verdict == "rejected")
+        return journal.no_route(answered=way.verdict == "rejected")
     if node.hosts(destination):
         # A pod would answer its own address, or 127.0.0.1, without sending anything.
-        masquerades, new_source = source == destination or source.is_loopback, node.gateway(source.version)
+        masquerades = source == destination or source.is_loopback
+        new_source = node.hairpin_sources.get(source.version)
     elif origin is Origin.POD:
         masquerades, new_source = not node.keeps_pod_source(destination), way.source
     else:

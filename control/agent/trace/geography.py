@@ -18,7 +18,7 @@ from dataplane.state import FrontendKey, PodPort
 
 
 class Geography:
-    """For one trace, on the loop's thread. Other nodes are taken to run with this one's flags."""
+    """For one trace, on the loop's thread. Other nodes are taken to run with this one's flags and backend."""
 
     def __init__(self, agent: Agent, netlink: IPRoute) -> None:
         if agent.local_node is None or agent.network.surroundings is None:
@@ -91,6 +91,7 @@ class Geography:
     def view_of(self, node: str, arrival: int) -> NodeView:
         return NodeView(
             pod_cidrs=self._nodes[node].pod_cidrs,
+            hairpin_sources=self._hairpin_sources(node),
             owns=partial(self.is_own, node),
             service_at=partial(self.service_at, node),
             way_to=partial(self._real_way, arrival) if node == self.name else partial(self._likely_way, node),
@@ -99,6 +100,14 @@ class Geography:
             is_node=lambda address: any(address in peer.addresses for peer in self._nodes.values()),
             tunnel_port=self.local.tunnel.port if self.local.tunnel else None,
         )
+
+    def _hairpin_sources(self, node: str) -> dict[int, Address]:
+        peer = self._nodes[node]
+        sources = {cidr.version: gateway_of(cidr) for cidr in peer.pod_cidrs}
+        # nftables leaves the choice to the kernel, which passes over the deprecated IPv6 gateway.
+        if self._agent.choice.name == "netlink" and (address := address_of(peer, 6)):
+            sources[6] = address
+        return sources
 
     def _is_pod(self, address: Address) -> bool:
         return any(_within(address, node.pod_cidrs) for node in self._nodes.values())

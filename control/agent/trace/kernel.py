@@ -25,7 +25,7 @@ class KernelCrossing:
     def _through_stack(self, arrival: int) -> Departure | Outcome:
         route = self._geography.route(self._packet, arrival)
         if isinstance(route, NoRoute):
-            return self._unroutable(answered=route.is_answered)
+            return self._journal.no_route(answered=route.is_answered)
         if route.is_local:
             taken = None if arrival else self._ask("to_loopback", LOOPBACK.ifindex)
             return taken or self._journal.deliver(self._packet)
@@ -55,7 +55,9 @@ class KernelCrossing:
         if plan.hop == "network":
             route = self._geography.route(self._packet, 0 if hook.startswith("to_") else ifindex)
             return (
-                self._leave_by(route) if isinstance(route, FoundRoute) else self._unroutable(answered=False)
+                self._leave_by(route)
+                if isinstance(route, FoundRoute)
+                else self._journal.no_route(answered=False)
             )
         return self._through_stack(ifindex) if plan.hop == "reinject" else None
 
@@ -76,7 +78,3 @@ class KernelCrossing:
     def _leave_by(self, route: FoundRoute) -> Departure:
         self._journal.route(link_name(route.ifindex) or str(route.ifindex), route.via)
         return Departure(self._packet, self._geography.is_tunnel(route.ifindex))
-
-    def _unroutable(self, *, answered: bool) -> Outcome:
-        self._journal.hook = self._journal.hook or "routing"
-        return self._journal.stop("no_route", answered=answered)

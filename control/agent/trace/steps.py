@@ -9,6 +9,7 @@ from dataplane.addresses import Address
 from dataplane.state import Endpoint, FrontendKey, Protocol
 
 _CANDIDATES_NAMED = 3
+_FROM_ROUTES: dict[str, Any] = {"computed": False, "hook": None}  # the kernel's, on either backend
 
 _EXPLANATIONS = {
     "no_endpoint": "the Service has no usable endpoint",
@@ -82,9 +83,8 @@ class Journal:
         self._add("masquerade", f"the source becomes {source}", source=str(source))
 
     def route(self, link: str, via: Address | None) -> None:
-        """Read from the kernel's routes, on either backend."""
         text = f"out of {link}" + (f" via {via}" if via else "")
-        self._add("route", text, link=link, nextHop=via and str(via), computed=False, hook=None)
+        self._add("route", text, link=link, nextHop=via and str(via), **_FROM_ROUTES)
 
     def assumed_route(self, destination: Address, *, tunnelled: bool) -> None:
         text = f"to {destination} " + ("through the tunnel" if tunnelled else "by the node's routes")
@@ -95,8 +95,11 @@ class Journal:
         self._add("deliver", text, destination=str(packet.destination), source=str(packet.source.address))
         return Outcome("forwarded")
 
-    def stop(self, reason: str, *, answered: bool = False) -> Outcome:
-        self._add("reject" if answered else "drop", _EXPLANATIONS.get(reason, reason), reason=reason)
+    def no_route(self, *, answered: bool) -> Outcome:
+        return self.stop("no_route", answered=answered, **_FROM_ROUTES)
+
+    def stop(self, reason: str, *, answered: bool = False, **basis: Any) -> Outcome:
+        self._add("reject" if answered else "drop", _EXPLANATIONS.get(reason, reason), reason=reason, **basis)
         return Outcome("rejected" if answered else "dropped", reason)
 
     def _titled(self, endpoint: Endpoint) -> str:
