@@ -27,9 +27,14 @@ _SumKey = tuple[Dialled | None, int, int]  # frontend, protocol, client
 
 
 class Connections:
-    """`to_monotonic` is what must be added to conntrack's times, which are of the wall clock."""
+    """Conntrack's times are of the wall clock, and `to_monotonic` is what must be added to them.
 
-    def __init__(self, places: Places, timeouts: Timeouts) -> None:
+    What a flow carried before it is first seen is not summed if it began before `since`, as an earlier
+    agent may have summed it.
+    """
+
+    def __init__(self, places: Places, timeouts: Timeouts, since: int) -> None:
+        self._since = since
         self.places, self.timeouts, self.frontends = places, timeouts, KnownFrontends()
         self.to_monotonic = 0
         self._sums: defaultdict[_SumKey, list[int]] = defaultdict(lambda: [0] * len(Traffic._fields))
@@ -104,9 +109,13 @@ class Connections:
         return (None, protocol, CLIENT_AT[place]) if place == POD or places[entry[2]] == POD else None
 
     def _add(self, key: _SumKey, entry: Entry, before: bytes | None) -> None:
-        sums = self._sums[key]
-        counts = map(int.__sub__, entry[15:], _COUNTS.unpack(before)) if before else entry[15:]
+        counts: Iterable[int] = entry[15:]
+        if before:  # someone may have zeroed the counters since
+            counts = (max(now - then, 0) for now, then in zip(counts, _COUNTS.unpack(before), strict=True))
+        elif entry[13] < self._since:
+            return
         sent_packets, sent_bytes, received_packets, received_bytes = counts
+        sums = self._sums[key]
         sums[0] += not before
         sums[1] += sent_packets
         sums[2] += received_packets

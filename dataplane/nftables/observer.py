@@ -32,7 +32,7 @@ class NetlinkObserver:
 
     def __init__(self, problems: Problems, node: LocalNode, tcp_policy: dict[str, int]) -> None:
         self._problems, self._tcp_policy = problems, tcp_policy
-        self._connections = Connections(Places(node, ()), Timeouts(tcp_policy))
+        self._connections = Connections(Places(node, ()), Timeouts(tcp_policy), time.time_ns())
         self._counters = drops.Counters()
         self._ended, self._listed = Decoder(nfnetlink.HEADER_SIZE), Decoder(0)
         self._events: nfnetlink.Listener | None = None

@@ -11,18 +11,19 @@ class Pace:
     """Each round walks the kernel's whole table, so they are as rare as the event socket allows."""
 
     def __init__(self) -> None:
-        self._rates: deque[tuple[float, float]] = deque()
+        self._rates: deque[tuple[float, float, int]] = deque()  # when, entries begun a second, ended
         self._entries = 0
         self._noted = self._reaped = 0.0
 
     def is_due(self, now: float, entries: int, ended: int) -> bool:
         """Given the table's size, and how many entries ended since the last call."""
         begun = entries - self._entries + ended
-        self._rates.append((now, begun / max(now - self._noted, _SHORTEST_PAUSE / 2)))
+        self._rates.append((now, begun / max(now - self._noted, _SHORTEST_PAUSE / 2), ended))
         self._entries, self._noted = entries, now
         while self._rates[0][0] < now - _MEMORY_SECONDS:
             self._rates.popleft()
-        peak = max(1.0, *(rate for _, rate in self._rates))
+        _, beginnings, ends = zip(*self._rates, strict=True)
+        peak = max(1.0, *beginnings, sum(ends) / _MEMORY_SECONDS)
         pause = min(max(_ENDS_AT_ONCE / peak, _SHORTEST_PAUSE), _LONGEST_PAUSE)
         if not entries or now < self._reaped + pause:
             return False

@@ -167,6 +167,9 @@ def test_each_way_to_end_is_named(node, scene):
     with Connection(scene.pod, SERVICE[4], 80) as older_than_the_agent:
         older_than_the_agent.ask()
         backend = scene.restart(services)
+        assert backend.observer.take_traffic() == {}
+        older_than_the_agent.ask()
+        assert [traffic.flows for traffic in backend.observer.take_traffic().values()] == [0]
         older_than_the_agent.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     with pytest.raises(ConnectionRefusedError):
         ask(scene.pod, FAR[4], 1)
