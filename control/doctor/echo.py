@@ -21,12 +21,13 @@ _UNFRAGMENTED = {4: (socket.IPPROTO_IP, 10, 3), 6: (socket.IPPROTO_IPV6, 23, 3)}
 _ATTEMPTS = 3  # so that one lost packet is not taken for a limit
 _SIZES_PER_ROUND = 8
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.03, 0.4
+_GRACE = 1.0  # bounds the reading while others' ICMP keeps coming
 
 
 def largest_answered(target: Address, most: int, source: Address | None = None) -> int:
     """In bytes of IP packet, up to `most`. 0 if nothing is answered.
 
-    A sound path costs two packets. The search of any other takes at most 150, and 8 seconds.
+    A sound path costs two packets. The search of any other takes at most 150, in 21 waits.
     """
     with closing(_Echoes(target, source)) as echoes:
         works, fails = echoes.largest_of({SMALL, most}), most
@@ -62,8 +63,8 @@ class _Echoes:
             started = time.monotonic()
             for size in sorted(size for size in sizes if size > best):
                 self._send(size)
-            while best < max(sizes) and (left := started + self._wait - time.monotonic()) > 0:
-                if (size := self._receive(left)) in sizes:
+            while best < max(sizes) and self._awaits_reading(started + self._wait):
+                if (size := self._receive()) in sizes:
                     self._note_answer(time.monotonic() - started)
                     best = max(best, size)
         return best
@@ -82,13 +83,17 @@ class _Echoes:
         with suppress(OSError):  # too large for the link, or refused by the node's firewall
             self._socket.send(header.ljust(size - _IP_HEADER[self._version], b"\0"))
 
-    def _receive(self, seconds: float) -> int:
+    def _awaits_reading(self, deadline: float) -> bool:
+        """On a busy node the deadline may pass before this thread runs. What has come by then counts."""
+        left = deadline - time.monotonic()
+        return left > -_GRACE and bool(select.select([self._socket], [], [], max(left, 0))[0])
+
+    def _receive(self) -> int:
         """The size that was answered, or 0."""
         with suppress(OSError, struct.error):  # an ICMP error, or a scrap
-            if select.select([self._socket], [], [], seconds)[0]:
-                packet = self._socket.recv(128)
-                start = (packet[0] & 0xF) * 4 if self._version == 4 else 0
-                kind, _, identifier, size = _ECHO.unpack_from(packet, start)
-                if (kind, identifier) == (_REPLY[self._version], self._identifier):
-                    return int(size)
+            packet = self._socket.recv(128)
+            start = (packet[0] & 0xF) * 4 if self._version == 4 else 0
+            kind, _, identifier, size = _ECHO.unpack_from(packet, start)
+            if (kind, identifier) == (_REPLY[self._version], self._identifier):
+                return int(size)
         return 0

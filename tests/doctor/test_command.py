@@ -18,6 +18,10 @@ def test_a_healthy_node_with_direct_and_tunnelled_peers_has_no_fault(node):
     assert (json.loads(done.stdout), done.returncode) == (expected, 0)
 
 
+def test_a_healthy_node_whose_peers_are_all_tunnelled_has_no_fault(world):
+    assert report(world.nodes[2])["passed"] == list(CHECKS)
+
+
 def test_a_fault_is_printed_with_its_remedy_and_without_control_characters(world):
     rival = world.n2.cni_conf_dir / "05-\x1b[2J\n.conf"
     rival.write_text("{}")

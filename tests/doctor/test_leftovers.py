@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from control.doctor import leftovers
+from control.lab.cluster import Lab
 from tests.doctor.visits import findings, mend, problems
 from tests.node.agents import problem
 from tests.prerequisites import require
@@ -87,16 +88,24 @@ def test_routes_that_hide_ours(world):
     assert world.n1.address(4) in node.run("ip", "route", "get", "10.244.1.9")
 
 
-def test_a_forward_policy_of_iptables(world, iptables):
-    world.n2.run(iptables, "-P", "FORWARD", "DROP")
-    (found,) = problems(world.n2, "forward-drop")
-    mend(world.n2, "forward-drop")
+@pytest.fixture(scope="module")
+def bare_node(in_sandbox):
+    """A shared node's agent could go on reporting a firewall for a minute after the test."""
+    with Lab(1, agents=False) as lab:
+        yield lab.nodes[0]
+
+
+def test_a_forward_policy_of_iptables(bare_node, iptables):
+    bare_node.run(iptables, "-P", "FORWARD", "DROP")
+    (found,) = problems(bare_node, "forward-drop")
+    mend(bare_node, "forward-drop")
     assert found.startswith("chain FORWARD of ")
 
 
-def test_a_rule_that_drops_the_rest_is_named_once(world):
-    node = world.nodes[2]
+def test_a_rule_that_drops_the_rest_is_named_once(bare_node):
+    node = bare_node
     node.run("nft", "table inet wall { chain gate { type filter hook forward priority 0; drop; }; }")
+    node.start_agent("--backend=netlink")
     problem(node, "chain gate")
     (finding,) = findings(node, "agent", "forward-drop")
     node.run("nft", "delete table inet wall")
