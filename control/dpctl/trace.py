@@ -75,7 +75,7 @@ def trace(
       dpctl trace 203.0.113.7 192.168.1.11:30080            # from outside to a node port
       dpctl trace shop/cart-1 '[2001:db8::1]:443' -o json | jq -r .verdict
     """
-    request = {
+    request: dict[str, Any] = {
         "source": source,
         "destination": destination[0],
         "port": destination[1],

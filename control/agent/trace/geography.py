@@ -103,7 +103,7 @@ class Geography:
 
     def _hairpin_sources(self, node: str) -> dict[int, Address]:
         peer = self._nodes[node]
-        sources = {cidr.version: gateway_of(cidr) for cidr in peer.pod_cidrs}
+        sources: dict[int, Address] = {cidr.version: gateway_of(cidr) for cidr in peer.pod_cidrs}
         # nftables leaves the choice to the kernel, which passes over the deprecated IPv6 gateway.
         if self._agent.choice.name == "netlink" and (address := address_of(peer, 6)):
             sources[6] = address

@@ -1,0 +1,29 @@
+"""/metrics while the agent's loop does not turn."""
+
+import logging
+
+from prometheus_client.parser import text_string_to_metric_families
+from pyroute2 import IPRoute
+
+from control.agent.agent import Agent
+from control.agent.loop import Loop
+from control.agent.masquerade import Exemptions
+from control.agent.options import parse_options
+from control.agent.probes import Probes
+from control.sources.manifests import ManifestSource
+from dataplane.problems import Problems
+from tests.metrics.prometheus import select, total
+
+
+def test_a_scrape_tells_of_a_stuck_loop_without_waiting_for_it(in_sandbox, tmp_path):
+    options = parse_options([f"--manifests={tmp_path}", f"--state-dir={tmp_path}"])
+    loop, problems = Loop(), Problems(logging.getLogger(__name__))
+    with IPRoute() as netlink:
+        source, exemptions = ManifestSource(tmp_path), Exemptions(options, problems)
+        agent, probes = Agent(options, loop, source, exemptions, netlink, problems, print), Probes(loop)
+        probes.watch(agent)
+        agent.deliver({})
+        body = probes.respond("/metrics").body.decode()
+    families = list(text_string_to_metric_families(body))
+    assert total(select(families, "sync_pending_seconds")) > 0
+    assert [sample.value for name in ("synced", "ready") for sample in select(families, name)] == [0, 0]
