@@ -1,7 +1,8 @@
 """What the agent has left on a node."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,14 @@ class Remnant(NamedTuple):
     remove: Callable[[], object]
 
 
+def emptied_folder(folder: Path, contents: Iterable[Remnant]) -> list[Remnant]:
+    """The folder too, unless it is a mount or others keep something in it."""
+    going = {remnant.name for remnant in contents}
+    if folder.is_dir() and not folder.is_mount() and going.issuperset(map(str, folder.iterdir())):
+        return [Remnant("folder", str(folder), partial(remove_if_empty, folder))]
+    return []
+
+
 def remove_if_empty(folder: Path) -> None:
-    """It stays if others keep something in it, or if it is a mount."""
     with suppress(OSError):
         folder.rmdir()

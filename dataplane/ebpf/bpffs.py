@@ -40,12 +40,14 @@ def own_mount(folder: Path) -> Path | None:
     return point if any(line.startswith(b"%s %s bpf " % (_OUR_SOURCE, escaped)) for line in mounts) else None
 
 
-def unmount_if_unused(point: Path) -> None:
-    """Others may have begun to pin there."""
-    if {path.name for path in point.iterdir()} <= _KERNELS_OWN_FILES:
-        if _libc.umount(os.fsencode(point)) != 0:
-            raise DataplaneError(f"cannot unmount {point}: {os.strerror(ctypes.get_errno())}")
-        remove_if_empty(point)
+def contents(point: Path) -> list[Path]:
+    return [path for path in point.iterdir() if path.name not in _KERNELS_OWN_FILES]
+
+
+def unmount(point: Path) -> None:
+    if _libc.umount(os.fsencode(point)) != 0:
+        raise DataplaneError(f"cannot unmount {point}: {os.strerror(ctypes.get_errno())}")
+    remove_if_empty(point)
 
 
 def _mount_point(folder: Path) -> Path:

@@ -12,7 +12,7 @@ from pyroute2 import IPRoute
 
 from dataplane.ebpf import attach, bpffs, xdp
 from dataplane.node.tags import POD_LINK_PREFIX
-from dataplane.remnant import Remnant, remove_if_empty
+from dataplane.remnant import Remnant, emptied_folder
 
 _MAP_PIN = re.compile(r"[a-z_]+_v\d+")
 
@@ -41,14 +41,17 @@ def _is_pods(link_name: str) -> bool:
     return link_name.startswith(POD_LINK_PREFIX)
 
 
-def _pins(root: Path) -> Iterator[Remnant]:
+def _pins(root: Path) -> list[Remnant]:
+    found = []
     if bpffs.is_on_bpffs(root):
         for path in sorted(root.iterdir()):
             if path.name == "programs":
-                yield Remnant("pins", str(path), partial(shutil.rmtree, path))
+                found.append(Remnant("pins", str(path), partial(shutil.rmtree, path)))
             elif _MAP_PIN.fullmatch(path.name) and not path.is_dir():
-                yield Remnant("pin", str(path), path.unlink)
-        if not root.is_mount():
-            yield Remnant("folder", str(root), partial(remove_if_empty, root))
-    if point := bpffs.own_mount(root):
-        yield Remnant("mount", str(point), partial(bpffs.unmount_if_unused, point))
+                found.append(Remnant("pin", str(path), path.unlink))
+        found += emptied_folder(root, found)
+    point = bpffs.own_mount(root)
+    # Others may have begun to pin there.
+    if point and {remnant.name for remnant in found}.issuperset(map(str, bpffs.contents(point))):
+        found.append(Remnant("mount", str(point), partial(bpffs.unmount, point)))
+    return found

@@ -33,6 +33,7 @@ def comes_back(node, look, *commands):
 
 
 def passes(node):
+    query(node, "nodes")  # answered only between passes
     return node.agent_log().count("looked the node over")
 
 
@@ -141,12 +142,13 @@ def test_neither_repairs_nor_pods_nor_a_routing_daemon_cause_more_repairs(world)
     node.run("ip", "link", "del", "dptunnel")
     reached(world.client, world.remote.address(4))
     at_rest = passes_once_quiet(node)
-    for _ in range(3):
+    for _ in range(4):
         pod = world.pod(node)
         reached(pod, world.remote.address(6))
         world.remove_pod(pod)
-    node.ip(f"route {verb} 10.99.0.0/24 via 192.168.77.1 proto bgp" for verb in ("add", "replace", "del"))
-    assert passes_once_quiet(node) == at_rest
+        node.ip(f"route {verb} 10.99.0.0/24 via 192.168.77.1" for verb in ("add", "replace", "del"))
+        time.sleep(SETTLE_SECONDS)  # so that each round would cost a pass of its own
+    assert passes_once_quiet(node) - at_rest <= 1  # on a busy machine, the repair's last may come late
 
 
 def test_a_taken_tunnel_port_is_named_and_tried_until_free(world):

@@ -109,5 +109,6 @@ def test_what_others_keep_in_the_same_places_stays(in_sandbox):
         node.ip(["route add 10.244.9.0/24 via 192.168.77.1 metric 2190"])
         assert uninstall(node).returncode == 0
         assert [[*folder.parent.iterdir()] for folder in theirs] == [[folder] for folder in theirs]
+        assert "Nothing is left" in uninstall(node, f"--bpffs-dir={node.bpffs_dir}").stdout
         assert node.run("cat", "/proc/sys/net/ipv6/conf/eth0/accept_ra") == "0\n"
         assert "10.244.9.0/24" in node.run("ip", "route")
