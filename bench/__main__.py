@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from bench import forwarding, report
+from bench import flow_log, forwarding, report
 from bench.contenders import CONTENDERS
 from bench.load import WORKLOADS
 from bench.methods import METHODS
@@ -30,7 +30,11 @@ def _subset(flag: str, parameter: str, rows: Mapping[str, object]) -> Callable[[
 
 
 @click.command()
-@_subset("--suite", "suites", {"pods": run_suite, "node-port": forwarding.run_suite})
+@_subset(
+    "--suite",
+    "suites",
+    {"pods": run_suite, "node-port": forwarding.run_suite, "flow-log": flow_log.run_suite},
+)
 @_subset("--contender", "contenders", {row.name: row for row in CONTENDERS})
 @_subset("--path", "paths", {row.name: row for row in PATHS})
 @_subset("--method", "methods", {row.name: row for row in METHODS})
@@ -42,6 +46,7 @@ def main(output: str, suites: list[Callable[[Plan], list[Result]]], **choices: A
     """Compare the agent with kube-proxy and with bare nodes.
 
     The suite `node-port` has contenders of its own, and takes only --family and --rounds.
+    The suite `flow-log` takes only --family, and measures seven rounds of a second.
 
     \b
     Example:

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from control.model.objects import EndpointSlice, Node, ObjectKey, Service
+from control.lab import objects
+from control.model.objects import EndpointSlice, Node, ObjectKey, Pod, Service
 from control.sources.api import ApiSource, Tuning
 from tests.sources.recorder import eventually, recording
 from tests.sources.relay import Relay
@@ -54,13 +55,13 @@ def node(name, heartbeat="2026-01-01T00:00:00Z", address="192.0.2.1"):
     return {"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}, "spec": spec, "status": status}
 
 
-def reader(control_plane, namespace, name):
+def reader(control_plane, namespace, name, resources=("*",)):
     """A ServiceAccount's token, and the binding that lets it read."""
     account = {"kind": "ServiceAccount", "name": name, "namespace": namespace}
     rbac = {"apiVersion": "rbac.authorization.k8s.io/v1", "metadata": {"name": f"{namespace}-{name}"}}
     rule = {
         "apiGroups": ["", "discovery.k8s.io"],
-        "resources": ["*"],
+        "resources": list(resources),
         "verbs": ["list", "watch"],
     }
     role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": f"{namespace}-{name}"}
@@ -206,6 +207,21 @@ def test_in_a_pod_a_rotated_token_is_picked_up(control_plane, relay, space, tmp_
         token_file.write_text(f"{new_token}\n")
         eventually(lambda: seen.service("web", space))
         seen.wait_until_healthy()
+
+
+def test_forbidden_pods_hold_nothing_up_and_come_once_they_are_allowed(control_plane, space, tmp_path):
+    token, _ = reader(control_plane, space, "narrow", ["nodes", "services", "endpointslices"])
+    control_plane.apply(objects.pod("web", "n1", ["10.244.0.5"], space))
+    kubeconfig = json.loads(Path(control_plane.kubeconfig).read_text())
+    kubeconfig["users"][0]["user"] = {"token": token}
+    (tmp_path / "kubeconfig").write_text(json.dumps(kubeconfig))
+    with recording(ApiSource(tmp_path / "kubeconfig", None, QUICK)) as seen:
+        assert "HTTP 403" in seen.problem("pods is forbidden")
+        assert seen.service("kubernetes")
+        reader(control_plane, space, "narrow")
+        pod = eventually(lambda: seen.objects.get(ObjectKey(Pod, space, "web")))
+        seen.wait_until_healthy()
+    assert (pod.spec.node_name, pod.status.pod_ip) == ("n1", "10.244.0.5")
 
 
 def test_a_refused_token_is_named_and_its_file_is_read_again(control_plane, tmp_path):

@@ -60,7 +60,7 @@ class Flows:
         observer.start(self._deliver)
         self._observer = observer
         if self._log and not former:
-            self._losses_for_log = KernelLosses(observer.totals().lost, self._bookmark)
+            self._losses_for_log = KernelLosses(self._kernel_totals() or {}, self._bookmark)
             self._log.start(_WAIT_FOR_NAMES_SECONDS)
 
     def stop(self) -> None:

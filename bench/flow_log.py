@@ -1,0 +1,113 @@
+"""What a connection's record costs the agent, from the flow table to a file."""
+
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import cycle, islice, takewhile
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from bench.report import Result, scores_of
+from bench.suite import Plan
+from control.lab import objects
+from control.lab.cluster import Lab
+from control.lab.host import Host, LabError
+from control.lab.traffic import eventually
+
+_CLUSTER_IPS = {4: "10.96.0.53", 6: "fd00:10:96::53"}
+_PORTS = range(6000, 6032)  # so many that few connections find their addresses and ports in use
+_OFFERED_PER_SECOND = 60_000
+_BURST = 200
+_WARM_UP_SECONDS, _MEASURED_SECONDS = 4, 7  # the first records come after 2 to 4 s
+
+
+class _Second(NamedTuple):
+    connections: int
+    wall_seconds: float
+    agent_seconds: float
+
+
+class _Line(msgspec.Struct):
+    destination: dict[str, str | int] = {}
+    lost: dict[str, int] = {}
+
+
+def run_suite(plan: Plan) -> list[Result]:
+    by_wall, by_cpu = [], []
+    for family in plan.families:
+        with tempfile.TemporaryDirectory() as folder:
+            runs = {"logged": _run(family, Path(folder) / "flows.log"), "unread": _run(family, None)}
+        offered = {name: [s.connections / s.wall_seconds for s in run] for name, run in runs.items()}
+        costs = {name: [s.connections / s.agent_seconds for s in run] for name, run in runs.items()}
+        by_wall.append(_result("wall", "connections per second", family, offered))
+        by_cpu.append(_result("cpu", "connections per CPU-second of the agent", family, costs))
+    return by_wall + by_cpu
+
+
+def _result(method: str, unit: str, family: int, rates: dict[str, list[float]]) -> Result:
+    unit += f", in {_MEASURED_SECONDS} rounds of 1 s"
+    return Result("flow-log", method, unit, "connect-reset", family, scores_of(rates))
+
+
+def _run(family: int, log: Path | None) -> list[_Second]:
+    """A pod dials a Service whose backend resets each connection: the cheapest way to make real ones."""
+    print(f"Measuring IPv{family} {'with' if log else 'without'} a flow log", file=sys.stderr)
+    flags = ["--backend=ebpf", "--max-flows=400000"]
+    if log:
+        flags += [f"--flow-log={log}", "--flow-log-max-size=1Gi"]
+    with Lab(1, agent_args=flags) as lab:
+        (node,) = lab.nodes
+        client, server = lab.add_pod(node, "client"), lab.add_pod(node, "server")
+        ports = [{"name": f"port-{port}", "port": port} for port in _PORTS]
+        lab.apply(
+            objects.service("server", [_CLUSTER_IPS[family]], ports),
+            objects.endpoint_slice("server", family, [server.address(family)], ports),
+        )
+        eventually(lambda: sum(bool(s["backends"]) for s in node.dpctl_json("services")) == len(_PORTS))
+        assert node.agent
+        seconds = list(islice(_load(client, family, node.agent.pid), _WARM_UP_SECONDS + _MEASURED_SECONDS))
+        if log:
+            _verify(log, sum(second.connections for second in seconds))
+    return seconds[_WARM_UP_SECONDS:]
+
+
+def _load(client: Host, family: int, agent_pid: int) -> Iterator[_Second]:
+    targets = cycle([(_CLUSTER_IPS[family], port) for port in _PORTS])
+    domain = socket.AF_INET if family == 4 else socket.AF_INET6
+    agent_clock = ~agent_pid << 3 | 2  # what clock_getcpuclockid(3) returns
+    while True:
+        began, used, made = time.monotonic(), time.clock_gettime(agent_clock), 0
+        with client.entered():
+            while (elapsed := time.monotonic() - began) < 1:
+                if (ahead := made / _OFFERED_PER_SECOND - elapsed) > 0:
+                    time.sleep(ahead)
+                for target in islice(targets, _BURST):
+                    with socket.socket(domain) as connection:
+                        connection.connect_ex(target)
+                made += _BURST
+        yield _Second(made, elapsed, time.clock_gettime(agent_clock) - used)
+
+
+def _verify(log: Path, made: int) -> None:
+    with suppress(AssertionError):
+        eventually(lambda: sum(_count(log)) >= made, 30)
+    logged, lost = _count(log)
+    summary = f"of {made:,} connections, {logged:,} were logged and {lost:,} reported lost"
+    if logged + lost != made:
+        raise LabError(summary)
+    print(summary.capitalize(), file=sys.stderr)
+
+
+def _count(log: Path) -> tuple[int, int]:
+    logged = lost = 0
+    with log.open("rb") as lines:
+        whole = takewhile(lambda line: line.endswith(b"\n"), lines)  # the agent still writes
+        for line in map(msgspec.json.Decoder(_Line).decode, whole):
+            logged += line.destination.get("service") == "server"
+            lost += sum(line.lost.values())
+    return logged, lost
