@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
 // What the hooks hand on by tail call. Each stage is compiled and verified once, for all hooks.
 #include "lib/answer.h"
+#include "lib/dns.h"
 #include "lib/fragment.h"
 #include "lib/icmp.h"
 #include "lib/open.h"
@@ -154,8 +155,10 @@ int stage_deliver(struct __sk_buff *skb)
     enum route route = refresh_hop(skb, work, side, other_side(flow, &work->flow));
     if (route == ROUTE_NONE)
         return drop(skb, work, DROP_NO_ROUTE);
-    // Until the next hop's MAC is known, every packet comes this way.
-    if (route == ROUTE_COMPLETE)
+    // Every DNS reply comes this way, and every packet until its next hop's MAC is known.
+    if (work->flow.side && is_pods_dns_query(&flow->sides[0].key))
+        copy_dns_reply(skb, work, &flow->sides[0]);
+    else if (route == ROUTE_COMPLETE)
         side->reviewed = work->epoch;
     return deliver(skb, work, work->headers.tuple.origin, flow, true);
 }
@@ -175,4 +178,18 @@ int stage_answer(struct __sk_buff *skb)
     struct work *work = get_work();
     struct settings *settings = get_settings();
     return work && settings ? answer(skb, work, settings) : discard(DROP_INTERNAL);
+}
+
+// Answers a pod's query from the cache, or lets it go on as any other packet.
+int stage_dns_query(struct __sk_buff *skb)
+{
+    struct work *work = get_work();
+    if (!work)
+        return discard(DROP_INTERNAL);
+    if (is_spoofed(skb, work))
+        return drop(skb, work, DROP_SPOOFED_SOURCE);
+    struct dns_answer *cached = look_up_dns(skb, work);
+    if (cached)
+        return become_dns_answer(skb, work, cached) ? send_back(skb, ORIGIN_POD) : discard(DROP_INTERNAL);
+    return go_to(skb, find_flow(&work->headers.tuple, &work->flow) ? STAGE_REVIEW : STAGE_DECIDE);
 }

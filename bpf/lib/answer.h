@@ -12,9 +12,7 @@
 INLINE u16 sum_bytes(struct __sk_buff *skb, struct work *work, u32 offset, u64 length)
 {
     __builtin_memset(work->quote, 0, sizeof(work->quote));
-    // Keeps the range check on the very register that the helper gets.
-    asm volatile("%0 -= 1; %0 &= %1; %0 += 1" : "+r"(length) : "i"(MAX_QUOTE - 1));
-    bpf_skb_load_bytes(skb, offset, work->quote, length);
+    bpf_skb_load_bytes(skb, offset, work->quote, one_to(length, MAX_QUOTE));
     return fold((u32)bpf_csum_diff(NULL, 0, work->quote, sizeof(work->quote), 0));
 }
 

@@ -15,6 +15,14 @@
 
 #define READ_ONCE(value) (*(volatile typeof(value) *)&(value))
 
+// A length that is known to be from 1 to `most`, a power of two, in a form that the verifier can see.
+#define one_to(length, most) \
+    ({ \
+        u64 bounded = (length); \
+        asm volatile("%0 -= 1; %0 &= %1; %0 += 1" : "+r"(bounded) : "i"((most)-1)); \
+        bounded; \
+    })
+
 #define SECOND 1000000000ULL
 #define FAMILY_IPV4 2
 #define FAMILY_IPV6 10

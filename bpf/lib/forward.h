@@ -93,6 +93,8 @@ INLINE int handle(struct __sk_buff *skb, enum hook hook)
     read_clock(work, settings);
     if (!parse_usual(skb, &work->headers))
         return go_to(skb, STAGE_UNUSUAL);
+    if (hook == HOOK_FROM_POD && is_pods_dns_query(&work->headers.tuple))
+        return go_to(skb, STAGE_DNS_QUERY);
 
     struct flow *flow = find_flow(&work->headers.tuple, &work->flow);
     if (!flow)

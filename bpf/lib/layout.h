@@ -303,6 +303,7 @@ struct traffic {
 enum timing {
     TIMING_DURATION,
     TIMING_HANDSHAKE,
+    TIMING_DNS,
 };
 
 // Bucket n counts the values of n bits, so those below 2 to the n microseconds.
@@ -314,6 +315,73 @@ struct histogram {
 enum loss {
     LOSS_BUFFER_FULL,
     LOSS_RATE_LIMIT,
+};
+
+#define DNS_TIMED_RECORDS 32
+
+// A query as it was sent, but for its ID and its name's letter case. So whatever could change the
+// server's answer is part of the key, and the datapath need not understand any of it.
+struct dns_query {
+    address_t server;
+    char name[128];
+    char header[10];  // the flags and counts
+    char trailer[15]; // the type and class, and an EDNS record without options
+    u8 name_length;
+    u8 pad[6];
+};
+
+// Offsets count from the start of `records`, which follow the question.
+struct dns_answer {
+    u64 learned;
+    u64 expires;
+    u32 name_id; // for `dns_hits`; 0 if the answer holds no address
+    u16 length;
+    u16 first_address;
+    u16 ttl_offsets[32];
+    u8 ttl_count;
+    u8 address_count;
+    u8 address_size;
+    u8 address_stride;
+    char header[10];
+    u16 pad;
+    char records[512];
+};
+
+struct dns_exchange {
+    address_t client;
+    __be16 port;
+    __be16 id;
+};
+
+struct dns_question {
+    u64 asked;
+    u64 expires;
+    struct dns_query query;
+};
+
+// The question's name is empty unless the reply's ID is that of a query which may be learned.
+struct dns_reply {
+    u64 received;
+    address_t client;
+    u32 length;
+    u32 pad;
+    struct dns_question question;
+    char message[1024];
+};
+
+struct dns_hit_key {
+    address_t client;
+    u32 name_id;
+};
+
+struct dns_hit {
+    u64 last;
+    u64 expires;
+};
+
+enum dns_result {
+    DNS_HIT,
+    DNS_MISS,
 };
 
 #define SWEEP_BATCH 16

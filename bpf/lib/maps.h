@@ -16,6 +16,8 @@ MAP(tunnel_peers, "hash", address_t, u8, MAX_TUNNEL_PEERS, BPF_F_NO_PREALLOC);
 MAP(frontends, "hash", struct frontend_key, struct frontend, MAX_FRONTENDS, BPF_F_NO_PREALLOC);
 MAP(source_ranges, "lpm_trie", struct source_range, u8, MAX_SOURCE_RANGES, BPF_F_NO_PREALLOC);
 MAP(backends, "array", u32, struct backend, MAX_BACKENDS, 0);
+MAP(dns_servers, "hash", address_t, u8, MAX_DNS_SERVERS, BPF_F_NO_PREALLOC);
+MAP(dns_answers, "hash", struct dns_query, struct dns_answer, MAX_DNS_ANSWERS, BPF_F_NO_PREALLOC);
 
 // The programs write these. The index has room for both keys of every slot, so it never fills.
 MAP(flows, "array", u32, struct flow, MAX_FLOWS, 0);
@@ -25,20 +27,26 @@ MAP(affinities, "lru_hash", struct affinity_key, struct affinity, MAX_AFFINITIES
 MAP(fragments, "lru_hash", struct fragment_key, struct fragment_ports, MAX_FRAGMENTS, 0);
 MAP(drops, "percpu_array", u32, u64, MAX_DROP_REASONS, 0);
 MAP(traffic, "hash", struct traffic_key, struct traffic, MAX_TRAFFIC_COUNTERS, BPF_F_NO_PREALLOC);
-MAP(timings, "array", u32, struct histogram, 2, 0);
+MAP(timings, "array", u32, struct histogram, 3, 0);
 MAP(lost_records, "percpu_array", u32, u64, 2, 0);
+MAP(dns_questions, "lru_hash", struct dns_exchange, struct dns_question, MAX_DNS_QUESTIONS, 0);
+MAP(dns_hits, "lru_hash", struct dns_hit_key, struct dns_hit, MAX_DNS_HITS, 0);
+MAP(dns_results, "percpu_array", u32, u64, 2, 0);
 
 // bcc has no macro for a ring buffer that is pinned.
-struct records_table_t {
-    int key;
-    u32 leaf;
-    void *(*ringbuf_reserve)(u64);
-    void (*ringbuf_submit)(void *, u64);
-    u32 max_entries;
-};
-__attribute__((section("maps/ringbuf:" PIN_FOLDER "/records" PIN_SUFFIX))) struct records_table_t records = {
-    .max_entries = RECORD_RING_BYTES,
-};
+#define RING(name, bytes) \
+    struct name##_table_t { \
+        int key; \
+        u32 leaf; \
+        void *(*ringbuf_reserve)(u64); \
+        void (*ringbuf_submit)(void *, u64); \
+        u32 max_entries; \
+    }; \
+    __attribute__((section("maps/ringbuf:" PIN_FOLDER "/" #name PIN_SUFFIX))) struct name##_table_t name = { \
+        .max_entries = bytes}
+
+RING(records, RECORD_RING_BYTES);
+RING(dns_replies, DNS_RING_BYTES);
 
 INLINE struct settings *get_settings(void)
 {

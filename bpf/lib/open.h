@@ -78,9 +78,10 @@ INLINE void fill_flow(struct flow *flow, const struct work *work)
     flow->sides[0] = (struct side){.key = work->headers.tuple, .hop = plan->hop, .pod = plan->client_pod};
     flow->sides[1] = (struct side){.hop = plan->reply_hop, .pod = plan->server_pod};
     reverse(&flow->sides[1].key, &plan->translated, plan->translated.origin);
-    // A way through the network is looked up by the first packet to take it.
+    // A way through the network is looked up by the first packet to take it, and DNS replies are copied.
     flow->sides[0].reviewed = work->epoch - (plan->hop.kind == HOP_NETWORK);
-    flow->sides[1].reviewed = work->epoch - (plan->reply_hop.kind == HOP_NETWORK);
+    flow->sides[1].reviewed =
+        work->epoch - (plan->reply_hop.kind == HOP_NETWORK || is_pods_dns_query(&work->headers.tuple));
 }
 
 INLINE enum attempt try_reply_key(struct work *work, const struct settings *settings, struct tuple *key)

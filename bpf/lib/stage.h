@@ -19,6 +19,7 @@ enum stage {
     STAGE_DELIVER,
     STAGE_DROP,
     STAGE_ANSWER,
+    STAGE_DNS_QUERY,
 };
 
 BPF_PROG_ARRAY(stages, 16);

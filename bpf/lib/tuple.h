@@ -65,3 +65,9 @@ INLINE void reverse(struct tuple *reply, const struct tuple *tuple, enum origin 
     reply->ipv6 = tuple->ipv6;
     reply->pad = 0;
 }
+
+INLINE bool is_pods_dns_query(const struct tuple *tuple)
+{
+    return tuple->origin == ORIGIN_POD && tuple->protocol == IPPROTO_UDP &&
+           tuple->destination_port == bpf_htons(53);
+}

@@ -33,6 +33,7 @@ struct work {
     struct headers quoted;
     struct bpf_fib_lookup route;
     u32 quote[MAX_QUOTE / 4];
+    struct dns_question question;
 };
 
 BPF_TABLE("percpu_array", u32, struct work, work_area, 2);

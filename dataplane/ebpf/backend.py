@@ -9,9 +9,11 @@ from typing import Any
 from pyroute2 import IPRoute
 
 from dataplane.addresses import Address, Network, gateway_of, host_network
+from dataplane.dns.ports import Tap
 from dataplane.ebpf import attach, xdp
 from dataplane.ebpf.attach import Hook
 from dataplane.ebpf.claimed import ClaimedMap
+from dataplane.ebpf.dns import KernelAnswers
 from dataplane.ebpf.dump import count
 from dataplane.ebpf.hooks import LOOPBACK, Attachment, Role, attach_programs, let_loopback_take_replies
 from dataplane.ebpf.loader import Datapath
@@ -50,6 +52,8 @@ class EbpfBackend:
         }
         self._services = ServiceMaps(datapath.maps, problems)
         self.observer: Observer = EbpfObserver(datapath)
+        self.dns_cache = KernelAnswers(datapath)
+        self.dns_tap: Tap = self.dns_cache
         self._xdp = Xdp(datapath, netlink, xdp_mode)
         self._settings = {**datapath.maps["settings"].get(0), "tcp_idle_timeout": int(tcp_idle_timeout * 1e9)}
         self._node = LocalNode((), frozenset(), (), None, frozenset())
@@ -130,8 +134,8 @@ class EbpfBackend:
             "full maps", *(f"{MapFullError(each)}, so some entries are left out" for each in full)
         )
         if next(self._rounds) % _ROUNDS_BETWEEN_EXPIRIES == 0:
-            drop_expired(self._datapath.maps["affinities"])
-            drop_expired(self._datapath.maps["fragments"])
+            for name in ("affinities", "fragments", "dns_questions", "dns_hits"):
+                drop_expired(self._datapath.maps[name])
         if self._active:
             let_loopback_take_replies()
 

@@ -24,7 +24,7 @@ class Layout:
     fields: tuple[tuple[str, "Layout"], ...] = ()
 
 
-def _number(code: str) -> Layout:
+def _packed(code: str) -> Layout:
     packer = struct.Struct(code)
     return Layout(packer.size, packer.pack, lambda data: packer.unpack(data)[0])
 
@@ -66,7 +66,7 @@ def _array(item: Layout, count: int) -> Layout:
     starts = range(0, item.size * count, item.size)
     return Layout(
         item.size * count,
-        lambda values: b"".join(map(item.encode, values)),
+        lambda values: b"".join(map(item.encode, values)).ljust(item.size * count, b"\0"),
         lambda data: [item.decode(data[start : start + item.size]) for start in starts],
     )
 
@@ -100,13 +100,13 @@ def parse_enums(text: str) -> dict[str, list[str]]:
 
 def _parse_types(text: str) -> dict[str, Layout]:
     types = {
-        "u8": _number("=B"),
-        "u16": _number("=H"),
-        "u32": _number("=I"),
-        "u64": _number("=Q"),
-        "__be16": _number("!H"),
-        "__be32": _number("!I"),
-        "struct bpf_spin_lock": _number("=I"),
+        "u8": _packed("=B"),
+        "u16": _packed("=H"),
+        "u32": _packed("=I"),
+        "u64": _packed("=Q"),
+        "__be16": _packed("!H"),
+        "__be32": _packed("!I"),
+        "struct bpf_spin_lock": _packed("=I"),
         "address_t": Layout(16, encode_address, decode_address),
         "mac_t": Layout(6, lambda mac: bytes.fromhex(mac.replace(":", "")), lambda data: data.hex(":")),
     }
@@ -114,6 +114,9 @@ def _parse_types(text: str) -> dict[str, Layout]:
     for name, body in re.findall(r"^(struct \w+) \{(.*?)^\};", text, re.MULTILINE | re.DOTALL):
         fields = []
         for type_name, field_name, count, enum in field.findall(body):
+            if type_name == "char":
+                fields.append((field_name, _packed(f"{count}s")))
+                continue
             layout = _enum(ENUMS[enum]) if enum else types[type_name]
             fields.append((field_name, _array(layout, int(count)) if count else layout))
         types[name] = _prefix(_struct(fields)) if fields[0][0] == "length" else _struct(fields)

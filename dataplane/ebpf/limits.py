@@ -26,5 +26,10 @@ class Limits:
             "MAX_FRAGMENTS": 4096,
             "MAX_TRAFFIC_COUNTERS": 32768,
             "RECORD_RING_BYTES": 2**21,
+            "MAX_DNS_SERVERS": 64,
+            "MAX_DNS_ANSWERS": 4096,
+            "MAX_DNS_QUESTIONS": 2048,
+            "MAX_DNS_HITS": 8192,
+            "DNS_RING_BYTES": 2**19,
             "MAX_DROP_REASONS": 64,
         }

@@ -43,8 +43,8 @@ class Datapath:
         self.load_unit("datapath.c")
         self.maps = {name: Map(root, name) for name in MAPS}
 
-    def open_ring(self) -> Ring:
-        return Ring(self._root / f"records{PIN_SUFFIX}")
+    def open_ring(self, name: str, stride: int) -> Ring:
+        return Ring(self._root / f"{name}{PIN_SUFFIX}", stride)
 
     def load_unit(self, unit: str) -> None:
         source = joined_source(unit)

@@ -16,7 +16,7 @@ from dataplane.state import FrontendKey, Protocol
 _POLL_SECONDS = 0.1
 _SWEEP_SECONDS = 1.0
 _SLOTS_BETWEEN_READS = 8192  # their records fit half the ring
-_FIXED_MAPS = ("settings", "flow_cursor", "drops", "timings", "lost_records")
+_FIXED_MAPS = ("settings", "flow_cursor", "drops", "timings", "lost_records", "dns_results", "dns_answers")
 _SELF_EVICTING = "lru_hash"
 _DESCRIBE = TYPES["struct describe_request"]
 _TRAFFIC = MAPS["traffic"]
@@ -28,7 +28,7 @@ class EbpfObserver:
 
     def __init__(self, datapath: Datapath) -> None:
         self._datapath, self._maps = datapath, datapath.maps
-        self._ring = datapath.open_ring()
+        self._ring = datapath.open_ring("records", RECORD.size)
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
         self._traffic_lock = threading.Lock()

@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
-KERNEL = CHECKOUT / ".tools" / "kernel"
+KERNEL = (CHECKOUT / ".tools" / "kernel").resolve()  # the guest cannot follow links to the machine
 
 # What mounting the machine's root takes, in the order of loading.
 BOOT_MODULES = (

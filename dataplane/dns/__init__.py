@@ -1,0 +1,1 @@
+"""The DNS cache's bookkeeping, and the names that pods have resolved."""

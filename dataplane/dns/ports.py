@@ -1,0 +1,78 @@
+"""What DNS needs of a backend. Times are nanoseconds of the monotonic clock."""
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple, Protocol
+
+from dataplane.addresses import Address
+from dataplane.observation import Histogram
+
+
+class Reply(NamedTuple):
+    """A reply on its way to a local pod, whose address is in the form of a flow record's.
+
+    `query` is the cache's key for the query that it answers, or empty if it must not be learned.
+    """
+
+    received: int
+    client: bytes
+    message: bytes
+    query: bytes = b""
+
+
+class Query(NamedTuple):
+    """`message` has the ID 0, and its name in lower case."""
+
+    server: Address
+    message: bytes
+
+
+class Answer(NamedTuple):
+    """A reply, taken apart. Offsets count from the start of `records`, which follow the question.
+
+    `addresses` gives the offset of each address of the final set, and `address_size` their size.
+    """
+
+    header: bytes
+    records: bytes
+    ttl_offsets: list[int]
+    addresses: list[int]
+    address_size: int
+    name_id: int
+
+
+class Stored(NamedTuple):
+    key: bytes
+    header: bytes
+    records: bytes
+    expires: int
+
+
+class Statistics(NamedTuple):
+    hits: int
+    misses: int
+    upstream: Histogram
+
+
+class Tap(Protocol):
+    def start(self, deliver: Callable[[list[Reply]], None]) -> None:
+        """Calls `deliver` from a thread of its own, which it may hold up: replies are then lost."""
+
+
+class KernelCache(Protocol):
+    capacity: int
+
+    def set_servers(self, servers: Collection[Address]) -> None: ...
+
+    def query_of(self, key: bytes) -> Query: ...
+
+    def put(self, key: bytes, answer: Answer, learned: int, expires: int) -> bool:
+        """False if the answer does not fit."""
+
+    def delete(self, key: bytes) -> None: ...
+
+    def stored(self) -> list[Stored]:
+        """Expired ones too, which are no longer served."""
+
+    def last_hit(self, client: bytes, name_id: int) -> int | None: ...
+
+    def statistics(self) -> Statistics: ...

@@ -1,0 +1,103 @@
+"""The DNS maps, and the ring of replies."""
+
+import struct
+import threading
+import time
+from collections.abc import Callable, Collection
+from itertools import pairwise
+
+from dataplane.addresses import Address
+from dataplane.dns.ports import Answer, Query, Reply, Statistics, Stored
+from dataplane.ebpf.layout import CONSTANTS, ENUMS, TYPES, decode_address
+from dataplane.ebpf.loader import Datapath
+from dataplane.ebpf.maps import MapFullError
+from dataplane.ebpf.ring import HEADER_SIZE
+from dataplane.observation import Histogram
+
+_QUERY, _ANSWER = TYPES["struct dns_query"], TYPES["struct dns_answer"]
+_MAX_RECORDS = dict(_ANSWER.fields)["records"].size
+_MAX_MESSAGE = dict(TYPES["struct dns_reply"].fields)["message"].size
+_REPLY = struct.Struct(f"={HEADER_SIZE}xQ16sI4x16x{_QUERY.size}s{_MAX_MESSAGE}s")  # struct dns_reply, quickly
+_NAME_LENGTH = sum(field.size for name, field in _QUERY.fields if name not in ("name_length", "pad"))
+_TYPE_AND_CLASS_SIZE = 4
+_BATCH_SECONDS = 0.01
+
+
+class KernelAnswers:
+    """Both the backend's `Tap` and its `KernelCache`."""
+
+    def __init__(self, datapath: Datapath) -> None:
+        self._maps, self._answers = datapath.maps, datapath.maps["dns_answers"]
+        self._ring = datapath.open_ring("dns_replies", _REPLY.size)
+        self.capacity = self._answers.capacity
+
+    def start(self, deliver: Callable[[list[Reply]], None]) -> None:
+        threading.Thread(target=self._run, args=(deliver,), name="dns", daemon=True).start()
+
+    def take_replies(self) -> list[Reply]:
+        return [
+            Reply(received, client, message[:length], query if query[_NAME_LENGTH] else b"")
+            for received, client, length, query, message in _REPLY.iter_unpack(self._ring.take())
+        ]
+
+    def set_servers(self, servers: Collection[Address]) -> None:
+        listed = self._maps["dns_servers"]
+        for address in {address for address, _ in listed.items()}.difference(servers):
+            listed.delete(address)
+        for address in servers:
+            listed.put(address, 1)
+
+    def query_of(self, key: bytes) -> Query:
+        query = _QUERY.decode(key)
+        trailer = query["trailer"] if query["header"][-1] else query["trailer"][:_TYPE_AND_CLASS_SIZE]
+        return Query(
+            query["server"], bytes(2) + query["header"] + query["name"][: query["name_length"]] + trailer
+        )
+
+    def put(self, key: bytes, answer: Answer, learned: int, expires: int) -> bool:
+        strides = {later - earlier for earlier, later in pairwise(answer.addresses)}
+        if (
+            len(answer.records) > _MAX_RECORDS
+            or len(answer.ttl_offsets) > CONSTANTS["DNS_TIMED_RECORDS"]
+            or len(strides) > 1
+        ):
+            return False
+        value = {
+            **answer._asdict(),
+            "learned": learned,
+            "expires": expires,
+            "length": len(answer.records),
+            "ttl_count": len(answer.ttl_offsets),
+            "first_address": min(answer.addresses, default=0),
+            "address_count": len(answer.addresses),
+            "address_stride": min(strides, default=0),
+        }
+        try:
+            self._answers.write_raw(key, _ANSWER.encode(value))
+        except MapFullError:
+            return False
+        return True
+
+    def delete(self, key: bytes) -> None:
+        self._answers.write_raw(key, None)
+
+    def stored(self) -> list[Stored]:
+        values = ((key, _ANSWER.decode(value)) for key, value in self._answers.raw_items())
+        return [Stored(key, v["header"], v["records"][: v["length"]], v["expires"]) for key, v in values]
+
+    def last_hit(self, client: bytes, name_id: int) -> int | None:
+        hit = self._maps["dns_hits"].get({"client": decode_address(client), "name_id": name_id})
+        return int(hit["last"]) if hit else None
+
+    def statistics(self) -> Statistics:
+        results = {
+            name: self._maps["dns_results"].get(index) for index, name in enumerate(ENUMS["dns_result"])
+        }
+        upstream = Histogram(**self._maps["timings"].get(ENUMS["timing"].index("dns")))
+        return Statistics(results["hit"], results["miss"], upstream)
+
+    def _run(self, deliver: Callable[[list[Reply]], None]) -> None:
+        while True:
+            self._ring.wait()
+            deliver(self.take_replies())
+            time.sleep(_BATCH_SECONDS)  # so that a busy node wakes this thread once for many replies
