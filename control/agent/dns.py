@@ -1,0 +1,59 @@
+"""The node's DNS cache, and the names that flow records carry."""
+
+from collections.abc import Collection
+from typing import Any
+
+from control.agent.options import Options
+from dataplane.addresses import Address
+from dataplane.backend import Backend
+from dataplane.dns.cache import Cache
+from dataplane.dns.learner import Learner
+from dataplane.dns.names import Names
+from dataplane.dns.ports import Statistics
+from dataplane.errors import DataplaneError
+
+
+class Dns:
+    """`use` and `set_cluster_servers` are for the loop's thread, the rest for any."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._cache: Cache | None = None
+        self._names = Names(None)
+
+    def use(self, backend: Backend) -> None:
+        kernel = backend.dns_cache
+        self._cache = Cache(kernel, self._options.dns_max_ttl) if kernel else None
+        if self._cache and not self._options.dns_cache:
+            self._cache.set_servers(())
+            self._cache = None
+        self._names = Names(kernel)
+        backend.dns_tap.start(Learner(self._names, self._cache).take)
+
+    def set_cluster_servers(self, addresses: Collection[Address]) -> None:
+        if self._cache:
+            self._cache.set_servers([a for listed in self._options.dns_server for a in listed] or addresses)
+
+    def maintain(self) -> None:
+        if self._cache:
+            self._cache.expire()
+
+    def name_for(self, client: bytes, address: bytes, when: int) -> str | None:
+        return self._names.name_for(client, address, when)
+
+    def entries(self) -> list[dict[str, Any]]:
+        return self._required_cache().describe()
+
+    def flush(self) -> dict[str, int]:
+        return {"flushed": self._required_cache().flush()}
+
+    def statistics(self) -> tuple[Statistics, int] | None:
+        """With the number of entries. None without a cache."""
+        cache = self._cache
+        return (cache.kernel.statistics(), len(cache.kernel.stored())) if cache else None
+
+    def _required_cache(self) -> Cache:
+        if self._cache is None:
+            why = "only the eBPF backend has one" if self._options.dns_cache else "it runs with --no-dns-cache"
+            raise DataplaneError(f"the agent has no DNS cache: {why}")
+        return self._cache

@@ -1,0 +1,127 @@
+"""The agent's side, fed with replies that no sound server would send."""
+
+import random
+import time
+
+import dns.flags
+import dns.message
+import dns.rrset
+import pytest
+
+from dataplane.addresses import parse_address
+from dataplane.dns import learner
+from dataplane.dns.cache import Cache
+from dataplane.dns.learner import Learner
+from dataplane.dns.messages import Resolution, lifetime_of, name_id
+from dataplane.dns.names import Names
+from dataplane.dns.ports import Query, Reply, Stored
+from dataplane.ebpf.layout import encode_address
+
+POD, OTHER_POD, TARGET = (encode_address(parse_address(f"10.0.0.{n}")) for n in (1, 2, 3))
+
+
+class Kernel:
+    """Keys are the queries themselves."""
+
+    capacity = 40
+
+    def __init__(self):
+        self.answers, self.hits = {}, {}
+
+    def query_of(self, key):
+        return Query(parse_address("10.96.0.10"), key)
+
+    def put(self, key, answer, learned, expires):
+        self.answers[key] = Stored(key, answer.header, answer.records, expires)
+
+    def delete(self, key):
+        self.answers.pop(key, None)
+
+    def stored(self):
+        return list(self.answers.values())
+
+    def last_hit(self, client, name_id):
+        return self.hits.get((client, name_id))
+
+
+def conversation(name="www.test."):
+    asked = dns.message.make_query(name, "A", id=0, use_edns=0)
+    reply = dns.message.make_response(asked)
+    reply.answer += [
+        dns.rrset.from_text(name, 30, "IN", "CNAME", "edge.test."),
+        dns.rrset.from_text("edge.test.", 60, "IN", "A", "10.0.0.3", "10.0.0.4"),
+    ]
+    return asked, reply
+
+
+def passing(client, asked, wire):
+    return Reply(time.monotonic_ns(), client, wire, asked.to_wire())
+
+
+@pytest.fixture
+def unlimited(monkeypatch):
+    monkeypatch.setattr(learner, "PARSES_PER_SECOND", 10**9)
+    monkeypatch.setattr(learner, "PARSES_PER_POD_AND_SECOND", 10**9)
+
+
+def test_mangled_replies_crash_nothing_and_leave_only_sound_entries(unlimited):
+    chance, cache = random.Random(1), Cache(Kernel(), max_ttl=60)
+    taking, learned = Learner(Names(None), cache), 0
+    asked, reply = conversation()
+    for _ in range(3000):
+        wire = bytearray(reply.to_wire(want_shuffle=False))
+        for _ in range(chance.randrange(1, 4)):
+            wire[chance.randrange(len(wire))] = chance.choice([0, 1, 5, 6, 12, 28, 41, 0xC0, chance.randrange(256)])
+        taking.take([passing(POD, asked, bytes(wire[: chance.randrange(12, 4 * len(wire))]))])
+        assert [entry["name"] for entry in cache.describe()] in ([], ["www.test"])
+        learned += cache.flush()
+    assert 0 < learned < 3000
+
+
+@pytest.mark.parametrize("flag", [dns.flags.CD, dns.flags.AD, dns.flags.RD, dns.flags.QR, dns.flags.TC])
+def test_a_reply_to_another_query_is_not_cached(flag):
+    asked, reply = conversation()
+    assert lifetime_of(asked, reply) == 30
+    assert lifetime_of(asked, conversation("other.test.")[1]) == 0
+    reply.flags ^= flag
+    assert lifetime_of(asked, reply) == 0
+
+
+def test_one_pod_fills_only_its_share_and_all_pods_only_the_map(unlimited):
+    kernel = Kernel()
+    taking = Learner(Names(None), Cache(kernel, max_ttl=60))
+
+    def ask(client, name):
+        asked, reply = conversation(name)
+        taking.take([passing(client, asked, reply.to_wire())])
+        return asked.to_wire()
+
+    in_use = ask(OTHER_POD, "real.test.")
+    for number in range(100):
+        ask(POD, f"n{number}.test.")
+    assert in_use in kernel.answers and len(kernel.answers) == 1 + kernel.capacity // 4
+    for number in range(100):
+        ask(bytes([number]) * 16, f"m{number}.test.")
+    assert len(kernel.answers) == kernel.capacity
+
+
+def test_one_pod_uses_only_its_budget(monkeypatch):
+    monkeypatch.setattr(learner.time, "monotonic", lambda: 5.0)
+    kernel = Kernel()
+    kernel.capacity = 10_000
+    taking = Learner(Names(None), Cache(kernel, max_ttl=60))
+    for number, client in enumerate([POD] * 300 + [OTHER_POD]):
+        asked, reply = conversation(f"n{number}.test.")
+        taking.take([passing(client, asked, reply.to_wire())])
+    assert len(kernel.answers) == learner.PARSES_PER_POD_AND_SECOND + 1
+
+
+def test_a_client_is_credited_with_its_own_lookup():
+    kernel = Kernel()
+    names, addresses = Names(kernel), [parse_address("10.0.0.3")]
+    names.note(POD, Resolution("first.test", addresses), 100)
+    names.note(POD, Resolution("second.test", addresses), 200)
+    assert [names.name_for(POD, TARGET, when) for when in (50, 199, 250)] == ["first.test", "first.test", "second.test"]
+    assert names.name_for(OTHER_POD, TARGET, 250) is None
+    kernel.hits[OTHER_POD, name_id("first.test")] = 240
+    assert names.name_for(OTHER_POD, TARGET, 250) == "first.test"
