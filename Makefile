@@ -15,7 +15,7 @@ demo: setup
 	@scripts/as-root $(BIN)/dpctl demo
 
 test: .venv/installed-dev .tools/wheelhouse kubernetes
-	@scripts/install-packages git iputils-ping nftables traceroute
+	@scripts/install-packages bind9-dnsutils dnsperf git iputils-ping nftables traceroute
 	@scripts/install-prometheus
 	@scripts/install-test-kernel
 	scripts/as-root $(BIN)/python -m pytest $(ARGS)

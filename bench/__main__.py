@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from bench import flow_log, forwarding, report
+from bench import dns_cache, flow_log, forwarding, report
 from bench.contenders import CONTENDERS
 from bench.load import WORKLOADS
 from bench.methods import METHODS
@@ -33,7 +33,7 @@ def _subset(flag: str, parameter: str, rows: Mapping[str, object]) -> Callable[[
 @_subset(
     "--suite",
     "suites",
-    {"pods": run_suite, "node-port": forwarding.run_suite, "flow-log": flow_log.run_suite},
+    {"pods": run_suite, "node-port": forwarding.run_suite, "flow-log": flow_log.run_suite, "dns": dns_cache.run_suite},
 )
 @_subset("--contender", "contenders", {row.name: row for row in CONTENDERS})
 @_subset("--path", "paths", {row.name: row for row in PATHS})

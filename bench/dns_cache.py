@@ -52,11 +52,15 @@ def _set_up(stack: ExitStack, flag: str) -> _Setup:
 
 def _cpu_seconds(processes: list[int]) -> float:
     threads = (task for process in processes for task in Path(f"/proc/{process}/task").iterdir())
-    return time.thread_time() + sum(int((task / "schedstat").read_text().split()[0]) for task in threads) / 1e9
+    return (
+        time.thread_time() + sum(int((task / "schedstat").read_text().split()[0]) for task in threads) / 1e9
+    )
 
 
 def _fresh_names() -> Iterator[bytes]:
-    return (_QUERY[: _LABEL.start] + b"%08d" % number + _QUERY[_LABEL.stop :] for number in itertools.count(1))
+    return (
+        _QUERY[: _LABEL.start] + b"%08d" % number + _QUERY[_LABEL.stop :] for number in itertools.count(1)
+    )
 
 
 def _sample(asker: Connection, queries: Iterator[bytes], seconds: float, clock: Callable[[], float]) -> float:

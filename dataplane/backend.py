@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+from dataplane.dns.ports import KernelCache, Tap
 from dataplane.observation import Observer
 from dataplane.state import Frontend, FrontendKey, LocalNode, PeerPath, PodPort
 
@@ -23,6 +24,12 @@ class Backend(PodBackend, Protocol):
     """
 
     name: str
+
+    @property
+    def dns_tap(self) -> Tap: ...
+
+    @property
+    def dns_cache(self) -> KernelCache | None: ...
 
     @property
     def observer(self) -> Observer: ...

@@ -10,6 +10,7 @@ from functools import partial
 from pyroute2 import IPRoute, NetlinkError
 
 from control.agent.backend_choice import BackendChoice
+from control.agent.dns import Dns
 from control.agent.flows import Flows
 from control.agent.health import HealthPorts
 from control.agent.loop import Loop, Priority
@@ -67,6 +68,8 @@ class Agent:
         self._firewall = FirewallCheck(problems)
         self.cluster = Cluster(options.node_name, services=options.services, clock=time.monotonic_ns)
         self.flows = Flows(options, self.cluster.names, problems)
+        self.dns = Dns(options)
+        self.flows.formatter.dns_names = self.dns.name_for
         self.network = NodeNetwork(
             netlink,
             NetworkOptions(Routing(options.routing), options.vxlan_port, options.vxlan_id, options.mtu),
@@ -164,6 +167,7 @@ class Agent:
         if (backend := self.backend) is self._informed:
             return
         self.flows.observe(backend.observer)
+        self.dns.use(backend)
         for attachment in self.pods.attachments():
             backend.add_pod(attachment.port)
         backend.update_frontends({key: won.frontend for key, won in self.cluster.exposures.winners().items()})
@@ -198,6 +202,8 @@ class Agent:
         backend = self.choice.backend  # one that opens later is told everything then
         if backend and delta.frontends:
             backend.update_frontends(delta.frontends)
+        if self.synced:
+            self.dns.set_cluster_servers(self.cluster.dns_servers)
         self._health.update(delta.health_checks)
         self.network.update_peers(delta.peers)
         if backend and (paths := self.network.take_changed_paths()):
@@ -288,6 +294,7 @@ class Agent:
         with self._attempt("maintain the datapath"):
             self.pods.maintain()
             self.backend.maintain()
+            self.dns.maintain()
         self._ensure_forwarding()
         self._firewall.run()
         if self._serves_pods:

@@ -54,6 +54,8 @@ class Dns:
 
     def _required_cache(self) -> Cache:
         if self._cache is None:
-            why = "only the eBPF backend has one" if self._options.dns_cache else "it runs with --no-dns-cache"
+            why = (
+                "only the eBPF backend has one" if self._options.dns_cache else "it runs with --no-dns-cache"
+            )
             raise DataplaneError(f"the agent has no DNS cache: {why}")
         return self._cache

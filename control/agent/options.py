@@ -10,6 +10,7 @@ from typing import Any, Literal
 import click
 
 from control.agent.flag_types import (
+    ADDRESSES,
     BIND_ADDRESS,
     CIDRS,
     DURATION,
@@ -20,7 +21,7 @@ from control.agent.flag_types import (
     FlagError,
 )
 from control.defaults import BPFFS_DIR, CNI_BIN_DIR, CNI_CONF_DIR, STATE_DIR
-from dataplane.addresses import Network, host_network
+from dataplane.addresses import Address, Network, host_network
 from dataplane.node.mtu import LARGEST_MTU, SMALLEST_IPV6_MTU
 from dataplane.state import Peer
 
@@ -43,6 +44,9 @@ class Options:
     masquerade: frozenset[int]
     non_masquerade_cidr: tuple[list[Network], ...]
     masquerade_config: Path | None
+    dns_cache: bool
+    dns_max_ttl: float
+    dns_server: tuple[list[Address], ...]
     max_flows: int
     max_frontends: int
     max_backends: int
@@ -160,6 +164,16 @@ _FLAGS: list[click.Parameter] = [
         None,
         "Follow this ip-masq-agent configuration.",
         metavar="FILE",
+    ),
+    _flag("--dns-cache/--no-dns-cache", bool, True, "Answer pods' repeated DNS queries in the kernel."),
+    _flag("--dns-max-ttl", DURATION, "5s", "The longest that an answer is cached."),
+    _flag(
+        "--dns-server",
+        ADDRESSES,
+        (),
+        "Whose answers are cached. Repeatable.",
+        multiple=True,
+        show_default="those of Service kube-system/kube-dns",
     ),
     _flag("--max-flows", _CAPACITY, 120_000, "Connections that the eBPF backend can track."),
     _flag("--max-frontends", _CAPACITY, 131_072, "Service addresses times ports, on the eBPF backend."),

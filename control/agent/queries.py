@@ -31,6 +31,8 @@ def queries_of(agent: Agent) -> dict[str, Callable[..., Any]]:
         "recent-flows": partial(agent.flows.recent, _FLOWS_IN_A_DUMP),
         "facts": partial(facts_of, agent),
         "trace": partial(trace, agent),
+        "dns-list": agent.dns.entries,
+        "dns-flush": agent.dns.flush,
         **{
             name: partial(agent.loop.call, partial(query, agent), Priority.QUERY)
             for name, query in on_loop.items()

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from control.defaults import STATE_DIR
-from control.dpctl import doctor, dump, flows, lab, maps, show, trace, uninstall
+from control.dpctl import dns, doctor, dump, flows, lab, maps, show, trace, uninstall
 from dataplane.errors import DataplaneError
 from dataplane.problems import printable
 
@@ -22,6 +22,7 @@ from dataplane.problems import printable
         doctor.doctor,
         dump.dump,
         maps.map_group,
+        dns.dns,
         uninstall.uninstall,
         lab.demo,
         lab.lab,

@@ -17,11 +17,15 @@ PORT = 53
 
 
 @contextmanager
-def coredns(lab: Lab, host: Host, corefile: str, files: Mapping[str, str]) -> Iterator[subprocess.Popen[bytes]]:
+def coredns(
+    lab: Lab, host: Host, corefile: str, files: Mapping[str, str]
+) -> Iterator[subprocess.Popen[bytes]]:
     """`corefile` may name `files`, such as zones."""
     program = binaries.find("coredns")
     if program is None:
-        raise LabError("CoreDNS is not installed: put `coredns` on PATH, or install micromamba and run `make test`")
+        raise LabError(
+            "CoreDNS is not installed: put `coredns` on PATH, or install micromamba and run `make test`"
+        )
     folder = lab.topology.directory / f"coredns-{host.name}"
     folder.mkdir(exist_ok=True)
     for name, text in {**files, "Corefile": corefile}.items():

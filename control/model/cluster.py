@@ -19,12 +19,13 @@ from control.model.objects import (
     Pod,
     Service,
 )
-from control.model.services import HealthCheck, check_service, exposures_of, health_check_of
+from control.model.services import HealthCheck, check_service, cluster_ips_of, exposures_of, health_check_of
 from dataplane.addresses import Address, Network
 from dataplane.claims import Claims
 from dataplane.state import Frontend, FrontendKey, Peer, PodPort
 
 API_SERVICE = "default/kubernetes"
+_DNS_SERVICE = ObjectKey(Service, "kube-system", "kube-dns")
 # IPv6 has no way to route ::1 to a pod, so kube-proxy leaves it out too.
 _LOCALHOST = IPv4Address("127.0.0.1")
 
@@ -62,6 +63,7 @@ class Cluster:
         self.exposures: Claims[FrontendKey, Exposure] = Claims(Exposure.rank)
         self.own_node: Peer | None = None
         self.is_leaving = False
+        self.dns_servers: list[Address] = []
 
     def apply(self, changes: Changes) -> Delta:
         delta = Delta()
@@ -127,6 +129,8 @@ class Cluster:
         if key.kind is Pod:
             self.names.set_pod(Name(key.namespace, key.name), item if isinstance(item, Pod) else None)
             return set()
+        if key == _DNS_SERVICE:
+            self.dns_servers = cluster_ips_of(item) if isinstance(item, Service) else []
         if not self._carries_services:
             return set()
         if key.kind is Service:

@@ -32,7 +32,7 @@ def exposures_of(
     service: Service, slices: Collection[EndpointSlice], here: Here
 ) -> dict[FrontendKey, Exposure]:
     exposures: dict[FrontendKey, Exposure] = {}
-    for cluster_ip in _cluster_ips(service):
+    for cluster_ip in cluster_ips_of(service):
         for port in service.spec.ports or ():
             candidates = candidates_for(port, cluster_ip.version, slices)
             for key, exposure in _expose_port(service, cluster_ip, port, candidates, here):
@@ -43,10 +43,10 @@ def exposures_of(
 def health_check_of(service: Service, slices: Collection[EndpointSlice], here: Here) -> HealthCheck | None:
     spec = service.spec
     is_checked = (spec.type, spec.external_traffic_policy) == ("LoadBalancer", "Local")
-    if not (is_checked and spec.health_check_node_port and _cluster_ips(service)):
+    if not (is_checked and spec.health_check_node_port and cluster_ips_of(service)):
         return None
     counts: dict[int, int] = {}
-    for version in (cluster_ip.version for cluster_ip in _cluster_ips(service)):
+    for version in (cluster_ip.version for cluster_ip in cluster_ips_of(service)):
         candidates = [c for port in spec.ports or () for c in candidates_for(port, version, slices)]
         counts[version] = len(
             {c.endpoint.address for c in candidates if c.ready and c.node_name == here.name}
@@ -80,7 +80,7 @@ def _expose_port(
             yield FrontendKey(address, port.node_port, protocol), Exposure(Kind.NODE_PORT, external)
 
 
-def _cluster_ips(service: Service) -> list[Address]:
+def cluster_ips_of(service: Service) -> list[Address]:
     """None, if the Service is not ours to carry."""
     spec = service.spec
     if spec.type == "ExternalName" or _OTHER_PROXY_LABEL in (service.metadata.labels or {}):

@@ -9,7 +9,6 @@ from typing import Any
 from pyroute2 import IPRoute
 
 from dataplane.addresses import Address, Network, gateway_of, host_network
-from dataplane.dns.ports import Tap
 from dataplane.ebpf import attach, xdp
 from dataplane.ebpf.attach import Hook
 from dataplane.ebpf.claimed import ClaimedMap
@@ -52,8 +51,7 @@ class EbpfBackend:
         }
         self._services = ServiceMaps(datapath.maps, problems)
         self.observer: Observer = EbpfObserver(datapath)
-        self.dns_cache = KernelAnswers(datapath)
-        self.dns_tap: Tap = self.dns_cache
+        self.dns_cache = self.dns_tap = KernelAnswers(datapath)
         self._xdp = Xdp(datapath, netlink, xdp_mode)
         self._settings = {**datapath.maps["settings"].get(0), "tcp_idle_timeout": int(tcp_idle_timeout * 1e9)}
         self._node = LocalNode((), frozenset(), (), None, frozenset())

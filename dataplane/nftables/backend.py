@@ -10,6 +10,7 @@ from pyroute2 import IPRoute
 from dataplane.addresses import Address
 from dataplane.errors import DataplaneError
 from dataplane.nftables import affinity, conntrack, elements, readback, stale
+from dataplane.nftables.dns import NflogTap
 from dataplane.nftables.elements import additions, difference
 from dataplane.nftables.observer import SYSCTLS, NetlinkObserver
 from dataplane.nftables.rerouted import end_rerouted_flows
@@ -30,6 +31,7 @@ class NetlinkBackend:
     """A change is one transaction. If that fails, or someone else writes, the table is replaced whole."""
 
     name = BACKEND_NAME
+    dns_cache = None
 
     def __init__(self, netlink: IPRoute, problems: Problems, tcp_idle_timeout: float) -> None:
         idle_seconds = min(math.ceil(tcp_idle_timeout), _LONGEST_TIMEOUT)
@@ -41,6 +43,7 @@ class NetlinkBackend:
                 f"with nf_tables, NAT, logging and conntrack labels: {error}"
             ) from error
         self._problems = problems
+        self.dns_tap = NflogTap(problems)
         self._table = Table(policy)
         self._sysctls = {_TCP_IDLE_TIMEOUT: str(idle_seconds), **SYSCTLS}
         self._node = LocalNode((), frozenset(), (), None, frozenset())

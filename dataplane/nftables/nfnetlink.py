@@ -1,6 +1,7 @@
 """Requests to netfilter. Dumps are streamed, since a conntrack table can hold a million entries."""
 
 import os
+import select
 import socket
 import struct
 from collections.abc import Iterable, Iterator
@@ -67,6 +68,12 @@ class Listener:
     def request(self, kind: int, resource: int, body: bytes) -> None:
         self._socket.send(_request(kind, NLM_F_ACK, socket.AF_UNSPEC, body, resource))
         next(_answers(self._socket), None)
+
+    def wait(self) -> None:
+        """Until there is a message."""
+        watch = select.poll()
+        watch.register(self._socket, select.POLLIN)
+        watch.poll()
 
     def take(self, most: int) -> list[bytes]:
         events, receive = [], self._socket.recv

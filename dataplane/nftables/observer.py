@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from itertools import islice
 
-from dataplane.nftables import conntrack, drops, nfnetlink
+from dataplane.nftables import conntrack, drops, nflog, nfnetlink
 from dataplane.nftables.connections import Connections
 from dataplane.nftables.entries import Decoder
 from dataplane.nftables.places import Places
@@ -134,7 +134,7 @@ class NetlinkObserver:
         except OSError as error:
             self._problems.set(_OBSERVE, f"cannot {_OBSERVE}: {error}")
         try:
-            self._log = self._log or drops.listen()
+            self._log = self._log or nflog.listen(LOG_GROUP)
             self._problems.clear(_LOG_DROPS)
         except OSError as error:
             self._problems.set(_LOG_DROPS, f"cannot {_LOG_DROPS} through nflog group {LOG_GROUP}: {error}")

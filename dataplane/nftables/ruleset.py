@@ -26,6 +26,7 @@ FIRST_TOKEN = 1 << 30
 CLIENT_HASHES = (1 << 32) - 1
 
 LOG_GROUP = 25712
+DNS_LOG_GROUP = 25713
 RATE_LIMITED = "rate_limited"  # the counter of drops that were not logged
 CLOSED_SECONDS = 2  # for stragglers; a connection's record waits that long
 
@@ -153,6 +154,12 @@ _HOOKS = f"""
         type filter hook forward priority filter - 10
         ct state invalid jump stray4
         ct state invalid jump stray6
+        udp sport 53 goto copy_dns_reply
+    }}
+    # The agent names flows by these.
+    chain copy_dns_reply {{
+        oifname "{POD_LINK_PREFIX}*" ct direction reply limit rate 2000/second burst 500 packets \\
+            log group {DNS_LOG_GROUP} snaplen 1100 queue-threshold 1
     }}
     chain check_input {{
         type filter hook input priority filter - 10
@@ -169,6 +176,7 @@ _HOOKS = f"""
     chain check_output {{
         type filter hook output priority filter - 10
         ct state invalid tcp flags rst counter name no_flow drop
+        udp sport 53 goto copy_dns_reply
     }}
     chain translate_arriving {{
         type nat hook prerouting priority -110

@@ -1,10 +1,13 @@
 """The cache in front of a real CoreDNS."""
 
+import os
 import random
 import re
 import shutil
+import socket
 import time
 from contextlib import contextmanager
+from functools import partial
 from signal import SIGCONT, SIGKILL, SIGSTOP
 
 import dns.edns
@@ -41,13 +44,19 @@ def cached(world):
 
 def learn(world, family, name, kind="A", **options):
     """Replies are learned in order, so whatever was asked before has been looked at too."""
-    eventually(lambda: resolve(world.neighbour, CLUSTER_DNS[family], name, kind, **options) and (name, kind) in cached(world))
+    eventually(
+        lambda: (
+            resolve(world.neighbour, CLUSTER_DNS[family], name, kind, **options)
+            and (name, kind) in cached(world)
+        )
+    )
 
 
 @contextmanager
 def server_stopped(world):
     """Whatever is answered meanwhile came from the cache."""
     world.coredns.send_signal(SIGSTOP)
+    os.waitid(os.P_PID, world.coredns.pid, os.WSTOPPED)
     try:
         yield
     finally:
@@ -67,13 +76,24 @@ def random_query(chance):
 def meaning(reply):
     """All but the TTLs and the order of records. The question keeps its letter case."""
     sections = [{(r.name, r.rdtype, frozenset(r)) for r in rrsets} for rrsets in reply.sections[1:]]
-    return reply.id, reply.flags, reply.question[0].to_text(), reply.edns, reply.ednsflags, reply.payload, sections
+    return (
+        reply.id,
+        reply.flags,
+        reply.question[0].to_text(),
+        reply.edns,
+        reply.ednsflags,
+        reply.payload,
+        sections,
+    )
 
 
 def test_a_hit_is_what_the_server_would_have_said(world, family):
     chance = random.Random(family)
     queries = [random_query(chance) for _ in range(60)]
-    direct = [dns.message.from_wire(exchange(world.remote, world.third.address(family), q.to_wire())) for q in queries]
+    direct = [
+        dns.message.from_wire(exchange(world.remote, world.third.address(family), q.to_wire()))
+        for q in queries
+    ]
 
     def is_served_from_the_cache(wire):
         exchange(world.neighbour, CLUSTER_DNS[family], wire)
@@ -83,7 +103,7 @@ def test_a_hit_is_what_the_server_would_have_said(world, family):
     for asked in queries:  # each is learned from another pod's query, with another ID and letter case
         exchange(world.neighbour, CLUSTER_DNS[family], b"id" + asked.to_wire()[2:12] + _lower_name(asked))
     for asked, wanted in zip(queries, direct, strict=True):
-        hit = dns.message.from_wire(eventually(lambda wire=asked.to_wire(): is_served_from_the_cache(wire)))
+        hit = dns.message.from_wire(eventually(partial(is_served_from_the_cache, asked.to_wire())))
         assert meaning(hit) == meaning(wanted)
     assert {reply.rcode() for reply in direct if not reply.answer} == {dns.rcode.NOERROR, dns.rcode.NXDOMAIN}
 
@@ -122,7 +142,10 @@ def test_ttls_count_down_and_bound_the_entry(world, family):
 def test_any_address_may_come_first(world, family, kind):
     learn(world, family, "many.example.test", kind)
     with server_stopped(world):
-        answers = [resolve(world.client, CLUSTER_DNS[family], "many.example.test", kind).answer[0] for _ in range(100)]
+        answers = [
+            resolve(world.client, CLUSTER_DNS[family], "many.example.test", kind).answer[0]
+            for _ in range(100)
+        ]
     assert {len(answer) for answer in answers} == {5}
     assert len({answer[0] for answer in answers}) == 5
 
@@ -151,13 +174,16 @@ def test_no_pod_can_plant_an_answer(world, family):
         waiting.socket.send(asked.to_wire())
         for forger in (world.neighbour, world.client, world.remote):
             for source in (CLUSTER_DNS[family], world.third.address(family), forger.address(family)):
-                header = ip_header(source, world.client.address(family)) / UDP(sport=53, dport=waiting.source_port)
+                header = ip_header(source, world.client.address(family)) / UDP(
+                    sport=53, dport=waiting.source_port
+                )
                 send_raw(forger, header / forged.to_wire())
-        with Connection(world.client, world.neighbour.address(family), 53, "udp") as to_accomplice:
-            to_accomplice.socket.send(asked.to_wire())
-            header = ip_header(world.neighbour.address(family), world.client.address(family))
-            send_raw(world.neighbour, header / UDP(sport=53, dport=to_accomplice.source_port) / forged.to_wire())
-            assert to_accomplice.socket.recv(512) == forged.to_wire()
+        with world.neighbour.socket(family, socket.SOCK_DGRAM) as accomplice:
+            accomplice.bind(("", 53))
+            with Connection(world.client, world.neighbour.address(family), 53, "udp") as other:
+                other.socket.send(asked.to_wire())
+                accomplice.sendto(forged.to_wire(), accomplice.recvfrom(512)[1])
+                assert other.socket.recv(512) == forged.to_wire()
     learn(world, family, "note.example.test", "TXT")
     assert "6.6.6.6" not in str(query(world.n1, "dns-list"))
 
@@ -166,11 +192,17 @@ def test_malformed_queries_go_on_unchanged(world, family):
     chance = random.Random(family)
     learn(world, family, WEB)
     sound = dns.message.make_query(WEB, "A").to_wire()
-    with server_stopped(world), capture(world.third) as arriving, Connection(world.client, CLUSTER_DNS[family], 53, "udp") as asker:
+    with (
+        server_stopped(world),
+        capture(world.third) as arriving,
+        Connection(world.client, CLUSTER_DNS[family], 53, "udp") as asker,
+    ):
         for _ in range(150):
             mangled = bytearray(sound)
             mangled[chance.randrange(2, len(sound))] ^= chance.choice([1, 2, 4, 8, 16, 64, 128])
-            mangled = bytes(mangled[: chance.randrange(1, 2 * len(sound))]) + chance.randbytes(chance.randrange(2) * 200)
+            mangled = bytes(mangled[: chance.randrange(1, 2 * len(sound))]) + chance.randbytes(
+                chance.randrange(2) * 200
+            )
             asker.socket.send(mangled)
             assert arriving.next(lambda packet, sent=mangled: bytes(packet).endswith(sent))
     learn(world, family, "only4.example.test")
@@ -196,14 +228,21 @@ def test_dig_and_glibc_are_served(world, family, tmp_path):
     def look_up():
         script = 'mount --bind "$0" /etc/resolv.conf && getent --no-addrconfig ahosts web.default'
         by_glibc = world.client.run("unshare", "--mount", "sh", "-c", script, conf)
-        by_dig = world.client.run("dig", "+short", "+nocookie", "+tries=1", "+time=1", f"@{CLUSTER_DNS[family]}", "www.example.test")
+        by_dig = world.client.run(
+            "dig", "+short", "+nocookie", "+tries=1", "+time=1", f"@{CLUSTER_DNS[family]}", "www.example.test"
+        )
         return {line.split()[0] for line in by_glibc.splitlines()}, by_dig.split()
 
-    wanted = {"10.96.0.80", "fd00:10:96::80"}, ["edge.example.test.", "internet.example.test.", "203.0.113.10"]
+    wanted = (
+        {"10.96.0.80", "fd00:10:96::80"},
+        ["edge.example.test.", "internet.example.test.", "203.0.113.10"],
+    )
     eventually(lambda: look_up() == wanted and len(cached(world)) == 5)
     with server_stopped(world):
         assert look_up() == wanted
-    assert re.search(r"web\.default\.other\.svc\.cluster\.local +AAAA +NXDOMAIN", world.n1.dpctl("dns", "list").stdout)
+    assert re.search(
+        r"web\.default\.other\.svc\.cluster\.local +AAAA +NXDOMAIN", world.n1.dpctl("dns", "list").stdout
+    )
     assert world.n1.dpctl_json("dns", "flush") == {"flushed": 5}
     assert cached(world) == set()
 
@@ -233,10 +272,16 @@ def test_flags_choose_the_server_or_turn_the_cache_off(world):
         restart("--no-dns-cache")
         resolve(world.client, CLUSTER_DNS[4], WEB)
         assert "--no-dns-cache" in world.n1.dpctl("dns", "list").stderr
-        assert world.n1.dpctl_json("map", "dump", "dns_answers") == world.n1.dpctl_json("map", "dump", "dns_servers") == []
+        assert (
+            world.n1.dpctl_json("map", "dump", "dns_answers")
+            == world.n1.dpctl_json("map", "dump", "dns_servers")
+            == []
+        )
         restart(f"--dns-server={world.third.address(4)}")
         resolve(world.client, CLUSTER_DNS[4], WEB)
-        eventually(lambda: resolve(world.client, world.third.address(4), "only4.example.test") and cached(world))
+        eventually(
+            lambda: resolve(world.client, world.third.address(4), "only4.example.test") and cached(world)
+        )
         assert cached(world) == {("only4.example.test", "A")}
     finally:
         restart()

@@ -71,7 +71,9 @@ def test_mangled_replies_crash_nothing_and_leave_only_sound_entries(unlimited):
     for _ in range(3000):
         wire = bytearray(reply.to_wire(want_shuffle=False))
         for _ in range(chance.randrange(1, 4)):
-            wire[chance.randrange(len(wire))] = chance.choice([0, 1, 5, 6, 12, 28, 41, 0xC0, chance.randrange(256)])
+            wire[chance.randrange(len(wire))] = chance.choice(
+                [0, 1, 5, 6, 12, 28, 41, 0xC0, chance.randrange(256)]
+            )
         taking.take([passing(POD, asked, bytes(wire[: chance.randrange(12, 4 * len(wire))]))])
         assert [entry["name"] for entry in cache.describe()] in ([], ["www.test"])
         learned += cache.flush()
@@ -121,7 +123,11 @@ def test_a_client_is_credited_with_its_own_lookup():
     names, addresses = Names(kernel), [parse_address("10.0.0.3")]
     names.note(POD, Resolution("first.test", addresses), 100)
     names.note(POD, Resolution("second.test", addresses), 200)
-    assert [names.name_for(POD, TARGET, when) for when in (50, 199, 250)] == ["first.test", "first.test", "second.test"]
+    assert [names.name_for(POD, TARGET, when) for when in (50, 199, 250)] == [
+        "first.test",
+        "first.test",
+        "second.test",
+    ]
     assert names.name_for(OTHER_POD, TARGET, 250) is None
     kernel.hits[OTHER_POD, name_id("first.test")] = 240
     assert names.name_for(OTHER_POD, TARGET, 250) == "first.test"

@@ -4,6 +4,7 @@ import json
 import platform
 from itertools import product
 
+from control.dpctl.client import ask_agent
 from control.lab import example, xdp
 from control.lab.cluster import Lab
 from control.lab.traffic import EchoServer, ask, eventually
@@ -40,12 +41,13 @@ def observe_traffic(lab):
 
 
 def main():
-    with Lab(nodes=2, agent_args=["--backend=ebpf"], agents=False) as lab:
+    with Lab(nodes=2, agents=False) as lab:
         xdp.prepare(lab, lab.nodes[0])
-        lab.nodes[0].agent_args.append("--xdp=on")
+        lab.nodes[0].agent_args += ["--backend=ebpf", "--xdp=on"]
+        lab.nodes[1].agent_args.append("--backend=netlink")
         lab.start_agents(READY_SECONDS)
         traffic = observe_traffic(lab)
-        status = lab.nodes[0].dpctl_json("status")
+        status = ask_agent(lab.nodes[0].state_dir, "status")
     print(json.dumps({"release": platform.release(), "status": status, **traffic}))
 
 

@@ -1,4 +1,4 @@
-"""Real agents on Debian 12's kernel, whose verifier is far stricter than a recent one."""
+"""Both backends on Debian 12's kernel, whose verifier is far stricter than a recent one."""
 
 import json
 import sys
