@@ -18,7 +18,7 @@ test: .venv/installed-dev .tools/wheelhouse kubernetes
 	@scripts/install-packages bind9-dnsutils dnsperf git iputils-ping nftables traceroute
 	@scripts/install-prometheus
 	@scripts/install-test-kernel
-	scripts/as-root $(BIN)/python -m pytest $(ARGS)
+	scripts/as-root $(BIN)/python -m pytest --numprocesses=3 --dist=loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: .venv/installed-dev
 	@scripts/install-packages clang-format

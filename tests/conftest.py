@@ -23,6 +23,31 @@ def pytest_configure(config):
         os.execvp(command[0], command)
 
 
+# Slow ones first, so that the workers finish together.
+FIRST = ("kernel", "services", "node", "traffic")
+# Each file of these builds its own clusters. In other folders the files share one, or share ports.
+SPLIT_BY_FILE = ("node", "lab", "services")
+
+
+def _group_of(item):
+    """Tests of one group run on one worker."""
+    folder = item.path.parent.name
+    cluster = getattr(item, "callspec", None) and item.callspec.params.get("running_world")
+    if folder == "traffic":
+        return f"traffic-{cluster or 'own'}"
+    return f"{folder}-{item.path.stem}" if folder in SPLIT_BY_FILE else folder
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(_group_of(item)))
+    result = yield
+    folders = {item: item.path.parent.name for item in items}
+    items.sort(key=lambda item: FIRST.index(folders[item]) if folders[item] in FIRST else len(FIRST))
+    return result
+
+
 @pytest.fixture(scope="session")
 def in_sandbox():
     """For every test that touches the kernel's network."""

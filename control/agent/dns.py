@@ -11,6 +11,7 @@ from dataplane.dns.learner import Learner
 from dataplane.dns.names import Names
 from dataplane.dns.ports import Statistics
 from dataplane.errors import DataplaneError
+from dataplane.observation import Histogram
 
 
 class Dns:
@@ -47,10 +48,11 @@ class Dns:
     def flush(self) -> dict[str, int]:
         return {"flushed": self._required_cache().flush()}
 
-    def statistics(self) -> tuple[Statistics, int] | None:
-        """With the number of entries. None without a cache."""
-        cache = self._cache
-        return (cache.kernel.statistics(), len(cache.kernel.stored())) if cache else None
+    def statistics(self) -> tuple[Statistics, int]:
+        """With the number of entries."""
+        if (cache := self._cache) is None:
+            return Statistics(0, 0, Histogram([], 0)), 0
+        return cache.kernel.statistics(), cache.size()
 
     def _required_cache(self) -> Cache:
         if self._cache is None:

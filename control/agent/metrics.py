@@ -10,7 +10,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from control.agent.agent import Agent
-from control.agent.metrics_totals import RunningTotals
+from control.agent.metrics_totals import RunningTotals, dns_metrics
 from control.agent.metrics_traffic import NO_SERVICE, OTHER_SERVICES, TrafficLedger
 from dataplane.errors import DataplaneError
 from dataplane.observation import Observer
@@ -39,6 +39,7 @@ class AgentMetrics(Collector):
         yield from self._state()
         yield from self._capacities()
         yield from self._agent.events.collect()
+        yield from dns_metrics(*self._agent.dns.statistics())
         with self._lock:
             self._take()
             counted = [*self._traffic.metrics(), *self._totals.metrics(self._agent.flows.lost())]

@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from prometheus_client import Metric
-from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
+from dataplane.dns.ports import Statistics
 from dataplane.observation import DROP_REASONS, Histogram, Totals
 
 # The kernel has a bucket for each power of two of microseconds. Every other one is fine enough.
 _DURATION_BITS = range(10, 35, 2)  # 1 ms to 4.8 h
-_HANDSHAKE_BITS = range(6, 23, 2)  # 64 µs to 4.2 s
+_ROUND_TRIP_BITS = range(6, 23, 2)  # 64 µs to 4.2 s
 _SUM = "microseconds"
 
 _Counts = Counter[str | int]
@@ -51,7 +52,7 @@ class RunningTotals:
             "dataplane_tcp_handshake_seconds",
             "How long TCP handshakes took, as seen at this node.",
             self._sums["handshakes"],
-            _HANDSHAKE_BITS,
+            _ROUND_TRIP_BITS,
         )
 
 
@@ -67,3 +68,19 @@ def _histogram(name: str, help_text: str, counts: _Counts, bounds: range) -> Met
     buckets = [(str(2**bits / 1e6), sum(counts[n] for n in range(bits + 1))) for bits in bounds]
     everything = ("+Inf", counts.total() - counts[_SUM])
     return HistogramMetricFamily(name, help_text, [*buckets, everything], counts[_SUM] / 1e6)
+
+
+def dns_metrics(statistics: Statistics, entries: int) -> Iterator[Metric]:
+    queries = CounterMetricFamily(
+        "dataplane_dns_queries", "Pods' UDP queries to a cached server.", labels=["result"]
+    )
+    queries.add_metric(["hit"], statistics.hits)
+    queries.add_metric(["miss"], statistics.misses)
+    yield queries
+    yield GaugeMetricFamily("dataplane_dns_entries", "Answers in the DNS cache.", entries)
+    yield _histogram(
+        "dataplane_dns_upstream_seconds",
+        "How long the server took to answer the cache's misses.",
+        _counts(statistics.upstream),
+        _ROUND_TRIP_BITS,
+    )

@@ -60,6 +60,10 @@ class Cache:
         self._servers: frozenset[Address] | None = None
         self.flush()
 
+    def size(self) -> int:
+        with self._lock:
+            return len(self._entries)
+
     def set_servers(self, servers: Collection[Address]) -> None:
         if frozenset(servers) != self._servers:
             self._servers = frozenset(servers)

@@ -21,6 +21,7 @@ from scapy.layers.inet import UDP
 
 from control.lab.coredns import CLUSTER_DNS, exchange
 from control.lab.traffic import Connection, eventually
+from tests.metrics.prometheus import samples, total
 from tests.prerequisites import require
 from tests.traffic.probes import SILENCE, capture, ip_header, send_raw
 from tests.traffic.world import query
@@ -286,3 +287,17 @@ def test_flags_choose_the_server_or_turn_the_cache_off(world):
     finally:
         restart()
     assert "only the eBPF backend" in world.n2.dpctl("dns", "list").stderr
+
+
+def test_the_metrics_count_hits_misses_and_entries(world):
+    def counts():
+        names = ("dns_entries", "dns_upstream_seconds_count")
+        results = [total(samples(world.n1, "dns_queries_total", result=result)) for result in ("hit", "miss")]
+        return [*results, *(total(samples(world.n1, name)) for name in names)]
+
+    learn(world, 4, WEB)
+    before = counts()
+    for name in (WEB, WEB, WEB, "x.broken.test"):
+        resolve(world.client, CLUSTER_DNS[4], name)
+    assert [now - then for now, then in zip(counts(), before, strict=True)] == [3, 1, 0, 1]
+    assert before[2] == 1

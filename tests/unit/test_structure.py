@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from control.agent.options import COMMAND
 from dataplane.ebpf.layout import CONSTANTS
 from dataplane.ebpf.source import SOURCE_FOLDER
 
@@ -62,3 +63,13 @@ def test_the_pinned_layout_matches_its_version():
     maps = re.findall(r"^MAP\(.*", (SOURCE_FOLDER / "lib/maps.h").read_text(), re.MULTILINE)
     text = re.sub(r"//.*|\s", "", (SOURCE_FOLDER / "lib/layout.h").read_text() + "\n".join(maps))
     assert hashlib.sha256(text.encode()).hexdigest()[:16] == LAYOUTS[CONSTANTS["LAYOUT_VERSION"]]
+
+
+def test_the_docs_list_every_flag():
+    flags = {flag for option in COMMAND.params for flag in (*option.opts, *option.secondary_opts)}
+    table = [
+        line.split("|")[1]
+        for line in (CHECKOUT / "docs/configuration.md").read_text().splitlines()
+        if "|" in line
+    ]
+    assert set(re.findall(r"--[a-z-]+", "".join(table))) == flags - {"--version"}
