@@ -33,7 +33,12 @@ def _subset(flag: str, parameter: str, rows: Mapping[str, object]) -> Callable[[
 @_subset(
     "--suite",
     "suites",
-    {"pods": run_suite, "node-port": forwarding.run_suite, "flow-log": flow_log.run_suite, "dns": dns_cache.run_suite},
+    {
+        "pods": run_suite,
+        "node-port": forwarding.run_suite,
+        "flow-log": flow_log.run_suite,
+        "dns": dns_cache.run_suite,
+    },
 )
 @_subset("--contender", "contenders", {row.name: row for row in CONTENDERS})
 @_subset("--path", "paths", {row.name: row for row in PATHS})

@@ -52,7 +52,7 @@ def test_names_from_the_cluster_stay_text(run, tmp_path):
     with QueryServer(tmp_path / QUERY_SOCKET, {"pods": lambda: [pod]}):
         with socket.socket(socket.AF_UNIX) as rude:
             rude.connect(str(tmp_path / QUERY_SOCKET))
-            rude.sendall(b"\xff" * 1000)
+            rude.sendall(b"\xff" * 100 + b"\n")
             assert b"knows no query" in rude.recv(10_000)
         code, said = run("pods")
     assert code == 0

@@ -72,4 +72,4 @@ def test_the_docs_list_every_flag():
         for line in (CHECKOUT / "docs/configuration.md").read_text().splitlines()
         if "|" in line
     ]
-    assert set(re.findall(r"--[a-z-]+", "".join(table))) == flags - {"--version"}
+    assert set(re.findall(r"--[a-z][a-z-]+", "".join(table))) == flags - {"--version"}
