@@ -52,7 +52,7 @@ def running_prometheus(host, nodes, folder):
     require(program := binaries.find("prometheus"), "prometheus; scripts/install-prometheus gets it")
     targets = [f"{node.address(4)}:{METRICS_PORT}" for node in nodes]
     config = {
-        "global": {"scrape_interval": "1s"},
+        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
         "rule_files": [str(MONITORING / "alerts.yaml")],
         "scrape_configs": [{"job_name": "dataplane-agent", "static_configs": [{"targets": targets}]}],
     }

@@ -53,7 +53,8 @@ def test_promtool_accepts_the_metrics_and_the_docs_list_them(world, promtool, po
 
 def test_a_connection_counts_once_over_the_cluster(world, evaluate):
     def counted():
-        return sum(evaluate(f'sum(dataplane_flows_total{{protocol="UDP", {ONCE}}})'))
+        series = [(node, client) for node in world.nodes for client in ("local", "outside")]
+        return sum(total(samples(node, "flows_total", protocol="UDP", client=c)) for node, c in series)
 
     assert sorted(evaluate("count by (backend) (dataplane_backend_info)")) == [1, 1]
     before, paths = counted(), []
@@ -64,12 +65,9 @@ def test_a_connection_counts_once_over_the_cluster(world, evaluate):
         paths += [(client, near.node.address(6), service.node_port) for client in (world.outside, far)]
     for path in paths:
         ask(*path, "udp")
-    eventually(lambda: counted() >= before + len(paths), 20)
-    assert sum(
-        total(samples(node, "flows_total", protocol="UDP", client=client))
-        for node in world.nodes
-        for client in ("local", "outside")
-    ) == before + len(paths)
+    query = f'sum(dataplane_flows_total{{protocol="UDP", {ONCE}}})'
+    eventually(lambda: sum(evaluate(query)) >= before + len(paths), 20)
+    assert counted() == before + len(paths)
 
 
 def test_a_services_traffic_is_exact_and_goes_with_it(world, pod):
@@ -117,11 +115,13 @@ def test_pods_show_in_cni_requests_and_addresses(world):
     assert used + free == 253
 
 
-def test_a_slices_trigger_time_is_observed(world, pod):
-    before = total(samples(pod.node, "network_programming_duration_seconds_count"))
+def test_a_slices_trigger_time_is_observed(world):
+    def observed():
+        return [total(samples(node, "network_programming_duration_seconds_count")) for node in world.nodes]
+
+    expected = [count + 1 for count in observed()]
     change_slice_now(world)
-    world.settle()
-    eventually(lambda: total(samples(pod.node, "network_programming_duration_seconds_count")) == before + 1)
+    eventually(lambda: observed() == expected)
 
 
 def test_every_dashboard_query_returns_numbers(world, evaluate):
