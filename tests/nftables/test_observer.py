@@ -13,7 +13,7 @@ from scapy.layers.inet6 import ICMPv6EchoRequest
 from control.lab.host import Host
 from control.lab.traffic import Connection, EchoServer, ask, eventually
 from dataplane.ebpf.layout import decode_address
-from dataplane.nftables import conntrack, observer, ruleset, table
+from dataplane.nftables import conntrack, nfnetlink, observer, ruleset, table
 from dataplane.nftables.entries import Decoder
 from dataplane.node import sysctl
 from dataplane.node.veth import index_of
@@ -186,7 +186,8 @@ def test_each_way_to_end_is_named(node, scene):
     for family, echo in {4: ICMP(id=7), 6: ICMPv6EchoRequest(id=7)}.items():
         send_raw(scene.pod, ip_header(POD[family], FAR[family]) / echo)
     backend.remove_pod(pod_port("dpv0", POD[4]))
-    node.run("conntrack", "--flush")
+    # As someone else would, giving no reason.
+    nfnetlink.delete_each(conntrack._DELETE, (flow.message for flow in conntrack.all_flows(6)))
     told = {(end(record, "source"), END_REASONS[record.end_reason]) for record in scene.records(2)}
     assert told == {((POD[4], 7), "pod_removed"), ((POD[6], 7), "evicted")}
 
