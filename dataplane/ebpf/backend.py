@@ -20,6 +20,7 @@ from dataplane.ebpf.maps import MapFullError
 from dataplane.ebpf.observer import EbpfObserver
 from dataplane.ebpf.planning import Plan, Question, plan_flow, read_candidates
 from dataplane.ebpf.services import ServiceMaps
+from dataplane.ebpf.shield import Shield
 from dataplane.ebpf.sweep import drop_expired
 from dataplane.ebpf.xdp import Xdp, XdpMode
 from dataplane.observation import Observer
@@ -52,6 +53,7 @@ class EbpfBackend:
         self._services = ServiceMaps(datapath.maps, problems)
         self.observer: Observer = EbpfObserver(datapath)
         self.dns_cache = self.dns_tap = KernelAnswers(datapath)
+        self._shield = Shield(problems)
         self._xdp = Xdp(datapath, netlink, xdp_mode)
         self._settings = {**datapath.maps["settings"].get(0), "tcp_idle_timeout": int(tcp_idle_timeout * 1e9)}
         self._node = LocalNode((), frozenset(), (), None, frozenset())
@@ -95,6 +97,7 @@ class EbpfBackend:
     def update_frontends(self, changes: Mapping[FrontendKey, Frontend | None]) -> None:
         if self._services.update(changes):
             self._have_flows_reviewed()
+        self._shield.update(changes)
 
     def add_pod(self, port: PodPort) -> None:
         self._ports[port.ifindex] = port
@@ -119,6 +122,7 @@ class EbpfBackend:
         self._attach_to_node()
         self._attach_to_pods(self._ports.values())
         self._active = True
+        self._shield.maintain()
         hooked = {link.ifindex for link in (LOOPBACK, *self._node.links)} | self._ports.keys()
         self._detach({ifindex for ifindex, _ in socket.if_nameindex()} - hooked)
         self._datapath.drop_other_loads()
@@ -136,6 +140,7 @@ class EbpfBackend:
                 drop_expired(self._datapath.maps[name])
         if self._active:
             let_loopback_take_replies()
+            self._shield.maintain()
 
     def repair(self) -> None:
         for name in (*self._attach_to_node(), *self._attach_to_pods(self._ports.values())):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pyroute2 import IPRoute
 
-from dataplane.ebpf import attach, bpffs, xdp
+from dataplane.ebpf import attach, bpffs, shield, xdp
 from dataplane.node.tags import POD_LINK_PREFIX
 from dataplane.remnant import Remnant, emptied_folder
 
@@ -24,7 +24,8 @@ def programs_run(netlink: IPRoute) -> bool:
 
 def remnants(netlink: IPRoute, root: Path) -> list[Remnant]:
     """Hooks come before pins, without which they would lose their tail calls and drop packets."""
-    return [*_attachments(netlink), *_pins(root)]
+    table = [Remnant("nftables table", shield.TABLE, shield.remove)] if shield.is_present() else []
+    return [*table, *_attachments(netlink), *_pins(root)]
 
 
 def _attachments(netlink: IPRoute) -> Iterator[Remnant]:

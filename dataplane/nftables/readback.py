@@ -36,9 +36,17 @@ class Element(NamedTuple):
     milliseconds_left: int
 
 
-def table_exists() -> bool:
+def table_exists(name: str = TABLE_NAME) -> bool:
+    return _exists(_GET_TABLE, NFPROTO_INET, pack_name(_TABLE, name))
+
+
+def chain_exists(family: int, table: str, name: str) -> bool:
+    return _exists(_GET_CHAINS, family, pack_name(_TABLE, table) + pack_name(_CHAIN_NAME, name))
+
+
+def _exists(request: int, family: int, identity: bytes) -> bool:
     try:
-        nfnetlink.get(_GET_TABLE, NFPROTO_INET, pack_name(_TABLE, TABLE_NAME))
+        nfnetlink.get(request, family, identity)
     except FileNotFoundError:
         return False
     return True

@@ -30,10 +30,10 @@ def check_that_all_follow(world, services, clients):
 
 @in_stages(Stage.NO_SERVICES)
 def test_the_agent_takes_over(world):
-    """docs/services.md gives the two exceptions on eBPF."""
+    """docs/services.md gives the exceptions on eBPF."""
     everyone = [world.client, world.n1, world.outside]
     undisturbed = [world.client, world.n1] if world.backend == "ebpf" else everyone
-    immune_to_stale_rules = [world.client, world.outside] if world.backend == "ebpf" else everyone
+    immune_to_stale_refusals = [world.client, world.outside] if world.backend == "ebpf" else everyone
     moved, filled = world.service(world.remote), world.service()
     checked, health_port = checked_service(world, world.client)
 
@@ -56,6 +56,8 @@ def test_the_agent_takes_over(world):
 
     for service in (moved, filled):
         world.set_endpoints(service, world.third)
-    check_that_all_follow(world, [moved, filled], immune_to_stale_rules)
+    check_that_all_follow(world, [moved], everyone)
+    check_that_all_follow(world, [filled], immune_to_stale_refusals)
     world.move_to(Stage.AGENT_ALONE)
+    eventually(lambda: "shield" not in world.n1.run("nft", "list tables"))
     check_that_all_follow(world, [moved, filled], everyone)

@@ -1,0 +1,93 @@
+"""Keeping kube-proxy's rules off the node's own connections to Services.
+
+Those pass netfilter before any of our hooks, so rules that kube-proxy has left would send them to
+endpoints that are long gone. While there are such rules, a table of ours comes first and translates
+each Service address to itself, which ends NAT for that connection.
+"""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from dataplane.addresses import SOCKET_FAMILY
+from dataplane.errors import DataplaneError
+from dataplane.nftables import readback
+from dataplane.nftables.command import run_nft
+from dataplane.nftables.ruleset import FAMILIES
+from dataplane.node.firewall import LEGACY_TABLE_LISTS
+from dataplane.problems import Problems
+from dataplane.state import Frontend, FrontendKey
+
+TABLE_NAME = "dataplane_shield"
+TABLE = f"inet {TABLE_NAME}"
+
+_ENTRY_CHAINS = (("nat", "KUBE-SERVICES"), ("kube-proxy", "services"))  # in iptables and nftables mode
+_DELETION = f"add table {TABLE}\ndelete table {TABLE}\n"
+_SETS = "".join(f"set services{f.version} {{ type {f.frontend_type}; }}\n" for f in FAMILIES)
+_RULES = "".join(f"{f.frontend} @services{f.version} dnat {f.ip} to {f.ip} daddr\n" for f in FAMILIES)
+_SKELETON = f"table {TABLE} {{\n{_SETS}chain own {{\ntype nat hook output priority -110\n{_RULES}}}\n}}\n"
+
+
+class Shield:
+    def __init__(self, problems: Problems) -> None:
+        self._problems = problems
+        self._keys: set[FrontendKey] = set()
+        self._is_up = False
+
+    def update(self, changes: Mapping[FrontendKey, Frontend | None]) -> None:
+        added = {key for key, frontend in changes.items() if frontend} - self._keys
+        removed = {key for key, frontend in changes.items() if not frontend} & self._keys
+        self._keys |= added
+        self._keys -= removed
+        if self._is_up and (added or removed):
+            self._write(_elements("delete", removed) + _elements("add", added))
+
+    def maintain(self) -> None:
+        if not (self._keys and _may_have_kube_proxys_rules()):
+            self._is_up = False
+            self._problems.clear(TABLE)
+            if is_present():
+                remove()
+        elif not (self._is_up and is_present()):
+            self._write(_DELETION + _SKELETON + _elements("add", self._keys))
+
+    def _write(self, script: str) -> None:
+        try:
+            run_nft(script)
+        except DataplaneError as error:
+            self._is_up = False
+            self._problems.set(TABLE, f"kube-proxy's rules may steer this node's own connections: {error}")
+        else:
+            self._is_up = True
+            self._problems.clear(TABLE)
+
+
+def _may_have_kube_proxys_rules() -> bool:
+    """Legacy iptables is too costly to read every few seconds, so there any nat table counts."""
+    with suppress(OSError):
+        if any(
+            readback.chain_exists(family, *chain)
+            for family in SOCKET_FAMILY.values()
+            for chain in _ENTRY_CHAINS
+        ):
+            return True
+    lists = (Path("/proc/thread-self/net", name) for name in LEGACY_TABLE_LISTS.values())
+    return any(tables.exists() and "nat" in tables.read_text().split() for tables in lists)
+
+
+def is_present() -> bool:
+    try:
+        return readback.table_exists(TABLE_NAME)
+    except OSError:  # the kernel has no nftables
+        return False
+
+
+def remove() -> None:
+    run_nft(_DELETION)
+
+
+def _elements(verb: str, keys: Iterable[FrontendKey]) -> str:
+    return "".join(
+        f"{verb} element {TABLE} services{address.version} {{ {address} . {protocol.value} . {port} }}\n"
+        for address, port, protocol in keys
+    )
