@@ -1,12 +1,13 @@
 """What a connection's record costs the agent, from the flow table to a file."""
 
 import socket
+import struct
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import cycle, islice, takewhile
+from itertools import cycle, islice, product, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,9 +19,13 @@ from control.lab import objects
 from control.lab.cluster import Lab
 from control.lab.host import Host, LabError
 from control.lab.traffic import eventually
+from dataplane.addresses import parse_address
 
 _CLUSTER_IPS = {4: "10.96.0.53", 6: "fd00:10:96::53"}
 _PORTS = range(6000, 6032)  # so many that few connections find their addresses and ports in use
+_SOURCE_PORTS = range(20_000, 30_000)
+_SYN = struct.Struct("!HH8xH2xH2x")  # ports, flags and checksum
+_SYN_FLAGS = 0x5002  # with the header's length
 _OFFERED_PER_SECOND = 60_000
 _BURST = 200
 _WARM_UP_SECONDS, _MEASURED_SECONDS = 4, 7  # the first records come after 2 to 4 s
@@ -77,20 +82,30 @@ def _run(family: int, log: Path | None) -> list[_Second]:
 
 
 def _load(client: Host, family: int, agent_pid: int) -> Iterator[_Second]:
-    targets = cycle([(_CLUSTER_IPS[family], port) for port in _PORTS])
-    domain = socket.AF_INET if family == 4 else socket.AF_INET6
+    """Through a raw socket, since `connect` costs more than one core can pay at this rate."""
+    service = _CLUSTER_IPS[family]
+    syns = cycle(list(_syns(client.address(family), service)))
     agent_clock = ~agent_pid << 3 | 2  # what clock_getcpuclockid(3) returns
-    while True:
-        began, used, made = time.monotonic(), time.clock_gettime(agent_clock), 0
-        with client.entered():
+    with client.socket(family, socket.SOCK_RAW, socket.IPPROTO_TCP) as raw:
+        raw.connect((service, 0))
+        while True:
+            began, used, made = time.monotonic(), time.clock_gettime(agent_clock), 0
             while (elapsed := time.monotonic() - began) < 1:
                 if (ahead := made / _OFFERED_PER_SECOND - elapsed) > 0:
                     time.sleep(ahead)
-                for target in islice(targets, _BURST):
-                    with socket.socket(domain) as connection:
-                        connection.connect_ex(target)
+                for syn in islice(syns, _BURST):
+                    raw.send(syn)
                 made += _BURST
-        yield _Second(made, elapsed, time.clock_gettime(agent_clock) - used)
+            yield _Second(made, elapsed, time.clock_gettime(agent_clock) - used)
+
+
+def _syns(source: str, destination: str) -> Iterator[bytes]:
+    addresses = parse_address(source).packed + parse_address(destination).packed
+    pseudo_header = int.from_bytes(addresses, "big") + socket.IPPROTO_TCP + _SYN.size
+    for ports in product(_SOURCE_PORTS, _PORTS):
+        # The remainder by 0xFFFF is the one's complement sum of the 16-bit words.
+        checksum = -(pseudo_header + sum(ports) + _SYN_FLAGS) % 0xFFFF
+        yield _SYN.pack(*ports, _SYN_FLAGS, checksum)
 
 
 def _verify(log: Path, made: int) -> None:
