@@ -67,7 +67,9 @@ def server_stopped(world):
 def random_query(chance):
     label = chance.choice(["web.default.svc", "only4", "www", "many", "note", "_http._tcp", "none", "x" * 60])
     name = "".join(chance.choice([letter, letter.upper()]) for letter in f"{label}.example.test")
-    asked = dns.message.make_query(name, chance.choice(["A", "A", "AAAA", "TXT", "SRV", "HTTPS"]))
+    # CoreDNS gives no SOA for a type that the end of a CNAME lacks, so that cannot be cached.
+    kinds = ["A", "AAAA"] if label == "www" else ["A", "A", "AAAA", "TXT", "SRV", "HTTPS"]
+    asked = dns.message.make_query(name, chance.choice(kinds))
     asked.flags = sum(flag for flag in (dns.flags.RD, dns.flags.AD, dns.flags.CD) if chance.random() < 0.5)
     if chance.random() < 0.5:
         asked.use_edns(0, chance.choice([0, dns.flags.DO]), chance.choice([512, 1232, 4096]))
