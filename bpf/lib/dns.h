@@ -136,12 +136,13 @@ INLINE void shuffle_addresses(struct __sk_buff *skb, const struct dns_answer *an
 INLINE void note_dns_hit(const struct work *work, u32 name_id)
 {
     struct dns_hit_key key = {.client = work->headers.tuple.source, .name_id = name_id};
-    struct dns_hit now = {work->question.asked, work->question.asked + DNS_HIT_MEMORY};
+    u64 now = work->question.asked;
     struct dns_hit *hit = dns_hits.lookup(&key);
+    struct dns_hit latest = {.first = hit ? hit->first : now, .last = now, .expires = now + DNS_HIT_MEMORY};
     if (hit)
-        *hit = now;
+        *hit = latest;
     else
-        dns_hits.update(&key, &now);
+        dns_hits.update(&key, &latest);
 }
 
 // The ID and the question stay where they are, and so as the client wrote them.

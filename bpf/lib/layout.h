@@ -375,6 +375,7 @@ struct dns_hit_key {
 };
 
 struct dns_hit {
+    u64 first;
     u64 last;
     u64 expires;
 };

@@ -137,6 +137,7 @@ class Agent:
     def remove_pod(self, port: PodPort) -> None:
         self._program(self.cluster.set_pod(port.name, None))
         self.backend.remove_pod(port)
+        self.dns.forget_pod(port.addresses)
         self.cluster.names.set_local_pod(port.name, None)
 
     def _begin(self) -> None:

@@ -1,5 +1,6 @@
 """The node's DNS cache, and the names that flow records carry."""
 
+import time
 from collections.abc import Collection
 from typing import Any
 
@@ -10,6 +11,7 @@ from dataplane.dns.cache import Cache
 from dataplane.dns.learner import Learner
 from dataplane.dns.names import Names
 from dataplane.dns.ports import Statistics
+from dataplane.ebpf.layout import encode_address
 from dataplane.errors import DataplaneError
 from dataplane.observation import Histogram
 
@@ -21,8 +23,11 @@ class Dns:
         self._options = options
         self._cache: Cache | None = None
         self._names = Names(None)
+        self._backend: Backend | None = None
 
     def use(self, backend: Backend) -> None:
+        if backend is self._backend:
+            return
         kernel = backend.dns_cache
         self._cache = Cache(kernel, self._options.dns_max_ttl) if kernel else None
         if self._cache and not self._options.dns_cache:
@@ -30,10 +35,15 @@ class Dns:
             self._cache = None
         self._names = Names(kernel)
         backend.dns_tap.start(Learner(self._names, self._cache).take)
+        self._backend = backend
 
     def set_cluster_servers(self, addresses: Collection[Address]) -> None:
         if self._cache:
             self._cache.set_servers([a for listed in self._options.dns_server for a in listed] or addresses)
+
+    def forget_pod(self, addresses: Collection[Address]) -> None:
+        for address in addresses:
+            self._names.note_departure(encode_address(address), time.monotonic_ns())
 
     def maintain(self) -> None:
         if self._cache:

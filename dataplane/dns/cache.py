@@ -76,17 +76,24 @@ class Cache:
             within_share = self._entries.by_asker[reply.client] < self.kernel.capacity // _POD_SHARE
             return bool(reply.query) and within_share and reply.query not in self._entries
 
-    def learn(self, reply: Reply, message: dns.message.QueryMessage) -> None:
+    def learn(self, reply: Reply, message: dns.message.QueryMessage) -> bool:
+        """True if the kernel now serves it."""
         query = messages.parse(self.kernel.query_of(reply.query).message)
         seconds = min(messages.lifetime_of(query, message), self._max_ttl) if query else 0
         expires = reply.received + int(seconds * _SECOND)
         if not (query and expires > time.monotonic_ns() and (answer := messages.answer_of(query, message))):
-            return
+            return False
         with self._lock:
-            self._entries[reply.query] = _Entry(expires, reply.client)  # first, as it makes the room
+            if len(self._entries) >= self.kernel.capacity:
+                self._entries.popitem()
+            if not self.kernel.put(reply.query, answer, reply.received, expires):
+                return False
+            self._entries[reply.query] = _Entry(expires, reply.client)
             if reply.query in self._entries:
                 self._entries.by_asker[reply.client] += 1
-                self.kernel.put(reply.query, answer, reply.received, expires)
+            else:  # it has expired meanwhile
+                self.kernel.delete(reply.query)
+        return True
 
     def expire(self) -> None:
         with self._lock:

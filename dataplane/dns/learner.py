@@ -1,7 +1,7 @@
 """Learning from the replies that pass by, within a budget: parsing one takes as long as a server's answer."""
 
+import logging
 import time
-from collections import Counter
 
 from cachetools import LRUCache
 
@@ -11,11 +11,31 @@ from dataplane.dns.messages import Resolution
 from dataplane.dns.names import Names
 from dataplane.dns.ports import Reply
 
-PARSES_PER_SECOND = 500
-PARSES_PER_POD_AND_SECOND = 100
+log = logging.getLogger(__name__)
 
+# Shares of a core. By time, since a crafted reply takes a thousand times as long as a usual one.
+POD_SHARE, NODE_SHARE = 0.03, 0.15
+
+_MOST_CHARGED_TO_THE_NODE = 0.005  # beyond that, a reply is its pod's debt alone
+_CLIENTS = 1024
 _REMEMBERED_REPLIES = 1024
 _ANSWER_COUNT = slice(6, 8)
+
+
+class _Budget:
+    """Seconds of CPU. It saves up for a second, and its debts stand."""
+
+    def __init__(self, share: float) -> None:
+        self._share = self._left = share
+        self._filled = time.monotonic()
+
+    def has_some(self) -> bool:
+        now = time.monotonic()
+        self._left, self._filled = min(self._share, self._left + (now - self._filled) * self._share), now
+        return self._left > 0
+
+    def charge(self, seconds: float) -> None:
+        self._left -= seconds
 
 
 class Learner:
@@ -24,34 +44,33 @@ class Learner:
     def __init__(self, names: Names, cache: Cache | None) -> None:
         self._names, self._cache = names, cache
         self._resolutions: LRUCache[bytes, Resolution] = LRUCache(_REMEMBERED_REPLIES)
-        self._second = 0
-        self._parses: Counter[bytes] = Counter()
+        self._node = _Budget(NODE_SHARE)
+        self._pods: LRUCache[bytes, _Budget] = LRUCache(_CLIENTS)
 
     def take(self, replies: list[Reply]) -> None:
         for reply in replies:
-            self._take(reply)
+            if (pod := self._pods.get(reply.client)) is None:
+                pod = self._pods[reply.client] = _Budget(POD_SHARE)
+            if not (pod.has_some() and self._node.has_some()):
+                continue
+            started = time.thread_time()
+            try:
+                self._learn(reply)
+            except Exception:  # any pod can have any bytes sent to itself, and must not end this thread
+                log.debug("a DNS reply could not be read", exc_info=True)
+            spent = time.thread_time() - started
+            pod.charge(spent)
+            self._node.charge(min(spent, _MOST_CHARGED_TO_THE_NODE))
 
-    def _take(self, reply: Reply) -> None:
+    def _learn(self, reply: Reply) -> None:
         content = reply.message[2:]  # without the ID, a server repeats itself
         resolution = self._resolutions.get(content)
+        cache = self._cache if self._cache and self._cache.wants(reply) else None
         may_name = resolution is None and any(reply.message[_ANSWER_COUNT])
-        if self._has_budget(reply.client):
-            cache = self._cache if self._cache and self._cache.wants(reply) else None
-            if cache or may_name:
-                resolution = self._parse(reply, cache)
+        if (cache or may_name) and (message := messages.parse(reply.message)):
+            resolution = messages.resolution_of(message)
+            if cache and cache.learn(reply, message) and resolution:
+                self._names.note_cached(resolution)
         if resolution:
             self._resolutions[content] = resolution
-            self._names.note(reply.client, resolution, reply.received)
-
-    def _parse(self, reply: Reply, cache: Cache | None) -> Resolution | None:
-        self._parses[reply.client] += 1
-        if (message := messages.parse(reply.message)) is None:
-            return None
-        if cache:
-            cache.learn(reply, message)
-        return messages.resolution_of(message)
-
-    def _has_budget(self, client: bytes) -> bool:
-        if (second := int(time.monotonic())) != self._second:
-            self._second, self._parses = second, Counter()
-        return self._parses[client] < PARSES_PER_POD_AND_SECOND and self._parses.total() < PARSES_PER_SECOND
+            self._names.note_reply(reply.client, resolution, reply.received)

@@ -9,6 +9,7 @@ import dns.flags
 import dns.message
 import dns.name
 import dns.rcode
+from dns.rdataclass import RdataClass
 from dns.rdatatype import RdataType
 
 from dataplane.addresses import Address, parse_address
@@ -45,7 +46,7 @@ def resolution_of(reply: dns.message.QueryMessage) -> Resolution | None:
         final = reply.resolve_chaining().answer
     except dns.exception.DNSException:
         return None
-    if final is None or final.rdtype not in _ADDRESS_TYPES or not all(hasattr(r, "address") for r in final):
+    if final is None or final.rdtype not in _ADDRESS_TYPES or final.rdclass != RdataClass.IN:
         return None
     name = reply.question[0].name.to_text(omit_final_dot=True).lower()
     return Resolution(name, [parse_address(record.address) for record in final])

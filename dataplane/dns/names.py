@@ -1,43 +1,84 @@
 """The names by which pods have reached addresses. Addresses are in the form of a flow record's."""
 
 import threading
+import time
 
 from cachetools import LRUCache
 
 from dataplane.dns.messages import Resolution, name_id
-from dataplane.dns.ports import KernelCache
+from dataplane.dns.ports import KernelCache, Span
 from dataplane.ebpf.layout import encode_address
 
-_ADDRESSES = 16384
-_NAMES_PER_ADDRESS = 8
-_LOOKUPS = 32768
+_CLIENTS = 512
+_ADDRESSES_PER_CLIENT = 256
+_CACHED_ADDRESSES = 16384
+_NAMES_PER_ADDRESS = 16
+_MEMO_NANOSECONDS = 10**8
+
+_Lookups = LRUCache[bytes, dict[str, Span]]
 
 
 class Names:
-    """For any thread. A pod is only ever credited with names that it has looked up itself."""
+    """For any thread. A pod is only ever credited with names that it has looked up itself.
+
+    What a pod saw in replies is kept apart from other pods', so that none can displace it. Hits do
+    not pass the agent: for those, the kernel is asked about the names that its cache has held.
+    """
 
     def __init__(self, kernel: KernelCache | None) -> None:
         self._kernel = kernel
         self._lock = threading.Lock()
-        self._by_address: LRUCache[bytes, tuple[str, ...]] = LRUCache(_ADDRESSES)
-        self._lookups: LRUCache[tuple[bytes, str], int] = LRUCache(_LOOKUPS)
+        self._replies: LRUCache[bytes, _Lookups] = LRUCache(_CLIENTS)
+        self._cached: LRUCache[bytes, tuple[str, ...]] = LRUCache(_CACHED_ADDRESSES)
+        self._departures: LRUCache[bytes, int] = LRUCache(_CLIENTS)
+        self._memo: dict[tuple[bytes, bytes], list[tuple[str, Span]]] = {}
+        self._memo_expires = 0
 
-    def note(self, client: bytes, resolution: Resolution, when: int) -> None:
+    def note_reply(self, client: bytes, resolution: Resolution, when: int) -> None:
         with self._lock:
-            self._lookups[client, resolution.name] = when
+            lookups = self._replies.setdefault(client, LRUCache(_ADDRESSES_PER_CLIENT))
             for address in map(encode_address, resolution.addresses):
-                others = [name for name in self._by_address.get(address, ()) if name != resolution.name]
-                self._by_address[address] = (resolution.name, *others[: _NAMES_PER_ADDRESS - 1])
+                names = lookups.setdefault(address, {})
+                earlier = names.pop(resolution.name, None)
+                names[resolution.name] = Span(earlier.first if earlier else when, when)
+                if len(names) > _NAMES_PER_ADDRESS:
+                    del names[next(iter(names))]
+
+    def note_cached(self, resolution: Resolution) -> None:
+        with self._lock:
+            for address in map(encode_address, resolution.addresses):
+                others = [name for name in self._cached.get(address, ()) if name != resolution.name]
+                self._cached[address] = (resolution.name, *others[: _NAMES_PER_ADDRESS - 1])
+
+    def note_departure(self, client: bytes, when: int) -> None:
+        """The address's next owner inherits no name."""
+        with self._lock:
+            self._departures[client] = when
+            self._memo = {}
 
     def name_for(self, client: bytes, address: bytes, when: int) -> str | None:
-        """Of several names for the address, the one that was looked up last before `when`."""
-        if address not in self._by_address:
+        """Of several names for the address, the one whose use was nearest before `when`."""
+        if (now := time.monotonic_ns()) > self._memo_expires:
+            self._memo, self._memo_expires = {}, now + _MEMO_NANOSECONDS
+        if (lookups := self._memo.get((client, address))) is None:
+            lookups = self._memo[client, address] = self._lookups(client, address)
+        if not lookups:
             return None
         with self._lock:
-            names = self._by_address.get(address, ())
-            lookups = [(self._lookups.get((client, name)), name) for name in names]
-        if self._kernel:
-            lookups += [(self._kernel.last_hit(client, name_id(name)), name) for name in names]
-        # Only the latest lookup of each name is known, and that may have come after the connection.
-        ranked = [(moment > when, abs(when - moment), name) for moment, name in lookups if moment]
-        return min(ranked)[2] if ranked else None
+            departed = self._departures.get(client, 0)
+        ranked = [
+            (first > when, abs(when - last) if last < when or first > when else 0, -first, name)
+            for name, (first, last) in lookups
+            if not last < departed < when
+        ]
+        return min(ranked)[-1] if ranked else None
+
+    def _lookups(self, client: bytes, address: bytes) -> list[tuple[str, Span]]:
+        with self._lock:
+            spans = dict(self._replies[client].get(address, {})) if client in self._replies else {}
+            cached = self._cached.get(address, ())
+        for name in cached:
+            if hits := self._kernel and self._kernel.hits(client, name_id(name)):
+                seen = spans.get(name, hits)
+                spans[name] = Span(min(seen.first, hits.first), max(seen.last, hits.last))
+        return list(spans.items())

@@ -47,6 +47,13 @@ class Stored(NamedTuple):
     expires: int
 
 
+class Span(NamedTuple):
+    """When a client first and last looked a name up."""
+
+    first: int
+    last: int
+
+
 class Statistics(NamedTuple):
     hits: int
     misses: int
@@ -73,6 +80,6 @@ class KernelCache(Protocol):
     def stored(self) -> list[Stored]:
         """Expired ones too, which are no longer served."""
 
-    def last_hit(self, client: bytes, name_id: int) -> int | None: ...
+    def hits(self, client: bytes, name_id: int) -> Span | None: ...
 
     def statistics(self) -> Statistics: ...

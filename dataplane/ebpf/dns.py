@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from itertools import pairwise
 
 from dataplane.addresses import Address
-from dataplane.dns.ports import Answer, Query, Reply, Statistics, Stored
+from dataplane.dns.ports import Answer, Query, Reply, Span, Statistics, Stored
 from dataplane.ebpf.layout import CONSTANTS, ENUMS, TYPES, decode_address
 from dataplane.ebpf.loader import Datapath
 from dataplane.ebpf.maps import MapFullError
@@ -85,9 +85,9 @@ class KernelAnswers:
         values = ((key, _ANSWER.decode(value)) for key, value in self._answers.raw_items())
         return [Stored(key, v["header"], v["records"][: v["length"]], v["expires"]) for key, v in values]
 
-    def last_hit(self, client: bytes, name_id: int) -> int | None:
+    def hits(self, client: bytes, name_id: int) -> Span | None:
         hit = self._maps["dns_hits"].get({"client": decode_address(client), "name_id": name_id})
-        return int(hit["last"]) if hit else None
+        return Span(hit["first"], hit["last"]) if hit else None
 
     def statistics(self) -> Statistics:
         results = {

@@ -1,5 +1,6 @@
 """The agent's side, fed with replies that no sound server would send."""
 
+import itertools
 import random
 import time
 
@@ -12,9 +13,9 @@ from dataplane.addresses import parse_address
 from dataplane.dns import learner
 from dataplane.dns.cache import Cache
 from dataplane.dns.learner import Learner
-from dataplane.dns.messages import Resolution, lifetime_of, name_id
+from dataplane.dns.messages import Resolution, answer_of, lifetime_of, name_id, resolution_of
 from dataplane.dns.names import Names
-from dataplane.dns.ports import Query, Reply, Stored
+from dataplane.dns.ports import Query, Reply, Span, Stored
 from dataplane.ebpf.layout import encode_address
 
 POD, OTHER_POD, TARGET = (encode_address(parse_address(f"10.0.0.{n}")) for n in (1, 2, 3))
@@ -26,13 +27,14 @@ class Kernel:
     capacity = 40
 
     def __init__(self):
-        self.answers, self.hits = {}, {}
+        self.answers, self.spans = {}, {}
 
     def query_of(self, key):
         return Query(parse_address("10.96.0.10"), key)
 
     def put(self, key, answer, learned, expires):
         self.answers[key] = Stored(key, answer.header, answer.records, expires)
+        return True
 
     def delete(self, key):
         self.answers.pop(key, None)
@@ -40,8 +42,8 @@ class Kernel:
     def stored(self):
         return list(self.answers.values())
 
-    def last_hit(self, client, name_id):
-        return self.hits.get((client, name_id))
+    def hits(self, client, name_id):
+        return self.spans.get((client, name_id))
 
 
 def conversation(name="www.test."):
@@ -60,11 +62,12 @@ def passing(client, asked, wire):
 
 @pytest.fixture
 def unlimited(monkeypatch):
-    monkeypatch.setattr(learner, "PARSES_PER_SECOND", 10**9)
-    monkeypatch.setattr(learner, "PARSES_PER_POD_AND_SECOND", 10**9)
+    monkeypatch.setattr(learner, "NODE_SHARE", 1000)
+    monkeypatch.setattr(learner, "POD_SHARE", 1000)
 
 
-def test_mangled_replies_crash_nothing_and_leave_only_sound_entries(unlimited):
+def test_mangled_replies_crash_nothing_and_leave_only_sound_entries(unlimited, caplog):
+    caplog.set_level("DEBUG")
     chance, cache = random.Random(1), Cache(Kernel(), max_ttl=60)
     taking, learned = Learner(Names(None), cache), 0
     asked, reply = conversation()
@@ -78,6 +81,7 @@ def test_mangled_replies_crash_nothing_and_leave_only_sound_entries(unlimited):
         assert [entry["name"] for entry in cache.describe()] in ([], ["www.test"])
         learned += cache.flush()
     assert 0 < learned < 3000
+    assert caplog.records == []
 
 
 @pytest.mark.parametrize("flag", [dns.flags.CD, dns.flags.AD, dns.flags.RD, dns.flags.QR, dns.flags.TC])
@@ -107,27 +111,55 @@ def test_one_pod_fills_only_its_share_and_all_pods_only_the_map(unlimited):
     assert len(kernel.answers) == kernel.capacity
 
 
-def test_one_pod_uses_only_its_budget(monkeypatch):
+def test_a_pod_whose_replies_are_costly_uses_only_its_own_budget(monkeypatch):
     monkeypatch.setattr(learner.time, "monotonic", lambda: 5.0)
+    monkeypatch.setattr(learner.time, "thread_time", itertools.count(step=0.4).__next__)
     kernel = Kernel()
-    kernel.capacity = 10_000
     taking = Learner(Names(None), Cache(kernel, max_ttl=60))
-    for number, client in enumerate([POD] * 300 + [OTHER_POD]):
+    for number, client in enumerate([POD] * 30 + [OTHER_POD]):
         asked, reply = conversation(f"n{number}.test.")
         taking.take([passing(client, asked, reply.to_wire())])
-    assert len(kernel.answers) == learner.PARSES_PER_POD_AND_SECOND + 1
+    assert len(kernel.answers) == 2
 
 
-def test_a_client_is_credited_with_its_own_lookup():
-    kernel = Kernel()
-    names, addresses = Names(kernel), [parse_address("10.0.0.3")]
-    names.note(POD, Resolution("first.test", addresses), 100)
-    names.note(POD, Resolution("second.test", addresses), 200)
-    assert [names.name_for(POD, TARGET, when) for when in (50, 199, 250)] == [
-        "first.test",
-        "first.test",
-        "second.test",
+def answered(name, rdclass, kind, data):
+    asked = dns.message.make_query(name, kind, rdclass)
+    reply = dns.message.make_response(asked)
+    reply.answer.append(dns.rrset.from_text(name, 30, rdclass, kind, data))
+    return asked, dns.message.from_wire(reply.to_wire())
+
+
+def test_an_address_of_another_class_names_nothing():
+    assert resolution_of(answered("a.test.", "CH", "A", "b.test. 7")[1]) is None
+
+
+def test_srv_targets_are_not_compressed():
+    assert b"\1b\4test\0" in answer_of(*answered("a.test.", "IN", "SRV", "0 0 80 b.test.")).records
+
+
+def resolved(name):
+    return Resolution(name, [parse_address("10.0.0.3")])
+
+
+def test_a_client_is_credited_with_the_name_that_it_was_using():
+    names = Names(None)
+    for name, when in (("old", 100), ("used", 200), ("used", 300)):
+        names.note_reply(POD, resolved(name), when)
+    for number in range(50):
+        names.note_reply(OTHER_POD, resolved(f"n{number}"), 250)
+    assert [names.name_for(POD, TARGET, when) for when in (50, 199, 201, 400)] == [
+        "old",
+        "old",
+        "used",
+        "used",
     ]
-    assert names.name_for(OTHER_POD, TARGET, 250) is None
-    kernel.hits[OTHER_POD, name_id("first.test")] = 240
-    assert names.name_for(OTHER_POD, TARGET, 250) == "first.test"
+    names.note_departure(POD, 500)
+    assert [names.name_for(POD, TARGET, when) for when in (400, 600)] == ["used", None]
+
+
+def test_a_hit_counts_as_a_lookup():
+    kernel = Kernel()
+    names = Names(kernel)
+    names.note_cached(resolved("shared"))
+    kernel.spans[POD, name_id("shared")] = Span(100, 200)
+    assert [names.name_for(client, TARGET, 250) for client in (POD, OTHER_POD)] == ["shared", None]

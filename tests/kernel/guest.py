@@ -2,6 +2,8 @@
 
 import json
 import platform
+import sys
+import time
 from itertools import product
 
 from control.dpctl.client import ask_agent
@@ -11,13 +13,18 @@ from control.lab.traffic import EchoServer, ask, eventually
 
 # Emulation is tens of times slower than the machine.
 READY_SECONDS = 600
-ANSWER_SECONDS = 60
+ANSWER_SECONDS = 20
+
+
+def progress(step):
+    print(f"{time.monotonic():.0f} s: {step}", file=sys.stderr)
 
 
 def exchange(client, address, port, protocol):
     try:
         answer = eventually(lambda: ask(client, address, port, protocol), ANSWER_SECONDS)
     except OSError as error:
+        progress(f"no answer from {address} to {client.name}")
         return {"error": repr(error)}
     return {"server": answer.server, "source": answer.source}
 
@@ -45,7 +52,9 @@ def main():
         xdp.prepare(lab, lab.nodes[0])
         lab.nodes[0].agent_args += ["--backend=ebpf", "--xdp=on"]
         lab.nodes[1].agent_args.append("--backend=netlink")
+        progress("starting the agents")
         lab.start_agents(READY_SECONDS)
+        progress("sending traffic")
         traffic = observe_traffic(lab)
         status = ask_agent(lab.nodes[0].state_dir, "status")
     print(json.dumps({"release": platform.release(), "status": status, **traffic}))
