@@ -6,6 +6,7 @@ import time
 
 import dns.flags
 import dns.message
+import dns.rdata
 import dns.rrset
 import pytest
 
@@ -125,8 +126,10 @@ def test_a_pod_whose_replies_are_costly_uses_only_its_own_budget(monkeypatch):
 def answered(name, rdclass, kind, data):
     asked = dns.message.make_query(name, kind, rdclass)
     reply = dns.message.make_response(asked)
-    reply.answer.append(dns.rrset.from_text(name, 30, rdclass, kind, data))
-    return asked, dns.message.from_wire(reply.to_wire())
+    reply.find_rrset(reply.answer, asked.question[0].name, rdclass, kind, create=True).add(
+        dns.rdata.from_text(rdclass, kind, data), 30
+    )
+    return asked, reply
 
 
 def test_an_address_of_another_class_names_nothing():
