@@ -86,8 +86,13 @@ INLINE struct backend *pick_consistently(struct work *work, struct run run)
     u32 start = run.count > RENDEZVOUS_WINDOW ? search_run(run, client) - run.first : 0;
     work->best_score = 0;
     work->best_backend = run.first;
-    LOOP (u32 offset = 0; offset < RENDEZVOUS_WINDOW && offset < run.count; offset++) {
-        u32 index = run.first + (start + offset) % run.count;
+    work->contest = run;
+    LOOP (u64 offset = 0; offset < RENDEZVOUS_WINDOW; offset++) {
+        // Read anew, or LLVM merges the two bounds into one that older verifiers cannot follow.
+        u32 count = READ_ONCE(work->contest.count);
+        if (offset >= count)
+            break;
+        u32 index = READ_ONCE(work->contest.first) + (start + offset) % count;
         struct backend *backend = backend_at(index);
         u64 score = backend ? scramble(client + backend->hash) : 0;
         if (score > READ_ONCE(work->best_score)) {

@@ -25,6 +25,7 @@ struct work {
     u16 mtu;    // for STAGE_ANSWER
     struct flow_reference victim;
     u64 victim_last_seen;
+    struct run contest;
     u64 best_score;
     u32 best_backend;
     u8 victim_state;
