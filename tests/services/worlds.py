@@ -165,7 +165,7 @@ class ApiWorld(World):
         self._proxies, self._has_rules = ExitStack(), True
         for node in self.nodes:
             proxy = kube_proxy.KubeProxy(
-                node, self.lab.control_plane.kubeconfig, "--iptables-min-sync-period=50ms"
+                node, self.lab.control_plane.kubeconfig, "--iptables-min-sync-period=200ms"
             )
             self._proxies.enter_context(proxy)
         self.settle()

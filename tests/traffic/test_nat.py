@@ -151,20 +151,21 @@ def test_sctp_reaches_a_backend_on_the_same_port(world, family):
     service = world.service(world.remote, ports=[port], target_ports=[port])
     client, dialled, backend = world.client.address(family), service.ips[family], world.remote.address(family)
     source_port = service.node_port
-    with capture(world.remote) as at_backend, capture(world.client) as at_client:
+    with (
+        capture(world.remote) as at_backend,
+        capture(world.client) as at_client,
         # Raw sockets keep a kernel without SCTP from answering that it knows no such protocol.
-        with (
-            world.remote.socket(family, socket.SOCK_RAW, 132),
-            world.client.socket(family, socket.SOCK_RAW, 132),
-        ):
-            opening = SCTP(sport=source_port, dport=9999, tag=0) / SCTPChunkInit(init_tag=7)
-            send_raw(world.client, ip_header(client, dialled) / opening)
-            arrived = at_backend.next(lambda packet: SCTP in packet)
-            assert (arrived.src, arrived.dst, bytes(arrived[SCTP])) == (client, backend, bytes(opening))
-            answer = SCTP(sport=9999, dport=source_port, tag=7) / SCTPChunkInitAck(init_tag=8)
-            send_raw(world.remote, ip_header(backend, client) / answer)
-            returned = at_client.next(lambda packet: SCTP in packet)
-            assert (returned.src, bytes(returned[SCTP])) == (dialled, bytes(answer))
+        world.remote.socket(family, socket.SOCK_RAW, 132),
+        world.client.socket(family, socket.SOCK_RAW, 132),
+    ):
+        opening = SCTP(sport=source_port, dport=9999, tag=0) / SCTPChunkInit(init_tag=7)
+        send_raw(world.client, ip_header(client, dialled) / opening)
+        arrived = at_backend.next(lambda packet: SCTP in packet)
+        assert (arrived.src, arrived.dst, bytes(arrived[SCTP])) == (client, backend, bytes(opening))
+        answer = SCTP(sport=9999, dport=source_port, tag=7) / SCTPChunkInitAck(init_tag=8)
+        send_raw(world.remote, ip_header(backend, client) / answer)
+        returned = at_client.next(lambda packet: SCTP in packet)
+        assert (returned.src, bytes(returned[SCTP])) == (dialled, bytes(answer))
 
 
 def test_only_known_nodes_may_use_the_tunnel(world, family):

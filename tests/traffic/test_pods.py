@@ -47,7 +47,10 @@ def test_traffic_to_the_outside_is_masqueraded(world, family, protocol):
 def test_the_nodes_own_traffic_is_untouched(world, family, protocol):
     for client, server in ((world.n1, world.outside), (world.outside, world.n1), (world.n1, world.n2)):
         # On a port of its own, since a clash with a translated flow would rightly move the source port.
-        with EchoServer(server, 8081), Connection(client, server.address(family), 8081, protocol) as connection:
+        with (
+            EchoServer(server, 8081),
+            Connection(client, server.address(family), 8081, protocol) as connection,
+        ):
             assert connection.ask()[:3] == (server.name, client.address(family), connection.source_port)
 
 
