@@ -52,6 +52,7 @@ def main(output: str, suites: list[Callable[[Plan], list[Result]]], **choices: A
 
     The suite `node-port` has contenders of its own, and takes only --family and --rounds.
     The suite `flow-log` takes only --family, and measures seven rounds of a second.
+    The suite `dns` takes --family, --method and up to nine --rounds.
 
     \b
     Example:

@@ -79,7 +79,7 @@ def run_suite(plan: Plan) -> list[Result]:
     with ExitStack() as stack:
         print("Starting CoreDNS and the agents", file=sys.stderr)
         cached, plain = _set_up(stack, "--dns-max-ttl=5m"), _set_up(stack, "--no-dns-cache")
-        fresh = _fresh_names()
+        fresh, rounds = _fresh_names(), min(plan.rounds, _MOST_ROUNDS)
         for method, workload, family in itertools.product(plan.methods, _SLICE_SECONDS, plan.families):
             rival = plain.local_cache.address(family) if workload == "hit" else CLUSTER_DNS[family]
             samplers = {}
@@ -89,6 +89,7 @@ def run_suite(plan: Plan) -> list[Result]:
                 queries = itertools.repeat(_QUERY) if workload == "hit" else fresh
                 samplers[name] = partial(_sample, asker, queries, _SLICE_SECONDS[workload], clock)
             unit = "queries per CPU-second" if method.name == "cpu" else "queries per second, one at a time"
-            scores = scores_of(interleave(samplers, min(plan.rounds, _MOST_ROUNDS)))
+            unit += f", in {rounds} rounds of 0.1 s for hits and 1 s for misses"
+            scores = scores_of(interleave(samplers, rounds))
             results.append(Result("dns", method.name, unit, workload, family, scores))
     return results

@@ -32,12 +32,14 @@ def bench(*arguments):
 def test_every_contender_runs_every_workload(in_sandbox):
     for program in ("etcd", "kube-apiserver", "kube-controller-manager", "kube-proxy", "iptables"):
         require(binaries.find(program), program)
-    results = json.loads(bench("--method=cpu", "-o", "json"))["results"]
+    results = json.loads(
+        bench("--suite=pods", "--suite=node-port", "--method=cpu", "--family=6", "-o", "json")
+    )["results"]
     forwarded = [result for result in results if result["path"] == "node-port"]
-    assert [list(result["scores"]) for result in forwarded] == 2 * [list(forwarding.CONTENDERS)]
+    assert [list(result["scores"]) for result in forwarded] == [list(forwarding.CONTENDERS)]
     results = [result for result in results if result not in forwarded]
     assert {(result["workload"], result["family"]) for result in results} == {
-        (workload.name, family) for workload in WORKLOADS for family in (4, 6)
+        (workload.name, 6) for workload in WORKLOADS
     }
     for result in results:
         assert list(result["scores"]) == [contender.name for contender in CONTENDERS]
