@@ -15,7 +15,7 @@ from dataplane.errors import DataplaneError
 
 log = logging.getLogger(__name__)
 
-_TIMEOUT = 300
+_TIMEOUT = 900  # only against a hang: a starved or emulated node takes minutes
 
 
 def find_bcc_python() -> str:

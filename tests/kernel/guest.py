@@ -12,7 +12,7 @@ from control.lab.cluster import Lab
 from control.lab.traffic import EchoServer, ask, eventually
 
 # Emulation is tens of times slower than the machine.
-READY_SECONDS = 600
+READY_SECONDS = 1200
 ANSWER_SECONDS = 20
 
 

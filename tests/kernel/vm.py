@@ -15,7 +15,7 @@ BOOT_MODULES = (
     *("virtio_ring", "virtio_pci_modern_dev", "virtio_pci_legacy_dev", "virtio", "virtio_pci"),
     *("9pnet", "9pnet_virtio", "netfs", "fscache", "9p"),
 )
-GIVE_UP_SECONDS = 1200
+GIVE_UP_SECONDS = 1800
 
 
 def is_available():
