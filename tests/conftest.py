@@ -26,7 +26,7 @@ def pytest_configure(config):
 # Slow ones first, so that the workers finish together.
 FIRST = ("kernel", "services", "node", "traffic")
 # Each file of these builds its own clusters. In other folders the files share one, or share ports.
-SPLIT_BY_FILE = ("node", "lab", "services")
+SPLIT_BY_FILE = ("node", "lab")
 
 
 def _group_of(item):
