@@ -102,13 +102,13 @@ class Node(Host):
 
     def wait_until_ready(self, timeout: float = READY_TIMEOUT) -> None:
         agent = self._started_agent()
-        deadline = time.monotonic() + timeout
+        started = time.monotonic()
         while not self.is_ready():
             if agent.poll() is not None:
                 raise self._agent_error(f"exited with {agent.returncode}")
-            if time.monotonic() > deadline:
+            if (waited := time.monotonic() - started) > timeout:
                 raise self._agent_error(f"is not ready after {timeout:g} s")
-            time.sleep(0.05)
+            time.sleep(0.05 + waited / 20)  # on a slow machine, asking takes time from the agent
 
     def stop_agent(self, signal: int = SIGTERM) -> int:
         """The exit code, negative if the signal killed it."""
