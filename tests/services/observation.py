@@ -3,7 +3,7 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from itertools import repeat
+from itertools import cycle, islice, repeat
 from typing import NamedTuple
 
 from control.lab.traffic import EchoServer, ask
@@ -17,7 +17,9 @@ _PATIENCE = 5.0
 # kube-proxy's refusal may find a socket still busy connecting, which then learns it from its second SYN.
 _SILENCES = (0.2, 1.5)
 _CHANCE_OF_A_MISS = 1e-7
-_STICKY_CONNECTIONS = 8
+_SOME_CONNECTIONS = 8
+# Not ephemeral ones: a datagram that reused a port would follow a flow from before the affinity.
+_fresh_ports = cycle(range(20000, 30000))
 
 
 class Observation(NamedTuple):
@@ -27,17 +29,21 @@ class Observation(NamedTuple):
     sticky: dict
 
 
-def observe(world, scenario):
+def observe(world, scenario, oracle=None):
     with ExitStack() as stack:
         for name in HOSTS:
             stack.enter_context(EchoServer(getattr(world, name), OTHER_PORT, f"{name}:{OTHER_PORT}"))
         world.publish(*scenario.manifests)
         plain = _failures(world, scenario.probes)
         answered = [probe for probe in scenario.probes if probe not in plain]
-        plain |= {probe: _answers(world, probe, _connections_to_see_all(probe)) for probe in answered}
+        plain |= {probe: _sample(world, probe, oracle and oracle.plain[probe]) for probe in answered}
         world.publish(*scenario.sticky)
         names = {service["metadata"]["name"] for service in scenario.sticky}
-        sticky = {p: _answers(world, p, _STICKY_CONNECTIONS) for p in answered if p.service in names}
+        sticky = {
+            p: _answers(world, p, islice(_fresh_ports, _SOME_CONNECTIONS))
+            for p in answered
+            if p.service in names
+        }
     return Observation(plain, sticky)
 
 
@@ -55,19 +61,29 @@ def _failures(world, probes):
     return {probe: result for probe, result in found.items() if result in (REFUSED, DROPPED)}
 
 
-def _connections_to_see_all(probe):
-    if probe.candidates < 2:
-        return 2
-    return math.ceil(math.log(_CHANCE_OF_A_MISS / probe.candidates, 1 - 1 / probe.candidates))
+def _sample(world, probe, expected):
+    """Connect until chance can hide no server, or until as many have answered as the oracle found."""
+    enough = len(expected) if isinstance(expected, set) else probe.usable
+    most = _SOME_CONNECTIONS
+    if probe.usable > 1:
+        most = math.ceil(math.log(_CHANCE_OF_A_MISS / probe.usable, 1 - 1 / probe.usable))
+    seen = set()
+    for _ in range(0, most, _SOME_CONNECTIONS):
+        seen |= _answers(world, probe, [0] * _SOME_CONNECTIONS)
+        if len(dict(seen)) >= enough:
+            break
+    return seen
 
 
-def _answers(world, probe, connections):
+def _answers(world, probe, source_ports):
     seen, client = set(), getattr(world, probe.client)
-    for _ in range(connections):
+    for port in source_ports:
         try:
-            answer = ask(client, probe.address, probe.port, probe.protocol, timeout=_PATIENCE)
+            answer = ask(
+                client, probe.address, probe.port, probe.protocol, source_port=port, timeout=_PATIENCE
+            )
         except OSError as error:
-            return {*seen, (type(error).__name__, "")}
+            return {(type(error).__name__, "")}
         seen.add((answer.server, answer.source))
     return {(server, _owner_of(world, source)) for server, source in seen}
 

@@ -36,7 +36,7 @@ _CONDITIONS = (
 
 
 class Probe(NamedTuple):
-    """`door` is the kind of address. `candidates` bounds how many servers might answer."""
+    """`door` is the kind of address. `usable` counts the endpoints that are ready or still serve."""
 
     service: str
     client: str
@@ -44,8 +44,7 @@ class Probe(NamedTuple):
     address: str
     port: int
     protocol: str
-    candidates: int
-    has_endpoints: bool
+    usable: int
 
 
 @dataclass
@@ -186,7 +185,4 @@ def _probes(world, service, slices, number, family):
                 for node in world.nodes[:2]
             ]
             targets += [("n1", "localhost", "127.0.0.1", node_port)] * (family == 4)
-        yield from (
-            Probe(service["metadata"]["name"], *target, port["name"], len(candidates), usable > 0)
-            for target in targets
-        )
+        yield from (Probe(service["metadata"]["name"], *target, port["name"], usable) for target in targets)

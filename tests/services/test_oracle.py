@@ -50,7 +50,7 @@ def test_the_scenario_draws_every_kind_of_outcome_from_kube_proxy(expected, sett
 @in_stages(Stage.AGENT_ALONE)
 def test_the_agent_does_what_kube_proxy_does(expected, world, seed):
     scenario = make_scenario(seed, world)
-    found = observe(world, scenario)
+    found = observe(world, scenario, expected)
     faults = affinity_faults(found) | {
         probe: f"{found.plain[probe]}, but kube-proxy: {theirs}"
         for probe, theirs in expected.plain.items()
@@ -73,7 +73,7 @@ def affinity_faults(observation):
 def agree(probe, ours, theirs):
     """But for the intended differences that docs/services.md lists."""
     if (ours, theirs, probe.client) == (REFUSED, DROPPED, "n1") and probe.door in ("external", "balancer"):
-        return not probe.has_endpoints  # kube-proxy lets the node's own packets to these addresses leave
+        return not probe.usable  # kube-proxy lets the node's own packets to these addresses leave
     if isinstance(ours, str) or isinstance(theirs, str):
         return ours == theirs
     unmasqueraded = {(server, probe.client) for server, _ in theirs if may_see_the_client(probe, server)}
