@@ -5,6 +5,7 @@ import errno
 import os
 import platform
 import struct
+from contextlib import suppress
 from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
@@ -158,6 +159,9 @@ def test_run(
         *(descriptor, 0, len(given), len(result), given, result),
         *(repeat, 0, len(context), 256 if context else 0, given_context, result_context, flags),
     )
-    _call(_Command.PROG_TEST_RUN, attributes)
+    while True:
+        with suppress(InterruptedError):  # any signal ends the repeats, and ours may be run again
+            _call(_Command.PROG_TEST_RUN, attributes)
+            break
     verdict, length, nanoseconds = struct.unpack_from("4xI4xI20xI", attributes)
     return RunResult(verdict, result.raw[:length], result_context.raw if result_context else b"", nanoseconds)

@@ -2,6 +2,7 @@
 
 import json
 import platform
+import subprocess
 import sys
 import time
 from itertools import product
@@ -53,6 +54,10 @@ def main():
         lab.nodes[0].agent_args += ["--backend=ebpf", "--xdp=on"]
         lab.nodes[1].agent_args.append("--backend=netlink")
         progress("starting the agents")
+        # To the console, which is there to read even if the guest never finishes.
+        subprocess.Popen(
+            ["tail", "-qF", *(node.directory / "agent.log" for node in lab.nodes)], stdout=sys.stderr
+        )
         lab.start_agents(READY_SECONDS)
         progress("sending traffic")
         traffic = observe_traffic(lab)

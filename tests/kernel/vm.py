@@ -40,6 +40,7 @@ def run_in_vm(command, directory):
         ],
         stdin=subprocess.DEVNULL,
         check=True,
+        start_new_session=True,  # the scheduler shares the cores out by session
         timeout=GIVE_UP_SECONDS,
     )
     return output.read_text(), console.read_text(errors="replace")
