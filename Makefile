@@ -5,20 +5,28 @@ PYTHON ?= python3
 BIN := .venv/bin
 PACKAGE_INPUTS := pyproject.toml hatch_build.py $(wildcard dataplane/cni/*.[ch])
 C_FILES = $(shell find bench bpf control dataplane tests -name '*.[ch]')
+# These build many clusters, or need the sandbox to themselves.
+LONG_TESTS := tests/cni tests/doctor tests/lab tests/node tests/services tests/test_package.py
 
 .NOTPARALLEL:  # apt and pip each want to be alone
-.PHONY: setup demo test lint bench base-packages kubernetes
+.PHONY: setup demo test test-long test-tools lint bench base-packages kubernetes
 
 setup: .venv/installed
 
 demo: setup
 	@scripts/as-root $(BIN)/dpctl demo
 
-test: .venv/installed-dev .tools/wheelhouse kubernetes
+test: test-tools
+	scripts/as-root $(BIN)/python -m pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder \
+		$(addprefix --ignore=,$(LONG_TESTS)) $(ARGS)
+
+test-long: test-tools
+	scripts/as-root $(BIN)/python -m pytest $(LONG_TESTS) $(ARGS)
+
+test-tools: .venv/installed-dev .tools/wheelhouse kubernetes
 	@scripts/install-packages bind9-dnsutils dnsperf git iputils-ping nftables traceroute
 	@scripts/install-prometheus
 	@scripts/install-test-kernel
-	scripts/as-root $(BIN)/python -m pytest --numprocesses=3 --dist=loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: .venv/installed-dev
 	@scripts/install-packages clang-format

@@ -24,18 +24,14 @@ def pytest_configure(config):
 
 
 # Slow ones first, so that the workers finish together.
-FIRST = ("kernel", "services", "node", "traffic")
-# Each file of these builds its own clusters. In other folders the files share one, or share ports.
-SPLIT_BY_FILE = ("node", "lab")
+FIRST = ("kernel", "traffic")
 
 
 def _group_of(item):
     """Tests of one group run on one worker."""
     folder = item.path.parent.name
     cluster = getattr(item, "callspec", None) and item.callspec.params.get("running_world")
-    if folder == "traffic":
-        return f"traffic-{cluster or 'own'}"
-    return f"{folder}-{item.path.stem}" if folder in SPLIT_BY_FILE else folder
+    return f"traffic-{cluster or 'own'}" if folder == "traffic" else folder
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

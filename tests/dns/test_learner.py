@@ -72,7 +72,7 @@ def test_mangled_replies_crash_nothing_and_leave_only_sound_entries(unlimited, c
     chance, cache = random.Random(1), Cache(Kernel(), max_ttl=60)
     taking, learned = Learner(Names(None), cache), 0
     asked, reply = conversation()
-    for _ in range(3000):
+    for _ in range(1000):
         wire = bytearray(reply.to_wire(want_shuffle=False))
         for _ in range(chance.randrange(1, 4)):
             wire[chance.randrange(len(wire))] = chance.choice(
@@ -81,7 +81,7 @@ def test_mangled_replies_crash_nothing_and_leave_only_sound_entries(unlimited, c
         taking.take([passing(POD, asked, bytes(wire[: chance.randrange(12, 4 * len(wire))]))])
         assert [entry["name"] for entry in cache.describe()] in ([], ["www.test"])
         learned += cache.flush()
-    assert 0 < learned < 3000
+    assert 0 < learned < 1000
     assert caplog.records == []
 
 

@@ -66,8 +66,8 @@ def test_the_demo_shows_traffic_and_dpctl_and_leaves_nothing(in_sandbox):
 
 
 def test_the_demo_fails_when_traffic_is_not_as_it_says(in_sandbox, monkeypatch):
-    unmasqueraded = demo.Lab(agent_args=["--masquerade=none"])
-    monkeypatch.setattr(demo, "Lab", lambda: unmasqueraded)
+    unmasqueraded = demo.Lab(agent_args=["--masquerade=none"], agents=False)
+    monkeypatch.setattr(demo, "Lab", lambda **_: unmasqueraded)
     with pytest.raises(LabError, match=r"client -> TCP 203\.0\.113\.10"):
         demo.run_demo()
 
