@@ -1,6 +1,7 @@
 """As root, the whole test run moves into a lab sandbox, away from the machine's network."""
 
 import os
+import signal
 import sys
 
 import pytest
@@ -17,6 +18,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell's background jobs ignore Ctrl-C, and so would the commands that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if os.geteuid() == 0 and not sandbox.is_inside():
         config.pluginmanager.getplugin("capturemanager").stop_global_capturing()
         command = sandbox.wrap([sys.executable, "-m", "pytest", *config.invocation_params.args])

@@ -75,13 +75,8 @@ def test_the_demo_fails_when_traffic_is_not_as_it_says(in_sandbox, monkeypatch):
 @pytest.mark.parametrize(("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)])
 def test_an_interrupted_demo_leaves_nothing(in_sandbox, send, number):
     before = processes()
-    as_from_a_terminal = ["env", "--default-signal=INT"]  # a shell's background jobs ignore it
     with subprocess.Popen(
-        [*as_from_a_terminal, *DPCTL, "demo"],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
+        [*DPCTL, "demo"], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True
     ) as running:
         assert any(line.startswith("Pods") for line in running.stdout)
         send(running.pid, number)
