@@ -1,7 +1,7 @@
 """What a backend tells of the traffic that it carries."""
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
 from dataplane.ebpf.layout import ENUMS, TYPES
@@ -36,6 +36,7 @@ class Record(NamedTuple):
     outcome: int
     end_reason: int
     drop_reason: int
+    rule: int
 
 
 _CODES = {1: "B", 2: "H", 4: "I", 8: "Q", 16: "16s"}
@@ -74,12 +75,17 @@ class Histogram(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """These only grow. `drops` counts packets by reason, and `lost` counts records by cause."""
+    """These only grow. `drops` counts packets by reason, and `lost` counts records by cause.
+
+    `denials` counts by a rule's id the packets that it denied, or would have. A rule that is gone may be
+    left out.
+    """
 
     drops: dict[str, int]
     lost: dict[str, int]
     durations: Histogram
     handshakes: Histogram
+    denials: Mapping[int, int] = {}
 
 
 class Fill(NamedTuple):

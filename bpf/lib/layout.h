@@ -29,6 +29,7 @@ enum drop_reason {
     DROP_TTL_EXCEEDED,
     DROP_TOO_BIG,
     DROP_TUNNEL_STRANGER,
+    DROP_POLICY_DENIED,
     DROP_INTERNAL,
 };
 
@@ -259,6 +260,7 @@ enum outcome {
     OUTCOME_FORWARDED,
     OUTCOME_DROPPED,
     OUTCOME_REJECTED,
+    OUTCOME_AUDITED, // policy denies it, but only audits
 };
 
 // What is told of a connection. Times are of the monotonic clock, and ports are in host order.
@@ -283,7 +285,8 @@ struct flow_record {
     u8 outcome;     // enum outcome
     u8 end_reason;  // enum end_reason
     u8 drop_reason; // enum drop_reason
-    u8 pad[3];
+    u8 pad[7];
+    u32 rule; // the id of the rule that denies it, or 0
 };
 
 // Outside Services, `frontend` holds only the protocol.

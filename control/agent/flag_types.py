@@ -78,6 +78,13 @@ def _bind_address(text: str) -> tuple[str, int]:
     return str(parse_address(host)) if host else "", parts.port
 
 
+def _icmp_types(text: str) -> frozenset[int]:
+    for item in _items(text):
+        if not (item.isdecimal() and int(item) < 256):
+            raise ValueError(f"{item!r} is not an ICMP type's number, from 0 to 255")
+    return frozenset(map(int, _items(text)))
+
+
 def _link_name(text: str) -> str:
     if not re.fullmatch(r"[^\s/:]{1,15}", text.strip()):
         raise ValueError(f"{text!r} cannot be the name of a link")
@@ -89,6 +96,7 @@ FAMILIES = Parsed("ipv4,ipv6|none", _families)
 DURATION = Parsed("duration", parse_duration)
 SIZE = Parsed("size", _size)
 BIND_ADDRESS = Parsed("address:port", _bind_address)
+ICMP_TYPES = Parsed("number,...", _icmp_types)
 LINK_NAME = Parsed("link", _link_name)
 NODE_PORT_RANGES = Parsed("cidr|primary", lambda text: text if text == "primary" else _cidrs(text))
 ADDRESSES = Parsed("address", lambda text: list(map(parse_address, _items(text))))

@@ -15,6 +15,7 @@ from control.agent.flag_types import (
     CIDRS,
     DURATION,
     FAMILIES,
+    ICMP_TYPES,
     LINK_NAME,
     NODE_PORT_RANGES,
     SIZE,
@@ -44,6 +45,9 @@ class Options:
     masquerade: frozenset[int]
     non_masquerade_cidr: tuple[list[Network], ...]
     masquerade_config: Path | None
+    network_policy: str
+    secondary_icmp_types: frozenset[int]
+    secondary_icmpv6_types: frozenset[int]
     dns_cache: bool
     dns_max_ttl: float
     dns_server: tuple[list[Address], ...]
@@ -165,6 +169,14 @@ _FLAGS: list[click.Parameter] = [
         "Follow this ip-masq-agent configuration.",
         metavar="FILE",
     ),
+    _flag(
+        "--network-policy",
+        click.Choice(["enforce", "audit", "off"]),
+        "enforce",
+        "With audit, what policy denies is recorded and forwarded.",
+    ),
+    _flag("--secondary-icmp-types", ICMP_TYPES, "", "ICMP types that pass any MultiNetworkPolicy."),
+    _flag("--secondary-icmpv6-types", ICMP_TYPES, "", "ICMPv6 types that pass any MultiNetworkPolicy."),
     _flag("--dns-cache/--no-dns-cache", bool, True, "Answer pods' repeated DNS queries in the kernel."),
     _flag("--dns-max-ttl", DURATION, "5s", "The longest that an answer is cached."),
     _flag(

@@ -146,6 +146,7 @@ class Connections:
             0,
             reason,
             0,
+            0,
         )
 
 

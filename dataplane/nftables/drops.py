@@ -43,6 +43,7 @@ def record_of(message: bytes, places: Places) -> bytes:
         outcome=OUTCOMES.index(outcome),
         end_reason=0,
         drop_reason=DROP_REASONS.index(reason),
+        rule=0,
     )
     return RECORD.pack(*record)
 

@@ -44,7 +44,7 @@ class Formatter:
             started, ended, sent_packets, sent_bytes, received_packets, received_bytes,
             source, destination, backend, translated,
             source_port, destination_port, backend_port, translated_port,
-            protocol, client, outcome, end_reason, drop_reason,
+            protocol, client, outcome, end_reason, drop_reason, _rule,
         ) in RECORD.iter_unpack(batch):  # fmt: skip
             has_ports, has_backend = protocol in _WITH_PORTS, backend != _NO_ADDRESS
             is_forwarded = outcome == _FORWARDED

@@ -1,0 +1,1 @@
+"""Network policy as the backends know it: ordered rules over groups of addresses."""

@@ -1,0 +1,94 @@
+"""What every policy API is compiled into."""
+
+import zlib
+from enum import Enum
+from ipaddress import IPv4Network, IPv6Network
+from typing import NamedTuple, NewType
+
+from dataplane.addresses import Address, Network
+from dataplane.state import Protocol
+
+Prefix = NewType("Prefix", bytes)
+"""A packed address, then the prefix's length. A large cluster has too many for `ipaddress` objects."""
+
+
+def prefix_of(network: Network) -> Prefix:
+    return Prefix(network.network_address.packed + bytes([network.prefixlen]))
+
+
+def host_prefix(address: Address) -> Prefix:
+    return Prefix(address.packed + bytes([address.max_prefixlen]))
+
+
+def network_of(prefix: Prefix) -> Network:
+    parts = (prefix[:-1], prefix[-1])
+    return IPv4Network(parts) if len(prefix) == 5 else IPv6Network(parts)
+
+
+class Group(NamedTuple):
+    """A set of addresses that may change while the rules stay. The name says what it selects.
+
+    Its members are single addresses, unless it is `of_networks`. Those may overlap.
+    """
+
+    name: str
+    of_networks: bool = False
+
+
+class Peers(NamedTuple):
+    """The addresses that are in one group, and not in another."""
+
+    group: Group
+    but: Group | None = None
+
+
+class Ports(NamedTuple):
+    protocol: Protocol
+    first: int = 0
+    last: int = 65535
+
+
+class Action(Enum):
+    ALLOW = "allow"
+    DENY = "deny"
+    PASS = "pass"  # on to the next tier
+
+
+class Rule(NamedTuple):
+    """It matches any of its `peers` on any of its `ports`, which are the server's in both directions.
+
+    None matches everything, ICMP included. `policy` and `name` are users' text, only for showing.
+    """
+
+    action: Action
+    policy: str
+    name: str
+    peers: tuple[Peers, ...] | None = None
+    ports: tuple[Ports, ...] | None = None
+
+    @property
+    def id(self) -> int:
+        """What the kernel knows it by: 32 bits, never 0, and the same for every agent."""
+        return zlib.crc32(f"{self.policy}\0{self.name}".encode()) or 1
+
+    @property
+    def groups(self) -> set[Group]:
+        return {group for peers in self.peers or () for group in peers if group}
+
+
+Tier = tuple[Rule, ...]
+Ruleset = tuple[Tier, ...]
+"""The first matching rule of a tier decides, unless it passes. What no tier decides is allowed."""
+
+
+class Subject(NamedTuple):
+    """The rules of one interface of a local pod. A cached DNS answer passes no rule, hence the flag."""
+
+    ingress: Ruleset = ()
+    egress: Ruleset = ()
+    may_use_dns_cache: bool = True
+
+    @property
+    def groups(self) -> set[Group]:
+        tiers = (*self.ingress, *self.egress)
+        return {group for tier in tiers for rule in tier for group in rule.groups}
