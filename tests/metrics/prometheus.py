@@ -13,7 +13,7 @@ from control.lab import binaries
 from control.lab.traffic import eventually
 from tests.prerequisites import require
 
-MONITORING = Path(__file__).parents[2] / "deploy/monitoring"
+MONITORING = Path(__file__).parents[2] / "deploy/chart/monitoring"
 METRICS_PORT = 19249
 
 _PORT = 9090
