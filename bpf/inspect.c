@@ -12,6 +12,7 @@ int trace(struct __sk_buff *skb)
     if (!work || !settings || !request)
         return TC_ACT_OK;
     work->hook = request->hook;
+    work->traced_from_socket = request->from_socket;
     work->headers = (struct headers){
         .tuple = request->tuple,
         .content = request->tuple.protocol == IPPROTO_SCTP ? CONTENT_FIXED_PORTS : CONTENT_PORTS,

@@ -5,6 +5,7 @@
 #include "lib/fragment.h"
 #include "lib/icmp.h"
 #include "lib/open.h"
+#include "lib/policy.h"
 
 // What we cannot read never reaches or leaves a pod. Elsewhere it is the node's own affair.
 INLINE int give_up(const struct work *work, enum drop_reason reason)
@@ -92,7 +93,16 @@ int stage_review(struct __sk_buff *skb)
         return go_to(skb, STAGE_DECIDE);
     }
     refresh_hop_to_pod(own_side(flow, &work->flow), other_side(flow, &work->flow));
-    return go_to(skb, STAGE_DELIVER);
+    if (!settings->policy_edition || flow->standing == STANDING_EXEMPT)
+        return go_to(skb, STAGE_DELIVER);
+    put_flow_on_trial(work, flow);
+    return go_to(skb, STAGE_JUDGE);
+}
+
+INLINE int finish_trace(struct __sk_buff *skb, struct plan *plan)
+{
+    bpf_skb_store_bytes(skb, offsetof(struct trace_request, plan), plan, sizeof(*plan), 0);
+    return TC_ACT_SHOT;
 }
 
 // Decides on a packet that has no flow.
@@ -104,10 +114,15 @@ int stage_decide(struct __sk_buff *skb)
         return discard(DROP_INTERNAL);
     struct plan *plan = &work->plan;
     decide(skb, work, settings);
-    if (skb->tc_index == TRACED) {
-        bpf_skb_store_bytes(skb, offsetof(struct trace_request, plan), plan, sizeof(*plan), 0);
-        return TC_ACT_SHOT;
+    if (READ_ONCE(plan->verdict) == VERDICT_TRACK) {
+        plan->standing = is_exempt(skb, work) ? STANDING_EXEMPT : STANDING_JUDGED;
+        if (settings->policy_edition && READ_ONCE(plan->standing) == STANDING_JUDGED) {
+            put_plan_on_trial(work);
+            return go_to(skb, STAGE_JUDGE);
+        }
     }
+    if (skb->tc_index == TRACED)
+        return finish_trace(skb, plan);
     switch (READ_ONCE(plan->verdict)) {
     case VERDICT_IGNORE:
         return PASS;
@@ -117,6 +132,35 @@ int stage_decide(struct __sk_buff *skb)
         return is_spoofed(skb, work) ? drop(skb, work, DROP_SPOOFED_SOURCE) : refuse(skb, work, plan->reason);
     }
     return go_to(skb, STAGE_MAKE_ROOM);
+}
+
+// Applies policy to a planned flow, or again to a known one. A known flow that is denied stays in the
+// table, or its server's next packet would open it the other way round.
+int stage_judge(struct __sk_buff *skb)
+{
+    struct work *work = skb->tc_index == TRACED ? get_trace_work() : get_work();
+    struct settings *settings = get_settings();
+    if (!work || !settings)
+        return discard(DROP_INTERNAL);
+    struct plan *plan = &work->plan;
+    bool audits = settings->audits;
+    struct ruling *denial = judge(work, settings->policy_edition);
+    if (skb->tc_index == TRACED) {
+        if (denial && !audits)
+            conclude(plan, VERDICT_DROP, DROP_POLICY_DENIED);
+        return finish_trace(skb, plan);
+    }
+    if (denial && (!audits || plan->standing != STANDING_AUDITED))
+        report_denial(work, denial->rule, audits);
+    if (denial && !audits)
+        return discard(DROP_POLICY_DENIED);
+    plan->standing = denial ? STANDING_AUDITED : STANDING_JUDGED;
+    if (!work->reviewing)
+        return go_to(skb, STAGE_MAKE_ROOM);
+    struct flow *flow = flow_at(work->flow.slot);
+    if (flow && flow->standing != plan->standing && still_holds(flow, &work->flow))
+        flow->standing = plan->standing;
+    return go_to(skb, STAGE_DELIVER);
 }
 
 // Opening a flow takes three stages. As one, older verifiers would walk each once for every way
@@ -188,7 +232,7 @@ int stage_dns_query(struct __sk_buff *skb)
         return discard(DROP_INTERNAL);
     if (is_spoofed(skb, work))
         return drop(skb, work, DROP_SPOOFED_SOURCE);
-    struct dns_answer *cached = look_up_dns(skb, work);
+    struct dns_answer *cached = skips_dns_cache(skb->ifindex) ? NULL : look_up_dns(skb, work);
     if (cached)
         return become_dns_answer(skb, work, cached) ? send_back(skb, ORIGIN_POD) : discard(DROP_INTERNAL);
     return go_to(skb, find_flow(&work->headers.tuple, &work->flow) ? STAGE_REVIEW : STAGE_DECIDE);

@@ -114,6 +114,12 @@ enum end_reason {
     END_ADDRESS_CHANGED,
 };
 
+enum standing {
+    STANDING_JUDGED,
+    STANDING_EXEMPT,  // no pod of this node is at either end, or the client is a socket of the node's
+    STANDING_AUDITED, // policy denies it, and that has been reported
+};
+
 struct flow {
     struct bpf_spin_lock lock; // guards state and serial
     u32 serial;                // counts the slot's tenants
@@ -131,8 +137,8 @@ struct flow {
     u8 end_reason; // enum end_reason
     u8 saw_syn;
     u8 accounted;
-    u8 masqueraded; // the client appears under an address of the node's
-    u8 pad;
+    u8 masqueraded;       // the client appears under an address of the node's
+    u8 standing;          // enum standing
     struct side sides[2]; // the client's, then the server's
 };
 
@@ -253,7 +259,57 @@ struct settings {
     u32 generation; // the agent raises it to have every flow reviewed
     u32 tunnel_ifindex;
     __be16 tunnel_port; // 0 without a tunnel
-    u16 pad[3];
+    u8 audits;          // what policy denies goes on
+    u8 pad;
+    u32 policy_edition; // 0 while no pod has rules
+};
+
+// Policy is four lookups: a pod's ruleset, the class of the other end's address, the port table that
+// the ruleset has for that class, and the ruling on the port. An agent writes an edition of its own
+// beside the one that it finds, and then switches to it.
+enum direction {
+    DIRECTION_EGRESS,
+    DIRECTION_INGRESS,
+};
+
+struct subject_key {
+    u32 ifindex;
+    u32 edition;
+};
+
+struct subject {
+    u32 rulesets[2]; // by direction; 0 allows everything
+    u8 skips_dns_cache;
+    u8 pad[3];
+};
+
+// `length` counts from `edition` on. An address that is not found is of class 0.
+struct class_key {
+    u32 length;
+    u32 edition;
+    u32 ipv6;
+    address_t address;
+};
+
+// `bits` counts from `edition` on. An entry that ends before the last fields serves all their other values.
+struct table_key {
+    u32 bits;
+    u32 edition;
+    u32 ruleset;
+    u32 address_class;
+};
+
+struct ruling_key {
+    u32 bits;
+    u32 edition;
+    u32 port_table;
+    __be16 protocol;
+    __be16 port;
+};
+
+struct ruling {
+    u32 rule; // 0 if none decides
+    u32 denies;
 };
 
 enum outcome {
@@ -415,15 +471,17 @@ struct plan {
     u32 backend_hash;
     u32 affinity_id;
     u32 affinity_seconds;
-    u8 verdict; // enum verdict
-    u8 reason;  // enum drop_reason
-    u8 place;   // enum place
-    u8 client;  // enum client
+    struct ruling rulings[2]; // by direction
+    u8 verdict;               // enum verdict
+    u8 reason;                // enum drop_reason
+    u8 place;                 // enum place
+    u8 client;                // enum client
     u8 to_service;
     u8 new_port;     // pick a source port, rather than keep it if it is free
     u8 shares_ports; // the source address is one that the node's sockets use too
     u8 masqueraded;
-    u8 pad[4];
+    u8 standing; // enum standing
+    u8 pad[3];
 };
 
 enum hook {
@@ -438,8 +496,9 @@ enum hook {
 struct trace_request {
     u32 pad[4];
     struct tuple tuple;
-    u8 hook; // enum hook
-    u8 padding[7];
+    u8 hook;        // enum hook
+    u8 from_socket; // one of the node's own sent it
+    u8 padding[6];
     struct plan plan;
 };
 

@@ -18,6 +18,10 @@ MAP(source_ranges, "lpm_trie", struct source_range, u8, MAX_SOURCE_RANGES, BPF_F
 MAP(backends, "array", u32, struct backend, MAX_BACKENDS, 0);
 MAP(dns_servers, "hash", address_t, u8, MAX_DNS_SERVERS, BPF_F_NO_PREALLOC);
 MAP(dns_answers, "hash", struct dns_query, struct dns_answer, MAX_DNS_ANSWERS, BPF_F_NO_PREALLOC);
+MAP(policy_subjects, "hash", struct subject_key, struct subject, MAX_POLICY_SUBJECTS, BPF_F_NO_PREALLOC);
+MAP(policy_classes, "lpm_trie", struct class_key, u32, MAX_POLICY_ENTRIES, BPF_F_NO_PREALLOC);
+MAP(policy_tables, "lpm_trie", struct table_key, u32, MAX_POLICY_ENTRIES, BPF_F_NO_PREALLOC);
+MAP(policy_rulings, "lpm_trie", struct ruling_key, struct ruling, MAX_POLICY_ENTRIES, BPF_F_NO_PREALLOC);
 
 // The programs write these. The index has room for both keys of every slot, so it never fills.
 MAP(flows, "array", u32, struct flow, MAX_FLOWS, 0);
@@ -26,6 +30,7 @@ MAP(flow_cursor, "array", u32, u32, 1, 0);
 MAP(affinities, "lru_hash", struct affinity_key, struct affinity, MAX_AFFINITIES, 0);
 MAP(fragments, "lru_hash", struct fragment_key, struct fragment_ports, MAX_FRAGMENTS, 0);
 MAP(drops, "percpu_array", u32, u64, MAX_DROP_REASONS, 0);
+MAP(denials, "hash", u32, u64, MAX_DENYING_RULES, BPF_F_NO_PREALLOC);
 MAP(traffic, "hash", struct traffic_key, struct traffic, MAX_TRAFFIC_COUNTERS, BPF_F_NO_PREALLOC);
 MAP(timings, "array", u32, struct histogram, 3, 0);
 MAP(lost_records, "percpu_array", u32, u64, 2, 0);

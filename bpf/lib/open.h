@@ -74,6 +74,7 @@ INLINE void fill_flow(struct flow *flow, const struct work *work)
     flow->backend_hash = plan->backend_hash;
     flow->to_service = plan->to_service;
     flow->masqueraded = plan->masqueraded;
+    flow->standing = plan->standing;
     flow->confirmed = false;
     flow->sides[0] = (struct side){.key = work->headers.tuple, .hop = plan->hop, .pod = plan->client_pod};
     flow->sides[1] = (struct side){.hop = plan->reply_hop, .pod = plan->server_pod};

@@ -177,9 +177,9 @@ INLINE void report_end(struct flow *flow, const struct flow_reference *reference
 }
 
 // A client that gets no answer asks again, and that is still the same connection.
-INLINE bool was_just_dropped(const struct work *work)
+INLINE bool was_just_dropped(const struct work *work, const struct tuple *tuple)
 {
-    const u64 *words = (const u64 *)&work->headers.tuple;
+    const u64 *words = (const u64 *)tuple;
     u64 fingerprint = work->reason;
 #pragma unroll
     for (int index = 0; index < sizeof(struct tuple) / sizeof(*words); index++)
@@ -194,27 +194,33 @@ INLINE bool was_just_dropped(const struct work *work)
     return repeated;
 }
 
-INLINE void report_drop(struct work *work)
+INLINE struct flow_record *begin_drop_record(struct work *work, struct tuple *tuple, bool from_pod)
 {
-    if (was_just_dropped(work))
-        return;
     if (!spend(&work->drop_records, DROP_RECORDS_PER_SECOND, work->now)) {
         count_loss(LOSS_RATE_LIMIT);
-        return;
+        return NULL;
     }
-    struct tuple *tuple = &work->headers.tuple;
-    enum client client = CLIENT_LOCAL;
-    if (work->hook != HOOK_FROM_POD)
-        client = client_at(tuple, place_of(&tuple->source, tuple->ipv6));
+    enum client client = from_pod ? CLIENT_LOCAL : client_at(tuple, place_of(&tuple->source, tuple->ipv6));
     struct flow_record *record = begin_record();
     if (!record)
-        return;
+        return NULL;
     describe_ends(record, tuple);
     record->started = record->ended = bpf_ktime_get_ns();
     record->sent_packets = 1;
     record->sent_bytes = work->headers.length;
     record->client = client;
-    record->outcome = work->answers ? OUTCOME_REJECTED : OUTCOME_DROPPED;
     record->drop_reason = work->reason;
+    return record;
+}
+
+INLINE void report_drop(struct work *work)
+{
+    struct tuple *tuple = &work->headers.tuple;
+    if (was_just_dropped(work, tuple))
+        return;
+    struct flow_record *record = begin_drop_record(work, tuple, work->hook == HOOK_FROM_POD);
+    if (!record)
+        return;
+    record->outcome = work->answers ? OUTCOME_REJECTED : OUTCOME_DROPPED;
     submit_record(record);
 }

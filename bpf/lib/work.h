@@ -17,12 +17,15 @@ struct work {
     struct headers headers;
     struct plan plan __attribute__((aligned(8)));
     struct flow_reference flow;
+    struct tuple dialled; // for STAGE_JUDGE: the client's side of the flow
     u64 now;
     u32 epoch;
     u8 hook;
-    u8 reason;  // for STAGE_DROP
-    u8 answers; // likewise
-    u16 mtu;    // for STAGE_ANSWER
+    u8 reason;    // for STAGE_DROP
+    u8 answers;   // likewise
+    u8 reviewing; // for STAGE_JUDGE: the flow exists already
+    u8 traced_from_socket;
+    u16 mtu; // for STAGE_ANSWER
     struct flow_reference victim;
     u64 victim_last_seen;
     struct run contest;

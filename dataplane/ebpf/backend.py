@@ -4,6 +4,7 @@ import itertools
 import logging
 import socket
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from pyroute2 import IPRoute
@@ -19,11 +20,14 @@ from dataplane.ebpf.loader import Datapath
 from dataplane.ebpf.maps import MapFullError
 from dataplane.ebpf.observer import EbpfObserver
 from dataplane.ebpf.planning import Plan, Question, plan_flow, read_candidates
+from dataplane.ebpf.policy import PolicyMaps
 from dataplane.ebpf.services import ServiceMaps
 from dataplane.ebpf.shield import Shield
 from dataplane.ebpf.sweep import drop_expired
 from dataplane.ebpf.xdp import Xdp, XdpMode
+from dataplane.errors import DataplaneError
 from dataplane.observation import Observer
+from dataplane.policy.changes import PolicyChanges
 from dataplane.problems import Problems
 from dataplane.state import Endpoint, Frontend, FrontendKey, LocalNode, PeerPath, PodPort, Uplink
 
@@ -51,6 +55,7 @@ class EbpfBackend:
             for name in ("links", "pods", "networks", "unmasqueraded", "tunnel_peers")
         }
         self._services = ServiceMaps(datapath.maps, problems)
+        self._policy = PolicyMaps(datapath.maps, self._switch_policy)
         self.observer: Observer = EbpfObserver(datapath)
         self.dns_cache = self.dns_tap = KernelAnswers(datapath)
         self._shield = Shield(problems)
@@ -99,8 +104,12 @@ class EbpfBackend:
             self._have_flows_reviewed()
         self._shield.update(changes)
 
+    def update_policy(self, changes: PolicyChanges) -> None:
+        self._policy.update(changes)
+
     def add_pod(self, port: PodPort) -> None:
         self._ports[port.ifindex] = port
+        self._policy.set_link(port.name, port.ifindex)
         if self._write_pod(port):
             self._have_flows_reviewed()
         if not self._maps["pods"].holds_all_of(port.name):
@@ -112,6 +121,8 @@ class EbpfBackend:
         self._ports.pop(port.ifindex, None)
         self._maps["pods"].set(port.name, [])
         self._have_flows_reviewed()
+        with suppress(DataplaneError):  # `maintain` tries again, and a pod must always be able to go
+            self._policy.set_link(port.name, None)
 
     def activate(self) -> None:
         for claimed in self._maps.values():
@@ -141,6 +152,7 @@ class EbpfBackend:
         if self._active:
             let_loopback_take_replies()
             self._shield.maintain()
+        self._policy.maintain()
 
     def repair(self) -> None:
         for name in (*self._attach_to_node(), *self._attach_to_pods(self._ports.values())):
@@ -153,6 +165,9 @@ class EbpfBackend:
         wanted = attach.name_of(self._datapath.programs["from_pod"])
         known = {pod["ifindex"] for _, pod in self._datapath.maps["pods"].items()}
         return {index for index in known if attach.filter_name(self._netlink, index, Hook.INGRESS) == wanted}
+
+    def read_policy_links(self) -> set[str]:
+        return self._policy.read_links()
 
     def plan(self, question: Question) -> Plan:
         return plan_flow(self._datapath, question)
@@ -191,6 +206,10 @@ class EbpfBackend:
             "shaped_mtu": min(self._node.pod_mtu, _MAX_MTU) if port.shaped else 0,
         }
         return self._maps["pods"].set(port.name, ((address, entry) for address in port.addresses))
+
+    def _switch_policy(self, edition: int, audits: bool) -> None:
+        self._settings |= {"policy_edition": edition, "audits": audits}
+        self._have_flows_reviewed()
 
     def _have_flows_reviewed(self) -> None:
         self._settings["generation"] = (self._settings["generation"] + 1) % 2**32

@@ -31,5 +31,8 @@ class Limits:
             "MAX_DNS_QUESTIONS": 2048,
             "MAX_DNS_HITS": 8192,
             "DNS_RING_BYTES": 2**19,
+            "MAX_POLICY_SUBJECTS": 16384,
+            "MAX_POLICY_ENTRIES": 2**22,  # a trie takes memory only for what it holds
+            "MAX_DENYING_RULES": 8192,
             "MAX_DROP_REASONS": 64,
         }

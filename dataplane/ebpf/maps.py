@@ -2,7 +2,8 @@
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -72,12 +73,19 @@ class Map:
         if value is None:
             syscall.delete(self._descriptor, key)
             return
-        try:
+        with self._noticing_fullness():
             syscall.update(self._descriptor, key, value)
-        except OSError as error:
-            if error.errno not in (errno.E2BIG, errno.ENOSPC):
-                raise
-            raise MapFullError(self) from None
+
+    def write_all(self, entries: Mapping[bytes, bytes]) -> None:
+        if entries:
+            keys, values = b"".join(entries), b"".join(entries.values())
+            with self._noticing_fullness():
+                syscall.update_batch(self._descriptor, keys, values, len(entries))
+
+    def delete_all(self, keys: Collection[bytes]) -> None:
+        """All must be there."""
+        if keys:
+            syscall.delete_batch(self._descriptor, b"".join(keys), len(keys))
 
     def read_run(self, count: int) -> bytes:
         """The first entries of an array."""
@@ -89,6 +97,15 @@ class Map:
         count = len(values) // self.spec.value.size
         keys = b"".join(map(self.spec.key.encode, range(first, first + count)))
         syscall.update_batch(self._descriptor, keys, values, count)
+
+    @contextmanager
+    def _noticing_fullness(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in (errno.E2BIG, errno.ENOSPC):
+                raise
+            raise MapFullError(self) from None
 
     def _decode(self, value: bytes) -> Any:
         size, decode = self.spec.value.size, self.spec.value.decode

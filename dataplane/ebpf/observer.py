@@ -79,6 +79,7 @@ class EbpfObserver:
             lost={cause: self._maps["lost_records"].get(index) for index, cause in enumerate(ENUMS["loss"])},
             durations=Histogram(**timings["duration"]),
             handshakes=Histogram(**timings["handshake"]),
+            denials=dict(self._maps["denials"].items()),
         )
 
     def fill(self) -> dict[str, Fill]:

@@ -1,11 +1,11 @@
 """Asking the loaded programs what they would do with a new connection. It leaves no state behind."""
 
 import struct
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from dataplane.ebpf import syscall
 from dataplane.ebpf.backend_sets import entries_of
-from dataplane.ebpf.layout import TYPES
+from dataplane.ebpf.layout import ENUMS, TYPES
 from dataplane.ebpf.loader import Datapath
 from dataplane.errors import DataplaneError
 from dataplane.state import Endpoint, FrontendKey, Protocol
@@ -17,19 +17,28 @@ HookName = Literal["from_pod", "to_pod", "from_uplink", "to_uplink", "to_loopbac
 
 
 class Question(NamedTuple):
-    """A connection's first packet, at one hook of one link."""
+    """A connection's first packet, at one hook of one link. `from_socket` says that the node sent it."""
 
     hook: HookName
     ifindex: int
     source: Endpoint
     destination: Endpoint
     protocol: Protocol
+    from_socket: bool = False
+
+
+class Ruling(NamedTuple):
+    """`rule` is a rule's id, or 0 if none decides."""
+
+    rule: int
+    denies: bool
 
 
 class Plan(NamedTuple):
     """`verdict`, `reason`, `hop` and `place` are members of the enums in bpf/lib/layout.h.
 
-    With `new_port`, the source port is picked when the flow is opened.
+    With `new_port`, the source port is picked when the flow is opened. `rulings` are by direction,
+    for the ends that are local pods.
     """
 
     verdict: str
@@ -41,6 +50,7 @@ class Plan(NamedTuple):
     hop: str
     place: str
     server_pod: int
+    rulings: dict[str, Ruling]
 
 
 def plan_flow(datapath: Datapath, question: Question) -> Plan:
@@ -54,7 +64,7 @@ def plan_flow(datapath: Datapath, question: Question) -> Plan:
         "protocol": question.protocol,
         "ipv6": source.address.version == 6,
     }
-    request = _REQUEST.encode({"tuple": asked, "hook": question.hook})
+    request = _REQUEST.encode({"tuple": asked, "hook": question.hook, "from_socket": question.from_socket})
     context = struct.pack("40xI148x", question.ifindex)  # struct __sk_buff
     result = syscall.test_run(datapath.programs["trace"].descriptor, request, context=context)
     if result.verdict != _PLANNED:
@@ -71,7 +81,19 @@ def plan_flow(datapath: Datapath, question: Question) -> Plan:
         hop=plan["hop"]["kind"],
         place=plan["place"],
         server_pod=plan["server_pod"],
+        rulings=_rulings(plan) if plan["verdict"] == "track" or plan["reason"] == "policy_denied" else {},
     )
+
+
+def _rulings(plan: dict[str, Any]) -> dict[str, Ruling]:
+    rulings = {}
+    pods = (plan["client_pod"], plan["server_pod"])
+    for direction, pod, ruling in zip(ENUMS["direction"], pods, plan["rulings"], strict=True):
+        if pod and plan["standing"] != "exempt":
+            rulings[direction] = Ruling(ruling["rule"], bool(ruling["denies"]))
+            if ruling["denies"]:
+                break
+    return rulings
 
 
 def read_candidates(datapath: Datapath, question: Question) -> list[Endpoint]:

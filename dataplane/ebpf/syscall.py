@@ -29,6 +29,7 @@ class _Command(IntEnum):
     OBJ_GET_INFO_BY_FD = 15
     MAP_LOOKUP_BATCH = 24
     MAP_UPDATE_BATCH = 26
+    MAP_DELETE_BATCH = 27
 
 
 class MapInfo(NamedTuple):
@@ -134,6 +135,12 @@ def delete(descriptor: int, key: bytes) -> None:
 def update_batch(descriptor: int, keys: bytes, values: bytes, count: int) -> None:
     buffers = _buffer(keys), _buffer(values)
     _call(_Command.MAP_UPDATE_BATCH, _attributes("4QII", None, None, *buffers, count, descriptor))
+
+
+def delete_batch(descriptor: int, keys: bytes, count: int) -> None:
+    """It fails at the first key that is not there."""
+    wanted = _buffer(keys)
+    _call(_Command.MAP_DELETE_BATCH, _attributes("4QII", None, None, wanted, None, count, descriptor))
 
 
 def lookup_batch(

@@ -89,6 +89,9 @@ class Subject(NamedTuple):
     may_use_dns_cache: bool = True
 
     @property
+    def rules(self) -> list[Rule]:
+        return [rule for tier in (*self.ingress, *self.egress) for rule in tier]
+
+    @property
     def groups(self) -> set[Group]:
-        tiers = (*self.ingress, *self.egress)
-        return {group for tier in tiers for rule in tier for group in rule.groups}
+        return {group for rule in self.rules for group in rule.groups}

@@ -1,0 +1,112 @@
+"""Keeping the policy maps equal to the wanted policy, whatever an earlier agent or a failure left there."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+from dataplane.ebpf.edition import NAMES, SUBJECTS, Edition, edition_of
+from dataplane.ebpf.maps import Map
+from dataplane.errors import DataplaneError
+from dataplane.policy.changes import PolicyChanges, PolicyState
+from dataplane.policy.rules import Subject
+
+Switch = Callable[[int, bool], None]
+"""Puts an edition in force, or none for 0, with or without audit, and has every flow reviewed."""
+
+
+class PolicyMaps:
+    """The edition that is found in force stays so until the first `update`."""
+
+    def __init__(self, maps: Mapping[str, Map], switch: Switch) -> None:
+        self._maps, self._switch = maps, switch
+        self._wanted: PolicyState | None = None
+        self._edition: Edition | None = None
+        self._ifindexes: dict[str, int] = {}
+        self._has_leftovers = False
+
+    def set_link(self, name: str, ifindex: int | None) -> None:
+        former = self._ifindexes.pop(name, None)
+        if ifindex:
+            self._ifindexes[name] = ifindex
+        subject = self._wanted.subjects.get(name) if self._wanted else None
+        if subject and former != ifindex:
+            with self._writing() as edition:
+                edition.change_subjects({i: s for i, s in ((former, None), (ifindex, subject)) if i})
+
+    def update(self, changes: PolicyChanges) -> None:
+        self._wanted = self._wanted or PolicyState()
+        self._wanted.apply(changes)
+        if self._edition is None:
+            self._write_anew()
+            return
+        with self._writing() as edition:
+            self._write(edition, changes)
+        with self._writing(switches=False) as edition:
+            edition.remove_groups(group for group, members in changes.groups.items() if members is None)
+
+    def maintain(self) -> None:
+        if self._wanted is None:
+            return
+        if self._has_leftovers and self._edition:
+            self._delete_editions_but(self._edition.number)
+        with self._writing(switches=False) as edition:
+            edition.tidy()
+        self._forget_denials_of_old_rules(self._wanted)
+
+    def read_links(self) -> set[str]:
+        in_force = self._in_force()
+        held = {key["ifindex"] for key, _ in self._maps[SUBJECTS].items() if key["edition"] == in_force}
+        return {name for name, ifindex in self._ifindexes.items() if ifindex in held}
+
+    def _in_force(self) -> int:
+        return int(self._maps["settings"].get(0)["policy_edition"])
+
+    def _write(self, edition: Edition, changes: PolicyChanges) -> None:
+        edition.change_groups({group: each for group, each in changes.groups.items() if each is not None})
+        edition.change_subjects(self._by_ifindex(changes.subjects))
+
+    def _by_ifindex(self, subjects: Mapping[str, Subject | None]) -> dict[int, Subject | None]:
+        return {self._ifindexes[name]: each for name, each in subjects.items() if name in self._ifindexes}
+
+    def _write_anew(self) -> Edition:
+        wanted, in_force = self._wanted or PolicyState(), self._in_force()
+        with _explained():
+            self._delete_editions_but(in_force)
+            edition = Edition(self._maps, in_force % 2 + 1)
+            self._write(edition, wanted.as_changes())
+            self._switch_to(edition)
+        self._edition, self._has_leftovers = edition, True
+        return edition
+
+    @contextmanager
+    def _writing(self, *, switches: bool = True) -> Iterator[Edition]:
+        """After a failure it is not known what the maps hold, so the next write starts a new edition."""
+        edition = self._edition or self._write_anew()
+        self._edition = None
+        with _explained():
+            yield edition
+            if switches:
+                self._switch_to(edition)
+        self._edition = edition
+
+    def _switch_to(self, edition: Edition) -> None:
+        self._switch(0 if edition.is_empty else edition.number, bool(self._wanted and self._wanted.audit))
+
+    def _delete_editions_but(self, kept: int) -> None:
+        for pinned in map(self._maps.__getitem__, NAMES):
+            pinned.delete_all([key for key, _ in pinned.raw_items() if edition_of(key) != kept])
+        self._has_leftovers = False
+
+    def _forget_denials_of_old_rules(self, wanted: PolicyState) -> None:
+        denials = self._maps["denials"]
+        counted = [rule for rule, _ in denials.items()]
+        if len(counted) > denials.capacity // 2:
+            for rule in set(counted) - {rule.id for each in wanted.subjects.values() for rule in each.rules}:
+                denials.delete(rule)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DataplaneError(f"cannot write the policy maps: {error.strerror}") from error
