@@ -3,6 +3,8 @@
 import os
 import signal
 import sys
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -45,6 +47,18 @@ def pytest_collection_modifyitems(items):
     folders = {item: item.path.parent.name for item in items}
     items.sort(key=lambda item: FIRST.index(folders[item]) if folders[item] in FIRST else len(FIRST))
     return result
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """A failure shows what the lab's agents last said."""
+    report = yield
+    if report.failed and sandbox.is_inside():
+        for log in sorted(Path("/run").glob("lab-*/*/agent.log")):
+            with suppress(OSError):  # another worker's lab may go at any moment
+                lines = log.read_text(errors="replace").splitlines()
+                report.sections.append((str(log), "\n".join(lines[-40:])))
+    return report
 
 
 @pytest.fixture(scope="session")

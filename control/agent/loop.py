@@ -1,12 +1,20 @@
 """The one thread that owns the desired state and makes every kernel write."""
 
 import itertools
+import logging
 import queue
+import sys
+import threading
 import time
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from enum import IntEnum
 from typing import TypeVar
+
+log = logging.getLogger(__name__)
+
+SLOW_SECONDS = 20.0
 
 T = TypeVar("T")
 Task = Callable[[], None]
@@ -22,7 +30,9 @@ class Priority(IntEnum):
 class Loop:
     """`post` and `call` are for any thread, `after` only for the loop's own."""
 
-    def __init__(self) -> None:
+    def __init__(self, slow_seconds: float = SLOW_SECONDS) -> None:
+        self._slow_seconds = slow_seconds
+        self._task_began: float | None = None
         self._queue: queue.PriorityQueue[tuple[Priority, int, Task]] = queue.PriorityQueue()
         self._order = itertools.count()
         self._due: dict[Task, float] = {}
@@ -55,6 +65,9 @@ class Loop:
         self.post(lambda: setattr(self, "_running", False), Priority.STOP)
 
     def run(self) -> None:
+        threading.Thread(
+            target=self._watch, args=(threading.get_ident(),), name="watchdog", daemon=True
+        ).start()
         while self._running:
             self.last_turn = now = time.monotonic()
             for task in [task for task, due in self._due.items() if due <= now]:
@@ -65,4 +78,18 @@ class Loop:
                 _, _, task = self._queue.get(timeout=wait)
             except queue.Empty:
                 continue
+            self._task_began = time.monotonic()
             task()
+            self._task_began = None
+
+    def _watch(self, thread: int) -> None:
+        """Log where a slow task is, since every change and every new pod waits for it."""
+        told = None
+        while self._running:
+            time.sleep(self._slow_seconds / 4)
+            began = self._task_began
+            if began and began != told and (taken := time.monotonic() - began) > self._slow_seconds:
+                told, stack = began, traceback.format_stack(sys._current_frames().get(thread))
+                log.warning(
+                    "the loop has been on one task for %.0f s, at:\n%s", taken, "".join(stack).rstrip()
+                )
