@@ -14,6 +14,7 @@ Record = dict[str, Any]
 _HEADER = ("TIME", "SOURCE", "DESTINATION", "BACKEND", "PROTO", "BYTES", "TOOK", "RESULT")
 _USUAL_WIDTHS = (8, 24, 24, 24, 6, 5, 5, 28)
 _NAMES = (1, 2, 3)
+_RESULT = 7
 _LEAST_IMPORTANT = (6, 3, 5)
 _READABLE_NAME = 22
 _SHORTEST_NAME = 12
@@ -39,6 +40,8 @@ class FlowTable:
         return self._join(_cells(line))
 
     def _fit(self, limit: int) -> None:
+        if self._width(_READABLE_NAME) > limit:
+            self._widths[_RESULT] = min(self._widths[_RESULT], _USUAL_WIDTHS[_RESULT])
         for index in _LEAST_IMPORTANT:
             if self._width(_READABLE_NAME) > limit:
                 del self._widths[index]
@@ -55,7 +58,9 @@ class FlowTable:
 
     def _join(self, cells: Sequence[str]) -> str:
         return _GAP.join(
-            (_shorten(cells[index], width) if self._limit and index in _NAMES else cells[index]).ljust(width)
+            (
+                _shorten(cells[index], width) if self._limit and index in (*_NAMES, _RESULT) else cells[index]
+            ).ljust(width)
             for index, width in self._widths.items()
         ).rstrip()
 
@@ -78,10 +83,17 @@ def _cells(line: str) -> tuple[str, ...]:
         record["protocol"],
         _size(record["sent"]["bytes"] + record["received"]["bytes"]),
         _duration((end - start).total_seconds()) if record["verdict"] == "forwarded" else "-",
-        f"{record['verdict']}:{record['dropReason']}"
-        if "dropReason" in record
-        else record.get("endReason", "open"),
+        _result(record),
     )
+
+
+def _result(record: Record) -> str:
+    if "policy" in record or "audit" in record:
+        name = record.get("policy", "").partition(" ")[2]  # without its kind
+        return f"{'audit' if 'audit' in record else 'denied'}:{_narrow(name or '?')}"
+    if "dropReason" in record:
+        return f"{record['verdict']}:{record['dropReason']}"
+    return str(record.get("endReason", "open"))
 
 
 def _moment(text: str) -> datetime:
@@ -90,8 +102,12 @@ def _moment(text: str) -> datetime:
 
 def _name(end: Record) -> str:
     name = end.get("service") or end.get("pod")
-    text = printable(f"{end['namespace']}/{name}" if name else end.get("dns") or end["ip"])
-    return text.encode("ascii", "backslashreplace").decode()  # so that a letter is one column wide
+    return _narrow(f"{end['namespace']}/{name}" if name else end.get("dns") or end["ip"])
+
+
+def _narrow(text: str) -> str:
+    """Each letter is one column wide."""
+    return printable(text).encode("ascii", "backslashreplace").decode()
 
 
 def _with_port(end: Record) -> str:

@@ -26,6 +26,7 @@ class Filter(NamedTuple):
     namespace: str | None
     service: str | None
     verdict: str | None
+    denied: bool = False
 
     def passes(self, line: str) -> bool:
         if not any(self):
@@ -34,6 +35,7 @@ class Filter(NamedTuple):
         ends = [record[end] for end in _ENDS if end in record]
         return (
             self.verdict in (None, record["verdict"])
+            and (not self.denied or "audit" in record or record.get("dropReason") == "policy_denied")
             and (not self.namespace or any(end.get("namespace") == self.namespace for end in ends))
             and (not self.pod or any(_is_named(end, "pod", self.pod) for end in ends))
             and (not self.service or any(_is_named(end, "service", self.service) for end in ends))
@@ -57,6 +59,7 @@ def _is_named(end: Record, kind: str, wanted: str) -> bool:
 @click.option("-n", "--namespace", metavar="NAME", help="From or to this namespace.")
 @click.option("--service", metavar="[NAMESPACE/]NAME", help="To this Service.")
 @click.option("--verdict", type=click.Choice(["forwarded", "dropped", "rejected"]), help="With this verdict.")
+@click.option("--denied", is_flag=True, help="Those that policy denied, or would have under audit.")
 @output_option
 @click.pass_obj
 def flows(

@@ -10,6 +10,7 @@ from ipaddress import IPv6Address
 from control.model.names import Name, Names
 from dataplane.ebpf.layout import decode_address
 from dataplane.observation import CLIENTS, DROP_REASONS, END_REASONS, OUTCOMES, RECORD
+from dataplane.policy.rules import Rule
 from dataplane.state import FrontendKey, Protocol
 
 DnsNames = Callable[[bytes, bytes, int], str | None]
@@ -23,6 +24,7 @@ _PROTOCOLS = {socket.IPPROTO_ICMP: "ICMP", socket.IPPROTO_ICMPV6: "ICMPv6"} | {
 _WITH_PORTS = frozenset(protocol.value for protocol in Protocol)
 _NO_ADDRESS = bytes(16)
 _FORWARDED, _OPEN = OUTCOMES.index("forwarded"), END_REASONS.index("open")
+_AUDITED = OUTCOMES.index("audited")
 _MILLISECONDS = [f".{number:03}Z" for number in range(1000)]
 _CACHED = 4096
 
@@ -34,6 +36,7 @@ class Formatter:
         self._node, self._names = json.dumps(node_name), names
         self._epoch = _wall_time_of_boot()
         self.dns_names: DnsNames | None = None
+        self.rule_named: Callable[[int], Rule | None] = lambda rule_id: None
 
     def lines(self, batch: bytes) -> list[str]:
         self._follow_wall_clock()
@@ -44,7 +47,7 @@ class Formatter:
             started, ended, sent_packets, sent_bytes, received_packets, received_bytes,
             source, destination, backend, translated,
             source_port, destination_port, backend_port, translated_port,
-            protocol, client, outcome, end_reason, drop_reason, _rule,
+            protocol, client, outcome, end_reason, drop_reason, rule,
         ) in RECORD.iter_unpack(batch):  # fmt: skip
             has_ports, has_backend = protocol in _WITH_PORTS, backend != _NO_ADDRESS
             is_forwarded = outcome == _FORWARDED
@@ -60,6 +63,8 @@ class Formatter:
                 more += f"{_named('pod', pod_at(backend, started))}}}"
             if translated != _NO_ADDRESS:
                 more += f',"translatedSource":{_end(translated, translated_port, has_ports)}}}'
+            if rule:
+                more += _policy(self.rule_named(rule))
             end = "" if is_forwarded and end_reason == _OPEN else f',"end":"{stamp(max(started, ended))}"'
             lines.append(
                 f'{LINE_START}{stamp(started)}"{end},"node":{node},'
@@ -98,16 +103,22 @@ def _second(seconds: int) -> str:
 
 @lru_cache(_CACHED)
 def _fate(client: int, protocol: int, outcome: int, end_reason: int, drop_reason: int) -> str:
-    fields = {
+    fields: dict[str, str | bool] = {
         "direction": "egress" if CLIENTS[client] == "local" else "ingress",
         "protocol": _PROTOCOLS.get(protocol, str(protocol)),
         "verdict": OUTCOMES[outcome],
     }
-    if outcome != _FORWARDED:
+    if outcome == _AUDITED:
+        fields |= {"verdict": "forwarded", "audit": True}
+    elif outcome != _FORWARDED:
         fields["dropReason"] = DROP_REASONS[drop_reason]
     if end_reason != _OPEN:
         fields["endReason"] = END_REASONS[end_reason]
     return json.dumps(fields, separators=(",", ":"))[1:-1]
+
+
+def _policy(rule: Rule | None) -> str:
+    return f',"policy":{json.dumps(rule.policy)},"policyRule":{json.dumps(rule.name)}' if rule else ""
 
 
 def _end(address: bytes, port: int, has_port: bool) -> str:
