@@ -18,4 +18,4 @@ def ebpf_remnants(netlink: IPRoute, bpffs_dir: Path) -> list[Remnant]:
 def netlink_remnants() -> list[Remnant]:
     """Its sysctls go first, since the table is what makes them safe."""
     table = [Remnant("nftables table", TABLE, nftables.remove)] if nftables.is_present() else []
-    return [*sysctl.remnants("netlink"), *table]
+    return [*sysctl.remnants("netlink"), *table, *nftables.policy_remnants()]

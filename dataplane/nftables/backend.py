@@ -1,4 +1,4 @@
-"""The desired state, written into one nftables table."""
+"""The desired state, written into one nftables table, and policy into another."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping
@@ -13,15 +13,20 @@ from dataplane.nftables import affinity, conntrack, elements, readback, stale
 from dataplane.nftables.dns import NflogTap
 from dataplane.nftables.elements import additions, difference
 from dataplane.nftables.observer import SYSCTLS, NetlinkObserver
+from dataplane.nftables.policy import content as policy_content
+from dataplane.nftables.policy.node_table import PolicyTable, read_links
 from dataplane.nftables.rerouted import end_rerouted_flows
 from dataplane.nftables.ruleset import BACKEND_NAME, TABLE
 from dataplane.nftables.table import Table, supported_policy
+from dataplane.nftables.watch import Watch
 from dataplane.node import sysctl
 from dataplane.node.veth import index_of
+from dataplane.policy.changes import PolicyChanges
 from dataplane.problems import Problems
 from dataplane.state import Frontend, FrontendKey, LocalNode, PeerPath, PodPort
 
 _WRITE_TABLE, _END_FLOWS, _SET_SYSCTLS = f"write the table {TABLE}", "end stale flows", "set sysctls"
+_WRITE_POLICY = f"write the table {policy_content.TABLE}"
 _ROUTE_LOCALNET = "ipv4/conf/all/route_localnet"
 _TCP_IDLE_TIMEOUT = "netfilter/nf_conntrack_tcp_timeout_established"
 _LONGEST_TIMEOUT = 2**31 // 1000  # seconds; the kernel keeps it as an int of jiffies
@@ -44,10 +49,12 @@ class NetlinkBackend:
             ) from error
         self._problems = problems
         self.dns_tap = NflogTap(problems)
-        self._table = Table(policy)
+        watch = Watch()
+        self._table = Table(policy, watch)
         self._sysctls = {_TCP_IDLE_TIMEOUT: str(idle_seconds), **SYSCTLS}
         self._node = LocalNode((), frozenset(), (), None, frozenset())
         self.observer = NetlinkObserver(problems, self._node, policy)
+        self._policy = PolicyTable(watch, problems, self.observer.refresh)
         self._peers: dict[str, PeerPath] = {}
         self._peer_elements = elements.no_elements()
         self._frontends: dict[FrontendKey, Frontend] = {}
@@ -63,6 +70,7 @@ class NetlinkBackend:
         former, self._node = self._node, node
         self._lost_address |= not stale.own_addresses(former) <= stale.own_addresses(node)
         self._suspects_routes |= former.links != node.links
+        self._policy.set_pod_cidrs(node.pod_cidrs)
         self._tell_observer()
         self._commit(difference(elements.of_node(former), elements.of_node(node)))
 
@@ -100,6 +108,10 @@ class NetlinkBackend:
         self._departed.update(port.addresses)
         self._commit(difference(elements.of_pods(former), elements.no_elements()))
 
+    def update_policy(self, changes: PolicyChanges) -> None:
+        with self._writing_policy():
+            self._policy.update(changes)
+
     def activate(self) -> None:
         self._active = True
         self._tell_observer()
@@ -107,6 +119,8 @@ class NetlinkBackend:
 
     def maintain(self) -> None:
         self._commit("")
+        with self._writing_policy():
+            self._policy.maintain()
         self._insist_on_table()
 
     def repair(self) -> None:
@@ -118,6 +132,9 @@ class NetlinkBackend:
 
     def read_pod_links(self) -> set[int]:
         return {index for name in readback.pod_link_names() if (index := index_of(name))}
+
+    def read_policy_links(self) -> set[str]:
+        return read_links()
 
     def describe(self) -> dict[str, Any]:
         return {"table": TABLE}
@@ -181,6 +198,15 @@ class NetlinkBackend:
         """For callers that must not succeed without it: a pod's set-up, and the agent's readiness."""
         if self._active and not self._table.is_intact():
             raise DataplaneError(f"the table {TABLE} is not up to date")
+
+    @contextmanager
+    def _writing_policy(self) -> Iterator[None]:
+        try:
+            yield
+        except (DataplaneError, OSError) as error:
+            self._problems.set(_WRITE_POLICY, complaint := f"cannot {_WRITE_POLICY}: {error}")
+            raise DataplaneError(complaint) from error
+        self._problems.clear(_WRITE_POLICY)
 
     @contextmanager
     def _attempt(self, action: str) -> Iterator[None]:

@@ -3,10 +3,12 @@
 import os
 import shutil
 import subprocess
+from pathlib import Path
+from subprocess import DEVNULL, PIPE
 
 from dataplane.errors import DataplaneError
 
-_TIMEOUT_SECONDS = 120
+_LEAST_SECONDS, _BYTES_PER_SECOND = 30, 50_000
 
 
 def find_tool(name: str) -> str | None:
@@ -19,12 +21,24 @@ def run_nft(script: str, *, check_only: bool = False) -> None:
     if not (nft := find_tool("nft")):
         raise DataplaneError("there is no nft command: install the package nftables, 1.0.6 or later")
     command = [nft, *(["--check"] if check_only else []), "--file", "-"]
+    seconds = _LEAST_SECONDS + len(script) // _BYTES_PER_SECOND
     try:
-        done = subprocess.run(command, input=script, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS)
-    except (OSError, subprocess.TimeoutExpired) as error:
+        with subprocess.Popen(command, stdin=PIPE, stdout=DEVNULL, stderr=PIPE, text=True) as process:
+            try:
+                _, complaints = process.communicate(script, timeout=seconds)
+            except subprocess.TimeoutExpired:
+                raise DataplaneError(f"nft did not end in {seconds} s: {_doing(process.pid)}") from None
+            finally:
+                process.kill()
+    except OSError as error:
         raise DataplaneError(f"cannot run nft: {error}") from error
-    if done.returncode != 0:
-        raise DataplaneError(f"nft failed: {_first_error(done.stderr) or f'status {done.returncode}'}")
+    if process.returncode != 0:
+        raise DataplaneError(f"nft failed: {_first_error(complaints) or f'status {process.returncode}'}")
+
+
+def _doing(pid: int) -> str:
+    state = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+    return f"its state was {state}, and its wait channel {Path(f'/proc/{pid}/wchan').read_text()}"
 
 
 def _first_error(complaints: str) -> str:

@@ -10,12 +10,13 @@ from dataplane.addresses import SOCKET_FAMILY, Address
 from dataplane.nftables import nfnetlink
 from dataplane.nftables.nfnetlink import Message, pack_nested
 from dataplane.node import sysctl
-from dataplane.node.nlmsg import attribute_list, pack_attribute
+from dataplane.node.nlmsg import attribute_list, attributes, pack_attribute
 from dataplane.observation import END_REASONS
 from dataplane.state import Protocol
 
-_GET, _DELETE = 0x101, 0x102
+_CHANGE, _GET, _DELETE = 0x100, 0x101, 0x102
 _ORIGINAL, _REPLY, _STATUS, _LABELS, _FILTER, _STATUS_MASK = 1, 2, 3, 22, 25, 26
+_ZONE, _LABELS_MASK, _LABELS_SIZE = 18, 23, 16
 _IP, _IPV4_SOURCE = 1, 1
 _PROTO, _PROTO_NUMBER, _DESTINATION_PORT = 2, 1, 3
 _BY_SOURCE, _BY_PROTOCOL, _BY_DESTINATION_PORT = 1 << 0, 1 << 3, 1 << 5
@@ -101,6 +102,23 @@ def flows_of(address: Address) -> Iterator[Flow]:
 def delete(flows: Iterable[Flow], reason: str = "evicted") -> None:
     """An entry carries its id, so a newer flow between the same ends is safe."""
     nfnetlink.delete_each(_DELETE, (flow.message for flow in flows), _FIRST_PORT + END_REASONS.index(reason))
+
+
+def clear_labels(bits: Iterable[int]) -> None:
+    """From every entry, leaving its other labels."""
+    mask = sum(1 << bit for bit in bits)
+    clearing = pack_attribute(_LABELS, bytes(_LABELS_SIZE))
+    clearing += pack_attribute(_LABELS_MASK, mask.to_bytes(_LABELS_SIZE, sys.byteorder))
+    header = pack_attribute(_LABELS, bytes(_LABELS_SIZE))[:-_LABELS_SIZE]
+
+    def requests() -> Iterator[Message]:
+        for family, body in nfnetlink.dump(_GET, socket.AF_UNSPEC):
+            parts = attributes(body) if header in body else {}
+            if int.from_bytes(parts.get(_LABELS, b""), sys.byteorder) & mask:
+                zone = pack_attribute(_ZONE, parts[_ZONE]) if _ZONE in parts else b""
+                yield Message(family, pack_nested(_ORIGINAL, parts[_ORIGINAL]) + zone + clearing)
+
+    nfnetlink.delete_each(_CHANGE, requests())
 
 
 def reason_of_deletion(event: bytes) -> int:

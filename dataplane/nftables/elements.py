@@ -15,7 +15,7 @@ from dataplane.state import Endpoint, Frontend, FrontendKey, LocalNode, PeerPath
 Elements = defaultdict[str, dict[str, str]]
 """By the set's name and the key. A value is empty unless the set is a map."""
 
-_PLAIN_LINK_NAME = re.compile(r"[\w.-]{1,15}", re.ASCII)
+PLAIN_LINK_NAME = re.compile(r"[\w.-]{1,15}", re.ASCII)
 
 
 def no_elements() -> Elements:
@@ -25,6 +25,12 @@ def no_elements() -> Elements:
 def text_of(address: Address) -> str:
     """Faster than `str`, and without an IPv6 scope, which can be any text."""
     return socket.inet_ntop(SOCKET_FAMILY[address.version], address.packed)
+
+
+def quoted_link(name: str) -> str:
+    if not PLAIN_LINK_NAME.fullmatch(name):  # nft's strings have no escapes
+        raise DataplaneError(f"{name!r} cannot be the name of a pod's link")
+    return f'"{name}"'
 
 
 def of_frontends(frontends: Iterable[tuple[FrontendKey, Frontend]]) -> Elements:
@@ -44,10 +50,9 @@ def chains_for(frontends: Collection[Frontend]) -> set[str]:
 def of_pods(ports: Iterable[PodPort]) -> Elements:
     elements = no_elements()
     for port in ports:
-        if not _PLAIN_LINK_NAME.fullmatch(port.name):  # nft's strings have no escapes
-            raise DataplaneError(f"{port.name!r} cannot be the name of a pod's link")
+        link = quoted_link(port.name)
         for address in port.addresses:
-            elements[f"pods{address.version}"][f'"{port.name}" . {text_of(address)}'] = ""
+            elements[f"pods{address.version}"][f"{link} . {text_of(address)}"] = ""
     return elements
 
 
@@ -79,23 +84,24 @@ def additions(elements: Elements) -> str:
     return "".join(_add(name, members) for name, members in elements.items())
 
 
-def difference(old: Elements, new: Elements) -> str:
+def difference(old: Elements, new: Elements, table: str = TABLE) -> str:
     """The commands that turn `old` into `new`."""
     commands = []
     for name in sorted(old.keys() | new.keys()):
         before, after = old.get(name, {}), new.get(name, {})
         if name in RANGE_SETS and before != after:
-            commands += [f"flush set {TABLE} {name}\n", _add(name, after)]
+            commands += [f"flush set {table} {name}\n", _add(name, after, table)]
             continue
         if gone := [key for key, value in before.items() if after.get(key) != value]:
-            commands.append(f"delete element {TABLE} {name} {{ {', '.join(gone)} }}\n")
-        commands.append(_add(name, {key: value for key, value in after.items() if before.get(key) != value}))
+            commands.append(f"delete element {table} {name} {{ {', '.join(gone)} }}\n")
+        added = {key: value for key, value in after.items() if before.get(key) != value}
+        commands.append(_add(name, added, table))
     return "".join(commands)
 
 
-def _add(name: str, members: Mapping[str, str]) -> str:
+def _add(name: str, members: Mapping[str, str], table: str = TABLE) -> str:
     listed = ",\n".join(f"{key} : {value}" if value else key for key, value in members.items())
-    return f"add element {TABLE} {name} {{ {listed} }}\n" if members else ""
+    return f"add element {table} {name} {{ {listed} }}\n" if members else ""
 
 
 def _add_frontend(elements: Elements, key: FrontendKey, frontend: Frontend) -> None:
@@ -115,7 +121,7 @@ def _add_frontend(elements: Elements, key: FrontendKey, frontend: Frontend) -> N
         elements[f"affinity_seconds{v}"][name] = str(frontend.affinity.seconds)
     if frontend.source_ranges is not None:
         elements[f"guarded{v}"][name] = ""
-        for network in _disjoint(frontend.source_ranges, v):
+        for network in disjoint(frontend.source_ranges, v):
             elements[f"admitted{v}"][f"{name} . {network}"] = ""
 
 
@@ -130,10 +136,10 @@ def _add_addresses(elements: Elements, name: str, addresses: Iterable[Address]) 
 
 def _add_ranges(elements: Elements, name: str, networks: Collection[Network]) -> None:
     for version in SOCKET_FAMILY:
-        elements[f"{name}{version}"] = dict.fromkeys(_disjoint(networks, version), "")
+        elements[f"{name}{version}"] = dict.fromkeys(disjoint(networks, version), "")
 
 
-def _disjoint(networks: Collection[Network], version: int) -> list[str]:
+def disjoint(networks: Collection[Network], version: int) -> list[str]:
     """The kernel refuses ranges that overlap."""
     merged: Iterable[Network]
     if version == 4:

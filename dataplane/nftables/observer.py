@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from itertools import islice
@@ -10,8 +11,9 @@ from dataplane.nftables import conntrack, drops, nflog, nfnetlink
 from dataplane.nftables.connections import Connections
 from dataplane.nftables.entries import Decoder
 from dataplane.nftables.places import Places
+from dataplane.nftables.policy import content as policy_content
 from dataplane.nftables.reaper import Pace
-from dataplane.nftables.ruleset import LOG_GROUP, RATE_LIMITED
+from dataplane.nftables.ruleset import LOG_GROUP, RATE_LIMITED, TABLE_NAME
 from dataplane.nftables.timeouts import Timeouts
 from dataplane.observation import DROP_REASONS, Fill, Histogram, Totals, Traffic, TrafficKey
 from dataplane.problems import Problems
@@ -33,7 +35,8 @@ class NetlinkObserver:
     def __init__(self, problems: Problems, node: LocalNode, tcp_policy: dict[str, int]) -> None:
         self._problems, self._tcp_policy = problems, tcp_policy
         self._connections = Connections(Places(node, ()), Timeouts(tcp_policy), time.time_ns())
-        self._counters = drops.Counters()
+        self._counters = [drops.Counters(table) for table in (TABLE_NAME, policy_content.TABLE_NAME)]
+        self._drop_log = drops.DropLog()
         self._ended, self._listed = Decoder(nfnetlink.HEADER_SIZE), Decoder(0)
         self._events: nfnetlink.Listener | None = None
         self._log: nfnetlink.Listener | None = None
@@ -55,7 +58,7 @@ class NetlinkObserver:
         """Note the node's timeouts, and the counters, lest someone delete them."""
         self._connections.timeouts = Timeouts(self._tcp_policy)
         with self._lock:
-            self._counters.read()
+            self._read_counters()
 
     def start(self, deliver: Callable[[bytes], None]) -> None:
         self._deliver = deliver
@@ -96,12 +99,13 @@ class NetlinkObserver:
 
     def totals(self) -> Totals:
         with self._lock:
-            counts = self._counters.read()
+            counts = self._read_counters()
             return Totals(
                 drops={reason: counts.get(reason, 0) for reason in DROP_REASONS},
                 lost={"buffer_full": self._lost(), "rate_limit": counts.get(RATE_LIMITED, 0)},
                 durations=self._connections.durations(),
                 handshakes=Histogram([0] * 64, 0),
+                denials=drops.denials_among(counts),
             )
 
     def fill(self) -> dict[str, Fill]:
@@ -154,7 +158,7 @@ class NetlinkObserver:
         self._set_clock()
         end, decode, reason_of = self._connections.end, self._ended.decode, conntrack.reason_of_deletion
         records = [end(decode(message), reason_of(message)) for message in ends]
-        records += [drops.record_of(message, self._connections.places) for message in dropped]
+        records += [self._drop_log.record_of(message, self._connections.places) for message in dropped]
         return b"".join(records)
 
     def _count_open_flows(self) -> None:
@@ -172,6 +176,9 @@ class NetlinkObserver:
         finally:
             with self._lock:
                 self._connections.end_census(complete)
+
+    def _read_counters(self) -> Counter[str]:
+        return sum((Counter(table.read()) for table in self._counters), Counter())
 
     def _set_clock(self) -> int:
         """Gives the wall clock's time."""

@@ -17,6 +17,7 @@ from dataplane.state import Affinity, Endpoint, Frontend, FrontendKey, Protocol
 NFPROTO_INET = 1
 
 _GET_TABLE, _GET_CHAINS, _GET_SETS, _GET_ELEMENTS, _GET_OBJECTS = 0xA01, 0xA04, 0xA0A, 0xA0D, 0xA13
+_GET_RULES = 0xA07
 _CHAIN_NAME, _SET_FLAGS, _ANONYMOUS = 3, 3, 1
 _OBJECT_NAME, _OBJECT_TYPE, _OBJECT_DATA, _COUNTER, _PACKETS = 2, 3, 4, 1, 2
 _TABLE, _SET, _ELEMENTS = 1, 2, 3
@@ -61,18 +62,24 @@ def set_names() -> list[str]:
     return [text(each[_SET]) for each in _parts(_GET_SETS) if not _number(each, _SET_FLAGS) & _ANONYMOUS]
 
 
-def counters() -> dict[str, int]:
+def counters(table: str = TABLE_NAME) -> dict[str, int]:
     """Packets, by the counter's name."""
     return {
         text(each[_OBJECT_NAME]): _number(attributes(each[_OBJECT_DATA]), _PACKETS)
-        for each in _parts(_GET_OBJECTS)
+        for each in _parts(_GET_OBJECTS, table)
         if _number(each, _OBJECT_TYPE) == _COUNTER
     }
 
 
-def elements_of(name: str) -> Iterator[Element]:
+def fingerprint(table: str) -> int:
+    """It changes with the table's flags, chains, rules and sets, but not with their elements."""
+    parts = (part for kind in (_GET_TABLE, _GET_CHAINS, _GET_RULES) for part in _parts(kind, table))
+    return hash(tuple(tuple(part.items()) for part in parts))
+
+
+def elements_of(name: str, table: str = TABLE_NAME) -> Iterator[Element]:
     """None, if the set or the table is missing."""
-    request = pack_name(_TABLE, TABLE_NAME) + pack_name(_SET, name)
+    request = pack_name(_TABLE, table) + pack_name(_SET, name)
     with suppress(FileNotFoundError):
         for message in nfnetlink.dump(_GET_ELEMENTS, NFPROTO_INET, request):
             for _, element in attribute_list(attributes(message.body).get(_ELEMENTS, b"")):
@@ -132,10 +139,10 @@ def _numbers(name: str) -> dict[bytes, int]:
     return {element.key: number_in(element.value) for element in elements_of(name)}
 
 
-def _parts(kind: int) -> Iterator[Attributes]:
+def _parts(kind: int, table: str = TABLE_NAME) -> Iterator[Attributes]:
     with suppress(FileNotFoundError):
-        for message in nfnetlink.dump(kind, NFPROTO_INET, pack_name(_TABLE, TABLE_NAME)):
-            if text((part := attributes(message.body))[_TABLE]) == TABLE_NAME:
+        for message in nfnetlink.dump(kind, NFPROTO_INET, pack_name(_TABLE, table)):
+            if text((part := attributes(message.body))[_TABLE]) == table:
                 yield part
 
 

@@ -7,6 +7,7 @@ forwarded packet belongs to nobody.
 No map that grows with the Services holds a jump, since adding one makes the kernel check all others.
 """
 
+from itertools import product
 from typing import NamedTuple
 
 from dataplane.node.tags import POD_LINK_PREFIX
@@ -31,7 +32,7 @@ RATE_LIMITED = "rate_limited"  # the counter of drops that were not logged
 CLOSED_SECONDS = 2  # for stragglers; a connection's record waits that long
 
 _DROP_RECORDS_PER_SECOND = 500
-_DROP_MEMORY_SECONDS, _REMEMBERED_DROPS = 10, 16_384
+DROP_MEMORY_SECONDS, _REMEMBERED_DROPS = 10, 16_384
 _AFFINITY_CAPACITY = 131_072
 _NAT_PORTS = "32768-65535"  # above the default NodePort range
 _HAS_PORTS = "meta l4proto { tcp, udp, sctp }"
@@ -115,6 +116,12 @@ def _dispatched(verdict_map: str, key: int, chain: str, *rules: str) -> str:
 # nft knows the size of `ct original proto-dst` only after a match on a single protocol.
 _PROTOCOLS = ("tcp", "udp", "sctp")
 
+LOG = f"group {LOG_GROUP} snaplen 256 queue-threshold 1"
+LOGGED_SET = (
+    f"typeof numgen inc mod 1; flags dynamic, timeout; timeout {DROP_MEMORY_SECONDS}s; "
+    f"size {_REMEMBERED_DROPS};"
+)
+
 _SHARED_SETS = f"""
     # numgen stands for any integer: nft 1.0.6 crashes when it lists a typeof with jhash.
     map affinity {{
@@ -124,12 +131,7 @@ _SHARED_SETS = f"""
     }}
     map pickers {{ type classid : verdict; }}
     map keepers {{ type classid : verdict; }}
-    set logged {{
-        typeof numgen inc mod 1
-        flags dynamic, timeout
-        timeout {_DROP_MEMORY_SECONDS}s
-        size {_REMEMBERED_DROPS}
-    }}
+    set logged {{ {LOGGED_SET} }}
     set links {{ type iface_index; }}
     set tunnel_link {{ type iface_index; }}
     set tunnel_port {{ type inet_service; }}
@@ -227,12 +229,12 @@ def _drop_chains() -> str:
     counters = sorted({RATE_LIMITED, *(reason for reasons in _REASONS.values() for reason in reasons)})
     parts = [f"counter {name} {{ }}\n" for name in counters]
     for kind, (outcome, ending) in _ENDINGS.items():
-        parts.append(_sifting_chain(kind, ending))
+        parts.append("\n".join([f"chain sift_{kind} {{", *sifting_rules(ending), "}\n"]))
         parts += [
             f"""
     chain {kind}_{reason} {{
         counter name {reason} jump sift_{kind}
-        log prefix "{outcome} {reason}" group {LOG_GROUP} snaplen 256 queue-threshold 1
+        log prefix "{outcome} {reason}" {LOG}
         {ending}
     }}
 """
@@ -241,23 +243,30 @@ def _drop_chains() -> str:
     return "".join(parts)
 
 
-def _sifting_chain(kind: str, ending: str) -> str:
-    """It returns only for a packet to log. A client that asks again is still the same connection."""
+def sifting_rules(ending: str, by_connection: bool = False) -> tuple[str, ...]:
+    """They return only for a packet to log. A client that asks again is still the same connection.
+
+    `by_connection` takes the packets of both directions for the same, where conntrack knows them.
+    """
+    views = {"": ("", "th sport . th dport")}
+    if by_connection:
+        tracked = {"": ("ct original ", "ct original proto-src . ct original proto-dst")}
+        views = {**tracked, "ct state invalid,untracked ": views[""]}
     rules = []
-    for family in FAMILIES:
-        ends = f"{family.ip} saddr . {family.ip} daddr"
+    for family, (state, (source, ports)) in product(FAMILIES, views.items()):
+        guard = f"{state}meta nfproto ipv{family.version}"
+        ends = f"{source}{family.ip} saddr . {source}{family.ip} daddr"
         for match, fields, seed in (
             *(
-                (f"meta l4proto {each}", f"{ends} . th sport . th dport", n)
+                (f"{guard} meta l4proto {each}", f"{ends} . {ports}", n)
                 for n, each in enumerate(_PROTOCOLS, 1)
             ),
-            ("meta l4proto != { tcp, udp, sctp }", ends, 0),
+            (f"{guard} meta l4proto != {{ tcp, udp, sctp }}", ends, 0),
         ):
             connection = f"jhash {fields} mod {CLIENT_HASHES} seed {seed}"
             rules += [f"{match} {connection} @logged {ending}", f"{match} add @logged {{ {connection} }}"]
     rate = f"{_DROP_RECORDS_PER_SECOND}/second burst {_DROP_RECORDS_PER_SECOND} packets"
-    rules.append(f"limit rate over {rate} counter name {RATE_LIMITED} {ending}")
-    return "\n".join([f"chain sift_{kind} {{", *rules, "}\n"])
+    return (*rules, f"limit rate over {rate} counter name {RATE_LIMITED} {ending}")
 
 
 def _sets(family: Family) -> str:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataplane.errors import DataplaneError
 from dataplane.nftables import readback
 from dataplane.nftables.command import run_nft
-from dataplane.nftables.ruleset import TABLE, keeper, picker, skeleton, tcp_policy
+from dataplane.nftables.ruleset import TABLE, TABLE_NAME, keeper, picker, skeleton, tcp_policy
 from dataplane.nftables.watch import Watch
 
 log = logging.getLogger(__name__)
@@ -53,52 +53,33 @@ def _clearing() -> str:
 class Table:
     """`chains` are declarations of shared chains. Each stays until the table is next replaced."""
 
-    def __init__(self, policy: dict[str, int]) -> None:
-        self._skeleton = skeleton(policy)
-        self._watch: Watch | None = None  # only while the table is known to be right
+    def __init__(self, policy: dict[str, int], watch: Watch) -> None:
+        self._skeleton, self._watch = skeleton(policy), watch
         self._chains: set[str] = set()
 
     def is_intact(self) -> bool:
-        self._check_writers(expected=0)
-        return self._watch is not None
+        return self._watch.is_intact(TABLE_NAME)
 
     def replace(self, chains: set[str], elements: str) -> None:
         """Open flows lose their timeout policy with its table, so that is deleted only if it must be."""
-        self._distrust()  # which also spares the kernel a notification for each element
-        content, clearing = self._skeleton + "".join(sorted(chains)) + elements, _clearing()
-        try:
-            run_nft(clearing + content)
-        except DataplaneError:
-            if clearing == DELETION:
-                raise
-            run_nft(DELETION + content)
-        self._chains, self._watch = set(chains), Watch()
+        with self._watch.replacing(TABLE_NAME):
+            content, clearing = self._skeleton + "".join(sorted(chains)) + elements, _clearing()
+            try:
+                run_nft(clearing + content)
+            except DataplaneError:
+                if clearing == DELETION:
+                    raise
+                run_nft(DELETION + content)
+        self._chains = set(chains)
 
     def change(self, chains: set[str], commands: str) -> None:
         """Only for a table that is intact. After a failure it no longer is."""
         if not (script := "".join(sorted(chains - self._chains)) + commands):
             return
         try:
-            run_nft(script)
+            with self._watch.changing(TABLE_NAME):
+                run_nft(script)
         except DataplaneError as error:
             log.warning("cannot change the table %s, so it will be replaced: %s", TABLE, error)
-            self._distrust()
         else:
             self._chains |= chains
-            self._check_writers(expected=1)
-
-    def _check_writers(self, expected: int) -> None:
-        if self._watch is None:
-            return
-        news = self._watch.news()
-        if news.writers > expected:
-            log.warning("someone changed the table %s, so it will be replaced", TABLE)
-            self._distrust()
-        elif news.incomplete and not expected:  # our own change may well overflow the socket
-            log.info("nftables changed too much to follow, so the table %s will be replaced", TABLE)
-            self._distrust()
-
-    def _distrust(self) -> None:
-        if self._watch:
-            self._watch.close()
-        self._watch = None

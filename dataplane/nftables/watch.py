@@ -1,51 +1,107 @@
-"""Noticing who changes our table, from the kernel's notifications. It costs nothing while nobody does."""
+"""Noticing who changes our tables, from the kernel's notifications. It costs nothing while nobody does."""
 
 import errno
-from typing import NamedTuple
+import logging
+import socket
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from dataplane.nftables import nfnetlink
+from dataplane.nftables import nfnetlink, readback
 from dataplane.nftables.readback import NFPROTO_INET
-from dataplane.nftables.ruleset import TABLE_NAME
 from dataplane.node import nlmsg
+
+log = logging.getLogger(__name__)
 
 _NFNLGRP_NFTABLES = 7
 _BUFFER_SIZE = 8 << 20  # a limit, not an allocation
-# Every notification about a table, chain, rule, set or element starts with this attribute.
-_OUR_TABLE = nfnetlink.pack_name(1, TABLE_NAME)
-
-
-class News(NamedTuple):
-    """`writers` counts the sockets that changed our table. If `incomplete`, there may have been more."""
-
-    writers: int
-    incomplete: bool
 
 
 class Watch:
+    """Knows which tables of the inet family are as we wrote them.
+
+    They share it, since a large change of one would look to another's watch like news that was missed.
+    """
+
     def __init__(self) -> None:
-        self._socket = nfnetlink.open_socket()
-        self._socket.setblocking(False)
-        nfnetlink.set_buffer_size(self._socket, _BUFFER_SIZE)
-        self._socket.bind((0, 1 << (_NFNLGRP_NFTABLES - 1)))
+        self._socket: socket.socket | None = None
+        self._intact: set[str] = set()
 
-    def close(self) -> None:
-        self._socket.close()
+    def is_intact(self, table: str) -> bool:
+        self._read_news()
+        return table in self._intact
 
-    def news(self) -> News:
-        """Since the last call."""
-        writers: set[int] = set()
-        incomplete = False
-        while True:
-            try:
-                writers.update(event.port for event in nlmsg.receive(self._socket) if _is_about_us(event))
-            except BlockingIOError:
-                return News(len(writers), incomplete)
-            except OSError as error:
-                if error.errno != errno.ENOBUFS:
-                    raise
-                incomplete = True
+    def forget(self, table: str) -> None:
+        self._intact.discard(table)
+
+    @contextmanager
+    def changing(self, table: str) -> Iterator[None]:
+        """Around one transaction of ours. After a failure the table is no longer intact."""
+        try:
+            yield
+        except BaseException:
+            self.forget(table)
+            raise
+        self._read_news(changed=table)
+
+    @contextmanager
+    def replacing(self, table: str) -> Iterator[None]:
+        """It stops listening meanwhile, which spares the kernel a notification for each element."""
+        self.forget(table)
+        self._read_news()
+        others = {other: readback.fingerprint(other) for other in self._intact}
+        self._intact.clear()
+        self._close()
+        try:
+            yield
+            self._intact.add(table)
+        finally:
+            self._socket = _listen()
+            self._intact.update(other for other, was in others.items() if readback.fingerprint(other) == was)
+
+    def _read_news(self, changed: str | None = None) -> None:
+        if not (self._intact and self._socket):
+            self._close()
+            return
+        writers, is_complete = _writers(self._socket, self._intact)
+        for table in sorted(self._intact):
+            if len(writers[table]) > (table == changed):
+                log.warning("someone changed the table inet %s, so it will be replaced", table)
+                self.forget(table)
+            elif not (is_complete or changed):  # our own change may well overflow the socket
+                log.info("nftables changed too much to follow, so the table inet %s will be replaced", table)
+                self.forget(table)
+
+    def _close(self) -> None:
+        if self._socket:
+            self._socket.close()
+        self._socket = None
 
 
-def _is_about_us(event: nlmsg.Message) -> bool:
-    family, body = nfnetlink.Message.of(event)
-    return family == NFPROTO_INET and body.startswith(_OUR_TABLE)
+def _listen() -> socket.socket:
+    listener = nfnetlink.open_socket()
+    listener.setblocking(False)
+    nfnetlink.set_buffer_size(listener, _BUFFER_SIZE)
+    listener.bind((0, 1 << (_NFNLGRP_NFTABLES - 1)))
+    return listener
+
+
+def _writers(listener: socket.socket, tables: set[str]) -> tuple[dict[str, set[int]], bool]:
+    """The sockets that changed each table since the last call, and whether that is all of them."""
+    # Every notification about a table, chain, rule, set or element starts with this attribute.
+    starts = [(table, nfnetlink.pack_name(1, table)) for table in tables]
+    writers: dict[str, set[int]] = defaultdict(set)
+    is_complete = True
+    while True:
+        try:
+            for event in nlmsg.receive(listener):
+                family, body = nfnetlink.Message.of(event)
+                for table, start in starts:
+                    if family == NFPROTO_INET and body.startswith(start):
+                        writers[table].add(event.port)
+        except BlockingIOError:
+            return writers, is_complete
+        except OSError as error:
+            if error.errno != errno.ENOBUFS:
+                raise
+            is_complete = False

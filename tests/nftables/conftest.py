@@ -2,17 +2,22 @@
 
 import logging
 from ipaddress import ip_address, ip_network
+from types import SimpleNamespace
 
 import pytest
 from pyroute2 import IPRoute
 
 from control.lab.host import Host
+from control.lab.traffic import EchoServer, eventually
 from dataplane.nftables import table
 from dataplane.nftables.backend import NetlinkBackend
+from dataplane.nftables.policy import node_table
 from dataplane.node import sysctl
+from dataplane.observation import RECORD
 from dataplane.problems import Problems
 from dataplane.state import LocalNode
-from tests.nftables.values import NODE_ADDRESSES, POD_CIDRS, SERVERS
+from tests.nftables.scene import FAR, POD, decoded, local_node, plug, uplink
+from tests.nftables.values import NODE_ADDRESSES, POD_CIDRS, PORT, SERVERS, pod_port
 
 
 @pytest.fixture
@@ -61,6 +66,36 @@ def backend(start):
 
 
 @pytest.fixture
+def scene(node, start, tmp_path):
+    pod, far = Host("pod", tmp_path / "pod"), Host("far", tmp_path / "far")
+    node.set_sysctls({"ipv4/ip_forward": "1", "ipv6/conf/all/forwarding": "1"})
+    plug(node, pod, "dpv0", POD.values())
+    plug(node, far, "up0", FAR.values())
+    batches, backends = [], []
+
+    def restart(frontends=None, *uplinks):
+        if backends:
+            backends[-1].observer.stop()
+        backends.append(backend := start(frontends))
+        backend.observer.start(batches.append)
+        backend.set_node(local_node(*uplinks or [uplink("up0", *NODE_ADDRESSES.values())]))
+        backend.add_pod(pod_port("dpv0", *POD.values()))
+        backend.activate()
+        return backend
+
+    def records(count):
+        """Those since the last call, once there are that many."""
+        eventually(lambda: backends[-1].observer.collect() or sum(map(len, batches)) >= count * RECORD.size)
+        return decoded(b"".join(batches.pop(0) for _ in range(len(batches))))
+
+    with EchoServer(far, PORT), EchoServer(pod, PORT):
+        yield SimpleNamespace(pod=pod, far=far, restart=restart, records=records, batches=batches)
+    backends[-1].observer.stop()
+    pod.destroy()
+    far.destroy()
+
+
+@pytest.fixture
 def scripts(monkeypatch):
     """Each transaction that is committed from now on."""
     seen, run_nft = [], table.run_nft
@@ -69,7 +104,8 @@ def scripts(monkeypatch):
         seen.extend([] if check_only else [script])
         run_nft(script, check_only=check_only)
 
-    monkeypatch.setattr(table, "run_nft", record)
+    for module in (table, node_table):
+        monkeypatch.setattr(module, "run_nft", record)
     return seen
 
 

@@ -3,86 +3,24 @@
 import socket
 import struct
 import time
-from ipaddress import ip_address, ip_network
-from types import SimpleNamespace
+from ipaddress import ip_address
 
 import pytest
 from scapy.layers.inet import ICMP, TCP
 from scapy.layers.inet6 import ICMPv6EchoRequest
 
-from control.lab.host import Host
-from control.lab.traffic import Connection, EchoServer, ask, eventually
-from dataplane.ebpf.layout import decode_address
+from control.lab.traffic import Connection, ask, eventually
 from dataplane.nftables import conntrack, nfnetlink, observer, ruleset, table
 from dataplane.nftables.entries import Decoder
 from dataplane.node import sysctl
-from dataplane.node.veth import index_of
-from dataplane.observation import CLIENTS, DROP_REASONS, END_REASONS, OUTCOMES, RECORD, Record, TrafficKey
-from dataplane.state import LocalNode, PeerPath, Protocol, Uplink
-from tests.nftables.values import NODE_ADDRESSES, POD_CIDRS, PORT, SERVICE, frontend, key, pod_port
+from dataplane.observation import CLIENTS, DROP_REASONS, END_REASONS, OUTCOMES, RECORD, TrafficKey
+from dataplane.state import PeerPath, Protocol
+from tests.nftables.scene import FAR, POD, decoded, end, local_node, uplink
+from tests.nftables.values import NODE_ADDRESSES, PORT, SERVICE, frontend, key, pod_port
 from tests.traffic.probes import ip_header, nft_table, send_raw
 
-POD = {4: "10.244.1.2", 6: "fd00:10:244:1::2"}
-FAR = {4: "192.168.77.1", 6: "fd00:77::1"}
 SPARE = {4: "192.168.77.50", 6: "fd00:77::50"}
 PRECISION = 20_000_000  # nanoseconds: two of the slowest kernel's ticks
-
-
-def uplink(name, *sources):
-    return Uplink(name, index_of(name), "", 1500, tuple(map(ip_address, sources)))
-
-
-def local_node(*uplinks):
-    addresses = frozenset(source for link in uplinks for source in link.sources)
-    return LocalNode(tuple(map(ip_network, POD_CIDRS)), addresses, uplinks, None, frozenset())
-
-
-def plug(node, host, link, addresses):
-    """Nothing waits for neighbour discovery, since both ends of the link have one MAC and no ARP."""
-    mac = "address 02:00:00:00:00:01"
-    node.ip([f"link add {link} {mac} arp off up type veth peer name eth0 {mac} netns {host.namespace}"])
-    host.ip(["link set eth0 arp off up", "route add 0.0.0.0/0 dev eth0", "route add ::/0 dev eth0"])
-    host.ip(f"address add {address} dev eth0 {'nodad' if ':' in address else ''}" for address in addresses)
-    node.ip(f"route add {address} dev {link}" for address in addresses)
-
-
-@pytest.fixture
-def scene(node, start, tmp_path):
-    pod, far = Host("pod", tmp_path / "pod"), Host("far", tmp_path / "far")
-    node.set_sysctls({"ipv4/ip_forward": "1", "ipv6/conf/all/forwarding": "1"})
-    plug(node, pod, "dpv0", POD.values())
-    plug(node, far, "up0", FAR.values())
-    batches, backends = [], []
-
-    def restart(frontends=None, *uplinks):
-        if backends:
-            backends[-1].observer.stop()
-        backends.append(backend := start(frontends))
-        backend.observer.start(batches.append)
-        backend.set_node(local_node(*uplinks or [uplink("up0", *NODE_ADDRESSES.values())]))
-        backend.add_pod(pod_port("dpv0", *POD.values()))
-        backend.activate()
-        return backend
-
-    def records(count):
-        """Those since the last call, once there are that many."""
-        eventually(lambda: backends[-1].observer.collect() or sum(map(len, batches)) >= count * RECORD.size)
-        return decoded(b"".join(batches.pop(0) for _ in range(len(batches))))
-
-    with EchoServer(far, PORT), EchoServer(pod, PORT):
-        yield SimpleNamespace(pod=pod, far=far, restart=restart, records=records, batches=batches)
-    backends[-1].observer.stop()
-    pod.destroy()
-    far.destroy()
-
-
-def decoded(batch):
-    return [Record(*fields) for fields in RECORD.iter_unpack(batch)]
-
-
-def end(record, name):
-    address = decode_address(getattr(record, name))
-    return address and (str(address), getattr(record, f"{name}_port"))
 
 
 def reasons(records):

@@ -133,6 +133,15 @@ def test_a_failure_is_reported_and_retried(backend, problems, monkeypatch):
     assert (backend.read_frontends(), problems.lines()) == (WEB, [])
 
 
+def test_a_hanging_nft_is_ended_and_described(tmp_path, monkeypatch):
+    (hanging := tmp_path / "nft").write_text("#!/bin/sh\nexec sleep 1000\n")
+    hanging.chmod(0o755)
+    monkeypatch.setattr(command, "find_tool", lambda _: str(hanging))
+    monkeypatch.setattr(command, "_LEAST_SECONDS", 0.1)
+    with pytest.raises(DataplaneError, match=r"did not end in 0\.1 s: its state was [A-Z], and its wait"):
+        command.run_nft("")
+
+
 def test_without_nft_it_says_what_to_install(start, monkeypatch):
     monkeypatch.setattr(command, "find_tool", lambda _: None)
     with pytest.raises(DataplaneError, match="install the package nftables"):

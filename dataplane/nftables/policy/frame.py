@@ -1,0 +1,28 @@
+"""The rules that the node's table and a pod's have in common. No I/O."""
+
+from dataplane.nftables.policy.content import Content
+
+AUDITED_LABEL = 117  # on a connection that has been counted
+POLICY_DENIED = "policy_denied"
+PORT_PROTOCOLS = "{ tcp, udp, sctp }"
+
+SCREEN = "jump screen"
+"""Comes back only with a packet that the rules can judge."""
+
+
+def screening(stray: str) -> Content:
+    """`stray` is the verdict on what cannot be judged."""
+    rules = (
+        "ct state related meta l4proto { icmp, icmpv6 } accept",
+        f"ct state invalid {stray}",
+        f"meta l4proto {PORT_PROTOCOLS} return",
+        # Conntrack looks behind IPv6's authentication header, and nftables does not. Such a packet would
+        # miss every rule with ports, and then stand for its whole connection.
+        f"ct protocol {PORT_PROTOCOLS} {stray}",
+    )
+    return Content(chains={"screen": rules})
+
+
+def once_under_audit(audit: bool) -> tuple[str, ...]:
+    """How a denial's chain begins."""
+    return (f"ct label {AUDITED_LABEL} return", f"ct label set {AUDITED_LABEL}") if audit else ()

@@ -1,0 +1,149 @@
+"""The node's policy table. No I/O.
+
+Subjects are known by their links. A packet is judged after the destination is translated and before the
+source is, and its connection then gets the label of the rules' generation, which lets the next ones through.
+"""
+
+from collections.abc import Collection, Mapping
+from functools import cache
+
+from dataplane.addresses import Network
+from dataplane.nftables.elements import disjoint, quoted_link
+from dataplane.nftables.policy import tiers
+from dataplane.nftables.policy.content import Content
+from dataplane.nftables.policy.frame import POLICY_DENIED, SCREEN, once_under_audit, screening
+from dataplane.nftables.policy.tiers import Rendered, View, denial_name
+from dataplane.nftables.ruleset import FAMILIES, LOG, LOGGED_SET, RATE_LIMITED, sifting_rules
+from dataplane.node.tags import POD_LINK_PREFIX
+from dataplane.policy.rules import Ruleset, Subject
+
+LINKS = "links"
+DIALLED, REPLY = "dialled", "reply"  # words of a logged packet's prefix
+
+_PRIORITY = "filter - 5"  # after the other table's checks, and ahead of whoever takes the default
+_EGRESS_MAPS = {"egress": tiers.SERVER_AS_PEER, "untracked_egress": tiers.RECEIVER_AS_PEER}
+_INGRESS_MAPS = {"ingress": tiers.CLIENT_AS_PEER, "untracked_ingress": tiers.SENDER_AS_PEER}
+
+_JUDGES = {
+    "judge_forwarded": (
+        SCREEN,
+        "ct direction original iifname vmap @egress",
+        "ct direction original oifname vmap @ingress",
+        "ct direction reply oifname vmap @egress",
+        "ct direction reply iifname vmap @ingress",
+        "ct state untracked iifname vmap @untracked_egress",
+        "ct state untracked oifname vmap @untracked_ingress",
+        "goto allowed_through",
+    ),
+    "judge_to_node": (
+        "icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert } accept",
+        SCREEN,
+        "ct direction original iifname vmap @egress",
+        "ct state untracked iifname vmap @untracked_egress",
+        "goto allowed",
+    ),
+    "judge_node_reply": (SCREEN, "oifname vmap @egress", "goto allowed"),
+}
+
+
+class NodeRules:
+    """It keeps the chains of the rulesets that are in use, so that a change renders only what is new."""
+
+    def __init__(self) -> None:
+        self._rendered: dict[Ruleset, dict[View, Rendered]] = {}
+
+    def of_subjects(self, subjects: Mapping[str, Subject], audit: bool) -> Content:
+        """All but what `of_generation` gives."""
+        content, in_use, denying = Content(), dict[Ruleset, dict[View, Rendered]](), set[int]()
+        content.include(_frame(audit))
+        for link, subject in subjects.items():
+            content.elements[LINKS][key := quoted_link(link)] = ""
+            for ruleset, maps in ((subject.egress, _EGRESS_MAPS), (subject.ingress, _INGRESS_MAPS)):
+                if not ruleset:
+                    continue
+                views = in_use.setdefault(ruleset, self._rendered.get(ruleset, {}))
+                for name, view in maps.items():
+                    rendered = views[view] = views.get(view) or tiers.render(ruleset, view)
+                    content.elements[name][key] = f"jump {rendered.entry}"
+                    content.include(rendered.content)
+                    denying |= rendered.denying
+        self._rendered = in_use
+        for rule_id in denying:
+            content.objects["counter", denial_name(rule_id)] = ""
+            content.chains[denial_name(rule_id)] = _denial(rule_id, audit)
+        return content
+
+
+def of_generation(label: int | None, pod_cidrs: Collection[Network]) -> Content:
+    """Without a label, every packet is judged."""
+    known = () if label is None else (f"ct label {label} accept",)
+    paths = {
+        "forward": ("goto judge_forwarded",),
+        "input": ("ct direction reply accept", f"iifname @{LINKS} goto judge_to_node"),
+        "output": (f"ct direction reply oifname @{LINKS} goto judge_node_reply",),
+    }
+    chains = {f"at_{hook}": (*known, *rules) for hook, rules in paths.items()}
+    hooks = {f"at_{hook}": f"type filter hook {hook} priority {_PRIORITY};" for hook in paths}
+    chains["allowed"] = () if label is None else (f"ct label set {label}",)
+    # What goes astray to a free address must be judged again when a pod has that.
+    astray = (
+        f'{link} != "{POD_LINK_PREFIX}*" {ip} {address} {cidr} ct direction {direction} accept'
+        for direction, link, address in (("original", "oifname", "daddr"), ("reply", "iifname", "saddr"))
+        for version, ip, _ in FAMILIES
+        for cidr in disjoint(pod_cidrs, version)
+    )
+    chains["allowed_through"] = (*astray, "goto allowed")
+    return Content(chains, hooks)
+
+
+def _denial(rule_id: int, audit: bool) -> tuple[str, ...]:
+    prefix = f"{'audited' if audit else 'dropped'} {POLICY_DENIED} {rule_id}"
+    ending = "return" if audit else "drop"
+    return (
+        *once_under_audit(audit),
+        f"counter name {denial_name(rule_id)} jump denial",
+        f'ct direction reply log prefix "{prefix} {REPLY}" {LOG} {ending}',
+        f'log prefix "{prefix}" {LOG} {ending}',
+    )
+
+
+@cache
+def _frame(audit: bool) -> Content:
+    content = screening("accept" if audit else "goto stray")
+    content.objects |= {
+        ("set", LINKS): "type ifname;",
+        ("set", "logged"): LOGGED_SET,
+        **{("map", name): "type ifname : verdict;" for name in (*_EGRESS_MAPS, *_INGRESS_MAPS)},
+        **{("counter", name): "" for name in (POLICY_DENIED, RATE_LIMITED, "no_flow")},
+    }
+    content.chains |= {
+        **_JUDGES,
+        "stray": (
+            f"iifname != @{LINKS} oifname != @{LINKS} accept",
+            "counter name no_flow jump sift",
+            f'log prefix "dropped no_flow" {LOG} drop',
+        ),
+        # These two return only for a packet to log.
+        "sift": sifting_rules("accept" if audit else "drop", by_connection=True),
+        "denial": (
+            *(() if audit else (f"counter name {POLICY_DENIED}",)),
+            "jump sift",
+            "ct status dnat goto log_dialled",
+        ),
+        "log_dialled": _dialled_rules(),
+    }
+    return content
+
+
+def _dialled_rules() -> tuple[str, ...]:
+    """Not every kernel logs a packet's connection, so the packet shows for a moment what was dialled."""
+    ends = {"original": ("daddr", "@th,16,16", ""), "reply": ("saddr", "@th,0,16", f" {REPLY}")}
+    return tuple(
+        f"ct direction {direction} meta l4proto {protocol} "
+        f"{ip} {address} set ct original {ip} daddr {port} set ct original proto-dst "
+        f'log prefix "{DIALLED}{suffix}" {LOG} '
+        f"{ip} {address} set ct reply {ip} saddr {port} set ct reply proto-src"
+        for direction, (address, port, suffix) in ends.items()
+        for _, ip, _ in FAMILIES
+        for protocol in ("tcp", "udp", "sctp")
+    )
