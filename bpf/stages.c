@@ -13,7 +13,18 @@ INLINE int give_up(const struct work *work, enum drop_reason reason)
     return at_pod(work) ? discard(reason) : PASS;
 }
 
-// Parses everything but plain TCP and UDP.
+// Where the hooks of an earlier load hand their packets in.
+int take_over(struct __sk_buff *skb)
+{
+    struct work *work = get_work();
+    struct settings *settings = get_settings();
+    if (!work || !settings)
+        return discard(DROP_INTERNAL);
+    begin(work, settings, skb->cb[0]);
+    return go_to(skb, STAGE_UNUSUAL);
+}
+
+// Parses anything. The hooks themselves parse only plain TCP and UDP.
 int stage_unusual(struct __sk_buff *skb)
 {
     struct work *work = get_work();
@@ -113,6 +124,8 @@ int stage_decide(struct __sk_buff *skb)
     if (!work || !settings)
         return discard(DROP_INTERNAL);
     struct plan *plan = &work->plan;
+    if (skb->tc_index != TRACED)
+        try_previous(skb, work, &work->headers.tuple);
     decide(skb, work, settings);
     if (READ_ONCE(plan->verdict) == VERDICT_TRACK) {
         plan->standing = is_exempt(skb, work) ? STANDING_EXEMPT : STANDING_JUDGED;

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from dataplane.dns.ports import KernelCache, Tap
 from dataplane.observation import Observer
+from dataplane.policy.changes import PolicyChanges
 from dataplane.state import Frontend, FrontendKey, LocalNode, PeerPath, PodPort
 
 
@@ -42,6 +43,12 @@ class Backend(PodBackend, Protocol):
     def update_frontends(self, changes: Mapping[FrontendKey, Frontend | None]) -> None:
         """Apply changes; None removes."""
 
+    def update_policy(self, changes: PolicyChanges) -> None:
+        """The first call gives all of it. Until then, what an earlier agent left stays in force.
+
+        Raises if the kernel does not hold the result, which `maintain` then goes on trying.
+        """
+
     def activate(self) -> None:
         """The whole desired state has been given: drop what else was adopted, and take over."""
 
@@ -56,6 +63,9 @@ class Backend(PodBackend, Protocol):
 
     def read_pod_links(self) -> set[int]:
         """The ifindexes of the pods whose traffic the kernel is set up to carry."""
+
+    def read_policy_links(self) -> set[str]:
+        """The pods' links that have rules in the kernel."""
 
     def describe(self) -> dict[str, Any]:
         """This backend's own fields of `dpctl status`. Called from any thread."""

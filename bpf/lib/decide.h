@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
 // What becomes of a new flow. This only reads the maps; open.h writes the outcome down.
+#include "previous.h"
 #include "route.h"
 #include "service.h"
 #include "tunnel.h"
@@ -121,7 +122,8 @@ INLINE bool would_lose_replies(struct work *work, enum origin replies_from)
 {
     struct tuple reply;
     reverse(&reply, &work->headers.tuple, replies_from);
-    return work->headers.content == CONTENT_PORTS && (flow_index.lookup(&reply) || find_frontend(&reply));
+    return work->headers.content == CONTENT_PORTS &&
+           (find_previous(&reply) || flow_index.lookup(&reply) || find_frontend(&reply));
 }
 
 // No socket speaks for its port, so masquerade could only avoid that port if it has an entry.

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
 // Sending a flow's packet on its way.
 #include "flow.h"
+#include "previous.h"
 #include "rewrite.h"
 #include "route.h"
 #include "stage.h"
@@ -76,21 +77,30 @@ INLINE int deliver(struct __sk_buff *skb, struct work *work, enum origin origin,
 INLINE bool needs_no_flow(struct work *work, const struct settings *settings, enum hook hook)
 {
     if (hook == HOOK_TO_LOOPBACK)
-        return !may_open(&work->headers);
+        return !may_open(&work->headers) && !find_previous(&work->headers.tuple);
     return (hook == HOOK_FROM_UPLINK || hook == HOOK_TO_UPLINK) &&
            is_tunnel_packet(&work->headers.tuple, settings);
+}
+
+INLINE void begin(struct work *work, const struct settings *settings, enum hook hook)
+{
+    work->hook = hook;
+    work->headers.tuple.origin = origin_at(hook);
+    read_clock(work, settings);
 }
 
 // Every hook's way for a packet. All but an established flow's leave it for a later stage.
 INLINE int handle(struct __sk_buff *skb, enum hook hook)
 {
+    // Hooks are replaced one by one. This moves them all to the next load at once.
+    skb->cb[0] = hook;
+    stages.call(skb, STAGE_SUCCESSOR);
+
     struct work *work = get_work();
     struct settings *settings = get_settings();
     if (!work || !settings)
         return discard(DROP_INTERNAL);
-    work->hook = hook;
-    work->headers.tuple.origin = origin_at(hook);
-    read_clock(work, settings);
+    begin(work, settings, hook);
     if (!parse_usual(skb, &work->headers))
         return go_to(skb, STAGE_UNUSUAL);
     if (hook == HOOK_FROM_POD && is_pods_dns_query(&work->headers.tuple))

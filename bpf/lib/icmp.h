@@ -52,6 +52,8 @@ INLINE int relay_icmp_error(struct __sk_buff *skb, struct work *work)
     if (parse_quoted(skb, work)) {
         reverse(&work->plan.translated, &work->quoted.tuple, origin);
         flow = find_flow(&work->plan.translated, &work->flow);
+        if (!flow)
+            try_previous(skb, work, &work->plan.translated);
     }
     // Every flow of a pod is in the table, so an error about any other is not for it.
     if (!flow || has_lost_pod(flow))

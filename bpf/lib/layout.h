@@ -142,6 +142,12 @@ struct flow {
     struct side sides[2]; // the client's, then the server's
 };
 
+// JSON that names the fields of a flow, by which another release carries flows out of this table. That
+// needs `tuple` and `flow_reference` to stay as they are, and the enums of a flow only to grow at the end.
+struct flow_layout {
+    char text[8192];
+};
+
 struct flow_reference {
     u32 slot;
     u16 serial;
@@ -260,7 +266,7 @@ struct settings {
     u32 tunnel_ifindex;
     __be16 tunnel_port; // 0 without a tunnel
     u8 audits;          // what policy denies goes on
-    u8 pad;
+    u8 knows_policy;    // an agent has written it, even if there is none
     u32 policy_edition; // 0 while no pod has rules
 };
 

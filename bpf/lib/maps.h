@@ -8,6 +8,7 @@
 
 // The agent writes these.
 MAP(settings, "array", u32, struct settings, 1, 0);
+MAP(flow_layout, "array", u32, struct flow_layout, 1, 0);
 MAP(links, "hash", u32, struct link, MAX_LINKS, BPF_F_NO_PREALLOC);
 MAP(pods, "hash", address_t, struct pod, MAX_POD_ADDRESSES, BPF_F_NO_PREALLOC);
 MAP(networks, "lpm_trie", struct prefix, struct network, MAX_NETWORKS, BPF_F_NO_PREALLOC);

@@ -87,6 +87,8 @@ INLINE void fill_flow(struct flow *flow, const struct work *work)
 
 INLINE enum attempt try_reply_key(struct work *work, const struct settings *settings, struct tuple *key)
 {
+    if (find_previous(key))
+        return KEY_TAKEN;
     if (add_key(key, &work->flow, 1))
         return KEY_ADDED;
     struct flow *holder = find_flow(key, &work->victim);

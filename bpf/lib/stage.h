@@ -2,14 +2,16 @@
 // Handing a packet on: to a later stage by tail call, or to another of our hooks.
 #include "work.h"
 
-// Notes to the next hook, in skb->tc_index.
+// Notes to the next hook, in skb->tc_index. That hook may be of another release.
 #define ALREADY_HANDLED 0xd9a7
 #define BOUND_FOR_POD 0xd9a8
 #define LEFT_AN_UPLINK 0xd9a9 // the link below it, if hooked too, has nothing to do
 #define TRACED 0xd9aa
 
-// The loader puts the program `stage_x` at STAGE_X.
+// The loader puts the program `stage_x` at STAGE_X, if there is one.
 enum stage {
+    STAGE_SUCCESSOR, // the `take_over` of a later load, of any release; so this stays first
+    STAGE_CARRY,
     STAGE_UNUSUAL,
     STAGE_ICMP_ERROR,
     STAGE_REVIEW,

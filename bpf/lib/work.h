@@ -19,6 +19,7 @@ struct work {
     struct flow_reference flow;
     struct tuple dialled; // for STAGE_JUDGE: the client's side of the flow
     u64 now;
+    u32 previous_slot; // for STAGE_CARRY
     u32 epoch;
     u8 hook;
     u8 reason;    // for STAGE_DROP

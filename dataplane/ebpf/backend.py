@@ -124,11 +124,16 @@ class EbpfBackend:
         with suppress(DataplaneError):  # `maintain` tries again, and a pod must always be able to go
             self._policy.set_link(port.name, None)
 
+    @property
+    def awaits_policy(self) -> bool:
+        return bool(self._ports) and not self._settings["knows_policy"]
+
     def activate(self) -> None:
         for claimed in self._maps.values():
             claimed.prune()
         self._services.prune()
         self._have_flows_reviewed()
+        self._datapath.take_over()
         # The node's links first, so that replies find their way once pods' packets take ours.
         self._attach_to_node()
         self._attach_to_pods(self._ports.values())
@@ -208,7 +213,7 @@ class EbpfBackend:
         return self._maps["pods"].set(port.name, ((address, entry) for address in port.addresses))
 
     def _switch_policy(self, edition: int, audits: bool) -> None:
-        self._settings |= {"policy_edition": edition, "audits": audits}
+        self._settings |= {"policy_edition": edition, "audits": audits, "knows_policy": True}
         self._have_flows_reviewed()
 
     def _have_flows_reviewed(self) -> None:

@@ -25,9 +25,11 @@ def main() -> None:
     if job["stages"]:
         stages = module["stages"]
         for index, name in enumerate(job["stages"]):
-            stages[ctypes.c_int(index)] = programs[name]
+            if name in programs:
+                stages[ctypes.c_int(index)] = programs[name]
         # The kernel empties a program array once no pin or descriptor holds it.
         pin(stages.map_fd, f"{job['folder']}/stages")
+        pin(module["previous_index"].map_fd, f"{job['folder']}/previous_index")
     for name, program in programs.items():
         pin(program.fd, f"{job['folder']}/{name}")
 

@@ -68,6 +68,7 @@ def _array(item: Layout, count: int) -> Layout:
         item.size * count,
         lambda values: b"".join(map(item.encode, values)).ljust(item.size * count, b"\0"),
         lambda data: [item.decode(data[start : start + item.size]) for start in starts],
+        tuple((str(index), item) for index in range(count) if item.fields),
     )
 
 
@@ -150,6 +151,7 @@ _HEADER = (SOURCE_FOLDER / "lib/layout.h").read_text()
 
 CONSTANTS = {name: int(value) for name, value in re.findall(r"^#define (\w+) (\d+)", _HEADER, re.MULTILINE)}
 PIN_SUFFIX = f"_v{CONSTANTS['LAYOUT_VERSION']}"
+MAP_PIN = re.compile(r"[a-z_]+_v\d+|previous_flow[a-z_]+")  # of any release
 ENUMS = parse_enums(_HEADER)
 TYPES = _parse_types(_HEADER)
 MAPS = _parse_maps((SOURCE_FOLDER / "lib/maps.h").read_text())

@@ -7,21 +7,24 @@ import os
 import re
 import shutil
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from dataplane.ebpf import bpffs, syscall
+from dataplane.ebpf import bpffs, previous, syscall
 from dataplane.ebpf.compilation import compile_and_pin
-from dataplane.ebpf.layout import MAPS, PIN_SUFFIX, TYPES
+from dataplane.ebpf.layout import MAP_PIN, MAPS, PIN_SUFFIX, TYPES, parse_enums
 from dataplane.ebpf.limits import Limits
 from dataplane.ebpf.maps import Map
+from dataplane.ebpf.previous import PreviousTable
 from dataplane.ebpf.ring import Ring
-from dataplane.ebpf.source import joined_source, program_types
+from dataplane.ebpf.source import SOURCE_FOLDER, joined_source, program_types
 from dataplane.errors import DataplaneError
 
 log = logging.getLogger(__name__)
 
 OLDEST_KERNEL = (5, 15)
+
+_STAGES = parse_enums((SOURCE_FOLDER / "lib/stage.h").read_text())["stage"]
 
 
 @dataclass(frozen=True)
@@ -35,26 +38,36 @@ class Program:
 class Datapath:
     """Maps that are pinned under `root` are adopted. So are programs, if their source is the same."""
 
-    def __init__(self, root: Path, constants: dict[str, int]) -> None:
-        self._root, self._constants = root, constants
+    def __init__(self, root: Path, limits: Limits) -> None:
+        self._root, self._constants = root, limits.constants()
         self._folders: set[Path] = set()
         self._pins: dict[Path, int] = {}
         self.programs: dict[str, Program] = {}
-        self.load_unit("datapath.c")
+        _unpin_services_of_another_size(root, limits)
+        self._previous = previous.set_aside(root, limits.flows)
+        self._load = self.load_unit("datapath.c")
         self.maps = {name: Map(root, name) for name in MAPS}
+        self.maps["flow_layout"].put(0, {"text": previous.description()})
+        if self._previous and (self._load / "carry_next").exists():
+            previous.show_index(root, self._load)
+        else:
+            self._release_previous()
 
     def open_ring(self, name: str, stride: int) -> Ring:
         return Ring(self._root / f"{name}{PIN_SUFFIX}", stride)
 
-    def load_unit(self, unit: str) -> None:
+    def load_unit(self, unit: str) -> Path:
         source = joined_source(unit)
         folder = self._root / "programs" / _load_name(self._root, source, self._constants)
         if not folder.exists():
-            folder = _compile(self._root, source, self._constants)
+            carried = self._previous if unit == "datapath.c" else None
+            folder = _compile(self._root, source, self._constants, carried)
         self._folders.add(folder)
         pins = [*folder.iterdir(), *self._root.glob(f"*{PIN_SUFFIX}")]
-        self._pins |= {pin: syscall.open_pin(pin) for pin in pins if pin not in self._pins}
+        lasting = (pin for pin in pins if pin.name not in previous.CARRY_PROGRAMS)
+        self._pins |= {pin: syscall.open_pin(pin) for pin in lasting if pin not in self._pins}
         self.programs = self.programs | {name: open_program(folder, name) for name in program_types(source)}
+        return folder
 
     def restore_pins(self) -> None:
         """Our descriptors keep all alive for now, but only the pins outlast the agent."""
@@ -65,16 +78,35 @@ class Datapath:
                 syscall.pin(self._pins[pin], pin)
             log.warning("pinned %d maps and programs in %s again", len(lost), self._root)
 
+    def take_over(self) -> None:
+        """Have the hooks of other loads hand their packets to this one, so that no two serve one flow."""
+        number, own = TYPES["u32"].encode, self._load / "stages"
+        syscall.delete(self._pins[own], number(_STAGES.index("successor")))
+        for pin in set(self._root.glob("programs/*/stages")) - {own}:
+            with syscall.opened(pin) as stages:
+                entry = number(self.programs["take_over"].descriptor)
+                syscall.update(stages, number(_STAGES.index("successor")), entry)
+
     def drop_other_loads(self) -> None:
         """Only once every hook has moved: a hook whose load is unpinned loses its tail calls."""
+        if self._previous:
+            previous.carry_all(self._root, self._load, self._previous)
+            self._release_previous()
         for other in set((self._root / "programs").iterdir()) - self._folders:
             shutil.rmtree(other)
+        for pin in self._root.iterdir():
+            if MAP_PIN.fullmatch(pin.name) and not pin.name.endswith(PIN_SUFFIX) and not pin.is_dir():
+                pin.unlink()
+
+    def _release_previous(self) -> None:
+        previous.release(self._root, self._load, _STAGES.index("carry"))
+        self._previous = None
 
 
 def load(root: Path, limits: Limits) -> Datapath:
     check_kernel()
     bpffs.prepare(root)
-    return Datapath(root, _adopt_capacities(root, limits).constants())
+    return Datapath(root, limits)
 
 
 def check_kernel() -> None:
@@ -91,17 +123,12 @@ def _pinned(root: Path, name: str) -> tuple[int, int] | None:
         return pinned.id, pinned.capacity
 
 
-def _adopt_capacities(root: Path, limits: Limits) -> Limits:
-    # The index and the slots only make sense together.
-    pair = [root / MAPS[name].pin for name in ("flows", "flow_index", "flow_cursor")]
-    if not all(pin.exists() for pin in pair):
-        for pin in pair:
-            pin.unlink(missing_ok=True)
-    for name, wanted in vars(limits).items():
-        if (pinned := _pinned(root, name)) and pinned[1] != wanted:
-            log.warning("the map %s is in use and keeps its size of %d, not %d", name, pinned[1], wanted)
-            limits = replace(limits, **{name: pinned[1]})
-    return limits
+def _unpin_services_of_another_size(root: Path, limits: Limits) -> None:
+    """The programs that run keep theirs, and new ones are filled before ours take over."""
+    wanted = {"frontends": limits.frontends, "backends": limits.backends}
+    if any((found := _pinned(root, name)) is None or found[1] != size for name, size in wanted.items()):
+        for name in wanted:
+            (root / MAPS[name].pin).unlink(missing_ok=True)
 
 
 def _load_name(root: Path, source: str, constants: dict[str, int]) -> str:
@@ -110,14 +137,16 @@ def _load_name(root: Path, source: str, constants: dict[str, int]) -> str:
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
 
 
-def _compile(root: Path, source: str, constants: dict[str, int]) -> Path:
+def _compile(root: Path, source: str, constants: dict[str, int], carried: PreviousTable | None) -> Path:
     unfinished = root / "programs/unfinished"
     shutil.rmtree(unfinished, ignore_errors=True)
     unfinished.mkdir(parents=True)
+    text = source + _size_assertions()
+    defined: dict[str, int | str] = {**constants, "PIN_SUFFIX": f'"{PIN_SUFFIX}"'}
+    if carried:  # it adds programs and changes none, so the load keeps its name
+        text, defined = f"{text}\n{joined_source('carry.c')}", defined | carried.constants
     try:
-        compile_and_pin(
-            source + _size_assertions(), {**constants, "PIN_SUFFIX": f'"{PIN_SUFFIX}"'}, root, unfinished
-        )
+        compile_and_pin(text, defined, root, unfinished)
     except DataplaneError:
         shutil.rmtree(unfinished)
         raise

@@ -16,7 +16,16 @@ from dataplane.state import FrontendKey, Protocol
 _POLL_SECONDS = 0.1
 _SWEEP_SECONDS = 1.0
 _SLOTS_BETWEEN_READS = 8192  # their records fit half the ring
-_FIXED_MAPS = ("settings", "flow_cursor", "drops", "timings", "lost_records", "dns_results", "dns_answers")
+_FIXED_MAPS = (
+    "settings",
+    "flow_layout",
+    "flow_cursor",
+    "drops",
+    "timings",
+    "lost_records",
+    "dns_results",
+    "dns_answers",
+)
 _SELF_EVICTING = "lru_hash"
 _DESCRIBE = TYPES["struct describe_request"]
 _TRAFFIC = MAPS["traffic"]

@@ -1,6 +1,5 @@
 """Finding all that the eBPF backend left, of any version, and nothing of others."""
 
-import re
 import shutil
 import socket
 from collections.abc import Iterator
@@ -11,10 +10,9 @@ from pathlib import Path
 from pyroute2 import IPRoute
 
 from dataplane.ebpf import attach, bpffs, shield, xdp
+from dataplane.ebpf.layout import MAP_PIN
 from dataplane.node.tags import POD_LINK_PREFIX
 from dataplane.remnant import Remnant, emptied_folder
-
-_MAP_PIN = re.compile(r"[a-z_]+_v\d+")
 
 
 def programs_run(netlink: IPRoute) -> bool:
@@ -48,7 +46,7 @@ def _pins(root: Path) -> list[Remnant]:
         for path in sorted(root.iterdir()):
             if path.name == "programs":
                 found.append(Remnant("pins", str(path), partial(shutil.rmtree, path)))
-            elif _MAP_PIN.fullmatch(path.name) and not path.is_dir():
+            elif MAP_PIN.fullmatch(path.name) and not path.is_dir():
                 found.append(Remnant("pin", str(path), path.unlink))
         found += emptied_folder(root, found)
     point = bpffs.own_mount(root)

@@ -5,7 +5,8 @@ import errno
 import os
 import platform
 import struct
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
@@ -87,6 +88,15 @@ def _finds(command: _Command, attributes: Buffer) -> bool:
 def open_pin(path: Path) -> int:
     name = _buffer(os.fsencode(path) + b"\0")
     return _call(_Command.OBJ_GET, _attributes("Q", name))
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[int]:
+    descriptor = open_pin(path)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def pin(descriptor: int, path: Path) -> None:

@@ -102,5 +102,10 @@ class OtherRelease:
         self._original = self._file.read_text()
         self.wrapper = with_mounts(node, ("--bind", self._file.parent, SOURCE_FOLDER))
 
+    def replace(self, name, old, new):
+        file = self._file.parent / name
+        assert old in (text := file.read_text())
+        file.write_text(text.replace(old, new, 1))
+
     def append(self, code):
         self._file.write_text(f"{self._original}{code}\n")

@@ -1,0 +1,28 @@
+// SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
+// The flow table that this one replaces, for as long as its flows are being carried across.
+#include "stage.h"
+
+// Its index. Held this way, it can go without a new load.
+BPF_ARRAY_OF_MAPS(previous_index, "flow_index", 1);
+
+INLINE void *get_previous_index(void)
+{
+    int only = 0;
+    return previous_index.lookup(&only);
+}
+
+INLINE struct flow_reference *find_previous(struct tuple *key)
+{
+    void *index = get_previous_index();
+    return index ? bpf_map_lookup_elem(index, key) : NULL;
+}
+
+// Returns only if the previous table has no such flow either.
+INLINE void try_previous(struct __sk_buff *skb, struct work *work, struct tuple *key)
+{
+    struct flow_reference *reference = find_previous(key);
+    if (!reference)
+        return;
+    work->previous_slot = reference->slot;
+    stages.call(skb, STAGE_CARRY);
+}
