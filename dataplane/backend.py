@@ -35,6 +35,10 @@ class Backend(PodBackend, Protocol):
     @property
     def observer(self) -> Observer: ...
 
+    @property
+    def awaits_policy(self) -> bool:
+        """Whether `activate` before `update_policy` would let running pods escape another backend's rules."""
+
     def set_node(self, node: LocalNode) -> None: ...
 
     def update_peers(self, changes: Mapping[str, PeerPath | None]) -> None:

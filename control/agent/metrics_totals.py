@@ -12,6 +12,7 @@ from dataplane.observation import DROP_REASONS, Histogram, Totals
 # The kernel has a bucket for each power of two of microseconds. Every other one is fine enough.
 _DURATION_BITS = range(10, 35, 2)  # 1 ms to 4.8 h
 _ROUND_TRIP_BITS = range(6, 23, 2)  # 64 µs to 4.2 s
+_SUMMED = ("drops", "lost", "durations", "handshakes")
 _SUM = "microseconds"
 
 _Counts = Counter[str | int]
@@ -19,7 +20,7 @@ _Counts = Counter[str | int]
 
 class RunningTotals:
     def __init__(self) -> None:
-        self._sums: dict[str, _Counts] = {name: Counter() for name in Totals._fields}
+        self._sums: dict[str, _Counts] = {name: Counter() for name in _SUMMED}
         self._last: dict[str, _Counts] = {}
         self._source: object = None
 
@@ -27,7 +28,7 @@ class RunningTotals:
         """A new `source` has counted from zero."""
         last = self._last if source is self._source else {}
         self._source = source
-        self._last = {name: _counts(total) for name, total in totals._asdict().items()}
+        self._last = {name: _counts(getattr(totals, name)) for name in _SUMMED}
         for name, counts in self._last.items():
             self._sums[name].update(dict.fromkeys(counts, 0))  # so that a series exists from zero
             self._sums[name].update(counts - last.get(name, Counter()))
@@ -56,8 +57,8 @@ class RunningTotals:
         )
 
 
-def _counts(total: dict[str, int] | Histogram) -> _Counts:
-    if isinstance(total, dict):
+def _counts(total: Mapping[str, int] | Histogram) -> _Counts:
+    if not isinstance(total, Histogram):
         return Counter(dict(total.items()))
     counts: _Counts = Counter(dict(enumerate(total.buckets)))
     counts[_SUM] = total.microseconds

@@ -15,11 +15,13 @@ from dataplane.node import sysctl
 
 _NEARLY = 0.9
 _LARGEST_CIDR_SEARCHED = 1024  # each address costs a route lookup
-_RESIZE = "A map in use keeps its size, so then drain and reboot the node."
 _FIXED = "Its size is fixed: please report how your cluster fills it, with `dpctl dump`."
 # The other maps are always full, or make room by themselves.
 _REMEDIES = {
-    **{name: f"Raise --max-{name}. {_RESIZE}" for name in ("flows", "frontends", "backends")},
+    **{
+        name: f"Raise --max-{name}. Open connections outlive that."
+        for name in ("flows", "frontends", "backends")
+    },
     **dict.fromkeys(("links", "pods", "networks", "unmasqueraded", "tunnel_peers", "source_ranges"), _FIXED),
 }
 

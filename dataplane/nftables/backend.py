@@ -37,6 +37,7 @@ class NetlinkBackend:
 
     name = BACKEND_NAME
     dns_cache = None
+    awaits_policy = False  # eBPF programs go on judging until they are removed
 
     def __init__(self, netlink: IPRoute, problems: Problems, tcp_idle_timeout: float) -> None:
         idle_seconds = min(math.ceil(tcp_idle_timeout), _LONGEST_TIMEOUT)

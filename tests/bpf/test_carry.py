@@ -21,7 +21,9 @@ def test_a_miss_looks_in_the_previous_table_until_the_copy_ends(loaded, problems
 
     def reply(rig, family, port):
         b = ADDRESSES[family]
-        return rig.run("from_pod", ip(b.neighbour, b.pod) / TCP(sport=8080, dport=port, flags="SA"), "neighbour")
+        return rig.run(
+            "from_pod", ip(b.neighbour, b.pod) / TCP(sport=8080, dport=port, flags="SA"), "neighbour"
+        )
 
     with node.entered(), IPRoute() as netlink:
         old = start(LIMITS)

@@ -104,7 +104,8 @@ class OtherRelease:
 
     def replace(self, name, old, new):
         file = self._file.parent / name
-        assert old in (text := file.read_text())
+        text = file.read_text()
+        assert old in text
         file.write_text(text.replace(old, new, 1))
 
     def append(self, code):

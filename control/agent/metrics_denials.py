@@ -1,0 +1,40 @@
+"""What each policy has denied."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily
+
+from dataplane.policy.rules import Rule
+
+
+class Denials:
+    """Series are bounded by the rules of this node's pods: a policy's goes with the last of its rules."""
+
+    def __init__(self, rule_named: Callable[[int], Rule | None], mode: str) -> None:
+        self._rule_named, self._mode = rule_named, mode
+        self._by_policy: Counter[str] = Counter()
+        self._last: dict[int, int] = {}
+        self._source: object = None
+
+    def update(self, source: object, by_rule: Mapping[int, int]) -> None:
+        """A new `source` has counted from zero, as has a rule whose count fell."""
+        if source is not self._source:
+            self._source, self._last = source, dict.fromkeys(self._last, 0)
+        rules = {each: rule for each in {*by_rule, *self._last} if (rule := self._rule_named(each))}
+        sums = Counter({rule.policy: self._by_policy[rule.policy] for rule in rules.values()})
+        for each, rule in rules.items():
+            count, last = by_rule.get(each, 0), self._last.get(each, 0)
+            sums[rule.policy] += count - last if count >= last else count
+        self._by_policy, self._last = sums, {each: by_rule.get(each, 0) for each in rules}
+
+    def metric(self) -> Metric:
+        family = CounterMetricFamily(
+            "dataplane_policy_denials",
+            "Packets that a policy dropped or, under audit, connections that it would have.",
+            labels=["policy", "mode"],
+        )
+        for policy, count in sorted(self._by_policy.items()):
+            family.add_metric([policy, self._mode], count)
+        return family
