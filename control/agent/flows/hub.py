@@ -57,7 +57,7 @@ class Flows:
             return
         if former:
             former.stop()
-        observer.start(self._deliver)
+        observer.start(self.deliver)
         self._observer = observer
         if self._log and not former:
             self._losses_for_log = KernelLosses(self._kernel_totals() or {}, self._bookmark)
@@ -113,7 +113,7 @@ class Flows:
             # Only by writing something does the agent notice that a follower has left.
             yield "".join(self.formatter.lines(batch)).encode() or b"\n"
 
-    def _deliver(self, batch: bytes) -> None:
+    def deliver(self, batch: bytes) -> None:
         with self._lock:
             for backlog in self._backlogs:
                 backlog.put(batch)
