@@ -21,6 +21,7 @@ from dataplane.cni.notes import NOTES_FOLDER
 from dataplane.cni.server import SOCKET_NAME
 from dataplane.errors import DataplaneError
 from dataplane.node import removal, sysctl
+from dataplane.policy import secondary
 from dataplane.remnant import Remnant, emptied_folder
 
 # By name, since the user may have given a folder that holds other things too.
@@ -117,6 +118,7 @@ def _on_the_node(folders: Folders, netlink: IPRoute, assignments: Assignments) -
         *_files(folders.cni_conf / CONFLIST_NAME),
         *ebpf_remnants(netlink, _pin_folder(folders)),
         *netlink_remnants(),
+        *secondary.remnants(item.veth.netns for item in assignments.attachments.values()),
         *removal.remnants(netlink, held),
         *sysctl.remnants("node"),
         *_files(*installed_plugins(folders.cni_bin)),

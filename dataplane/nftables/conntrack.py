@@ -1,10 +1,12 @@
-"""Listing and deleting conntrack entries. The kernel filters where it can, and little of each is decoded."""
+"""Listing and changing conntrack entries. The kernel filters where it can, and little of each is decoded."""
 
 import socket
 import struct
 import sys
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
+
+from pyroute2.netlink import NLM_F_CREATE, NLM_F_EXCL, NLM_F_REQUEST
 
 from dataplane.addresses import SOCKET_FAMILY, Address
 from dataplane.nftables import nfnetlink
@@ -17,13 +19,19 @@ from dataplane.state import Protocol
 _CHANGE, _GET, _DELETE = 0x100, 0x101, 0x102
 _ORIGINAL, _REPLY, _STATUS, _LABELS, _FILTER, _STATUS_MASK = 1, 2, 3, 22, 25, 26
 _ZONE, _LABELS_MASK, _LABELS_SIZE = 18, 23, 16
-_IP, _IPV4_SOURCE = 1, 1
-_PROTO, _PROTO_NUMBER, _DESTINATION_PORT = 2, 1, 3
+_PROTOCOL_INFO, _TIMEOUT = 4, 7
+_TCP_INFO, _TCP_STATE, _TCP_FLAGS, _TCP_ESTABLISHED, _TCP_BE_LIBERAL = 1, 1, (4, 5), 3, 8
+_IP, _IPV4_SOURCE, _IPV6_SOURCE = 1, 1, 3
+_PROTO, _PROTO_NUMBER, _SOURCE_PORT, _DESTINATION_PORT = 2, 1, 2, 3
 _BY_SOURCE, _BY_PROTOCOL, _BY_DESTINATION_PORT = 1 << 0, 1 << 3, 1 << 5
 _NFNLGRP_CONNTRACK_DESTROY = 3
 _RESERVED_PROTOCOL = 255
 
-SEEN_REPLY, ASSURED, _SOURCE_NAT, DESTINATION_NAT = 1 << 1, 1 << 2, 1 << 4, 1 << 5
+SEEN_REPLY, ASSURED, _CONFIRMED, _SOURCE_NAT, DESTINATION_NAT = 1 << 1, 1 << 2, 1 << 3, 1 << 4, 1 << 5
+
+_CREATION = struct.Struct("=IHH8xB3x")  # length, type, flags, family
+_ONLY_IF_NEW = NLM_F_REQUEST | NLM_F_CREATE | NLM_F_EXCL
+_FIRST_TIMEOUTS: dict[int, int] = {Protocol.TCP: 5 * 86400, Protocol.UDP: 120}  # the kernel's defaults
 
 # An event names the netlink port that asked for the deletion, so there is a port for each reason.
 # These lie above every process id, which is where the kernel puts other sockets.
@@ -104,6 +112,22 @@ def delete(flows: Iterable[Flow], reason: str = "evicted") -> None:
     nfnetlink.delete_each(_DELETE, (flow.message for flow in flows), _FIRST_PORT + END_REASONS.index(reason))
 
 
+def create(protocol: int, connections: Iterable[Ends]) -> None:
+    """As established ones, of TCP or UDP. The kernel refuses those that it knows already."""
+    common = pack_attribute(_STATUS, struct.pack("!I", SEEN_REPLY | ASSURED | _CONFIRMED))
+    common += pack_attribute(_TIMEOUT, struct.pack("!I", _FIRST_TIMEOUTS[protocol]))
+    if protocol == Protocol.TCP:  # the window's scale was in the handshake, so no window can be checked
+        liberal = (pack_attribute(kind, bytes([_TCP_BE_LIBERAL] * 2)) for kind in _TCP_FLAGS)
+        state = pack_attribute(_TCP_STATE, bytes([_TCP_ESTABLISHED]))
+        common += pack_nested(_PROTOCOL_INFO, pack_nested(_TCP_INFO, state, *liberal))
+    with nfnetlink.open_socket() as netlink:
+        for ends in connections:
+            reverse = Ends(ends.destination, ends.source, ends.destination_port, ends.source_port)
+            body = _tuple(_ORIGINAL, protocol, ends) + _tuple(_REPLY, protocol, reverse) + common
+            family = socket.AF_INET if len(ends.source) == 4 else socket.AF_INET6
+            netlink.send(_CREATION.pack(_CREATION.size + len(body), _CHANGE, _ONLY_IF_NEW, family) + body)
+
+
 def clear_labels(bits: Iterable[int]) -> None:
     """From every entry, leaving its other labels."""
     mask = sum(1 << bit for bit in bits)
@@ -155,6 +179,17 @@ def _filter(direction: int, flags: int, fields: bytes) -> bytes:
     return pack_nested(direction, fields) + pack_nested(
         _FILTER, pack_attribute(direction, struct.pack("=I", flags))
     )
+
+
+def _tuple(direction: int, protocol: int, ends: Ends) -> bytes:
+    first = _IPV4_SOURCE if len(ends.source) == 4 else _IPV6_SOURCE
+    addresses = pack_attribute(first, ends.source), pack_attribute(first + 1, ends.destination)
+    rest = (
+        pack_attribute(_PROTO_NUMBER, bytes([protocol])),
+        pack_attribute(_SOURCE_PORT, struct.pack("!H", ends.source_port)),
+        pack_attribute(_DESTINATION_PORT, struct.pack("!H", ends.destination_port)),
+    )
+    return pack_nested(direction, pack_nested(_IP, *addresses), pack_nested(_PROTO, *rest))
 
 
 def _dump(version: int, request: bytes = b"") -> Iterator[Message]:

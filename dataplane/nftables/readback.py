@@ -17,11 +17,12 @@ from dataplane.state import Affinity, Endpoint, Frontend, FrontendKey, Protocol
 NFPROTO_INET = 1
 
 _GET_TABLE, _GET_CHAINS, _GET_SETS, _GET_ELEMENTS, _GET_OBJECTS = 0xA01, 0xA04, 0xA0A, 0xA0D, 0xA13
-_GET_RULES = 0xA07
+_GET_RULES, _GET_GENERATION = 0xA07, 0xA10
 _CHAIN_NAME, _SET_FLAGS, _ANONYMOUS = 3, 3, 1
 _OBJECT_NAME, _OBJECT_TYPE, _OBJECT_DATA, _COUNTER, _PACKETS = 2, 3, 4, 1, 2
 _TABLE, _SET, _ELEMENTS = 1, 2, 3
-_KEY, _VALUE, _EXPIRATION, _KEY_END = 1, 2, 5, 10
+_KEY, _VALUE, _EXPIRATION, _STATEMENT, _KEY_END = 1, 2, 5, 7, 10
+_STATEMENT_DATA, _BYTES, _GENERATION = 2, 1, 1
 _LINK_NAME_SIZE = 16
 
 # Each part of a concatenation is padded to 4 bytes.
@@ -35,6 +36,17 @@ class Element(NamedTuple):
     key_end: bytes
     value: bytes
     milliseconds_left: int
+    statement: bytes
+
+    def counted(self) -> tuple[int, int]:
+        """The packets and bytes of an element that has a counter."""
+        counter = attributes(attributes(self.statement)[_STATEMENT_DATA])
+        return _number(counter, _PACKETS), _number(counter, _BYTES)
+
+
+def generation() -> int:
+    """It grows by one with each transaction in this namespace."""
+    return _number(attributes(nfnetlink.get(_GET_GENERATION, 0).body), _GENERATION)
 
 
 def table_exists(name: str = TABLE_NAME) -> bool:
@@ -72,7 +84,7 @@ def counters(table: str = TABLE_NAME) -> dict[str, int]:
 
 
 def fingerprint(table: str) -> int:
-    """It changes with the table's flags, chains, rules and sets, but not with their elements."""
+    """It changes with the table's flags, chains and rules, but not with its sets' elements."""
     parts = (part for kind in (_GET_TABLE, _GET_CHAINS, _GET_RULES) for part in _parts(kind, table))
     return hash(tuple(tuple(part.items()) for part in parts))
 
@@ -85,7 +97,7 @@ def elements_of(name: str, table: str = TABLE_NAME) -> Iterator[Element]:
             for _, element in attribute_list(attributes(message.body).get(_ELEMENTS, b"")):
                 parts = attributes(element)
                 key, key_end, value = (_unwrap(parts.get(kind)) for kind in (_KEY, _KEY_END, _VALUE))
-                yield Element(key, key_end, value, _number(parts, _EXPIRATION))
+                yield Element(key, key_end, value, _number(parts, _EXPIRATION), parts.get(_STATEMENT, b""))
 
 
 def number_in(data: bytes) -> int:
@@ -119,7 +131,7 @@ def _frontends_of(version: int) -> Iterator[tuple[FrontendKey, Frontend]]:
 
 def _backend_lists(audience: str, version: int) -> dict[bytes, frozenset[Endpoint]]:
     lists = defaultdict(list)
-    for key, _, value, _ in elements_of(f"{audience}backends{version}"):
+    for key, _, value, *_ in elements_of(f"{audience}backends{version}"):
         if number_in(key) < FIRST_TOKEN:
             backend = Endpoint(ip_address(value[: -_PORT.size]), *_PORT.unpack(value[-_PORT.size :]))
             lists[key[: -_NUMBER.size]].append(backend)
@@ -129,7 +141,7 @@ def _backend_lists(audience: str, version: int) -> dict[bytes, frozenset[Endpoin
 def _source_ranges(version: int) -> dict[bytes, frozenset[Network]]:
     size = 4 if version == 4 else 16
     ranges: dict[bytes, set[Network]] = defaultdict(set)
-    for key, key_end, _, _ in elements_of(f"admitted{version}"):
+    for key, key_end, *_ in elements_of(f"admitted{version}"):
         first, last = ip_address(key[-size:]), ip_address((key_end or key)[-size:])
         ranges[key[:-size]].update(summarize_address_range(first, last))
     return {element.key: frozenset(ranges[element.key]) for element in elements_of(f"guarded{version}")}

@@ -3,18 +3,16 @@
 from dataplane.nftables.policy.content import Content
 
 AUDITED_LABEL = 117  # on a connection that has been counted
-POLICY_DENIED = "policy_denied"
+POLICY_DENIED, STRAY = "policy_denied", "no_flow"  # reasons of drops, and their counters
 PORT_PROTOCOLS = "{ tcp, udp, sctp }"
 
 SCREEN = "jump screen"
-"""Comes back only with a packet that the rules can judge."""
+"""Accepts errors about known connections, and ends what the rules would misjudge."""
 
 
 def screening(stray: str) -> Content:
-    """`stray` is the verdict on what cannot be judged."""
     rules = (
         "ct state related meta l4proto { icmp, icmpv6 } accept",
-        f"ct state invalid {stray}",
         f"meta l4proto {PORT_PROTOCOLS} return",
         # Conntrack looks behind IPv6's authentication header, and nftables does not. Such a packet would
         # miss every rule with ports, and then stand for its whole connection.

@@ -11,7 +11,7 @@ from dataplane.addresses import Network
 from dataplane.nftables.elements import disjoint, quoted_link
 from dataplane.nftables.policy import tiers
 from dataplane.nftables.policy.content import Content
-from dataplane.nftables.policy.frame import POLICY_DENIED, SCREEN, once_under_audit, screening
+from dataplane.nftables.policy.frame import POLICY_DENIED, SCREEN, STRAY, once_under_audit, screening
 from dataplane.nftables.policy.tiers import Rendered, View, denial_name
 from dataplane.nftables.ruleset import FAMILIES, LOG, LOGGED_SET, RATE_LIMITED, sifting_rules
 from dataplane.node.tags import POD_LINK_PREFIX
@@ -24,9 +24,10 @@ _PRIORITY = "filter - 5"  # after the other table's checks, and ahead of whoever
 _EGRESS_MAPS = {"egress": tiers.SERVER_AS_PEER, "untracked_egress": tiers.RECEIVER_AS_PEER}
 _INGRESS_MAPS = {"ingress": tiers.CLIENT_AS_PEER, "untracked_ingress": tiers.SENDER_AS_PEER}
 
+_SCREENS = (SCREEN, "ct state invalid goto stray")
 _JUDGES = {
     "judge_forwarded": (
-        SCREEN,
+        *_SCREENS,
         "ct direction original iifname vmap @egress",
         "ct direction original oifname vmap @ingress",
         "ct direction reply oifname vmap @egress",
@@ -37,12 +38,12 @@ _JUDGES = {
     ),
     "judge_to_node": (
         "icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert } accept",
-        SCREEN,
+        *_SCREENS,
         "ct direction original iifname vmap @egress",
         "ct state untracked iifname vmap @untracked_egress",
         "goto allowed",
     ),
-    "judge_node_reply": (SCREEN, "oifname vmap @egress", "goto allowed"),
+    "judge_node_reply": (*_SCREENS, "oifname vmap @egress", "goto allowed"),
 }
 
 
@@ -109,19 +110,19 @@ def _denial(rule_id: int, audit: bool) -> tuple[str, ...]:
 
 @cache
 def _frame(audit: bool) -> Content:
-    content = screening("accept" if audit else "goto stray")
+    content = screening("goto stray")
     content.objects |= {
         ("set", LINKS): "type ifname;",
         ("set", "logged"): LOGGED_SET,
         **{("map", name): "type ifname : verdict;" for name in (*_EGRESS_MAPS, *_INGRESS_MAPS)},
-        **{("counter", name): "" for name in (POLICY_DENIED, RATE_LIMITED, "no_flow")},
+        **{("counter", name): "" for name in (POLICY_DENIED, RATE_LIMITED, STRAY)},
     }
     content.chains |= {
         **_JUDGES,
         "stray": (
-            f"iifname != @{LINKS} oifname != @{LINKS} accept",
-            "counter name no_flow jump sift",
-            f'log prefix "dropped no_flow" {LOG} drop',
+            "accept" if audit else f"iifname != @{LINKS} oifname != @{LINKS} accept",
+            f"counter name {STRAY} jump sift",
+            f'log prefix "dropped {STRAY}" {LOG} drop',
         ),
         # These two return only for a packet to log.
         "sift": sifting_rules("accept" if audit else "drop", by_connection=True),

@@ -21,6 +21,7 @@ class View(NamedTuple):
 
     peer: str
     port: str
+    suffix: str = ""  # of the chain that a denied packet goes to
 
 
 # Conntrack's tuples say the same for the packets of both directions. The reply's is after translation.
@@ -55,7 +56,7 @@ def render(ruleset: Ruleset, view: View) -> Rendered:
     content, name, onward = Content(), "", "return"
     for tier in reversed(ruleset):
         lines = [
-            f"{ports}{peers}{_verdict(rule, onward)}"
+            f"{ports}{peers}{_verdict(rule, view, onward)}"
             for rule in tier
             for ports in _port_matches(rule.ports, view, content)
             for peers in _peer_matches(rule.peers, view, content)
@@ -67,9 +68,9 @@ def render(ruleset: Ruleset, view: View) -> Rendered:
     return Rendered(name, content, denying)
 
 
-def _verdict(rule: Rule, onward: str) -> str:
+def _verdict(rule: Rule, view: View, onward: str) -> str:
     if rule.action is Action.DENY:
-        return f"goto {denial_name(rule.id)}"
+        return f"goto {denial_name(rule.id)}{view.suffix}"
     return "return" if rule.action is Action.ALLOW else onward
 
 
