@@ -59,6 +59,16 @@ class Watch:
             self._socket = _listen()
             self._intact.update(other for other, was in others.items() if readback.fingerprint(other) == was)
 
+    @contextmanager
+    def changing_much(self, table: str) -> Iterator[None]:
+        """As `replacing`, but the table stays intact only if nobody else wrote anything meanwhile."""
+        expected = readback.generation() + 1
+        was_intact = self.is_intact(table)
+        with self.replacing(table):
+            yield
+        if not was_intact or readback.generation() != expected:
+            self.forget(table)
+
     def _read_news(self, changed: str | None = None) -> None:
         if not (self._intact and self._socket):
             self._close()

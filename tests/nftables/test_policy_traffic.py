@@ -119,6 +119,42 @@ def test_it_sees_the_backend_and_the_real_client(node, scene, backend, family, p
     assert is_denied(backend, scene.far, SERVICE[family], TO_POD, protocol)
 
 
+def test_it_sees_the_backend_that_someone_else_chose(node, scene, backend, family):
+    """As kube-proxy does."""
+    backend.update_policy(changes({"dpv0": Subject(egress=only(on=ports(PORT, 90)))}))
+    ip, server = ("ip", FAR[4]) if family == 4 else ("ip6", f"[{FAR[6]}]")
+    rules = f"udp dport 90 dnat {ip} to {server}:7; udp dport 91 dnat {ip} to {server}:{PORT}"
+    with nft_table(node, f"chain services {{ type nat hook prerouting priority dstnat; {rules}; }}"):
+        assert is_denied(backend, scene.pod, SERVICE[family], 90)
+        assert not is_denied(backend, scene.pod, SERVICE[family], 91)
+
+
+def test_a_denied_stream_does_not_come_back_the_other_way(node, scene, backend, family):
+    backend.update_policy(changes({"dpv0": Subject(only(on=ports(7)))}))
+    with_generation(backend, node)
+    with scene.pod.socket(family, socket.SOCK_STREAM) as server:
+        server.bind(("", 7))
+        server.listen()
+        with Connection(scene.far, POD[family], 7) as client, server.accept()[0] as accepted:
+            backend.update_policy(changes({"dpv0": Subject(CLOSED)}))
+            accepted.sendall(b"news")
+            eventually(lambda: denials(backend) >= 2)  # it is sent again
+            client.socket.setblocking(False)
+            with pytest.raises(BlockingIOError):
+                client.socket.recv(100)
+
+
+def test_totals_outlast_the_table(node, scene, backend):
+    backend.update_policy(changes({"dpv0": Subject(CLOSED)}))
+    for count in (1, 2, 3):
+        assert is_denied(backend, scene.far, POD[4])
+        node.run("nft", "flush table inet dataplane_policy")
+        backend.maintain()
+        assert denials(backend) == count
+    backend.update_policy(changes({"dpv0": None}))
+    assert backend.observer.totals().drops["policy_denied"] == 3
+
+
 def test_the_node_reaches_its_pods_but_is_a_peer_like_any(node, scene, backend, family):
     backend.update_policy(changes({"dpv0": Subject(CLOSED, only(FRIENDS))}, {FRIENDS: joining()}))
     with EchoServer(node, PORT):

@@ -30,9 +30,9 @@ def pod_port(name, *addresses):
     return PodPort(name, 0, "", "", tuple(map(ip_address, addresses)))
 
 
-def listing(node):
+def listing(node, table="dataplane"):
     """The table's lines in no order, since that of a set's elements is arbitrary."""
-    text = node.run("nft", "list table inet dataplane")
+    text = node.run("nft", f"list table inet {table}")
     for separator in ("elements = {", ",", "}"):
         text = text.replace(separator, "\n")
     return sorted(line.strip() for line in text.splitlines())

@@ -19,6 +19,8 @@ from dataplane.problems import Problems
 
 log = logging.getLogger(__name__)
 
+_LARGE_SCRIPT = 20_000  # characters
+
 
 def read_links() -> set[str]:
     return {text(element.key) for element in readback.elements_of(LINKS, TABLE_NAME)}
@@ -93,7 +95,8 @@ class PolicyTable:
         content = self._next_generation() if renew else written
         try:
             if (renew or moves) and (script := transition(written, content, state.groups, moves)):
-                with self._watch.changing(TABLE_NAME):
+                watching = self._watch.changing_much if len(script) > _LARGE_SCRIPT else self._watch.changing
+                with watching(TABLE_NAME):
                     run_nft(script)
         except DataplaneError as error:
             log.warning("cannot change the table %s, so it will be replaced: %s", TABLE, error)

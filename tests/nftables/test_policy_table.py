@@ -1,0 +1,211 @@
+"""Writing, adopting, repairing and removing the node's policy table."""
+
+import random
+from ipaddress import ip_address
+
+import pytest
+
+from control.agent.remnants import netlink_remnants
+from control.lab.traffic import eventually
+from dataplane.errors import DataplaneError
+from dataplane.nftables import command, table
+from dataplane.nftables.policy import generations, node_table
+from dataplane.policy.changes import Membership, PolicyState
+from dataplane.policy.rules import Action, Group, Peers, Ports, Rule, Subject
+from dataplane.state import Protocol
+from tests.nftables.rules import CLOSED, DENY_ALL, FRIENDS, changes, joining, leaving, only, prefixes, rule
+from tests.nftables.values import SERVERS, SERVICE, frontend, key, listing
+
+POLICY = "dataplane_policy"
+FIRST = changes({"dpv0": Subject(only(FRIENDS), CLOSED)}, {FRIENDS: joining("10.0.0.1", "fd00::1")})
+HOSTS = prefixes("10.0.0.1", "10.0.0.2", "10.0.0.3", "fd00::1", "fd00::2")
+NETWORKS = prefixes("0.0.0.0/0", "10.0.0.0/9", "10.128.0.0/9", "10.1.0.0/16", "::/0", "fd00::/8", "fd00::1")
+GROUPS = [Group("a"), Group("b"), Group("a", of_networks=True), Group("b", of_networks=True)]
+
+
+@pytest.fixture
+def no_labels(monkeypatch):
+    """So that tables with the same rules are the same."""
+    monkeypatch.setattr(generations, "LABELS", frozenset())
+
+
+def many_addresses(count):
+    return joining(*(ip_address("10.128.0.0") + number for number in range(count)))
+
+
+def random_ruleset(chance):
+    def some(make, most):
+        return tuple(make() for _ in range(chance.randint(0, most)))
+
+    def peers():
+        return Peers(chance.choice(GROUPS), chance.choice([None, *GROUPS]))
+
+    def ports():
+        first = chance.choice([0, 1, 2, 4, 6, 8, 65535])
+        return Ports(
+            chance.choice([Protocol.TCP] * 5 + [*Protocol]), first, chance.choice([first] * 5 + [65535])
+        )
+
+    def any_rule():
+        matches = (chance.choice([None, some(peers, 2)]), chance.choice([None, some(ports, 12)]))
+        return Rule(chance.choice(list(Action)), "policy", chance.choice("xyz"), *matches)
+
+    return some(lambda: some(any_rule, 3), 3)
+
+
+def random_changes(chance, state):
+    subjects = {
+        link: Subject(random_ruleset(chance), random_ruleset(chance)) if chance.random() < 0.8 else None
+        for link in chance.sample(["dpv0", "dpv1", "dpv2"], chance.randint(0, 2))
+    }
+    named = {group for each in (state.subjects | subjects).values() if each for group in each.groups}
+    groups = dict.fromkeys(state.groups.keys() - named)
+    for group in sorted(named):
+        candidates = sorted(NETWORKS if group.of_networks else HOSTS)
+        before, after = state.groups.get(group, set()), set(chance.sample(candidates, chance.randint(0, 3)))
+        groups[group] = Membership(after - before, before - after)
+    return changes(subjects, groups)
+
+
+@pytest.mark.usefixtures("no_labels")
+def test_changes_are_single_transactions_that_end_as_a_fresh_start(node, start, scripts):
+    chance, state = random.Random(1), PolicyState()
+    state.apply(changes({"dpv9": Subject(CLOSED)}))
+    backend = start()
+    backend.update_policy(state.as_changes())
+    for _ in range(4):
+        for _ in range(8):
+            scripts.clear()
+            state.apply(step := random_changes(chance, state))
+            backend.update_policy(step)
+            assert len(scripts) <= 1
+            assert "delete table" not in "".join(scripts)
+        assert backend.read_policy_links() == {
+            link for link, subject in state.subjects.items() if subject.ingress or subject.egress
+        }
+        changed = listing(node, POLICY)
+        (backend := start()).update_policy(state.as_changes())
+        assert listing(node, POLICY) == changed
+
+
+def test_without_subjects_there_is_no_table(node, start, scripts):
+    backend = start()
+    backend.update_policy(changes({"dpv0": Subject()}))
+    assert scripts == []
+    backend.update_policy(FIRST)
+    assert backend.read_policy_links() == {"dpv0"}
+    backend.update_policy(changes({"dpv0": None}, {FRIENDS: None}))
+    assert (node.run("nft", "list tables"), backend.read_policy_links()) == ("", set())
+
+
+def test_what_was_left_stays_until_the_first_update(node, start):
+    start().update_policy(FIRST)
+    before = listing(node, POLICY)
+    successor = start()
+    successor.activate()
+    successor.maintain()
+    assert listing(node, POLICY) == before
+    successor.update_policy(changes())
+    assert POLICY not in node.run("nft", "list tables")
+
+
+@pytest.mark.usefixtures("no_labels")
+@pytest.mark.parametrize(
+    "damage",
+    ["flush ruleset", f"flush map inet {POLICY} ingress", f"insert rule inet {POLICY} screen accept"],
+)
+def test_damage_is_repaired(node, backend, damage):
+    backend.update_policy(FIRST)
+    intact = listing(node), listing(node, POLICY)
+    node.run("nft", damage)
+    backend.maintain()
+    assert (listing(node), listing(node, POLICY)) == intact
+
+
+@pytest.mark.usefixtures("no_labels")
+def test_large_writes_of_one_table_leave_the_other_alone(start, scripts):
+    backend = start({key(SERVICE[4]): frontend(*SERVERS[4].values())})
+    backend.update_policy(FIRST)
+    backend.activate()
+    backend.update_policy(changes(groups={FRIENDS: many_addresses(5000)}))
+    backend.maintain()
+    assert len(scripts) == 3
+
+
+@pytest.mark.parametrize(
+    ("writer", "victim"), [(table, POLICY), (node_table, POLICY), (node_table, "dataplane")]
+)
+@pytest.mark.usefixtures("no_labels")
+def test_damage_during_a_large_write_is_noticed(node, backend, monkeypatch, writer, victim):
+    backend.update_policy(FIRST)
+
+    def write_and_damage(script):
+        command.run_nft(script)
+        node.run("nft", f"add chain inet {victim} foreign")
+        monkeypatch.setattr(writer, "run_nft", command.run_nft)
+
+    monkeypatch.setattr(writer, "run_nft", write_and_damage)
+    if writer is table:
+        node.run("nft", "flush table inet dataplane")
+    else:
+        backend.update_policy(changes(groups={FRIENDS: many_addresses(5000)}))
+    backend.maintain()
+    assert writer.run_nft is command.run_nft
+    assert "foreign" not in node.run("nft", "list chains")
+
+
+@pytest.mark.parametrize(
+    ("action", "as_exception", "revoking"),
+    [
+        (Action.ALLOW, False, {"leaving"}),
+        (Action.ALLOW, True, {"joining"}),
+        (Action.DENY, False, {"joining"}),
+        (Action.DENY, True, {"leaving"}),
+        (Action.PASS, False, {"joining", "leaving"}),
+    ],
+)
+def test_connections_are_judged_again_only_if_a_move_may_deny_one(
+    backend, scripts, action, as_exception, revoking
+):
+    other = Group("other")
+    first = rule(action, other, but=FRIENDS) if as_exception else rule(action, FRIENDS)
+    backend.update_policy(
+        changes({"dpv0": Subject(((first, DENY_ALL),))}, {FRIENDS: joining(), other: joining()})
+    )
+    eventually(lambda: backend.maintain() or "ct label set" in scripts[-1])
+    for move in (joining, leaving):
+        backend.update_policy(changes(groups={FRIENDS: move("10.0.0.1")}))
+        assert ("ct label set" in scripts[-1]) == (move.__name__ in revoking)
+
+
+def test_no_text_of_a_user_reaches_the_table(backend, scripts):
+    text = 'zz" }; flush ruleset # \n\0\\é'
+    hostile = Rule(Action.DENY, text, text, (Peers(Group(text)),))
+    backend.update_policy(changes({"dpv0": Subject(((hostile,),))}, {Group(text): joining("10.0.0.1")}))
+    with pytest.raises(DataplaneError, match="cannot be the name of a pod's link"):
+        backend.update_policy(changes({text: Subject(CLOSED)}))
+    backend.maintain()
+    assert backend.read_policy_links() == {"dpv0"}
+    assert "zz" not in "".join(scripts)
+
+
+@pytest.mark.usefixtures("no_labels")
+def test_a_failure_is_raised_and_retried(node, backend, problems, monkeypatch):
+    backend.update_policy(FIRST)
+    with monkeypatch.context() as broken:
+        broken.setattr(command, "find_tool", lambda _: "/bin/false")
+        with pytest.raises(DataplaneError, match=f"cannot write the table inet {POLICY}: nft failed"):
+            backend.update_policy(changes({"dpv1": Subject(CLOSED)}, {FRIENDS: joining("10.0.0.7")}))
+        with pytest.raises(DataplaneError):
+            backend.maintain()
+        assert (len(problems.lines()), backend.read_policy_links()) == (1, {"dpv0"})
+    backend.maintain()
+    assert (problems.lines(), backend.read_policy_links()) == ([], {"dpv0", "dpv1"})
+    assert "10.0.0.7" in listing(node, POLICY)
+
+
+def test_the_backend_s_remnants_include_it(node, backend):
+    backend.update_policy(FIRST)
+    for remnant in netlink_remnants():
+        remnant.remove()
+    assert node.run("nft", "list tables") == ""
