@@ -27,14 +27,24 @@ _INGRESS_MAPS = {"ingress": tiers.CLIENT_AS_PEER, "untracked_ingress": tiers.SEN
 _SCREENS = (SCREEN, "ct state invalid goto stray")
 _JUDGES = {
     "judge_forwarded": (
+        "ct state new meta l4proto != ah goto judge_request",  # the usual case, which needs no screening
         *_SCREENS,
-        "ct direction original iifname vmap @egress",
-        "ct direction original oifname vmap @ingress",
-        "ct direction reply oifname vmap @egress",
-        "ct direction reply iifname vmap @ingress",
-        "ct state untracked iifname vmap @untracked_egress",
-        "ct state untracked oifname vmap @untracked_ingress",
-        "goto allowed_through",
+        "ct direction original goto judge_request",
+        "ct direction reply goto judge_reply",
+        "iifname vmap @untracked_egress",
+        "oifname vmap @untracked_ingress",
+    ),
+    "judge_request": (
+        "iifname vmap @egress",
+        "oifname vmap @ingress",
+        f'oifname "{POD_LINK_PREFIX}*" goto allowed',
+        "goto unless_daddr_is_free",
+    ),
+    "judge_reply": (
+        "oifname vmap @egress",
+        "iifname vmap @ingress",
+        f'iifname "{POD_LINK_PREFIX}*" goto allowed',
+        "goto unless_saddr_is_free",
     ),
     "judge_to_node": (
         "icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert } accept",
@@ -87,13 +97,9 @@ def of_generation(label: int | None, pod_cidrs: Collection[Network]) -> Content:
     hooks = {f"at_{hook}": f"type filter hook {hook} priority {_PRIORITY};" for hook in paths}
     chains["allowed"] = () if label is None else (f"ct label set {label}",)
     # What goes astray to a free address must be judged again when a pod has that.
-    astray = (
-        f'{link} != "{POD_LINK_PREFIX}*" {ip} {address} {cidr} ct direction {direction} accept'
-        for direction, link, address in (("original", "oifname", "daddr"), ("reply", "iifname", "saddr"))
-        for version, ip, _ in FAMILIES
-        for cidr in disjoint(pod_cidrs, version)
-    )
-    chains["allowed_through"] = (*astray, "goto allowed")
+    for server in ("daddr", "saddr"):
+        astray = (f"{ip} {server} {cidr} accept" for v, ip, _ in FAMILIES for cidr in disjoint(pod_cidrs, v))
+        chains[f"unless_{server}_is_free"] = (*astray, *chains["allowed"])
     return Content(chains, hooks)
 
 

@@ -56,10 +56,10 @@ def render(ruleset: Ruleset, view: View) -> Rendered:
     content, name, onward = Content(), "", "return"
     for tier in reversed(ruleset):
         lines = [
-            f"{ports}{peers}{_verdict(rule, view, onward)}"
+            f"{guard}{ports}{peers}{_verdict(rule, view, onward)}"
             for rule in tier
             for ports in _port_matches(rule.ports, view, content)
-            for peers in _peer_matches(rule.peers, view, content)
+            for guard, peers in _peer_matches(rule.peers, view, content)
         ]
         name = "tier_" + digest("\n".join([*lines, onward]))
         content.chains[name] = (*lines, onward)
@@ -74,16 +74,16 @@ def _verdict(rule: Rule, view: View, onward: str) -> str:
     return "return" if rule.action is Action.ALLOW else onward
 
 
-def _peer_matches(peers: tuple[Peers, ...] | None, view: View, content: Content) -> Iterator[str]:
+def _peer_matches(peers: tuple[Peers, ...] | None, view: View, content: Content) -> Iterator[tuple[str, str]]:
+    """Each with the match on the family, which is the cheapest way out of a rule."""
     if peers is None:
-        yield ""
+        yield "", ""
     for group, but in peers or ():
         content.groups.update(filter(None, (group, but)))
         for family in FAMILIES:
-            # `ct ... ip saddr` does not check the family by itself on every kernel.
             guard, peer = f"meta nfproto ipv{family.version} ", view.peer.format(ip=family.ip)
             exception = f"{peer} != @{set_name(but, family.version)} " if but else ""
-            yield f"{guard}{peer} @{set_name(group, family.version)} {exception}"
+            yield guard, f"{peer} @{set_name(group, family.version)} {exception}"
 
 
 def _port_matches(ports: tuple[Ports, ...] | None, view: View, content: Content) -> Iterator[str]:
