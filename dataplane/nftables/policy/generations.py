@@ -12,7 +12,7 @@ from dataplane.problems import Problems
 
 LABELS = frozenset(range(64, 112))
 
-_REST_PER_SWEEP = 20  # times its duration
+_REST_PER_SWEEP = 10  # times its duration
 _SWEEP = "clear old conntrack labels"
 
 
