@@ -18,13 +18,14 @@ from control.agent.masquerade import Exemptions
 from control.agent.metrics_events import EventMetrics
 from control.agent.options import Options
 from control.agent.pods import Pods
+from control.agent.policy import Policy
 from control.model.cluster import Cluster, Delta
 from control.model.names import Name
 from control.model.objects import Changes, Object, ObjectKey
 from control.sources.source import Source
 from dataplane.backend import Backend
 from dataplane.cni.install import install_plugin, write_conflist
-from dataplane.cni.protocol import Reply, Request
+from dataplane.cni.protocol import Command, ErrorCode, Reply, Request
 from dataplane.cni.server import CniServer
 from dataplane.errors import DataplaneError
 from dataplane.node.firewall import FirewallCheck
@@ -47,6 +48,9 @@ LONGEST_PAUSE_BETWEEN_LOADS = 120.0  # compiling is costly
 EXEMPTIONS_SECONDS = 1.0
 # For whatever the kernel changes without an event.
 AUDIT_SECONDS = 300.0
+# The kubelet's watch and ours hear of a new pod at about the same time.
+POD_OBJECT_SECONDS = 0.5
+POD_OBJECT_POLL_SECONDS = 0.01
 
 
 class Agent:
@@ -67,9 +71,11 @@ class Agent:
         self.choice = BackendChoice(options, netlink, problems, announce_fallback)
         self._firewall = FirewallCheck(problems)
         self.cluster = Cluster(options.node_name, services=options.services, clock=time.monotonic_ns)
+        self.policy = Policy(options, self.cluster, problems)
         self.flows = Flows(options, self.cluster.names, problems)
         self.dns = Dns(options)
         self.flows.formatter.dns_names = self.dns.name_for
+        self.flows.formatter.rule_named = self.policy.rule_named
         self.network = NodeNetwork(
             netlink,
             NetworkOptions(Routing(options.routing), options.vxlan_port, options.vxlan_id, options.mtu),
@@ -92,7 +98,7 @@ class Agent:
     def start(self) -> None:
         if not self.options.rules_out_ipv6:  # else nothing may change until the Node shows its families
             self.loop.post(self._begin)
-        self.source.start(self.deliver)
+        self.source.start(self.deliver, partial(self.loop.post, self._note_objects_complete))
 
     def stop(self) -> None:
         """The kernel goes on forwarding."""
@@ -113,7 +119,7 @@ class Agent:
 
     @property
     def is_ready(self) -> bool:
-        return self._serves_pods and not self._failing
+        return self._serves_pods and self.policy.is_in_force and not self._failing
 
     def problem_lines(self) -> list[str]:
         return [*self.source.problems(), *self._problems.lines()]
@@ -130,8 +136,10 @@ class Agent:
 
     def add_pod(self, port: PodPort) -> None:
         self.backend.add_pod(port)
-        if (pod := self.pods.attachment_on(port.name)) and pod.pod_name:
-            self.cluster.names.set_local_pod(port.name, Name(pod.pod_namespace, pod.pod_name), port.addresses)
+        if pod := self.pods.attachment_on(port.name):
+            name = Name(pod.pod_namespace, pod.pod_name)
+            self.cluster.names.set_local_pod(port.name, name, port.addresses, pod.pod_uid)
+            self.policy.add_pod(port.name, pod.veth.netns)
         self._program(self.cluster.set_pod(port.name, port))
 
     def remove_pod(self, port: PodPort) -> None:
@@ -139,6 +147,7 @@ class Agent:
         self.backend.remove_pod(port)
         self.dns.forget_pod(port.addresses)
         self.cluster.names.set_local_pod(port.name, None)
+        self.policy.remove_pod(port.name)
 
     def _begin(self) -> None:
         self._has_begun = True
@@ -155,6 +164,7 @@ class Agent:
             return
         self._inform_backend()
         self.pods.adopt()
+        self.policy.note_pods_adopted()
         install_plugin(self.options.cni_bin_dir)
         self._cni.start()
         self.loop.post(self._maintain)
@@ -173,17 +183,35 @@ class Agent:
             backend.add_pod(attachment.port)
         backend.update_frontends({key: won.frontend for key, won in self.cluster.exposures.winners().items()})
         backend.update_peers(self.network.paths)
+        self.policy.use(backend)
         self._informed, self._local_node, self._active = backend, None, False
 
     def _serve_cni(self, request: Request) -> Reply:
-        reply = self.loop.call(lambda: self.pods.handle(request), Priority.CNI)
+        answer = partial(self._answer_cni, request, time.monotonic() + POD_OBJECT_SECONDS)
+        while (reply := self.loop.call(answer, Priority.CNI)) is None:
+            time.sleep(POD_OBJECT_POLL_SECONDS)
         self.events.count_cni(request.command, failed=reply.error is not None)
         return reply
+
+    def _answer_cni(self, request: Request, patient_until: float) -> Reply | None:
+        """None while the pod's object is worth waiting for."""
+        if request.command is Command.ADD:
+            if not self.policy.is_synced:
+                message = "the agent has not read the cluster's network policies yet; try again later"
+                return Reply.failure(ErrorCode.TRY_AGAIN_LATER, message)
+            if time.monotonic() < patient_until and self.policy.would_guess(request):
+                return None
+        return self.pods.handle(request)
+
+    def _note_objects_complete(self) -> None:
+        self.policy.note_objects_complete()
+        self._reconcile()
 
     def _apply_changes(self) -> None:
         with self._pending_lock:
             changes, self._pending = self._pending or {}, None
         self._program(self.cluster.apply(changes))
+        self.policy.apply(changes)
         self.synced = True
         self._report_own_node()
         own = self.cluster.own_node
@@ -256,9 +284,8 @@ class Agent:
                     self.pods.configure(surroundings.own.pod_cidrs, surroundings.pod_mtu)
                     self._offer_cni()
         log.debug("looked the node over")
-        self.loop.after(
-            RETRY_SECONDS if self._failing or self.network.is_incomplete else AUDIT_SECONDS, self._reconcile
-        )
+        is_unfinished = self._failing or self.network.is_incomplete or self.policy.is_failing
+        self.loop.after(RETRY_SECONDS if is_unfinished else AUDIT_SECONDS, self._reconcile)
 
     def _drive_backend(self, surroundings: Surroundings) -> None:
         self._inform_backend()
@@ -270,11 +297,14 @@ class Agent:
             self._local_node = node
         if self._active:
             self.backend.repair()
+        elif self.backend.awaits_policy:
+            return
         elif self.choice.activate(self.backend):
             self._active = True
         else:
             self._drive_backend(surroundings)
-        self.choice.clear_other()
+        if self.policy.is_in_force:  # until then, the other backend's rules are the only ones
+            self.choice.clear_other()
 
     def _ensure_forwarding(self) -> None:
         with self._attempt("set sysctls"):
@@ -295,6 +325,8 @@ class Agent:
         with self._attempt("maintain the datapath"):
             self.pods.maintain()
             self.backend.maintain()
+            if denials := self.policy.maintain():
+                self.flows.deliver(denials)
             self.dns.maintain()
         self._ensure_forwarding()
         self._firewall.run()

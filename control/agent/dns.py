@@ -16,6 +16,12 @@ from dataplane.errors import DataplaneError
 from dataplane.observation import Histogram
 
 
+def servers_to_cache(options: Options, cluster_servers: Collection[Address]) -> Collection[Address]:
+    if not options.dns_cache:
+        return ()
+    return [address for listed in options.dns_server for address in listed] or cluster_servers
+
+
 class Dns:
     """`use` and `set_cluster_servers` are for the loop's thread, the rest for any."""
 
@@ -39,7 +45,7 @@ class Dns:
 
     def set_cluster_servers(self, addresses: Collection[Address]) -> None:
         if self._cache:
-            self._cache.set_servers([a for listed in self._options.dns_server for a in listed] or addresses)
+            self._cache.set_servers(servers_to_cache(self._options, addresses))
 
     def forget_pod(self, addresses: Collection[Address]) -> None:
         for address in addresses:

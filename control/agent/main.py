@@ -58,7 +58,7 @@ def _open_source(options: Options) -> tuple[Source, Callable[[str], None]]:
             return ManifestSource(options.manifests), lambda message: None
         from control.sources.api import ApiSource
 
-        api = ApiSource(options.kubeconfig, options.api_server)
+        api = ApiSource(options.kubeconfig, options.api_server, policies=options.network_policy != "off")
     except DataplaneError as error:
         raise FlagError(str(error)) from None
     return api, partial(api.warn_about_node, options.node_name, "EBPFUnavailable")

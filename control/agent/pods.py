@@ -209,7 +209,12 @@ class Pods:
             egress=wishes.egress,
         )
         return Attachment(
-            request.config.name, request.container_id, request.pod_namespace, request.pod_name, planned
+            request.config.name,
+            request.container_id,
+            request.pod_namespace,
+            request.pod_name,
+            planned,
+            pod_uid=request.pod_uid,
         )
 
     def _choose_leases(self, pod: PodSide) -> tuple[Lease, ...]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from control.agent.agent import Agent
 from control.agent.loop import Priority
+from control.agent.policy_listing import policies
 from control.agent.trace.journey import trace
 from control.doctor.testimony import facts_of
 from dataplane.addresses import Network
@@ -22,7 +23,7 @@ _FLOWS_IN_A_DUMP = 2000
 
 
 def queries_of(agent: Agent) -> dict[str, Callable[..., Any]]:
-    on_loop = {"services": services, "pods": pods, "nodes": nodes}
+    on_loop = {"services": services, "pods": pods, "nodes": nodes, "policies": policies}
     return {
         "status": partial(status, agent),  # answers even while the loop is stuck
         "flows": agent.flows.stream_recent,
@@ -46,10 +47,11 @@ def status(agent: Agent) -> Record:
         "node": agent.options.node_name,
         "version": version("dataplane-agent"),
         "ready": agent.is_ready,
-        "synced": agent.synced,
+        "synced": agent.synced and agent.policy.is_synced,
         "backend": choice.name,
         "fallbackReason": one_line(str(choice.fallback)) if choice.fallback else None,
         "routing": agent.options.routing,
+        "networkPolicy": agent.policy.mode,
         "mtu": now.pod_mtu if now else None,
         "podCIDRs": [str(cidr) for cidr in now.own.pod_cidrs] if now else [],
         "uplinks": [link.name for link in now.survey.uplinks] if now else [],

@@ -49,6 +49,7 @@ _QUERIES = {
     "services": "services",
     "pods": "pods",
     "nodes": "nodes",
+    "policies": "policies",
     "flows": "recent-flows",
 }
 

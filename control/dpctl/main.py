@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from control.defaults import STATE_DIR
-from control.dpctl import dns, doctor, dump, flows, lab, maps, show, trace, uninstall
+from control.dpctl import dns, doctor, dump, flows, lab, maps, policies, show, trace, uninstall
 from dataplane.errors import DataplaneError
 from dataplane.problems import printable
 
@@ -17,6 +17,7 @@ from dataplane.problems import printable
         show.services,
         show.pods,
         show.nodes,
+        policies.policies,
         flows.flows,
         trace.trace,
         doctor.doctor,

@@ -37,6 +37,7 @@ def _status_rows(found: dict[str, Any]) -> list[tuple[str, Any]]:
         ("Ready", found["ready"] if found["synced"] else "no, the cluster's objects are not all read yet"),
         ("Backend", found["backend"]),
         ("Routing", found["routing"]),
+        ("Policy", found.get("networkPolicy")),
         ("Pod CIDRs", found["podCIDRs"]),
         ("Pod MTU", found["mtu"]),
         ("Uplinks", found["uplinks"]),

@@ -27,13 +27,18 @@ def pod(
     addresses: Sequence[str],
     namespace: str = "default",
     labels: Mapping[str, str] | None = None,
+    *,
+    ports: Iterable[Manifest] = (),
+    annotations: Mapping[str, str] | None = None,
 ) -> Manifest:
-    """A pod that runs and is ready."""
+    """A pod that runs and is ready. `ports` are its container's."""
+    declared = {"ports": listed} if (listed := list(ports)) else {}
+    annotated = {"annotations": dict(annotations)} if annotations else {}
     return {
         "apiVersion": "v1",
         "kind": "Pod",
-        "metadata": {"name": name, "namespace": namespace, "labels": dict(labels or {})},
-        "spec": {"nodeName": node_name, "containers": [{"name": "main", "image": "none"}]},
+        "metadata": {"name": name, "namespace": namespace, "labels": dict(labels or {}), **annotated},
+        "spec": {"nodeName": node_name, "containers": [{"name": "main", "image": "none", **declared}]},
         "status": {
             "phase": "Running",
             "conditions": [{"type": "Ready", "status": "True"}],
@@ -89,6 +94,59 @@ def endpoint_slice(
 def endpoint(address: str, node_name: str | None = None, **conditions: bool) -> Manifest:
     placement = {"nodeName": node_name} if node_name else {}
     return {"addresses": [address], "conditions": {"ready": True, **conditions}, **placement}
+
+
+def namespace(name: str, labels: Mapping[str, str] | None = None) -> Manifest:
+    return {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": dict(labels or {})}}
+
+
+def network_policy(
+    name: str, labels: Mapping[str, str] | None = None, *, namespace: str = "default", **spec: Any
+) -> Manifest:
+    """For the pods with these labels. `spec` adds fields under their Kubernetes names, such as `ingress`."""
+    return {
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "NetworkPolicy",
+        "metadata": {"name": name, "namespace": namespace},
+        "spec": {"podSelector": {"matchLabels": dict(labels or {})}, **spec},
+    }
+
+
+def multi_network_policy(
+    name: str,
+    networks: str,
+    labels: Mapping[str, str] | None = None,
+    *,
+    namespace: str = "default",
+    **spec: Any,
+) -> Manifest:
+    policy = network_policy(name, labels, namespace=namespace, **spec)
+    policy["metadata"]["annotations"] = {"k8s.v1.cni.cncf.io/policy-for": networks}
+    return policy | {"apiVersion": "k8s.cni.cncf.io/v1beta1", "kind": "MultiNetworkPolicy"}
+
+
+def admin_policy(name: str, priority: int, **spec: Any) -> Manifest:
+    """Like the next two, it is for all pods unless `spec` has a `subject`."""
+    return _cluster_wide("v1alpha1", "AdminNetworkPolicy", name, {"priority": priority, **spec})
+
+
+def baseline_policy(**spec: Any) -> Manifest:
+    return _cluster_wide("v1alpha1", "BaselineAdminNetworkPolicy", "default", spec)
+
+
+def cluster_policy(name: str, tier: str, priority: int, **spec: Any) -> Manifest:
+    return _cluster_wide(
+        "v1alpha2", "ClusterNetworkPolicy", name, {"tier": tier, "priority": priority, **spec}
+    )
+
+
+def _cluster_wide(version: str, kind: str, name: str, spec: Manifest) -> Manifest:
+    return {
+        "apiVersion": f"policy.networking.k8s.io/{version}",
+        "kind": kind,
+        "metadata": {"name": name},
+        "spec": {"subject": {"namespaces": {}}, **spec},
+    }
 
 
 def tcp_and_udp(port: int, **fields: Any) -> list[Manifest]:

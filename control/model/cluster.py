@@ -131,7 +131,7 @@ class Cluster:
             return set()
         if key == _DNS_SERVICE:
             self.dns_servers = cluster_ips_of(item) if isinstance(item, Service) else []
-        if not self._carries_services:
+        if not self._carries_services or key.kind not in (Service, EndpointSlice):
             return set()
         if key.kind is Service:
             return self._store_service(key, item if isinstance(item, Service) else None)

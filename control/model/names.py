@@ -1,12 +1,15 @@
 """Which pod or Service is behind an address, and which was when a connection started."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Set
+from dataclasses import dataclass, field
+from ipaddress import ip_address
 from typing import NamedTuple
 
 from control.model.addresses import parse_ip
-from control.model.objects import Pod
+from control.model.objects import NamedPort, Pod
 from control.model.timeline import Timeline
 from dataplane.addresses import Address
+from dataplane.policy.rules import Prefix, host_prefix
 from dataplane.state import FrontendKey
 
 _IPV4_MAPPED = bytes(10) + b"\xff\xff"
@@ -21,34 +24,70 @@ class Name(NamedTuple):
         return f"{self.namespace}/{self.name}"
 
 
-class KnownPod(NamedTuple):
-    """A pod on the host's network has its node's addresses, and a finished one has none."""
+@dataclass(eq=False, slots=True)
+class KnownPod:
+    """A pod on the host's network has its node's addresses, and a finished one has none. It never changes."""
 
     name: Name
     node: str | None
-    addresses: tuple[Address, ...]
-    host_network: bool = False
-    created: str = ""
-    link: str = ""  # if this node's IPAM is the witness, and not a Pod object
+    prefixes: tuple[Prefix, ...]
+    described: Pod | None
+    link: str = ""  # if this node's IPAM is the witness, and not the Pod object
+    labels: Mapping[str, str] = field(init=False)
+    ports: tuple[NamedPort, ...] = field(init=False)
+    is_peer: bool = field(init=False)  # whether a policy's selector can mean it
+
+    def __post_init__(self) -> None:
+        pod = self.described
+        self.labels = pod.metadata.labels if pod and pod.metadata.labels is not None else {}
+        self.ports = pod.spec.named_ports if pod else ()
+        self.is_peer = pod is not None and not self.host_network and pod.status.phase not in _FINISHED
+
+    @property
+    def addresses(self) -> tuple[Address, ...]:
+        return tuple(ip_address(prefix[:-1]) for prefix in self.prefixes)
+
+    @property
+    def host_network(self) -> bool:
+        return bool(self.described and self.described.spec.host_network and not self.link)
+
+    @property
+    def created(self) -> str:
+        """The API server's timestamps sort as text."""
+        return (self.described.metadata.creation_timestamp or "") if self.described else ""
 
 
 class Names:
-    """One thread writes and any may read. Times are nanoseconds of `clock`; without one, now is meant."""
+    """One thread writes and any may read. Times are nanoseconds of `clock`; without one, now is meant.
+
+    `before_change` hears of each pod that is about to be replaced, and of its successor.
+    """
 
     def __init__(self, node_name: str, clock: Callable[[], int]) -> None:
+        self.before_change: Callable[[KnownPod | None, KnownPod | None], None] = lambda old, new: None
         self._node_name = node_name
         self._pods: dict[Name, KnownPod] = {}
         self._local_pods: dict[str, KnownPod] = {}
-        self._claimants: dict[bytes, tuple[KnownPod, ...]] = {}  # the latest first
-        self._owners: Timeline[bytes, Name] = Timeline(clock)
+        self._local_uids: dict[Name, dict[str, str]] = {}  # by link
+        self._winners: dict[Prefix, KnownPod] = {}
+        self._rivals: dict[Prefix, list[KnownPod]] = {}  # where there are several; the latest first
+        self._owners: Timeline[Prefix, Name] = Timeline(clock)
         self._services: Timeline[FrontendKey, Name] = Timeline(clock)
 
+    @property
+    def contested(self) -> Set[Prefix]:
+        return self._rivals.keys()
+
+    def owner_of(self, address: Prefix) -> KnownPod | None:
+        return self._winners.get(address)
+
     def pod_at(self, address: Address, when: int | None = None) -> Name | None:
-        return self._owners.at(_packed(address), when)
+        return self._owners.at(host_prefix(address), when)
 
     def pod_at_packed(self, address: bytes, when: int) -> Name | None:
         """For the 16 bytes that a flow record holds."""
-        return self._owners.at(address, when)
+        prefix = address[12:] + b"\x20" if address.startswith(_IPV4_MAPPED) else address + b"\x80"
+        return self._owners.at(Prefix(prefix), when)
 
     def service_at(self, key: FrontendKey, when: int | None = None) -> Name | None:
         return self._services.at(key, when)
@@ -58,53 +97,78 @@ class Names:
         local = (pod for pod in list(self._local_pods.values()) if pod.name == wanted)
         return next(local, None) or self._pods.get(wanted)
 
+    def object_of(self, name: Name, uid: str, prefixes: Iterable[Prefix] = ()) -> Pod | None:
+        """The Pod object of a local pod, and not that of an earlier or later pod of the same name."""
+        known = self._pods.get(name)
+        if known is None or known.described is None or known.node not in (None, "", self._node_name):
+            return None
+        metadata = known.described.metadata
+        uids = (metadata.uid, metadata.annotations and metadata.annotations.mirror)
+        is_same = not (uid and metadata.uid) or uid in uids or not set(prefixes).isdisjoint(known.prefixes)
+        return known.described if is_same else None
+
     def set_pod(self, name: Name, pod: Pod | None) -> None:
-        """Raises ValueError, and changes nothing, if the Pod has a bad address."""
-        known = _known_pod(name, pod) if pod else None
+        """Raises ValueError, and changes nothing, if the Pod has a bad address.
+
+        A local pod that outlives its object keeps the labels that it had.
+        """
+        known = KnownPod(name, pod.spec.node_name, _prefixes_of(pod), pod) if pod else None
         self._replace(self._pods.get(name), known)
         if known:
             self._pods[name] = known
         else:
             self._pods.pop(name, None)
+        for link, uid in self._local_uids.get(name, {}).items():
+            local = self._local_pods[link]
+            if described := self.object_of(name, uid, local.prefixes):
+                self._local_pods[link] = KnownPod(name, local.node, local.prefixes, described, link)
+                self._replace(local, self._local_pods[link])
 
-    def set_local_pod(self, link: str, name: Name | None, addresses: Iterable[Address] = ()) -> None:
-        """What IPAM has assigned, which the API server hears of only later."""
-        known = KnownPod(name, self._node_name, tuple(addresses), link=link) if name else None
-        self._replace(self._local_pods.pop(link, None), known)
-        if known:
-            self._local_pods[link] = known
+    def set_local_pod(
+        self, link: str, name: Name | None, addresses: Iterable[Address] = (), uid: str = ""
+    ) -> None:
+        """What IPAM has assigned, which the API server hears of only later. The name may be empty."""
+        old, prefixes, new = self._local_pods.get(link), tuple(map(host_prefix, addresses)), None
+        if old and (old.name, old.prefixes) == (name, prefixes):
+            return
+        if old:
+            del self._local_pods[link], self._local_uids[old.name][link]
+            if not self._local_uids[old.name]:
+                del self._local_uids[old.name]
+        if name:
+            new = KnownPod(name, self._node_name, prefixes, self.object_of(name, uid, prefixes), link)
+            self._local_pods[link] = new
+            self._local_uids.setdefault(name, {})[link] = uid
+        self._replace(old, new)
 
     def set_service(self, key: FrontendKey, name: Name | None) -> None:
         self._services.set(key, name)
 
     def _replace(self, old: KnownPod | None, new: KnownPod | None) -> None:
-        if old == new:
-            return
-        claimed = _owned_by(new)
-        for address in _owned_by(old) | claimed:
-            claimants = tuple(pod for pod in self._claimants.pop(address, ()) if pod != old)
+        self.before_change(old, new)
+        released, claimed = _owned_by(old), _owned_by(new)
+        for address in claimed | released:
+            winner = self._winners.pop(address, None)
+            claimants = self._rivals.pop(address, None) or ([winner] if winner else [])
+            place = 0
+            if old and address in released:
+                place = claimants.index(old)
+                del claimants[place]
             if new and address in claimed:
-                claimants = (new, *claimants)
-            if claimants:
-                self._claimants[address] = claimants
-            self._owners.set(address, max(claimants, key=_precedence).name if claimants else None)
+                claimants.insert(place, new)
+            if len(claimants) > 1:
+                self._rivals[address] = claimants
+            winner = max(claimants, key=lambda pod: (bool(pod.link), pod.created), default=None)
+            if winner:
+                self._winners[address] = winner
+            self._owners.set(address, winner.name if winner and winner.name.name else None)
 
 
-def _known_pod(name: Name, pod: Pod) -> KnownPod:
+def _prefixes_of(pod: Pod) -> tuple[Prefix, ...]:
     status = pod.status
     texts = [each.ip for each in status.pod_ips or ()] or [status.pod_ip or ""]
-    addresses = () if status.phase in _FINISHED else tuple(parse_ip(text) for text in texts if text)
-    created = pod.metadata.creation_timestamp or ""
-    return KnownPod(name, pod.spec.node_name, addresses, bool(pod.spec.host_network), created)
+    return () if status.phase in _FINISHED else tuple(host_prefix(parse_ip(text)) for text in texts if text)
 
 
-def _owned_by(pod: KnownPod | None) -> set[bytes]:
-    return set(map(_packed, pod.addresses)) if pod and not pod.host_network else set()
-
-
-def _precedence(pod: KnownPod) -> tuple[bool, str]:
-    return bool(pod.link), pod.created  # the API server's timestamps sort as text
-
-
-def _packed(address: Address) -> bytes:
-    return _IPV4_MAPPED + address.packed if address.version == 4 else address.packed
+def _owned_by(pod: KnownPod | None) -> set[Prefix]:
+    return set(pod.prefixes) if pod and not pod.host_network else set()

@@ -4,10 +4,16 @@ Lists and maps may be null on the wire, hence `| None`. Addresses stay text here
 them, and reports the object that holds a bad one.
 """
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, NamedTuple
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
+from msgspec.structs import force_setattr
+
+from dataplane.state import Protocol
+
+T = TypeVar("T")
 
 PortNumber = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 OptionalPort = Annotated[int, msgspec.Meta(ge=0, le=65535)]
@@ -143,15 +149,104 @@ class EndpointSlice(Fields, frozen=True):
     ports: tuple[SlicePort, ...] | None = None
 
 
+_remembered: Callable[[Any], Any] = lru_cache(maxsize=4096)(lambda value: value)
+
+
+def _shared(value: T) -> T:
+    """An equal value that is held already, if there is one: replicas have most things in common."""
+    shared: T = _remembered(value)
+    return shared
+
+
+@lru_cache(maxsize=1024)
+def _shared_labels(*pairs: tuple[str, str]) -> dict[str, str]:
+    return {_shared(key): _shared(value) for key, value in pairs}
+
+
+class NetworkStatus(Fields, frozen=True, omit_defaults=True):
+    """An entry of Multus' annotation."""
+
+    name: str = ""
+    interface: str | None = None
+    ips: tuple[str, ...] | None = None
+    default: bool | None = None
+
+
+class PodAnnotations(Fields, frozen=True):
+    """`mirror` is the UID that the kubelet knows a static pod by."""
+
+    mirror: str | None = msgspec.field(default=None, name="kubernetes.io/config.mirror")
+    networks: str | None = msgspec.field(default=None, name="k8s.v1.cni.cncf.io/networks")
+    network_status: str | None = msgspec.field(default=None, name="k8s.v1.cni.cncf.io/network-status")
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "networks", _shared(self.networks))
+        if self.network_status:
+            try:
+                listed = msgspec.json.decode(self.network_status, type=list[NetworkStatus])
+            except (msgspec.DecodeError, RecursionError):
+                return  # the model reports it
+            secondary = [each for each in listed if not each.default]
+            force_setattr(
+                self, "network_status", msgspec.json.encode(secondary).decode() if secondary else None
+            )
+
+
 class PodMetadata(Fields, frozen=True):
     name: str
     namespace: str = ""
+    uid: str | None = None
     creation_timestamp: str | None = None
+    labels: dict[str, str] | None = None
+    annotations: PodAnnotations | None = None
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "namespace", _shared(self.namespace))
+        force_setattr(self, "labels", _shared_labels(*(self.labels or {}).items()))
+        force_setattr(self, "annotations", None if self.annotations == PodAnnotations() else self.annotations)
+
+
+class ContainerPort(Fields, frozen=True):
+    container_port: int = 0
+    name: str | None = None
+    protocol: str | None = None
+
+
+class Container(Fields, frozen=True):
+    ports: tuple[ContainerPort, ...] | None = None
+    restart_policy: str | None = None
+
+
+class NamedPort(NamedTuple):
+    name: str
+    protocol: str
+    container_port: int
 
 
 class PodSpec(Fields, frozen=True):
     node_name: str | None = None
     host_network: bool | None = None
+    containers: tuple[Container, ...] | None = None
+    init_containers: tuple[Container, ...] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("node_name", "containers", "init_containers"):
+            force_setattr(self, name, _shared(getattr(self, name)))
+
+    @property
+    def named_ports(self) -> tuple[NamedPort, ...]:
+        """Of init containers, only sidecars count."""
+        sidecars = (each for each in self.init_containers or () if each.restart_policy == "Always")
+        declared = (port for each in (*(self.containers or ()), *sidecars) for port in each.ports or ())
+        return _shared(
+            tuple(
+                NamedPort(port.name, port.protocol or "TCP", port.container_port)
+                for port in declared
+                if port.name
+                and (port.protocol or "TCP") in Protocol.__members__
+                and 0 < port.container_port < 65536
+            )
+        )
 
 
 class PodAddress(Fields, frozen=True):
@@ -163,6 +258,11 @@ class PodStatus(Fields, frozen=True):
     pod_ip: str | None = msgspec.field(default=None, name="podIP")
     pod_ips: tuple[PodAddress, ...] | None = msgspec.field(default=None, name="podIPs")
 
+    def __post_init__(self) -> None:
+        force_setattr(self, "phase", _shared(self.phase))
+        if self.pod_ips and self.pod_ips[0].ip == self.pod_ip:
+            force_setattr(self, "pod_ip", self.pod_ips[0].ip)
+
 
 class Pod(Fields, frozen=True):
     """Every node holds every Pod, so each field here costs memory."""
@@ -172,14 +272,62 @@ class Pod(Fields, frozen=True):
     status: PodStatus = PodStatus()
 
 
+class Namespace(Fields, frozen=True):
+    metadata: Metadata
+
+
+class PolicyAnnotations(Fields, frozen=True):
+    policy_for: Any = msgspec.field(default=None, name="k8s.v1.cni.cncf.io/policy-for")
+
+
+class PolicyMetadata(Fields, frozen=True):
+    name: str
+    namespace: str = ""
+    annotations: PolicyAnnotations | None = None
+
+
+class PolicyObject(Fields, frozen=True):
+    """The model reads `spec`: a source would skip a faulty policy, which must fail closed."""
+
+    metadata: PolicyMetadata
+    spec: Any = None
+
+
+class NetworkPolicy(PolicyObject, frozen=True):
+    pass
+
+
+class MultiNetworkPolicy(PolicyObject, frozen=True):
+    pass
+
+
+class AdminNetworkPolicy(PolicyObject, frozen=True):
+    pass
+
+
+class BaselineAdminNetworkPolicy(PolicyObject, frozen=True):
+    pass
+
+
+class ClusterNetworkPolicy(PolicyObject, frozen=True):
+    pass
+
+
 SERVICE_NAME_LABEL = "kubernetes.io/service-name"
 
-Object = Node | Service | EndpointSlice | Pod
-KINDS: tuple[type[Object], ...] = (Node, Service, EndpointSlice, Pod)
+Object = Node | Service | EndpointSlice | Pod | Namespace | PolicyObject
+POLICY_KINDS: tuple[type[Object], ...] = (
+    NetworkPolicy,
+    MultiNetworkPolicy,
+    AdminNetworkPolicy,
+    BaselineAdminNetworkPolicy,
+    ClusterNetworkPolicy,
+)
+KINDS: tuple[type[Object], ...] = (Node, Service, EndpointSlice, Pod, Namespace, *POLICY_KINDS)
 
 
 class ObjectKey(NamedTuple):
-    """`namespace` is empty for a Node."""
+    """`namespace` is empty for a kind that has none."""
 
     kind: type[Object]
     namespace: str

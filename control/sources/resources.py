@@ -2,7 +2,20 @@
 
 from dataclasses import dataclass
 
-from control.model.objects import EndpointSlice, Node, Object, Pod, Service
+from control.model.objects import (
+    POLICY_KINDS,
+    AdminNetworkPolicy,
+    BaselineAdminNetworkPolicy,
+    ClusterNetworkPolicy,
+    EndpointSlice,
+    MultiNetworkPolicy,
+    Namespace,
+    NetworkPolicy,
+    Node,
+    Object,
+    Pod,
+    Service,
+)
 
 _NO_OTHER_PROXY = "!service.kubernetes.io/service-proxy-name"
 _NOT_HEADLESS = "!service.kubernetes.io/headless"
@@ -12,7 +25,8 @@ _NOT_HEADLESS = "!service.kubernetes.io/headless"
 class Resource:
     """`label_selector` has the server leave out objects that are not ours.
 
-    The network is programmed without waiting for a kind that is not `essential`.
+    The network is programmed without waiting for a kind that is not `essential`. A `custom` one exists only
+    while its definition is installed, which may serve one of `older_versions` instead.
     """
 
     kind: type[Object]
@@ -21,10 +35,25 @@ class Resource:
     namespaced: bool = True
     label_selector: str = ""
     essential: bool = True
+    custom: bool = False
+    older_versions: tuple[str, ...] = ()
 
     @property
-    def path(self) -> str:
-        return f"/{'apis' if '/' in self.api_version else 'api'}/{self.api_version}/{self.plural}"
+    def api_versions(self) -> tuple[str, ...]:
+        return self.api_version, *self.older_versions
+
+    @property
+    def paths(self) -> list[str]:
+        return [f"/{'apis' if '/' in each else 'api'}/{each}/{self.plural}" for each in self.api_versions]
+
+    @property
+    def is_for_policy(self) -> bool:
+        return self.kind is Namespace or self.kind in POLICY_KINDS
+
+
+def _cluster_policy(kind: type[Object], version: str, plural: str) -> Resource:
+    api_version = f"policy.networking.k8s.io/{version}"
+    return Resource(kind, api_version, plural, namespaced=False, essential=False, custom=True)
 
 
 RESOURCES = (
@@ -37,4 +66,17 @@ RESOURCES = (
         label_selector=f"{_NO_OTHER_PROXY},{_NOT_HEADLESS}",
     ),
     Resource(Pod, "v1", "pods", essential=False),
+    Resource(Namespace, "v1", "namespaces", namespaced=False, essential=False),
+    Resource(NetworkPolicy, "networking.k8s.io/v1", "networkpolicies", essential=False),
+    _cluster_policy(AdminNetworkPolicy, "v1alpha1", "adminnetworkpolicies"),
+    _cluster_policy(BaselineAdminNetworkPolicy, "v1alpha1", "baselineadminnetworkpolicies"),
+    _cluster_policy(ClusterNetworkPolicy, "v1alpha2", "clusternetworkpolicies"),
+    Resource(
+        MultiNetworkPolicy,
+        "k8s.cni.cncf.io/v1beta2",
+        "multi-networkpolicies",
+        essential=False,
+        custom=True,
+        older_versions=("k8s.cni.cncf.io/v1beta1",),
+    ),
 )

@@ -9,11 +9,12 @@ Deliver = Callable[[Changes], None]
 
 
 class Source(Protocol):
-    def start(self, deliver: Deliver) -> None:
+    def start(self, deliver: Deliver, on_complete: Callable[[], None]) -> None:
         """Return at once, and call `deliver` from background threads.
 
         The first call holds every object of every essential kind, even if there are none: the agent
-        prunes what it adopted after it. Later calls hold only what changed.
+        prunes what it adopted after it. Later calls hold only what changed. `on_complete` is called
+        once, when the other kinds have been delivered too.
         """
 
     def stop(self) -> None: ...

@@ -29,6 +29,7 @@ class Attachment(msgspec.Struct, frozen=True, rename="camel"):
     pod_name: str
     veth: Veth
     complete: bool = False
+    pod_uid: str = ""
 
     @property
     def key(self) -> AttachmentKey:

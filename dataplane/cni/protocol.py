@@ -102,6 +102,7 @@ class Request:
     netns: str = ""
     pod_namespace: str = ""
     pod_name: str = ""
+    pod_uid: str = ""
     is_abandoned: Callable[[], bool] = field(default=lambda: False, compare=False, repr=False)
 
     @property
@@ -146,6 +147,7 @@ def parse_request(message: bytes) -> Request:
         netns=variables.get("CNI_NETNS", ""),
         pod_namespace=printable(arguments.get("K8S_POD_NAMESPACE", "")[:253]),
         pod_name=printable(arguments.get("K8S_POD_NAME", "")[:253]),
+        pod_uid=printable(arguments.get("K8S_POD_UID", "")[:253]),
     )
 
 

@@ -19,11 +19,16 @@ class Recorder:
         self.source = source
         self.deliveries = []
         self.objects = {}
+        self.when_complete = None
 
     def deliver(self, changes):
         merged = self.objects | dict(changes)
         self.deliveries.append(dict(changes))
         self.objects = {key: item for key, item in merged.items() if item is not None}
+
+    def complete(self):
+        assert self.when_complete is None
+        self.when_complete = dict(self.objects)
 
     def service(self, name, namespace="default"):
         return self.objects.get(ObjectKey(Service, namespace, name))
@@ -47,7 +52,7 @@ class Recorder:
 @contextmanager
 def recording(source):
     recorder = Recorder(source)
-    source.start(recorder.deliver)
+    source.start(recorder.deliver, recorder.complete)
     try:
         yield recorder
     finally:

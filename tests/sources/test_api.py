@@ -60,7 +60,7 @@ def reader(control_plane, namespace, name, resources=("*",)):
     account = {"kind": "ServiceAccount", "name": name, "namespace": namespace}
     rbac = {"apiVersion": "rbac.authorization.k8s.io/v1", "metadata": {"name": f"{namespace}-{name}"}}
     rule = {
-        "apiGroups": ["", "discovery.k8s.io"],
+        "apiGroups": ["*"],
         "resources": list(resources),
         "verbs": ["list", "watch"],
     }

@@ -115,7 +115,7 @@ def test_a_pod_s_change_touches_only_its_service():
     controller = Controller()
     controller.update(items_of(service(), service("db", {"app": "db"}), pod(1), pod(2, {"app": "db"})))
     assert [key.name for key in controller.update(items_of(pod(3)))] == ["pod-3", "web:0"]
-    assert controller.update(items_of(pod(3, APP | {"unrelated": "label"}))) == {}
+    assert [key.name for key in controller.update(items_of(pod(3, APP | {"other": "label"})))] == ["pod-3"]
 
 
 @pytest.mark.parametrize("publish", [False, True])

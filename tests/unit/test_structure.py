@@ -14,6 +14,7 @@ from dataplane.ebpf.source import SOURCE_FOLDER
 CHECKOUT = Path(__file__).resolve().parents[2]
 PURE = {
     "collections",
+    "contextlib",
     "dataclasses",
     "enum",
     "functools",
@@ -46,7 +47,13 @@ def test_dataplane_never_imports_control():
 
 def test_the_model_imports_nothing_that_does_io():
     outside = {name for name in imports("control/model") if not name.startswith("control.model")}
-    ours = {"dataplane.addresses", "dataplane.claims", "dataplane.state"}
+    ours = {
+        "dataplane.addresses",
+        "dataplane.claims",
+        "dataplane.policy.changes",
+        "dataplane.policy.rules",
+        "dataplane.state",
+    }
     assert {name.partition(".")[0] for name in outside - ours} <= PURE
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -17,9 +18,19 @@ log = logging.getLogger(__name__)
 
 
 class ApiSource:
-    """Without `kubeconfig` it uses the pod's ServiceAccount. `api_server` replaces the server's address."""
+    """Without `kubeconfig` it uses the pod's ServiceAccount. `api_server` replaces the server's address.
 
-    def __init__(self, kubeconfig: Path | None, api_server: str | None, tuning: Tuning | None = None) -> None:
+    Without `policies` it watches nothing that only network policy needs.
+    """
+
+    def __init__(
+        self,
+        kubeconfig: Path | None,
+        api_server: str | None,
+        tuning: Tuning | None = None,
+        *,
+        policies: bool = True,
+    ) -> None:
         self._credentials = credentials = Credentials(kubeconfig, api_server)
         self._problems = Problems(log)
         self._watches = {
@@ -27,14 +38,17 @@ class ApiSource:
                 resource, credentials, tuning or Tuning(), self._problems, partial(self._take, resource)
             )
             for resource in RESOURCES
+            if policies or not resource.is_for_policy
         }
         self._lock = threading.RLock()
         self._deliver: Deliver | None = None
         self._unlisted = {resource for resource in RESOURCES if resource.essential}
+        self._awaited = set(self._watches)
+        self._on_complete: Callable[[], None] = lambda: None
         self._held_back: dict[ObjectKey, Object | None] = {}
 
-    def start(self, deliver: Deliver) -> None:
-        self._deliver = deliver
+    def start(self, deliver: Deliver, on_complete: Callable[[], None]) -> None:
+        self._deliver, self._on_complete = deliver, on_complete
         self._start_watches(essential=True)
 
     def stop(self) -> None:
@@ -70,3 +84,7 @@ class ApiSource:
                     self._start_watches(essential=False)  # only now, so that their lists slow nothing
             elif changes:
                 self._deliver(changes)
+            if resource in self._awaited:
+                self._awaited.remove(resource)
+                if not self._awaited:
+                    self._on_complete()

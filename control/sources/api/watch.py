@@ -15,6 +15,7 @@ from control.model.objects import Fields, Object, ObjectKey
 from control.sources.api.backoff import Backoff
 from control.sources.api.connection import ApiError, Connection, Query, refusal
 from control.sources.api.credentials import Credentials
+from control.sources.api.definitions import DEFINITIONS_PATH, look_up, query_for
 from control.sources.api.store import Store, version_of
 from control.sources.resources import Resource
 from control.sources.source import Deliver
@@ -75,6 +76,7 @@ class Watch:
         self._store = Store(resource.kind, problems)
         self._backoff = Backoff(tuning.first_pause, tuning.longest_pause)
         self._version = ""  # where to resume; without one, list
+        self._path = resource.paths[0]
         self._has_listed = False
         self._connection: Connection | None = None
         self._stopped = threading.Event()
@@ -99,14 +101,15 @@ class Watch:
         try:
             self._connection = Connection(self._credentials.current(), self._tuning.silence)
             with closing(self._connection) as connection:
-                if not resumed:
-                    self._deliver(self._store.replace(self._list(connection)))
-                    self._has_listed = True
-                self._watch(connection)
+                if resumed or self._relist(connection):
+                    self._watch(connection)
+                else:
+                    self._await_definition(connection)
         except ApiError as error:
-            if error.code in _VERSION_REFUSED:
+            is_removed = self._resource.custom and error.code == HTTPStatus.NOT_FOUND
+            if is_removed or error.code in _VERSION_REFUSED:
                 self._version = ""
-            if error.code == HTTPStatus.GONE and resumed:  # routine, and the server is evidently up
+            if resumed and (is_removed or error.code == HTTPStatus.GONE):  # routine, and the server is up
                 self._backoff.reset()
             elif error.code is None and self._credentials.uses_service and not self._has_listed:
                 self._report(f"{error}. Without kube-proxy, give the server's own address with --api-server")
@@ -123,26 +126,65 @@ class Watch:
             return True
         return False
 
+    def _relist(self, connection: Connection) -> bool:
+        """False if it is a custom resource that the server does not have."""
+        for path in self._resource.paths:
+            self._path = path
+            try:
+                changes = self._store.replace(self._list(connection))
+            except ApiError as error:
+                if not (self._resource.custom and error.code == HTTPStatus.NOT_FOUND):
+                    raise
+            else:
+                self._deliver(changes)
+                self._has_listed = True
+                return True
+        return False
+
+    def _await_definition(self, connection: Connection) -> None:
+        """One idle watch stands in for the other, so an absent kind costs no more than an empty one."""
+        try:
+            definition = look_up(connection, self._resource)
+        except ApiError as error:
+            if error.code == HTTPStatus.FORBIDDEN:  # then the 404 is all there is to go by, and retries poll
+                self._deliver(self._store.replace(()))
+            raise
+        if definition.served.intersection(self._resource.api_versions):
+            raise ApiError("it is defined, but not served yet", HTTPStatus.NOT_FOUND)
+        self._deliver(self._store.replace(()))
+        query = {**self._watch_query(definition.resource_version), **query_for(self._resource)}
+        with connection.stream(DEFINITIONS_PATH, query) as batches:
+            if definition.served:
+                self._report(f"the agent reads none of {', '.join(sorted(definition.served))}")
+            else:
+                self._problems.clear(self._resource)
+            for lines in () if self._stopped.is_set() else batches:
+                if any(event.type not in ("BOOKMARK", "ERROR") for event in map(_EVENT.decode, lines)):
+                    self._backoff.reset()
+                    return
+
     def _list(self, connection: Connection) -> Iterator[msgspec.Raw]:
         """No resource version is named, so that a lagging server cannot take us back in time."""
         query: Query = {"labelSelector": self._resource.label_selector, "limit": self._tuning.page_size}
         while True:
-            page = _PAGE.decode(connection.get(self._resource.path, query))
+            page = _PAGE.decode(connection.get(self._path, query))
             yield from page.items or ()
             if not page.metadata.next_page:
                 self._version = page.metadata.resource_version
                 return
             query = {**query, "continue": page.metadata.next_page}
 
-    def _watch(self, connection: Connection) -> None:
-        query: Query = {
+    def _watch_query(self, version: str) -> Query:
+        return {
             "watch": "true",
             "labelSelector": self._resource.label_selector,
-            "resourceVersion": self._version,
+            "resourceVersion": version,
             "allowWatchBookmarks": "true",
             "timeoutSeconds": random.randint(self._tuning.watch_length, 2 * self._tuning.watch_length),
         }
-        with connection.stream(self._resource.path, query) as batches:
+
+    def _watch(self, connection: Connection) -> None:
+        with connection.stream(self._path, self._watch_query(self._version)) as batches:
             self._problems.clear(self._resource)
             if not self._stopped.is_set():  # `stop` may have come too early to interrupt this request
                 for lines in batches:

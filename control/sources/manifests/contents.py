@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from control.model.objects import Fields, Service
+from control.model.objects import Fields, PolicyObject, Service
 from control.sources.manifests.conversion import convert
 from control.sources.manifests.documents import (
     BrokenFileError,
@@ -27,7 +27,7 @@ Json = dict[str, Any]
 
 class _Kind(NamedTuple):
     struct: type[Item]
-    api_version: str
+    api_versions: tuple[str, ...]
     namespaced: bool = True
 
 
@@ -35,9 +35,9 @@ _VALID_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?")
 _KINDS = {
     kind.struct.__name__.lower(): kind
     for kind in (
-        *(_Kind(resource.kind, resource.api_version, resource.namespaced) for resource in RESOURCES),
-        _Kind(Pod, "v1"),  # in place of the model's, which has too little to make slices from
-        _Kind(Endpoints, "v1"),
+        *(_Kind(resource.kind, resource.api_versions, resource.namespaced) for resource in RESOURCES),
+        _Kind(Pod, ("v1",)),  # in place of the model's, which has too little to make slices from
+        _Kind(Endpoints, ("v1",)),
     )
 }
 
@@ -121,12 +121,18 @@ def _add(contents: Contents, value: Json, line: int | None) -> None:
         if isinstance(value.get("metadata"), dict) and value["metadata"].get("generateName"):
             return  # a template for `kubectl create`, which nothing can refer to
         raise BrokenFileError(f"{kind.struct.__name__}: {error}", line) from None
+    is_misnamed = value.get("apiVersion") not in kind.api_versions or value["kind"] != key.kind
+    advice = f"it needs `apiVersion: {kind.api_versions[0]}` and `kind: {key.kind}`"
     try:
+        if is_misnamed and not issubclass(kind.struct, PolicyObject):
+            raise ValueError(advice)
         item = _item_of(value, kind, key)
     except (msgspec.ValidationError, ValueError) as error:
         contents.skipped.add(key)
         contents.problems.append(at_line(line, f"{key}: {error}; this version of it is skipped"))
         return
+    if is_misnamed:  # to skip a policy would leave its pods open
+        contents.problems.append(at_line(line, f"{key}: {advice}; it is read as if it had them"))
     if contents.items.get(key, item) != item:
         contents.problems.append(at_line(line, f"{key} is defined twice; the later one is in force"))
     contents.items[key] = item
@@ -145,7 +151,7 @@ def _kind_meant_by(text: str) -> _Kind | None:
 
 def _is_of_another_group(api_version: Any, kind: _Kind) -> bool:
     group = api_version.rpartition("/")[0] if isinstance(api_version, str) else ""
-    return group not in ("", "core", kind.api_version.rpartition("/")[0])
+    return group not in ("", "core", kind.api_versions[0].rpartition("/")[0])
 
 
 def _key_of(value: Json, kind: _Kind) -> ItemKey:
@@ -160,9 +166,10 @@ def _key_of(value: Json, kind: _Kind) -> ItemKey:
 
 
 def _item_of(value: Json, kind: _Kind, key: ItemKey) -> Item:
-    if (value.get("apiVersion"), value["kind"]) != (kind.api_version, key.kind):
-        raise ValueError(f"it needs `apiVersion: {kind.api_version}` and `kind: {key.kind}`")
-    item = convert(value | {"metadata": value["metadata"] | {"namespace": key.namespace}}, kind.struct)
+    metadata = value["metadata"] | {"namespace": key.namespace}
+    if issubclass(kind.struct, PolicyObject) and not isinstance(metadata.get("annotations"), dict):
+        metadata["annotations"] = None
+    item = convert(value | {"metadata": metadata}, kind.struct)
     if not isinstance(item, Service) or item.spec.type == "ExternalName":
         return item
     if not (item.spec.cluster_ip or item.spec.cluster_ips):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from control.model.objects import Fields, Metadata, Object, PortNumber, Service
+from control.model.objects import Fields, Metadata, Object, PodAnnotations, PortNumber, Service
 from dataplane.addresses import parse_address
 
 
@@ -83,6 +83,8 @@ class PodStatus(Fields, frozen=True):
 
 
 class PodMetadata(Metadata, frozen=True):
+    uid: str | None = None
+    annotations: PodAnnotations | None = None
     creation_timestamp: str | None = None
     deletion_timestamp: str | None = None
 

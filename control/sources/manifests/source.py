@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from control.model.objects import Object, ObjectKey
@@ -37,10 +38,11 @@ class ManifestSource:
         self._held_back: dict[ObjectKey, Object | None] | None = {}
         self._lock = threading.RLock()
         self._deliver: Deliver | None = None
+        self._on_complete: Callable[[], None] = lambda: None
         self._notifier: Notifier | None = None
 
-    def start(self, deliver: Deliver) -> None:
-        self._deliver = deliver
+    def start(self, deliver: Deliver, on_complete: Callable[[], None]) -> None:
+        self._deliver, self._on_complete = deliver, on_complete
         self._notifier = Notifier(self._root, self._problems)
         threading.Thread(target=self._run, args=[self._notifier], name="manifests", daemon=True).start()
 
@@ -72,6 +74,7 @@ class ManifestSource:
 
     def _publish(self, folder: Folder) -> None:
         changes = self._controller.update(self._catalog.update(folder.take_outcomes()))
+        is_first = self._held_back is not None
         if self._held_back is not None:
             self._held_back.update(changes)
             # The agent prunes what the first delivery lacks, and these files may have defined some of it.
@@ -87,6 +90,8 @@ class ManifestSource:
         with self._lock:
             if self._deliver:
                 self._deliver(changes)
+                if is_first:
+                    self._on_complete()
 
 
 def _scan_until_settled(folder: Folder, notifier: Notifier) -> bool:

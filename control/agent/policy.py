@@ -1,0 +1,175 @@
+"""Hands what the policy compiler makes to those that enforce it."""
+
+import time
+from collections.abc import Iterable
+
+from control.agent.dns import servers_to_cache
+from control.agent.options import Options
+from control.model.cluster import Cluster
+from control.model.names import Name, Names
+from control.model.objects import Changes, EndpointSlice, Service
+from control.model.policy.compiler import Compiler
+from control.model.policy.dns import dns_backends
+from control.model.policy.policies import Direction
+from dataplane.addresses import Address
+from dataplane.backend import Backend
+from dataplane.cni.protocol import Request
+from dataplane.errors import DataplaneError
+from dataplane.node.veth import Netns
+from dataplane.policy.changes import PolicyChanges
+from dataplane.policy.rules import Rule, Subject
+from dataplane.policy.secondary import SecondaryPolicy
+from dataplane.problems import Problems
+
+_RULE_MEMORY_SECONDS = 600
+_NOT_IN_FORCE = "network policy"
+
+
+class Policy:
+    """All but `rule_named` and the flags is for the loop's thread.
+
+    Until it `is_synced` nothing is sent, so what an earlier agent left stays in force.
+    """
+
+    def __init__(self, options: Options, cluster: Cluster, problems: Problems) -> None:
+        self.mode = options.network_policy
+        self.compiler = Compiler(
+            Names(options.node_name, lambda: 0) if self.mode == "off" else cluster.names,
+            audit=self.mode == "audit",
+            services=options.services,
+            implies_namespaces=options.manifests is not None,
+        )
+        self.secondary = SecondaryPolicy(
+            options.secondary_icmp_types, options.secondary_icmpv6_types, problems
+        )
+        self.is_in_force = False
+        self._options, self._cluster, self._problems = options, cluster, problems
+        self._dns_services = cluster if options.services else Cluster(options.node_name)
+        self._has_objects, self._has_pods = self.mode == "off", False
+        self._backend: Backend | None = None
+        self._informed: Backend | None = None
+        self._secondary_knows: dict[str, Netns] | None = None
+        self._namespaces: dict[str, Netns] = {}
+        self._rules: dict[int, Rule] = {}
+        self._older_rules: dict[int, Rule] = {}
+        self._next_forgetting = time.monotonic() + _RULE_MEMORY_SECONDS
+
+    @property
+    def is_synced(self) -> bool:
+        return self._has_objects and self._has_pods
+
+    @property
+    def is_failing(self) -> bool:
+        return self.is_synced and not self.is_in_force
+
+    def use(self, backend: Backend) -> None:
+        self._backend = backend
+        self.update()
+
+    def note_objects_complete(self) -> None:
+        self._has_objects = True
+        self.update()
+
+    def note_pods_adopted(self) -> None:
+        self._has_pods = True
+        self.update()
+
+    def apply(self, changes: Changes) -> None:
+        """After the cluster's model has had them."""
+        if self.mode == "off":
+            return
+        self.compiler.apply(changes)
+        if self._dns_services is not self._cluster:
+            kinds = (Service, EndpointSlice)
+            self._dns_services.apply(
+                {
+                    key: item
+                    for key, item in changes.items()
+                    if key.namespace == "kube-system" and key.kind in kinds
+                }
+            )
+        self.update()
+
+    def add_pod(self, link: str, namespace: Netns) -> None:
+        """After the cluster's model has the pod. Raises DataplaneError if it would run unfiltered."""
+        self._namespaces[link] = namespace
+        if failure := self._send():
+            raise failure
+
+    def remove_pod(self, link: str) -> None:
+        self._namespaces.pop(link, None)
+        self.update()
+
+    def update(self) -> None:
+        self._send()
+
+    def maintain(self) -> bytes:
+        """Gives the records of what was denied on secondary interfaces."""
+        if self.is_failing:
+            self._send(even_nothing=True)
+        if time.monotonic() > self._next_forgetting:
+            self._next_forgetting = time.monotonic() + _RULE_MEMORY_SECONDS
+            present = _rules_of(
+                [*self.compiler.primary.subjects.values(), *self.compiler.secondary.subjects.values()]
+            )
+            self._older_rules = self._rules
+            self._rules = present
+        return self.secondary.maintain()
+
+    def would_guess(self, request: Request) -> bool:
+        return self.compiler.would_guess(Name(request.pod_namespace, request.pod_name), request.pod_uid)
+
+    def rule_named(self, rule_id: int) -> Rule | None:
+        """Also one that was removed in the last minutes."""
+        return self._rules.get(rule_id) or self._older_rules.get(rule_id)
+
+    def judge(
+        self, direction: Direction, pod: Address, peer: Address, protocol: int, port: int
+    ) -> Rule | None:
+        """The rule that decides for any pod of the cluster. None allows."""
+        return self.compiler.judge(direction, pod, peer, protocol, port)
+
+    def _send(self, *, even_nothing: bool = False) -> DataplaneError | None:
+        """Returns why the backend could not take the changes. It keeps them, and tries again."""
+        if not self.is_synced or (backend := self._backend) is None:
+            return None
+        servers = servers_to_cache(self._options, self._cluster.dns_servers)
+        primary, secondary, problems = self.compiler.compile(
+            dns_backends(servers, self._dns_services, self.compiler.is_cluster_ip)
+        )
+        for subject, lines in problems.items():
+            self._problems.set(("policy", subject), *lines)
+        self._rules.update(_rules_of([*primary.subjects.values(), *secondary.subjects.values()]))
+        if backend is not self._informed:
+            self._informed, primary, even_nothing = backend, self.compiler.primary.everything(), True
+        failure = None
+        if even_nothing or not _is_empty(primary):
+            failure = self._send_primary(backend, primary)
+        if self._secondary_knows != self._namespaces or not _is_empty(secondary):
+            self._secondary_knows = dict(self._namespaces)
+            try:
+                self.secondary.update(secondary, self._namespaces)
+            except DataplaneError as error:  # it reports this itself, and tries again
+                return failure or error
+        return failure
+
+    def _send_primary(self, backend: Backend, changes: PolicyChanges) -> DataplaneError | None:
+        try:
+            backend.update_policy(changes)
+        except DataplaneError as error:
+            self.is_in_force = False
+            self._problems.set(_NOT_IN_FORCE, f"network policy is not in force as it is written: {error}")
+            return error
+        self.is_in_force = True
+        self._problems.clear(_NOT_IN_FORCE)
+        return None
+
+
+def _is_empty(changes: PolicyChanges) -> bool:
+    return not (changes.groups or changes.subjects)
+
+
+def _rules_of(subjects: Iterable[Subject | None]) -> dict[int, Rule]:
+    """Pods share most of their rules, and an id takes a while to compute."""
+    distinct = {id(rule): rule for subject in filter(None, subjects) for rule in subject.rules}
+    return {rule.id: rule for rule in distinct.values()}

@@ -1,0 +1,1 @@
+"""From every policy API to ordered rules for each local pod."""

@@ -1,0 +1,214 @@
+"""Keeps the rules of this node's pods up to date, with work in proportion to what changed."""
+
+from collections.abc import Iterator, Set
+from contextlib import suppress
+from typing import NamedTuple
+
+from control.model.names import KnownPod, Name, Names
+from control.model.objects import POLICY_KINDS, Changes, Namespace, Node, ObjectKey, PolicyObject, Service
+from control.model.policy.census import Census, News
+from control.model.policy.feed import Feed
+from control.model.policy.groups import PodCidrs, covers
+from control.model.policy.multus import attached_interfaces, requested_interfaces
+from control.model.policy.policies import Direction, Policy
+from control.model.policy.reading import read_policy
+from control.model.policy.rulebook import Chapter, Match, Rulebook
+from control.model.policy.selectors import Labels
+from dataplane.addresses import Address
+from dataplane.policy.changes import PolicyChanges
+from dataplane.policy.rules import Action, Prefix, Rule, Subject, host_prefix
+from dataplane.state import Endpoint, Protocol
+
+# The names that Multus gives, for a pod whose requests we cannot read.
+_USUAL_INTERFACES = [f"net{number}" for number in range(1, 9)]
+
+
+class Outcome(NamedTuple):
+    """`problems` has an entry for each policy and link that was looked at."""
+
+    primary: PolicyChanges
+    secondary: PolicyChanges
+    problems: dict[ObjectKey | str, tuple[str, ...]]
+
+
+class Guard(NamedTuple):
+    """The rules of one interface. The pod's own has no `networks`."""
+
+    ingress: Chapter
+    egress: Chapter
+    networks: Set[str] | None = None
+
+    @property
+    def has_rules(self) -> bool:
+        return bool(self.ingress.tiers or self.egress.tiers)
+
+
+class _NameServer(NamedTuple):
+    """All that decides who may ask it. Without `ingress`, that is not known."""
+
+    address: Prefix
+    port: int
+    owner: KnownPod | None
+    namespace_labels: Labels | None
+    ingress: Chapter | None
+
+
+class Compiler:
+    """It hears of pods through `names`, which must be empty yet, and of all else through `apply`."""
+
+    def __init__(
+        self, names: Names, *, audit: bool = False, services: bool = True, implies_namespaces: bool = False
+    ) -> None:
+        self._census = Census(names, implies_namespaces)
+        self._rulebook = Rulebook(self._census, spares_cluster_ips=not services)
+        self._carries_services = services
+        self.primary, self.secondary = Feed(self._census, audit), Feed(self._census, audit)
+        self.guards: dict[str, Guard] = {}
+        self.secondary_guards: dict[str, dict[str, Guard]] = {}  # by link, then by interface
+        self._changed_policies: list[Policy] = []
+        self._problems: dict[ObjectKey | str, tuple[str, ...]] = {}
+        self._name_servers: list[_NameServer] | None = []
+
+    def apply(self, changes: Changes) -> None:
+        for key, item in changes.items():
+            if key.kind in POLICY_KINDS:
+                policy = read_policy(item) if isinstance(item, PolicyObject) else None
+                self._problems[key] = policy.faults if policy else ()
+                self._changed_policies += self._rulebook.set_policy(key, policy)
+            elif key.kind is Namespace:
+                self._census.set_namespace(key.name, item if isinstance(item, Namespace) else None)
+            elif key.kind is Node:
+                with suppress(ValueError):  # the cluster's model reports it
+                    self._census.set_node(key.name, item if isinstance(item, Node) else None)
+            elif key.kind is Service and not self._carries_services:
+                with suppress(ValueError):
+                    self._census.set_service(str(key), item if isinstance(item, Service) else None)
+
+    def compile(self, dns_backends: Set[Endpoint] | None = frozenset()) -> Outcome:
+        """What changed since the last call. `dns_backends` is None if they are not known."""
+        news = self._census.take_news()
+        links = self._affected_links(news)
+        for link in links:
+            self._guard(link)
+        servers = self._survey(dns_backends)
+        if servers != self._name_servers or news.of_nodes:
+            self._name_servers = servers
+            links.update(self.guards)
+        for link in links:
+            guard = self.guards.get(link)
+            may_ask = guard is None or self._may_ask_all(self._census.local_pods[link], guard.egress)
+            _publish(self.primary, link, guard, may_ask)
+        problems, self._problems = self._problems, {}
+        return Outcome(self.primary.take_changes(news), self.secondary.take_changes(news), problems)
+
+    def judge(
+        self, direction: Direction, pod: Address, peer: Address, protocol: int, port: int
+    ) -> Rule | None:
+        """The rule that decides for the pod at that address, on whichever node it runs."""
+        if (owner := self._census.names.owner_of(host_prefix(pod))) is None:
+            return None
+        chapter = self._rulebook.chapter(owner, self._rulebook.matching(owner), direction)
+        return chapter.judge(host_prefix(peer), protocol, port, self._census)
+
+    def would_guess(self, name: Name, uid: str) -> bool:
+        """Whether a pod that came now would be filtered more than its missing objects may ask for."""
+        if not self._rulebook.policies:
+            return False
+        pod = KnownPod(name, None, (), self._census.names.object_of(name, uid))
+        is_known = pod.described and self._census.labels_of(name.namespace) is not None
+        return not is_known and bool(self._rulebook.matching(pod))
+
+    def is_cluster_ip(self, address: Address) -> bool:
+        """Only known where another proxy carries Services."""
+        return host_prefix(address) in self._census.cluster_ips.names_at
+
+    def _affected_links(self, news: News) -> set[str]:
+        policies, self._changed_policies = [*self._changed_policies, *self._rulebook.outdated_by(news)], []
+        links = set(news.links)
+        if policies or news.namespaces:
+            links.update(
+                link
+                for link, pod in self._census.local_pods.items()
+                if link in links
+                or pod.name.namespace in news.namespaces
+                or any(self._rulebook.match(policy, pod) for policy in policies)
+            )
+        return links
+
+    def _guard(self, link: str) -> None:
+        former = self.secondary_guards.pop(link, {})
+        self.guards.pop(link, None)
+        self._problems[link] = ()
+        if pod := self._census.local_pods.get(link):
+            matching = self._rulebook.matching(pod)
+            self.guards[link] = self._guard_of(pod, matching, None)
+            if guards := dict(self._secondary_guards(pod, matching)):
+                self.secondary_guards[link] = guards
+        present = self.secondary_guards.get(link, {})
+        for interface in former.keys() | present.keys():
+            _publish(self.secondary, f"{link}/{interface}", present.get(interface), True)
+
+    def _guard_of(self, pod: KnownPod, matching: list[Match], networks: Set[str] | None) -> Guard:
+        chapter = self._rulebook.chapter
+        return Guard(
+            chapter(pod, matching, "ingress", networks), chapter(pod, matching, "egress", networks), networks
+        )
+
+    def _secondary_guards(self, pod: KnownPod, matching: list[Match]) -> Iterator[tuple[str, Guard]]:
+        """Those that the pod asks for count too, since Multus makes them before it reports them."""
+        governed = {network for policy, _ in matching for network in policy.networks or ()}
+        networks_of: dict[str, set[str]] = {}
+        is_complete = pod.described is not None
+        for read in (requested_interfaces, attached_interfaces):
+            try:
+                for interface in read(pod.described) if pod.described else ():
+                    networks_of.setdefault(interface.name, set()).add(interface.network)
+            except ValueError as error:
+                is_complete = False
+                if governed:
+                    self._problems[pod.link] += (
+                        f"Pod {pod.name}: {error}; its secondary interfaces fail closed",
+                    )
+        networks_of.pop("", None)  # a device that the kernel does not drive
+        for name, networks in networks_of.items():
+            yield name, self._guard_of(pod, matching, networks)
+        if governed and not is_complete:
+            closed = self._guard_of(pod, [Match(policy, sure=False) for policy, _ in matching], governed)
+            yield from ((name, closed) for name in _USUAL_INTERFACES if name not in networks_of)
+
+    def _survey(self, backends: Set[Endpoint] | None) -> list[_NameServer] | None:
+        if not self._rulebook.policies:
+            return []
+        return (
+            None if backends is None else sorted(map(self._name_server, backends), key=lambda each: each[:2])
+        )
+
+    def _name_server(self, backend: Endpoint) -> _NameServer:
+        address = host_prefix(backend.address)
+        if (owner := self._census.names.owner_of(address)) is None:
+            is_stranger = covers(PodCidrs(), address, self._census)
+            return _NameServer(address, backend.port, None, None, None if is_stranger else Chapter())
+        ingress = self._rulebook.chapter(owner, self._rulebook.matching(owner), "ingress")
+        return _NameServer(
+            address, backend.port, owner, self._census.labels_of(owner.name.namespace), ingress
+        )
+
+    def _may_ask_all(self, pod: KnownPod, egress: Chapter) -> bool:
+        return self._name_servers is not None and all(
+            server.ingress is not None
+            and self._allows(egress, server.address, server.port)
+            and self._allows(server.ingress, own, server.port)
+            for server in self._name_servers
+            for own in pod.prefixes
+            if len(own) == len(server.address)
+        )
+
+    def _allows(self, chapter: Chapter, peer: Prefix, port: int) -> bool:
+        rule = chapter.judge(peer, Protocol.UDP, port, self._census)
+        return rule is None or rule.action is Action.ALLOW
+
+
+def _publish(feed: Feed, key: str, guard: Guard | None, may_use_dns_cache: bool) -> None:
+    ingress, egress, _ = guard or Guard(Chapter(), Chapter())
+    subject = Subject(ingress.ruleset, egress.ruleset, may_use_dns_cache)
+    feed.set_subject(key, subject, ingress.definitions | egress.definitions)

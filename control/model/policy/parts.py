@@ -1,0 +1,119 @@
+"""Reading selectors, peers and ports. Each function raises ValueError for what it cannot vouch for."""
+
+import re
+from collections.abc import Iterable
+
+import msgspec
+
+from control.model.addresses import parse_cidr
+from control.model.policy import schemas
+from control.model.policy.groups import Block, Nodes
+from control.model.policy.policies import Peer, PortName
+from control.model.policy.selectors import Requirement, Selection, Selector, namespace_named
+from dataplane.policy.rules import Ports, Prefix, prefix_of
+from dataplane.state import Protocol
+
+# No label can hold anything else, and a group's name stays unambiguous.
+_LABEL_TEXT = re.compile(r"[-\w./]*", re.ASCII)
+_PORT_NAME = re.compile(r"[-a-z0-9]*[a-z][-a-z0-9]*")
+
+
+def selector_of(written: schemas.LabelSelector | None) -> Selector:
+    if written is None:
+        return ()
+    labels = (written.match_labels or {}).items()
+    found = {Requirement(key, ("" if value is None else str(value),)) for key, value in labels}
+    for each in written.match_expressions or ():
+        if bool(each.values) != (each.operator in ("In", "NotIn")):
+            raise ValueError(f"the operator {each.operator} {'takes no' if each.values else 'needs'} values")
+        values = tuple(sorted(set(map(str, each.values or ()))))
+        found.add(Requirement(each.key, values, each.operator in ("In", "Exists")))
+    for requirement in found:
+        for text in (requirement.key or " ", *requirement.values):
+            if not _LABEL_TEXT.fullmatch(text):
+                raise ValueError(f"{text!r} cannot be part of a label")
+    return tuple(sorted(found))
+
+
+def namespaced_peer(written: schemas.NamespacedPeer, namespace: str) -> Peer:
+    has_selector = written.pod_selector or written.namespace_selector
+    if bool(written.ip_block) == bool(has_selector):
+        raise ValueError("a peer needs either selectors or an ipBlock")
+    if block := written.ip_block:
+        return Block(_prefixes([block.cidr]), _prefixes(block.excepted or ()))
+    namespaces = written.namespace_selector
+    return Selection(
+        selector_of(namespaces) if namespaces else namespace_named(namespace),
+        selector_of(written.pod_selector),
+    )
+
+
+def namespaced_port(written: schemas.NamespacedPort) -> Ports | PortName:
+    protocol, port = _protocol(written.protocol), written.port
+    if isinstance(port, int) or (port and port.isdecimal()):
+        return _range(protocol, int(port), written.end_port or int(port))
+    if written.end_port:
+        raise ValueError("endPort needs a port that is a number")
+    return Ports(protocol) if port is None else _named(port, protocol)
+
+
+def cluster_peer(written: schemas.ClusterPeer) -> Peer:
+    _require_one_field(written, "a peer")
+    if written.domain_names is not None:
+        raise ValueError("domainNames is not supported")
+    if written.networks is not None:
+        if not written.networks:
+            raise ValueError("networks is empty")
+        return Block(_prefixes(written.networks))
+    if written.nodes:
+        return Nodes(selector_of(written.nodes))
+    if pods := written.pods:
+        return Selection(selector_of(pods.namespace_selector), selector_of(pods.pod_selector))
+    return Selection(selector_of(written.namespaces))
+
+
+def admin_port(written: schemas.AdminPort) -> Ports | PortName:
+    _require_one_field(written, "a port")
+    if number := written.port_number:
+        return Ports(_protocol(number.protocol), number.port, number.port)
+    if span := written.port_range:
+        return _range(_protocol(span.protocol), span.start, span.end)
+    return _named(written.named_port or "", None)
+
+
+def cluster_protocol(written: schemas.ClusterProtocol) -> Ports | PortName:
+    _require_one_field(written, "a protocol")
+    for protocol in Protocol:
+        if transport := getattr(written, protocol.name.lower()):
+            if (port := transport.destination_port) is None:
+                return Ports(protocol)
+            _require_one_field(port, "a destinationPort")
+            first, last = (port.range.start, port.range.end) if port.range else (port.number, port.number)
+            return _range(protocol, first, last)
+    return _named(written.destination_named_port or "", None)
+
+
+def _require_one_field(written: schemas.Part, what: str) -> None:
+    if sum(value is not None for value in msgspec.structs.astuple(written)) != 1:
+        raise ValueError(f"{what} needs exactly one field that this agent knows")
+
+
+def _prefixes(texts: Iterable[str]) -> tuple[Prefix, ...]:
+    return tuple(sorted({prefix_of(parse_cidr(text)) for text in texts}))
+
+
+def _protocol(name: str | None) -> Protocol:
+    return Protocol[name or "TCP"]
+
+
+def _range(protocol: Protocol, first: int, last: int) -> Ports:
+    if not 1 <= first <= last <= 65535:
+        shown = f"the port {first} is not" if first == last else f"the ports {first} to {last} are no range"
+        raise ValueError(f"{shown} within 1 to 65535")
+    return Ports(protocol, first, last)
+
+
+def _named(name: str, protocol: Protocol | None) -> PortName:
+    if not _PORT_NAME.fullmatch(name):
+        raise ValueError(f"{name!r} is neither a port's number nor its name")
+    return PortName(name, protocol)

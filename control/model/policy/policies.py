@@ -1,0 +1,61 @@
+"""The one form that the policies of every API are read into."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Literal, NamedTuple
+
+from control.model.policy.groups import Block, Nodes
+from control.model.policy.selectors import Selection
+from dataplane.policy.rules import Action, Ports
+from dataplane.state import Protocol
+
+Direction = Literal["ingress", "egress"]
+DIRECTIONS: tuple[Direction, ...] = ("ingress", "egress")
+
+Peer = Selection | Nodes | Block
+
+
+class Level(Enum):
+    """The tiers, in order."""
+
+    SERVICES = "Services"
+    ADMIN = "Admin"
+    NAMESPACE = "NetworkPolicy"
+    BASELINE = "Baseline"
+
+
+class PortName(NamedTuple):
+    """Without `protocol`, under whichever the container declares."""
+
+    name: str
+    protocol: Protocol | None = None
+
+
+class Clause(NamedTuple):
+    """A rule as its policy has it. None matches everything."""
+
+    action: Action
+    name: str
+    peers: tuple[Peer, ...] | None = None
+    ports: tuple[Ports | PortName, ...] | None = None
+
+    @property
+    def port_names(self) -> list[PortName]:
+        return [port for port in self.ports or () if isinstance(port, PortName)]
+
+
+@dataclass(frozen=True, eq=False)
+class Policy:
+    """`clauses` has the directions that it governs. With `networks`, it is for secondary interfaces.
+
+    One that `is_doubtful` may select more pods than was meant, so it must open nothing.
+    """
+
+    title: str
+    level: Level
+    order: tuple[int, str, str]
+    subject: Selection
+    clauses: dict[Direction, tuple[Clause, ...]]
+    networks: frozenset[str] | None = None
+    is_doubtful: bool = False
+    faults: tuple[str, ...] = ()

@@ -1,0 +1,167 @@
+"""From a policy object to a `Policy`. Reading never fails: what is faulty fails closed, and is named."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+import msgspec
+
+from control.model.objects import (
+    BaselineAdminNetworkPolicy,
+    ClusterNetworkPolicy,
+    MultiNetworkPolicy,
+    NetworkPolicy,
+    PolicyObject,
+    key_of,
+)
+from control.model.policy import parts, schemas
+from control.model.policy.multus import qualified
+from control.model.policy.policies import DIRECTIONS, Clause, Direction, Level, Policy
+from control.model.policy.selectors import Selection, Selector, namespace_named
+from dataplane.policy.rules import Action
+
+T = TypeVar("T")
+
+_ACTIONS = {"Allow": Action.ALLOW, "Accept": Action.ALLOW, "Deny": Action.DENY, "Pass": Action.PASS}
+_AFTER_EVERY_PRIORITY = 1001
+_FAULTS = (msgspec.ValidationError, ValueError)
+
+
+def read_policy(item: PolicyObject) -> Policy:
+    reader = _Reader(item)
+    return reader.namespaced() if isinstance(item, (NetworkPolicy, MultiNetworkPolicy)) else reader.cluster()
+
+
+def _convert(kind: Any, value: Any) -> Any:
+    return msgspec.convert(value, kind, strict=False)
+
+
+def _selector(value: Any) -> Selector:
+    return parts.selector_of(_convert(schemas.LabelSelector | None, value))
+
+
+class _Reader:
+    def __init__(self, item: PolicyObject) -> None:
+        self._item = item
+        self._title = str(key_of(item))
+        self._faults: list[str] = []
+        self._is_doubtful = False
+        self._unread: dict[str, Any] = {}
+        self._unread = self._guarded("spec", lambda: dict(_convert(dict[str, Any], item.spec or {})), {})
+
+    def namespaced(self) -> Policy:
+        namespace = self._item.metadata.namespace
+        subject = Selection(namespace_named(namespace), self._field("podSelector", _selector, ()))
+        read_types = partial(_convert, list[Literal["Ingress", "Egress"]] | None)
+        implied = ["Ingress", "Egress"] if self._unread.get("egress") else ["Ingress"]
+        types = self._field("policyTypes", read_types, ["Ingress", "Egress"]) or implied
+        clauses = {each: self._clauses(each, self._namespaced_clause) for each in DIRECTIONS}
+        governed = {each: clauses[each] for each in DIRECTIONS if each.title() in types}
+        networks = self._networks() if isinstance(self._item, MultiNetworkPolicy) else None
+        return self._policy(Level.NAMESPACE, 0, subject, governed, networks)
+
+    def cluster(self) -> Policy:
+        level, priority = Level.BASELINE, _AFTER_EVERY_PRIORITY
+        if not isinstance(self._item, BaselineAdminNetworkPolicy):
+            level, priority = Level.ADMIN, self._field("priority", partial(_convert, schemas.Priority), 0)
+        if isinstance(self._item, ClusterNetworkPolicy):
+            level = Level(self._field("tier", partial(_convert, Literal["Admin", "Baseline"]), "Admin"))
+        subject = self._subject(self._unread.pop("subject", None))
+        clauses = {each: self._clauses(each, self._cluster_clause) for each in DIRECTIONS}
+        return self._policy(level, priority, subject, clauses, None)
+
+    def _policy(
+        self,
+        level: Level,
+        priority: int,
+        subject: Selection,
+        clauses: dict[Direction, tuple[Clause, ...]],
+        networks: frozenset[str] | None,
+    ) -> Policy:
+        for name in self._unread:
+            self._doubt(f"spec.{name}", "this field is unknown")
+        order = (priority, self._item.metadata.name, self._title)
+        faults = tuple(self._faults)
+        return Policy(self._title, level, order, subject, clauses, networks, self._is_doubtful, faults)
+
+    def _subject(self, value: Any) -> Selection:
+        """A selector that cannot be read selects everything, and the other still narrows it."""
+        written = (
+            {name: each for name, each in value.items() if each is not None}
+            if isinstance(value, dict)
+            else {}
+        )
+        if written.keys() == {"namespaces"}:
+            return Selection(self._subject_selector(written["namespaces"]))
+        if written.keys() == {"pods"} and isinstance(pods := written["pods"], dict):
+            for name in pods.keys() - {"namespaceSelector", "podSelector"}:
+                self._doubt(f"spec.subject.pods.{name}", "this field is unknown")
+            return Selection(
+                *(self._subject_selector(pods.get(name)) for name in ("namespaceSelector", "podSelector"))
+            )
+        self._doubt("spec.subject", "it needs either `namespaces`, or `pods`")
+        return Selection()
+
+    def _subject_selector(self, value: Any) -> Selector:
+        return self._guarded("spec.subject", partial(_selector, value), ())
+
+    def _networks(self) -> frozenset[str]:
+        metadata = self._item.metadata
+        text = metadata.annotations.policy_for if metadata.annotations else None
+        names = [name.strip() for name in text.split(",")] if isinstance(text, str) else []
+        if not any(names):
+            self._faults.append(
+                f"{self._title} applies to no network: it needs the annotation k8s.v1.cni.cncf.io/policy-for"
+            )
+        return frozenset(qualified(name, metadata.namespace) for name in names if name)
+
+    def _clauses(
+        self, direction: Direction, read: Callable[[Direction, str, Any], Clause]
+    ) -> tuple[Clause, ...]:
+        written = self._unread.pop(direction, None) or []
+        clauses = []
+        for index, value in enumerate(written if isinstance(written, list) else [written]):
+            name = f"{direction}[{index}]"
+            try:
+                if not isinstance(written, list):
+                    raise ValueError(f"`{direction}` must be a list")
+                clauses.append(read(direction, name, value))
+            except _FAULTS as error:
+                allows = read == self._namespaced_clause or (
+                    isinstance(value, dict) and value.get("action") in ("Allow", "Accept")
+                )
+                outcome = "allows nothing" if allows else "denies everything"
+                self._faults.append(f"{self._title}: spec.{name}: {error}; the rule {outcome}")
+                if not allows:
+                    clauses.append(Clause(Action.DENY, f"{name} (failing closed)"))
+        return tuple(clauses)
+
+    def _namespaced_clause(self, direction: Direction, name: str, value: Any) -> Clause:
+        kind = schemas.NamespacedIngress if direction == "ingress" else schemas.NamespacedEgress
+        rule, namespace = _convert(kind, {} if value is None else value), self._item.metadata.namespace
+        peers = tuple(parts.namespaced_peer(peer, namespace) for peer in rule.peers or ())
+        ports = tuple(map(parts.namespaced_port, rule.ports or ()))
+        return Clause(Action.ALLOW, name, peers or None, ports or None)
+
+    def _cluster_clause(self, direction: Direction, name: str, value: Any) -> Clause:
+        rule = _convert(schemas.ClusterIngress if direction == "ingress" else schemas.ClusterEgress, value)
+        if not rule.peers:
+            raise ValueError("it names no peer")
+        peers = tuple(map(parts.cluster_peer, rule.peers))
+        ports = (*map(parts.admin_port, rule.ports or ()), *map(parts.cluster_protocol, rule.protocols or ()))
+        name = f"{name} {rule.name}" if rule.name else name
+        return Clause(_ACTIONS[rule.action], name, peers, ports or None)
+
+    def _field(self, name: str, read: Callable[[Any], T], fallback: T) -> T:
+        return self._guarded(f"spec.{name}", partial(read, self._unread.pop(name, None)), fallback)
+
+    def _guarded(self, path: str, read: Callable[[], T], fallback: T) -> T:
+        try:
+            return read()
+        except _FAULTS as error:
+            self._doubt(path, str(error))
+            return fallback
+
+    def _doubt(self, path: str, cause: str) -> None:
+        self._is_doubtful = True
+        self._faults.append(f"{self._title}: {path}: {cause}; the policy restricts, but allows nothing")

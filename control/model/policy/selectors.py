@@ -1,0 +1,103 @@
+"""Label selectors, and finding those that may match a pod without trying them all."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Generic, NamedTuple, TypeVar
+
+T = TypeVar("T", bound=Hashable)
+
+Labels = Mapping[str, str]
+NAME_LABEL = "kubernetes.io/metadata.name"
+
+
+class Requirement(NamedTuple):
+    """Without `values`, it is about whether the key exists."""
+
+    key: str
+    values: tuple[str, ...]
+    wanted: bool = True
+
+    def __str__(self) -> str:
+        if not self.values:
+            return self.key if self.wanted else f"!{self.key}"
+        if len(self.values) == 1:
+            return f"{self.key}{'=' if self.wanted else '!='}{self.values[0]}"
+        return f"{self.key} {'in' if self.wanted else 'notin'} ({','.join(self.values)})"
+
+
+Selector = tuple[Requirement, ...]
+"""Sorted, so that equal selectors are equal however they were written."""
+
+
+def matches(selector: Selector, labels: Labels) -> bool:
+    for key, values, wanted in selector:
+        if (labels.get(key) in values if values else key in labels) != wanted:
+            return False
+    return True
+
+
+def text_of(selector: Selector) -> str:
+    return f"{{{','.join(map(str, selector))}}}"
+
+
+def namespace_named(name: str) -> Selector:
+    return (Requirement(NAME_LABEL, (name,)),)
+
+
+class Selection(NamedTuple):
+    """The pods that match `pods`, in the namespaces that match `namespaces`."""
+
+    namespaces: Selector = ()
+    pods: Selector = ()
+
+    def __str__(self) -> str:
+        pods = f"pods {text_of(self.pods)}" if self.pods else "all pods"
+        if not self.namespaces:
+            return pods
+        if (names := self.namespace_names) and len(self.namespaces) == 1:
+            return f"{pods} in {','.join(names)}"
+        return f"{pods} in namespaces {text_of(self.namespaces)}"
+
+    @property
+    def namespace_names(self) -> tuple[str, ...]:
+        """The only ones that can match, if it names any."""
+        return next((each.values for each in self.namespaces if each.key == NAME_LABEL and each.wanted), ())
+
+    @property
+    def anchor(self) -> Requirement | None:
+        """A label that each of its pods has."""
+        return next((each for each in self.pods if each.values and each.wanted), None)
+
+
+_Place = tuple[str | None, tuple[str, str] | None]
+
+
+class SelectionIndex(Generic[T]):
+    """What it finds for a pod does not depend on the labels of the pod's namespace."""
+
+    def __init__(self) -> None:
+        self._items: dict[_Place, set[T]] = {}
+
+    def add(self, selection: Selection, item: T) -> None:
+        for place in _places_of(selection):
+            self._items.setdefault(place, set()).add(item)
+
+    def remove(self, selection: Selection, item: T) -> None:
+        for place in _places_of(selection):
+            self._items[place].remove(item)
+            if not self._items[place]:
+                del self._items[place]
+
+    def candidates(self, namespace: str, labels: Labels) -> set[T]:
+        found: set[T] = set()
+        for label in (None, *labels.items()):
+            found.update(self._items.get((namespace, label), ()), self._items.get((None, label), ()))
+        return found
+
+
+def _places_of(selection: Selection) -> Iterator[_Place]:
+    anchor = selection.anchor
+    for namespace in selection.namespace_names or (None,):
+        if anchor:
+            yield from ((namespace, (anchor.key, value)) for value in anchor.values)
+        else:
+            yield namespace, None
