@@ -13,7 +13,18 @@ from dataplane.nftables.policy import generations, node_table
 from dataplane.policy.changes import Membership, PolicyState
 from dataplane.policy.rules import Action, Group, Peers, Ports, Rule, Subject
 from dataplane.state import Protocol
-from tests.nftables.rules import CLOSED, DENY_ALL, FRIENDS, changes, joining, leaving, only, prefixes, rule
+from tests.nftables.rules import (
+    CLOSED,
+    DENY_ALL,
+    FRIENDS,
+    changes,
+    joining,
+    leaving,
+    only,
+    ports,
+    prefixes,
+    rule,
+)
 from tests.nftables.values import SERVERS, SERVICE, frontend, key, listing
 
 POLICY = "dataplane_policy"
@@ -40,14 +51,14 @@ def random_ruleset(chance):
     def peers():
         return Peers(chance.choice(GROUPS), chance.choice([None, *GROUPS]))
 
-    def ports():
+    def any_ports():
         first = chance.choice([0, 1, 2, 4, 6, 8, 65535])
         return Ports(
             chance.choice([Protocol.TCP] * 5 + [*Protocol]), first, chance.choice([first] * 5 + [65535])
         )
 
     def any_rule():
-        matches = (chance.choice([None, some(peers, 2)]), chance.choice([None, some(ports, 12)]))
+        matches = (chance.choice([None, some(peers, 2)]), chance.choice([None, some(any_ports, 12)]))
         return Rule(chance.choice(list(Action)), "policy", chance.choice("xyz"), *matches)
 
     return some(lambda: some(any_rule, 3), 3)
@@ -176,6 +187,13 @@ def test_connections_are_judged_again_only_if_a_move_may_deny_one(
     for move in (joining, leaving):
         backend.update_policy(changes(groups={FRIENDS: move("10.0.0.1")}))
         assert ("ct label set" in scripts[-1]) == (move.__name__ in revoking)
+
+
+def test_pods_share_a_tier_whatever_follows_it(backend, scripts):
+    shared = (rule(Action.ALLOW, on=ports(12345)), rule(Action.PASS, on=ports(23456)), DENY_ALL)
+    subjects = {f"dpv{number}": Subject((shared, *only(on=ports(number)))) for number in range(20)}
+    backend.update_policy(changes(subjects))
+    assert scripts[0].count(" 12345 ") == 2 * len(Protocol)  # with conntrack and without
 
 
 def test_no_text_of_a_user_reaches_the_table(backend, scripts):

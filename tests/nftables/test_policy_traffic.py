@@ -2,6 +2,7 @@
 
 import socket
 from ipaddress import ip_address
+from itertools import product
 
 import pytest
 from scapy.layers.inet import TCP, UDP, fragment
@@ -185,6 +186,28 @@ def test_tiers_exceptions_and_many_ports(scene, backend, family):
     backend.update_policy(changes(groups={narrow: joining("192.168.77.0/24", "fd00:77::/64")}))
     assert is_denied(backend, scene.far, POD[family])
     assert backend.observer.totals().denials == {first[1].id: 2, second[0].id: 1}
+
+
+@pytest.mark.parametrize("audit", [False, True])
+def test_the_first_tier_to_decide_has_the_last_word(scene, backend, family, audit):
+    """The port's digits say what each tier does: 1 allows, 2 denies, 3 passes, and 4 matches nothing."""
+    numbers = ["".join(digits) for digits in product("1234", repeat=3)]
+
+    def tier(place):
+        return tuple(
+            rule(action, on=ports(*(int(n) for n in numbers if n[place] == digit)), name=str(place))
+            for digit, action in zip("123", (Action.ALLOW, Action.DENY, Action.PASS), strict=True)
+        )
+
+    ruleset = tuple(map(tier, range(3)))
+    backend.update_policy(changes({"dpv0": Subject(ruleset)}, audit=audit))
+    with scene.far.socket(family, socket.SOCK_DGRAM) as client:
+        for number in numbers:
+            client.sendto(b"", (POD[family], int(number)))
+    deciding = {int(n): n.index("2") for n in numbers if n.lstrip("34").startswith("2")}
+    assert {each.destination_port: each.rule for each in of_policy(scene, len(deciding))} == {
+        port: ruleset[place][1].id for port, place in deciding.items()
+    }
 
 
 def test_a_group_holds_no_address_of_the_other_family(scene, backend):

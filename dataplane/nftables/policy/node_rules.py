@@ -12,10 +12,10 @@ from dataplane.nftables.elements import disjoint, quoted_link
 from dataplane.nftables.policy import tiers
 from dataplane.nftables.policy.content import Content
 from dataplane.nftables.policy.frame import POLICY_DENIED, SCREEN, STRAY, once_under_audit, screening
-from dataplane.nftables.policy.tiers import Rendered, View, denial_name
+from dataplane.nftables.policy.tiers import Rendered, denial_name, denial_token
 from dataplane.nftables.ruleset import FAMILIES, LOG, LOGGED_SET, RATE_LIMITED, sifting_rules
 from dataplane.node.tags import POD_LINK_PREFIX
-from dataplane.policy.rules import Ruleset, Subject
+from dataplane.policy.rules import Subject
 
 LINKS = "links"
 DIALLED, REPLY = "dialled", "reply"  # words of a logged packet's prefix
@@ -25,6 +25,7 @@ _EGRESS_MAPS = {"egress": tiers.SERVER_AS_PEER, "untracked_egress": tiers.RECEIV
 _INGRESS_MAPS = {"ingress": tiers.CLIENT_AS_PEER, "untracked_ingress": tiers.SENDER_AS_PEER}
 
 _SCREENS = (SCREEN, "ct state invalid goto stray")
+_DENY = "meta priority vmap @denials"
 _JUDGES = {
     "judge_forwarded": (
         "ct state new meta l4proto != ah goto judge_request",  # the usual case, which needs no screening
@@ -32,17 +33,23 @@ _JUDGES = {
         "ct direction original goto judge_request",
         "ct direction reply goto judge_reply",
         "iifname vmap @untracked_egress",
+        _DENY,
         "oifname vmap @untracked_ingress",
+        _DENY,
     ),
     "judge_request": (
         "iifname vmap @egress",
+        _DENY,
         "oifname vmap @ingress",
+        _DENY,
         f'oifname "{POD_LINK_PREFIX}*" goto allowed',
         "goto unless_daddr_is_free",
     ),
     "judge_reply": (
         "oifname vmap @egress",
+        _DENY,
         "iifname vmap @ingress",
+        _DENY,
         f'iifname "{POD_LINK_PREFIX}*" goto allowed',
         "goto unless_saddr_is_free",
     ),
@@ -50,39 +57,45 @@ _JUDGES = {
         "icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert } accept",
         *_SCREENS,
         "ct direction original iifname vmap @egress",
+        _DENY,
         "ct state untracked iifname vmap @untracked_egress",
+        _DENY,
         "goto allowed",
     ),
-    "judge_node_reply": (*_SCREENS, "oifname vmap @egress", "goto allowed"),
+    "judge_node_reply": (*_SCREENS, "oifname vmap @egress", _DENY, "goto allowed"),
 }
 
 
 class NodeRules:
-    """It keeps the chains of the rulesets that are in use, so that a change renders only what is new."""
+    """It keeps each subject's chains, so that a change renders only what is new."""
 
     def __init__(self) -> None:
-        self._rendered: dict[Ruleset, dict[View, Rendered]] = {}
+        self._rendered: dict[str, tuple[Subject, dict[str, Rendered]]] = {}
 
     def of_subjects(self, subjects: Mapping[str, Subject], audit: bool) -> Content:
         """All but what `of_generation` gives."""
-        content, in_use, denying = Content(), dict[Ruleset, dict[View, Rendered]](), set[int]()
+        self._rendered = {link: (subject, self._render(link, subject)) for link, subject in subjects.items()}
+        content, denying = Content(), set[int]()
         content.include(_frame(audit))
-        for link, subject in subjects.items():
+        for link, (_, by_map) in self._rendered.items():
             content.elements[LINKS][key := quoted_link(link)] = ""
-            for ruleset, maps in ((subject.egress, _EGRESS_MAPS), (subject.ingress, _INGRESS_MAPS)):
-                if not ruleset:
-                    continue
-                views = in_use.setdefault(ruleset, self._rendered.get(ruleset, {}))
-                for name, view in maps.items():
-                    rendered = views[view] = views.get(view) or tiers.render(ruleset, view)
-                    content.elements[name][key] = f"jump {rendered.entry}"
-                    content.include(rendered.content)
-                    denying |= rendered.denying
-        self._rendered = in_use
-        for rule_id in denying:
-            content.objects["counter", denial_name(rule_id)] = ""
-            content.chains[denial_name(rule_id)] = _denial(rule_id, audit)
+            for name, rendered in by_map.items():
+                content.elements[name][key] = f"jump {rendered.entry}"
+                content.include(rendered.content)
+                denying |= rendered.denying
+        for rule_id in sorted(denying):
+            content.objects["counter", name := denial_name(rule_id)] = ""
+            content.chains[name] = _denial(rule_id, audit)
+            content.elements["denials"][str(denial_token(rule_id))] = f"jump {name}"
         return content
+
+    def _render(self, link: str, subject: Subject) -> dict[str, Rendered]:
+        if (known := self._rendered.get(link)) and known[0] == subject:
+            return known[1]
+        sides = ((subject.egress, _EGRESS_MAPS), (subject.ingress, _INGRESS_MAPS))
+        return {
+            name: tiers.render(rules, view) for rules, maps in sides if rules for name, view in maps.items()
+        }
 
 
 def of_generation(label: int | None, pod_cidrs: Collection[Network]) -> Content:
@@ -107,6 +120,7 @@ def _denial(rule_id: int, audit: bool) -> tuple[str, ...]:
     prefix = f"{'audited' if audit else 'dropped'} {POLICY_DENIED} {rule_id}"
     ending = "return" if audit else "drop"
     return (
+        "meta priority set 0",
         *once_under_audit(audit),
         f"counter name {denial_name(rule_id)} jump denial",
         f'ct direction reply log prefix "{prefix} {REPLY}" {LOG} {ending}',
@@ -119,6 +133,7 @@ def _frame(audit: bool) -> Content:
     content = screening("goto stray")
     content.objects |= {
         ("set", LINKS): "type ifname;",
+        ("map", "denials"): "type classid : verdict;",
         ("set", "logged"): LOGGED_SET,
         **{("map", name): "type ifname : verdict;" for name in (*_EGRESS_MAPS, *_INGRESS_MAPS)},
         **{("counter", name): "" for name in (POLICY_DENIED, RATE_LIMITED, STRAY)},

@@ -135,8 +135,9 @@ def _harmless_groups(subjects: Mapping[str, Subject]) -> tuple[set[Group], set[G
     """Those that can gain members, and those that can lose some, without an allowed connection's noticing."""
     allowing, denying, passing = set[Group](), set[Group](), set[Group]()
     roles = {Action.ALLOW: (allowing, denying), Action.DENY: (denying, allowing)}
-    rulesets = {ruleset for subject in subjects.values() for ruleset in (subject.ingress, subject.egress)}
-    for rule in (rule for ruleset in rulesets for tier in ruleset for rule in tier):
+    # By identity, since a tier that all pods share may be long.
+    tiers = {id(tier): tier for subject in subjects.values() for tier in (*subject.ingress, *subject.egress)}
+    for rule in (rule for tier in tiers.values() for rule in tier):
         as_peers, as_exceptions = roles.get(rule.action, (passing, passing))
         for group, but in rule.peers or ():
             as_peers.add(group)

@@ -1,27 +1,36 @@
 """Rulesets as chains. No I/O.
 
-A tier's chain returns to allow, and goes to the next tier's to pass. Chains and sets are named after their
-content, so pods with the same rules share them, and no text of a user's gets into the table.
+Chains and sets are named after their content, so pods share the tiers that they have in common, and no text
+of a user's gets into the table. A tier's chain returns whatever it decides, and a bit of the packet's
+priority tells the ruleset's chain that the next tier is to go on.
 """
 
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 from dataplane.nftables.policy.content import Content, digest, set_name
 from dataplane.nftables.ruleset import FAMILIES
-from dataplane.policy.rules import Action, Peers, Ports, Rule, Ruleset
+from dataplane.policy.rules import Action, Peers, Ports, Rule, Ruleset, Tier
 from dataplane.state import Protocol
 
+_PASSED, _DENIED = 1 << 30, 1 << 31  # bits of a priority
 _ALL_PORTS = (0, 65535)
 _MOST_INLINE_RANGES = 3  # more go into a named set; anonymous ones make a large table slow to load
 
 
 class View(NamedTuple):
-    """Where the rules find the peer's address (`{ip}` stands for the family) and the server's port."""
+    """Where the rules find the peer's address (`{ip}` stands for the family) and the server's port.
+
+    A denied packet goes to the chain of its rule's `denial_name` and `suffix`. Without a suffix it returns,
+    with the rule's `denial_token` for a priority: older kernels check a chain once for each way to it, in
+    every transaction, and a node's table has very many ways to a denial.
+    """
 
     peer: str
     port: str
-    suffix: str = ""  # of the chain that a denied packet goes to
+    suffix: str = ""
 
 
 # Conntrack's tuples say the same for the packets of both directions. The reply's is after translation.
@@ -33,7 +42,7 @@ RECEIVER_AS_PEER = View("{ip} daddr", "th dport")
 
 
 class Rendered(NamedTuple):
-    """`content` lacks the chains that `denying` rules go to."""
+    """`content` lacks the chains for what the `denying` rules deny. Others may share it."""
 
     entry: str
     content: Content
@@ -51,27 +60,51 @@ def rule_id_in(name: str) -> int:
     return int(number) if word == "denied" and number.isdecimal() else 0
 
 
+def denial_token(rule_id: int) -> int:
+    return rule_id & ~_PASSED | _DENIED
+
+
 def render(ruleset: Ruleset, view: View) -> Rendered:
     """`ruleset` has a tier at least."""
-    content, name, onward = Content(), "", "return"
-    for tier in reversed(ruleset):
-        lines = [
-            f"{guard}{ports}{peers}{_verdict(rule, view, onward)}"
-            for rule in tier
-            for ports in _port_matches(rule.ports, view, content)
-            for guard, peers in _peer_matches(rule.peers, view, content)
-        ]
-        name = "tier_" + digest("\n".join([*lines, onward]))
-        content.chains[name] = (*lines, onward)
-        onward = f"goto {name}"
-    denying = frozenset(rule.id for tier in ruleset for rule in tier if rule.action is Action.DENY)
-    return Rendered(name, content, denying)
+    last = _render_tier(ruleset[-1], view, "return")
+    if len(ruleset) == 1:
+        return last
+    passing = f"meta priority set meta priority | {_PASSED} return"
+    earlier = [_render_tier(tier, view, passing) for tier in ruleset[:-1]]
+    clear = f"meta priority set meta priority & {0xFFFFFFFF ^ _PASSED}"
+    steps = ((f"{clear} jump {tier.entry}", f"meta priority & {_PASSED} == 0 return") for tier in earlier)
+    content = Content()
+    entry = _add_chain(content, "tiers", [*chain(*steps), f"{clear} goto {last.entry}"])
+    for tier in (*earlier, last):
+        content.include(tier.content)
+    return Rendered(entry, content, last.denying.union(*(tier.denying for tier in earlier)))
 
 
-def _verdict(rule: Rule, view: View, onward: str) -> str:
-    if rule.action is Action.DENY:
+@lru_cache(maxsize=1024)
+def _render_tier(tier: Tier, view: View, passing: str) -> Rendered:
+    content = Content()
+    lines = [
+        f"{guard}{ports}{peers}{_verdict(rule, view, passing)}"
+        for rule in tier
+        for ports in _port_matches(rule.ports, view, content)
+        for guard, peers in _peer_matches(rule.peers, view, content)
+    ]
+    denying = frozenset(rule.id for rule in tier if rule.action is Action.DENY)
+    return Rendered(_add_chain(content, "tier", [*lines, passing]), content, denying)
+
+
+def _add_chain(content: Content, kind: str, rules: list[str]) -> str:
+    name = f"{kind}_{digest(';'.join(rules))}"
+    content.chains[name] = tuple(rules)
+    return name
+
+
+def _verdict(rule: Rule, view: View, passing: str) -> str:
+    if rule.action is not Action.DENY:
+        return "return" if rule.action is Action.ALLOW else passing
+    if view.suffix:
         return f"goto {denial_name(rule.id)}{view.suffix}"
-    return "return" if rule.action is Action.ALLOW else onward
+    return f"meta priority set {denial_token(rule.id)} return"
 
 
 def _peer_matches(peers: tuple[Peers, ...] | None, view: View, content: Content) -> Iterator[tuple[str, str]]:
