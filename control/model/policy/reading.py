@@ -51,9 +51,9 @@ class _Reader:
 
     def namespaced(self) -> Policy:
         namespace = self._item.metadata.namespace
+        implied = ["Ingress", "Egress"] if self._unread.get("egress") or self._is_doubtful else ["Ingress"]
         subject = Selection(namespace_named(namespace), self._field("podSelector", _selector, ()))
         read_types = partial(_convert, list[Literal["Ingress", "Egress"]] | None)
-        implied = ["Ingress", "Egress"] if self._unread.get("egress") else ["Ingress"]
         types = self._field("policyTypes", read_types, ["Ingress", "Egress"]) or implied
         clauses = {each: self._clauses(each, self._namespaced_clause) for each in DIRECTIONS}
         governed = {each: clauses[each] for each in DIRECTIONS if each.title() in types}

@@ -151,7 +151,8 @@ class Watch:
             raise
         if definition.served.intersection(self._resource.api_versions):
             raise ApiError("it is defined, but not served yet", HTTPStatus.NOT_FOUND)
-        self._deliver(self._store.replace(()))
+        if not (definition.served and self._has_listed):  # else they still exist, so the last known stay
+            self._deliver(self._store.replace(()))
         query = {**self._watch_query(definition.resource_version), **query_for(self._resource)}
         with connection.stream(DEFINITIONS_PATH, query) as batches:
             if definition.served:
