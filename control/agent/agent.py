@@ -195,12 +195,12 @@ class Agent:
 
     def _answer_cni(self, request: Request, patient_until: float) -> Reply | None:
         """None while the pod's object is worth waiting for."""
-        if request.command is Command.ADD:
-            if not self.policy.is_synced:
-                message = "the agent has not read the cluster's network policies yet; try again later"
-                return Reply.failure(ErrorCode.TRY_AGAIN_LATER, message)
-            if time.monotonic() < patient_until and self.policy.would_guess(request):
-                return None
+        is_add = request.command is Command.ADD
+        if (is_add or request.command is Command.STATUS) and not self.policy.is_synced:
+            code = ErrorCode.TRY_AGAIN_LATER if is_add else ErrorCode.NOT_AVAILABLE
+            return Reply.failure(code, "the agent has not read the cluster's policies yet; try again later")
+        if is_add and time.monotonic() < patient_until and self.policy.would_guess(request):
+            return None
         return self.pods.handle(request)
 
     def _note_objects_complete(self) -> None:

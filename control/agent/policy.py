@@ -116,6 +116,10 @@ class Policy:
             self._rules = present
         return self.secondary.maintain()
 
+    def require_synced(self) -> None:
+        if not self.is_synced:
+            raise DataplaneError("the agent has not read the cluster's policies yet; `dpctl status` says why")
+
     def would_guess(self, request: Request) -> bool:
         return self.compiler.would_guess(Name(request.pod_namespace, request.pod_name), request.pod_uid)
 
@@ -127,6 +131,7 @@ class Policy:
         self, direction: Direction, pod: Address, peer: Address, protocol: int, port: int
     ) -> Rule | None:
         """The rule that decides for any pod of the cluster. None allows."""
+        self.require_synced()
         return self.compiler.judge(direction, pod, peer, protocol, port)
 
     def _send(self, *, even_nothing: bool = False) -> DataplaneError | None:

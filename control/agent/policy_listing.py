@@ -7,7 +7,6 @@ from control.agent.agent import Agent
 from control.model.policy.compiler import Guard
 from control.model.policy.rulebook import Chapter
 from dataplane.cni.ipam import Attachment
-from dataplane.errors import DataplaneError
 from dataplane.policy import secondary
 from dataplane.policy.rules import Peers, Ports, Rule
 
@@ -16,8 +15,7 @@ Record = dict[str, Any]
 
 def policies(agent: Agent) -> list[Record]:
     """`programmed` is whether the kernel has rules for the interface, if and only if any apply."""
-    if not agent.policy.is_synced:
-        raise DataplaneError("the agent has not read the cluster's policies yet; `dpctl status` says why")
+    agent.policy.require_synced()
     held = agent.backend.read_policy_links()
     records = [
         {

@@ -152,15 +152,15 @@ class EndpointSlice(Fields, frozen=True):
 _remembered: Callable[[Any], Any] = lru_cache(maxsize=4096)(lambda value: value)
 
 
-def _shared(value: T) -> T:
+def shared(value: T) -> T:
     """An equal value that is held already, if there is one: replicas have most things in common."""
     shared: T = _remembered(value)
     return shared
 
 
 @lru_cache(maxsize=1024)
-def _shared_labels(*pairs: tuple[str, str]) -> dict[str, str]:
-    return {_shared(key): _shared(value) for key, value in pairs}
+def shared_labels(*pairs: tuple[str, str]) -> dict[str, str]:
+    return {shared(key): shared(value) for key, value in pairs}
 
 
 class NetworkStatus(Fields, frozen=True, omit_defaults=True):
@@ -180,7 +180,7 @@ class PodAnnotations(Fields, frozen=True):
     network_status: str | None = msgspec.field(default=None, name="k8s.v1.cni.cncf.io/network-status")
 
     def __post_init__(self) -> None:
-        force_setattr(self, "networks", _shared(self.networks))
+        force_setattr(self, "networks", shared(self.networks))
         if self.network_status:
             try:
                 listed = msgspec.json.decode(self.network_status, type=list[NetworkStatus])
@@ -201,8 +201,8 @@ class PodMetadata(Fields, frozen=True):
     annotations: PodAnnotations | None = None
 
     def __post_init__(self) -> None:
-        force_setattr(self, "namespace", _shared(self.namespace))
-        force_setattr(self, "labels", _shared_labels(*(self.labels or {}).items()))
+        force_setattr(self, "namespace", shared(self.namespace))
+        force_setattr(self, "labels", shared_labels(*(self.labels or {}).items()))
         force_setattr(self, "annotations", None if self.annotations == PodAnnotations() else self.annotations)
 
 
@@ -231,14 +231,14 @@ class PodSpec(Fields, frozen=True):
 
     def __post_init__(self) -> None:
         for name in ("node_name", "containers", "init_containers"):
-            force_setattr(self, name, _shared(getattr(self, name)))
+            force_setattr(self, name, shared(getattr(self, name)))
 
     @property
     def named_ports(self) -> tuple[NamedPort, ...]:
         """Of init containers, only sidecars count."""
         sidecars = (each for each in self.init_containers or () if each.restart_policy == "Always")
         declared = (port for each in (*(self.containers or ()), *sidecars) for port in each.ports or ())
-        return _shared(
+        return shared(
             tuple(
                 NamedPort(port.name, port.protocol or "TCP", port.container_port)
                 for port in declared
@@ -259,7 +259,7 @@ class PodStatus(Fields, frozen=True):
     pod_ips: tuple[PodAddress, ...] | None = msgspec.field(default=None, name="podIPs")
 
     def __post_init__(self) -> None:
-        force_setattr(self, "phase", _shared(self.phase))
+        force_setattr(self, "phase", shared(self.phase))
         if self.pod_ips and self.pod_ips[0].ip == self.pod_ip:
             force_setattr(self, "pod_ip", self.pod_ips[0].ip)
 

@@ -1,5 +1,6 @@
 """How the agent turns objects and CNI calls into policy that is in force."""
 
+import socket
 from contextlib import ExitStack
 from signal import SIGKILL
 
@@ -8,7 +9,7 @@ import pytest
 from control.lab import objects
 from control.lab.pod import Pod
 from control.lab.traffic import EchoServer, ask, eventually
-from tests.node.agents import problem, restart, status, wait_until_healthy
+from tests.node.agents import PATIENCE, problem, restart, status, wait_until_healthy
 from tests.traffic.probes import outcome
 from tests.traffic.world import PORT, query
 
@@ -69,6 +70,16 @@ def wait_for_admitted(world, server, *names):
     eventually(check)
 
 
+def answer_to_add(node):
+    """Without the shim, which would keep asking."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(str(node.state_dir / "cni.sock"))
+        connection.sendall(b"CNI_COMMAND=ADD\0CNI_CONTAINERID=abc\0CNI_IFNAME=eth0\0CNI_NETNS=/none\0\0")
+        connection.sendall(b'{"cniVersion": "1.0.0", "name": "dataplane"}')
+        connection.shutdown(socket.SHUT_WR)
+        return connection.makefile().read()
+
+
 def test_a_policy_is_enforced_listed_and_lifted(world, guarded):
     wait_for_admitted(world, guarded, "remote")
     assert world.n1.dpctl_json("status")["networkPolicy"] == "enforce"
@@ -88,6 +99,7 @@ def test_a_policy_is_enforced_listed_and_lifted(world, guarded):
         f"default {guarded.name} eth0 yes NetworkPolicy default/friends ingress isolation deny any any"
         in rows
     )
+    assert world.n1.dpctl_json("doctor")["findings"] == []
     world.lab.delete(ONLY_FRIENDS)
     wait_for_admitted(world, guarded, "client", "remote")
 
@@ -110,7 +122,7 @@ def test_a_pod_is_closed_until_its_own_object_comes(world, guarded, afterwards):
     wait_for_admitted(world, pod, "client", "remote")
 
 
-def test_until_it_has_read_the_policies_a_new_agent_changes_none(world, guarded, afterwards):
+def test_until_it_has_read_the_policies_a_new_agent_changes_none_and_adds_no_pod(world, guarded, afterwards):
     world.n1.stop_agent(SIGKILL)
     broken = world.lab.manifests_dir / "broken.yaml"
     afterwards.callback(broken.unlink, missing_ok=True)
@@ -118,8 +130,8 @@ def test_until_it_has_read_the_policies_a_new_agent_changes_none(world, guarded,
     world.lab.delete(ONLY_FRIENDS)
     restart([world.n1], wait=False)
     problem(world.n1, "nothing is applied")
-    eventually((world.n1.state_dir / "cni.sock").exists)
     assert not status(world.n1)["ready"]
+    assert "policies yet; try again later" in eventually(lambda: answer_to_add(world.n1), PATIENCE)
     assert "has not read the cluster's policies" in world.n1.dpctl("policies").stderr
     assert outcome(world.client, guarded.address(4), PORT) == "dropped"
     broken.unlink()

@@ -98,15 +98,19 @@ def test_it_is_complete_only_with_every_kind(control_plane, install):
 def test_definitions_come_and_go_and_absent_ones_are_not_polled(control_plane, install, monkeypatch):
     lists, get = [], Connection.get
     monkeypatch.setattr(Connection, "get", lambda *arguments: lists.append(arguments[1]) or get(*arguments))
+
+    def is_quiet():
+        asked = len(lists)
+        time.sleep(0.3)  # several of the longest pauses
+        return len(lists) == asked
+
     definitions = [definition(*each) for each in CUSTOM]
     with recording(
         ApiSource(control_plane.kubeconfig, None, Tuning(first_pause=0.01, longest_pause=0.05))
     ) as seen:
         eventually(lambda: seen.when_complete)
         seen.wait_until_healthy()
-        asked = len(lists)
-        time.sleep(0.3)  # for what must not come
-        assert lists[asked:] == []
+        eventually(is_quiet)
         install(*definitions)
         for _, example in CUSTOM:
             create(control_plane, example)

@@ -1,6 +1,6 @@
 """All that a peer can stand for: pods, namespaces, nodes and Services, and what changed among them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -25,7 +25,7 @@ class News:
 
     addresses: dict[Prefix, list[KnownPod]] = field(default_factory=dict)
     namespaces: dict[str, Labels | None] = field(default_factory=dict)
-    pods_with_ports: list[KnownPod] = field(default_factory=list)
+    pods_with_ports: dict[KnownPod, int] = field(default_factory=dict)  # 1 came, -1 went
     links: set[str] = field(default_factory=set)
     of_nodes: bool = False
 
@@ -95,22 +95,27 @@ class Census:
         self._touch(self.cluster_ips.set(name, map(host_prefix, cluster_ips_of(service) if service else ())))
 
     def labels_of(self, namespace: str) -> Labels | None:
-        implied = {NAME_LABEL: namespace} if self._implies_namespaces else None
-        return self._namespaces.get(namespace, implied)
+        return self._namespaces.get(namespace) or (
+            {NAME_LABEL: namespace} if self._implies_namespaces else None
+        )
+
+    def pods_in(self, namespace: str) -> Set[KnownPod]:
+        return self._pods_in.get(namespace, frozenset())
 
     def addresses_in(self, namespace: str) -> set[Prefix]:
         """On any network."""
-        pods = self._pods_in.get(namespace, set())
+        pods = self.pods_in(namespace)
         interfaces = (each for pod in pods for each in self.interfaces.get(pod, ()))
         own = {prefix for pod in pods for prefix in pod.prefixes}
         return own.union(*(each.prefixes for each in interfaces))
 
     def selects(self, selection: Selection, pod: KnownPod) -> bool:
         """As a peer."""
-        if not (pod.is_peer and matches(selection.pods, pod.labels)):
-            return False
-        labels = self.labels_of(pod.name.namespace)
-        return labels is not None and matches(selection.namespaces, labels)
+        return (
+            pod.is_peer
+            and matches(selection.pods, pod.labels)
+            and selection.admits(self.labels_of(pod.name.namespace))
+        )
 
     def select(self, selection: Selection) -> Iterator[KnownPod]:
         """All that `selects` is true of."""
@@ -122,7 +127,7 @@ class Census:
                 yield from (pod for pods in labelled for pod in pods if self.selects(selection, pod))
                 return
         for name in names or self._pods_in:
-            if (labels := self.labels_of(name)) is not None and matches(selection.namespaces, labels):
+            if selection.admits(self.labels_of(name)):
                 pods = self._pods_in.get(name, ())
                 yield from (
                     (pod for pod in pods if matches(selection.pods, pod.labels)) if selection.pods else pods
@@ -154,8 +159,8 @@ class Census:
     def _replace_pod(self, old: KnownPod | None, new: KnownPod | None) -> None:
         for pod in filter(None, (old, new)):
             self._touch(pod.prefixes)
-            if pod.is_peer and pod.ports:
-                self._news.pods_with_ports.append(pod)
+            if pod.is_peer and pod.ports and not self._news.pods_with_ports.pop(pod, 0):
+                self._news.pods_with_ports[pod] = 1 if pod is new else -1
             if pod.link:
                 self._news.links.add(pod.link)
                 self.local_pods.pop(pod.link, None)

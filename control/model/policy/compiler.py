@@ -104,7 +104,7 @@ class Compiler:
     def judge(
         self, direction: Direction, pod: Address, peer: Address, protocol: int, port: int
     ) -> Rule | None:
-        """The rule that decides for the pod at that address, on whichever node it runs."""
+        """The rule that decides for the pod at that address, local or not. Call `compile` first."""
         if (owner := self._census.names.owner_of(host_prefix(pod))) is None:
             return None
         chapter = self._rulebook.chapter(owner, self._rulebook.matching(owner), direction)

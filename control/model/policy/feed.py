@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from control.model.policy.census import Census, News
 from control.model.policy.groups import Definition, Fixed, Owned, Pods
-from control.model.policy.selectors import Labels, Selection, SelectionIndex, matches
+from control.model.policy.selectors import Labels, Selection, SelectionIndex
 from dataplane.policy.changes import Membership, PolicyChanges
 from dataplane.policy.rules import Group, Prefix, Subject
 
@@ -105,7 +105,6 @@ class Feed:
         """The groups that a namespace entered or left when its labels changed."""
         for group, definition in self._definitions.items():
             if isinstance(definition, (Pods, Owned)):
-                selector = (definition.selection if isinstance(definition, Pods) else Selection()).namespaces
-                was, now = (labels is not None and matches(selector, labels) for labels in (before, after))
-                if was != now:
+                selection = definition.selection if isinstance(definition, Pods) else Selection()
+                if selection.admits(before) != selection.admits(after):
                     yield group

@@ -5,7 +5,7 @@ from collections.abc import Set
 
 from control.model.objects import NamedPort
 from control.model.policy.census import Census, News
-from control.model.policy.selectors import Selection, SelectionIndex
+from control.model.policy.selectors import Selection, SelectionIndex, matches
 
 
 class NamedPorts:
@@ -30,9 +30,11 @@ class NamedPorts:
     def follow(self, news: News) -> set[Selection]:
         """Returns those whose pods have other ports now."""
         before: dict[Selection, set[NamedPort]] = {}
-        for pod, step in news.pods_with_ports:
-            for selection in self._index.candidates(pod.name.namespace, pod.labels):
-                if selection.takes(pod.labels, news.namespaces.get(name := pod.name.namespace, self._census.labels_of(name))):
+        for pod, step in news.pods_with_ports.items():
+            name = pod.name.namespace
+            former = news.namespaces.get(name, self._census.labels_of(name))
+            for selection in self._index.candidates(name, pod.labels):
+                if selection.admits(former) and matches(selection.pods, pod.labels):
                     before.setdefault(selection, set(self._counts[selection]))
                     self._counts[selection].update(dict.fromkeys(pod.ports, step))
         for name, former in news.namespaces.items():

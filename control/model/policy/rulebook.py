@@ -1,6 +1,6 @@
 """Every policy, and the rules that they add up to for any one pod."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Set
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
@@ -9,8 +9,9 @@ from control.model.names import KnownPod
 from control.model.objects import NamedPort, ObjectKey
 from control.model.policy.census import Census, News
 from control.model.policy.groups import ClusterIps, Definition, Fixed, covers
+from control.model.policy.named_ports import NamedPorts
 from control.model.policy.policies import Direction, Level, Policy
-from control.model.policy.selectors import NAME_LABEL, SelectionIndex, matches
+from control.model.policy.selectors import NAME_LABEL, Selection, SelectionIndex, matches
 from control.model.policy.translation import Translation, pods_behind, translate
 from dataplane.policy.rules import Action, Group, Peers, Prefix, Rule, Ruleset, Tier, network_of
 
@@ -74,7 +75,8 @@ class Rulebook:
         self._index: SelectionIndex[Policy] = SelectionIndex()
         self._translations: dict[Policy, dict[_Variant, Translation]] = {}
         self._naming_own_ports: set[Policy] = set()
-        self._naming_peer_ports: set[Policy] = set()
+        self._naming_peer_ports: dict[Policy, set[Selection]] = {}
+        self._named_ports, self._has_fewer_names = NamedPorts(census), False
 
     def set_policy(self, key: ObjectKey, policy: Policy | None) -> list[Policy]:
         """Returns the old one and the new."""
@@ -82,25 +84,33 @@ class Rulebook:
             self._index.remove(old.subject, old)
             del self._translations[old]
             self._naming_own_ports.discard(old)
-            self._naming_peer_ports.discard(old)
+            self._has_fewer_names |= self._naming_peer_ports.pop(old, None) is not None
         if policy:
             self.policies[key] = policy
             self._index.add(policy.subject, policy)
             self._translations[policy] = {}
             if any(clause.port_names for clause in policy.clauses.get("ingress", ())):
                 self._naming_own_ports.add(policy)
-            if any(clause.port_names for clause in policy.clauses.get("egress", ())):
-                self._naming_peer_ports.add(policy)
+            if naming := [clause for clause in policy.clauses.get("egress", ()) if clause.port_names]:
+                self._naming_peer_ports[policy] = {
+                    peer for clause in naming for peer, _ in pods_behind(clause)
+                }
         return [each for each in (old, policy) if each]
 
-    def outdated_by(self, news: News) -> Iterator[Policy]:
+    def outdated_by(self, news: News) -> list[Policy]:
         """Those whose named ports may have other numbers now."""
-        for policy in self._naming_peer_ports:
-            if self._translations[policy] and (
-                news.namespaces or self._names_any(policy, news.pods_with_ports)
-            ):
-                self._translations[policy].clear()
-                yield policy
+        if self._has_fewer_names:
+            self._named_ports.keep_only(set().union(*self._naming_peer_ports.values()))
+            self._has_fewer_names = False
+        changed = self._named_ports.follow(news)
+        outdated = (
+            [policy for policy, peers in self._naming_peer_ports.items() if changed & peers]
+            if changed
+            else []
+        )
+        for policy in outdated:
+            self._translations[policy].clear()
+        return outdated
 
     def match(self, policy: Policy, pod: KnownPod) -> Match | None:
         """Labels that are not known yet may be any."""
@@ -165,18 +175,8 @@ class Rulebook:
             own_ports = pod.ports if pod.described else None
         known, variant = self._translations[policy], (direction, own_ports, sure)
         if (translation := known.get(variant)) is None:
-            translation = known[variant] = translate(policy, direction, self._census, own_ports, sure)
+            translation = known[variant] = translate(policy, direction, self._named_ports, own_ports, sure)
         return translation
-
-    def _names_any(self, policy: Policy, pods: list[KnownPod]) -> bool:
-        return any(
-            self._census.selects(selection, pod)
-            for clause in policy.clauses["egress"]
-            for name, _ in clause.port_names
-            for pod in pods
-            if any(port.name == name for port in pod.ports)
-            for selection, _ in pods_behind(clause)
-        )
 
 
 def _is_for(policy: Policy, networks: Set[str] | None) -> bool:

@@ -57,6 +57,10 @@ class Selection(NamedTuple):
             return f"{pods} in {','.join(names)}"
         return f"{pods} in namespaces {text_of(self.namespaces)}"
 
+    def admits(self, namespace_labels: Labels | None) -> bool:
+        """Never a namespace whose labels are not known."""
+        return namespace_labels is not None and matches(self.namespaces, namespace_labels)
+
     @property
     def namespace_names(self) -> tuple[str, ...]:
         """The only ones that can match, if it names any."""

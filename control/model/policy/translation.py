@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from control.model.objects import NamedPort
-from control.model.policy.census import Census
 from control.model.policy.groups import Block, Definition, Fixed, Nodes, Owned, PodCidrs, Pods
+from control.model.policy.named_ports import NamedPorts
 from control.model.policy.policies import Clause, Direction, Peer, Policy, PortName
 from control.model.policy.selectors import Selection
 from dataplane.policy.rules import Action, Group, Peers, Ports, Rule
@@ -21,12 +21,12 @@ class Translation(NamedTuple):
 def translate(
     policy: Policy,
     direction: Direction,
-    census: Census,
+    named_ports: NamedPorts,
     own_ports: tuple[NamedPort, ...] | None,
     is_sure: bool,
 ) -> Translation:
     """`own_ports` are the subject's, None if unknown. Unless it `is_sure` to be a subject, nothing opens."""
-    translator = _Translator(policy, census)
+    translator = _Translator(policy, named_ports)
     rules: list[Rule] = []
     for written in policy.clauses[direction]:
         clause = written
@@ -50,8 +50,8 @@ def pods_behind(clause: Clause) -> Iterator[tuple[Selection, Block | None]]:
 
 
 class _Translator:
-    def __init__(self, policy: Policy, census: Census) -> None:
-        self._policy, self._census = policy, census
+    def __init__(self, policy: Policy, named_ports: NamedPorts) -> None:
+        self._policy, self._named_ports = policy, named_ports
         self.definitions: dict[Group, Definition] = {}
 
     def ingress(self, clause: Clause, own_ports: tuple[NamedPort, ...] | None) -> Iterator[Rule]:
@@ -70,8 +70,7 @@ class _Translator:
             return
         by_number: defaultdict[Ports, list[Peers]] = defaultdict(list)
         for selection, block in pods_behind(clause):
-            declared = {port for pod in self._census.select(selection) for port in pod.ports}
-            for port in _answering_to(names, declared):
+            for port in _answering_to(names, self._named_ports.of(selection)):
                 pods = Pods(selection, self._policy.networks, port, block)
                 by_number[_ports_of(port)].append(Peers(self._group(pods)))
         for number in sorted(by_number):
