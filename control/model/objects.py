@@ -154,8 +154,8 @@ _remembered: Callable[[Any], Any] = lru_cache(maxsize=4096)(lambda value: value)
 
 def shared(value: T) -> T:
     """An equal value that is held already, if there is one: replicas have most things in common."""
-    shared: T = _remembered(value)
-    return shared
+    held: T = _remembered(value)
+    return held
 
 
 @lru_cache(maxsize=1024)

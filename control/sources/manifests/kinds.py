@@ -3,8 +3,18 @@
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import force_setattr
 
-from control.model.objects import Fields, Metadata, Object, PodAnnotations, PortNumber, Service
+from control.model.objects import (
+    Fields,
+    Metadata,
+    Object,
+    PodAnnotations,
+    PortNumber,
+    Service,
+    shared,
+    shared_labels,
+)
 from dataplane.addresses import parse_address
 
 
@@ -57,6 +67,10 @@ class PodSpec(Fields, frozen=True):
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
 
+    def __post_init__(self) -> None:
+        for name in ("node_name", "containers", "init_containers"):
+            force_setattr(self, name, shared(getattr(self, name)))
+
 
 class PodCondition(Fields, frozen=True):
     type: str
@@ -80,6 +94,8 @@ class PodStatus(Fields, frozen=True):
     def __post_init__(self) -> None:
         if self.pod_ip:
             parse_address(self.pod_ip)
+        for name in ("phase", "conditions"):
+            force_setattr(self, name, shared(getattr(self, name)))
 
 
 class PodMetadata(Metadata, frozen=True):
@@ -87,6 +103,9 @@ class PodMetadata(Metadata, frozen=True):
     annotations: PodAnnotations | None = None
     creation_timestamp: str | None = None
     deletion_timestamp: str | None = None
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "labels", shared_labels(*(self.labels or {}).items()))
 
 
 class Pod(Fields, frozen=True):
