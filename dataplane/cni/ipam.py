@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from dataplane import state_file
 from dataplane.addresses import Address, Network, gateway_of, parse_address
 from dataplane.cni.files import write_atomically
 from dataplane.cni.protocol import AttachmentKey, CniError, ErrorCode
@@ -59,11 +60,7 @@ class _History(msgspec.Struct):
     freed: list[str] = []
 
 
-class _Versioned(msgspec.Struct):
-    version: int
-
-
-class _State(_Versioned):
+class _State(state_file.Versioned):
     attachments: list[Attachment]
     ipv4: _History
     ipv6: _History
@@ -146,10 +143,7 @@ class Assignments:
 
 
 def _decode(content: bytes) -> _State:
-    version = msgspec.json.decode(content, type=_Versioned).version
-    if version != STATE_VERSION:
-        raise ValueError(f"it has version {version}, and this agent reads only version {STATE_VERSION}")
-    state = msgspec.json.decode(content, type=_State)
+    state = state_file.decode(content, _State, STATE_VERSION)
     for history in (state.ipv4, state.ipv6):
         for text in history.freed if history.last is None else [history.last, *history.freed]:
             parse_address(text)

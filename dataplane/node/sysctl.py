@@ -10,11 +10,13 @@ from pathlib import Path
 
 import msgspec
 
+from dataplane import state_file
 from dataplane.cni.files import write_atomically
 from dataplane.errors import DataplaneError
 from dataplane.remnant import Remnant
 
 LEDGER_FILE = "sysctls.json"
+LEDGER_VERSION = 1
 
 _ROOT = Path("/proc/sys/net")
 
@@ -23,6 +25,10 @@ class Loan(msgspec.Struct):
     original: str
     ours: str
     borrowers: set[str]
+
+
+class _Ledger(state_file.Versioned):
+    loans: dict[str, Loan]
 
 
 _loans: dict[str, Loan] = {}
@@ -47,7 +53,7 @@ def open_ledger(state_dir: Path) -> None:
     global _ledger, _loans
     _ledger = state_dir / LEDGER_FILE
     try:
-        _loans = msgspec.json.decode(_ledger.read_bytes(), type=dict[str, Loan])
+        _loans = state_file.decode(_ledger.read_bytes(), _Ledger, LEDGER_VERSION).loans
     except FileNotFoundError:
         _loans = {}
     except (OSError, msgspec.DecodeError) as error:
@@ -93,4 +99,4 @@ def _give_back(name: str, borrower: str) -> None:
 
 def _save() -> None:
     if _ledger:
-        write_atomically(_ledger, msgspec.json.encode(_loans), 0o600)
+        write_atomically(_ledger, msgspec.json.encode(_Ledger(LEDGER_VERSION, _loans)), 0o600)

@@ -6,6 +6,14 @@ from pathlib import Path
 
 import msgspec
 
+from dataplane import state_file
+
+BOOKMARK_VERSION = 1
+
+
+class _Bookmark(state_file.Versioned):
+    told: dict[str, int]
+
 
 class KernelLosses:
     """The kernel counts on while no agent runs, so a `bookmark` file tells the next one what is news."""
@@ -15,7 +23,7 @@ class KernelLosses:
         self._told = dict(totals)
         if bookmark:
             with suppress(OSError, msgspec.DecodeError):
-                told = msgspec.json.decode(bookmark.read_bytes(), type=dict[str, int])
+                told = state_file.decode(bookmark.read_bytes(), _Bookmark, BOOKMARK_VERSION).told
                 self._told = {cause: count for cause, count in told.items() if count <= totals.get(cause, 0)}
             self._save()
 
@@ -33,4 +41,4 @@ class KernelLosses:
     def _save(self) -> None:
         if self._bookmark:
             with suppress(OSError):  # at worst, the next agent tells of these losses again
-                self._bookmark.write_bytes(msgspec.json.encode(self._told))
+                self._bookmark.write_bytes(msgspec.json.encode(_Bookmark(BOOKMARK_VERSION, self._told)))
