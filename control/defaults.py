@@ -10,3 +10,9 @@ QUERY_SOCKET = "agent.sock"
 LOCK_FILE = "agent.lock"
 BPFFS_LINK = "bpffs"
 FLOW_LOSSES_FILE = "flow-losses.json"
+HANDOVER_FILE = "handover.lock"
+
+# In the pod's folder.
+BIRTH_FILE = "birth"
+KUBELET_SERVER_FILE = "kubelet-server"
+PROBE_SOCKET = "probe.sock"

@@ -70,9 +70,10 @@ def _size(text: str) -> int:
 
 
 def _bind_address(text: str) -> tuple[str, int]:
-    """An empty host stands for every address."""
-    parts = urlsplit(f"//{text}")
-    if not parts.port or parts.netloc != text:
+    """An empty host stands for every address. IPv4 may be in brackets too, so one template fits both."""
+    plain = re.sub(r"^\[([\d.]+)\]", r"\1", text)
+    parts = urlsplit(f"//{plain}")
+    if not parts.port or parts.netloc != plain:
         raise ValueError(f"{text!r} is not ADDRESS:PORT, [ADDRESS]:PORT or :PORT")
     host = "127.0.0.1" if parts.hostname == "localhost" else parts.hostname
     return str(parse_address(host)) if host else "", parts.port

@@ -12,7 +12,7 @@ from pyroute2 import IPRoute, NetlinkError
 
 from control.agent.remnants import ebpf_remnants, netlink_remnants
 from control.agent.state_dir import AgentRunsError, lock_state_dir
-from control.defaults import BPFFS_DIR, BPFFS_LINK, FLOW_LOSSES_FILE, LOCK_FILE, QUERY_SOCKET
+from control.defaults import BPFFS_DIR, BPFFS_LINK, FLOW_LOSSES_FILE, HANDOVER_FILE, LOCK_FILE, QUERY_SOCKET
 from dataplane.addresses import Address
 from dataplane.cni.files import draft_of
 from dataplane.cni.install import CONFLIST_NAME, installed_plugins
@@ -32,6 +32,7 @@ _STATE_FILES = (
     sysctl.LEDGER_FILE,
     BPFFS_LINK,
     FLOW_LOSSES_FILE,
+    HANDOVER_FILE,
     LOCK_FILE,
 )
 _PODS_NAMED = 3

@@ -67,6 +67,7 @@ class Options:
     cni_bin_dir: Path
     state_dir: Path
     bpffs_dir: Path
+    pod_dir: Path | None
 
     @property
     def demand_for_ebpf(self) -> str | None:
@@ -213,13 +214,14 @@ _FLAGS: list[click.Parameter] = [
     _flag("--cni-bin-dir", _FOLDER, CNI_BIN_DIR, "Where the runtime looks for CNI plugins."),
     _flag("--state-dir", _FOLDER, STATE_DIR, "Sockets and address assignments."),
     _flag("--bpffs-dir", _FOLDER, BPFFS_DIR, "Pinned maps and programs."),
+    _flag("--pod-dir", _FOLDER, None, "In a DaemonSet: a folder of the pod's own, in memory."),
 ]
 
 COMMAND = click.version_option(package_name="dataplane-agent")(
     click.Command(
         "dataplane-agent",
         params=_FLAGS,
-        help="Network this Kubernetes node: its pods, Services and masquerade.\n\n"
+        help="Network this Kubernetes node: its pods, Services, masquerade and policy.\n\n"
         "Each flag can also be set in the environment: --node-name is DATAPLANE_NODE_NAME.",
         context_settings={"show_default": True, "max_content_width": 110},
     )

@@ -12,13 +12,17 @@ class AgentRunsError(DataplaneError):
     pass
 
 
-def lock_state_dir(folder: Path) -> BinaryIO:
-    """The lock lasts until the file is closed or the process ends."""
+def open_in_state_dir(folder: Path, name: str) -> BinaryIO:
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = (folder / LOCK_FILE).open("wb")
+        return (folder / name).open("w+b")
     except OSError as error:
         raise DataplaneError(f"--state-dir: cannot use {folder}: {error.strerror}") from None
+
+
+def lock_state_dir(folder: Path) -> BinaryIO:
+    """The lock lasts until the file is closed or the process ends."""
+    lock = open_in_state_dir(folder, LOCK_FILE)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -26,10 +26,19 @@ def prepare(folder: Path) -> None:
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     try:
         if not is_on_bpffs(existing):
-            _mount(_mount_point(folder))
+            _mount(_mount_point(folder), _OUR_SOURCE)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise DataplaneError(f"no BPF file system at {folder}: {error.strerror}") from None
+
+
+def provide_for_node() -> None:
+    """Mount the usual one as an init system would. It is the node's from then on, and no uninstall's."""
+    try:
+        if not is_on_bpffs(_USUAL_MOUNT):
+            _mount(_USUAL_MOUNT, b"bpf")
+    except OSError as error:
+        raise DataplaneError(f"no BPF file system at {_USUAL_MOUNT}: {error.strerror}") from None
 
 
 def own_mount(folder: Path) -> Path | None:
@@ -54,11 +63,11 @@ def _mount_point(folder: Path) -> Path:
     return _USUAL_MOUNT if folder.is_relative_to(_USUAL_MOUNT) else folder
 
 
-def _mount(point: Path) -> None:
+def _mount(point: Path, source: bytes) -> None:
     point.mkdir(parents=True, exist_ok=True)
     if any(point.iterdir()):
         raise DataplaneError(f"no BPF file system at {point}, and mounting one would hide its files")
-    if _libc.mount(_OUR_SOURCE, os.fsencode(point), b"bpf", 0, b"mode=700") != 0:
+    if _libc.mount(source, os.fsencode(point), b"bpf", 0, b"mode=700") != 0:
         code = ctypes.get_errno()
         remove_if_empty(point)
         raise OSError(code, f"mounting one failed: {os.strerror(code)}")

@@ -14,10 +14,11 @@ _LONGEST_RUN = 300
 
 
 @contextmanager
-def steady_traffic(paths, protocols=("tcp", "udp")):
+def steady_traffic(paths, protocols=("tcp", "udp"), dialled=("udp",), longest=_LONGEST_RUN, pause=0.01):
     """Fails if a datagram is lost, or a flow changes its server, source address or source port.
 
-    A path is a client, an address and a port. Each also gets a new connection in every round.
+    A path is a client, an address and a port. Each also gets a new connection in every round,
+    over the protocols that are `dialled`.
     """
     with ExitStack() as stack:
         flows = {
@@ -26,19 +27,19 @@ def steady_traffic(paths, protocols=("tcp", "udp")):
             for protocol in protocols
         }
         first = {path: flow.ask() for path, flow in flows.items()}
-        done, deadline = threading.Event(), time.monotonic() + _LONGEST_RUN
+        done, deadline = threading.Event(), time.monotonic() + longest
 
         def one_round():
             for path, flow in flows.items():
                 try:
                     assert flow.ask() == first[path], path
-                    if path[-1] == "udp":
+                    if path[-1] in dialled:
                         ask(*path, timeout=10)
                 except OSError as error:
                     raise AssertionError(f"{path}: {error!r}") from None
 
         def keep_asking():
-            while not done.wait(0.01) and time.monotonic() < deadline:
+            while not done.wait(pause) and time.monotonic() < deadline:
                 one_round()
 
         asking = stack.enter_context(ThreadPoolExecutor(1)).submit(keep_asking)

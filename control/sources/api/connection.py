@@ -99,10 +99,12 @@ class Connection:
                 preload_content=False,
             ) as response:
                 self._response = response
+                self._access.report(response.status != HTTPStatus.UNAUTHORIZED)
                 if response.status not in (HTTPStatus.OK, HTTPStatus.CREATED):
                     raise refusal(response.read(_READ_BYTES), response.status)
                 yield response
         except (urllib3.exceptions.HTTPError, OSError) as error:
+            self._access.report(False)
             raise ApiError(_root_cause(error)) from None
 
 

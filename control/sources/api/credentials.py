@@ -4,6 +4,8 @@ import logging
 import os
 import re
 import threading
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -21,16 +23,25 @@ class Access(NamedTuple):
     configuration: Any
     url: str
     headers: dict[str, str]
+    report: Callable[[bool], None]  # whether the server answered, and knew us
 
 
 class Credentials:
-    """Read again for every connection, so that rotated tokens and certificates are picked up."""
+    """Read again for every connection, so that rotated tokens and certificates are picked up.
 
-    def __init__(self, kubeconfig: Path | None, api_server: str | None) -> None:
+    A pod's own credentials name the `kubernetes` Service, which may wait for this very agent. So the
+    `kubelet_server` comes first, and the two take turns only until that one has answered.
+    """
+
+    def __init__(
+        self, kubeconfig: Path | None, api_server: str | None, kubelet_server: str | None = None
+    ) -> None:
         if api_server is not None and not _is_url(api_server):
             raise DataplaneError(f"--api-server: {api_server!r} is not a URL such as https://192.0.2.1:6443")
         self._kubeconfig = kubeconfig
         self._api_server = api_server
+        self._kubelet_server = kubelet_server if self.uses_service and _is_url(kubelet_server or "") else None
+        self._follows_kubelet = self._is_undecided = self._kubelet_server is not None
         self._lock = threading.Lock()
         self._access = self._read()
 
@@ -40,7 +51,7 @@ class Credentials:
 
     @property
     def uses_service(self) -> bool:
-        """Whether `url` is the `kubernetes` Service, which only works once something carries Services."""
+        """Whether `url` may be the `kubernetes` Service, which only works once something carries Services."""
         return not (self._kubeconfig or self._api_server)
 
     def current(self) -> Access:
@@ -51,7 +62,17 @@ class Credentials:
                 log.warning("%s; using the credentials read earlier", error)
             return self._access
 
+    def _note(self, followed_kubelet: bool, answered: bool) -> None:
+        with self._lock:
+            if not self._is_undecided:
+                return
+            if not answered:
+                self._follows_kubelet = not followed_kubelet
+            elif followed_kubelet:
+                self._follows_kubelet, self._is_undecided = True, False
+
     def _read(self) -> Access:
+        server = self._kubelet_server if self._follows_kubelet else self._api_server
         configuration = Configuration()
         configuration.host = ""  # the default is a server on localhost
         try:
@@ -61,19 +82,19 @@ class Credentials:
                     str(self._kubeconfig), client_configuration=configuration, persist_config=False
                 )
             else:
-                self._load_in_cluster(configuration)
+                self._load_in_cluster(configuration, server)
             headers = _authorization(configuration)
-            url = (self._api_server or configuration.host).rstrip("/")
+            url = (server or configuration.host).rstrip("/")
             if not _is_url(url):
                 raise ConfigException(f"the server's address {url!r} is not a URL")
         except Exception as error:  # the client checks no types, so a bad file can raise anything
             raise DataplaneError(one_line(self._explain(error))) from None
         configuration.host = url
-        return Access(configuration, url, headers)
+        return Access(configuration, url, headers, partial(self._note, self._follows_kubelet))
 
-    def _load_in_cluster(self, configuration: Any) -> None:
+    def _load_in_cluster(self, configuration: Any, server: str | None) -> None:
         environment = dict(os.environ)
-        if self._api_server:  # the loader insists on these two, whose values we then replace
+        if server:  # the loader insists on these two, whose values we then replace
             environment[incluster_config.SERVICE_HOST_ENV_NAME] = "kubernetes"
             environment[incluster_config.SERVICE_PORT_ENV_NAME] = "443"
         incluster_config.InClusterConfigLoader(

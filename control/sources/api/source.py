@@ -30,8 +30,9 @@ class ApiSource:
         tuning: Tuning | None = None,
         *,
         policies: bool = True,
+        kubelet_server: str | None = None,
     ) -> None:
-        self._credentials = credentials = Credentials(kubeconfig, api_server)
+        self._credentials = credentials = Credentials(kubeconfig, api_server, kubelet_server)
         self._problems = Problems(log)
         self._watches = {
             resource: Watch(

@@ -1,0 +1,111 @@
+"""Two agents' pods on one node, as during a roll: the younger runs the node, and the older stands by.
+
+So the old agent stops only once the new one's image is on the node and its flags have been accepted.
+"""
+
+import fcntl
+import logging
+import os
+import socketserver
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from http import HTTPStatus
+from pathlib import Path
+from typing import BinaryIO
+
+from control.agent.flag_types import FlagError
+from control.agent.state_dir import AgentRunsError, lock_state_dir, open_in_state_dir
+from control.agent.web import Response
+from control.defaults import BIRTH_FILE, HANDOVER_FILE, PROBE_SOCKET
+from dataplane.cni.files import write_atomically
+
+log = logging.getLogger(__name__)
+
+_WAITING_SECONDS = 0.05
+_WATCHING_SECONDS = 1.0  # the node is served meanwhile
+
+
+class Handover:
+    """Each agent locks one byte of a shared file, at its pod's time of birth. A dead one's lock is gone."""
+
+    def __init__(self, state_dir: Path, pod_dir: Path) -> None:
+        self._state_dir = state_dir
+        self._respond: Callable[[str], Response] = self._respond_while_waiting
+        try:
+            self._birth = _birth_of(pod_dir)
+            self._file = open_in_state_dir(state_dir, HANDOVER_FILE)
+            _ProbeServer(pod_dir / PROBE_SOCKET, lambda path: self._respond(path))
+        except (OSError, ValueError) as error:
+            raise FlagError(f"--pod-dir: cannot use {pod_dir}: {error}") from None
+        fcntl.lockf(self._file, fcntl.LOCK_EX, 1, self._birth)
+
+    def has_successor(self) -> bool:
+        try:
+            fcntl.lockf(self._file, fcntl.LOCK_SH | fcntl.LOCK_NB, 0, self._birth + 1)
+        except BlockingIOError:
+            return True
+        fcntl.lockf(self._file, fcntl.LOCK_UN, 0, self._birth + 1)
+        return False
+
+    def wait_for_turn(self, stopping: threading.Event) -> BinaryIO | None:
+        """The state folder's lock, or None if the agent is to stop first."""
+        said = ""
+        while True:
+            if self.has_successor():
+                news, pause = "standing by while a newer pod's agent runs this node", _WATCHING_SECONDS
+            else:
+                with suppress(AgentRunsError):
+                    return lock_state_dir(self._state_dir)
+                news, pause = "waiting for the running agent to hand this node over", _WAITING_SECONDS
+            if news != said:
+                log.info("%s", said := news)
+            if stopping.wait(pause):
+                return None
+
+    def take_charge(self, respond: Callable[[str], Response], step_down: Callable[[], None]) -> None:
+        def watch() -> None:
+            while not self.has_successor():
+                time.sleep(_WATCHING_SECONDS)
+            log.info("handing this node over to a newer pod's agent")
+            step_down()
+
+        self._respond = respond
+        threading.Thread(target=watch, name="handover", daemon=True).start()
+
+    def _respond_while_waiting(self, path: str) -> Response:
+        # A DaemonSet deletes an old pod that is unready, and would then take a bad release to the next node.
+        if path == "/livez" or self.has_successor():
+            return Response(HTTPStatus.OK, b"ok\n")
+        return Response(HTTPStatus.SERVICE_UNAVAILABLE, b"another agent still runs this node\n")
+
+
+def _birth_of(pod_dir: Path) -> int:
+    """Kept, so that a container that restarts does not pass for a newer pod."""
+    path = pod_dir / BIRTH_FILE
+    if not path.exists():
+        write_atomically(path, b"%d" % time.clock_gettime_ns(time.CLOCK_BOOTTIME), 0o600)
+    return int(path.read_bytes())
+
+
+class _ProbeHandler(socketserver.StreamRequestHandler):
+    """The other end is deploy/image/bin/probe."""
+
+    server: "_ProbeServer"
+    timeout = 10
+
+    def handle(self) -> None:
+        with suppress(OSError):
+            response = self.server.respond(self.rfile.readline(100).decode(errors="replace").strip())
+            self.wfile.write(b"%d\n%s" % (response.status, response.body))
+
+
+class _ProbeServer(socketserver.ThreadingUnixStreamServer):
+    daemon_threads = True
+
+    def __init__(self, path: Path, respond: Callable[[str], Response]) -> None:
+        self.respond = respond
+        path.unlink(missing_ok=True)
+        super().__init__(os.fspath(path), _ProbeHandler)
+        threading.Thread(target=self.serve_forever, args=(None,), name="probes", daemon=True).start()
