@@ -4,12 +4,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PACKAGE_INPUTS := pyproject.toml hatch_build.py $(wildcard dataplane/cni/*.[ch])
+IMAGE ?= $(DEFAULT_IMAGE)
+DEFAULT_IMAGE := $(shell sed -n 's/^image: //p' deploy/chart/values.yaml)
 C_FILES = $(shell find bench bpf control dataplane tests -name '*.[ch]')
 # These build many clusters, or need the sandbox to themselves.
-LONG_TESTS := tests/cni tests/doctor tests/lab tests/node tests/services tests/test_package.py
+LONG_TESTS := tests/cni tests/deploy tests/doctor tests/lab tests/migration tests/node tests/secondary \
+	tests/services tests/test_package.py
 
 .NOTPARALLEL:  # apt and pip each want to be alone
-.PHONY: setup demo test test-long test-tools lint bench base-packages kubernetes
+.PHONY: setup demo test test-long test-cluster test-tools lint bench image manifest base-packages kubernetes
 
 setup: .venv/installed
 
@@ -18,13 +21,20 @@ demo: setup
 
 test: test-tools
 	scripts/as-root $(BIN)/python -m pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder \
-		$(addprefix --ignore=,$(LONG_TESTS)) $(ARGS)
+		$(addprefix --ignore=,$(LONG_TESTS) tests/cluster) $(ARGS)
 
 test-long: test-tools
 	scripts/as-root $(BIN)/python -m pytest $(LONG_TESTS) $(ARGS)
 
+test-cluster: .venv/installed-dev kubernetes image
+	@scripts/install-packages busybox-static nftables procps
+	@scripts/install-containerd
+	@$(BIN)/python -m control.lab.binaries coredns kube-scheduler kubelet
+	scripts/as-root $(BIN)/python -m pytest tests/cluster $(ARGS)
+
 test-tools: .venv/installed-dev .tools/wheelhouse kubernetes
 	@scripts/install-packages bind9-dnsutils dnsperf git iputils-ping nftables traceroute
+	@$(BIN)/python -m control.lab.binaries helm
 	@scripts/install-prometheus
 	@scripts/install-test-kernel
 
@@ -37,6 +47,20 @@ lint: .venv/installed-dev
 
 bench: setup kubernetes
 	@scripts/as-root $(BIN)/python -m bench $(ARGS)
+
+# Into dist/: the image as an OCI archive, and the manifests that name it.
+image: .tools/image-wheels
+	@scripts/install-packages buildah ca-certificates debian-archive-keyring mmdebstrap
+	@mkdir -p dist
+	@scripts/as-root scripts/build-image '$(IMAGE)' dist/dataplane-agent.tar
+	@for manifest in dataplane-agent.yaml uninstall.yaml; do \
+		sed 's|"$(DEFAULT_IMAGE)"|"$(IMAGE)"|' deploy/$$manifest >dist/$$manifest && echo "Wrote dist/$$manifest"; done
+
+# After a change of the chart.
+manifest: setup
+	@$(BIN)/python -m control.lab.binaries helm
+	@PATH="$$PATH:.tools/bin" scripts/render-manifest >.tools/manifest.partial
+	mv .tools/manifest.partial deploy/dataplane-agent.yaml
 
 base-packages:
 	@scripts/install-packages ethtool gcc iproute2 libc6-dev linux-libc-dev mount python3-bpfcc python3-venv util-linux
@@ -62,4 +86,10 @@ $(BIN)/pip: | base-packages
 	@rm -rf $@ $@.partial
 	$(BIN)/pip wheel --quiet --wheel-dir $@.partial hatchling .
 	@rm $@.partial/dataplane_agent-*.whl
+	@mv $@.partial $@
+
+# For the image's Python, and through this machine's pip settings.
+.tools/image-wheels: pyproject.toml | .venv/installed
+	@rm -rf $@ $@.partial
+	$(BIN)/pip download --quiet --python-version 3.11 --only-binary :all: --dest $@.partial hatchling .
 	@mv $@.partial $@

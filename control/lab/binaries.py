@@ -1,4 +1,7 @@
-"""Kubernetes' own programs, for tests and benchmarks. Run this module to install the missing ones."""
+"""Kubernetes' own programs, for tests and benchmarks. Run this module to install the missing ones.
+
+Its arguments name programs to install besides the usual ones.
+"""
 
 import hashlib
 import platform
@@ -22,10 +25,14 @@ _CONDA_PACKAGES = {
     "kube-apiserver": f"kubernetes-server={VERSION}",
     "kube-controller-manager": f"kubernetes-server={VERSION}",
     "kube-proxy": f"kubernetes-node={VERSION}",
+    "kube-scheduler": f"kubernetes-server={VERSION}",
+    "kubelet": f"kubernetes-node={VERSION}",
     "kubectl": f"kubernetes-client={VERSION}",
     "cnitool": "cni",
     "coredns": "coredns",
+    "helm": "kubernetes-helm",
 }
+_NOT_RELEASED = ("cnitool", "coredns", "helm")  # by Kubernetes
 
 
 def find(name: str) -> Path | None:
@@ -33,17 +40,29 @@ def find(name: str) -> Path | None:
     return Path(found) if found else None
 
 
-def install_missing(release: str = _RELEASE) -> None:
-    missing = [name for name in REQUIRED if not find(name)]
+def require(name: str) -> Path:
+    if (path := find(name)) is None:
+        raise DataplaneError(f"{name} is not installed; `make test` or `make test-cluster` installs it")
+    return path
+
+
+def go_architecture() -> str:
+    return _GO_ARCHITECTURES.get(platform.machine(), platform.machine())
+
+
+def install_missing(release: str = _RELEASE, more: Sequence[str] = ()) -> None:
+    missing = [name for name in (*REQUIRED, *more) if not find(name)]
     if not missing:
         return
     (TOOLS / "bin").mkdir(parents=True, exist_ok=True)
     if conda := shutil.which("micromamba") or shutil.which("conda"):
         _install_from_conda(conda, [name for name in _CONDA_PACKAGES if not find(name)])
         return
-    architecture = _GO_ARCHITECTURES.get(platform.machine(), platform.machine())
     for name in missing:
-        _download(f"{release}/{architecture}/{name}", TOOLS / "bin" / name)
+        if name in _NOT_RELEASED:
+            print(f"Some tests need {name}: put it on PATH, or install micromamba.", file=sys.stderr)
+        else:
+            _download(f"{release}/{go_architecture()}/{name}", TOOLS / "bin" / name)
 
 
 def _install_from_conda(conda: str, names: Sequence[str]) -> None:
@@ -83,6 +102,6 @@ def _fetch(url: str) -> bytes:
 
 if __name__ == "__main__":
     try:
-        install_missing()
+        install_missing(more=sys.argv[1:])
     except DataplaneError as error:
         sys.exit(str(error))

@@ -1,0 +1,196 @@
+# Rendered from deploy/chart by `make manifest`.
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: dataplane-agent
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: dataplane-agent
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: dataplane-agent
+  labels:
+    app.kubernetes.io/name: dataplane-agent
+rules:
+  - apiGroups: [""]
+    resources: [namespaces, nodes, pods, services]
+    verbs: [list, watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [list, watch]
+  # Optional kinds of policy. The agent learns from their definitions whether the cluster has them.
+  - apiGroups: [policy.networking.k8s.io]
+    resources: [adminnetworkpolicies, baselineadminnetworkpolicies, clusternetworkpolicies]
+    verbs: [list, watch]
+  - apiGroups: [k8s.cni.cncf.io]
+    resources: [multi-networkpolicies]
+    verbs: [list, watch]
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames:
+      - adminnetworkpolicies.policy.networking.k8s.io
+      - baselineadminnetworkpolicies.policy.networking.k8s.io
+      - clusternetworkpolicies.policy.networking.k8s.io
+      - multi-networkpolicies.k8s.cni.cncf.io
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: dataplane-agent
+  labels:
+    app.kubernetes.io/name: dataplane-agent
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: dataplane-agent}
+subjects:
+  - {kind: ServiceAccount, name: dataplane-agent, namespace: "kube-system"}
+---
+# A Node's Events live in the namespace `default`.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: dataplane-agent-events
+  namespace: default
+  labels:
+    app.kubernetes.io/name: dataplane-agent
+rules:
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: dataplane-agent-events
+  namespace: default
+  labels:
+    app.kubernetes.io/name: dataplane-agent
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: dataplane-agent-events}
+subjects:
+  - {kind: ServiceAccount, name: dataplane-agent, namespace: "kube-system"}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: dataplane-agent
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: dataplane-agent
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: dataplane-agent
+  updateStrategy:
+    rollingUpdate:
+      maxSurge: 1
+      maxUnavailable: 0
+    type: RollingUpdate
+  minReadySeconds: 5
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: dataplane-agent
+      annotations:
+        kubectl.kubernetes.io/default-container: agent
+    spec:
+      serviceAccountName: dataplane-agent
+      priorityClassName: "system-node-critical"
+      hostNetwork: true
+      dnsPolicy: Default # the cluster's DNS waits for this pod
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 10
+      nodeSelector:
+        kubernetes.io/os: linux
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              # For migrating and uninstalling node by node.
+              - matchExpressions:
+                  - {key: dataplane-agent, operator: NotIn, values: [disabled]}
+      tolerations:
+        - operator: Exists
+      initContainers:
+        - name: prepare
+          image: "localhost/dataplane-agent:0.1.0"
+          imagePullPolicy: IfNotPresent
+          command: [python, -m, control.agent.prepare_pod, --host-root=/host, --pod-dir=/run/pod]
+          args:
+            - /etc/kubernetes/kubelet.conf
+            - /var/lib/kubelet/kubeconfig
+          resources:
+            requests:
+              cpu: 100m
+              memory: 200Mi
+          securityContext:
+            privileged: true # Kubernetes lets no other container's mount reach the node
+            readOnlyRootFilesystem: true
+          volumeMounts:
+            - {name: bpffs, mountPath: /sys/fs/bpf, mountPropagation: Bidirectional}
+            - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+            - {name: pod, mountPath: /run/pod}
+      containers:
+        # It declares no ports: on the node's network they would keep a roll's second pod from being scheduled.
+        - name: agent
+          image: "localhost/dataplane-agent:0.1.0"
+          imagePullPolicy: IfNotPresent
+          command: [with-net-sysctls, dataplane-agent, --pod-dir=/run/pod]
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: NODE_IP
+              valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+            - name: DATAPLANE_METRICS_BIND_ADDRESS
+              value: "[$(NODE_IP)]:19249"
+          readinessProbe:
+            exec: {command: [probe, /run/pod/probe.sock, /readyz]}
+            periodSeconds: 5
+            timeoutSeconds: 5
+            failureThreshold: 6
+          livenessProbe:
+            exec: {command: [probe, /run/pod/probe.sock, /livez]}
+            initialDelaySeconds: 30
+            periodSeconds: 30
+            timeoutSeconds: 10
+          resources:
+            requests:
+              cpu: 100m
+              memory: 200Mi
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            capabilities:
+              drop: [ALL]
+              add:
+                - NET_ADMIN # links, routes, tc, nftables and the network's sysctls
+                - NET_RAW # reading legacy iptables; the pings of `dpctl doctor`
+                - SYS_ADMIN # entering pods' network namespaces; bpf(2); making /proc/sys/net writable
+            readOnlyRootFilesystem: true
+            seccompProfile: {type: RuntimeDefault}
+            appArmorProfile: {type: Unconfined} # the default one forbids writing to /sys/fs/bpf and /proc/sys/net
+            seLinuxOptions: {type: spc_t} # the node's folders below have the node's labels
+          volumeMounts:
+            - {name: bpffs, mountPath: /sys/fs/bpf, mountPropagation: HostToContainer}
+            - {name: netns, mountPath: /var/run/netns, mountPropagation: HostToContainer}
+            - {name: state, mountPath: /run/dataplane}
+            - {name: cni-bin, mountPath: /opt/cni/bin}
+            - {name: cni-conf, mountPath: /etc/cni/net.d}
+            - {name: cni-data, mountPath: /var/lib/cni, readOnly: true}
+            - {name: xtables-lock, mountPath: /run/xtables.lock}
+            - {name: pod, mountPath: /run/pod}
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - {name: host, hostPath: {path: /}}
+        - {name: bpffs, hostPath: {path: /sys/fs/bpf}}
+        - {name: netns, hostPath: {path: /var/run/netns, type: DirectoryOrCreate}}
+        - {name: state, hostPath: {path: /run/dataplane, type: DirectoryOrCreate}}
+        - {name: cni-bin, hostPath: {path: "/opt/cni/bin", type: DirectoryOrCreate}}
+        - {name: cni-conf, hostPath: {path: "/etc/cni/net.d", type: DirectoryOrCreate}}
+        - {name: cni-data, hostPath: {path: /var/lib/cni, type: DirectoryOrCreate}}
+        - {name: xtables-lock, hostPath: {path: /run/xtables.lock, type: FileOrCreate}}
+        - {name: pod, emptyDir: {medium: Memory}}
+        - {name: tmp, emptyDir: {}}
