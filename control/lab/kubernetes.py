@@ -1,4 +1,4 @@
-"""A real Kubernetes control plane without kubelets: etcd, the API server and the controller manager."""
+"""A real Kubernetes control plane: etcd, the API server and the controller manager."""
 
 import json
 import secrets
@@ -26,6 +26,7 @@ POD_CIDRS = {4: "10.244.0.0/16", 6: "fd00:10:244::/56"}
 
 # Not the node lifecycle controller: without kubelets it would evict every pod.
 _CONTROLLERS = "nodeipam,endpointslice,endpointslicemirroring,serviceaccount,garbagecollector,namespace"
+_WORKLOAD_CONTROLLERS = "daemonset,deployment,replicaset,nodelifecycle,root-ca-cert-publisher"
 _START_SECONDS = 120
 
 
@@ -33,9 +34,18 @@ class ControlPlane:
     """Runs while its `with` block does. Each program's output is in `directory`/<program>.log.
 
     It is dual stack, and the family of `address` is the primary one, as the API server demands.
+    With `kubelets` it also schedules and runs workloads.
     """
 
-    def __init__(self, directory: Path, address: str = "127.0.0.1", namespace: Path | None = None) -> None:
+    def __init__(
+        self,
+        directory: Path,
+        address: str = "127.0.0.1",
+        namespace: Path | None = None,
+        *,
+        kubelets: bool = False,
+    ) -> None:
+        self._has_kubelets = kubelets
         self.kubeconfig = directory / "kubeconfig"
         self.certificate = directory / "server.crt"
         self.token = secrets.token_hex(16)
@@ -67,6 +77,13 @@ class ControlPlane:
             self._start_etcd()
             self.start_api_server()
             self._start_controller_manager()
+            if self._has_kubelets:
+                self._spawn(
+                    "kube-scheduler",
+                    f"--kubeconfig={self.kubeconfig}",
+                    "--leader-elect=false",
+                    "--secure-port=0",
+                )
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -119,8 +136,10 @@ class ControlPlane:
             f"--service-cluster-ip-range={self._primary_first(SERVICE_CIDRS)}",
             # A loopback address may not be an endpoint of the `kubernetes` Service.
             f"--endpoint-reconciler-type={'none' if self.address.is_loopback else 'lease'}",
+            "--allow-privileged",
+            "--kubelet-preferred-address-types=InternalIP",
             # It would refuse a Pod until a controller has caught up with the Pod's new Namespace.
-            "--disable-admission-plugins=ServiceAccount",
+            *(() if self._has_kubelets else ["--disable-admission-plugins=ServiceAccount"]),
         )
         self._wait_for(
             "kube-apiserver",
@@ -160,7 +179,8 @@ class ControlPlane:
         self._spawn(
             "kube-controller-manager",
             f"--kubeconfig={self.kubeconfig}",
-            f"--controllers={_CONTROLLERS}",
+            f"--controllers={_CONTROLLERS}" + (f",{_WORKLOAD_CONTROLLERS}" if self._has_kubelets else ""),
+            f"--root-ca-file={self.certificate}",
             "--leader-elect=false",  # so that it outlives a stopped API server
             "--secure-port=0",
             "--allocate-node-cidrs",
@@ -179,7 +199,16 @@ class ControlPlane:
     def _write_credentials(self) -> None:
         """One self-signed certificate, whose key also signs ServiceAccount tokens, and one token."""
         cluster_ips = "IP:10.96.0.1,IP:fd00:10:96::1"
-        command = [_program("openssl"), "req", "-x509", "-nodes", "-subj", "/CN=lab", "-newkey", "rsa:2048"]
+        command = [
+            str(binaries.require("openssl")),
+            "req",
+            "-x509",
+            "-nodes",
+            "-subj",
+            "/CN=lab",
+            "-newkey",
+            "rsa:2048",
+        ]
         command += ["-addext", f"subjectAltName=IP:{self.address},IP:127.0.0.1,{cluster_ips}"]
         command += ["-keyout", str(self._key), "-out", str(self.certificate)]
         subprocess.run(command, check=True, capture_output=True)
@@ -214,7 +243,7 @@ class ControlPlane:
             raise DataplaneError(f"{name} is running already")
         with (self._directory / f"{name}.log").open("ab") as log, netns.entered(self._namespace):
             self._processes[name] = subprocess.Popen(
-                [_program(name), *arguments], stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                [binaries.require(name), *arguments], stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
 
     def _stop(self, name: str) -> None:
@@ -266,9 +295,3 @@ class ControlPlane:
 
 class _NotFoundError(DataplaneError):
     pass
-
-
-def _program(name: str) -> str:
-    if (path := binaries.find(name)) is None:
-        raise DataplaneError(f"{name} is not installed; `make test` installs it")
-    return str(path)

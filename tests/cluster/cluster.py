@@ -1,0 +1,122 @@
+"""Two real kubelets under a real control plane, driven through kubectl as an operator would."""
+
+import json
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from control.lab import binaries
+from control.lab.host import Host, LabError
+from control.lab.kubelet import KubeletNode
+from control.lab.kubernetes import ControlPlane
+from control.lab.topology import Topology
+from control.lab.workload_image import write_workload_image
+
+DIST = Path(__file__).resolve().parents[2] / "dist"
+IMAGE_ARCHIVE = DIST / "dataplane-agent.tar"
+PATIENCE = 240
+
+
+def until(check, what):
+    """Asks seldom, since the cluster needs the processors."""
+    deadline, found = time.monotonic() + PATIENCE, None
+    while time.monotonic() < deadline:
+        try:
+            if found := check():
+                return found
+        except (AssertionError, LabError, OSError) as error:
+            found = error
+        time.sleep(0.5)
+    raise AssertionError(f"waited {PATIENCE} s for {what}; the last answer was {found!r}")
+
+
+def is_ready(item):
+    conditions = {each["type"]: each["status"] for each in item["status"].get("conditions", ())}
+    return conditions.get("Ready") == "True" and "deletionTimestamp" not in item["metadata"]
+
+
+def name_of(item):
+    return item["metadata"]["name"]
+
+
+class PodNetwork(Host):
+    """The network namespace that containerd made for a pod."""
+
+    def __init__(self, node, pod):
+        self.name = name_of(pod)
+        self.addresses = {6 if ":" in each["ip"] else 4: each["ip"] for each in pod["status"]["podIPs"]}
+        for self.namespace in node.path("/run/netns").iterdir():
+            if f" {self.address(4)}/" in self.run("ip", "-o", "address"):
+                return
+        raise LabError(f"no namespace on {node.name} has the address of {self.name}")
+
+
+class Cluster(ExitStack):
+    def start(self):
+        topology = self.enter_context(closing(Topology()))
+        self.outside, self.internet, self._directory = topology.outside, topology.internet, topology.directory
+        self.control_plane = self.enter_context(
+            ControlPlane(
+                self._directory / "control-plane",
+                self.outside.address(4),
+                self.outside.namespace,
+                kubelets=True,
+            )
+        )
+        write_workload_image(workload := self._directory / "workload.tar")
+        self.nodes = [
+            self.enter_context(KubeletNode(topology, number, self.control_plane, [workload, IMAGE_ARCHIVE]))
+            for number in (1, 2)
+        ]
+
+    def kubectl(self, *arguments, **options):
+        access = [f"--kubeconfig={self.control_plane.kubeconfig}", f"--cache-dir={self._directory / 'cache'}"]
+        command = ["timeout", str(PATIENCE), binaries.require("kubectl"), *access, *arguments]
+        return self.outside.run(*command, **options)
+
+    def get(self, path):
+        return self.control_plane.request("GET", path)
+
+    def get_pod(self, pod):
+        return self.get(f"/api/v1/namespaces/{pod['metadata']['namespace']}/pods/{name_of(pod)}")
+
+    def pods(self, selector, node=None):
+        on_node = f"&fieldSelector=spec.nodeName={node.name}" if node else ""
+        return self.get(f"/api/v1/pods?labelSelector={selector}{on_node}")["items"]
+
+    def ready_pods(self, selector, count):
+        """Waits until there are just so many, all ready. They come in the order of their nodes."""
+
+        def check():
+            pods = self.pods(selector)
+            assert [is_ready(pod) for pod in pods] == [True] * count
+            return sorted(pods, key=lambda pod: pod["spec"]["nodeName"])
+
+        return until(check, f"{count} ready pods of {selector}")
+
+    def node_of(self, pod):
+        return next(node for node in self.nodes if node.name == pod["spec"]["nodeName"])
+
+    def network_of(self, pod):
+        return PodNetwork(self.node_of(pod), pod)
+
+    def exec(self, pod, *command, **options):
+        return self.kubectl(
+            "exec", "-n", pod["metadata"]["namespace"], name_of(pod), "--", *command, **options
+        )
+
+    def log(self, pod):
+        return self.kubectl("logs", "-n", pod["metadata"]["namespace"], name_of(pod))
+
+    def dpctl(self, pod, *command):
+        return json.loads(self.exec(pod, "dpctl", *command, "-o", "json", check=False))
+
+    def report(self):
+        listings = [
+            self.kubectl("get", *what, "--all-namespaces", "--request-timeout=20s", check=False)
+            for what in (
+                ("nodes,pods,daemonsets", "--output=wide"),
+                ("events", "--field-selector=type=Warning"),
+            )
+        ]
+        return "\n".join([*listings, *(node.logs() for node in self.nodes)])
