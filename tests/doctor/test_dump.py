@@ -72,6 +72,7 @@ def test_it_holds_every_part_and_no_secret(world, node, tmp_path, monkeypatch):
         "services.json": world.web.ips[6],
         "pods.json": pod.name,
         "nodes.json": "vxlan",
+        "policies.json": pod.name,
         "doctor.json": '"findings": []',
         "flows.json": pod.address(4),
         **(

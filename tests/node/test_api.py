@@ -126,6 +126,24 @@ def test_selectors_follow_pods_also_after_the_api_server_restarts(migrated):
     wait_for_servers({second.name})
 
 
+def test_a_policy_follows_the_labels_of_a_namespace(migrated):
+    end_kube_proxy(migrated)
+    guarded = [migrated.pod(node, namespace="guarded") for node in migrated.nodes]
+    peers = [{"namespaceSelector": {"matchLabels": {"trusted": "yes"}}}]
+    policy = objects.network_policy("trusted", namespace="guarded", ingress=[{"from": peers}])
+
+    def outcomes():
+        return {
+            outcome(migrated.client, address, PORT) for pod in guarded for address in pod.addresses.values()
+        }
+
+    migrated.lab.apply(policy)
+    eventually(lambda: outcomes() == {"dropped"}, PATIENCE)
+    migrated.lab.apply(objects.namespace("default", {"trusted": "yes"}))
+    eventually(lambda: outcomes() == {pod.name for pod in guarded}, PATIENCE)
+    migrated.lab.delete(policy)
+
+
 def test_traffic_outlives_the_api_server_and_nothing_is_pruned_before_the_sync(migrated):
     world, control_plane = migrated, migrated.lab.control_plane
     end_kube_proxy(world)

@@ -1,5 +1,7 @@
 """Policies in files, as people write them."""
 
+import pytest
+
 from control.model.objects import key_of
 from control.sources.manifests.contents import parse
 from control.sources.manifests.controller import Controller
@@ -79,7 +81,10 @@ def test_every_scalar_means_what_it_would_to_the_api_server():
     assert [compiled.allows("web/net1", "ingress", f"192.0.2.{last}") for last in (2, 3)] == [True, False]
 
 
-def test_a_misspelled_policy_is_reported_and_still_enforced():
-    compiled, _, [problem] = compiled_from("kind: NetworkPolcy\nmetadata: {name: closed, namespace: shop}\n")
+@pytest.mark.parametrize(
+    "head", ["kind: NetworkPolcy", "apiVersion: extensions/v1beta1\nkind: NetworkPolicy"]
+)
+def test_a_misspelled_policy_is_reported_and_still_enforced(head):
+    compiled, _, [problem] = compiled_from(head + "\nmetadata: {name: closed, namespace: shop}\n")
     assert "it needs `apiVersion: networking.k8s.io/v1` and `kind: NetworkPolicy`" in problem
     assert not compiled.allows("web", "ingress", "10.244.2.5")

@@ -32,6 +32,8 @@ class _Kind(NamedTuple):
 
 
 _VALID_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?")
+# They are easily mixed up, and no other project's policies are in them.
+_POLICY_GROUPS = ("networking.k8s.io", "policy.networking.k8s.io", "k8s.cni.cncf.io", "extensions")
 _KINDS = {
     kind.struct.__name__.lower(): kind
     for kind in (
@@ -151,6 +153,8 @@ def _kind_meant_by(text: str) -> _Kind | None:
 
 def _is_of_another_group(api_version: Any, kind: _Kind) -> bool:
     group = api_version.rpartition("/")[0] if isinstance(api_version, str) else ""
+    if issubclass(kind.struct, PolicyObject) and group in _POLICY_GROUPS:
+        return False
     return group not in ("", "core", kind.api_versions[0].rpartition("/")[0])
 
 
