@@ -39,7 +39,6 @@ class BackendChoice:
         self.backend: Backend | None = None
         self.fallback: ObstacleError | None = None
         self._programs_run = self._has_cleared_other = False
-        self._unhooked: set[str] = set()
 
     @property
     def name(self) -> str:
@@ -64,12 +63,6 @@ class BackendChoice:
                 obstacles.require_free_hooks(self._netlink, survey)
         except ObstacleError as obstacle:
             self._give_up_ebpf(obstacle)
-            return
-        for name in {link.name for link in survey.uplinks if not link.mac} - self._unhooked:
-            log.warning(
-                "%s has no Ethernet headers, so pod traffic that leaves by it is not masqueraded", name
-            )
-            self._unhooked.add(name)
 
     def activate(self, backend: Backend) -> bool:
         """False if another backend has taken its place."""

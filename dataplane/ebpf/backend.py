@@ -24,6 +24,7 @@ from dataplane.ebpf.policy import PolicyMaps
 from dataplane.ebpf.services import ServiceMaps
 from dataplane.ebpf.shield import Shield
 from dataplane.ebpf.sweep import drop_expired
+from dataplane.ebpf.unhooked import UnhookedLinks
 from dataplane.ebpf.xdp import Xdp, XdpMode
 from dataplane.errors import DataplaneError
 from dataplane.observation import Observer
@@ -59,6 +60,7 @@ class EbpfBackend:
         self.observer: Observer = EbpfObserver(datapath)
         self.dns_cache = self.dns_tap = KernelAnswers(datapath)
         self._shield = Shield(problems)
+        self._unhooked = UnhookedLinks(problems)
         self._xdp = Xdp(datapath, netlink, xdp_mode)
         self._settings = {**datapath.maps["settings"].get(0), "tcp_idle_timeout": int(tcp_idle_timeout * 1e9)}
         self._node = LocalNode((), frozenset(), (), None, frozenset())
@@ -87,6 +89,7 @@ class EbpfBackend:
         if self._active:
             self._detach({link.ifindex for link in former.links} - {link.ifindex for link in links})
             self._attach_to_node()
+            self._unhooked.maintain(node)
 
     def update_peers(self, changes: Mapping[str, PeerPath | None]) -> None:
         for name, path in changes.items():
@@ -97,6 +100,7 @@ class EbpfBackend:
             holes = ((_prefix(host_network(address)), 0) for address in path.tunnelled_addresses)
             self._maps["unmasqueraded"].set(name, holes)
             self._maps["tunnel_peers"].set(name, [(path.tunnel_address, 1)] if path.tunnel_address else [])
+        self._unhooked.update_peers(changes)
         self._have_flows_reviewed()
 
     def update_frontends(self, changes: Mapping[FrontendKey, Frontend | None]) -> None:
@@ -139,6 +143,7 @@ class EbpfBackend:
         self._attach_to_pods(self._ports.values())
         self._active = True
         self._shield.maintain()
+        self._unhooked.maintain(self._node)
         hooked = {link.ifindex for link in (LOOPBACK, *self._node.links)} | self._ports.keys()
         self._detach({ifindex for ifindex, _ in socket.if_nameindex()} - hooked)
         self._datapath.drop_other_loads()
@@ -157,6 +162,7 @@ class EbpfBackend:
         if self._active:
             let_loopback_take_replies()
             self._shield.maintain()
+            self._unhooked.maintain(self._node)
         self._policy.maintain()
 
     def repair(self) -> None:

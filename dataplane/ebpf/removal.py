@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pyroute2 import IPRoute
 
-from dataplane.ebpf import attach, bpffs, shield, xdp
+from dataplane.ebpf import attach, bpffs, shield, unhooked, xdp
 from dataplane.ebpf.layout import MAP_PIN
 from dataplane.node.tags import POD_LINK_PREFIX
 from dataplane.remnant import Remnant, emptied_folder
@@ -22,8 +22,12 @@ def programs_run(netlink: IPRoute) -> bool:
 
 def remnants(netlink: IPRoute, root: Path) -> list[Remnant]:
     """Hooks come before pins, without which they would lose their tail calls and drop packets."""
-    table = [Remnant("nftables table", shield.TABLE, shield.remove)] if shield.is_present() else []
-    return [*table, *_attachments(netlink), *_pins(root)]
+    tables = [
+        Remnant("nftables table", each.TABLE, each.remove)
+        for each in (shield, unhooked)
+        if shield.has_table(each.TABLE_NAME)
+    ]
+    return [*tables, *_attachments(netlink), *_pins(root)]
 
 
 def _attachments(netlink: IPRoute) -> Iterator[Remnant]:

@@ -46,9 +46,9 @@ class Shield:
         if not (self._keys and _may_have_kube_proxys_rules()):
             self._is_up = False
             self._problems.clear(TABLE)
-            if is_present():
+            if has_table(TABLE_NAME):
                 remove()
-        elif not (self._is_up and is_present()):
+        elif not (self._is_up and has_table(TABLE_NAME)):
             self._write(_DELETION + _SKELETON + _elements("add", self._keys))
 
     def _write(self, script: str) -> None:
@@ -75,9 +75,9 @@ def _may_have_kube_proxys_rules() -> bool:
     return any(tables.exists() and "nat" in tables.read_text().split() for tables in lists)
 
 
-def is_present() -> bool:
+def has_table(name: str) -> bool:
     try:
-        return readback.table_exists(TABLE_NAME)
+        return readback.table_exists(name)
     except OSError:  # the kernel has no nftables
         return False
 

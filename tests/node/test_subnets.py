@@ -1,14 +1,24 @@
 """Nodes on different subnets, one on each backend, and nodes with several uplinks."""
 
+import fcntl
+import select
+import struct
+from functools import partial
+from pathlib import Path
+
 import pytest
+from scapy.layers.inet import IP, UDP
+from scapy.layers.inet6 import IPv6
 
 from control.lab import objects
-from control.lab.traffic import EchoServer, eventually
+from control.lab.traffic import Connection, EchoServer, eventually
 from tests.node.agents import paths, problem, restart, status
-from tests.node.kernel import link_names, snapshot
+from tests.node.kernel import link_names, snapshot, tables
 from tests.node.steady import check_both_ways, reached
 from tests.traffic.probes import check_large_messages
 from tests.traffic.world import PORT, World
+
+_TUNSETIFF, _TUN_WITHOUT_HEADER = 0x400454CA, 0x1001
 
 
 @pytest.fixture(scope="module")
@@ -63,11 +73,44 @@ def test_each_uplink_masquerades_and_serves_node_ports(apart):
         assert not [link for link, _ in snapshot(node)["filters"] if link == "eth1"]
 
 
-def test_a_secondary_link_without_ethernet_headers_is_named_once(apart):
-    restart([apart.n1])
-    apart.n1.ip(["tuntap add tun0 mode tun", "link set tun0 up", "address add 172.31.0.1/24 dev tun0"])
-    eventually(lambda: "tun0" in status(apart.n1)["uplinks"])
-    apart.n1.ip(["link set tun0 mtu 1400", "link del dptunnel"])
-    eventually(lambda: "dptunnel" in link_names(apart.n1))
-    assert apart.n1.agent_log().count("tun0 has no Ethernet headers") == 1
-    assert status(apart.n1)["backend"] == "ebpf"
+@pytest.mark.parametrize("pod_name", ["client", "remote"], ids=["ebpf", "netlink"])
+def test_pods_are_masqueraded_on_a_link_without_ethernet_headers(apart, pod_name):
+    pod = getattr(apart, pod_name)
+    node, own = pod.node, {"172.31.0.9": "172.31.0.1", "fd31::9": "fd31::1"}
+    restart([node], "--non-masquerade-cidr=172.31.0.8/32,fd31::8/128")
+    before = tables(node)
+    with tun(node, "tun0") as vpn:
+        node.ip(
+            [
+                "link set tun0 up",
+                "address add 172.31.0.1/24 dev tun0",
+                "address add fd31::1/64 dev tun0 nodad",
+            ]
+        )
+        eventually(lambda: "tun0" in status(node)["uplinks"])
+        for address, source in (own | {"172.31.0.8": pod.address(4), "fd31::8": pod.address(6)}).items():
+            eventually(partial(is_seen_as, source, pod, address, vpn))
+    eventually(lambda: tables(node) == before)
+
+
+def tun(node, name):
+    """It goes when the file is closed."""
+    with node.entered():
+        device = Path("/dev/net/tun").open("r+b", buffering=0)  # noqa: SIM115
+    fcntl.ioctl(device, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _TUN_WITHOUT_HEADER))
+    return device
+
+
+def is_seen_as(source, pod, address, vpn):
+    """Plays the far end of the VPN."""
+    layer = IPv6 if ":" in address else IP
+    with Connection(pod, address, PORT, "udp") as connection:
+        connection.socket.send(b"question")
+        while select.select([vpn], [], [], 1)[0]:
+            if (data := vpn.read(2000)).endswith(b"question"):
+                asked = layer(data)
+                vpn.write(
+                    bytes(layer(src=address, dst=asked.src) / UDP(sport=PORT, dport=asked.sport) / b"answer")
+                )
+                return asked.src == source and connection.socket.recv(10) == b"answer"
+    return False
