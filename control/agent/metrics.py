@@ -10,6 +10,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from control.agent.agent import Agent
+from control.agent.metrics_denials import Denials
 from control.agent.metrics_totals import RunningTotals, dns_metrics
 from control.agent.metrics_traffic import NO_SERVICE, OTHER_SERVICES, TrafficLedger
 from dataplane.errors import DataplaneError
@@ -28,6 +29,7 @@ class AgentMetrics(Collector):
         self._lock = threading.Lock()
         self._last_taken = time.monotonic()
         self._totals = RunningTotals()
+        self._denials = Denials(agent.policy.rule_named, agent.options.network_policy)
         self._traffic = TrafficLedger(
             agent.options.max_service_series,
             self._service_at,
@@ -43,6 +45,7 @@ class AgentMetrics(Collector):
         with self._lock:
             self._take()
             counted = [*self._traffic.metrics(), *self._totals.metrics(self._agent.flows.lost())]
+            counted.append(self._denials.metric())
         yield from counted
 
     @property
@@ -63,7 +66,9 @@ class AgentMetrics(Collector):
         if (observer := self._observer) is None:
             return
         try:
-            self._totals.update(observer, observer.totals())
+            totals = self._agent.policy.secondary.add_to(observer.totals())
+            self._totals.update(observer, totals)
+            self._denials.update(observer, totals.denials)
             if self._agent.local_node:  # before that, some Services have no name yet
                 self._traffic.add(observer.take_traffic())
         except (DataplaneError, OSError) as error:

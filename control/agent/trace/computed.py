@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from control.agent.trace.steps import Departure, Journal, Origin, Outcome, Packet
 from control.model.exposure import Exposure
 from dataplane.addresses import Address, Network
+from dataplane.policy.rules import Action, Rule
 from dataplane.state import Endpoint, Frontend, FrontendKey, Protocol
 
 
@@ -32,6 +33,8 @@ class NodeView:
     is_pod: Callable[[Address], bool]
     is_node: Callable[[Address], bool]
     tunnel_port: int | None
+    deciding_rule: Callable[[Literal["ingress", "egress"], Packet], Rule | None]
+    audits: bool
 
     def hosts(self, address: Address) -> bool:
         """Whether it is the address of one of this node's pods."""
@@ -48,9 +51,10 @@ def cross(node: NodeView, packet: Packet, origin: Origin, journal: Journal) -> D
         packet = packet._replace(destination=chosen)
     elif not journal.steps:
         journal.no_service(packet.frontend)
-    # Filters belong here: after the Service's translation, and before masquerade.
     if _intrudes_on_tunnel(node, packet, origin, to_service=bool(found)):
         return journal.stop("tunnel_stranger")
+    if origin is not Origin.NODE and _is_denied(node, packet, origin, journal):
+        return journal.stop("policy_denied")
     if node.owns(packet.destination.address):
         return journal.deliver(packet)
     return _forward(node, packet, origin, journal, to_service=bool(found))
@@ -70,6 +74,19 @@ def _choose_backend(
         return journal.stop("no_endpoint", answered=True)
     journal.backend(min(backends), backends)
     return min(backends)
+
+
+def _is_denied(node: NodeView, packet: Packet, origin: Origin, journal: Journal) -> bool:
+    ends: dict[Literal["ingress", "egress"], bool] = {
+        "egress": origin is Origin.POD,
+        "ingress": node.hosts(packet.destination.address),
+    }
+    for direction, is_pod in ends.items():
+        if is_pod and (rule := node.deciding_rule(direction, packet)):
+            journal.policy(direction, rule, denies=rule.action is Action.DENY, audits=node.audits)
+            if rule.action is Action.DENY:
+                return not node.audits
+    return False
 
 
 def _intrudes_on_tunnel(node: NodeView, packet: Packet, origin: Origin, *, to_service: bool) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from typing import Literal
 
 from pyroute2 import IPRoute
 
@@ -14,6 +15,7 @@ from dataplane.errors import DataplaneError
 from dataplane.node.netlink import link_name
 from dataplane.node.paths import address_of
 from dataplane.node.route_lookup import FoundRoute, NoRoute, look_up_route
+from dataplane.policy.rules import Rule
 from dataplane.state import FrontendKey, PodPort
 
 
@@ -26,6 +28,7 @@ class Geography:
         self._agent, self._netlink = agent, netlink
         self.name, self.local = agent.options.node_name, agent.local_node
         self._nodes = {self.name: agent.network.surroundings.own, **agent.network.peers}
+        self.rule_named = agent.policy.rule_named
         self._main_link = agent.network.surroundings.survey.main.ifindex
         self._attachments = {a: item for item in agent.pods.attachments() for a in item.port.addresses}
 
@@ -99,7 +102,14 @@ class Geography:
             is_pod=self._is_pod,
             is_node=lambda address: any(address in peer.addresses for peer in self._nodes.values()),
             tunnel_port=self.local.tunnel.port if self.local.tunnel else None,
+            deciding_rule=self._deciding_rule,
+            audits=self._agent.policy.mode == "audit",
         )
+
+    def _deciding_rule(self, direction: Literal["ingress", "egress"], packet: Packet) -> Rule | None:
+        ends = (packet.source.address, packet.destination.address)
+        pod, peer = ends if direction == "egress" else ends[::-1]
+        return self._agent.policy.judge(direction, pod, peer, packet.protocol, packet.destination.port)
 
     def _hairpin_sources(self, node: str) -> dict[int, Address]:
         peer = self._nodes[node]

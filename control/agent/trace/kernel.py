@@ -14,9 +14,11 @@ class KernelCrossing:
 
     def __init__(self, backend: EbpfBackend, geography: Geography, journal: Journal, packet: Packet) -> None:
         self._backend, self._geography, self._journal, self._packet = backend, geography, journal, packet
+        self._from_socket = False
 
     def cross(self, origin: Origin) -> Departure | Outcome:
         arrival = self._geography.arrival_link(self._packet.source.address, origin)
+        self._from_socket = origin is Origin.NODE
         if origin is Origin.NODE:
             return self._through_stack(arrival)
         hook: HookName = "from_pod" if origin is Origin.POD else "from_uplink"
@@ -37,12 +39,16 @@ class KernelCrossing:
 
     def _ask(self, hook: HookName, ifindex: int) -> Departure | Outcome | None:
         """None if the packet goes on the way it was going."""
-        question, journal = Question(hook, ifindex, *self._packet), self._journal
+        question, journal = Question(hook, ifindex, *self._packet, self._from_socket), self._journal
         plan = self._backend.plan(question)
         journal.hook = hook
         self._tell_service(plan.to_service)
         if plan.to_service and (not plan.reason or plan.destination != question.destination):
             journal.backend(plan.destination, self._backend.candidates(question))
+        for direction, (rule, denies) in plan.rulings.items():
+            if rule or denies:
+                known = self._geography.rule_named(rule)
+                journal.policy(direction, known, denies=denies, audits=not plan.reason)
         if plan.reason:
             return journal.stop(plan.reason, answered=plan.verdict == "refuse")
         if plan.verdict == "ignore":

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import Any, Literal, NamedTuple
 
 from dataplane.addresses import Address
+from dataplane.policy.rules import Rule
 from dataplane.state import Endpoint, FrontendKey, Protocol
 
 _CANDIDATES_NAMED = 3
@@ -14,6 +15,7 @@ _FROM_ROUTES: dict[str, Any] = {"computed": False, "hook": None}  # the kernel's
 _EXPLANATIONS = {
     "no_endpoint": "the Service has no usable endpoint",
     "no_local_endpoint": "the Service's traffic policy is Local, and this node has none of its endpoints",
+    "policy_denied": "policy denies it",
     "source_range": "the source is outside the Service's loadBalancerSourceRanges",
     "no_route": "the node's routes do not carry it",
     "no_source_address": "the link has no address to masquerade to",
@@ -21,6 +23,7 @@ _EXPLANATIONS = {
     "tunnel_stranger": "only nodes may send to the tunnel's port",
     "ttl_exceeded": "the packet goes round in circles",
 }
+_POLICY_WORDS = {"allow": "is allowed", "deny": "is denied", "audit": "would be denied"}
 
 
 class Packet(NamedTuple):
@@ -78,6 +81,15 @@ class Journal:
             more = len(others) - _CANDIDATES_NAMED
             text += f"; or {', '.join(others[:_CANDIDATES_NAMED])}" + (f" + {more} more" if more > 0 else "")
         self._add("backend", text, backend=str(chosen), others=others)
+
+    def policy(self, direction: str, rule: Rule | None, *, denies: bool, audits: bool) -> None:
+        """`rule` is None if the kernel has one that the agent does not know."""
+        action = "allow" if not denies else "audit" if audits else "deny"
+        source = f"{rule.policy} ({rule.name})" if rule else "a rule that the agent did not write"
+        text = f"{direction} {_POLICY_WORDS[action]} by {source}"
+        if not any((step["node"], step["text"]) == (self.node, text) for step in self.steps):
+            names = {"policy": rule and rule.policy, "rule": rule and rule.name}
+            self._add("policy", text, direction=direction, action=action, **names)
 
     def masquerade(self, source: Address) -> None:
         self._add("masquerade", f"the source becomes {source}", source=str(source))
