@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from bench import dns_cache, flow_log, forwarding, report
+from bench import dns_cache, flow_log, forwarding, policy, report, scrape
 from bench.contenders import CONTENDERS
 from bench.load import WORKLOADS
 from bench.methods import METHODS
@@ -38,6 +38,8 @@ def _subset(flag: str, parameter: str, rows: Mapping[str, object]) -> Callable[[
         "node-port": forwarding.run_suite,
         "flow-log": flow_log.run_suite,
         "dns": dns_cache.run_suite,
+        "policy": policy.run_suite,
+        "scrape": scrape.run_suite,
     },
 )
 @_subset("--contender", "contenders", {row.name: row for row in CONTENDERS})
@@ -53,6 +55,7 @@ def main(output: str, suites: list[Callable[[Plan], list[Result]]], **choices: A
     The suite `node-port` has contenders of its own, and takes only --family and --rounds.
     The suite `flow-log` takes only --family, and measures seven rounds of a second.
     The suite `dns` takes --family, --method and up to nine --rounds.
+    The suite `policy` takes --family, --method, --workload and --rounds, and `scrape` nothing.
 
     \b
     Example:

@@ -44,25 +44,28 @@ class _Line(msgspec.Struct):
 
 def run_suite(plan: Plan) -> list[Result]:
     by_wall, by_cpu = [], []
-    for family in plan.families:
+    for backend, family in product(("ebpf", "netlink"), plan.families):
         with tempfile.TemporaryDirectory() as folder:
-            runs = {"logged": _run(family, Path(folder) / "flows.log"), "unread": _run(family, None)}
+            runs = {
+                "logged": _run(backend, family, Path(folder) / "flows.log"),
+                "unread": _run(backend, family, None),
+            }
         offered = {name: [s.connections / s.wall_seconds for s in run] for name, run in runs.items()}
         costs = {name: [s.connections / s.agent_seconds for s in run] for name, run in runs.items()}
-        by_wall.append(_result("wall", "connections per second", family, offered))
-        by_cpu.append(_result("cpu", "connections per CPU-second of the agent", family, costs))
+        by_wall.append(_result("wall", "connections per second", backend, family, offered))
+        by_cpu.append(_result("cpu", "connections per CPU-second of the agent", backend, family, costs))
     return by_wall + by_cpu
 
 
-def _result(method: str, unit: str, family: int, rates: dict[str, list[float]]) -> Result:
+def _result(method: str, unit: str, backend: str, family: int, rates: dict[str, list[float]]) -> Result:
     unit += f", in {_MEASURED_SECONDS} rounds of 1 s"
-    return Result("flow-log", method, unit, "connect-reset", family, scores_of(rates))
+    return Result("flow-log", method, unit, f"connect-reset on {backend}", family, scores_of(rates))
 
 
-def _run(family: int, log: Path | None) -> list[_Second]:
+def _run(backend: str, family: int, log: Path | None) -> list[_Second]:
     """A pod dials a Service whose backend resets each connection: the cheapest way to make real ones."""
-    print(f"Measuring IPv{family} {'with' if log else 'without'} a flow log", file=sys.stderr)
-    flags = ["--backend=ebpf", "--max-flows=400000"]
+    print(f"Measuring IPv{family} on {backend} {'with' if log else 'without'} a flow log", file=sys.stderr)
+    flags = [f"--backend={backend}", "--max-flows=400000"]
     if log:
         flags += [f"--flow-log={log}", "--flow-log-max-size=1Gi"]
     with Lab(1, agent_args=flags) as lab:

@@ -44,11 +44,11 @@ class Result(msgspec.Struct, frozen=True):
     scores: dict[str, Score]
 
 
-def scores_of(rates: Mapping[str, Sequence[float]]) -> dict[str, Score]:
+def scores_of(rates: Mapping[str, Sequence[float]], baseline: str = BASELINE) -> dict[str, Score]:
     def ratio(name: str) -> Figure | None:
-        if name == BASELINE or BASELINE not in rates:
+        if name == baseline or baseline not in rates:
             return None
-        return Figure.of([own / base for own, base in zip(rates[name], rates[BASELINE], strict=True) if base])
+        return Figure.of([own / base for own, base in zip(rates[name], rates[baseline], strict=True) if base])
 
     return {name: Score(Figure.of(samples), ratio(name)) for name, samples in rates.items()}
 

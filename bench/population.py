@@ -1,0 +1,89 @@
+"""A large cluster's pods and policies: 100 namespaces of 10 apps, each with 10 pods and a policy."""
+
+import json
+import ssl
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from http.client import HTTPSConnection
+from itertools import product
+
+from control.lab import objects
+from control.lab.cluster import Lab
+from control.lab.host import LabError
+from control.lab.objects import Manifest
+
+NAMESPACES, APPS, REPLICAS = 100, 10, 10
+
+_COLLECTIONS = {
+    "Namespace": "/api/v1/namespaces",
+    "Pod": "/api/v1/namespaces/{namespace}/pods",
+    "NetworkPolicy": "/apis/networking.k8s.io/v1/namespaces/{namespace}/networkpolicies",
+}
+
+
+def namespace(number: int) -> Manifest:
+    metadata = {"name": f"team-{number}", "labels": {"group": str(number % 10)}}
+    return {"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}
+
+
+def labels(app: int) -> dict[str, str]:
+    return {"app": f"app-{app % APPS}", "pod-template-hash": "5d8f7c9b64"}
+
+
+def policy(team: int, app: int, port: int) -> Manifest:
+    """An app serves the two before it, calls the two after it, and is scraped from anywhere."""
+
+    def apps(*offsets: int) -> list[Manifest]:
+        return [{"podSelector": {"matchLabels": {"app": labels(app + n)["app"]}}} for n in offsets]
+
+    ports = [{"protocol": protocol, "port": port} for protocol in ("TCP", "UDP")]
+    group = {"namespaceSelector": {"matchLabels": {"group": str(team % 10)}}}
+    internet = {"ipBlock": {"cidr": "0.0.0.0/0", "except": ["10.0.0.0/8"]}}
+    return {
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "NetworkPolicy",
+        "metadata": {"name": f"app-{app}", "namespace": f"team-{team}"},
+        "spec": {
+            "podSelector": {"matchLabels": {"app": f"app-{app}"}},
+            "ingress": [
+                {"from": [{"namespaceSelector": {}}], "ports": [{"port": 9090}]},
+                {"from": [group], "ports": [{"port": 32768, "endPort": 60999}]},
+                {"from": apps(-1, -2), "ports": ports},
+            ],
+            "egress": [
+                {"to": [{"namespaceSelector": {}}], "ports": [{"protocol": "UDP", "port": 53}]},
+                {"to": [internet], "ports": [{"port": 443}]},
+                {"to": apps(1, 2), "ports": ports},
+            ],
+        },
+    }
+
+
+def population(port: int) -> Iterator[Manifest]:
+    """The pods are on nodes that the lab does not run."""
+    yield from map(namespace, range(NAMESPACES))
+    for team, app in product(range(NAMESPACES), range(APPS)):
+        yield policy(team, app, port)
+        for replica in range(REPLICAS):
+            node, host = 100 + (team + replica * APPS) % NAMESPACES, 2 + app * REPLICAS + replica
+            addresses = [f"10.244.{node}.{host}", f"fd00:10:244:{node}::{host}"]
+            yield objects.pod(f"app-{app}-{replica}", f"far-{node}", addresses, f"team-{team}", labels(app))
+
+
+def create_all(lab: Lab, manifests: Iterable[Manifest]) -> None:
+    """Over one connection, since a handshake for each would take minutes."""
+    plane = lab.control_plane
+    headers = {"Authorization": f"Bearer {plane.token}", "Content-Type": "application/json"}
+    trust = ssl.create_default_context(cafile=plane.certificate)
+    with (
+        lab.outside.entered(),
+        closing(HTTPSConnection(str(plane.address), plane.port, context=trust)) as api,
+    ):
+        for each in manifests:
+            path = _COLLECTIONS[each["kind"]].format(**each["metadata"])
+            status = [("PUT", f"{path}/{each['metadata']['name']}/status")] if "status" in each else []
+            for method, target in (("POST", path), *status):
+                api.request(method, target, json.dumps(each), headers)
+                response = api.getresponse()
+                if (body := response.read()) and response.status >= 400:
+                    raise LabError(f"{method} {target}: {body.decode()}")
