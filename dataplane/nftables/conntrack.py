@@ -109,7 +109,7 @@ def flows_of(address: Address) -> Iterator[Flow]:
 
 def delete(flows: Iterable[Flow], reason: str = "evicted") -> None:
     """An entry carries its id, so a newer flow between the same ends is safe."""
-    nfnetlink.delete_each(_DELETE, (flow.message for flow in flows), _FIRST_PORT + END_REASONS.index(reason))
+    nfnetlink.send_each(_DELETE, (flow.message for flow in flows), _FIRST_PORT + END_REASONS.index(reason))
 
 
 def create(protocol: int, connections: Iterable[Ends]) -> None:
@@ -142,7 +142,7 @@ def clear_labels(bits: Iterable[int]) -> None:
                 zone = pack_attribute(_ZONE, parts[_ZONE]) if _ZONE in parts else b""
                 yield Message(family, pack_nested(_ORIGINAL, parts[_ORIGINAL]) + zone + clearing)
 
-    nfnetlink.delete_each(_CHANGE, requests())
+    nfnetlink.send_each(_CHANGE, requests())
 
 
 def reason_of_deletion(event: bytes) -> int:

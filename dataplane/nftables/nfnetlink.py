@@ -107,7 +107,7 @@ def dump(kind: int, family: int, body: bytes = b"") -> Iterator[Message]:
         yield from map(Message.of, _answers(netlink))
 
 
-def delete_each(kind: int, entries: Iterable[Message], port: int = 0) -> None:
+def send_each(kind: int, entries: Iterable[Message], port: int = 0) -> None:
     """Send dumped entries back as requests of `kind`. One that is gone already is no error."""
     requests = [_request(kind, 0, *entry) for entry in entries]
     with open_socket() as netlink:

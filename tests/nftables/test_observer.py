@@ -125,7 +125,7 @@ def test_each_way_to_end_is_named(node, scene):
         send_raw(scene.pod, ip_header(POD[family], FAR[family]) / echo)
     backend.remove_pod(pod_port("dpv0", POD[4]))
     # As someone else would, giving no reason.
-    nfnetlink.delete_each(conntrack._DELETE, (flow.message for flow in conntrack.all_flows(6)))
+    nfnetlink.send_each(conntrack._DELETE, (flow.message for flow in conntrack.all_flows(6)))
     told = {(end(record, "source"), END_REASONS[record.end_reason]) for record in scene.records(2)}
     assert told == {((POD[4], 7), "pod_removed"), ((POD[6], 7), "evicted")}
 
