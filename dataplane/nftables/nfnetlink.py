@@ -108,7 +108,7 @@ def dump(kind: int, family: int, body: bytes = b"") -> Iterator[Message]:
 
 
 def send_each(kind: int, entries: Iterable[Message], port: int = 0) -> None:
-    """Send dumped entries back as requests of `kind`. One that is gone already is no error."""
+    """Send entries as requests of `kind`. One that the kernel no longer has is no error."""
     requests = [_request(kind, 0, *entry) for entry in entries]
     with open_socket() as netlink:
         with suppress(OSError):  # if the port is taken, any other does the job

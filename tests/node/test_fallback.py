@@ -159,7 +159,8 @@ def test_a_change_of_backend_keeps_pods_connected_and_leaves_nothing_of_the_othe
     with World(("ebpf", "netlink"), "--routing=vxlan") as world:
         world.service(world.remote)  # node ports on 127.0.0.1 need a sysctl
         under_ebpf, under_netlink = map(own_sysctls, world.nodes)
-        with steady_traffic(untranslated_paths(world)):
+        # The kernel stops a link's queue for a moment whenever clsact comes or goes, which costs datagrams.
+        with steady_traffic(untranslated_paths(world), ["tcp"]):
             restart([world.n1], "--backend=netlink")
             restart([world.n2], "--backend=auto")
         assert [status(node)["backend"] for node in world.nodes] == ["netlink", "ebpf"]
