@@ -9,6 +9,7 @@ from subprocess import DEVNULL, PIPE
 from dataplane.errors import DataplaneError
 
 _LEAST_SECONDS, _BYTES_PER_SECOND = 30, 50_000
+_CHECK_SECONDS = 300  # a check comes first, and waits for the kernel to load a dozen modules
 
 
 def find_tool(name: str) -> str | None:
@@ -21,7 +22,7 @@ def run_nft(script: str, *, check_only: bool = False) -> None:
     if not (nft := find_tool("nft")):
         raise DataplaneError("there is no nft command: install the package nftables, 1.0.6 or later")
     command = [nft, *(["--check"] if check_only else []), "--file", "-"]
-    seconds = _LEAST_SECONDS + len(script) // _BYTES_PER_SECOND
+    seconds = (_CHECK_SECONDS if check_only else _LEAST_SECONDS) + len(script) // _BYTES_PER_SECOND
     try:
         with subprocess.Popen(command, stdin=PIPE, stdout=DEVNULL, stderr=PIPE, text=True) as process:
             try:

@@ -90,7 +90,7 @@ class SecondaryPolicy:
             table.distrust()
             self._tables[namespace] = table
             self._problems.set((TABLE, namespace), complaint := f"{complaint}: {error}")
-            return complaint
+            return complaint if namespace.is_reachable() else None
         self._problems.clear((TABLE, namespace))
         if subjects:
             self._tables[namespace] = table
