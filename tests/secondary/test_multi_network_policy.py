@@ -11,7 +11,7 @@ from control.lab import binaries, kubernetes, objects
 from control.lab.cluster import Lab
 from control.lab.traffic import Connection, eventually
 from dataplane.errors import DataplaneError
-from tests.node.agents import PATIENCE, restart, status
+from tests.node.agents import PATIENCE, http_get, restart, status
 from tests.node.test_uninstall import uninstall
 from tests.prerequisites import require
 from tests.secondary import macvlan
@@ -101,6 +101,12 @@ def denied_flows(node, address, port):
     return [flow for flow in flows if {"ip": address, "port": port}.items() <= flow["destination"].items()]
 
 
+def denials(node, mode):
+    series = f'dataplane_policy_denials_total{{mode="{mode}",policy="{GUARD}"}} '
+    lines = http_get(node, "/metrics")[1].splitlines()
+    return sum(float(line.removeprefix(series)) for line in lines if line.startswith(series))
+
+
 def tables(pod):
     return pod.run("nft", "list tables").splitlines()
 
@@ -184,13 +190,15 @@ def test_an_interface_is_filtered_before_multus_reports_it(world, server):
         assert status(server.node)["problems"] == []
 
 
-def test_a_denial_is_in_the_flows(world, server):
+def test_a_denial_is_in_the_flows_and_the_metrics(world, server):
     with in_force(world):
+        before = denials(server.node, "enforce")
         assert_dropped(world.stranger, server.side[6], 7)
         flow, *_ = eventually(lambda: denied_flows(server.node, server.side[6], 7))
         assert flow["source"]["ip"] == world.stranger.side[6]
         expected = {"direction": "ingress", "dropReason": "policy_denied", "policy": GUARD}
         assert expected.items() <= flow.items()
+        eventually(lambda: denials(server.node, "enforce") > before)
 
 
 def test_a_life_of_restarts_flags_and_removal(own_world):
