@@ -7,6 +7,8 @@ Address = IPv4Address | IPv6Address
 Network = IPv4Network | IPv6Network
 
 SOCKET_FAMILY = {4: socket.AF_INET, 6: socket.AF_INET6}
+SMALLEST_IPV6_MTU = 1280
+LARGEST_MTU = 65000
 
 
 def parse_address(text: str) -> Address:

@@ -22,8 +22,7 @@ from control.agent.flag_types import (
     FlagError,
 )
 from control.defaults import BPFFS_DIR, CNI_BIN_DIR, CNI_CONF_DIR, STATE_DIR
-from dataplane.addresses import Address, Network, host_network
-from dataplane.node.mtu import LARGEST_MTU, SMALLEST_IPV6_MTU
+from dataplane.addresses import LARGEST_MTU, SMALLEST_IPV6_MTU, Address, Network, host_network
 from dataplane.state import Peer
 
 

@@ -10,9 +10,9 @@ from control.doctor.echo import SMALL, largest_answered
 from control.doctor.facts import Desired
 from control.doctor.findings import Finding
 from control.doctor.patient import Patient
-from dataplane.addresses import Address, gateway_of, parse_address
+from dataplane.addresses import SMALLEST_IPV6_MTU, Address, gateway_of, parse_address
 from dataplane.node import rtnl_dump
-from dataplane.node.mtu import SMALLEST_IPV6_MTU, TUNNEL_OVERHEAD
+from dataplane.node.mtu import TUNNEL_OVERHEAD
 
 SAMPLE = 16
 _SMALLEST_MTU = 576

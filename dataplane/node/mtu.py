@@ -2,11 +2,9 @@
 
 from typing import NamedTuple
 
+from dataplane.addresses import LARGEST_MTU, SMALLEST_IPV6_MTU
 from dataplane.node.paths import Routing, underlay_of
 from dataplane.state import Peer, Uplink
-
-SMALLEST_IPV6_MTU = 1280
-LARGEST_MTU = 65000
 
 # Outer IP, UDP and VXLAN headers and the inner Ethernet header, by the underlay's family.
 TUNNEL_OVERHEAD = {4: 50, 6: 70}

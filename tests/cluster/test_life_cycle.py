@@ -1,5 +1,7 @@
 """The built image and the shipped manifests, from installing to uninstalling. The order matters."""
 
+import os
+import time
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from http.client import HTTPConnection
@@ -46,6 +48,13 @@ def traces_on(node):
     }
 
 
+def start_up_seconds(cluster, agent):
+    """From the birth of the container's first process to the conflist."""
+    ticks = int(cluster.exec(agent, "cat", "/proc/1/stat").rpartition(")")[2].split()[19])
+    born = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
+    return cluster.node_of(agent).path("/etc/cni/net.d/10-dataplane.conflist").stat().st_mtime - born
+
+
 @pytest.fixture(scope="module")
 def untouched(cluster):
     return [traces_on(node) for node in cluster.nodes]
@@ -81,14 +90,18 @@ def test_the_image_is_small():
     assert IMAGE_ARCHIVE.stat().st_size <= 130_000_000
 
 
-def test_one_apply_turns_the_nodes_ready(cluster, untouched):
+def test_one_apply_turns_the_nodes_ready(cluster, untouched, capsys):
     def nodes():
         return cluster.get("/api/v1/nodes")["items"]
 
     cluster.nodes[1].exec("mount", "-t", "bpf", "bpf", "/sys/fs/bpf")  # n1 has none
     until(lambda: len(nodes()) == 2, "the kubelets to register")
     assert not any(map(is_ready, nodes()))
+    # As in a migration. It also keeps the two from compiling at once, for the figure below.
+    cluster.kubectl("label", "node", "n2", "dataplane-agent=disabled")
     cluster.kubectl("apply", "--filename", DIST / "dataplane-agent.yaml")
+    cluster.ready_pods(AGENTS, 1)
+    cluster.kubectl("label", "node", "n2", "dataplane-agent-")
     agents = cluster.ready_pods(AGENTS, 2)
     until(lambda: all(map(is_ready, nodes())), "the nodes to be ready")
     for agent, node in zip(agents, cluster.nodes, strict=True):
@@ -98,6 +111,10 @@ def test_one_apply_turns_the_nodes_ready(cluster, untouched):
         assert node.exec("findmnt", "--noheadings", "--output=FSTYPE", "/sys/fs/bpf").split() == ["bpf"]
         assert node.path("/sys/fs/bpf/dataplane/programs").is_dir()
         assert "dataplane_ready 1" in http_get(cluster.outside, node.address(4), METRICS_PORT, "/metrics")
+        with capsys.disabled():
+            print(
+                f"\n{node.name} served pods {start_up_seconds(cluster, agent):.1f} s after its container started"
+            )
 
 
 def test_a_pod_reaches_a_service_by_its_name(cluster, workloads):

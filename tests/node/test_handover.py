@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from control.defaults import PROBE_SOCKET
+from control.lab.cluster import Lab
 from control.lab.traffic import eventually
-from tests.node.agents import PATIENCE, OtherRelease, restart
+from tests.node.agents import PATIENCE, OtherRelease, restart, status
 from tests.node.steady import check_basics
 from tests.node.test_restart import all_traffic
 from tests.traffic.world import query
@@ -76,6 +77,19 @@ def test_the_newer_pod_runs_the_node_for_as_long_as_it_lives(world, tmp_path_fac
             restarted.terminate()
             assert restarted.wait(PATIENCE) == 0
             new.wait_for("handing", times=0)
+
+
+@pytest.mark.parametrize("compiles", [True, False])
+def test_a_pods_first_start_compiles_early_and_can_still_fall_back(in_sandbox, compiles, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pod")
+    with Lab(nodes=1, agents=False) as lab:
+        (node,) = lab.nodes
+        release = OtherRelease(node, folder)
+        release.append("" if compiles else "#error a bad release")
+        node.start_agent(f"--pod-dir={folder}", wrapper=release.wrapper)
+        assert status(node)["backend"] == ("ebpf" if compiles else "netlink")
+        assert len(list(node.bpffs_dir.glob("programs/*"))) == compiles
+        assert node.agent_log().count("the end of bcc's output") == (not compiles)
 
 
 def with_later_fields(value):
