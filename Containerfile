@@ -2,8 +2,10 @@
 ARG BASE=debian:12-slim
 
 FROM $BASE AS system
-RUN apt-get update -qq \
-    && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
+RUN export DEBIAN_FRONTEND=noninteractive \
+    && apt-get update -qq \
+    && apt-get upgrade -qq \
+    && apt-get install -qq --no-install-recommends \
         iproute2 iptables linux-libc-dev mount nftables python3 python3-bpfcc
 
 FROM system AS build

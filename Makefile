@@ -91,5 +91,5 @@ $(BIN)/pip: | base-packages
 # For the image's Python, and through this machine's pip settings.
 .tools/image-wheels: pyproject.toml | .venv/installed
 	@rm -rf $@ $@.partial
-	$(BIN)/pip download --quiet --python-version 3.11 --only-binary :all: --dest $@.partial hatchling .
+	$(BIN)/pip download --quiet --quiet --python-version 3.11 --only-binary :all: --dest $@.partial hatchling .
 	@mv $@.partial $@

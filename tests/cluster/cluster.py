@@ -109,7 +109,7 @@ class Cluster(ExitStack):
         return self.kubectl("logs", "-n", pod["metadata"]["namespace"], name_of(pod))
 
     def dpctl(self, pod, *command):
-        return json.loads(self.exec(pod, "dpctl", *command, "-o", "json", check=False))
+        return json.loads(self.exec(pod, "dpctl", *command, "-o", "json"))
 
     def report(self):
         listings = [

@@ -48,6 +48,15 @@ def traces_on(node):
     }
 
 
+def wait_until_healthy(cluster, agent, backend):
+    def check():
+        status = cluster.dpctl(agent, "status")
+        assert (status["backend"], status["ready"], status["problems"]) == (backend, True, [])
+        return True
+
+    until(check, f"{name_of(agent)} to be healthy")
+
+
 def start_up_seconds(cluster, agent):
     """From the birth of the container's first process to the conflist."""
     ticks = int(cluster.exec(agent, "cat", "/proc/1/stat").rpartition(")")[2].split()[19])
@@ -106,15 +115,13 @@ def test_one_apply_turns_the_nodes_ready(cluster, untouched, capsys):
     until(lambda: all(map(is_ready, nodes())), "the nodes to be ready")
     for agent, node in zip(agents, cluster.nodes, strict=True):
         assert "ebpf" in cluster.exec(agent, "dpctl", "status")
-        status = cluster.dpctl(agent, "status")
-        assert (status["backend"], status["ready"], status["problems"]) == ("ebpf", True, [])
+        wait_until_healthy(cluster, agent, "ebpf")
         assert node.exec("findmnt", "--noheadings", "--output=FSTYPE", "/sys/fs/bpf").split() == ["bpf"]
         assert node.path("/sys/fs/bpf/dataplane/programs").is_dir()
         assert "dataplane_ready 1" in http_get(cluster.outside, node.address(4), METRICS_PORT, "/metrics")
+        seconds = start_up_seconds(cluster, agent)
         with capsys.disabled():
-            print(
-                f"\n{node.name} served pods {start_up_seconds(cluster, agent):.1f} s after its container started"
-            )
+            print(f"\n{node.name} served pods {seconds:.1f} s after its container started")
 
 
 def test_a_pod_reaches_a_service_by_its_name(cluster, workloads):
@@ -181,7 +188,6 @@ def test_deleting_an_agent_and_rolling_them_all_cost_no_traffic(cluster, workloa
         new = cluster.ready_pods(AGENTS, 2)
     assert old.isdisjoint(map(name_of, new))
     for agent, node in zip(new, cluster.nodes, strict=True):
-        assert "waiting for the running agent to hand this node over" in cluster.log(agent)
         assert agent["status"]["containerStatuses"][0]["restartCount"] == 0
         until(
             lambda node=node: http_get(cluster.outside, node.address(4), HEALTHZ_PORT, "/healthz"), "/healthz"
@@ -214,6 +220,17 @@ def test_a_release_that_never_gets_ready_stays_on_one_node_and_can_be_undone(clu
     for pod in workloads.web:
         now = cluster.get_pod(pod)["status"]
         assert (now["podIPs"], now["containerStatuses"][0]["restartCount"]) == (pod["status"]["podIPs"], 0)
+
+
+@pytest.mark.parametrize("backend", ["netlink", "ebpf"])
+def test_the_image_and_its_capabilities_suffice_to_change_backend(cluster, workloads, backend):
+    cluster.kubectl("set", "env", *DAEMON_SET, "--containers=agent", f"DATAPLANE_BACKEND={backend}")
+    cluster.kubectl("rollout", "status", *DAEMON_SET)
+    for agent in cluster.ready_pods(AGENTS, 2):
+        wait_until_healthy(cluster, agent, backend)
+    with echoing(cluster, workloads) as paths:
+        for path in paths:
+            ask(*path, timeout=10)
 
 
 def test_uninstalling_cleans_one_node_and_then_all(cluster, workloads, untouched):

@@ -64,7 +64,7 @@ def test_the_newer_pod_runs_the_node_for_as_long_as_it_lives(world, tmp_path_fac
             old.wait_for("serving pods")
             with new.running("--uplink=absent") as refused:
                 assert refused.wait(PATIENCE) == 2
-            old.wait_for("handing", times=0)
+            assert not old.complaint()
             with new.running():
                 new.wait_for("serving pods")
                 old.wait_for("standing by")
