@@ -30,6 +30,10 @@ def test_the_ebpf_backend_runs_on_6_1(seen):
     assert (seen["status"]["backend"], seen["status"]["ready"]) == ("ebpf", True)
 
 
+def test_a_previous_flow_table_is_carried(seen):
+    assert "carried the flows" in seen["log"]
+
+
 def test_every_program_is_within_the_verifier_budget(seen):
     steps = {name: program["verifiedInstructions"] for name, program in seen["status"]["programs"].items()}
     print(f"Verifier steps on {seen['release']}: {steps}")
