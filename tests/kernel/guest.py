@@ -5,19 +5,23 @@ import platform
 import subprocess
 import sys
 import time
+from contextlib import closing
 from itertools import product
 
 from control.dpctl.client import ask_agent
 from control.lab import example, xdp
 from control.lab.cluster import Lab
 from control.lab.traffic import EchoServer, ask, eventually
-from dataplane.ebpf import previous, syscall
-from dataplane.ebpf.layout import MAPS
+from dataplane.ebpf import previous
+from dataplane.ebpf.compilation import compile_and_pin
+from dataplane.ebpf.layout import PIN_SUFFIX
+from dataplane.ebpf.limits import Limits
+from dataplane.ebpf.maps import Map
+from dataplane.ebpf.source import joined_source
 
 # Emulation is tens of times slower than the machine.
 READY_SECONDS = 1200
 ANSWER_SECONDS = 20
-MAP_CREATE, HASH, ARRAY = 0, 1, 2
 
 
 def progress(step):
@@ -54,12 +58,10 @@ def observe_traffic(lab):
 def leave_flow_table(node):
     """An empty one of another size, so that the agent's compile includes the programs that carry flows."""
     node.bpffs_dir.mkdir()
-    for name, kind, capacity in (("flows", ARRAY, 16), ("flow_index", HASH, 32), ("flow_layout", ARRAY, 1)):
-        spec = MAPS[name]
-        attributes = syscall._attributes("4I", kind, spec.key.size, spec.value.size, capacity)
-        descriptor = syscall._call(MAP_CREATE, attributes)
-        syscall.pin(descriptor, node.bpffs_dir / spec.pin)
-    syscall.update(descriptor, bytes(4), spec.value.encode({"text": previous.description()}))
+    constants = {**Limits(16, 16, 16).constants(), "PIN_SUFFIX": f'"{PIN_SUFFIX}"'}
+    compile_and_pin(joined_source("lib/maps.h"), constants, node.bpffs_dir, node.bpffs_dir)
+    with closing(Map(node.bpffs_dir, "flow_layout")) as layout:
+        layout.put(0, {"text": previous.description()})
 
 
 def main():

@@ -21,7 +21,8 @@ def seen(in_sandbox, tmp_path_factory):
     guest = sandbox.wrap([sys.executable, "-m", "tests.kernel.guest"])
     output, console = vm.run_in_vm(guest, tmp_path_factory.mktemp("vm"))
     if not output:
-        pytest.fail(f"the guest reported nothing. Its console:\n{console}", pytrace=False)
+        print(console)  # once, where the message is repeated for every test
+        pytest.fail("the guest reported nothing; its console is in the first test's output", pytrace=False)
     return json.loads(output)
 
 
