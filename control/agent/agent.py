@@ -1,5 +1,6 @@
 """Keeping the node's network equal to what the cluster asks for."""
 
+import gc
 import logging
 import threading
 import time
@@ -206,6 +207,7 @@ class Agent:
     def _note_objects_complete(self) -> None:
         self.policy.note_objects_complete()
         self._reconcile()
+        gc.freeze()  # or full collections walk the whole cluster, and hold a change up for as long
 
     def _apply_changes(self) -> None:
         with self._pending_lock:

@@ -2,13 +2,13 @@
 
 import itertools
 import struct
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from dataplane.ebpf.layout import MAPS
 from dataplane.ebpf.maps import Map
 from dataplane.policy.changes import Membership
-from dataplane.policy.classes import AddressClass, Classes, Moves
+from dataplane.policy.classes import Classes, Moves, Sorter
 from dataplane.policy.ports import port_table
 from dataplane.policy.rules import Action, Group, Prefix, Rule, Ruleset, Subject
 
@@ -43,30 +43,24 @@ class _Rules:
         self._edition, self._ids = edition, ids
         self._tiers = [[(rule, _peer_bits(rule, bits)) for rule in tier] for tier in ruleset]
         self._relevant = sum({bits[group] for tier in ruleset for rule in tier for group in rule.groups})
-        self._by_groups: dict[int, bytes] = {}
         self._by_matches: dict[tuple[bool, ...], bytes] = {}
         self._usual_table = b""
         self.rows: dict[int | None, bytes] = {}  # keys, by class
         self.rulings: list[bytes] = []  # keys
 
-    def learn(self, classes: Iterable[AddressClass], rows: Entries, rulings: Entries) -> None:
+    def learn(self, classes: Sorter, rows: Entries, rulings: Entries) -> None:
         """Add what these classes need. Most are treated alike, and those need no row."""
-        classes, relevant, known = list(classes), self._relevant, self._by_groups
-        seen_as = [each.groups & relevant for each in classes]
-        for groups in set(seen_as).difference(known):
-            known[groups] = self._table_for(groups, rulings)
-        tables = list(map(known.__getitem__, seen_as))
+        parts: defaultdict[bytes, int] = defaultdict(int)
+        for groups, part in classes.by_groups(self._relevant).items():
+            parts[self._table_for(groups, rulings)] |= part
         if not self._usual_table:
-            ((self._usual_table, _),) = Counter(tables).most_common(1)
-            self.rows[None] = _TABLE_KEY.pack(_ANY_CLASS_BITS, self._edition, self.id, 0)
-            rows[self.rows[None]] = self._usual_table
-        for each, table in itertools.compress(
-            zip(classes, tables, strict=True), map(self._usual_table.__ne__, tables)
-        ):
-            key = self.rows[each.number] = _TABLE_KEY.pack(
-                _ONE_CLASS_BITS, self._edition, self.id, each.number
-            )
-            rows[key] = table
+            self._usual_table = max(parts, key=lambda table: parts[table].bit_count())
+            key = self.rows[None] = _TABLE_KEY.pack(_ANY_CLASS_BITS, self._edition, self.id, 0)
+            rows[key] = self._usual_table
+        for table in parts.keys() - {self._usual_table}:
+            for number in classes.numbers_in(parts[table]):
+                key = self.rows[number] = _TABLE_KEY.pack(_ONE_CLASS_BITS, self._edition, self.id, number)
+                rows[key] = table
 
     def _table_for(self, groups: int, rulings: Entries) -> bytes:
         matches = tuple(
@@ -122,11 +116,12 @@ class Edition:
         rulings: Entries = {}
         pointers: Entries = {}
         unwanted = []
+        classes = Sorter(self._classes.all() if any(subjects.values()) else ())
         for ifindex, subject in subjects.items():
             key, former = _TWO_NUMBERS.pack(ifindex, self.number), self._rules.pop(ifindex, [])
             if subject:
                 now = self._rules[ifindex] = [
-                    old if old and old.ruleset == ruleset else self._compile(ruleset, rows, rulings)
+                    old if old and old.ruleset == ruleset else self._compile(ruleset, classes, rows, rulings)
                     for ruleset, old in itertools.zip_longest((subject.egress, subject.ingress), former)
                 ]
                 ids = [rules.id if rules else 0 for rules in now]
@@ -149,19 +144,20 @@ class Edition:
             self._maps[name].delete_all(keys)
         self._long_unused, self._unused = self._unused, {TABLES: [], RULINGS: []}
 
-    def _compile(self, ruleset: Ruleset, rows: Entries, rulings: Entries) -> _Rules | None:
+    def _compile(self, ruleset: Ruleset, classes: Sorter, rows: Entries, rulings: Entries) -> _Rules | None:
         if not ruleset:
             return None
         rules = _Rules(ruleset, self._classes.bits, self.number, self._ids)
-        rules.learn(self._classes.all(), rows, rulings)
+        rules.learn(classes, rows, rulings)
         return rules
 
     def _follow(self, moves: Moves) -> None:
         rows: Entries = {}
         rulings: Entries = {}
         in_use = [rules for both in self._rules.values() for rules in both if rules]
+        born = Sorter(moves.born)
         for rules in in_use if moves.born else ():
-            rules.learn(moves.born, rows, rulings)
+            rules.learn(born, rows, rulings)
         self._maps[RULINGS].write_all(rulings)
         self._maps[TABLES].write_all(rows)
         moved, key = moves.prefixes.items(), self._class_key

@@ -1,8 +1,8 @@
 """Classes of addresses that are in the same groups, so that every rule treats them alike."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -45,8 +45,11 @@ class Classes:
         flipped: defaultdict[Prefix, int] = defaultdict(int)
         changed_networks = _Networks()
         for group, membership in memberships.items():
-            bit = self.bits.get(group) or self._add_group(group)
-            for prefix in itertools.chain(*membership):
+            prefixes = (
+                itertools.chain(*membership) if group in self.bits else self._add(group, membership.joined)
+            )
+            bit = self.bits[group]
+            for prefix in prefixes:
                 if group.of_networks:
                     self._networks.flip(prefix, bit)
                     changed_networks.flip(prefix, bit)
@@ -70,16 +73,32 @@ class Classes:
         self._host_bits &= ~gone
         for prefix, bits in list(self._networks.listed.items()):
             self._networks.flip(prefix, bits & gone)
-        shrunk = {each: each.groups & ~gone for each in self.all() if each.groups & gone}
-        return self._move(
-            {prefix: shrunk[each] for prefix, each in self._by_prefix.items() if each in shrunk}
-        )
+        shrunk = {}
+        for each in [each for each in self.all() if each.groups & gone]:
+            groups_left = each.groups & ~gone
+            if groups_left & self._host_bits and groups_left not in self._by_groups:
+                self._redefine(each, groups_left)
+            else:
+                shrunk[each] = groups_left
+        prefixes = self._by_prefix.items() if shrunk else ()
+        return self._move({prefix: shrunk[each] for prefix, each in prefixes if each in shrunk})
 
-    def _add_group(self, group: Group) -> int:
+    def _add(self, group: Group, members: Collection[Prefix]) -> Iterable[Prefix]:
+        """No rule reads a new group yet, so a class can join it whole. Gives the members that must move."""
         taken = sum(self.bits.values())
         bit = self.bits[group] = ~taken & (taken + 1)
-        self._host_bits |= 0 if group.of_networks else bit
-        return bit
+        if group.of_networks:
+            return members
+        self._host_bits |= bit
+        classes = list(map(self._by_prefix.get, members))
+        whole = {each for each, count in Counter(classes).items() if each and each.size == count}
+        for each in whole:
+            self._redefine(each, each.groups | bit)
+        return [prefix for prefix, each in zip(members, classes, strict=True) if each not in whole]
+
+    def _redefine(self, each: AddressClass, groups: int) -> None:
+        self._by_groups[groups] = self._by_groups.pop(each.groups)
+        each.groups = groups
 
     def _move(self, groups_by_prefix: Mapping[Prefix, int]) -> Moves:
         moves, left = Moves([], {}, []), set()
@@ -101,6 +120,36 @@ class Classes:
                 moves.prefixes[prefix] = new
         moves.emptied.extend(by_groups.pop(each.groups) for each in left if not each.size)
         return moves
+
+
+class Sorter:
+    """Sorts some classes by a few groups, in a time that hardly depends on how many classes there are."""
+
+    def __init__(self, classes: Iterable[AddressClass]) -> None:
+        self._classes = list(classes)
+        self._members: defaultdict[int, int] = defaultdict(int)  # by a group's bit, a bit for each class
+        for position, each in enumerate(self._classes):
+            for group in _bits_of(each.groups):
+                self._members[group] |= 1 << position
+
+    def by_groups(self, relevant: int) -> dict[int, int]:
+        """For each combination of the `relevant` groups that occurs, a bit for each class that has it."""
+        parts = {0: (1 << len(self._classes)) - 1}
+        for group in _bits_of(relevant):
+            members = self._members.get(group, 0)
+            for groups, part in list(parts.items()) if members else ():
+                if inside := part & members:
+                    parts[groups], parts[groups | group] = part ^ inside, inside
+        return {groups: part for groups, part in parts.items() if part}
+
+    def numbers_in(self, part: int) -> list[int]:
+        return [self._classes[bit.bit_length() - 1].number for bit in _bits_of(part)]
+
+
+def _bits_of(number: int) -> Iterator[int]:
+    while number:
+        yield (lowest := number & -number)
+        number ^= lowest
 
 
 class _Networks:
