@@ -14,6 +14,7 @@ from bench.methods import measure
 from bench.paths import PORT, Route
 from bench.report import Result, scores_of
 from bench.suite import Plan
+from control.lab import objects
 from control.lab.cluster import Lab
 from control.lab.host import LabError
 from control.lab.node import Node
@@ -25,6 +26,7 @@ _LOCAL_PODS = 100
 _BASELINE = "no-policy"
 _PROBE_SECONDS = 0.001
 _LONGEST_CHANGE_SECONDS = 10
+_WARM_UP_SECONDS = 6  # a new netlink agent judges every packet until it has cleared old conntrack labels
 _PAUSE_SECONDS = 0.5  # for the clean-up that follows a change
 
 
@@ -42,6 +44,7 @@ def run_suite(plan: Plan) -> list[Result]:
     results: list[Result] = []
     with Lab(2 * len(_BACKENDS), source="api", agents=False) as lab:
         print("Creating 10,000 pods and 1,000 policies", file=sys.stderr)
+        lab.apply(objects.definition("adminnetworkpolicies", objects.admin_policy("example", 1)))
         population.create_all(lab, population.population(PORT))
         for backend, plain, guarded in zip(_BACKENDS, lab.nodes[::2], lab.nodes[1::2], strict=True):
             print(f"Measuring {backend}", file=sys.stderr)
@@ -49,6 +52,7 @@ def run_suite(plan: Plan) -> list[Result]:
             pairs = {_BASELINE: _add_pods(lab, plain, 2)}
             guarded.start_agent(f"--backend={backend}")
             pairs["policy"] = _add_pods(lab, guarded, _LOCAL_PODS)
+            time.sleep(_WARM_UP_SECONDS)
             results += _traffic(plan, backend, pairs)
             plain.stop_agent()
             results += _changes(plan, backend, lab, pairs["policy"])
@@ -95,10 +99,17 @@ def _changes(plan: Plan, backend: str, lab: Lab, pair: _Pair) -> Iterator[Result
             changed["spec"]["ingress"].append({"from": [anyone]})
         return changed
 
+    def govern_everything(allows: bool) -> Manifest:
+        """Every local pod gets new rules."""
+        ports = [{"portNumber": {"protocol": "UDP", "port": PORT + allows}}]
+        rule = {"action": "Deny", "from": [{"namespaces": {}}], "ports": ports}
+        return objects.admin_policy("guard", 1, ingress=[rule])
+
     kinds: dict[str, Callable[[bool], Manifest]] = {
         "pod-label": relabel,
         "policy-port": edit,
-        "policy-for-all-pods": select_everything,
+        "policy-with-all-pods-as-peers": select_everything,
+        "admin-policy-on-all-pods": govern_everything,
     }
     for family, (name, change) in product(plan.families, kinds.items()):
         rounds = [False, True] * -(-plan.rounds // 2)
@@ -106,6 +117,8 @@ def _changes(plan: Plan, backend: str, lab: Lab, pair: _Pair) -> Iterator[Result
         scores = {"denies": times[::2], "allows": times[1::2], "slowest": [max(times)] * 2}
         unit = "milliseconds from the request to the API server until packets follow"
         yield Result(f"a change on {backend}", "wall", unit, name, family, scores_of(scores))
+    lab.delete(govern_everything(allows=True))
+    lab.apply(edit(allows=True))
 
 
 def _time_change(lab: Lab, route: Route, manifest: Manifest, allows: bool) -> float:

@@ -22,8 +22,7 @@ _COLLECTIONS = {
 
 
 def namespace(number: int) -> Manifest:
-    metadata = {"name": f"team-{number}", "labels": {"group": str(number % 10)}}
-    return {"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}
+    return objects.namespace(f"team-{number}", {"group": str(number % 10)})
 
 
 def labels(app: int) -> dict[str, str]:
@@ -39,24 +38,21 @@ def policy(team: int, app: int, port: int) -> Manifest:
     ports = [{"protocol": protocol, "port": port} for protocol in ("TCP", "UDP")]
     group = {"namespaceSelector": {"matchLabels": {"group": str(team % 10)}}}
     internet = {"ipBlock": {"cidr": "0.0.0.0/0", "except": ["10.0.0.0/8"]}}
-    return {
-        "apiVersion": "networking.k8s.io/v1",
-        "kind": "NetworkPolicy",
-        "metadata": {"name": f"app-{app}", "namespace": f"team-{team}"},
-        "spec": {
-            "podSelector": {"matchLabels": {"app": f"app-{app}"}},
-            "ingress": [
-                {"from": [{"namespaceSelector": {}}], "ports": [{"port": 9090}]},
-                {"from": [group], "ports": [{"port": 32768, "endPort": 60999}]},
-                {"from": apps(-1, -2), "ports": ports},
-            ],
-            "egress": [
-                {"to": [{"namespaceSelector": {}}], "ports": [{"protocol": "UDP", "port": 53}]},
-                {"to": [internet], "ports": [{"port": 443}]},
-                {"to": apps(1, 2), "ports": ports},
-            ],
-        },
-    }
+    return objects.network_policy(
+        f"app-{app}",
+        {"app": f"app-{app}"},
+        namespace=f"team-{team}",
+        ingress=[
+            {"from": [{"namespaceSelector": {}}], "ports": [{"port": 9090}]},
+            {"from": [group], "ports": [{"port": 32768, "endPort": 60999}]},
+            {"from": apps(-1, -2), "ports": ports},
+        ],
+        egress=[
+            {"to": [{"namespaceSelector": {}}], "ports": [{"protocol": "UDP", "port": 53}]},
+            {"to": [internet], "ports": [{"port": 443}]},
+            {"to": apps(1, 2), "ports": ports},
+        ],
+    )
 
 
 def population(port: int) -> Iterator[Manifest]:

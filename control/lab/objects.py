@@ -125,6 +125,32 @@ def multi_network_policy(
     return policy | {"apiVersion": "k8s.cni.cncf.io/v1beta1", "kind": "MultiNetworkPolicy"}
 
 
+def definition(plural: str, example: Manifest, *versions: str) -> Manifest:
+    """A CRD that takes any fields, and serves the example's version unless it is given others."""
+    group, _, own = example["apiVersion"].partition("/")
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    approval = {"api-approved.kubernetes.io": "unapproved, for a lab"}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{plural}.{group}", "annotations": approval},
+        "spec": {
+            "group": group,
+            "scope": "Namespaced" if "namespace" in example["metadata"] else "Cluster",
+            "names": {"plural": plural, "kind": example["kind"]},
+            "versions": [
+                {
+                    "name": name,
+                    "served": name in (versions or [own]),
+                    "storage": name == own,
+                    "schema": schema,
+                }
+                for name in sorted({own, *versions})
+            ],
+        },
+    }
+
+
 def admin_policy(name: str, priority: int, **spec: Any) -> Manifest:
     """Like the next two, it is for all pods unless `spec` has a `subject`."""
     return _cluster_wide("v1alpha1", "AdminNetworkPolicy", name, {"priority": priority, **spec})

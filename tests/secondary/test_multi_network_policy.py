@@ -231,19 +231,8 @@ def test_a_life_of_restarts_flags_and_removal(own_world):
 
 
 def definition(version):
-    """The CRD, without a schema."""
-    anything = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    return {
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": {"name": "multi-networkpolicies.k8s.cni.cncf.io"},
-        "spec": {
-            "group": "k8s.cni.cncf.io",
-            "scope": "Namespaced",
-            "names": {"kind": "MultiNetworkPolicy", "plural": "multi-networkpolicies"},
-            "versions": [{"name": version, "served": True, "storage": True, "schema": anything}],
-        },
-    }
+    example = objects.multi_network_policy("example", "any") | {"apiVersion": f"k8s.cni.cncf.io/{version}"}
+    return objects.definition("multi-networkpolicies", example)
 
 
 def try_to_create(api, path, body):

@@ -22,32 +22,6 @@ CUSTOM = [
 ]
 
 
-def definition(plural, example, *versions):
-    """A CRD that takes any fields, and serves the example's version unless it is given others."""
-    group, _, own = example["apiVersion"].partition("/")
-    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    approval = {"api-approved.kubernetes.io": "unapproved, for a test"}
-    return {
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{plural}.{group}", "annotations": approval},
-        "spec": {
-            "group": group,
-            "scope": "Namespaced" if "namespace" in example["metadata"] else "Cluster",
-            "names": {"plural": plural, "kind": example["kind"]},
-            "versions": [
-                {
-                    "name": name,
-                    "served": name in (versions or [own]),
-                    "storage": name == own,
-                    "schema": schema,
-                }
-                for name in sorted({own, *versions})
-            ],
-        },
-    }
-
-
 def succeeds(action, *arguments):
     try:
         action(*arguments)
@@ -83,7 +57,7 @@ def test_it_is_complete_only_with_every_kind(control_plane, install):
         objects.network_policy("plain", namespace="whole"),
         objects.pod("web", "n1", ["10.244.0.5"], "whole"),
     )
-    install(definition(*CUSTOM[0]))
+    install(objects.definition(*CUSTOM[0]))
     create(control_plane, CUSTOM[0][1])
     control_plane.apply(policy, pod)
     with recording(ApiSource(control_plane.kubeconfig, None, QUICK)) as seen:
@@ -104,7 +78,7 @@ def test_definitions_come_and_go_and_absent_ones_are_not_polled(control_plane, i
         time.sleep(0.3)  # several of the longest pauses
         return len(lists) == asked
 
-    definitions = [definition(*each) for each in CUSTOM]
+    definitions = [objects.definition(*each) for each in CUSTOM]
     with recording(
         ApiSource(control_plane.kubeconfig, None, Tuning(first_pause=0.01, longest_pause=0.05))
     ) as seen:
@@ -125,17 +99,17 @@ def test_definitions_come_and_go_and_absent_ones_are_not_polled(control_plane, i
 
 
 def test_it_follows_the_version_that_is_served(control_plane, install):
-    install(definition(*CUSTOM[3]))
+    install(objects.definition(*CUSTOM[3]))
     create(control_plane, MULTI)
     with recording(ApiSource(control_plane.kubeconfig, None, QUICK)) as seen:
         eventually(lambda: policies(seen.objects) == {"multi"})
-        install(definition(*CUSTOM[3], "v1beta2"))
+        install(objects.definition(*CUSTOM[3], "v1beta2"))
         create(
             control_plane,
             objects.multi_network_policy("newer", "a") | {"apiVersion": "k8s.cni.cncf.io/v1beta2"},
         )
         eventually(lambda: policies(seen.objects) == {"multi", "newer"})
-        install(definition(*CUSTOM[3], "v9"))
+        install(objects.definition(*CUSTOM[3], "v9"))
         seen.problem("the agent reads none of k8s.cni.cncf.io/v9")
         assert policies(seen.objects) == {"multi", "newer"}
 
