@@ -90,7 +90,7 @@ spec:
       maxSurge: 1
       maxUnavailable: 0
     type: RollingUpdate
-  minReadySeconds: 5
+  minReadySeconds: 0
   template:
     metadata:
       labels:

@@ -53,4 +53,4 @@ updateStrategy:
   rollingUpdate:
     maxSurge: 1
     maxUnavailable: 0
-minReadySeconds: 5
+minReadySeconds: 0 # above 0, a surge on several nodes can stall
