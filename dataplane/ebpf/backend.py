@@ -57,7 +57,7 @@ class EbpfBackend:
         }
         self._services = ServiceMaps(datapath.maps, problems)
         self._policy = PolicyMaps(datapath.maps, self._switch_policy)
-        self.observer: Observer = EbpfObserver(datapath)
+        self.observer: Observer = EbpfObserver(datapath, problems)
         self.dns_cache = self.dns_tap = KernelAnswers(datapath)
         self._shield = Shield(problems)
         self._unhooked = UnhookedLinks(problems)

@@ -11,8 +11,10 @@ from dataplane.ebpf.layout import ENUMS, MAPS, TYPES
 from dataplane.ebpf.loader import Datapath
 from dataplane.ebpf.sweep import sweep
 from dataplane.observation import CLIENTS, DROP_REASONS, RECORD, Fill, Histogram, Totals, Traffic, TrafficKey
+from dataplane.problems import Problems
 from dataplane.state import FrontendKey, Protocol
 
+_SWEEP = "sweep the flow table"
 _POLL_SECONDS = 0.1
 _SWEEP_SECONDS = 1.0
 _SLOTS_BETWEEN_READS = 8192  # their records fit half the ring
@@ -35,7 +37,8 @@ _NO_TRAFFIC = Traffic(0, 0, 0, 0, 0)
 class EbpfObserver:
     """Its thread also sweeps the flow table, reading in between so that the ring never overflows."""
 
-    def __init__(self, datapath: Datapath) -> None:
+    def __init__(self, datapath: Datapath, problems: Problems) -> None:
+        self._problems = problems
         self._datapath, self._maps = datapath, datapath.maps
         self._ring = datapath.open_ring("records", RECORD.size)
         self._stopping = threading.Event()
@@ -104,7 +107,12 @@ class EbpfObserver:
             self._read(deliver)
             if time.monotonic() >= due:
                 due = time.monotonic() + _SWEEP_SECONDS
-                self.collect(deliver)
+                try:
+                    self.collect(deliver)
+                except OSError as error:
+                    self._problems.set(_SWEEP, f"cannot {_SWEEP}, so records come late: {error}")
+                else:
+                    self._problems.clear(_SWEEP)
         self._read(deliver)
 
     def _read(self, deliver: Callable[[bytes], None]) -> None:

@@ -5,7 +5,9 @@ from ipaddress import ip_network
 import pytest
 from scapy.layers.inet import TCP, UDP
 
+from control.lab.traffic import eventually
 from dataplane.addresses import parse_address
+from dataplane.ebpf import syscall
 from dataplane.ebpf.layout import MAPS, TYPES, decode_address
 from dataplane.ebpf.planning import Question
 from dataplane.observation import (
@@ -178,3 +180,17 @@ def test_a_trace_tells_the_plan_and_writes_nothing(rig, a):
     leaving = plan("to_uplink", "eth0", a.pod, a.stranger, 80)
     assert (str(leaving.source.address), leaving.new_port) == (a.node, True)
     assert state() == before
+
+
+def test_a_sweep_that_fails_is_a_problem_until_one_succeeds(rig, problems, monkeypatch):
+    def fail(*_):
+        raise OSError(12, "Cannot allocate memory")
+
+    monkeypatch.setattr(syscall, "test_run", fail)
+    rig.backend.observer.start(lambda batch: None)
+    try:
+        assert "cannot sweep the flow table" in eventually(problems.lines)[0]
+        monkeypatch.undo()
+        eventually(lambda: not problems.lines())
+    finally:
+        rig.backend.observer.stop()
