@@ -183,7 +183,7 @@ def test_a_trace_tells_the_plan_and_writes_nothing(rig, a):
 
 
 def test_a_sweep_that_fails_is_a_problem_until_one_succeeds(rig, problems, monkeypatch):
-    def fail(*_):
+    def fail(*_, **__):
         raise OSError(12, "Cannot allocate memory")
 
     monkeypatch.setattr(syscall, "test_run", fail)
