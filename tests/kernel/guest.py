@@ -57,9 +57,11 @@ def observe_traffic(lab):
 
 def leave_flow_table(node):
     """An empty one of another size, so that the agent's compile includes the programs that carry flows."""
-    node.bpffs_dir.mkdir()
+    (programs := node.bpffs_dir / "programs/earlier").mkdir(parents=True)
     constants = {**Limits(16, 16, 16).constants(), "PIN_SUFFIX": f'"{PIN_SUFFIX}"'}
-    compile_and_pin(joined_source("lib/maps.h"), constants, node.bpffs_dir, node.bpffs_dir)
+    # Without a program, bcc would give the maps no type information, and 6.1 would tell them from ours.
+    source = joined_source("lib/maps.h") + "\nint nothing(struct __sk_buff *skb) { return 0; }"
+    compile_and_pin(source, constants, node.bpffs_dir, programs)
     with closing(Map(node.bpffs_dir, "flow_layout")) as layout:
         layout.put(0, {"text": previous.description()})
 
