@@ -69,7 +69,11 @@ def compile_and_pin(source: str, constants: Mapping[str, int | str], maps: Path,
 def _flags(constants: dict[str, int | str]) -> list[str]:
     constants = {**constants, "HOST_PAGE_SIZE": os.sysconf("SC_PAGE_SIZE")}
     folders = ["/usr/include", f"/usr/include/{sysconfig.get_config_var('MULTIARCH')}"]
-    return [*(f"-D{name}={value}" for name, value in constants.items()), *(f"-idirafter{f}" for f in folders)]
+    return [
+        *("-Xclang", "-disable-llvm-passes"),  # bcc optimises after clang, and once is a fifth quicker
+        *(f"-D{name}={value}" for name, value in constants.items()),
+        *(f"-idirafter{folder}" for folder in folders),
+    ]
 
 
 def _cause(output: str) -> str:
