@@ -104,7 +104,7 @@ int stage_review(struct __sk_buff *skb)
         return go_to(skb, STAGE_DECIDE);
     }
     refresh_hop_to_pod(own_side(flow, &work->flow), other_side(flow, &work->flow));
-    if (!settings->policy_edition || flow->standing == STANDING_EXEMPT)
+    if (flow->standing == STANDING_EXEMPT || !is_ours_to_judge(settings, &flow->sides[0].hop))
         return go_to(skb, STAGE_DELIVER);
     put_flow_on_trial(work, flow);
     return go_to(skb, STAGE_JUDGE);
@@ -129,7 +129,8 @@ int stage_decide(struct __sk_buff *skb)
     decide(skb, work, settings);
     if (READ_ONCE(plan->verdict) == VERDICT_TRACK) {
         plan->standing = is_exempt(skb, work) ? STANDING_EXEMPT : STANDING_JUDGED;
-        if (settings->policy_edition && READ_ONCE(plan->standing) == STANDING_JUDGED) {
+        if (READ_ONCE(plan->standing) == STANDING_JUDGED &&
+            (skb->tc_index == TRACED || is_ours_to_judge(settings, &plan->hop))) {
             put_plan_on_trial(work);
             return go_to(skb, STAGE_JUDGE);
         }

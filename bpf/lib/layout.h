@@ -268,6 +268,8 @@ struct settings {
     u8 audits;          // what policy denies goes on
     u8 knows_policy;    // an agent has written it, even if there is none
     u32 policy_edition; // 0 while no pod has rules
+    u8 stack_judges;    // nftables applies policy to the flows that pass the stack
+    u8 pad[7];
 };
 
 // Policy is four lookups: a pod's ruleset, the class of the other end's address, the port table that

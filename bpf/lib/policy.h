@@ -15,6 +15,11 @@ INLINE bool is_exempt(struct __sk_buff *skb, const struct work *work)
     return work->headers.tuple.origin == ORIGIN_STACK && !skb->ingress_ifindex;
 }
 
+INLINE bool is_ours_to_judge(const struct settings *settings, const struct hop *hop)
+{
+    return settings->policy_edition && !(settings->stack_judges && hop->kind == HOP_CONTINUE);
+}
+
 INLINE void put_plan_on_trial(struct work *work)
 {
     work->dialled = work->headers.tuple;

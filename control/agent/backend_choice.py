@@ -81,7 +81,10 @@ class BackendChoice:
         if self._has_cleared_other:
             return
         is_ebpf = self.name == "ebpf"
-        remnants = netlink_remnants() if is_ebpf else ebpf_remnants(self._netlink, self._options.bpffs_dir)
+        if is_ebpf:  # beside another proxy, it uses the policy table itself
+            remnants = netlink_remnants(policy=self._options.services)
+        else:
+            remnants = ebpf_remnants(self._netlink, self._options.bpffs_dir)
         for remnant in remnants:
             remnant.remove()
         if remnants:

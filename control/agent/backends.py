@@ -19,5 +19,10 @@ def open_netlink(options: Options, netlink: IPRoute, problems: Problems) -> Back
 def open_ebpf(options: Options, netlink: IPRoute, problems: Problems) -> Backend:
     limits = Limits(options.max_flows, options.max_frontends, options.max_backends)
     return EbpfBackend(
-        load(options.bpffs_dir, limits), netlink, problems, options.tcp_idle_timeout, XdpMode(options.xdp)
+        load(options.bpffs_dir, limits),
+        netlink,
+        problems,
+        options.tcp_idle_timeout,
+        XdpMode(options.xdp),
+        beside_proxy=not options.services,
     )

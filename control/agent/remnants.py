@@ -15,7 +15,7 @@ def ebpf_remnants(netlink: IPRoute, bpffs_dir: Path) -> list[Remnant]:
     return [*ebpf.remnants(netlink, bpffs_dir), *sysctl.remnants("ebpf")]
 
 
-def netlink_remnants() -> list[Remnant]:
+def netlink_remnants(*, policy: bool = True) -> list[Remnant]:
     """Its sysctls go first, since the table is what makes them safe."""
     table = [Remnant("nftables table", TABLE, nftables.remove)] if nftables.is_present() else []
-    return [*sysctl.remnants("netlink"), *table, *nftables.policy_remnants()]
+    return [*sysctl.remnants("netlink"), *table, *(nftables.policy_remnants() if policy else ())]

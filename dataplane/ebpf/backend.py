@@ -23,6 +23,7 @@ from dataplane.ebpf.planning import Plan, Question, plan_flow, read_candidates
 from dataplane.ebpf.policy import PolicyMaps
 from dataplane.ebpf.services import ServiceMaps
 from dataplane.ebpf.shield import Shield
+from dataplane.ebpf.stack_policy import StackPolicy
 from dataplane.ebpf.sweep import drop_expired
 from dataplane.ebpf.unhooked import UnhookedLinks
 from dataplane.ebpf.xdp import Xdp, XdpMode
@@ -49,6 +50,7 @@ class EbpfBackend:
         problems: Problems,
         tcp_idle_timeout: float,
         xdp_mode: XdpMode = XdpMode.OFF,
+        beside_proxy: bool = False,
     ) -> None:
         self._datapath, self._netlink, self._problems = datapath, netlink, problems
         self._maps = {
@@ -57,19 +59,22 @@ class EbpfBackend:
         }
         self._services = ServiceMaps(datapath.maps, problems)
         self._policy = PolicyMaps(datapath.maps, self._switch_policy)
-        self.observer: Observer = EbpfObserver(datapath, problems)
+        self._node = LocalNode((), frozenset(), (), None, frozenset())
+        self._stack_policy = StackPolicy(self._node, problems) if beside_proxy else None
+        self.observer: Observer = EbpfObserver(datapath, problems, self._stack_policy)
         self.dns_cache = self.dns_tap = KernelAnswers(datapath)
         self._shield = Shield(problems)
         self._unhooked = UnhookedLinks(problems)
         self._xdp = Xdp(datapath, netlink, xdp_mode)
         self._settings = {**datapath.maps["settings"].get(0), "tcp_idle_timeout": int(tcp_idle_timeout * 1e9)}
-        self._node = LocalNode((), frozenset(), (), None, frozenset())
         self._ports: dict[int, PodPort] = {}
         self._rounds = itertools.count()
         self._active = False
 
     def set_node(self, node: LocalNode) -> None:
         former, self._node = self._node, node
+        if self._stack_policy:
+            self._stack_policy.set_node(node)
         gateways = [gateway_of(cidr) for cidr in node.pod_cidrs]
         self._set_places(
             _THIS_NODE, local_pods=node.pod_cidrs, this_node=map(host_network, (*node.addresses, *gateways))
@@ -109,7 +114,11 @@ class EbpfBackend:
         self._shield.update(changes)
 
     def update_policy(self, changes: PolicyChanges) -> None:
-        self._policy.update(changes)
+        try:
+            if self._stack_policy:
+                self._stack_policy.update(changes)
+        finally:
+            self._policy.update(changes)
 
     def add_pod(self, port: PodPort) -> None:
         self._ports[port.ifindex] = port
@@ -164,6 +173,8 @@ class EbpfBackend:
             self._shield.maintain()
             self._unhooked.maintain(self._node)
         self._policy.maintain()
+        if self._stack_policy:
+            self._stack_policy.maintain()
 
     def repair(self) -> None:
         for name in (*self._attach_to_node(), *self._attach_to_pods(self._ports.values())):
@@ -220,6 +231,7 @@ class EbpfBackend:
 
     def _switch_policy(self, edition: int, audits: bool) -> None:
         self._settings |= {"policy_edition": edition, "audits": audits, "knows_policy": True}
+        self._settings["stack_judges"] = bool(self._stack_policy and self._stack_policy.is_in_force)
         self._have_flows_reviewed()
 
     def _have_flows_reviewed(self) -> None:

@@ -9,6 +9,7 @@ from dataplane.ebpf import syscall
 from dataplane.ebpf.dump import count
 from dataplane.ebpf.layout import ENUMS, MAPS, TYPES
 from dataplane.ebpf.loader import Datapath
+from dataplane.ebpf.stack_policy import StackPolicy
 from dataplane.ebpf.sweep import sweep
 from dataplane.observation import CLIENTS, DROP_REASONS, RECORD, Fill, Histogram, Totals, Traffic, TrafficKey
 from dataplane.problems import Problems
@@ -37,8 +38,8 @@ _NO_TRAFFIC = Traffic(0, 0, 0, 0, 0)
 class EbpfObserver:
     """Its thread also sweeps the flow table, reading in between so that the ring never overflows."""
 
-    def __init__(self, datapath: Datapath, problems: Problems) -> None:
-        self._problems = problems
+    def __init__(self, datapath: Datapath, problems: Problems, stack: StackPolicy | None) -> None:
+        self._problems, self._stack = problems, stack
         self._datapath, self._maps = datapath, datapath.maps
         self._ring = datapath.open_ring("records", RECORD.size)
         self._stopping = threading.Event()
@@ -57,6 +58,8 @@ class EbpfObserver:
         self._stopping.set()
         if self._thread:
             self._thread.join()
+        if self._stack:
+            self._stack.close()
 
     def collect(self, deliver: Callable[[bytes], None]) -> None:
         """One sweep of the whole table."""
@@ -86,13 +89,14 @@ class EbpfObserver:
 
     def totals(self) -> Totals:
         timings = {name: self._maps["timings"].get(index) for index, name in enumerate(ENUMS["timing"])}
-        return Totals(
+        totals = Totals(
             drops={reason: self._maps["drops"].get(index) for index, reason in enumerate(DROP_REASONS)},
             lost={cause: self._maps["lost_records"].get(index) for index, cause in enumerate(ENUMS["loss"])},
             durations=Histogram(**timings["duration"]),
             handshakes=Histogram(**timings["handshake"]),
             denials=dict(self._maps["denials"].items()),
         )
+        return self._stack.add_to(totals) if self._stack else totals
 
     def fill(self) -> dict[str, Fill]:
         return {
@@ -116,7 +120,7 @@ class EbpfObserver:
         self._read(deliver)
 
     def _read(self, deliver: Callable[[bytes], None]) -> None:
-        if batch := self._ring.take():
+        if batch := self._ring.take() + (self._stack.take_records() if self._stack else b""):
             deliver(batch)
 
     def _is_of_removed_service(self, key: bytes) -> bool:

@@ -2,6 +2,7 @@
 
 import socket
 import time
+from collections import Counter
 from collections.abc import Mapping
 
 from dataplane.nftables import nflog, readback
@@ -9,9 +10,10 @@ from dataplane.nftables.connections import PREFIX_BY_SIZE
 from dataplane.nftables.places import CLIENT_AT, POD, Places
 from dataplane.nftables.policy.node_rules import DIALLED, REPLY
 from dataplane.nftables.policy.tiers import rule_id_in
+from dataplane.nftables.ruleset import RATE_LIMITED
 from dataplane.node.nlmsg import text
 from dataplane.node.tags import POD_LINK_PREFIX
-from dataplane.observation import DROP_REASONS, OUTCOMES, RECORD, Record
+from dataplane.observation import DROP_REASONS, OUTCOMES, RECORD, Record, Totals
 from dataplane.state import Protocol
 
 _ECHO_REQUESTS = {(socket.IPPROTO_ICMP, b"\x08"), (socket.IPPROTO_ICMPV6, b"\x80")}
@@ -94,6 +96,19 @@ class Counters:
 
 def denials_among(counts: Mapping[str, int]) -> dict[int, int]:
     return {rule_id: count for name, count in counts.items() if count and (rule_id := rule_id_in(name))}
+
+
+def with_counts(totals: Totals, counts: Counter[str]) -> Totals:
+    """Adds a policy table's counters."""
+    return totals._replace(
+        drops=_sum(totals.drops, {reason: counts[reason] for reason in DROP_REASONS if counts[reason]}),
+        lost=_sum(totals.lost, {"rate_limit": counts[RATE_LIMITED]}),
+        denials=Counter(totals.denials) + Counter(denials_among(counts)),
+    )
+
+
+def _sum(some: Mapping[str, int], more: Mapping[str, int]) -> dict[str, int]:
+    return {name: some.get(name, 0) + more.get(name, 0) for name in {**some, **more}}
 
 
 def _is_from_pod(parts: dict[int, bytes]) -> bool:

@@ -9,14 +9,13 @@ from pathlib import Path
 from dataplane.errors import DataplaneError
 from dataplane.nftables import removal
 from dataplane.nftables.command import run_nft
-from dataplane.nftables.drops import denials_among
+from dataplane.nftables.drops import with_counts
 from dataplane.nftables.policy.content import DELETION, TABLE, TABLE_NAME
 from dataplane.nftables.policy.pod_rules import Exemptions
 from dataplane.nftables.policy.pod_table import PodTable
-from dataplane.nftables.ruleset import RATE_LIMITED
 from dataplane.node import netns
 from dataplane.node.veth import Netns
-from dataplane.observation import DROP_REASONS, Totals
+from dataplane.observation import Totals
 from dataplane.policy.changes import Membership, PolicyChanges, PolicyState
 from dataplane.policy.rules import Group, Subject
 from dataplane.problems import Problems
@@ -66,11 +65,7 @@ class SecondaryPolicy:
         """With what the pods' tables had counted at the last `maintain`. Called from any thread."""
         with self._counts_lock:
             counts = self._counts.copy()
-        return totals._replace(
-            drops=_sum(totals.drops, {reason: counts[reason] for reason in DROP_REASONS if counts[reason]}),
-            lost=_sum(totals.lost, {"rate_limit": counts[RATE_LIMITED]}),
-            denials=Counter(totals.denials) + Counter(denials_among(counts)),
-        )
+        return with_counts(totals, counts)
 
     def _write(self, namespace: Netns, moves: Mapping[Group, Membership | None]) -> str | None:
         """Gives the complaint if it fails for a pod that is still there."""
@@ -128,7 +123,3 @@ def _by_namespace(
         if link in namespaces and (subject.ingress or subject.egress):
             found[namespaces[link]][interface] = subject
     return dict(found)
-
-
-def _sum(some: Mapping[str, int], more: Mapping[str, int]) -> dict[str, int]:
-    return {name: some.get(name, 0) + more.get(name, 0) for name in {**some, **more}}

@@ -32,7 +32,7 @@ class PolicyTable:
     `note_counters` is called on both sides of a replacement, which zeroes them.
     """
 
-    def __init__(self, watch: Watch, problems: Problems, note_counters: Callable[[], None]) -> None:
+    def __init__(self, watch: Watch, problems: Problems, note_counters: Callable[[], object]) -> None:
         self._watch, self._note_counters = watch, note_counters
         self._state: PolicyState | None = None
         self._rules, self._generations = NodeRules(), Generations(problems)

@@ -1,0 +1,93 @@
+"""Policy for the flows that pass the node's stack, where another proxy carries the Services.
+
+That proxy translates and masquerades between our hooks, so only netfilter sees both real ends.
+"""
+
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from dataplane.errors import DataplaneError
+from dataplane.nftables import drops, nflog, nfnetlink
+from dataplane.nftables.places import Places
+from dataplane.nftables.policy.content import TABLE, TABLE_NAME
+from dataplane.nftables.policy.node_table import PolicyTable
+from dataplane.nftables.ruleset import LOG_GROUP
+from dataplane.nftables.watch import Watch
+from dataplane.observation import Totals
+from dataplane.policy.changes import PolicyChanges
+from dataplane.problems import Problems
+from dataplane.state import LocalNode
+
+_BATCH = 2048
+_LOG_DENIALS = "log denials"
+
+
+class StackPolicy:
+    """`take_records`, `add_to` and `close` are for any thread. Without rules it needs no nftables."""
+
+    def __init__(self, node: LocalNode, problems: Problems) -> None:
+        self._problems = problems
+        self._table = PolicyTable(Watch(), problems, self._read_counters)
+        self._counters, self._drop_log, self._places = (
+            drops.Counters(TABLE_NAME),
+            drops.DropLog(),
+            Places(node, ()),
+        )
+        self._log: nfnetlink.Listener | None = None
+        self._lock = threading.Lock()
+        self._has_had_rules = self.is_in_force = False
+
+    def set_node(self, node: LocalNode) -> None:
+        self._table.set_pod_cidrs(node.pod_cidrs)
+        self._places = Places(node, ())
+
+    def update(self, changes: PolicyChanges) -> None:
+        self._has_had_rules |= any(changes.subjects.values())
+        self.is_in_force = False
+        with self._writing():
+            self._table.update(changes)
+        self.is_in_force = True
+
+    def maintain(self) -> None:
+        with self._writing():
+            self._table.maintain()
+
+    def take_records(self) -> bytes:
+        with self._lock:
+            messages = self._log.take(_BATCH) if self._log else []
+            return b"".join(self._drop_log.record_of(message, self._places) for message in messages)
+
+    def add_to(self, totals: Totals) -> Totals:
+        return drops.with_counts(totals, self._read_counters())
+
+    def close(self) -> None:
+        with self._lock:
+            if self._log:
+                self._log.close()
+            self._log = None
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        self._listen()
+        try:
+            yield
+        except OSError as error:
+            if self._has_had_rules:  # else it is a kernel without nftables, which has no table to remove
+                raise DataplaneError(f"cannot write the table {TABLE}: {error}") from error
+
+    def _read_counters(self) -> Counter[str]:
+        with self._lock:
+            return Counter(self._counters.read() if self._has_had_rules else {})
+
+    def _listen(self) -> None:
+        try:
+            if self._has_had_rules and not self._log:
+                self._log = nflog.listen(LOG_GROUP)
+        except OSError as error:
+            self._problems.set(
+                _LOG_DENIALS, f"cannot {_LOG_DENIALS} through nflog group {LOG_GROUP}: {error}"
+            )
+        else:
+            self._problems.clear(_LOG_DENIALS)
