@@ -5,6 +5,7 @@ would keep the pod's namespace alive.
 """
 
 from collections.abc import Mapping, Set
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dataplane.nftables.elements import PLAIN_LINK_NAME
@@ -18,7 +19,7 @@ from dataplane.nftables.policy.frame import (
     once_under_audit,
     screening,
 )
-from dataplane.nftables.policy.tiers import View, denial_name
+from dataplane.nftables.policy.tiers import Rendered, View, denial_name
 from dataplane.nftables.ruleset import DROP_MEMORY_SECONDS, FAMILIES, RATE_LIMITED
 from dataplane.policy.rules import Ruleset, Subject
 
@@ -45,6 +46,13 @@ class Exemptions(NamedTuple):
     icmpv6_types: Set[int]
 
 
+@dataclass
+class _PodContent(Content):
+    """It holds what it was made of, so that the next pod with the same tiers need not render them."""
+
+    rulesets: list[Rendered] = field(default_factory=list)
+
+
 def is_writable(interface: str) -> bool:
     return bool(PLAIN_LINK_NAME.fullmatch(interface))
 
@@ -57,7 +65,8 @@ def notes_name(side: str, version: int, rule_id: int) -> str:
 def of_interfaces(subjects: Mapping[str | int, Subject], exemptions: Exemptions, audit: bool) -> Content:
     """An interface goes by its name if that `is_writable`, and else by its index."""
     stray = "accept" if audit else f"counter name {STRAY} drop"
-    content = screening(stray)
+    content = _PodContent()
+    content.include(screening(stray))
     content.objects |= {("counter", name): "" for name in (POLICY_DENIED, RATE_LIMITED, STRAY)}
     content.chains["exempt"] = _exempting_rules(exemptions)
     for hook, link, asking, answering in _PATHS:
@@ -95,8 +104,9 @@ def _exempting_rules(exemptions: Exemptions) -> tuple[str, ...]:
     return tuple(rules)
 
 
-def _add_ruleset(content: Content, ruleset: Ruleset, side: str, view: View, audit: bool) -> str:
+def _add_ruleset(content: _PodContent, ruleset: Ruleset, side: str, view: View, audit: bool) -> str:
     rendered = tiers.render(ruleset, view)
+    content.rulesets.append(rendered)
     content.include(rendered.content)
     for rule_id in rendered.denying:
         content.objects["counter", denial_name(rule_id)] = ""

@@ -6,9 +6,10 @@ priority tells the ruleset's chain that the next tier is to go on.
 """
 
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from dataplane.nftables.policy.content import Content, digest, set_name
 from dataplane.nftables.ruleset import FAMILIES
@@ -41,12 +42,20 @@ SENDER_AS_PEER = View("{ip} saddr", "th dport")
 RECEIVER_AS_PEER = View("{ip} daddr", "th dport")
 
 
-class Rendered(NamedTuple):
-    """`content` lacks the chains for what the `denying` rules deny. Others may share it."""
+@dataclass(frozen=True, eq=False)
+class Rendered:
+    """`content` lacks the chains for what the `denying` rules deny.
+
+    Others share its tiers for as long as someone holds it. It holds its `parts` for that alone.
+    """
 
     entry: str
     content: Content
     denying: frozenset[int]
+    parts: tuple["Rendered", ...] = ()
+
+
+_in_use: WeakValueDictionary[tuple[Tier, View, str], Rendered] = WeakValueDictionary()
 
 
 def denial_name(rule_id: int) -> str:
@@ -66,21 +75,26 @@ def denial_token(rule_id: int) -> int:
 
 def render(ruleset: Ruleset, view: View) -> Rendered:
     """`ruleset` has a tier at least."""
-    last = _render_tier(ruleset[-1], view, "return")
+    last = _shared_tier(ruleset[-1], view, "return")
     if len(ruleset) == 1:
         return last
     passing = f"meta priority set meta priority | {_PASSED} return"
-    earlier = [_render_tier(tier, view, passing) for tier in ruleset[:-1]]
+    earlier = [_shared_tier(tier, view, passing) for tier in ruleset[:-1]]
     clear = f"meta priority set meta priority & {0xFFFFFFFF ^ _PASSED}"
     steps = ((f"{clear} jump {tier.entry}", f"meta priority & {_PASSED} == 0 return") for tier in earlier)
     content = Content()
     entry = _add_chain(content, "tiers", [*chain(*steps), f"{clear} goto {last.entry}"])
-    for tier in (*earlier, last):
+    parts = (*earlier, last)
+    for tier in parts:
         content.include(tier.content)
-    return Rendered(entry, content, last.denying.union(*(tier.denying for tier in earlier)))
+    return Rendered(entry, content, last.denying.union(*(tier.denying for tier in earlier)), parts)
 
 
-@lru_cache(maxsize=1024)
+def _shared_tier(tier: Tier, view: View, passing: str) -> Rendered:
+    key = tier, view, passing
+    return _in_use.get(key) or _in_use.setdefault(key, _render_tier(*key))
+
+
 def _render_tier(tier: Tier, view: View, passing: str) -> Rendered:
     content = Content()
     lines = [

@@ -1,0 +1,52 @@
+"""Pods share a tier's rendering, which goes with the last of them."""
+
+import weakref
+
+import pytest
+
+from dataplane.nftables.policy import tiers
+from dataplane.nftables.policy.node_rules import NodeRules
+from dataplane.nftables.policy.pod_rules import Exemptions, of_interfaces
+from dataplane.policy.rules import Action, Rule, Subject
+
+
+@pytest.fixture
+def renderings(monkeypatch):
+    """The name of each rendered tier's rule, and a weak reference to the result."""
+    made, render = [], tiers._render_tier
+
+    def noting(tier, *rest):
+        rendered = render(tier, *rest)
+        made.append((tier[0].name, weakref.ref(rendered)))
+        return rendered
+
+    monkeypatch.setattr(tiers, "_render_tier", noting)
+    return made
+
+
+def subject(*names):
+    return Subject(tuple((Rule(Action.DENY, "policy", name),) for name in names))
+
+
+def kept(renderings):
+    return {name for name, reference in renderings if reference()}
+
+
+def test_on_the_node(renderings):
+    rules = NodeRules()
+    for edit in ("first", "second", "third"):
+        rules.of_subjects({"dpv0": subject("common", edit), "dpv1": subject("common", "own")}, False)
+    assert kept(renderings) == {"common", "third", "own"}
+    assert [name for name, _ in renderings].count("common") == 2  # tracked and untracked
+    rules.of_subjects({}, False)
+    assert not kept(renderings)
+
+
+def test_in_pods(renderings):
+    exemptions = Exemptions(set(), set())
+    tables = [of_interfaces({"net1": subject("common", own)}, exemptions, False) for own in ("a", "b")]
+    assert [name for name, _ in renderings].count("common") == 2
+    del tables[0]
+    assert kept(renderings) == {"common", "b"}
+    tables.clear()
+    assert not kept(renderings)
