@@ -124,11 +124,10 @@ class Census:
             by_value = self._by_value_of(anchor.key)
             labelled = [by_value.get(value, ()) for value in anchor.values]
             if not names or sum(map(len, labelled)) < sum(len(self._pods_in.get(name, ())) for name in names):
-                yield from (pod for pods in labelled for pod in pods if self.selects(selection, pod))
+                yield from (pod for some in labelled for pod in some if self.selects(selection, pod))
                 return
         for name in names or self._pods_in:
-            if selection.admits(self.labels_of(name)):
-                pods = self._pods_in.get(name, ())
+            if (pods := self._pods_in.get(name)) and selection.admits(self.labels_of(name)):
                 yield from (
                     (pod for pod in pods if matches(selection.pods, pod.labels)) if selection.pods else pods
                 )

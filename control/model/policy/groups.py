@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Protocol
+from urllib.parse import quote
 
 from control.model.names import KnownPod
 from control.model.objects import NamedPort
 from control.model.policy.census import Census
 from control.model.policy.selectors import Selection, Selector, matches, text_of
+from control.model.policy.texts import abridged
 from dataplane.policy.rules import Group, Prefix, network_of
 
 
@@ -31,7 +34,12 @@ def is_within(address: Prefix, networks: Iterable[Prefix]) -> bool:
 
 
 def _text_of(prefixes: Iterable[Prefix]) -> str:
-    return ",".join(str(network_of(prefix)) for prefix in prefixes)
+    return abridged([str(network_of(prefix)) for prefix in prefixes])
+
+
+@lru_cache(maxsize=1)  # each of a policy's peers asks in turn
+def _text_of_attachments(networks: frozenset[str]) -> str:
+    return abridged(sorted(map(quote, networks)))
 
 
 @dataclass(frozen=True)
@@ -39,7 +47,8 @@ class Block:
     networks: tuple[Prefix, ...]
     excepted: tuple[Prefix, ...] = ()
 
-    def __str__(self) -> str:
+    @cached_property
+    def text(self) -> str:
         return _text_of(self.networks) + (f" except {_text_of(self.excepted)}" if self.excepted else "")
 
     def holds(self, address: Prefix) -> bool:
@@ -75,9 +84,9 @@ class Pods:
     def group(self) -> Group:
         words = [str(self.selection)]
         if self.networks:
-            words.append(f"on {','.join(sorted(self.networks))}")
+            words.append(f"on {_text_of_attachments(self.networks)}")
         if self.block:
-            words.append(f"within {self.block}")
+            words.append(f"within {self.block.text}")
         if self.port:
             words.append(f"whose port {self.port.name} is {self.port.container_port}/{self.port.protocol}")
         return Group(" ".join(words))

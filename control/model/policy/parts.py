@@ -72,6 +72,19 @@ def cluster_peer(written: schemas.ClusterPeer) -> Peer:
     return Selection(selector_of(written.namespaces))
 
 
+def merged(peers: Iterable[Peer]) -> tuple[Peer, ...]:
+    """Blocks with the same exceptions, or none, become one: a group costs far more than a member."""
+    others: list[Peer] = []
+    networks: dict[tuple[Prefix, ...], set[Prefix]] = {}
+    for peer in peers:
+        if isinstance(peer, Block):
+            networks.setdefault(peer.excepted, set()).update(peer.networks)
+        else:
+            others.append(peer)
+    blocks = (Block(tuple(sorted(each)), excepted) for excepted, each in networks.items())
+    return (*dict.fromkeys(others), *blocks)
+
+
 def admin_port(written: schemas.AdminPort) -> Ports | PortName:
     _require_one_field(written, "a port")
     if number := written.port_number:

@@ -40,8 +40,8 @@ class Clause(NamedTuple):
     ports: tuple[Ports | PortName, ...] | None = None
 
     @property
-    def port_names(self) -> list[PortName]:
-        return [port for port in self.ports or () if isinstance(port, PortName)]
+    def port_names(self) -> set[PortName]:
+        return {port for port in self.ports or () if isinstance(port, PortName)}
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,6 +18,7 @@ from control.model.policy import parts, schemas
 from control.model.policy.multus import qualified
 from control.model.policy.policies import DIRECTIONS, Clause, Direction, Level, Policy
 from control.model.policy.selectors import Selection, Selector, namespace_named
+from control.model.policy.texts import well_formed
 from dataplane.policy.rules import Action
 
 T = TypeVar("T")
@@ -108,7 +109,7 @@ class _Reader:
     def _networks(self) -> frozenset[str]:
         metadata = self._item.metadata
         text = metadata.annotations.policy_for if metadata.annotations else None
-        names = [name.strip() for name in text.split(",")] if isinstance(text, str) else []
+        names = [name.strip() for name in well_formed(text).split(",")] if isinstance(text, str) else []
         if not any(names):
             self._faults.append(
                 f"{self._title} applies to no network: it needs the annotation k8s.v1.cni.cncf.io/policy-for"
@@ -139,7 +140,7 @@ class _Reader:
     def _namespaced_clause(self, direction: Direction, name: str, value: Any) -> Clause:
         kind = schemas.NamespacedIngress if direction == "ingress" else schemas.NamespacedEgress
         rule, namespace = _convert(kind, {} if value is None else value), self._item.metadata.namespace
-        peers = tuple(parts.namespaced_peer(peer, namespace) for peer in rule.peers or ())
+        peers = parts.merged(parts.namespaced_peer(peer, namespace) for peer in rule.peers or ())
         ports = tuple(map(parts.namespaced_port, rule.ports or ()))
         return Clause(Action.ALLOW, name, peers or None, ports or None)
 
@@ -147,9 +148,9 @@ class _Reader:
         rule = _convert(schemas.ClusterIngress if direction == "ingress" else schemas.ClusterEgress, value)
         if not rule.peers:
             raise ValueError("it names no peer")
-        peers = tuple(map(parts.cluster_peer, rule.peers))
+        peers = parts.merged(map(parts.cluster_peer, rule.peers))
         ports = (*map(parts.admin_port, rule.ports or ()), *map(parts.cluster_protocol, rule.protocols or ()))
-        name = f"{name} {rule.name}" if rule.name else name
+        name = f"{name} {well_formed(rule.name)}" if rule.name else name
         return Clause(_ACTIONS[rule.action], name, peers, ports or None)
 
     def _field(self, name: str, read: Callable[[Any], T], fallback: T) -> T:

@@ -1,6 +1,7 @@
 """Label selectors, and finding those that may match a pod without trying them all."""
 
 from collections.abc import Hashable, Iterator, Mapping
+from itertools import product
 from typing import Generic, NamedTuple, TypeVar
 
 T = TypeVar("T", bound=Hashable)
@@ -73,6 +74,7 @@ class Selection(NamedTuple):
 
 
 _Place = tuple[str | None, tuple[str, str] | None]
+_MOST_PAIRS = 16
 
 
 class SelectionIndex(Generic[T]):
@@ -99,9 +101,9 @@ class SelectionIndex(Generic[T]):
 
 
 def _places_of(selection: Selection) -> Iterator[_Place]:
-    anchor = selection.anchor
-    for namespace in selection.namespace_names or (None,):
-        if anchor:
-            yield from ((namespace, (anchor.key, value)) for value in anchor.values)
-        else:
-            yield namespace, None
+    """Two long lists would make too many pairs, so the shorter one stands for both."""
+    names, anchor = selection.namespace_names, selection.anchor
+    labels = [(anchor.key, value) for value in anchor.values] if anchor else []
+    if len(names) * len(labels) > max(len(names), len(labels), _MOST_PAIRS):
+        return product(names, [None]) if len(names) < len(labels) else product([None], labels)
+    return product(names or (None,), labels or (None,))

@@ -1,7 +1,7 @@
 """From one direction of one policy to rules."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from typing import NamedTuple
 
 from control.model.objects import NamedPort
@@ -109,7 +109,7 @@ def _numbered(clause: Clause) -> list[Ports]:
     return [port for port in clause.ports or () if isinstance(port, Ports)]
 
 
-def _answering_to(names: list[PortName], declared: Iterable[NamedPort]) -> list[NamedPort]:
+def _answering_to(names: Set[PortName], declared: Iterable[NamedPort]) -> list[NamedPort]:
     return sorted(
         port
         for port in declared
