@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from control.sources.manifests.contents import parse
-from control.sources.manifests.documents import BrokenFileError
+from control.sources.manifests.documents import BrokenFileError, json_documents
 
 WEB = """\
 apiVersion: v1
@@ -223,3 +223,8 @@ def test_any_shape_is_read_or_refused_with_a_cause(kind, fields):
             assert str(error)
         else:
             assert len(contents.problems) >= len(contents.skipped)
+
+
+def test_half_a_character_in_json_is_replaced_and_a_whole_one_is_kept():
+    (document,) = json_documents(rb'{"cut": "x\ud83d", "whole": "\ud83d\ude00"}')
+    assert document.value == {"cut": "x\ufffd", "whole": "\U0001f600"}

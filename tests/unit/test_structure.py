@@ -18,11 +18,13 @@ PURE = {
     "dataclasses",
     "enum",
     "functools",
+    "hashlib",
     "ipaddress",
     "itertools",
     "msgspec",
     "re",
     "typing",
+    "urllib",  # for its quoting
     "zlib",
 }
 

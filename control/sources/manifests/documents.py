@@ -12,6 +12,8 @@ MAX_ALIASED_VALUES = 1_000_000
 
 _NULLS = frozenset(("", "~", "null", "Null", "NULL"))
 _NOT_SPACE = re.compile(r"\S")
+_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class BrokenFileError(Exception):
@@ -39,6 +41,9 @@ def json_documents(data: bytes) -> Iterator[Document]:
         end = 0
         while start := _NOT_SPACE.search(text, end):
             value, end = decoder.raw_decode(text, start.start())
+            if _ESCAPED_SURROGATE.search(text, start.start(), end):
+                # UTF-8 cannot hold half a character. An API server replaces it likewise.
+                value = json.loads(_SURROGATE.sub("\ufffd", json.dumps(value, ensure_ascii=False)))
             yield Document(value, None, {})
     except json.JSONDecodeError as error:
         raise BrokenFileError(f"{error.msg} (column {error.colno})", error.lineno) from None
