@@ -1,6 +1,6 @@
 """The hard half of translation: sizes, ICMP errors, port collisions and stray packets."""
 
-import random
+import itertools
 import socket
 from contextlib import ExitStack, contextmanager
 
@@ -23,6 +23,8 @@ from tests.traffic.probes import (
     send_raw,
 )
 from tests.traffic.world import PORT
+
+_UNUSED_PORTS = itertools.count(25000)
 
 
 def test_large_messages_pass_on_every_path(world, family):
@@ -82,18 +84,29 @@ def test_traceroute_shows_each_hop(world, family):
     assert "*" not in through_masquerade + between_pods
 
 
+def is_unbound(host, port):
+    return not host.run(
+        "ss", "--no-header", "--all", "--numeric", "--tcp", "--udp", f"sport = :{port}"
+    ).strip()
+
+
 def test_a_port_that_masquerade_uses_stays_safe_from_a_later_socket(world, family, protocol):
-    with Connection(world.client, world.internet[family], PORT, protocol) as masqueraded:
-        taken = masqueraded.ask().source_port
-        with Connection(world.n1, world.internet[family], PORT, protocol, source_port=taken) as latecomer:
-            for _ in range(2):
-                assert latecomer.ask(b"node").payload == b"node"
-                assert masqueraded.ask(b"pod").payload == b"pod"
+    def dial(host, source_port=0):
+        return stack.enter_context(Connection(host, world.internet[family], PORT, protocol, source_port))
+
+    with ExitStack() as stack:
+        # The port is random, and the node may have a socket on it already, towards someone else.
+        flows = (dial(world.client) for _ in range(20))
+        masqueraded = next(flow for flow in flows if is_unbound(world.n1, flow.ask().source_port))
+        latecomer = dial(world.n1, masqueraded.ask().source_port)
+        for _ in range(2):
+            assert latecomer.ask(b"node").payload == b"node"
+            assert masqueraded.ask(b"pod").payload == b"pod"
 
 
 def test_pods_with_the_same_port_are_masqueraded_apart(world, family, protocol):
     with ExitStack() as stack:
-        port = random.randrange(20000, 30000)
+        port = next(_UNUSED_PORTS)
         flows = [
             stack.enter_context(Connection(host, world.internet[family], PORT, protocol, source_port=port))
             for host in (world.n1, world.client, world.neighbour)
