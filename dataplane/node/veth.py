@@ -4,16 +4,18 @@ import errno
 import hashlib
 import os
 import socket
+import time
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 from pyroute2 import IPRoute
 
-from dataplane.addresses import SOCKET_FAMILY, parse_address
+from dataplane.addresses import SOCKET_FAMILY, Address, parse_address
 from dataplane.errors import DataplaneError
 from dataplane.node import netns, sysctl
 from dataplane.node.netlink import MAIN_TABLE, explained, put_address
+from dataplane.node.route_lookup import FoundRoute, look_up_route
 from dataplane.node.shaping import Limit, put_limit
 from dataplane.node.tags import POD_LINK_PREFIX, ROUTE_PROTOCOL
 from dataplane.state import HostPort, PodPort, Protocol
@@ -23,6 +25,7 @@ DEFAULT_ROUTE = {4: "0.0.0.0/0", 6: "::/0"}
 PortNumber = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 
 _MAX_LINK_NAME = 15
+_LOCAL_ROUTE_SECONDS = 2.0
 _SOURCE_TABLE_BASE = 10000  # plus the link's index in the pod
 _SOURCE_RULE_PRIORITY = 1000
 _IPV6_SETTINGS = Path("/proc/sys/net/ipv6")
@@ -192,6 +195,17 @@ class PodSide:
                 if lease.metric:
                     self._route_by_source(index, lease)
         self.pin_gateways(veth, index)
+        for lease in veth.leases:
+            if lease.version == 6:
+                self._await_local_route(parse_address(lease.address))
+
+    def _await_local_route(self, address: Address) -> None:
+        """Even without duplicate detection, the kernel makes an IPv6 address local only from a work queue."""
+        deadline = time.monotonic() + _LOCAL_ROUTE_SECONDS
+        while time.monotonic() < deadline:
+            if isinstance(route := look_up_route(self._netlink, address), FoundRoute) and route.is_local:
+                return
+            time.sleep(0.001)
 
     def _limit_egress(self, veth: Veth) -> None:
         if veth.egress:

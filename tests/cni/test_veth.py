@@ -2,6 +2,7 @@
 
 import pytest
 
+from dataplane.node import veth
 from dataplane.node.tags import POD_LINK_PREFIX, ROUTE_PROTOCOL
 from tests.cni.node import V4, V6
 
@@ -26,6 +27,20 @@ def test_pod_and_node_reach_each_other(node, cidrs, ipv6_disabled):
     pod.addresses = node.cni("ADD", pod).addresses
     assert pod.addresses == [GATEWAYS[cidr][:-1] + "2" for cidr in cidrs]
     assert_connected(node, pod)
+
+
+def test_add_returns_only_once_the_pods_ipv6_address_is_local(node, monkeypatch):
+    """The kernel's delay cannot be caused at will, so its first two answers are replaced."""
+    answers, real = [], veth.look_up_route
+
+    def late(*arguments):
+        answers.append(real(*arguments)._replace(is_local=False) if len(answers) < 2 else real(*arguments))
+        return answers[-1]
+
+    monkeypatch.setattr(veth, "look_up_route", late)
+    node.start_agent(V6)
+    node.cni("ADD", node.new_pod())
+    assert len(answers) >= 3 and answers[-1].is_local
 
 
 def test_both_ends_are_as_the_backend_was_told(node):
