@@ -7,8 +7,8 @@ PACKAGE_INPUTS := pyproject.toml hatch_build.py $(wildcard dataplane/cni/*.[ch])
 IMAGE = $(DEFAULT_IMAGE)
 DEFAULT_IMAGE := $(shell sed -n 's/^image: //p' deploy/chart/values.yaml)
 C_FILES = $(shell find bench bpf control dataplane tests -name '*.[ch]')
-# These build many clusters, boot a kernel, or need the sandbox to themselves.
-LONG_TESTS := tests/cni tests/deploy tests/doctor tests/kernel tests/lab tests/migration tests/node \
+# These build many clusters, or need the sandbox to themselves.
+LONG_TESTS := tests/cni tests/deploy tests/doctor tests/lab tests/migration tests/nftables tests/node \
 	tests/policy tests/secondary tests/services tests/test_package.py
 
 .NOTPARALLEL:  # apt and pip each want to be alone

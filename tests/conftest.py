@@ -29,7 +29,7 @@ def pytest_configure(config):
 
 
 # Slow ones first, so that the workers finish together.
-FIRST = ("traffic",)
+FIRST = ("kernel", "traffic")
 
 
 def _group_of(item):
