@@ -13,7 +13,7 @@ from bench.suite import Plan
 from control.lab import objects
 from control.lab.cluster import Lab
 from control.lab.host import LabError
-from control.lab.node import Node
+from control.lab.node import METRICS_ADDRESS, Node
 from control.lab.traffic import eventually
 
 _ADDRESSES = [str(IPv4Address("10.96.1.0") + number) for number in range(5000)]
@@ -52,7 +52,7 @@ def _run(backend: str) -> list[float]:
 
 
 def _time_scrape(node: Node) -> float:
-    with node.entered(), closing(HTTPConnection("127.0.0.1", 19249, timeout=30)) as connection:
+    with node.entered(), closing(HTTPConnection(*METRICS_ADDRESS, timeout=30)) as connection:
         began = time.monotonic()
         connection.request("GET", "/metrics")
         body = connection.getresponse().read()

@@ -19,7 +19,7 @@ from control.lab.topology import Topology
 READY_TIMEOUT = 60.0
 
 _POD_CIDRS = {4: "10.244.{}.0/24", 6: "fd00:10:244:{}::/64"}
-_METRICS_ADDRESS = ("127.0.0.1", 19249)
+METRICS_ADDRESS = ("127.0.0.1", 19249)
 _STOP_TIMEOUT = 30.0
 
 
@@ -94,7 +94,7 @@ class Node(Host):
 
     def is_ready(self) -> bool:
         try:
-            with self.entered(), closing(HTTPConnection(*_METRICS_ADDRESS, timeout=5)) as connection:
+            with self.entered(), closing(HTTPConnection(*METRICS_ADDRESS, timeout=5)) as connection:
                 connection.request("GET", "/readyz")
                 return connection.getresponse().status == HTTPStatus.OK
         except (OSError, HTTPException):

@@ -11,6 +11,7 @@ from pyroute2 import IPRoute
 
 from dataplane.ebpf import attach, bpffs, shield, unhooked, xdp
 from dataplane.ebpf.layout import MAP_PIN
+from dataplane.nftables.removal import is_present
 from dataplane.node.tags import POD_LINK_PREFIX
 from dataplane.remnant import Remnant, emptied_folder
 
@@ -25,7 +26,7 @@ def remnants(netlink: IPRoute, root: Path) -> list[Remnant]:
     tables = [
         Remnant("nftables table", each.TABLE, each.remove)
         for each in (shield, unhooked)
-        if shield.has_table(each.TABLE_NAME)
+        if is_present(each.TABLE_NAME)
     ]
     return [*tables, *_attachments(netlink), *_pins(root)]
 

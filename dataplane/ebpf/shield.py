@@ -13,7 +13,8 @@ from dataplane.addresses import SOCKET_FAMILY
 from dataplane.errors import DataplaneError
 from dataplane.nftables import readback
 from dataplane.nftables.command import run_nft
-from dataplane.nftables.ruleset import FAMILIES
+from dataplane.nftables.removal import is_present
+from dataplane.nftables.ruleset import FAMILIES, deletion_of
 from dataplane.node.firewall import LEGACY_TABLE_LISTS
 from dataplane.problems import Problems
 from dataplane.state import Frontend, FrontendKey
@@ -22,7 +23,7 @@ TABLE_NAME = "dataplane_shield"
 TABLE = f"inet {TABLE_NAME}"
 
 _ENTRY_CHAINS = (("nat", "KUBE-SERVICES"), ("kube-proxy", "services"))  # in iptables and nftables mode
-_DELETION = f"add table {TABLE}\ndelete table {TABLE}\n"
+_DELETION = deletion_of(TABLE)
 _SETS = "".join(f"set services{f.version} {{ type {f.frontend_type}; }}\n" for f in FAMILIES)
 _RULES = "".join(f"{f.frontend} @services{f.version} dnat {f.ip} to {f.ip} daddr\n" for f in FAMILIES)
 _SKELETON = f"table {TABLE} {{\n{_SETS}chain own {{\ntype nat hook output priority -110\n{_RULES}}}\n}}\n"
@@ -46,9 +47,9 @@ class Shield:
         if not (self._keys and _may_have_kube_proxys_rules()):
             self._is_up = False
             self._problems.clear(TABLE)
-            if has_table(TABLE_NAME):
+            if is_present(TABLE_NAME):
                 remove()
-        elif not (self._is_up and has_table(TABLE_NAME)):
+        elif not (self._is_up and is_present(TABLE_NAME)):
             self._write(_DELETION + _SKELETON + _elements("add", self._keys))
 
     def _write(self, script: str) -> None:
@@ -73,13 +74,6 @@ def _may_have_kube_proxys_rules() -> bool:
             return True
     lists = (Path("/proc/thread-self/net", name) for name in LEGACY_TABLE_LISTS.values())
     return any(tables.exists() and "nat" in tables.read_text().split() for tables in lists)
-
-
-def has_table(name: str) -> bool:
-    try:
-        return readback.table_exists(name)
-    except OSError:  # the kernel has no nftables
-        return False
 
 
 def remove() -> None:

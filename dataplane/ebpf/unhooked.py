@@ -5,18 +5,18 @@ Pod traffic to the outside passes the node's stack both ways, so nftables can do
 
 from collections.abc import Mapping
 
-from dataplane.ebpf.shield import has_table
 from dataplane.errors import DataplaneError
 from dataplane.nftables import elements
 from dataplane.nftables.command import run_nft
-from dataplane.nftables.ruleset import FAMILIES, Family
+from dataplane.nftables.removal import is_present
+from dataplane.nftables.ruleset import FAMILIES, Family, deletion_of
 from dataplane.problems import Problems
 from dataplane.state import LocalNode, PeerPath
 
 TABLE_NAME = "dataplane_masquerade"
 TABLE = f"inet {TABLE_NAME}"
 
-_DELETION = f"add table {TABLE}\ndelete table {TABLE}\n"
+_DELETION = deletion_of(TABLE)
 _SETS = ("local_pods", "peer_pods", "unmasqueraded", "peer_addresses")
 
 
@@ -37,9 +37,9 @@ class UnhookedLinks:
     def maintain(self, node: LocalNode) -> None:
         try:
             if all(link.mac for link in node.uplinks):
-                if has_table(TABLE_NAME):
+                if is_present(TABLE_NAME):
                     remove()
-            elif node is not self._written_for or not has_table(TABLE_NAME):
+            elif node is not self._written_for or not is_present(TABLE_NAME):
                 run_nft(_DELETION + self._table(node))
                 self._written_for = node
         except DataplaneError as error:

@@ -72,6 +72,11 @@ RANGE_SETS = frozenset(
 )
 
 
+def deletion_of(table: str) -> str:
+    """It adds the table first, so that it may be missing."""
+    return f"add table {table}\ndelete table {table}\n"
+
+
 def tcp_policy(idle_seconds: int) -> dict[str, int]:
     """Seconds by state, for the flows that are reported. The node's own keep the node's timeouts."""
     return {"established": idle_seconds, "time_wait": CLOSED_SECONDS, "close": CLOSED_SECONDS}

@@ -7,12 +7,12 @@ from contextlib import suppress
 from dataplane.errors import DataplaneError
 from dataplane.nftables import readback
 from dataplane.nftables.command import run_nft
-from dataplane.nftables.ruleset import TABLE, TABLE_NAME, keeper, picker, skeleton, tcp_policy
+from dataplane.nftables.ruleset import TABLE, TABLE_NAME, deletion_of, keeper, picker, skeleton, tcp_policy
 from dataplane.nftables.watch import Watch
 
 log = logging.getLogger(__name__)
 
-DELETION = f"add table {TABLE}\ndelete table {TABLE}\n"  # adding first, so that it may be missing
+DELETION = deletion_of(TABLE)
 
 
 _PLAIN_NAME = re.compile(r"\w+", re.ASCII)

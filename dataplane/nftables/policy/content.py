@@ -8,13 +8,13 @@ from functools import lru_cache
 
 from dataplane.nftables import elements
 from dataplane.nftables.elements import Elements, no_elements
-from dataplane.nftables.ruleset import FAMILIES
+from dataplane.nftables.ruleset import FAMILIES, deletion_of
 from dataplane.policy.changes import Membership
 from dataplane.policy.rules import Group, Prefix, network_of
 
 TABLE_NAME = "dataplane_policy"
 TABLE = f"inet {TABLE_NAME}"
-DELETION = f"add table {TABLE}\ndelete table {TABLE}\n"
+DELETION = deletion_of(TABLE)
 
 Members = Mapping[Group, Set[Prefix]]
 
