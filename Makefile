@@ -8,11 +8,11 @@ IMAGE = $(DEFAULT_IMAGE)
 DEFAULT_IMAGE := $(shell sed -n 's/^image: //p' deploy/chart/values.yaml)
 C_FILES = $(shell find bench bpf control dataplane tests -name '*.[ch]')
 # These build many clusters, or need the sandbox to themselves.
-LONG_TESTS := tests/cni tests/deploy tests/doctor tests/lab tests/migration tests/nftables tests/node \
-	tests/policy tests/secondary tests/services tests/test_package.py
+LONG_TESTS := tests/cni tests/deploy tests/doctor tests/faults tests/lab tests/migration tests/nftables tests/node \
+	tests/limits tests/malformed tests/policy tests/secondary tests/services tests/test_package.py
 
 .NOTPARALLEL:  # apt and pip each want to be alone
-.PHONY: setup demo test test-long test-cluster test-tools lint bench image manifest base-packages kubernetes
+.PHONY: setup demo test test-long test-faults test-cluster test-tools lint bench image manifest base-packages kubernetes
 
 setup: .venv/installed
 
@@ -25,6 +25,13 @@ test: test-tools
 
 test-long: test-tools
 	scripts/as-root $(BIN)/python -m pytest $(LONG_TESTS) $(ARGS)
+
+# By default a new seed each time. It is printed, with the command that replays it.
+SEED ?= $(strip $(shell od -An -N2 -tu2 /dev/urandom))
+DURATION ?= 1800
+test-faults: test-tools
+	scripts/as-root $(BIN)/python -m pytest tests/faults/test_storm.py --capture=no \
+		--fault-seed=$(SEED) --fault-seconds=$(DURATION) $(ARGS)
 
 test-cluster: .venv/installed-dev kubernetes image
 	@scripts/install-packages busybox-static nftables procps

@@ -1,13 +1,14 @@
 """The benchmark's command line."""
 
+import compileall
 import sys
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import click
 
-from bench import dns_cache, flow_log, forwarding, policy, report, scrape
-from bench.contenders import CONTENDERS
+from bench import cni, dns_cache, flow_log, forwarding, growth, policy, report, scrape, services
 from bench.load import WORKLOADS
 from bench.methods import METHODS
 from bench.paths import PATHS
@@ -40,9 +41,12 @@ def _subset(flag: str, parameter: str, rows: Mapping[str, object]) -> Callable[[
         "dns": dns_cache.run_suite,
         "policy": policy.run_suite,
         "scrape": scrape.run_suite,
+        "services": services.run_suite,
+        "growth": growth.run_suite,
+        "cni": cni.run_suite,
     },
 )
-@_subset("--contender", "contenders", {row.name: row for row in CONTENDERS})
+@_subset("--contender", "contenders", {row.name: row.name for path in PATHS for row in path.contenders})
 @_subset("--path", "paths", {row.name: row for row in PATHS})
 @_subset("--method", "methods", {row.name: row for row in METHODS})
 @_subset("--workload", "workloads", {row.name: row for row in WORKLOADS})
@@ -55,22 +59,33 @@ def main(output: str, suites: list[Callable[[Plan], list[Result]]], **choices: A
     The suite `node-port` has contenders of its own, and takes only --family and --rounds.
     The suite `flow-log` takes only --family, and measures seven rounds of a second.
     The suite `dns` takes --family, --method and up to nine --rounds.
-    The suite `policy` takes --family, --method, --workload and --rounds, and `scrape` nothing.
+    The suite `policy` takes --family, --method, --workload and --rounds.
+    The suite `cni` takes --rounds, and `scrape`, `services` and `growth` nothing.
 
     \b
     Example:
       make bench ARGS="--suite pods --method cpu --workload small-udp --family 4 -o json"
     """
     plan = Plan(**choices)
+    results: list[Result] = []
     try:
         if not sandbox.is_inside():
             machine.require_namespaces()
             sys.exit(sandbox.run([sys.executable, "-m", "bench", *sys.argv[1:]]))
-        results = [result for suite in suites for result in suite(plan)]
+        _write_bytecode()
+        for suite in suites:
+            results += suite(plan)
     except DataplaneError as error:
         raise click.ClickException(str(error)) from None
-    show = report.print_json if output == "json" else report.print_tables
-    show(results, plan.rounds)
+    finally:
+        if results:  # a suite that fails does not cost those before it
+            (report.print_json if output == "json" else report.print_tables)(results, plan.rounds)
+
+
+def _write_bytecode() -> None:
+    """As the image has it. Else, under PYTHONDONTWRITEBYTECODE, each start would compile the Python too."""
+    for package in ("control", "dataplane"):
+        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
 
 
 if __name__ == "__main__":

@@ -2,33 +2,44 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import NamedTuple
 
-from bench import incumbent
+from bench import full_maps, incumbent
 from control.lab.cluster import Lab
 
 BASELINE = "incumbent"
 
 
 class Contender(NamedTuple):
-    """`stack_forwards` is a claim that each run checks: whether the nodes' IP stacks route the traffic."""
+    """`stack_forwards` and `tunnels` are claims about traffic between pods, which each run checks."""
 
     name: str
     cluster: Callable[[], AbstractContextManager[Lab]]
-    has_pods: bool
     stack_forwards: bool
+    tunnels: bool = False
+    has_pods: bool = True
 
 
 def agents(*flags: str) -> Callable[[], Lab]:
     return lambda: Lab(2, agent_args=flags)
 
 
-CONTENDERS = (
-    Contender(BASELINE, incumbent.cluster, has_pods=True, stack_forwards=True),
-    Contender("agent", agents("--backend=ebpf"), has_pods=True, stack_forwards=False),
-    Contender(
-        "agent-vxlan", agents("--backend=ebpf", "--routing=vxlan"), has_pods=True, stack_forwards=False
-    ),
-    Contender("fallback", agents("--backend=netlink"), has_pods=True, stack_forwards=True),
-    Contender("node-to-node", lambda: Lab(2, agents=False), has_pods=False, stack_forwards=False),
-)
+def incumbents(*, tunnels: bool = False) -> tuple[Contender, ...]:
+    return tuple(
+        Contender(mode, partial(incumbent.cluster, mode=mode, tunnels=tunnels), True, tunnels)
+        for mode in incumbent.PROXY_MODES
+    )
+
+
+def backends(*, tunnels: bool = False) -> tuple[Contender, ...]:
+    routing = ["--routing=vxlan"] if tunnels else []
+    return (
+        Contender("agent", agents("--backend=ebpf", *routing), False, tunnels),
+        Contender("fallback", agents("--backend=netlink", *routing), True, tunnels),
+    )
+
+
+AGENT = backends()[0]
+CROWDED_AGENT = Contender("crowded", full_maps.cluster, stack_forwards=False)
+NODE_TO_NODE = Contender("node-to-node", lambda: Lab(2, agents=False), stack_forwards=False, has_pods=False)

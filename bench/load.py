@@ -81,7 +81,7 @@ def open_session(workload: Workload, route: Route) -> Iterator[Session]:
     with ExitStack() as stack:
         server = stack.enter_context(_configured(route.server.socket(route.family, workload.socket_type)))
         client = stack.enter_context(_configured(route.client.socket(route.family, workload.socket_type)))
-        server.bind(("", PORT))
+        server.bind((route.listens_on, PORT))
         if workload.socket_type == socket.SOCK_DGRAM:
             client.connect((route.address, PORT))
             # One reply, since conntrack treats each packet of an unanswered flow as new, at a cost.

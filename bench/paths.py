@@ -1,8 +1,10 @@
 """The ways through a cluster that are measured."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
+from bench.contenders import AGENT, CROWDED_AGENT, NODE_TO_NODE, Contender, backends, incumbents
 from control.lab import objects
 from control.lab.cluster import Lab
 from control.lab.host import Host
@@ -21,17 +23,25 @@ class Route(NamedTuple):
     address: str
     server: Host
     seen_as: Host
+    listens_on: str = ""
 
 
 Routes = dict[int, Route]
 
 
 class TrafficPath(NamedTuple):
-    """How to lay a path with pods, and its nearest equal without them."""
+    """Every contender is held against the best of the `baselines`."""
 
     name: str
-    with_pods: Callable[[Lab], Routes]
-    without_pods: Callable[[Lab], Routes]
+    lay: Callable[[Lab], Routes]
+    baselines: tuple[Contender, ...]
+    challengers: tuple[Contender, ...]
+    leaves_node: bool = True
+    leaves_cluster: bool = False
+
+    @property
+    def contenders(self) -> tuple[Contender, ...]:
+        return self.baselines + self.challengers
 
 
 def publish_service(lab: Lab, server: Pod, node_port: int | None = None) -> None:
@@ -43,16 +53,34 @@ def publish_service(lab: Lab, server: Pod, node_port: int | None = None) -> None
         lab.apply(objects.endpoint_slice("server", family, [endpoint], [PORT]))
 
 
-def _service_across_nodes(lab: Lab) -> Routes:
+def _service_to(server_node: int, lab: Lab) -> Routes:
     client = lab.add_pod(lab.nodes[0], "client")
-    server = lab.add_pod(lab.nodes[1], "server")
+    server = lab.add_pod(lab.nodes[server_node], "server")
     publish_service(lab, server)
     return {family: Route(family, client, _CLUSTER_IPS[family], server, client) for family in lab.families}
 
 
-def _node_to_node(lab: Lab) -> Routes:
+def _to_the_internet(lab: Lab) -> Routes:
+    client = lab.add_pod(lab.nodes[0], "client")
+    # Without a Service, kube-proxy would be spared work that it has in any cluster.
+    publish_service(lab, client)
+    return {
+        family: Route(family, client, lab.internet[family], lab.outside, client.node, lab.internet[family])
+        for family in lab.families
+    }
+
+
+def node_to_node(lab: Lab) -> Routes:
     client, server = lab.nodes
     return {family: Route(family, client, server.address(family), server, client) for family in lab.families}
 
 
-PATHS = (TrafficPath("service-across-nodes", _service_across_nodes, _node_to_node),)
+_across_nodes = partial(_service_to, 1)
+
+PATHS = (
+    TrafficPath("across-nodes", _across_nodes, incumbents(), (*backends(), NODE_TO_NODE)),
+    TrafficPath("same-node", partial(_service_to, 0), incumbents(), backends(), leaves_node=False),
+    TrafficPath("masquerade", _to_the_internet, incumbents(), backends(), leaves_cluster=True),
+    TrafficPath("vxlan", _across_nodes, incumbents(tunnels=True), backends(tunnels=True)),
+    TrafficPath("crowded", _across_nodes, (AGENT,), (CROWDED_AGENT,)),
+)

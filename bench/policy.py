@@ -9,6 +9,7 @@ from itertools import product
 from typing import NamedTuple
 
 from bench import population
+from bench.api import create_all
 from bench.load import open_session
 from bench.methods import measure
 from bench.paths import PORT, Route
@@ -45,7 +46,7 @@ def run_suite(plan: Plan) -> list[Result]:
     with Lab(2 * len(_BACKENDS), source="api", agents=False) as lab:
         print("Creating 10,000 pods and 1,000 policies", file=sys.stderr)
         lab.apply(objects.definition("adminnetworkpolicies", objects.admin_policy("example", 1)))
-        population.create_all(lab, population.population(PORT))
+        create_all(lab, population.population(PORT))
         for backend, plain, guarded in zip(_BACKENDS, lab.nodes[::2], lab.nodes[1::2], strict=True):
             print(f"Measuring {backend}", file=sys.stderr)
             plain.start_agent(f"--backend={backend}", "--network-policy=off")

@@ -1,24 +1,12 @@
 """A large cluster's pods and policies: 100 namespaces of 10 apps, each with 10 pods and a policy."""
 
-import json
-import ssl
-from collections.abc import Iterable, Iterator
-from contextlib import closing
-from http.client import HTTPSConnection
+from collections.abc import Iterator
 from itertools import product
 
 from control.lab import objects
-from control.lab.cluster import Lab
-from control.lab.host import LabError
 from control.lab.objects import Manifest
 
 NAMESPACES, APPS, REPLICAS = 100, 10, 10
-
-_COLLECTIONS = {
-    "Namespace": "/api/v1/namespaces",
-    "Pod": "/api/v1/namespaces/{namespace}/pods",
-    "NetworkPolicy": "/apis/networking.k8s.io/v1/namespaces/{namespace}/networkpolicies",
-}
 
 
 def namespace(number: int) -> Manifest:
@@ -64,22 +52,3 @@ def population(port: int) -> Iterator[Manifest]:
             node, host = 100 + (team + replica * APPS) % NAMESPACES, 2 + app * REPLICAS + replica
             addresses = [f"10.244.{node}.{host}", f"fd00:10:244:{node}::{host}"]
             yield objects.pod(f"app-{app}-{replica}", f"far-{node}", addresses, f"team-{team}", labels(app))
-
-
-def create_all(lab: Lab, manifests: Iterable[Manifest]) -> None:
-    """Over one connection, since a handshake for each would take minutes."""
-    plane = lab.control_plane
-    headers = {"Authorization": f"Bearer {plane.token}", "Content-Type": "application/json"}
-    trust = ssl.create_default_context(cafile=plane.certificate)
-    with (
-        lab.outside.entered(),
-        closing(HTTPSConnection(str(plane.address), plane.port, context=trust)) as api,
-    ):
-        for each in manifests:
-            path = _COLLECTIONS[each["kind"]].format(**each["metadata"])
-            status = [("PUT", f"{path}/{each['metadata']['name']}/status")] if "status" in each else []
-            for method, target in (("POST", path), *status):
-                api.request(method, target, json.dumps(each), headers)
-                response = api.getresponse()
-                if (body := response.read()) and response.status >= 400:
-                    raise LabError(f"{method} {target}: {body.decode()}")

@@ -42,6 +42,7 @@ class Result(msgspec.Struct, frozen=True):
     workload: str
     family: int
     scores: dict[str, Score]
+    is_cost: bool = False  # less is better
 
 
 def scores_of(rates: Mapping[str, Sequence[float]], baseline: str = BASELINE) -> dict[str, Score]:
@@ -75,8 +76,14 @@ def _table(results: Sequence[Result]) -> Table:
     for name in results[0].scores:
         table.add_column(name, justify="right")
     for result in results:
-        table.add_row(result.workload, f"IPv{result.family}", *map(_cell, result.scores.values()))
+        cells = map(_cost_cell if result.is_cost else _cell, result.scores.values())
+        table.add_row(result.workload, f"IPv{result.family}", *cells)
     return table
+
+
+def _cost_cell(score: Score) -> str:
+    cost = f"{score.rate.median:,.{2 if score.rate.median < 100 else 0}f} ±{score.rate.spread:3.0%}"
+    return f"{cost} (1/{1 / score.ratio.median:.1f})" if score.ratio and score.ratio.median else cost
 
 
 def _cell(score: Score) -> str:

@@ -1,22 +1,26 @@
 """One run: build every contender's cluster, verify its paths, then time them side by side."""
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from itertools import product
+from itertools import chain, product
+from statistics import median
 from typing import NamedTuple
 
+from bench import usage
 from bench.contenders import Contender
 from bench.load import Workload, open_session
 from bench.methods import Method, measure
-from bench.paths import Routes, TrafficPath
+from bench.paths import Routes, TrafficPath, node_to_node
 from bench.report import Result, scores_of
 from bench.verify import verify
 from control.lab.cluster import Lab
+from control.lab.node import Node
 
 
 class Plan(NamedTuple):
-    contenders: Sequence[Contender]
+    contenders: Sequence[str]
     paths: Sequence[TrafficPath]
     methods: Sequence[Method]
     workloads: Sequence[Workload]
@@ -25,28 +29,47 @@ class Plan(NamedTuple):
 
 
 def run_suite(plan: Plan) -> list[Result]:
-    results: list[Result] = []
+    return [result for path in plan.paths for result in _run_path(plan, path)]
+
+
+def _run_path(plan: Plan, path: TrafficPath) -> list[Result]:
     with ExitStack() as stack:
-        labs = {}
-        for contender in plan.contenders:
-            _progress(f"Starting {contender.name}")
-            labs[contender] = stack.enter_context(contender.cluster())
-        for path in plan.paths:
-            _progress(f"Verifying {path.name}")
-            routes = {contender.name: _lay(plan, path, contender, lab) for contender, lab in labs.items()}
-            _progress(f"Measuring {path.name}")
-            results += _measure_path(plan, path, routes)
-    return results
+        labs, routes = {}, {}
+        for contender in path.contenders:
+            if contender.name in plan.contenders:
+                _progress(f"Starting {contender.name} for {path.name}")
+                lab = labs[contender.name] = stack.enter_context(contender.cluster())
+                routes[contender.name] = _lay(plan, path, contender, lab)
+        if not routes:
+            return []
+        _progress(f"Measuring {path.name}")
+        agents = {name: lab.nodes for name, lab in labs.items() if lab.nodes[0].agent}
+        began, used = time.monotonic(), {node: _cpu_seconds(node) for node in chain(*agents.values())}
+        results = list(_measure_path(plan, path, routes))
+        percent = 100 / (time.monotonic() - began)
+        costs: dict[str, Callable[[Node], float]] = {
+            "% of a core": lambda node: percent * (_cpu_seconds(node) - used[node]),
+            "MiB of BPF maps": lambda node: (node.dpctl_json("status").get("mapMemoryBytes") or 0) / 2**20,
+        }
+        for label, cost in costs.items() if agents else ():
+            scores = scores_of({name: list(map(cost, nodes)) for name, nodes in agents.items()})
+            results.append(Result(path.name, "agent", "each agent meanwhile", label, 4, scores, is_cost=True))
+        return results
+
+
+def _cpu_seconds(node: Node) -> float:
+    return usage.cpu_seconds(usage.agent_pid(node))
 
 
 def _lay(plan: Plan, path: TrafficPath, contender: Contender, lab: Lab) -> Routes:
-    routes = path.with_pods(lab) if contender.has_pods else path.without_pods(lab)
+    routes = path.lay(lab) if contender.has_pods else node_to_node(lab)
     for family in plan.families:
-        verify(contender, lab, routes[family])
+        verify(path, contender, lab, routes[family])
     return routes
 
 
 def _measure_path(plan: Plan, path: TrafficPath, routes: Mapping[str, Routes]) -> Iterator[Result]:
+    baselines = [contender.name for contender in path.baselines if contender.name in routes]
     for method, workload, family in product(plan.methods, plan.workloads, plan.families):
         with ExitStack() as stack:
             sessions = {
@@ -54,7 +77,9 @@ def _measure_path(plan: Plan, path: TrafficPath, routes: Mapping[str, Routes]) -
                 for name, by_family in routes.items()
             }
             rates = measure(method, sessions, plan.rounds)
-        yield Result(path.name, method.name, method.unit, workload.name, family, scores_of(rates))
+        medians = {name: median(rates[name]) for name in baselines}
+        best = max(medians, key=medians.__getitem__, default="")
+        yield Result(path.name, method.name, method.unit, workload.name, family, scores_of(rates, best))
 
 
 def _progress(step: str) -> None:

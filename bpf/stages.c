@@ -24,6 +24,14 @@ int take_over(struct __sk_buff *skb)
     return go_to(skb, STAGE_UNUSUAL);
 }
 
+// A pod's only neighbour is its node, whose stack routes what is for another address, whatever its type.
+INLINE bool goes_beyond_node(const struct work *work)
+{
+    const address_t *destination = &work->headers.tuple.destination;
+    return work->hook == HOOK_FROM_POD && !is_ipv6_multicast(destination) &&
+           !is_ipv6_link_local(destination) && place_of(destination, true) != PLACE_THIS_NODE;
+}
+
 // Parses anything. The hooks themselves parse only plain TCP and UDP.
 int stage_unusual(struct __sk_buff *skb)
 {
@@ -38,7 +46,7 @@ int stage_unusual(struct __sk_buff *skb)
     struct headers *headers = &work->headers;
     bpf_skb_pull_data(skb, skb->len < MAX_HEADERS ? skb->len : MAX_HEADERS);
     if (!parse_outer_ip(skb, headers) || !skip_extension_headers(skb, headers) ||
-        !parse_transport(skb, headers, false))
+        !parse_transport(skb, headers, false) || !holds_transport(headers, transport_size(headers)))
         return give_up(work, DROP_MALFORMED);
 
     bool discovery = READ_ONCE(headers->content) == CONTENT_NEIGHBOUR_DISCOVERY;
@@ -46,8 +54,11 @@ int stage_unusual(struct __sk_buff *skb)
         return PASS;
     if (is_spoofed(skb, work))
         return drop(skb, work, DROP_SPOOFED_SOURCE);
-    if (discovery)
-        return PASS;
+    if (discovery) {
+        if (!goes_beyond_node(work))
+            return PASS;
+        headers->content = CONTENT_OPAQUE;
+    }
     if (READ_ONCE(headers->content) == CONTENT_ICMP_ERROR)
         return go_to(skb, STAGE_ICMP_ERROR);
     if (headers->fragment != NOT_A_FRAGMENT)
@@ -126,6 +137,7 @@ int stage_decide(struct __sk_buff *skb)
     struct plan *plan = &work->plan;
     if (skb->tc_index != TRACED)
         try_previous(skb, work, &work->headers.tuple);
+    work->failed_searches = 0;
     decide(skb, work, settings);
     if (READ_ONCE(plan->verdict) == VERDICT_TRACK) {
         plan->standing = is_exempt(skb, work) ? STANDING_EXEMPT : STANDING_JUDGED;
@@ -187,6 +199,8 @@ int stage_make_room(struct __sk_buff *skb)
         return discard(DROP_INTERNAL);
     if (make_room(work, settings))
         return go_to(skb, STAGE_COMMIT);
+    if (++work->failed_searches < SLOT_SEARCHES)
+        return go_to(skb, STAGE_MAKE_ROOM);
     return is_nodes_own(work) ? PASS : drop(skb, work, DROP_FLOW_TABLE_FULL);
 }
 
@@ -202,6 +216,17 @@ int stage_commit(struct __sk_buff *skb)
     return is_nodes_own(work) ? PASS : drop(skb, work, DROP_PORTS_EXHAUSTED);
 }
 
+// Its route has moved to a link where its source gets no answer. An open connection waits for the way back.
+INLINE bool needs_new_source(struct work *work, const struct flow *flow)
+{
+    if (!flow->masqueraded || work->flow.side ||
+        (work->headers.tuple.protocol != IPPROTO_UDP && flow->sides[1].packets))
+        return false;
+    const struct tuple *reply = &flow->sides[1].key;
+    struct link *link = find_link(flow->sides[0].hop.ifindex);
+    return link && !same_address(&reply->destination, of_family(link->sources, reply->ipv6));
+}
+
 // Delivers a packet of a new or reviewed flow.
 int stage_deliver(struct __sk_buff *skb)
 {
@@ -210,9 +235,14 @@ int stage_deliver(struct __sk_buff *skb)
     if (!flow)
         return discard(DROP_INTERNAL);
     struct side *side = own_side(flow, &work->flow);
+    u32 former_link = side->hop.ifindex;
     enum route route = refresh_hop(skb, work, side, other_side(flow, &work->flow));
     if (route == ROUTE_NONE)
         return drop(skb, work, DROP_NO_ROUTE);
+    if (former_link && former_link != side->hop.ifindex && needs_new_source(work, flow)) {
+        end_flow(flow, &work->flow, END_ADDRESS_CHANGED);
+        return go_to(skb, STAGE_DECIDE);
+    }
     // Every DNS reply comes this way, and every packet until its next hop's MAC is known.
     if (work->flow.side && is_pods_dns_query(&flow->sides[0].key))
         copy_dns_reply(skb, work, &flow->sides[0]);

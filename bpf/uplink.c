@@ -26,5 +26,14 @@ int to_uplink(struct __sk_buff *skb)
         skb->tc_index = LEFT_AN_UPLINK;
         return PASS;
     }
-    return is_of_a_vlan(skb) ? PASS : handle(skb, HOOK_TO_UPLINK);
+    // Not `go_to`: if the stage is missing, that asks `work` for the hook, which is still another packet's.
+    if (!is_of_a_vlan(skb))
+        stages.call(skb, STAGE_TO_UPLINK);
+    return PASS;
+}
+
+// Apart, as the kernel makes a shared packet writable on entering any program that may write to it.
+int stage_to_uplink(struct __sk_buff *skb)
+{
+    return handle(skb, HOOK_TO_UPLINK);
 }

@@ -4,8 +4,8 @@
 #define BPF_LICENSE GPL
 #define XDP
 
-#include "lib/flow.h"
 #include "lib/rewrite.h"
+#include "lib/shortcut.h"
 
 INLINE bool is_sent_to(struct xdp_md *ctx, const mac_t *mac)
 {
@@ -30,7 +30,7 @@ int dataplane_xdp(struct xdp_md *ctx)
     if (!work || !settings || !parse_usual(ctx, &work->headers))
         return XDP_PASS;
     work->headers.tuple.origin = ORIGIN_NETWORK;
-    struct flow *flow = find_flow(&work->headers.tuple, &work->flow);
+    struct flow *flow = find_packets_flow(work);
     if (!flow)
         return XDP_PASS;
     read_clock(work, settings);

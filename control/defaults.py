@@ -9,6 +9,7 @@ CNI_BIN_DIR = "/opt/cni/bin"
 QUERY_SOCKET = "agent.sock"
 LOCK_FILE = "agent.lock"
 BPFFS_LINK = "bpffs"
+API_SERVICE_FILE = "api-service.json"
 FLOW_LOSSES_FILE = "flow-losses.json"
 HANDOVER_FILE = "handover.lock"
 

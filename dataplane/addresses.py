@@ -7,6 +7,7 @@ Address = IPv4Address | IPv6Address
 Network = IPv4Network | IPv6Network
 
 SOCKET_FAMILY = {4: socket.AF_INET, 6: socket.AF_INET6}
+DEFAULT_ROUTE = {4: "0.0.0.0/0", 6: "::/0"}
 SMALLEST_IPV6_MTU = 1280
 LARGEST_MTU = 65000
 
@@ -24,7 +25,8 @@ def parse_address(text: str) -> Address:
 
 def host_network(address: Address) -> Network:
     """The network that holds only `address`."""
-    return IPv4Network(address) if isinstance(address, IPv4Address) else IPv6Network(address)
+    number = int(address)  # given the address itself, they would print it and parse that
+    return IPv4Network(number) if address.version == 4 else IPv6Network(number)
 
 
 def gateway_of(pod_cidr: Network) -> Address:

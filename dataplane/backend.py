@@ -1,9 +1,9 @@
 """What the agent asks of a backend."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from dataplane.dns.ports import KernelCache, Tap
+from dataplane.dns.interface import KernelCache, Tap
 from dataplane.observation import Observer
 from dataplane.policy.changes import PolicyChanges
 from dataplane.state import Frontend, FrontendKey, LocalNode, PeerPath, PodPort
@@ -61,6 +61,14 @@ class Backend(PodBackend, Protocol):
 
     def repair(self) -> None:
         """Put back what someone removed or changed. Only called after `activate`."""
+
+    def watch_tables(self, alert: Callable[[], None]) -> None:
+        """Have `alert` called, from any thread, when `repair_tables` may have work."""
+
+    def repair_tables(self) -> None:
+        """Like the next, a part of `repair` that cannot wait, since policy depends on it. Both are cheap."""
+
+    def repair_hooks(self, ifindex: int) -> None: ...
 
     def read_frontends(self) -> dict[FrontendKey, Frontend]:
         """What the kernel holds now."""

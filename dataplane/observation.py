@@ -112,3 +112,6 @@ class Observer(Protocol):
 
     def fill(self) -> dict[str, Fill]:
         """The kernel tables that can run full, by name."""
+
+    def memory(self) -> dict[str, int]:
+        """The bytes of kernel memory in each BPF map."""

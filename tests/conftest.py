@@ -17,6 +17,8 @@ def pytest_addoption(parser):
         action="store_true",
         help="Run every Service test beside kube-proxy, and compare with it on many seeds.",
     )
+    parser.addoption("--fault-seed", type=int, default=1, help="Decides the faults of tests/faults.")
+    parser.addoption("--fault-seconds", type=int, default=0, help="Begin rounds of faults for this long.")
 
 
 def pytest_configure(config):
@@ -67,3 +69,13 @@ def in_sandbox():
     from tests.prerequisites import require
 
     require(sandbox.is_inside(), "root, to make namespaces")
+
+
+@pytest.fixture(params=[4, 6], ids=["ipv4", "ipv6"])
+def family(request):
+    return request.param
+
+
+@pytest.fixture(params=["tcp", "udp"])
+def protocol(request):
+    return request.param

@@ -1,6 +1,12 @@
 import os
+import shutil
+from pathlib import Path
 
 import pytest
+
+from control.lab import binaries, kubernetes
+
+REFERENCE_PLUGINS = Path("/usr/lib/cni")
 
 
 def require(present, what):
@@ -10,3 +16,19 @@ def require(present, what):
     if os.environ.get("CI"):
         pytest.fail(f"needs {what}", pytrace=False)
     pytest.skip(f"needs {what}")
+
+
+def require_kubernetes(*more_programs):
+    for program in (*kubernetes.PROGRAMS, *more_programs):
+        require(binaries.find(program), program)
+
+
+def require_reference_plugins():
+    require((REFERENCE_PLUGINS / "ptp").exists(), "the package containernetworking-plugins")
+
+
+def require_incumbent():
+    """kube-proxy, and the plugins that network the pods beside it."""
+    require_kubernetes("kube-proxy")
+    require(shutil.which("iptables"), "iptables")
+    require_reference_plugins()

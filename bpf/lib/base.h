@@ -7,8 +7,9 @@
 #include <linux/ipv6.h>
 #include <linux/pkt_cls.h>
 
-// bcc cannot link calls between BPF functions.
-#define INLINE static inline __attribute__((always_inline))
+// bcc cannot link calls between BPF functions. Debug information for each inlined copy would
+// take a third of the compile; without it, the verifier's log names the line of the outermost call.
+#define INLINE static inline __attribute__((always_inline, nodebug))
 
 // A loop that stays a loop, since unrolled ones cost compile time and stack.
 #define LOOP _Pragma("clang loop unroll(disable)") for

@@ -43,7 +43,7 @@ INLINE void translate_source(struct plan *plan, const address_t *source)
         conclude(plan, VERDICT_DROP, DROP_NO_SOURCE_ADDRESS);
         return;
     }
-    plan->new_port = !same_address(&plan->translated.source, source);
+    plan->new_source = !same_address(&plan->translated.source, source);
     plan->shares_ports = plan->masqueraded = true;
     plan->translated.source = *source;
 }

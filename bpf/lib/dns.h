@@ -10,7 +10,6 @@
 #define DNS_BARE_EDNS_SIZE 11
 #define DNS_QUESTION_TIMEOUT (10 * SECOND)
 #define DNS_HIT_MEMORY (86400 * SECOND) // connections, which are named after they end, can last long
-#define DNS_REPLIES_PER_SECOND 500      // for each pod, so that none crowds the others out of the ring
 #define DNS_ALLOWANCES 1024
 
 BPF_TABLE("array", u32, struct allowance, dns_allowances, DNS_ALLOWANCES);

@@ -13,8 +13,11 @@
 // An answered flow without TCP's handshake counts as a conversation once it has lasted this long.
 #define STREAM_AGE (2 * SECOND)
 
+// Older verifiers bound one search. Four miss the room in a table that is 95% full once in 500,000.
+#define SLOT_SEARCHES 4
 #define SLOT_PROBES 64
 #define PROBES_BEFORE_EVICTING 8
+#define PROBES_BEFORE_SKIPPING 3
 
 INLINE struct flow *flow_at(u32 slot)
 {
@@ -133,15 +136,9 @@ INLINE void end_flow(struct flow *flow, const struct flow_reference *reference, 
         set_state(flow, before == SLOT_FREE ? SLOT_FREE : SLOT_ENDED);
 }
 
-INLINE u32 next_slot_in_turn(void)
+INLINE u32 slot_after(u32 slot)
 {
-    u32 only = 0;
-    u32 *cursor = flow_cursor.lookup(&only);
-    if (!cursor)
-        return 0;
-    u32 slot = *cursor;
-    *cursor = slot + 1 < MAX_FLOWS ? slot + 1 : 0;
-    return slot;
+    return slot + 1 < MAX_FLOWS ? slot + 1 : 0;
 }
 
 // Looks at one slot for `claim_slot`. True if the slot is as good as free.
@@ -165,13 +162,20 @@ INLINE bool consider_victim(struct work *work, const struct settings *settings, 
 // Finds a slot for a new flow and marks it busy. Its reference and former state are `work->victim`'s.
 //
 // Slots are taken in turn, so the one tried first is the oldest. Further tries are random, to get
-// past runs of long-lived flows. Failing a vacant slot, the idlest unconfirmed flow makes room.
+// past runs of long-lived flows; where that is hard, the turn skips to the slot that was found. Failing
+// a vacant slot, the idlest unconfirmed flow makes room.
 INLINE struct flow *claim_slot(struct work *work, const struct settings *settings)
 {
     const u64 no_victim = ~0ULL;
+    u32 only = 0;
+    u32 *turn = flow_cursor.lookup(&only);
+    if (!turn)
+        return NULL;
     work->victim_last_seen = no_victim;
     LOOP (int probe = 0; probe < SLOT_PROBES; probe++) {
-        u32 slot = probe ? bpf_get_prandom_u32() % MAX_FLOWS : next_slot_in_turn();
+        u32 slot = probe ? bpf_get_prandom_u32() % MAX_FLOWS : *turn;
+        if (!probe || probe >= PROBES_BEFORE_SKIPPING)
+            *turn = slot_after(slot);
         if (!consider_victim(work, settings, slot) &&
             (probe < PROBES_BEFORE_EVICTING || READ_ONCE(work->victim_last_seen) == no_victim))
             continue;

@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
 // Sending a flow's packet on its way.
-#include "flow.h"
 #include "previous.h"
 #include "rewrite.h"
 #include "route.h"
+#include "shortcut.h"
 #include "stage.h"
 #include "tunnel.h"
 
@@ -106,7 +106,7 @@ INLINE int handle(struct __sk_buff *skb, enum hook hook)
     if (hook == HOOK_FROM_POD && is_pods_dns_query(&work->headers.tuple))
         return go_to(skb, STAGE_DNS_QUERY);
 
-    struct flow *flow = find_flow(&work->headers.tuple, &work->flow);
+    struct flow *flow = find_packets_flow(work);
     if (!flow)
         return needs_no_flow(work, settings, hook) ? PASS : go_to(skb, STAGE_DECIDE);
     struct side *side = own_side(flow, &work->flow);

@@ -485,7 +485,7 @@ struct plan {
     u8 place;                 // enum place
     u8 client;                // enum client
     u8 to_service;
-    u8 new_port;     // pick a source port, rather than keep it if it is free
+    u8 new_source;   // the source address is replaced
     u8 shares_ports; // the source address is one that the node's sockets use too
     u8 masqueraded;
     u8 standing; // enum standing

@@ -2,6 +2,7 @@
 // Writing a planned flow into the table, with a source port that no other flow or socket uses.
 #include "decide.h"
 #include "report.h"
+#include "shortcut.h"
 
 #define PORT_ATTEMPTS 64
 
@@ -14,6 +15,12 @@ enum attempt {
 INLINE __be16 random_nat_port(void)
 {
     return bpf_htons(FIRST_NAT_PORT + bpf_get_prandom_u32() % (65536 - FIRST_NAT_PORT));
+}
+
+// A client's ports seldom repeat. Random ones soon meet the server's TIME_WAIT, which delays the SYN.
+INLINE bool may_keep_port(const struct plan *plan)
+{
+    return !READ_ONCE(plan->new_source) || bpf_ntohs(plan->translated.source_port) >= FIRST_NAT_PORT;
 }
 
 // The state of the node's socket that would receive a packet with this tuple, or 0. UDP's all listen.
@@ -110,7 +117,7 @@ INLINE enum attempt reserve_port(struct __sk_buff *skb, struct work *work, const
         if (READ_ONCE(work->headers.content) != CONTENT_PORTS) {
             if (tried)
                 break;
-        } else if (tried || READ_ONCE(plan->new_port)) {
+        } else if (tried || !may_keep_port(plan)) {
             reply->destination_port = plan->translated.source_port = random_nat_port();
         }
         flow->translated = !same_ends(&plan->translated, &work->headers.tuple);
@@ -162,7 +169,9 @@ INLINE bool commit(struct __sk_buff *skb, struct work *work, const struct settin
     enum attempt attempt = reserve_port(skb, work, settings, flow);
     if (attempt == KEY_ADDED && add_key(&flow->sides[0].key, &work->flow, 0)) {
         set_state(flow, SLOT_LIVE);
-        if (work->plan.new_port && !work->plan.to_service)
+        put_shortcut(hash_tuple(&flow->sides[0].key), &work->flow, 0);
+        put_shortcut(hash_tuple(&flow->sides[1].key), &work->flow, 1);
+        if (work->plan.new_source && !work->plan.to_service)
             note_masquerade(skb, work);
         return true;
     }

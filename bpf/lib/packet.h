@@ -238,9 +238,15 @@ INLINE bool is_icmp(const struct tuple *tuple)
     return tuple->protocol == (tuple->ipv6 ? IPPROTO_ICMPV6 : IPPROTO_ICMP);
 }
 
-INLINE enum content icmp_content(u8 type, bool ipv6)
+// No router forwards multicast for us, and none leaves the hop limit at its highest.
+INLINE bool stays_on_link(const struct headers *headers)
 {
-    if (!ipv6) {
+    return headers->ttl == 255 || is_ipv6_multicast(&headers->tuple.destination);
+}
+
+INLINE enum content icmp_content(u8 type, const struct headers *headers)
+{
+    if (!headers->tuple.ipv6) {
         bool error =
             type == ICMP4_UNREACHABLE || type == ICMP4_TIME_EXCEEDED || type == ICMP4_PARAMETER_PROBLEM;
         return error ? CONTENT_ICMP_ERROR : CONTENT_OPAQUE;
@@ -249,7 +255,8 @@ INLINE enum content icmp_content(u8 type, bool ipv6)
         return CONTENT_ICMP_ERROR;
     bool discovery = (type >= ICMP6_LISTENER_QUERY && type <= ICMP6_NEIGHBOUR_ADVERTISEMENT) ||
                      type == ICMP6_LISTENER_REPORT;
-    return discovery && type != ICMP6_ROUTER_ADVERTISEMENT ? CONTENT_NEIGHBOUR_DISCOVERY : CONTENT_OPAQUE;
+    discovery = discovery && type != ICMP6_ROUTER_ADVERTISEMENT && stays_on_link(headers);
+    return discovery ? CONTENT_NEIGHBOUR_DISCOVERY : CONTENT_OPAQUE;
 }
 
 INLINE bool parse_icmp(context_t *ctx, struct headers *headers)
@@ -263,7 +270,7 @@ INLINE bool parse_icmp(context_t *ctx, struct headers *headers)
     else if (icmp->type == (ipv6 ? ICMP6_ECHO_REPLY : ICMP4_ECHO_REPLY))
         set_ports(headers, 0, icmp->id, CONTENT_FIXED_PORTS);
     else
-        set_ports(headers, 0, 0, icmp_content(icmp->type, ipv6));
+        set_ports(headers, 0, 0, icmp_content(icmp->type, headers));
     headers->payload_offset = headers->transport_offset + sizeof(*icmp);
     return true;
 }
@@ -285,14 +292,31 @@ INLINE bool parse_transport(context_t *ctx, struct headers *headers, bool quoted
     return true;
 }
 
+// What lies past the stated length is the frame's padding, which the receiver never sees.
+INLINE bool holds_transport(const struct headers *headers, u32 size)
+{
+    return headers->transport_offset + size <= ETH_HLEN + headers->length;
+}
+
+// How much of its transport header `parse_transport` has read.
+INLINE u32 transport_size(const struct headers *headers)
+{
+    if (headers->content == CONTENT_LATER_FRAGMENT)
+        return 0;
+    if (headers->tuple.protocol == IPPROTO_TCP)
+        return sizeof(struct tcp_header);
+    return headers->content == CONTENT_OPAQUE && !is_icmp(&headers->tuple) ? 0 : sizeof(struct udp_header);
+}
+
 // Whole TCP and UDP packets with their headers at hand. The rest is left to a later stage.
 INLINE bool parse_usual(context_t *ctx, struct headers *headers)
 {
     if (!parse_outer_ip(ctx, headers) || headers->fragment != NOT_A_FRAGMENT)
         return false;
     if (headers->tuple.protocol == IPPROTO_TCP)
-        return parse_tcp(ctx, headers);
-    return headers->tuple.protocol == IPPROTO_UDP && parse_ports(ctx, headers, CONTENT_PORTS);
+        return holds_transport(headers, sizeof(struct tcp_header)) && parse_tcp(ctx, headers);
+    return headers->tuple.protocol == IPPROTO_UDP && holds_transport(headers, sizeof(struct udp_header)) &&
+           parse_ports(ctx, headers, CONTENT_PORTS);
 }
 
 INLINE bool is_opening(const struct headers *headers)

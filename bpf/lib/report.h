@@ -3,7 +3,6 @@
 #include "decide.h"
 #include "flow.h"
 
-#define DROP_RECORDS_PER_SECOND 500 // on each CPU
 #define DROP_MEMORY (10 * SECOND)
 #define REMEMBERED_DROPS 1024
 

@@ -23,6 +23,7 @@ enum stage {
     STAGE_DROP,
     STAGE_ANSWER,
     STAGE_DNS_QUERY,
+    STAGE_TO_UPLINK,
 };
 
 BPF_PROG_ARRAY(stages, 16);

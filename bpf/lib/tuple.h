@@ -34,6 +34,11 @@ INLINE bool is_ipv4_loopback(const address_t *address)
     return is_ipv4_mapped(address) && (address->words[3] & bpf_htonl(0xff000000)) == bpf_htonl(0x7f000000);
 }
 
+INLINE bool is_ipv6_multicast(const address_t *address)
+{
+    return *(const u8 *)address == 0xff;
+}
+
 INLINE bool is_ipv6_link_local(const address_t *address)
 {
     return (address->words[0] & bpf_htonl(0xffc00000)) == bpf_htonl(0xfe800000);

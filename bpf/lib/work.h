@@ -19,6 +19,7 @@ struct work {
     struct flow_reference flow;
     struct tuple dialled; // for STAGE_JUDGE: the client's side of the flow
     u64 now;
+    u64 tick;          // at which `now` was read
     u32 previous_slot; // for STAGE_CARRY
     u32 epoch;
     u8 hook;
@@ -33,6 +34,7 @@ struct work {
     u64 best_score;
     u32 best_backend;
     u8 victim_state;
+    u8 failed_searches;           // for STAGE_MAKE_ROOM
     struct allowance icmp_errors; // these two outlast the packet
     struct allowance drop_records;
     struct headers quoted;
@@ -77,6 +79,11 @@ INLINE bool at_pod(const struct work *work)
 // The epoch moves about once a second, and whenever the agent changes something that flows rely on.
 INLINE void read_clock(struct work *work, const struct settings *settings)
 {
-    work->now = bpf_ktime_get_coarse_ns();
+    // The coarse clock moves once a tick. Reading it is a call, and reading the tick is not.
+    u64 tick = bpf_jiffies64();
+    if (tick != work->tick) {
+        work->tick = tick;
+        work->now = bpf_ktime_get_coarse_ns();
+    }
     work->epoch = (work->now >> 30) + settings->generation;
 }

@@ -5,25 +5,26 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from pyroute2 import IPRoute, NetlinkError
 
+from control.agent.api_memory import ApiMemory
 from control.agent.backend_choice import BackendChoice
 from control.agent.dns import Dns
 from control.agent.flows import Flows
-from control.agent.health import HealthPorts
+from control.agent.health.ports import HealthPorts
+from control.agent.inputs import Inputs
 from control.agent.loop import Loop, Priority
-from control.agent.masquerade import Exemptions
-from control.agent.metrics_events import EventMetrics
+from control.agent.metrics.events import EventMetrics
 from control.agent.options import Options
 from control.agent.pods import Pods
 from control.agent.policy import Policy
 from control.model.cluster import Cluster, Delta
 from control.model.names import Name
 from control.model.objects import Changes, Object, ObjectKey
-from control.sources.source import Source
+from dataplane import overflows
 from dataplane.backend import Backend
 from dataplane.cni.install import install_plugin, write_conflist
 from dataplane.cni.protocol import Command, ErrorCode, Reply, Request
@@ -36,7 +37,6 @@ from dataplane.node.network import NetworkOptions, NodeNetwork, Surroundings
 from dataplane.node.paths import Routing
 from dataplane.node.removal import pod_links
 from dataplane.node.survey import take_survey
-from dataplane.problems import Problems
 from dataplane.state import LocalNode, Peer, PodPort
 
 log = logging.getLogger(__name__)
@@ -52,26 +52,23 @@ AUDIT_SECONDS = 300.0
 # The kubelet's watch and ours hear of a new pod at about the same time.
 POD_OBJECT_SECONDS = 0.5
 POD_OBJECT_POLL_SECONDS = 0.01
+# Fewer than during the start, or megabytes of garbage wait for each collection.
+OBJECTS_BETWEEN_COLLECTIONS = 2000
 
 
 class Agent:
-    """All but `deliver`, `is_ready` and `problem_lines` runs on the loop's thread."""
+    """All but `deliver`, `_repair_at_once`, `is_ready` and `problem_lines` runs on the loop's thread."""
 
-    def __init__(
-        self,
-        options: Options,
-        loop: Loop,
-        source: Source,
-        exemptions: Exemptions,
-        netlink: IPRoute,
-        problems: Problems,
-        announce_fallback: Callable[[str], None],
-    ) -> None:
-        self.options, self.loop, self.source = options, loop, source
-        self._exemptions, self._netlink, self._problems = exemptions, netlink, problems
-        self.choice = BackendChoice(options, netlink, problems, announce_fallback)
+    def __init__(self, options: Options, loop: Loop, inputs: Inputs, netlink: IPRoute) -> None:
+        self.options, self.loop, self.source = options, loop, inputs.source
+        self._exemptions, self._netlink = inputs.exemptions, netlink
+        self._problems = problems = inputs.problems
+        self.choice = BackendChoice(options, netlink, problems, inputs.announce_fallback)
         self._firewall = FirewallCheck(problems)
         self.cluster = Cluster(options.node_name, services=options.services, clock=time.monotonic_ns)
+        self._api_memory = ApiMemory(options.state_dir)
+        if options.services:
+            self.cluster.recall_api(self._api_memory.recall())
         self.policy = Policy(options, self.cluster, problems)
         self.flows = Flows(options, self.cluster.names, problems)
         self.dns = Dns(options)
@@ -96,8 +93,16 @@ class Agent:
         self._pause_between_loads = RETRY_SECONDS
         self.synced = self._has_begun = self._active = self._serves_pods = False
 
-    def start(self) -> None:
-        if not self.options.rules_out_ipv6:  # else nothing may change until the Node shows its families
+    def start(self, await_compiler: Callable[[], None] | None) -> None:
+        """While a compiler runs, the loop is free to translate the cluster."""
+
+        def begin_when_compiled(wait: Callable[[], None]) -> None:
+            wait()
+            self.loop.post(self._begin)
+
+        if await_compiler:
+            threading.Thread(target=begin_when_compiled, args=(await_compiler,), daemon=True).start()
+        elif not self.options.rules_out_ipv6:  # else nothing may change until the Node shows its families
             self.loop.post(self._begin)
         self.source.start(self.deliver, partial(self.loop.post, self._note_objects_complete))
 
@@ -152,7 +157,12 @@ class Agent:
 
     def _begin(self) -> None:
         self._has_begun = True
-        Monitor(self._netlink, lambda place: self.loop.post(lambda: self._note_disturbance(place)))
+        Monitor(
+            self._netlink,
+            self.network,
+            lambda place: self.loop.post(lambda: self._note_disturbance(place)),
+            lambda link: self._repair_at_once(lambda backend: backend.repair_hooks(link)),
+        )
         self._open_backend()
         self._health.start()
 
@@ -180,6 +190,7 @@ class Agent:
             return
         self.flows.observe(backend.observer)
         self.dns.use(backend)
+        backend.watch_tables(partial(self._repair_at_once, lambda backend: backend.repair_tables()))
         for attachment in self.pods.attachments():
             backend.add_pod(attachment.port)
         backend.update_frontends({key: won.frontend for key, won in self.cluster.exposures.winners().items()})
@@ -208,12 +219,14 @@ class Agent:
         self.policy.note_objects_complete()
         self._reconcile()
         gc.freeze()  # or full collections walk the whole cluster, and hold a change up for as long
+        gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
 
     def _apply_changes(self) -> None:
         with self._pending_lock:
             changes, self._pending = self._pending or {}, None
         self._program(self.cluster.apply(changes))
         self.policy.apply(changes)
+        self._api_memory.keep(self.cluster.api_exposures)
         self.synced = True
         self._report_own_node()
         own = self.cluster.own_node
@@ -221,7 +234,7 @@ class Agent:
         if own and own != self._own and (own.pod_cidrs or not pod_links()):
             self.options.require_fit(own)
             self._own = own
-            if not self._has_begun and own.pod_cidrs:
+            if self.options.rules_out_ipv6 and not self._has_begun and own.pod_cidrs:
                 self._begin()
             self._reconcile()
         elif self.network.is_incomplete:
@@ -251,6 +264,16 @@ class Agent:
                 "--allocate-node-cidrs=true and --cluster-cidr"
             )
         self._problems.set("own node", *lines)
+
+    def _repair_at_once(self, repair: Callable[[Backend], None]) -> None:
+        """For what packets could get past. The usual repairs follow, and report a failure."""
+
+        def task() -> None:
+            if self._active:
+                with suppress(DataplaneError, OSError, NetlinkError):
+                    repair(self.backend)
+
+        self.loop.post(task, Priority.REPAIR)
 
     def _note_disturbance(self, place: int) -> None:
         self._disturbed_places.add(place)
@@ -332,6 +355,7 @@ class Agent:
             self.dns.maintain()
         self._ensure_forwarding()
         self._firewall.run()
+        self._problems.set("overflows", *overflows.recent_messages())
         if self._serves_pods:
             with self._attempt("keep the CNI files in place"):
                 self._offer_cni()

@@ -5,7 +5,6 @@ from pyroute2 import IPRoute
 from control.agent.options import Options
 from dataplane.backend import Backend
 from dataplane.ebpf.backend import EbpfBackend
-from dataplane.ebpf.limits import Limits
 from dataplane.ebpf.loader import load
 from dataplane.ebpf.xdp import XdpMode
 from dataplane.nftables.backend import NetlinkBackend
@@ -17,9 +16,8 @@ def open_netlink(options: Options, netlink: IPRoute, problems: Problems) -> Back
 
 
 def open_ebpf(options: Options, netlink: IPRoute, problems: Problems) -> Backend:
-    limits = Limits(options.max_flows, options.max_frontends, options.max_backends)
     return EbpfBackend(
-        load(options.bpffs_dir, limits),
+        load(options.bpffs_dir, options.map_limits),
         netlink,
         problems,
         options.tcp_idle_timeout,

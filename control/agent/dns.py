@@ -8,9 +8,9 @@ from control.agent.options import Options
 from dataplane.addresses import Address
 from dataplane.backend import Backend
 from dataplane.dns.cache import Cache
+from dataplane.dns.interface import Statistics
 from dataplane.dns.learner import Learner
 from dataplane.dns.names import Names
-from dataplane.dns.ports import Statistics
 from dataplane.ebpf.layout import encode_address
 from dataplane.errors import DataplaneError
 from dataplane.observation import Histogram

@@ -9,10 +9,15 @@ from urllib.parse import urlsplit
 import click
 
 from dataplane.addresses import Network, parse_address
+from dataplane.ebpf.limits import RINGS, SIZES, Size
+from dataplane.limits import LIMITS as OTHER_LIMITS
+from dataplane.limits import Limit
 
 _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _UNIT_BYTES = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
 _LONGEST_DURATION = 365 * 24 * 3600
+
+KNOWN_LIMITS: dict[str, Size | Limit] = {**SIZES, **OTHER_LIMITS}
 
 
 class FlagError(click.UsageError):
@@ -92,12 +97,31 @@ def _link_name(text: str) -> str:
     return text.strip()
 
 
+def _limit(text: str) -> tuple[str, int]:
+    given, _, value = (part.strip() for part in text.partition("="))
+    name = given.replace("-", "_")
+    if name in ("flows", "frontends", "backends"):
+        raise ValueError(f"{name} has a flag of its own, --max-{name}")
+    if name not in KNOWN_LIMITS:
+        raise ValueError(f"{given!r} is not one of {', '.join(sorted(KNOWN_LIMITS))}")
+    found, size = re.fullmatch(r"([0-9]{1,12})([A-Za-z]*)", value), KNOWN_LIMITS[name]
+    if not found or found[2] not in _UNIT_BYTES:
+        raise ValueError(f"{text!r} is not NAME=NUMBER, such as {name}={size.default}")
+    number = int(found[1]) * _UNIT_BYTES[found[2]]
+    if not size.least <= number <= size.most:
+        raise ValueError(f"{name} must be from {size.least} to {size.most}, not {number}")
+    if name.removesuffix("_bytes") in RINGS and number.bit_count() != 1:
+        raise ValueError(f"{name} must be a power of two, such as 4Mi, not {number}")
+    return name, number
+
+
 CIDRS = Parsed("cidr", _cidrs)
 FAMILIES = Parsed("ipv4,ipv6|none", _families)
 DURATION = Parsed("duration", parse_duration)
 SIZE = Parsed("size", _size)
 BIND_ADDRESS = Parsed("address:port", _bind_address)
 ICMP_TYPES = Parsed("number,...", _icmp_types)
+LIMITS = Parsed("name=number", lambda text: dict(map(_limit, _items(text))))
 LINK_NAME = Parsed("link", _link_name)
 NODE_PORT_RANGES = Parsed("cidr|primary", lambda text: text if text == "primary" else _cidrs(text))
 ADDRESSES = Parsed("address", lambda text: list(map(parse_address, _items(text))))

@@ -5,7 +5,6 @@ So the old agent stops only once the new one's image is on the node and its flag
 
 import fcntl
 import logging
-import os
 import socketserver
 import threading
 import time
@@ -19,7 +18,9 @@ from control.agent.flag_types import FlagError
 from control.agent.state_dir import AgentRunsError, lock_state_dir, open_in_state_dir
 from control.agent.web import Response
 from control.defaults import BIRTH_FILE, HANDOVER_FILE, PROBE_SOCKET
-from dataplane.cni.files import write_atomically
+from dataplane.files import write_atomically
+from dataplane.limits import HTTP_CONNECTIONS, REQUEST_BYTES
+from dataplane.serving import PrivateServer, RequestError, Slots
 
 log = logging.getLogger(__name__)
 
@@ -89,23 +90,22 @@ def _birth_of(pod_dir: Path) -> int:
     return int(path.read_bytes())
 
 
-class _ProbeHandler(socketserver.StreamRequestHandler):
+class _ProbeHandler(socketserver.BaseRequestHandler):
     """The other end is deploy/image/bin/probe."""
 
     server: "_ProbeServer"
-    timeout = 10
 
     def handle(self) -> None:
-        with suppress(OSError):
-            response = self.server.respond(self.rfile.readline(100).decode(errors="replace").strip())
-            self.wfile.write(b"%d\n%s" % (response.status, response.body))
+        path = self.server.slots.receive(self.request, REQUEST_BYTES.value, (b"\n",))
+        response = self.server.respond(path.decode(errors="replace").strip())
+        self.request.sendall(b"%d\n%s" % (response.status, response.body))
 
 
-class _ProbeServer(socketserver.ThreadingUnixStreamServer):
-    daemon_threads = True
-
+class _ProbeServer(PrivateServer):
     def __init__(self, path: Path, respond: Callable[[str], Response]) -> None:
-        self.respond = respond
-        path.unlink(missing_ok=True)
-        super().__init__(os.fspath(path), _ProbeHandler)
-        threading.Thread(target=self.serve_forever, args=(None,), name="probes", daemon=True).start()
+        self.respond, self.slots = respond, Slots(HTTP_CONNECTIONS, "probes")
+        super().__init__(path, _ProbeHandler)
+        self.serve_in_background("probes")
+
+    def refusal(self, error: RequestError) -> bytes:
+        return f"{error.status.value}\n{error}\n".encode()

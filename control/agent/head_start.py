@@ -1,16 +1,20 @@
-"""Compiling while the agent is still importing its libraries, on a pod's first start on a node."""
+"""Compiling while the agent imports its libraries and reads the cluster, on its first start on a node."""
 
+import ctypes
 import logging
 import multiprocessing
+import signal
+import socket
 from collections.abc import Callable
 from contextlib import suppress
 from typing import BinaryIO, NamedTuple
 
 from control.agent.options import Options
 from control.agent.state_dir import lock_state_dir
-from dataplane.ebpf.limits import Limits
 from dataplane.ebpf.loader import load
 from dataplane.errors import DataplaneError
+
+_PR_SET_PDEATHSIG = 1
 
 
 class HeadStart(NamedTuple):
@@ -20,11 +24,12 @@ class HeadStart(NamedTuple):
 
 def begin_head_start(options: Options) -> HeadStart | None:
     """It only pins programs that nothing runs yet, which the backend then finds."""
-    if not options.pod_dir or options.backend == "netlink" or options.rules_out_ipv6:
+    if options.backend == "netlink" or options.rules_out_ipv6:
         return None
     try:
         if options.bpffs_dir.exists():
             return None
+        _try_listening(*options.metrics_bind_address)  # the last flag that can still prove bad
         lock = lock_state_dir(options.state_dir)
     except (DataplaneError, OSError):  # the usual start deals with it
         return None
@@ -34,7 +39,12 @@ def begin_head_start(options: Options) -> HeadStart | None:
     return HeadStart(lock, child.join)
 
 
+def _try_listening(host: str, port: int) -> None:
+    socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+
+
 def _load(options: Options) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # or it would hold a killed agent's lock
     logging.disable()
     with suppress(DataplaneError, OSError):  # the backend meets the same fault, and explains it
-        load(options.bpffs_dir, Limits(options.max_flows, options.max_frontends, options.max_backends))
+        load(options.bpffs_dir, options.map_limits)

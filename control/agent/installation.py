@@ -11,15 +11,22 @@ from typing import NamedTuple
 from pyroute2 import IPRoute, NetlinkError
 
 from control.agent.remnants import ebpf_remnants, netlink_remnants
-from control.agent.state_dir import AgentRunsError, lock_state_dir
-from control.defaults import BPFFS_DIR, BPFFS_LINK, FLOW_LOSSES_FILE, HANDOVER_FILE, LOCK_FILE, QUERY_SOCKET
+from control.agent.state_dir import AgentRunsError, last_pin_folder, lock_state_dir
+from control.defaults import (
+    API_SERVICE_FILE,
+    BPFFS_LINK,
+    FLOW_LOSSES_FILE,
+    HANDOVER_FILE,
+    LOCK_FILE,
+    QUERY_SOCKET,
+)
 from dataplane.addresses import Address
-from dataplane.cni.files import draft_of
 from dataplane.cni.install import CONFLIST_NAME, installed_plugins
 from dataplane.cni.ipam import STATE_FILE, Assignments
 from dataplane.cni.notes import NOTES_FOLDER
 from dataplane.cni.server import SOCKET_NAME
-from dataplane.errors import DataplaneError
+from dataplane.errors import DataplaneError, require_root
+from dataplane.files import draft_of
 from dataplane.node import removal, sysctl
 from dataplane.policy import secondary
 from dataplane.remnant import Remnant, emptied_folder
@@ -30,6 +37,7 @@ _STATE_FILES = (
     SOCKET_NAME,
     STATE_FILE,
     sysctl.LEDGER_FILE,
+    API_SERVICE_FILE,
     BPFFS_LINK,
     FLOW_LOSSES_FILE,
     HANDOVER_FILE,
@@ -58,8 +66,7 @@ class Report(NamedTuple):
 
 def remove_installation(folders: Folders, *, dry_run: bool, force: bool) -> Report:
     """A failure stops nothing else, but keeps the state folder, which a second run needs."""
-    if os.geteuid() != 0:
-        raise DataplaneError("only root may look at and remove what the agent made: use sudo")
+    require_root("look at and remove what the agent made")
     with ExitStack() as stack:
         netlink, assignments = stack.enter_context(IPRoute()), _assignments(folders.state)
         obstacles = [*_lock_out_agents(stack, folders.state), *_remaining_pods(assignments)]
@@ -117,18 +124,13 @@ def _on_the_node(folders: Folders, netlink: IPRoute, assignments: Assignments) -
     held: set[Address] = {a for item in assignments.attachments.values() for a in item.port.addresses}
     return [
         *_files(folders.cni_conf / CONFLIST_NAME),
-        *ebpf_remnants(netlink, _pin_folder(folders)),
+        *ebpf_remnants(netlink, (folders.bpffs or last_pin_folder(folders.state)).resolve()),
         *netlink_remnants(),
         *secondary.remnants(item.veth.netns for item in assignments.attachments.values()),
         *removal.remnants(netlink, held),
         *sysctl.remnants("node"),
         *_files(*installed_plugins(folders.cni_bin)),
     ]
-
-
-def _pin_folder(folders: Folders) -> Path:
-    recorded = folders.state / BPFFS_LINK
-    return (folders.bpffs or (recorded if recorded.is_symlink() else Path(BPFFS_DIR))).resolve()
 
 
 def _in_state_folder(folder: Path) -> list[Remnant]:

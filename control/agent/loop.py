@@ -22,9 +22,10 @@ Task = Callable[[], None]
 
 class Priority(IntEnum):
     STOP = 0
-    CNI = 1
-    QUERY = 2
-    CHANGE = 3
+    REPAIR = 1
+    CNI = 2
+    QUERY = 3
+    CHANGE = 4
 
 
 class Loop:

@@ -1,42 +1,53 @@
 """The command `dataplane-agent`."""
 
+import gc
 import logging
 import sys
 
 import click
 
 from control.agent.head_start import begin_head_start
+from control.agent.inputs import open_inputs
 from control.agent.logs import configure_logging
 from control.agent.options import Options, parse_options
 from dataplane.errors import DataplaneError
+from dataplane.limits import set_limits
 from dataplane.problems import printable
 
 log = logging.getLogger(__name__)
 
+# A start makes little but objects that stay. At Python's 700, looking them over takes a sixth of it.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+
 
 def main() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         options = parse_options(sys.argv[1:])
         configure_logging(options.log_level, options.log_format)
+        set_limits(options.limits)
         _run(options)
     except click.exceptions.Exit:
         return
     except click.UsageError as error:
         print(f"dataplane-agent: {printable(error.format_message())}", file=sys.stderr)
         sys.exit(2)
+    except DataplaneError as error:
+        log.error("%s", error)
+        sys.exit(1)
 
 
 def _run(options: Options) -> None:
+    inputs = open_inputs(options)
     head_start = begin_head_start(options)
-    # These take most of a second, which the compiler is using.
+    # These take half a second, which the compiler is using.
     from control.agent.backend_choice import NoBackendError
     from control.agent.process import run
 
     try:
-        run(options, head_start)
-    except (DataplaneError, NoBackendError) as error:
-        log.error("%s", error)
-        sys.exit(1)
+        run(options, inputs, head_start)
+    except NoBackendError as error:
+        raise DataplaneError(str(error)) from None
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from control.agent.flag_types import (
     DURATION,
     FAMILIES,
     ICMP_TYPES,
+    LIMITS,
     LINK_NAME,
     NODE_PORT_RANGES,
     SIZE,
@@ -23,6 +24,7 @@ from control.agent.flag_types import (
 )
 from control.defaults import BPFFS_DIR, CNI_BIN_DIR, CNI_CONF_DIR, STATE_DIR
 from dataplane.addresses import LARGEST_MTU, SMALLEST_IPV6_MTU, Address, Network, host_network
+from dataplane.ebpf.limits import Limits
 from dataplane.state import Peer
 
 
@@ -53,6 +55,7 @@ class Options:
     max_flows: int
     max_frontends: int
     max_backends: int
+    limit: tuple[dict[str, int], ...]
     tcp_idle_timeout: float
     flow_log: str | None
     flow_log_max_size: int
@@ -72,6 +75,15 @@ class Options:
     def demand_for_ebpf(self) -> str | None:
         """The flag that rules a fallback out, if any."""
         return "--backend ebpf" if self.backend == "ebpf" else "--xdp on" if self.xdp == "on" else None
+
+    @property
+    def limits(self) -> dict[str, int]:
+        """Those that `--limit` has set. The last value counts."""
+        return {name: value for given in self.limit for name, value in given.items()}
+
+    @property
+    def map_limits(self) -> Limits:
+        return Limits(self.max_flows, self.max_frontends, self.max_backends, self.limits)
 
     @property
     def rules_out_ipv6(self) -> bool:
@@ -149,6 +161,7 @@ _FLAGS: list[click.Parameter] = [
         NODE_PORT_RANGES,
         (),
         "The node's addresses on which node ports open.",
+        metavar="CIDR|primary",
         multiple=True,
         show_default="all",
     ),
@@ -187,9 +200,10 @@ _FLAGS: list[click.Parameter] = [
         multiple=True,
         show_default="those of Service kube-system/kube-dns",
     ),
-    _flag("--max-flows", _CAPACITY, 120_000, "Connections that the eBPF backend can track."),
+    _flag("--max-flows", _CAPACITY, 110_000, "Connections that the eBPF backend can track."),
     _flag("--max-frontends", _CAPACITY, 131_072, "Service addresses times ports, on the eBPF backend."),
-    _flag("--max-backends", _CAPACITY, 262_144, "Endpoints of all Service ports, on the eBPF backend."),
+    _flag("--max-backends", _CAPACITY, 220_000, "Endpoints of all Service ports, on the eBPF backend."),
+    _flag("--limit", LIMITS, (), "Set another capacity, such as pods=16384. Repeatable.", multiple=True),
     _flag("--tcp-idle-timeout", DURATION, "24h", "When a silent TCP connection is forgotten."),
     _flag("--flow-log", str, None, "Write a JSON line for each connection.", metavar="PATH|-"),
     _flag("--flow-log-max-size", SIZE, "100Mi", "The size at which the flow log is rotated."),
@@ -222,7 +236,11 @@ COMMAND = click.version_option(package_name="dataplane-agent")(
         params=_FLAGS,
         help="Network this Kubernetes node: its pods, Services, masquerade and policy.\n\n"
         "Each flag can also be set in the environment: --node-name is DATAPLANE_NODE_NAME.",
-        context_settings={"show_default": True, "max_content_width": 110},
+        context_settings={
+            "show_default": True,
+            "max_content_width": 110,
+            "help_option_names": ["-h", "--help"],
+        },
     )
 )
 

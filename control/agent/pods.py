@@ -1,7 +1,6 @@
 """Setting pods up and tearing them down, as the container runtime asks."""
 
 import logging
-import socket
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import cached_property
@@ -103,7 +102,7 @@ class Pods:
         return reply
 
     def maintain(self) -> None:
-        """Release the pods that have gone. When all is well, this lists one folder and the link names."""
+        """Release the pods that have gone. When all is well, this lists one folder and looks up each link."""
         if not self._adopted:
             return
         self._previous.expire()
@@ -279,11 +278,8 @@ class Pods:
         """A veth ends with its pod's namespace, so its absence shows a pod that vanished without DEL."""
         with _logged("apply the DEL notes"):
             apply_notes(self._state_dir, self._condemn)
-        links = set(socket.if_nameindex())
         for attachment in self._assignments.attachments.values():
-            # The list may miss a link if others came or went meanwhile, hence the second look.
-            is_listed = (attachment.veth.ifindex, attachment.veth.name) in links
-            if not (attachment.complete and (is_listed or _is_present(attachment))):
+            if not (attachment.complete and _is_present(attachment)):
                 with _logged(f"remove {attachment}"):
                     self._release(attachment)
 

@@ -109,9 +109,8 @@ class Policy:
             self._send(even_nothing=True)
         if time.monotonic() > self._next_forgetting:
             self._next_forgetting = time.monotonic() + _RULE_MEMORY_SECONDS
-            present = _rules_of(
-                [*self.compiler.primary.subjects.values(), *self.compiler.secondary.subjects.values()]
-            )
+            feeds = (self.compiler.primary, self.compiler.secondary)
+            present = _rules_of(subject for feed in feeds for subject in feed.state.subjects.values())
             self._older_rules = self._rules
             self._rules = present
         return self.secondary.maintain()
@@ -146,7 +145,7 @@ class Policy:
             self._problems.set(("policy", subject), *lines)
         self._rules.update(_rules_of([*primary.subjects.values(), *secondary.subjects.values()]))
         if backend is not self._informed:
-            self._informed, primary, even_nothing = backend, self.compiler.primary.everything(), True
+            self._informed, primary, even_nothing = backend, self.compiler.primary.state.as_changes(), True
         failure = None
         if even_nothing or not _is_empty(primary):
             failure = self._send_primary(backend, primary)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from control.agent.agent import Agent
-from control.model.policy.compiler import Guard
-from control.model.policy.rulebook import Chapter
+from control.model.policy.compiler import NO_RULES, InterfaceRules
+from control.model.policy.rulebook import DirectionRules
 from dataplane.cni.ipam import Attachment
 from dataplane.policy import secondary
 from dataplane.policy.rules import Peers, Ports, Rule
@@ -22,29 +22,33 @@ def policies(agent: Agent) -> list[Record]:
             "namespace": pod.pod_namespace or None,
             "name": pod.pod_name or None,
             "interface": interface,
-            "networks": sorted(guard.networks or ()),
+            "networks": sorted(rules.networks or ()),
             "programmed": programmed,
-            "ingress": _rules(guard.ingress),
-            "egress": _rules(guard.egress),
+            "ingress": _rules(rules.ingress),
+            "egress": _rules(rules.egress),
         }
         for pod in agent.pods.attachments()
-        for interface, guard, programmed in _guards_of(agent, pod, held)
+        for interface, rules, programmed in _interfaces_of(agent, pod, held)
     ]
     return sorted(records, key=lambda each: (each["namespace"] or "", each["name"] or "", each["interface"]))
 
 
-def _guards_of(agent: Agent, pod: Attachment, held: set[str]) -> Iterator[tuple[str, Guard, bool]]:
+def _interfaces_of(
+    agent: Agent, pod: Attachment, held: set[str]
+) -> Iterator[tuple[str, InterfaceRules, bool]]:
     compiler, link = agent.policy.compiler, pod.port.name
-    own = compiler.guards.get(link, Guard(Chapter(), Chapter()))
+    own = compiler.primary_rules.get(link, NO_RULES)
     yield pod.interface, own, (link in held) == own.has_rules
-    if guards := compiler.secondary_guards.get(link):
+    if by_interface := compiler.secondary_rules.get(link):
         has_table = any(secondary.remnants([pod.veth.netns]))
-        is_programmed = has_table == any(guard.has_rules for guard in guards.values())
-        yield from ((interface, guard, is_programmed) for interface, guard in guards.items())
+        is_programmed = has_table == any(rules.has_rules for rules in by_interface.values())
+        yield from ((interface, rules, is_programmed) for interface, rules in by_interface.items())
 
 
-def _rules(chapter: Chapter) -> list[Record]:
-    return [{"tier": level.value, **_rule(rule)} for level, tier in chapter.tiers.items() for rule in tier]
+def _rules(rules: DirectionRules) -> list[Record]:
+    return [
+        {"tier": tier_name.value, **_rule(rule)} for tier_name, tier in rules.tiers.items() for rule in tier
+    ]
 
 
 def _rule(rule: Rule) -> Record:

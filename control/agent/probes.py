@@ -13,7 +13,7 @@ from prometheus_client import (
 
 from control.agent.agent import Agent
 from control.agent.loop import Loop
-from control.agent.metrics import AgentMetrics
+from control.agent.metrics.collector import AgentMetrics
 from control.agent.web import NOT_FOUND, Response
 
 STUCK_SECONDS = 300

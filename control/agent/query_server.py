@@ -5,68 +5,72 @@ A query that returns a generator is a stream: a null result, then the lines that
 """
 
 import inspect
+import logging
 import socketserver
-import threading
 from collections.abc import Callable, Generator, Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from dataplane.errors import DataplaneError
+from dataplane.limits import DPCTL_CONNECTIONS, REQUEST_BYTES
+from dataplane.problems import one_line
+from dataplane.serving import PrivateServer, RequestError, Slots
 
-_LONGEST_QUERY = 16384
+log = logging.getLogger(__name__)
 
 
-class _Handler(socketserver.StreamRequestHandler):
+class _Handler(socketserver.BaseRequestHandler):
     server: "QueryServer"
-    timeout = 30
 
     def handle(self) -> None:
-        with suppress(OSError):  # dpctl has gone
-            line = self.rfile.readline(_LONGEST_QUERY).decode(errors="replace")
-            name, _, arguments = line.strip().partition(" ")
-            answer = self._answer(name, arguments or "{}")
-            if isinstance(stream := answer.get("result"), Generator):
-                self._stream(stream)
-            else:
-                self.wfile.write(msgspec.json.encode(answer))
+        received = self.server.slots.receive(self.request, REQUEST_BYTES.value, (b"\n",))
+        name, _, arguments = received.partition(b"\n")[0].strip().partition(b" ")
+        try:
+            result = self._answer(name.decode(errors="replace"), arguments or b"{}")
+        except (DataplaneError, OSError) as error:
+            self.request.sendall(_failure(str(error)))
+        except Exception as error:
+            log.exception("the query %r failed", name)
+            self.request.sendall(_failure(f"the agent failed: {error!r}"))
+        else:
+            self._send(result)
 
-    def _stream(self, stream: Generator[bytes, None, None]) -> None:
-        self.connection.settimeout(None)  # a pager may hold dpctl up for hours
-        with closing(stream):
-            self.wfile.write(b'{"result":null}\n')
-            for lines in stream:
-                self.wfile.write(lines)
+    def _send(self, result: Any) -> None:
+        if not isinstance(result, Generator):
+            self.request.sendall(msgspec.json.encode({"result": result}))
+            return
+        self.request.settimeout(None)  # a pager may hold dpctl up for hours
+        with closing(result):
+            self.request.sendall(b'{"result":null}\n')
+            for lines in result:
+                self.request.sendall(lines)
 
-    def _answer(self, name: str, arguments: str) -> dict[str, Any]:
-        if name not in self.server.queries:
-            return {"error": f"the agent knows no query {name!r}; is it older than dpctl?"}
-        query = self.server.queries[name]
+    def _answer(self, name: str, arguments: bytes) -> Any:
+        if (query := self.server.queries.get(name)) is None:
+            raise DataplaneError(f"the agent knows no query {name!r}; is it older than dpctl?")
         try:
             keywords = msgspec.json.decode(arguments, type=dict[str, Any])
             inspect.signature(query).bind(**keywords)
-        except (msgspec.DecodeError, TypeError) as error:
-            return {"error": f"the query {name!r} has bad arguments: {error}"}
-        try:
-            return {"result": query(**keywords)}
-        except (DataplaneError, OSError) as error:
-            return {"error": str(error)}
+        except (msgspec.DecodeError, TypeError, UnicodeError, RecursionError) as error:
+            raise DataplaneError(f"the query {name!r} has bad arguments: {error}") from None
+        return query(**keywords)
 
 
-class QueryServer(socketserver.ThreadingUnixStreamServer):
-    daemon_threads = True
-    request_queue_size = 128  # a Unix socket turns away whoever does not fit
-
+class QueryServer(PrivateServer):
     def __init__(self, path: Path, queries: Mapping[str, Callable[..., Any]]) -> None:
-        self.queries = queries
-        path.unlink(missing_ok=True)
-        super().__init__(str(path), _Handler, bind_and_activate=False)
+        self.queries, self.slots = queries, Slots(DPCTL_CONNECTIONS, "dpctl commands")
         try:
-            self.server_bind()
+            super().__init__(path, _Handler)
         except OSError as error:
             raise DataplaneError(f"--state-dir: cannot listen on {path}: {error}") from None
-        path.chmod(0o600)  # before listening, so that nobody else can ever connect
-        self.server_activate()
-        threading.Thread(target=self.serve_forever, args=(None,), name="queries", daemon=True).start()
+        self.serve_in_background("queries")
+
+    def refusal(self, error: RequestError) -> bytes:
+        return _failure(str(error))
+
+
+def _failure(message: str) -> bytes:
+    return msgspec.json.encode({"error": one_line(message)}) + b"\n"

@@ -1,10 +1,11 @@
 """The state folder, which one agent holds at a time."""
 
 import fcntl
+import os
 from pathlib import Path
 from typing import BinaryIO
 
-from control.defaults import BPFFS_LINK, LOCK_FILE
+from control.defaults import BPFFS_DIR, BPFFS_LINK, LOCK_FILE
 from dataplane.errors import DataplaneError
 
 
@@ -35,3 +36,9 @@ def point_to_pins(folder: Path, bpffs_dir: Path) -> None:
     """So that dpctl finds the maps while the agent is down."""
     (folder / BPFFS_LINK).unlink(missing_ok=True)
     (folder / BPFFS_LINK).symlink_to(bpffs_dir)
+
+
+def last_pin_folder(folder: Path) -> Path:
+    """The last agent's --bpffs-dir, or else the default."""
+    link = folder / BPFFS_LINK
+    return link.resolve() if os.path.islink(link) else Path(BPFFS_DIR)  # noqa: PTH114, since Path's may raise

@@ -11,27 +11,26 @@ from dataplane.addresses import Network, gateway_of
 from dataplane.cni.ipam import capacity
 from dataplane.cni.previous import PreviousPods
 from dataplane.ebpf.dump import summaries
+from dataplane.ebpf.layout import MAPS
+from dataplane.ebpf.limits import FLAGS
 from dataplane.node import sysctl
 
 _NEARLY = 0.9
 _LARGEST_CIDR_SEARCHED = 1024  # each address costs a route lookup
-_FIXED = "Its size is fixed: please report how your cluster fills it, with `dpctl dump`."
-# The other maps are always full, or make room by themselves.
-_REMEDIES = {
-    **{
-        name: f"Raise --max-{name}. Open connections outlive that."
-        for name in ("flows", "frontends", "backends")
-    },
-    **dict.fromkeys(("links", "pods", "networks", "unmasqueraded", "tunnel_peers", "source_ranges"), _FIXED),
-}
+# These refuse new entries when they are full. The others are always full, or make room by themselves.
+_WATCHED_MAPS = (
+    *("flows", "frontends", "backends", "source_ranges", "links", "pods", "networks", "unmasqueraded"),
+    *("tunnel_peers", "dns_servers", "policy_subjects", "policy_classes", "policy_tables", "policy_rulings"),
+)
 
 
 def check_maps(patient: Patient) -> Iterator[Finding]:
     with suppress(FileNotFoundError):  # nothing is pinned under the netlink backend
         for found in summaries(patient.pins):
             name, fill = found["name"], _fill(found["entries"], found["capacity"])
-            if fill and name in _REMEDIES:
-                yield Finding(f"the BPF map {name} is {fill}", _REMEDIES[name])
+            if fill and name in _WATCHED_MAPS:
+                remedy = f"Raise {FLAGS[MAPS[name].capacity]}, and restart the agent."
+                yield Finding(f"the BPF map {name} is {fill}", remedy)
     with suppress(FileNotFoundError):  # conntrack is not loaded
         used, limit = (int(sysctl.read(f"netfilter/nf_conntrack_{name}")) for name in ("count", "max"))
         if limit and (fill := _fill(used, limit)):

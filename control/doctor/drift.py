@@ -18,6 +18,7 @@ from dataplane.ebpf.layout import MAPS
 from dataplane.ebpf.maps import Map
 from dataplane.ebpf.services import ServiceMaps
 from dataplane.nftables import readback
+from dataplane.node.rtnl_write import Writer
 from dataplane.node.tables import Neighbours, Remotes, Routes
 from dataplane.node.tags import FILTER_NAME_PREFIX, TUNNEL_NAME
 from dataplane.node.veth import PodSide, index_of
@@ -60,10 +61,10 @@ def _confirmed(look: Callable[[Patient], Iterator[Difference]], patient: Patient
 def _in_tables(patient: Patient) -> Iterator[Difference]:
     desired = patient.desired
     is_ebpf = patient.agent.backend == "ebpf"
-    with IPRoute() as netlink:
-        neighbours, remotes = Neighbours(netlink, _UNHEARD), Remotes(netlink, _UNHEARD)
+    with IPRoute() as netlink, closing(Writer()) as unused:
+        neighbours, remotes = Neighbours(unused, _UNHEARD), Remotes(unused, _UNHEARD)
         neighbours.ifindex = remotes.ifindex = index_of(TUNNEL_NAME)
-        for table in (Routes(netlink, _UNHEARD), neighbours, remotes):
+        for table in (Routes(unused, _UNHEARD), neighbours, remotes):
             yield from _compare(table.noun, desired.tables[table.noun], as_text(table.read()))
         if is_ebpf:
             yield from _in_filters(netlink, patient)

@@ -13,7 +13,7 @@ from dataplane.nftables.table import supported_policy
 
 _REMEDIES = {
     Cause.OLD_KERNEL: f"Upgrade to Linux {'.'.join(map(str, OLDEST_KERNEL))} or later.",
-    Cause.NO_PERMISSION: "Run the agent privileged.",
+    Cause.NO_PERMISSION: "Give the agent CAP_SYS_ADMIN, and a seccomp profile that allows bpf(2).",
     Cause.NO_BPFFS: "Mount a BPF file system at /sys/fs/bpf, and let the agent see it.",
     Cause.NO_BCC: "Install the packages python3-bpfcc and linux-libc-dev.",
     Cause.LINK_TYPE: "Name a link with Ethernet headers in --uplink.",

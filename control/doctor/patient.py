@@ -6,7 +6,8 @@ from pathlib import Path
 
 import msgspec
 
-from control.defaults import BPFFS_DIR, BPFFS_LINK, CNI_CONF_DIR
+from control.agent.state_dir import last_pin_folder
+from control.defaults import CNI_CONF_DIR
 from control.doctor.facts import Desired, Facts, own_namespace
 from control.dpctl.client import ask_agent
 from dataplane.cni.ipam import Assignments, Attachment
@@ -48,8 +49,7 @@ class Patient:
 
     @property
     def pins(self) -> Path:
-        link = self.state_dir / BPFFS_LINK
-        return link.resolve() if link.is_symlink() else Path(BPFFS_DIR)
+        return last_pin_folder(self.state_dir)
 
     @cached_property
     def pods(self) -> list[Attachment]:

@@ -3,7 +3,7 @@
 import json
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -34,7 +34,8 @@ def _asking(state_dir: Path, query: str, timeout: float = _TIMEOUT) -> Iterator[
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(timeout)
             connection.connect(str(path))
-            connection.sendall(f"{query}\n".encode())
+            with suppress(BrokenPipeError):  # it has refused, and says why
+                connection.sendall(f"{query}\n".encode())
             with connection.makefile("rb") as lines:
                 answer = json.loads(lines.readline())
                 if "error" in answer:

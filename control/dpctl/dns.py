@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from control.dpctl.client import ask_agent
-from control.dpctl.output import output_option, print_json, print_table
+from control.dpctl.output import Record, Rows, output_option, print_json, print_records
 
 
 @click.group()
@@ -28,14 +28,12 @@ def list_entries(state_dir: Path, output: str) -> None:
     Example:
       dpctl dns list -o json | jq '.[] | select(.rcode == "NXDOMAIN") | .name'
     """
-    found = ask_agent(state_dir, "dns-list")
-    if output == "json":
-        print_json(found)
-        return
-    print_table(
-        [(e["name"], e["type"], e["rcode"], f"{e['expiresInSeconds']}s", e["answers"]) for e in found],
-        ("NAME", "TYPE", "RCODE", "EXPIRES", "ANSWERS"),
-    )
+    header = ("NAME", "TYPE", "RCODE", "EXPIRES", "ANSWERS")
+    print_records(ask_agent(state_dir, "dns-list"), output, header, _rows)
+
+
+def _rows(entry: Record) -> Rows:
+    yield entry["name"], entry["type"], entry["rcode"], f"{entry['expiresInSeconds']}s", entry["answers"]
 
 
 @dns.command()

@@ -1,15 +1,13 @@
 """`dpctl doctor`."""
 
-import os
 import sys
 from pathlib import Path
-from typing import Any
 
 import click
 
 from control.defaults import CNI_CONF_DIR
-from control.dpctl.output import output_option, print_json
-from dataplane.errors import DataplaneError
+from control.dpctl.output import Record, output_option, print_json
+from dataplane.errors import require_root
 from dataplane.problems import printable
 
 cni_conf_dir_option = click.option(
@@ -19,11 +17,6 @@ cni_conf_dir_option = click.option(
     show_default=f"the running agent's, or {CNI_CONF_DIR}",
     help="The folder of CNI configurations.",
 )
-
-
-def require_root() -> None:
-    if os.geteuid() != 0:
-        raise DataplaneError("only root may examine the node: use sudo")
 
 
 @click.command()
@@ -50,7 +43,7 @@ def doctor(
 
     if unknown := set(checks) - CHECKS.keys():
         raise click.BadParameter(f"{min(unknown)!r} is none of {', '.join(CHECKS)}", param_hint="--check")
-    require_root()
+    require_root("examine the node")
     patient = admit(state_dir, cni_conf_dir, peers)
     if patient.facts and patient.facts.desired and (unknown := set(peers) - patient.desired.peers.keys()):
         raise click.BadParameter(f"{min(unknown)!r} is no other node; see `dpctl nodes`", param_hint="--peer")
@@ -64,7 +57,7 @@ def doctor(
     sys.exit(1 if report["findings"] else 0)
 
 
-def _lines(report: dict[str, Any]) -> list[str]:
+def _lines(report: Record) -> list[str]:
     lines = []
     for finding in report["findings"]:
         lines += [f"[{finding['check']}] {finding['problem']}", f"  Mend: {finding['remedy']}"]
@@ -72,7 +65,9 @@ def _lines(report: dict[str, Any]) -> list[str]:
     if skipped := report["skipped"]:
         lines.append(f"Not checked, as {skipped[0]['reason']}: {', '.join(s['check'] for s in skipped)}")
     lines += [f"Note: {note}" for note in report["notes"]]
-    return [
-        *lines,
-        f"{len(report['findings']) or 'No'} fault(s) found. {len(report['passed'])} check(s) passed.",
-    ]
+    faults, passed = _counted(len(report["findings"]), "fault"), _counted(len(report["passed"]), "check")
+    return [*lines, f"{faults} found. {passed} passed."]
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number or 'No'} {noun}{'' if number == 1 else 's'}"

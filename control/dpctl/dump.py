@@ -10,13 +10,13 @@ from typing import BinaryIO
 
 import click
 
-from control.dpctl.doctor import cni_conf_dir_option, require_root
+from control.dpctl.doctor import cni_conf_dir_option
 from control.dpctl.output import output_option, print_json
-from dataplane.errors import DataplaneError
+from dataplane.errors import DataplaneError, require_root
 from dataplane.problems import printable
 
 
-@click.command()
+@click.command(short_help="Write one archive for a bug report.")
 @click.argument("file", required=False)
 @cni_conf_dir_option
 @output_option
@@ -36,7 +36,7 @@ def dump(state_dir: Path, file: str | None, cni_conf_dir: Path | None, output: s
 
     if file == "-" and (sys.stdout.isatty() or output == "json"):
         raise click.UsageError("`-` writes the archive to standard output: redirect that, and leave out -o")
-    require_root()
+    require_root("examine the node")
     patient = admit(state_dir, cni_conf_dir)
     name = file or time.strftime("dataplane-dump-%Y%m%dT%H%M%SZ.tar.gz", time.gmtime())
     try:

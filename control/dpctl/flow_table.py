@@ -5,11 +5,9 @@ import shutil
 import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime
-from typing import Any
 
+from control.dpctl.output import Record, host_and_port
 from dataplane.problems import printable
-
-Record = dict[str, Any]
 
 _HEADER = ("TIME", "SOURCE", "DESTINATION", "BACKEND", "PROTO", "BYTES", "TOOK", "RESULT")
 _USUAL_WIDTHS = (8, 24, 24, 24, 6, 5, 5, 28)
@@ -111,10 +109,7 @@ def _narrow(text: str) -> str:
 
 
 def _with_port(end: Record) -> str:
-    name = _name(end)
-    if "port" not in end:
-        return name
-    return f"[{name}]:{end['port']}" if ":" in name else f"{name}:{end['port']}"
+    return host_and_port(_name(end), end["port"]) if "port" in end else _name(end)
 
 
 def _size(count: float) -> str:

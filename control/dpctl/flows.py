@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import click
 
 from control.dpctl.client import stream_from_agent
-from control.dpctl.flow_table import FlowTable, Record
-from control.dpctl.output import output_option
+from control.dpctl.flow_table import FlowTable
+from control.dpctl.output import Record, output_option
 
 _SHOWN = 100
 _ENDS = ("source", "destination", "backend")
@@ -46,12 +46,12 @@ def _is_named(end: Record, kind: str, wanted: str) -> bool:
     return kind in end and wanted in (end[kind], f"{end['namespace']}/{end[kind]}")
 
 
-@click.command()
+@click.command(short_help="List this node's connections.")
 @click.option("-f", "--follow", is_flag=True, help="Show records as they come, until Ctrl-C.")
 @click.option("--active", is_flag=True, help="Show the connections that are open now.")
 @click.option(
     "--last",
-    type=click.IntRange(0, sys.maxsize),
+    type=click.IntRange(min=0),
     metavar="N",
     help=f"Only the last N that match. By default {_SHOWN}; all with --active; none with --follow.",
 )
@@ -90,7 +90,8 @@ def _show(
     lines: Iterator[str], wanted: Filter, last: int | None, output: str, follow: bool, active: bool
 ) -> None:
     past: Iterable[str] = filter(wanted.passes, takewhile(bool, lines))
-    chosen = deque(sorted(past) if active else past, last)  # a line begins with its start
+    ordered = sorted(past) if active else past  # a line begins with its start
+    chosen = deque(ordered, None if last is None else min(last, sys.maxsize))
     table = FlowTable(chosen, may_grow=follow) if output == "table" else None
     if table:
         print(table.header())

@@ -6,17 +6,17 @@ from pathlib import Path
 import click
 
 from control.defaults import STATE_DIR
-from control.dpctl import dns, doctor, dump, flows, lab, maps, policies, show, trace, uninstall
+from control.dpctl import dns, doctor, dump, flows, lab, listings, maps, policies, status, trace, uninstall
 from dataplane.errors import DataplaneError
 from dataplane.problems import printable
 
 
 @click.group(
     commands=[
-        show.status,
-        show.services,
-        show.pods,
-        show.nodes,
+        status.status,
+        listings.services,
+        listings.pods,
+        listings.nodes,
         policies.policies,
         flows.flows,
         trace.trace,

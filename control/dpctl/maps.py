@@ -1,6 +1,5 @@
 """`dpctl map`, which reads the pins itself and so works while the agent is down."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,9 +7,9 @@ from typing import Any
 
 import click
 
-from control.defaults import BPFFS_DIR, BPFFS_LINK
-from control.dpctl.output import output_option, print_json, print_table
-from dataplane.errors import DataplaneError
+from control.agent.state_dir import last_pin_folder
+from control.dpctl.output import output_option, print_records
+from dataplane.errors import DataplaneError, require_root
 
 
 @click.group("map")
@@ -28,14 +27,12 @@ def map_group(context: click.Context, bpffs_dir: Path | None) -> None:
     Example:
       dpctl map list
     """
-    link = context.obj / BPFFS_LINK
-    context.obj = bpffs_dir or (link.resolve() if os.path.islink(link) else Path(BPFFS_DIR))  # noqa: PTH114
+    context.obj = bpffs_dir or last_pin_folder(context.obj)
 
 
 @contextmanager
 def _reading(root: Path) -> Iterator[None]:
-    if os.geteuid() != 0:
-        raise DataplaneError("only root may read BPF maps: use sudo")
+    require_root("read BPF maps")
     try:
         yield
     except FileNotFoundError:
@@ -61,10 +58,7 @@ def list_maps(root: Path, output: str) -> None:
 
     with _reading(root):
         found = summaries(root)
-    if output == "json":
-        print_json(found)
-    else:
-        print_table([list(entry.values()) for entry in found], ("NAME", "TYPE", "ENTRIES", "CAPACITY"))
+    print_records(found, output, ("NAME", "TYPE", "ENTRIES", "CAPACITY"), lambda each: [list(each.values())])
 
 
 def _map_names(_context: click.Context, _parameter: click.Parameter, start: str) -> list[str]:
@@ -91,11 +85,8 @@ def dump(root: Path, name: str, output: str) -> None:
     if name not in MAPS:
         raise click.BadParameter(f"{name!r} is none of {', '.join(MAPS)}", param_hint="NAME")
     with _reading(root):
-        found = list(entries(root, name))
-    if output == "json":
-        print_json([{"key": key, "value": value} for key, value in found])
-    else:
-        print_table([(_compact(key), _compact(value)) for key, value in found], ("KEY", "VALUE"))
+        found = [{"key": key, "value": value} for key, value in entries(root, name)]
+    print_records(found, output, ("KEY", "VALUE"), lambda each: [list(map(_compact, each.values()))])
 
 
 def _compact(value: Any, nested: bool = False) -> str:

@@ -1,12 +1,15 @@
 """Tables for people and JSON for scripts."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import click
 
 from dataplane.problems import printable
+
+Record = dict[str, Any]
+Rows = Iterable[Sequence[Any]]
 
 output_option = click.option(
     "-o",
@@ -21,7 +24,20 @@ def print_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=2, default=str))
 
 
-def print_table(rows: Iterable[Sequence[Any]], header: Sequence[str] = ()) -> None:
+def print_records(
+    records: list[Record], output: str, header: Sequence[str], rows_of: Callable[[Record], Rows]
+) -> None:
+    if output == "json":
+        print_json(records)
+    else:
+        print_table((row for record in records for row in rows_of(record)), header)
+
+
+def host_and_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def print_table(rows: Rows, header: Sequence[str] = ()) -> None:
     """Plain columns, as kubectl prints them: nothing is cut or wrapped, so grep and awk work."""
     cells = [[_cell(value) for value in row] for row in (*([header] if header else []), *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

@@ -1,19 +1,17 @@
 """`dpctl policies`."""
 
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import click
 
 from control.dpctl.client import ask_agent
-from control.dpctl.output import output_option, print_json, print_table
+from control.dpctl.output import Record, Rows, output_option, print_records
 
 _HEADER = ("NAMESPACE", "NAME", "INTERFACE", "PROGRAMMED", "POLICY", "RULE", "ACTION", "PORTS", "PEERS")
 
 
-@click.command()
-@click.option("-n", "--namespace", help="Only the pods of this namespace.")
+@click.command(short_help="List the policy rules of this node's pods.")
+@click.option("-n", "--namespace", metavar="NAME", help="Only the pods of this namespace.")
 @click.option("--pod", metavar="[NAMESPACE/]NAME", help="Only this pod.")
 @output_option
 @click.pass_obj
@@ -31,13 +29,12 @@ def policies(state_dir: Path, namespace: str | None, pod: str | None, output: st
         if namespace in (None, each["namespace"])
         and pod in (None, each["name"], f"{each['namespace']}/{each['name']}")
     ]
-    if output == "json":
-        print_json(found)
-    else:
-        print_table([row for each in found for row in _rows(each)], _HEADER)
+    print_records(found, output, _HEADER, _rows)
+    if (namespace or pod) and not found:
+        click.echo("dpctl: no such pod runs on this node; `dpctl pods` lists those that do", err=True)
 
 
-def _rows(interface: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
+def _rows(interface: Record) -> Rows:
     owner = [interface[field] for field in ("namespace", "name", "interface", "programmed")]
     rules = interface["ingress"] + interface["egress"]
     if not rules:
@@ -48,7 +45,7 @@ def _rows(interface: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
         yield *owner, rule["policy"], rule["rule"], rule["action"], ports, peers
 
 
-def _ports(ports: dict[str, Any]) -> str:
+def _ports(ports: Record) -> str:
     protocol, first, last = ports["protocol"], ports["first"], ports["last"]
     if not first:
         return str(protocol)

@@ -3,14 +3,14 @@
 import sys
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Any
 
 import click
 
 from control.dpctl.client import ask_agent
-from control.dpctl.output import output_option, print_json, print_table
+from control.dpctl.output import Record, output_option, print_json, print_table
 
 _FAMILIES = {"ipv4": 4, "ipv6": 6}
+_PORT = click.IntRange(1, 65535)
 _LONGEST_NAME = 63 + 1 + 253
 
 
@@ -28,12 +28,10 @@ def _parse_end_and_port(context: click.Context, parameter: click.Parameter, text
     end, _, port = text.rpartition(":")
     if not end or not (port.isdecimal() and len(port) < 10) or (":" in end and not end.endswith("]")):
         raise click.BadParameter(f"{text!r} needs a port, as in shop/web:80, 10.96.0.80:80 or [fd00::50]:80")
-    return _parse_end(context, parameter, end), click.IntRange(1, 65535).convert(
-        int(port), parameter, context
-    )
+    return _parse_end(context, parameter, end), _PORT.convert(int(port), parameter, context)
 
 
-@click.command()
+@click.command(short_help="Show what would happen to a new connection.")
 @click.argument("source", callback=_parse_end)
 @click.argument("destination", metavar="DESTINATION:PORT", callback=_parse_end_and_port)
 @click.option(
@@ -41,6 +39,7 @@ def _parse_end_and_port(context: click.Context, parameter: click.Parameter, text
     type=click.Choice(["tcp", "udp", "sctp"], case_sensitive=False),
     default="tcp",
     show_default=True,
+    help="The connection's protocol.",
 )
 @click.option(
     "--family",
@@ -49,7 +48,8 @@ def _parse_end_and_port(context: click.Context, parameter: click.Parameter, text
 )
 @click.option(
     "--source-port",
-    type=click.IntRange(1, 65535),
+    type=_PORT,
+    metavar="PORT",
     help="On eBPF, it picks the backend for a client from elsewhere. By default, a random one.",
 )
 @output_option
@@ -75,7 +75,7 @@ def trace(
       dpctl trace 203.0.113.7 192.168.1.11:30080            # from outside to a node port
       dpctl trace shop/cart-1 '[2001:db8::1]:443' -o json | jq -r .verdict
     """
-    request: dict[str, Any] = {
+    request: Record = {
         "source": source,
         "destination": destination[0],
         "port": destination[1],
@@ -91,18 +91,12 @@ def trace(
     sys.exit(0 if found["verdict"] == "forwarded" else 1)
 
 
-def _print_steps(found: dict[str, Any]) -> None:
+def _print_steps(found: Record) -> None:
     click.echo(f"{found['protocol']} {found['source']} -> {found['destination']}\n")
-    print_table(
-        [
-            (
-                step["node"],
-                "computed" if step["computed"] else step["hook"] or "routes",
-                step["step"],
-                step["text"],
-            )
-            for step in found["steps"]
-        ],
-        ("NODE", "ACCORDING TO", "STEP", "WHAT HAPPENS"),
-    )
+    rows = [(step["node"], _authority(step), step["step"], step["text"]) for step in found["steps"]]
+    print_table(rows, ("NODE", "ACCORDING TO", "STEP", "WHAT HAPPENS"))
     click.echo(f"\nVerdict: {found['verdict']}" + (f" ({found['reason']})" if found["reason"] else ""))
+
+
+def _authority(step: Record) -> str:
+    return "computed" if step["computed"] else step["hook"] or "routes"

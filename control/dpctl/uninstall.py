@@ -52,9 +52,13 @@ def uninstall(
         items = [item._asdict() for item in report.items]
         print_json({"dryRun": dry_run, "obstacles": report.obstacles, "items": items})
     else:
-        done = "would remove" if dry_run else "removed"
-        rows = [(item.kind, item.name, item.error or done) for item in report.items]
+        rows = [(item.kind, item.name, item.error or _result(item.kind, dry_run)) for item in report.items]
         print_table(rows, ("KIND", "NAME", "RESULT")) if rows else click.echo("Nothing is left to remove.")
         for obstacle in report.obstacles:
             click.echo(f"dpctl: warning: {obstacle}", err=True)
     sys.exit(1 if any(item.error for item in report.items) else 0)
+
+
+def _result(kind: str, dry_run: bool) -> str:
+    verb = "restore" if kind == "sysctl" else "remove"
+    return f"would {verb}" if dry_run else f"{verb}d"

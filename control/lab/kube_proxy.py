@@ -41,6 +41,10 @@ class KubeProxy:
             )
         return self
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
     def __exit__(self, *_: object) -> None:
         has_failed = self._process.poll() is not None
         self._process.kill()

@@ -48,7 +48,10 @@ def _wait_for_service(client: Host) -> None:
 
 
 def _record_of(host: Host) -> HostRecord:
-    environment = {"DATAPLANE_STATE_DIR": str(host.state_dir)} if isinstance(host, Node) else {}
+    environment = {}
+    if isinstance(host, Node):  # without these, dpctl would take the machine's own folders for the node's
+        folders = {"STATE": host.state_dir, "CNI_CONF": host.cni_conf_dir, "CNI_BIN": host.cni_bin_dir}
+        environment = {f"DATAPLANE_{name}_DIR": str(folder) for name, folder in folders.items()}
     return HostRecord(str(host.namespace), list(host.addresses.values()), environment)
 
 

@@ -59,7 +59,8 @@ class Cluster:
         self._zones: dict[str, str] = {}
         self._host_ports: dict[str, PodPort] = {}
         self._health_checks: dict[str, HealthCheck] = {}
-        self._api_exposures: dict[FrontendKey, Exposure] = {}
+        self.api_exposures: dict[FrontendKey, Exposure] = {}
+        self._recalled: set[str] = set()
         self.exposures: Claims[FrontendKey, Exposure] = Claims(Exposure.rank)
         self.own_node: Peer | None = None
         self.is_leaving = False
@@ -67,7 +68,7 @@ class Cluster:
 
     def apply(self, changes: Changes) -> Delta:
         delta = Delta()
-        touched: set[str] = set()
+        touched, self._recalled = self._recalled, set()
         for key, item in changes.items():
             try:
                 touched |= self._store(key, item, delta)
@@ -77,6 +78,10 @@ class Cluster:
         for name in touched:
             self._translate(name, delta)
         return delta
+
+    def recall_api(self, exposures: dict[FrontendKey, Exposure]) -> None:
+        """An earlier agent's `api_exposures`. They count from the next `apply`."""
+        self.api_exposures, self._recalled = exposures, {API_SERVICE}
 
     def set_addresses(
         self, addresses: Iterable[Address], node_port_ranges: Iterable[Network] | None
@@ -176,7 +181,7 @@ class Cluster:
         service, slices = self._services.get(name), self._slices.get(name, {}).values()
         exposures = exposures_of(service, slices, self.here) if service else {}
         if name == API_SERVICE:
-            exposures = self._keep_api_reachable(exposures) if service else self._api_exposures
+            exposures = self._keep_api_reachable(exposures) if service else self.api_exposures
         self._claim(name, exposures, delta)
         check = health_check_of(service, slices, self.here) if service else None
         if check != self._health_checks.pop(name, None):
@@ -189,11 +194,11 @@ class Cluster:
 
         The same goes for its Service, which it creates anew if someone deletes it.
         """
-        self._api_exposures = {
-            key: exposure if exposure.frontend.backends else self._api_exposures.get(key, exposure)
+        self.api_exposures = {
+            key: exposure if exposure.frontend.backends else self.api_exposures.get(key, exposure)
             for key, exposure in exposures.items()
         }
-        return self._api_exposures
+        return self.api_exposures
 
     def _claim(self, owner: str, exposures: Mapping[FrontendKey, Exposure], delta: Delta) -> None:
         claimed = self.exposures.keys_of(owner) | exposures.keys()

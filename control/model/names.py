@@ -9,6 +9,7 @@ from control.model.addresses import parse_ip
 from control.model.objects import NamedPort, Pod
 from control.model.timeline import Timeline
 from dataplane.addresses import Address
+from dataplane.limits import FORMER_NAMES
 from dataplane.policy.rules import Prefix, host_prefix
 from dataplane.state import FrontendKey
 
@@ -71,8 +72,8 @@ class Names:
         self._local_uids: dict[Name, dict[str, str]] = {}  # by link
         self._winners: dict[Prefix, KnownPod] = {}
         self._rivals: dict[Prefix, list[KnownPod]] = {}  # where there are several; the latest first
-        self._owners: Timeline[Prefix, Name] = Timeline(clock)
-        self._services: Timeline[FrontendKey, Name] = Timeline(clock)
+        self._owners: Timeline[Prefix, Name] = Timeline(clock, FORMER_NAMES.value)
+        self._services: Timeline[FrontendKey, Name] = Timeline(clock, FORMER_NAMES.value)
 
     @property
     def contested(self) -> Set[Prefix]:

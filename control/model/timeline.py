@@ -18,7 +18,7 @@ class Timeline(Generic[K, V]):
     News of a holder comes late, so its tenure counts from the end of the one before.
     """
 
-    def __init__(self, clock: Callable[[], int], remembered: int = 8192) -> None:
+    def __init__(self, clock: Callable[[], int], remembered: int) -> None:
         self._clock, self._remembered = clock, remembered
         self._present: dict[K, tuple[int, V]] = {}  # since when, and who
         self._past: dict[K, tuple[tuple[int, int, V], ...]] = {}  # since, until and who; oldest first

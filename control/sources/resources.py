@@ -1,6 +1,6 @@
 """Where each kind of object lives in Kubernetes' API. A new kind needs one row here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from control.model.objects import (
     POLICY_KINDS,
@@ -19,11 +19,12 @@ from control.model.objects import (
 
 _NO_OTHER_PROXY = "!service.kubernetes.io/service-proxy-name"
 _NOT_HEADLESS = "!service.kubernetes.io/headless"
+_SYSTEM_ONLY = "metadata.namespace=kube-system"
 
 
 @dataclass(frozen=True)
 class Resource:
-    """`label_selector` has the server leave out objects that are not ours.
+    """The selectors have the server leave out objects that are not ours.
 
     The network is programmed without waiting for a kind that is not `essential`. A `custom` one exists only
     while its definition is installed, which may serve one of `older_versions` instead.
@@ -34,6 +35,7 @@ class Resource:
     plural: str
     namespaced: bool = True
     label_selector: str = ""
+    field_selector: str = ""
     essential: bool = True
     custom: bool = False
     older_versions: tuple[str, ...] = ()
@@ -45,6 +47,10 @@ class Resource:
     @property
     def paths(self) -> list[str]:
         return [f"/{'apis' if '/' in each else 'api'}/{each}/{self.plural}" for each in self.api_versions]
+
+    @property
+    def selectors(self) -> dict[str, str]:
+        return {"labelSelector": self.label_selector, "fieldSelector": self.field_selector}
 
     @property
     def is_for_policy(self) -> bool:
@@ -80,3 +86,12 @@ RESOURCES = (
         older_versions=("k8s.cni.cncf.io/v1beta1",),
     ),
 )
+
+
+def needed_resources(*, policies: bool, services: bool) -> list[Resource]:
+    """Beside another proxy, the only endpoints of use are those of the cluster's DNS."""
+    needed = (each for each in RESOURCES if policies or not each.is_for_policy)
+    return [
+        each if services or each.kind is not EndpointSlice else replace(each, field_selector=_SYSTEM_ONLY)
+        for each in needed
+    ]

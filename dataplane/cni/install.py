@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from dataplane.cni.capabilities import CAPABILITIES
-from dataplane.cni.files import write_atomically
 from dataplane.cni.protocol import VERSIONS
 from dataplane.errors import DataplaneError
+from dataplane.files import write_atomically
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,10 @@ import msgspec
 
 from dataplane import state_file
 from dataplane.addresses import Address, Network, gateway_of, parse_address
-from dataplane.cni.files import write_atomically
 from dataplane.cni.protocol import AttachmentKey, CniError, ErrorCode
 from dataplane.errors import DataplaneError
+from dataplane.files import write_atomically
+from dataplane.limits import FREED_ADDRESSES
 from dataplane.node.veth import Veth
 from dataplane.problems import printable
 from dataplane.state import PodPort
@@ -18,7 +19,6 @@ from dataplane.state import PodPort
 STATE_FILE = "ipam.json"
 STATE_VERSION = 1
 # A larger CIDR forgets the oldest; they come round again only after every other address has.
-REMEMBERED_FREED = 1024
 
 
 class Attachment(msgspec.Struct, frozen=True, rename="camel"):
@@ -129,7 +129,9 @@ class Assignments:
         attachments, history = dict(self._attachments), dict(self._history)
         for lease in attachments.pop(key).veth.leases:
             before = history[lease.version]
-            history[lease.version] = _History(before.last, [*before.freed, lease.address][-REMEMBERED_FREED:])
+            history[lease.version] = _History(
+                before.last, [*before.freed, lease.address][-FREED_ADDRESSES.value :]
+            )
         self._commit(attachments, history)
 
     def _commit(self, attachments: dict[AttachmentKey, Attachment], history: dict[int, _History]) -> None:

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from dataplane.addresses import DEFAULT_ROUTE
 from dataplane.cni.protocol import NetworkConfig, Result
-from dataplane.node.veth import DEFAULT_ROUTE, Veth
+from dataplane.node.veth import Veth
 
 
 def add_result(veth: Veth, config: NetworkConfig) -> dict[str, Any]:

@@ -4,11 +4,10 @@ import logging
 import os
 import select
 import socket
-import threading
-import time
+import socketserver
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
+from http import HTTPStatus
 from pathlib import Path
 
 from dataplane.cni.protocol import (
@@ -21,111 +20,80 @@ from dataplane.cni.protocol import (
     parse_request,
 )
 from dataplane.errors import DataplaneError
+from dataplane.limits import CNI_CONNECTIONS
+from dataplane.serving import PrivateServer, RequestError, Slots
 
 log = logging.getLogger(__name__)
 
 SOCKET_NAME = "cni.sock"
-READ_SECONDS = 10.0
-MAX_CONNECTIONS = 512
 _MAX_SOCKET_PATH = 107
+_CODES = {
+    HTTPStatus.REQUEST_ENTITY_TOO_LARGE: ErrorCode.UNDECODABLE,
+    HTTPStatus.REQUEST_TIMEOUT: ErrorCode.IO_FAILURE,
+    HTTPStatus.SERVICE_UNAVAILABLE: ErrorCode.TRY_AGAIN_LATER,
+}
 
 
 class CniServer:
     """Calls `handle` for each well-formed request, from that connection's own thread."""
 
     def __init__(self, state_dir: Path, handle: Callable[[Request], Reply]) -> None:
-        self._path = state_dir.absolute() / SOCKET_NAME
-        self._handle = handle
-        self._slots = threading.Semaphore(MAX_CONNECTIONS)
-        self._stopping = threading.Event()
-        self._running: tuple[socket.socket, threading.Thread] | None = None
+        self._path, self._handle = state_dir.absolute() / SOCKET_NAME, handle
+        self._listener: _Listener | None = None
 
     def start(self) -> None:
-        listener = _listen(self._path)
-        thread = threading.Thread(target=self._accept, args=(listener,), name="cni-accept", daemon=True)
-        self._stopping.clear()
-        self._running = listener, thread
-        thread.start()
+        _require_usable(self._path)
+        try:
+            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._listener = _Listener(self._path, self._handle)
+        except OSError as error:
+            raise DataplaneError(f"cannot listen on {self._path}: {error.strerror}") from error
 
     def stop(self) -> None:
         """Take no more connections. Those that are being served get their reply."""
-        if self._running is None:
-            return
-        (listener, thread), self._running = self._running, None
-        self._stopping.set()
-        self._path.unlink(missing_ok=True)
-        listener.shutdown(socket.SHUT_RDWR)  # unlike close, this wakes accept
-        thread.join()
-        listener.close()
+        listener, self._listener = self._listener, None
+        if listener:
+            self._path.unlink(missing_ok=True)
+            listener.close()
 
-    def _accept(self, listener: socket.socket) -> None:
-        while not self._stopping.is_set():
-            try:
-                connection, _ = listener.accept()
-            except OSError as error:
-                if not self._stopping.wait(0.5):
-                    log.warning("cannot accept a CNI connection: %s", error)
-                continue
-            if self._slots.acquire(blocking=False):
-                threading.Thread(target=self._serve, args=(connection,), name="cni", daemon=True).start()
-            else:
-                connection.close()  # the shim treats it as it does an agent that is down
 
-    def _serve(self, connection: socket.socket) -> None:
+class _Listener(PrivateServer):
+    def __init__(self, path: Path, answer: Callable[[Request], Reply]) -> None:
+        self.answer, self.slots = answer, Slots(CNI_CONNECTIONS, "CNI calls")
+        super().__init__(path, _Handler)
+        self.serve_in_background("cni")
+
+    def refusal(self, error: RequestError) -> bytes:
+        return Reply.failure(_CODES[error.status], str(error)).encode(VERSIONS[-1])
+
+
+class _Handler(socketserver.BaseRequestHandler):
+    server: _Listener
+
+    def handle(self) -> None:
+        self.request.sendall(self._answer())
+
+    def _answer(self) -> bytes:
         try:
-            with connection, suppress(OSError):  # the shim has gone, so there is nobody to tell
-                reply = self._answer(connection)
-                connection.settimeout(READ_SECONDS)
-                connection.sendall(reply)
-        finally:
-            self._slots.release()
-
-    def _answer(self, connection: socket.socket) -> bytes:
-        try:
-            request = parse_request(_receive(connection))
+            request = parse_request(self.server.slots.receive(self.request, MAX_REQUEST_BYTES))
         except CniError as error:
             reply = Reply.failure(error.code, str(error))
             log.warning("refused a CNI request: %s", reply.message)
             return reply.encode(VERSIONS[-1])
         try:
-            reply = self._handle(replace(request, is_abandoned=lambda: _is_closed(connection)))
+            reply = self.server.answer(replace(request, is_abandoned=lambda: _is_closed(self.request)))
         except Exception as error:
             log.exception("CNI %s failed", request.command.value)
             reply = Reply.failure(ErrorCode.INTERNAL, f"the agent failed: {error!r}")
         return reply.encode(request.config.cni_version)
 
 
-def _listen(path: Path) -> socket.socket:
+def _require_usable(path: Path) -> None:
     if len(os.fsencode(path)) > _MAX_SOCKET_PATH:
         raise DataplaneError(f"{path} is too long for a socket: the limit is {_MAX_SOCKET_PATH} bytes")
     with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe:
         if probe.connect_ex(str(path)) == 0:
             raise DataplaneError(f"another agent already listens on {path}")
-    listener = socket.socket(socket.AF_UNIX)
-    try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        path.unlink(missing_ok=True)
-        listener.bind(str(path))
-        path.chmod(0o600)  # before listen, so that nobody else can ever connect
-        listener.listen(MAX_CONNECTIONS)
-    except OSError as error:
-        listener.close()
-        raise DataplaneError(f"cannot listen on {path}: {error.strerror}") from error
-    return listener
-
-
-def _receive(connection: socket.socket) -> bytes:
-    deadline = time.monotonic() + READ_SECONDS
-    message = bytearray()
-    with suppress(TimeoutError):
-        while (left := deadline - time.monotonic()) > 0:
-            connection.settimeout(left)
-            if not (chunk := connection.recv(1 << 16)):
-                return bytes(message)
-            message += chunk
-            if len(message) > MAX_REQUEST_BYTES:
-                raise CniError(ErrorCode.UNDECODABLE, f"the request is larger than {MAX_REQUEST_BYTES} bytes")
-    raise CniError(ErrorCode.IO_FAILURE, f"the request did not end within {READ_SECONDS:g} s")
 
 
 def _is_closed(connection: socket.socket) -> bool:

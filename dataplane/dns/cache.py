@@ -13,7 +13,7 @@ from cachetools import TLRUCache
 
 from dataplane.addresses import Address
 from dataplane.dns import messages
-from dataplane.dns.ports import KernelCache, Reply, Stored
+from dataplane.dns.interface import KernelCache, Reply, Stored
 
 _SECOND = 10**9
 _POD_SHARE = 4  # one pod's questions fill a quarter at most

@@ -7,23 +7,23 @@ from cachetools import LRUCache
 
 from dataplane.dns import messages
 from dataplane.dns.cache import Cache
+from dataplane.dns.interface import Reply
 from dataplane.dns.messages import Resolution
 from dataplane.dns.names import Names
-from dataplane.dns.ports import Reply
+from dataplane.limits import DNS_CLIENTS, DNS_CPU_PERCENT, DNS_POD_CPU_PERCENT
 
 log = logging.getLogger(__name__)
 
-# Shares of a core. By time, since a crafted reply takes a thousand times as long as a usual one.
-POD_SHARE, NODE_SHARE = 0.03, 0.15
-
 _MOST_CHARGED_TO_THE_NODE = 0.005  # beyond that, a reply is its pod's debt alone
-_CLIENTS = 1024
 _REMEMBERED_REPLIES = 1024
 _ANSWER_COUNT = slice(6, 8)
 
 
 class _Budget:
-    """Seconds of CPU. It saves up for a second, and its debts stand."""
+    """Seconds of CPU, since a crafted reply takes a thousand times as long as a usual one.
+
+    It saves up for a second, and its debts stand.
+    """
 
     def __init__(self, share: float) -> None:
         self._share = self._left = share
@@ -44,13 +44,13 @@ class Learner:
     def __init__(self, names: Names, cache: Cache | None) -> None:
         self._names, self._cache = names, cache
         self._resolutions: LRUCache[bytes, Resolution] = LRUCache(_REMEMBERED_REPLIES)
-        self._node = _Budget(NODE_SHARE)
-        self._pods: LRUCache[bytes, _Budget] = LRUCache(_CLIENTS)
+        self._node = _Budget(DNS_CPU_PERCENT.value / 100)
+        self._pods: LRUCache[bytes, _Budget] = LRUCache(DNS_CLIENTS.value)
 
     def take(self, replies: list[Reply]) -> None:
         for reply in replies:
             if (pod := self._pods.get(reply.client)) is None:
-                pod = self._pods[reply.client] = _Budget(POD_SHARE)
+                pod = self._pods[reply.client] = _Budget(DNS_POD_CPU_PERCENT.value / 100)
             if not (pod.has_some() and self._node.has_some()):
                 continue
             started = time.thread_time()

@@ -5,14 +5,11 @@ import time
 
 from cachetools import LRUCache
 
+from dataplane.dns.interface import KernelCache, Span
 from dataplane.dns.messages import Resolution, name_id
-from dataplane.dns.ports import KernelCache, Span
 from dataplane.ebpf.layout import encode_address
+from dataplane.limits import DNS_ADDRESS_NAMES, DNS_CACHED_ADDRESSES, DNS_CLIENT_ADDRESSES, DNS_CLIENTS
 
-_CLIENTS = 512
-_ADDRESSES_PER_CLIENT = 256
-_CACHED_ADDRESSES = 16384
-_NAMES_PER_ADDRESS = 16
 _MEMO_NANOSECONDS = 10**8
 
 _Lookups = LRUCache[bytes, dict[str, Span]]
@@ -28,27 +25,27 @@ class Names:
     def __init__(self, kernel: KernelCache | None) -> None:
         self._kernel = kernel
         self._lock = threading.Lock()
-        self._replies: LRUCache[bytes, _Lookups] = LRUCache(_CLIENTS)
-        self._cached: LRUCache[bytes, tuple[str, ...]] = LRUCache(_CACHED_ADDRESSES)
-        self._departures: LRUCache[bytes, int] = LRUCache(_CLIENTS)
+        self._replies: LRUCache[bytes, _Lookups] = LRUCache(DNS_CLIENTS.value)
+        self._cached: LRUCache[bytes, tuple[str, ...]] = LRUCache(DNS_CACHED_ADDRESSES.value)
+        self._departures: LRUCache[bytes, int] = LRUCache(DNS_CLIENTS.value)
         self._memo: dict[tuple[bytes, bytes], list[tuple[str, Span]]] = {}
         self._memo_expires = 0
 
     def note_reply(self, client: bytes, resolution: Resolution, when: int) -> None:
         with self._lock:
-            lookups = self._replies.setdefault(client, LRUCache(_ADDRESSES_PER_CLIENT))
+            lookups = self._replies.setdefault(client, LRUCache(DNS_CLIENT_ADDRESSES.value))
             for address in map(encode_address, resolution.addresses):
                 names = lookups.setdefault(address, {})
                 earlier = names.pop(resolution.name, None)
                 names[resolution.name] = Span(earlier.first if earlier else when, when)
-                if len(names) > _NAMES_PER_ADDRESS:
+                if len(names) > DNS_ADDRESS_NAMES.value:
                     del names[next(iter(names))]
 
     def note_cached(self, resolution: Resolution) -> None:
         with self._lock:
             for address in map(encode_address, resolution.addresses):
                 others = [name for name in self._cached.get(address, ()) if name != resolution.name]
-                self._cached[address] = (resolution.name, *others[: _NAMES_PER_ADDRESS - 1])
+                self._cached[address] = (resolution.name, *others[: DNS_ADDRESS_NAMES.value - 1])
 
     def note_departure(self, client: bytes, when: int) -> None:
         """The address's next owner inherits no name."""

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import socket
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -12,12 +12,12 @@ from pyroute2 import IPRoute
 from dataplane.addresses import Address, Network, gateway_of, host_network
 from dataplane.ebpf import attach, xdp
 from dataplane.ebpf.attach import Hook
-from dataplane.ebpf.claimed import ClaimedMap
+from dataplane.ebpf.claimed import THIS_NODE, ClaimedMap
 from dataplane.ebpf.dns import KernelAnswers
 from dataplane.ebpf.dump import count
 from dataplane.ebpf.hooks import LOOPBACK, Attachment, Role, attach_programs, let_loopback_take_replies
 from dataplane.ebpf.loader import Datapath
-from dataplane.ebpf.maps import MapFullError
+from dataplane.ebpf.maps import MapFullError, fullness_of
 from dataplane.ebpf.observer import EbpfObserver
 from dataplane.ebpf.planning import Plan, Question, plan_flow, read_candidates
 from dataplane.ebpf.policy import PolicyMaps
@@ -35,9 +35,15 @@ from dataplane.state import Endpoint, Frontend, FrontendKey, LocalNode, PeerPath
 
 log = logging.getLogger(__name__)
 
-_THIS_NODE = ""  # as an owner of claims it sorts first, so it wins
 _MAX_MTU = 0xFFFF
 _ROUNDS_BETWEEN_EXPIRIES = 30
+_WHEN_FULL = {
+    "links": "nothing is masqueraded on some links",
+    "pods": "some pods are cut off",
+    "networks": "some nodes and their pods are treated as outside the cluster",
+    "unmasqueraded": "the wrong destinations may be masqueraded",
+    "tunnel_peers": "what some nodes send through the tunnel is dropped",
+}
 
 
 class EbpfBackend:
@@ -53,16 +59,13 @@ class EbpfBackend:
         beside_proxy: bool = False,
     ) -> None:
         self._datapath, self._netlink, self._problems = datapath, netlink, problems
-        self._maps = {
-            name: ClaimedMap(datapath.maps[name])
-            for name in ("links", "pods", "networks", "unmasqueraded", "tunnel_peers")
-        }
+        self._maps = {name: ClaimedMap(datapath.maps[name]) for name in _WHEN_FULL}
         self._services = ServiceMaps(datapath.maps, problems)
-        self._policy = PolicyMaps(datapath.maps, self._switch_policy)
+        self._policy = PolicyMaps(datapath.maps, self._switch_policy, problems)
         self._node = LocalNode((), frozenset(), (), None, frozenset())
         self._stack_policy = StackPolicy(self._node, problems) if beside_proxy else None
         self.observer: Observer = EbpfObserver(datapath, problems, self._stack_policy)
-        self.dns_cache = self.dns_tap = KernelAnswers(datapath)
+        self.dns_cache = self.dns_tap = KernelAnswers(datapath, problems)
         self._shield = Shield(problems)
         self._unhooked = UnhookedLinks(problems)
         self._xdp = Xdp(datapath, netlink, xdp_mode)
@@ -77,11 +80,11 @@ class EbpfBackend:
             self._stack_policy.set_node(node)
         gateways = [gateway_of(cidr) for cidr in node.pod_cidrs]
         self._set_places(
-            _THIS_NODE, local_pods=node.pod_cidrs, this_node=map(host_network, (*node.addresses, *gateways))
+            THIS_NODE, local_pods=node.pod_cidrs, this_node=map(host_network, (*node.addresses, *gateways))
         )
-        self._maps["unmasqueraded"].set(_THIS_NODE, ((_prefix(network), 1) for network in node.unmasqueraded))
+        self._maps["unmasqueraded"].set(THIS_NODE, ((_prefix(network), 1) for network in node.unmasqueraded))
         links = (LOOPBACK, *_ethernet(node.links))
-        self._maps["links"].set(_THIS_NODE, ((link.ifindex, _encode_link(link)) for link in links))
+        self._maps["links"].set(THIS_NODE, ((link.ifindex, _encode_link(link)) for link in links))
         for port in self._ports.values():
             self._write_pod(port)
         self._settings |= {
@@ -162,9 +165,7 @@ class EbpfBackend:
         if any([self._services.tidy(), *(claimed.retry() for claimed in self._maps.values())]):
             self._have_flows_reviewed()
         full = [claimed.map for claimed in self._maps.values() if claimed.unplaced]
-        self._problems.set(
-            "full maps", *(f"{MapFullError(each)}, so some entries are left out" for each in full)
-        )
+        self._problems.set("full maps", *(fullness_of(each, _WHEN_FULL[each.spec.name]) for each in full))
         if next(self._rounds) % _ROUNDS_BETWEEN_EXPIRIES == 0:
             for name in ("affinities", "fragments", "dns_questions", "dns_hits"):
                 drop_expired(self._datapath.maps[name])
@@ -173,12 +174,24 @@ class EbpfBackend:
             self._shield.maintain()
             self._unhooked.maintain(self._node)
         self._policy.maintain()
+        self.repair_tables()
+
+    def repair(self) -> None:
+        _tell_of_repairs([*self._attach_to_node(), *self._attach_to_pods(self._ports.values())])
+
+    def watch_tables(self, alert: Callable[[], None]) -> None:
+        if self._stack_policy:
+            self._stack_policy.watch(alert)
+
+    def repair_tables(self) -> None:
         if self._stack_policy:
             self._stack_policy.maintain()
 
-    def repair(self) -> None:
-        for name in (*self._attach_to_node(), *self._attach_to_pods(self._ports.values())):
-            log.warning("attached the datapath to %s again", name)
+    def repair_hooks(self, ifindex: int) -> None:
+        if port := self._ports.get(ifindex):
+            _tell_of_repairs(self._attach_to_pods([port]))
+        elif any(link.ifindex == ifindex for link in (LOOPBACK, *self._node.links)):
+            _tell_of_repairs(self._attach_to_node())
 
     def read_frontends(self) -> dict[FrontendKey, Frontend]:
         return self._services.read()
@@ -207,6 +220,7 @@ class EbpfBackend:
                 "live": count(self._datapath.maps, "flows"),
                 "capacity": self._datapath.maps["flows"].capacity,
             },
+            "mapMemoryBytes": sum(self.observer.memory().values()) or None,
             "xdp": self._xdp.describe(),
             "programs": {
                 name: {"id": program.id, "verifiedInstructions": program.verified_instructions}
@@ -257,6 +271,11 @@ class EbpfBackend:
         for ifindex in ifindexes:
             xdp.detach(self._netlink, ifindex)
             attach.detach(self._netlink, ifindex)
+
+
+def _tell_of_repairs(links: Iterable[str]) -> None:
+    for name in links:
+        log.warning("attached the datapath to %s again", name)
 
 
 def _ethernet(links: Iterable[Uplink]) -> list[Uplink]:

@@ -6,6 +6,8 @@ from typing import Any
 from dataplane.claims import Claims
 from dataplane.ebpf.maps import Map, MapFullError
 
+THIS_NODE = ""  # as an owner it sorts first, so it wins; and in a full map, others make room for it
+
 
 class ClaimedMap:
     """Entries that do not fit wait in `unplaced`. Each method says whether the kernel changed."""
@@ -27,6 +29,9 @@ class ClaimedMap:
     def wanted(self) -> dict[bytes, bytes]:
         return self._claims.winners()
 
+    def has_claims_of(self, owner: str) -> bool:
+        return bool(self._claims.keys_of(owner))
+
     def holds_all_of(self, owner: str) -> bool:
         return self.unplaced.isdisjoint(self._claims.keys_of(owner))
 
@@ -47,5 +52,18 @@ class ClaimedMap:
                     self.map.write_raw(key, value)
                     changed = True
             except MapFullError:
-                self.unplaced.add(key)
+                if key in self._claims.keys_of(THIS_NODE) and self._make_room():
+                    changed |= self._write([key])
+                else:
+                    self.unplaced.add(key)
         return changed
+
+    def _make_room(self) -> bool:
+        own = self._claims.keys_of(THIS_NODE)
+        evicted = next((key for key, _ in self.map.raw_items() if key not in own), None)
+        if evicted is None:
+            return False
+        self.map.write_raw(evicted, None)
+        self._adopted.pop(evicted, None)
+        self.unplaced.add(evicted)
+        return True

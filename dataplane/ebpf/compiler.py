@@ -7,10 +7,13 @@ that has bcc is seldom the agent's. So it imports only the standard library and 
 import ctypes
 import json
 import os
+import signal
 import sys
 
 from bcc import BPF
 from bcc.libbcc import lib
+
+_PR_SET_PDEATHSIG = 1
 
 
 def pin(descriptor: int, path: str) -> None:
@@ -19,6 +22,8 @@ def pin(descriptor: int, path: str) -> None:
 
 
 def main() -> None:
+    # Left behind by a killed agent, it would pin into the folder that the next one is filling.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     job = json.load(sys.stdin)
     module = BPF(text=job["source"].encode(), cflags=job["flags"], allow_rlimit=False)
     programs = {name: module.load_func(name, getattr(BPF, kind)) for name, kind in job["programs"].items()}
@@ -39,3 +44,4 @@ if __name__ == "__main__":
         main()
     except Exception as error:  # bcc raises no finer class
         sys.exit(str(error))
+    os._exit(0)  # taking LLVM apart would only keep the agent waiting

@@ -7,12 +7,13 @@ from collections.abc import Callable, Collection
 from itertools import pairwise
 
 from dataplane.addresses import Address
-from dataplane.dns.ports import Answer, Query, Reply, Span, Statistics, Stored
+from dataplane.dns.interface import Answer, Query, Reply, Span, Statistics, Stored
 from dataplane.ebpf.layout import CONSTANTS, ENUMS, TYPES, decode_address
 from dataplane.ebpf.loader import Datapath
-from dataplane.ebpf.maps import MapFullError
+from dataplane.ebpf.maps import MapFullError, fullness_of
 from dataplane.ebpf.ring import HEADER_SIZE
 from dataplane.observation import Histogram
+from dataplane.problems import Problems
 
 _QUERY, _ANSWER = TYPES["struct dns_query"], TYPES["struct dns_answer"]
 _MAX_RECORDS = dict(_ANSWER.fields)["records"].size
@@ -26,7 +27,8 @@ _BATCH_SECONDS = 0.01
 class KernelAnswers:
     """Both the backend's `Tap` and its `KernelCache`."""
 
-    def __init__(self, datapath: Datapath) -> None:
+    def __init__(self, datapath: Datapath, problems: Problems) -> None:
+        self._problems = problems
         self._maps, self._answers = datapath.maps, datapath.maps["dns_answers"]
         self._ring = datapath.open_ring("dns_replies", _REPLY.size)
         self.capacity = self._answers.capacity
@@ -44,8 +46,13 @@ class KernelAnswers:
         listed = self._maps["dns_servers"]
         for address in {address for address, _ in listed.items()}.difference(servers):
             listed.delete(address)
-        for address in servers:
-            listed.put(address, 1)
+        try:
+            for address in servers:
+                listed.put(address, 1)
+        except MapFullError:
+            self._problems.set(listed.spec.name, fullness_of(listed, "some servers' answers are not cached"))
+        else:
+            self._problems.clear(listed.spec.name)
 
     def query_of(self, key: bytes) -> Query:
         query = _QUERY.decode(key)

@@ -50,7 +50,7 @@ def summaries(root: Path) -> list[dict[str, Any]]:
                 "name": name,
                 "type": found.spec.type,
                 "entries": count(pinned, name),
-                "capacity": found.capacity,
+                "capacity": found.limit,
             }
             for name, found in pinned.items()
         ]

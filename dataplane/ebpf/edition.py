@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from dataplane.ebpf.layout import MAPS
-from dataplane.ebpf.maps import Map
+from dataplane.ebpf.maps import Map, MapFullError
 from dataplane.policy.changes import Membership
 from dataplane.policy.classes import Classes, Moves, Sorter
 from dataplane.policy.ports import port_table
@@ -36,7 +36,7 @@ def edition_of(key: bytes) -> int:
 
 
 class _Rules:
-    """One pod's rules in one direction, and the entries that stand for them."""
+    """One pod's rules in one direction, and the entries that stand for them. With none, all is denied."""
 
     def __init__(self, ruleset: Ruleset, bits: Mapping[Group, int], edition: int, ids: Iterator[int]) -> None:
         self.ruleset, self.id = ruleset, next(ids)
@@ -79,6 +79,10 @@ class _Rules:
         return self._by_matches[matches]
 
 
+def _fits(rules: _Rules | None) -> bool:
+    return rules is None or bool(rules.rows)
+
+
 def _peer_bits(rule: Rule, bits: Mapping[Group, int]) -> list[tuple[int, int]] | None:
     if rule.peers is None:
         return None
@@ -89,6 +93,7 @@ class Edition:
     """Nothing is pointed at before it is whole, and no number is used twice. After a failure it is useless.
 
     A packet may still be reading what has just lost its last pointer, so that waits for `tidy`.
+    Rules that would take a map past its limit are left without entries, which cuts off their pod alone.
     """
 
     def __init__(self, maps: Mapping[str, Map], number: int) -> None:
@@ -102,6 +107,11 @@ class Edition:
     @property
     def is_empty(self) -> bool:
         return not self._rules
+
+    @property
+    def cut_off(self) -> set[int]:
+        """The ifindexes whose rules have not fitted."""
+        return {ifindex for ifindex, both in self._rules.items() if not all(map(_fits, both))}
 
     def change_groups(self, memberships: Mapping[Group, Membership]) -> None:
         self._follow(self._classes.change(memberships))
@@ -117,26 +127,24 @@ class Edition:
         pointers: Entries = {}
         unwanted = []
         classes = Sorter(self._classes.all() if any(subjects.values()) else ())
+        self._shed_unused()
+        for ifindex, subject in subjects.items():  # first, so that all the room that they free is known
+            if self._drop_outdated(ifindex, subject) and not subject:
+                unwanted.append(_TWO_NUMBERS.pack(ifindex, self.number))
         for ifindex, subject in subjects.items():
-            key, former = _TWO_NUMBERS.pack(ifindex, self.number), self._rules.pop(ifindex, [])
             if subject:
-                now = self._rules[ifindex] = [
-                    old if old and old.ruleset == ruleset else self._compile(ruleset, classes, rows, rulings)
-                    for ruleset, old in itertools.zip_longest((subject.egress, subject.ingress), former)
-                ]
-                ids = [rules.id if rules else 0 for rules in now]
-                value = {"rulesets": ids, "skips_dns_cache": not subject.may_use_dns_cache}
-                pointers[key] = MAPS[SUBJECTS].value.encode(value)
-            elif former:
-                unwanted.append(key)
-            for rules in former:
-                if rules and rules not in self._rules.get(ifindex, ()):
-                    self._unused[TABLES] += rules.rows.values()
-                    self._unused[RULINGS] += rules.rulings
+                both = self._rules.setdefault(ifindex, [None, None])
+                for direction, ruleset in enumerate((subject.egress, subject.ingress)):
+                    both[direction] = both[direction] or self._compile(ruleset, classes, rows, rulings)
+                value = {
+                    "rulesets": [rules.id if rules else 0 for rules in both],
+                    "skips_dns_cache": not (subject.may_use_dns_cache and all(map(_fits, both))),
+                }
+                pointers[_TWO_NUMBERS.pack(ifindex, self.number)] = MAPS[SUBJECTS].value.encode(value)
         self._maps[RULINGS].write_all(rulings)
         self._maps[TABLES].write_all(rows)
-        self._maps[SUBJECTS].write_all(pointers)
         self._maps[SUBJECTS].delete_all(unwanted)
+        self._maps[SUBJECTS].write_all(pointers)
 
     def tidy(self) -> None:
         """Delete what was unused at the last call already."""
@@ -144,20 +152,64 @@ class Edition:
             self._maps[name].delete_all(keys)
         self._long_unused, self._unused = self._unused, {TABLES: [], RULINGS: []}
 
+    def _drop_outdated(self, ifindex: int, subject: Subject | None) -> bool:
+        """Keep only those of its rules that `subject` has too. Says whether it had any."""
+        former = self._rules.pop(ifindex, [])
+        wanted = (subject.egress, subject.ingress) if subject else ((), ())
+        for direction, rules in enumerate(former):
+            if rules and not (rules.ruleset == wanted[direction] and _fits(rules)):
+                self._retire(rules)
+                former[direction] = None
+        if former and subject:
+            self._rules[ifindex] = former
+        return bool(former)
+
+    def _retire(self, rules: _Rules) -> None:
+        self._unused[TABLES] += rules.rows.values()
+        self._unused[RULINGS] += rules.rulings
+
+    def _shed_unused(self) -> None:
+        """Early, if they would use up the maps' spare room."""
+        for name in (TABLES, RULINGS):
+            if len(self._unused[name]) + len(self._long_unused.get(name, ())) > self._maps[name].limit:
+                self.tidy()
+                self.tidy()
+
+    def _in_use(self) -> list[_Rules]:
+        return [rules for both in self._rules.values() for rules in both if rules and _fits(rules)]
+
+    def _overfull(self, in_use: list[_Rules]) -> Map | None:
+        counts = {
+            CLASSES: self._classes.prefix_count,
+            TABLES: sum(len(rules.rows) for rules in in_use),
+            RULINGS: sum(len(rules.rulings) for rules in in_use),
+        }
+        return next((self._maps[name] for name, n in counts.items() if n > self._maps[name].limit), None)
+
     def _compile(self, ruleset: Ruleset, classes: Sorter, rows: Entries, rulings: Entries) -> _Rules | None:
         if not ruleset:
             return None
         rules = _Rules(ruleset, self._classes.bits, self.number, self._ids)
-        rules.learn(classes, rows, rulings)
+        own_rows: Entries = {}
+        own_rulings: Entries = {}
+        rules.learn(classes, own_rows, own_rulings)
+        if self._overfull([*self._in_use(), rules]):
+            return _Rules(ruleset, self._classes.bits, self.number, self._ids)
+        rows |= own_rows
+        rulings |= own_rulings
         return rules
 
     def _follow(self, moves: Moves) -> None:
+        if not any(moves):
+            return
         rows: Entries = {}
         rulings: Entries = {}
-        in_use = [rules for both in self._rules.values() for rules in both if rules]
-        born = Sorter(moves.born)
+        in_use, born = self._in_use(), Sorter(moves.born)
         for rules in in_use if moves.born else ():
             rules.learn(born, rows, rulings)
+        if full := self._overfull(in_use):
+            raise MapFullError(full)
+        self._shed_unused()
         self._maps[RULINGS].write_all(rulings)
         self._maps[TABLES].write_all(rows)
         moved, key = moves.prefixes.items(), self._class_key

@@ -1,6 +1,55 @@
 """How much the maps hold."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from dataplane.limits import DNS_REPLY_RATE, DROP_RECORD_RATE, ICMP_ERROR_RATE
+
+
+class Size(NamedTuple):
+    """`constant` is its name in bpf/lib/maps.h."""
+
+    constant: str
+    default: int
+    least: int = 1
+    most: int = 2**24
+
+
+# By the name that `--limit` takes, which is the map's.
+SIZES = {
+    "links": Size("MAX_LINKS", 1024, least=2),
+    "pods": Size("MAX_POD_ADDRESSES", 8192),
+    "networks": Size("MAX_NETWORKS", 65536, least=16),
+    "tunnel_peers": Size("MAX_TUNNEL_PEERS", 16384),
+    "unmasqueraded": Size("MAX_UNMASQUERADED", 32768),
+    "source_ranges": Size("MAX_SOURCE_RANGES", 65536),
+    "affinities": Size("MAX_AFFINITIES", 16384),
+    "fragments": Size("MAX_FRAGMENTS", 4096),
+    "traffic": Size("MAX_TRAFFIC_COUNTERS", 32768, least=4),
+    "denials": Size("MAX_DENYING_RULES", 8192),
+    "dns_servers": Size("MAX_DNS_SERVERS", 64),
+    "dns_answers": Size("MAX_DNS_ANSWERS", 4096, least=4),
+    "dns_questions": Size("MAX_DNS_QUESTIONS", 2048),
+    "dns_hits": Size("MAX_DNS_HITS", 8192),
+    "policy_entries": Size("MAX_POLICY_ENTRIES", 2**22, most=2**28),  # of each of three tries
+    "records_bytes": Size("RECORD_RING_BYTES", 2**21, least=2**16, most=2**30),
+    "dns_replies_bytes": Size("DNS_RING_BYTES", 2**19, least=2**16, most=2**30),
+}
+RINGS = {"records": SIZES["records_bytes"].constant, "dns_replies": SIZES["dns_replies_bytes"].constant}
+
+_OWN_FLAGS = {
+    "MAX_FLOWS": "--max-flows",
+    "MAX_FRONTENDS": "--max-frontends",
+    "MAX_BACKENDS": "--max-backends",
+}
+FLAGS = _OWN_FLAGS | {size.constant: f"--limit {name}" for name, size in SIZES.items()}
+"""What sets each constant."""
+FLAGS["MAX_POLICY_SUBJECTS"] = FLAGS["MAX_POD_ADDRESSES"]
+
+# A new edition of policy must always fit beside the one in force, and beside what that has yet to delete.
+# Only what is in use takes memory.
+SPARE_FACTORS = {"MAX_POLICY_SUBJECTS": 2, "MAX_POLICY_ENTRIES": 4}
 
 
 @dataclass(frozen=True)
@@ -8,31 +57,20 @@ class Limits:
     flows: int
     frontends: int
     backends: int
+    others: Mapping[str, int] = field(default_factory=dict)
 
     def constants(self) -> dict[str, int]:
-        """The capacities that bpf/lib/maps.h names."""
+        """What the C sources leave to be defined."""
+        sizes = {size.constant: self.others.get(name, size.default) for name, size in SIZES.items()}
+        sizes["MAX_POLICY_SUBJECTS"] = sizes["MAX_POD_ADDRESSES"]
         return {
             "MAX_FLOWS": self.flows,
             "MAX_FLOW_KEYS": 2 * self.flows,
             "MAX_FRONTENDS": self.frontends,
             "MAX_BACKENDS": self.backends,
-            "MAX_LINKS": 1024,
-            "MAX_POD_ADDRESSES": 8192,
-            "MAX_NETWORKS": 65536,
-            "MAX_TUNNEL_PEERS": 16384,
-            "MAX_UNMASQUERADED": 32768,
-            "MAX_SOURCE_RANGES": 65536,
-            "MAX_AFFINITIES": 32768,
-            "MAX_FRAGMENTS": 4096,
-            "MAX_TRAFFIC_COUNTERS": 32768,
-            "RECORD_RING_BYTES": 2**21,
-            "MAX_DNS_SERVERS": 64,
-            "MAX_DNS_ANSWERS": 4096,
-            "MAX_DNS_QUESTIONS": 2048,
-            "MAX_DNS_HITS": 8192,
-            "DNS_RING_BYTES": 2**19,
-            "MAX_POLICY_SUBJECTS": 16384,
-            "MAX_POLICY_ENTRIES": 2**22,  # a trie takes memory only for what it holds
-            "MAX_DENYING_RULES": 8192,
             "MAX_DROP_REASONS": 64,
+            "DROP_RECORDS_PER_SECOND": DROP_RECORD_RATE.value,  # on each CPU
+            "ERRORS_PER_SECOND": ICMP_ERROR_RATE.value,  # on each CPU
+            "DNS_REPLIES_PER_SECOND": DNS_REPLY_RATE.value,  # for each pod
+            **{name: size * SPARE_FACTORS.get(name, 1) for name, size in sizes.items()},
         }

@@ -6,14 +6,14 @@ import logging
 import os
 import re
 import shutil
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from dataplane.ebpf import bpffs, previous, syscall
+from dataplane.ebpf import bpffs, previous, resizing, syscall
 from dataplane.ebpf.compilation import compile_and_pin
 from dataplane.ebpf.layout import MAP_PIN, MAPS, PIN_SUFFIX, TYPES, parse_enums
-from dataplane.ebpf.limits import Limits
+from dataplane.ebpf.limits import RINGS, Limits
 from dataplane.ebpf.maps import Map
 from dataplane.ebpf.previous import PreviousTable
 from dataplane.ebpf.ring import Ring
@@ -23,6 +23,7 @@ from dataplane.errors import DataplaneError
 log = logging.getLogger(__name__)
 
 OLDEST_KERNEL = (5, 15)
+_FIRST_KERNEL_TO_MEASURE_MAPS = (6, 4)
 
 _STAGES = parse_enums((SOURCE_FOLDER / "lib/stage.h").read_text())["stage"]
 
@@ -43,7 +44,7 @@ class Datapath:
         self._folders: set[Path] = set()
         self._pins: dict[Path, int] = {}
         self.programs: dict[str, Program] = {}
-        _unpin_services_of_another_size(root, limits)
+        self._resized = resizing.unpin_resized(root, self._constants)
         self._previous = previous.set_aside(root, limits.flows)
         self._load = self.load_unit("datapath.c")
         self.maps = {name: Map(root, name) for name in MAPS}
@@ -55,6 +56,13 @@ class Datapath:
 
     def open_ring(self, name: str, stride: int) -> Ring:
         return Ring(self._root / f"{name}{PIN_SUFFIX}", stride)
+
+    def map_memory(self) -> dict[str, int]:
+        """In bytes, by name. Empty on kernels that would only estimate it from a map's capacity."""
+        if _kernel_version() < _FIRST_KERNEL_TO_MEASURE_MAPS:
+            return {}
+        pins = {name: self._pins[self._root / f"{name}{PIN_SUFFIX}"] for name in (*MAPS, *RINGS)}
+        return {name: syscall.memory_of(descriptor) for name, descriptor in pins.items()}
 
     def load_unit(self, unit: str) -> Path:
         source = joined_source(unit)
@@ -80,6 +88,8 @@ class Datapath:
 
     def take_over(self) -> None:
         """Have the hooks of other loads hand their packets to this one, so that no two serve one flow."""
+        resized, self._resized = self._resized, []
+        resizing.copy_entries(resized, self.maps)
         number, own = TYPES["u32"].encode, self._load / "stages"
         syscall.delete(self._pins[own], number(_STAGES.index("successor")))
         for pin in set(self._root.glob("programs/*/stages")) - {own}:
@@ -111,8 +121,12 @@ def load(root: Path, limits: Limits) -> Datapath:
 
 def check_kernel() -> None:
     release = os.uname().release
-    if tuple(map(int, re.findall(r"\d+", release)[:2])) < OLDEST_KERNEL:
+    if _kernel_version() < OLDEST_KERNEL:
         raise DataplaneError(f"kernel {release} is older than {'.'.join(map(str, OLDEST_KERNEL))}")
+
+
+def _kernel_version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 
 
 def _pinned(root: Path, name: str) -> tuple[int, int] | None:
@@ -123,17 +137,17 @@ def _pinned(root: Path, name: str) -> tuple[int, int] | None:
         return pinned.id, pinned.capacity
 
 
-def _unpin_services_of_another_size(root: Path, limits: Limits) -> None:
-    """The programs that run keep theirs, and new ones are filled before ours take over."""
-    wanted = {"frontends": limits.frontends, "backends": limits.backends}
-    if any((found := _pinned(root, name)) is None or found[1] != size for name, size in wanted.items()):
-        for name in wanted:
-            (root / MAPS[name].pin).unlink(missing_ok=True)
+def _ring_ids(root: Path) -> list[int]:
+    ids = []
+    for name in RINGS:
+        with suppress(FileNotFoundError), syscall.opened(root / f"{name}{PIN_SUFFIX}") as descriptor:
+            ids.append(syscall.map_info(descriptor).id)
+    return ids
 
 
 def _load_name(root: Path, source: str, constants: dict[str, int]) -> str:
     """Names all that a load depends on, down to the very maps that its programs use."""
-    identity = [source, constants, [_pinned(root, name) for name in MAPS]]
+    identity = [source, constants, [_pinned(root, name) for name in MAPS], _ring_ids(root)]
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
 
 

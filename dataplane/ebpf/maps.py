@@ -9,6 +9,7 @@ from typing import Any
 
 from dataplane.ebpf import syscall
 from dataplane.ebpf.layout import MAPS
+from dataplane.ebpf.limits import FLAGS, SPARE_FACTORS
 from dataplane.errors import DataplaneError
 
 _BATCH = 4096
@@ -27,6 +28,7 @@ class Map:
         self._descriptor = syscall.open_pin(folder / self.spec.pin)
         info = syscall.map_info(self._descriptor)
         self.id, self.capacity = info.id, info.capacity
+        self.limit = self.capacity // SPARE_FACTORS.get(self.spec.capacity, 1)
         if (info.key_size, info.value_size) != (self.spec.key.size, self.spec.value.size):
             self.close()
             raise DataplaneError(f"{folder / self.spec.pin} holds a map of another layout")
@@ -49,10 +51,10 @@ class Map:
 
     def raw_items(self) -> Iterator[tuple[bytes, bytes]]:
         key_size, value_size = self.spec.key.size, self.spec.value.size * self._copies
-        position = None
+        position, batch = None, min(self.capacity, _BATCH)
         while True:
             keys, values, position = syscall.lookup_batch(
-                self._descriptor, position, key_size, value_size, _BATCH
+                self._descriptor, position, key_size, value_size, batch
             )
             for index in range(len(keys) // key_size):
                 yield (
@@ -116,4 +118,12 @@ class Map:
 
 class MapFullError(DataplaneError):
     def __init__(self, full: Map) -> None:
-        super().__init__(f"the BPF map {full.spec.name} is full at {full.capacity} entries")
+        self.map = full
+        super().__init__(fullness_of(full))
+
+
+def fullness_of(full: Map, consequence: str = "") -> str:
+    so = f", so {consequence}" if consequence else ""
+    return (
+        f"the BPF map {full.spec.name} is full at {full.limit} entries{so}; raise {FLAGS[full.spec.capacity]}"
+    )

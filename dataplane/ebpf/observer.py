@@ -5,20 +5,25 @@ import time
 from collections.abc import Callable
 from functools import lru_cache
 
+from dataplane import overflows
 from dataplane.ebpf import syscall
 from dataplane.ebpf.dump import count
 from dataplane.ebpf.layout import ENUMS, MAPS, TYPES
 from dataplane.ebpf.loader import Datapath
+from dataplane.ebpf.maps import fullness_of
 from dataplane.ebpf.stack_policy import StackPolicy
-from dataplane.ebpf.sweep import sweep
+from dataplane.ebpf.sweep import Sweeper
 from dataplane.observation import CLIENTS, DROP_REASONS, RECORD, Fill, Histogram, Totals, Traffic, TrafficKey
 from dataplane.problems import Problems
 from dataplane.state import FrontendKey, Protocol
 
 _SWEEP = "sweep the flow table"
-_POLL_SECONDS = 0.1
+_NO_SOURCE_PORT = (
+    "masquerade has run out of source ports for some destination, so new connections to it are dropped"
+)
+_POLL_SECONDS, _CALM_POLL_SECONDS = 0.1, 0.5  # waking is half of what an idle agent does
+_BUSY_SECONDS = 5.0
 _SWEEP_SECONDS = 1.0
-_SLOTS_BETWEEN_READS = 8192  # their records fit half the ring
 _FIXED_MAPS = (
     "settings",
     "flow_layout",
@@ -42,12 +47,21 @@ class EbpfObserver:
         self._problems, self._stack = problems, stack
         self._datapath, self._maps = datapath, datapath.maps
         self._ring = datapath.open_ring("records", RECORD.size)
+        self._sweeper = Sweeper(datapath, most_records=self._ring.capacity // 2)
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
+        self._last_read = time.monotonic()
         self._traffic_lock = threading.Lock()
         for client in CLIENTS[1:]:  # for what does not fit
             if self._maps["traffic"].get({"client": client}) is None:
                 self._maps["traffic"].put({"client": client}, {})
+        self._shortages = {
+            "flow_table_full": overflows.Watched(
+                "flows", fullness_of(self._maps["flows"], "new connections are dropped")
+            ),
+            "ports_exhausted": overflows.Watched("source_ports", _NO_SOURCE_PORT),
+        }
+        self._note_shortages()
         self._taken = dict(self._maps["traffic"].raw_items())
 
     def start(self, deliver: Callable[[bytes], None]) -> None:
@@ -61,12 +75,9 @@ class EbpfObserver:
         if self._stack:
             self._stack.close()
 
-    def collect(self, deliver: Callable[[bytes], None]) -> None:
-        """One sweep of the whole table."""
-        slots = range(self._maps["flows"].capacity)
-        for start in slots[::_SLOTS_BETWEEN_READS]:
-            sweep(self._datapath, slots[start : start + _SLOTS_BETWEEN_READS])
-            self._read(deliver)
+    def collect(self, deliver: Callable[[bytes], None], *, everything: bool = True) -> None:
+        """One sweep, of the whole table or of the parts that are in use."""
+        self._sweeper.run(lambda: self._read(deliver), everything=everything)
 
     def open_flows(self) -> bytes:
         program, reference = self._datapath.programs["describe_slot"].descriptor, MAPS["flow_index"].value
@@ -85,6 +96,9 @@ class EbpfObserver:
                 elif self._is_of_removed_service(key):
                     self._maps["traffic"].write_raw(key, None)
                     del self._taken[key]
+            traffic = self._maps["traffic"]
+            shortage = fullness_of(traffic, "further Services are counted without their name")
+            self._problems.set("traffic", *([shortage] if len(self._taken) >= traffic.limit else []))
             return news
 
     def totals(self) -> Totals:
@@ -100,28 +114,40 @@ class EbpfObserver:
 
     def fill(self) -> dict[str, Fill]:
         return {
-            name: Fill(count(self._maps, name), pinned.capacity)
+            name: Fill(count(self._maps, name), pinned.limit)
             for name, pinned in self._maps.items()
             if name not in (*_FIXED_MAPS, "flow_index") and pinned.spec.type != _SELF_EVICTING
         }
 
+    def memory(self) -> dict[str, int]:
+        return self._datapath.map_memory()
+
     def _run(self, deliver: Callable[[bytes], None]) -> None:
         due = 0.0
-        while not self._stopping.wait(_POLL_SECONDS):
+        while not self._stopping.wait(_POLL_SECONDS if self._is_busy() else _CALM_POLL_SECONDS):
             self._read(deliver)
             if time.monotonic() >= due:
                 due = time.monotonic() + _SWEEP_SECONDS
+                self._note_shortages()
                 try:
-                    self.collect(deliver)
+                    self.collect(deliver, everything=False)
                 except OSError as error:
                     self._problems.set(_SWEEP, f"cannot {_SWEEP}, so records come late: {error}")
                 else:
                     self._problems.clear(_SWEEP)
         self._read(deliver)
 
+    def _note_shortages(self) -> None:
+        for reason, watched in self._shortages.items():
+            watched.update(self._maps["drops"].get(DROP_REASONS.index(reason)))
+
     def _read(self, deliver: Callable[[bytes], None]) -> None:
         if batch := self._ring.take() + (self._stack.take_records() if self._stack else b""):
+            self._last_read = time.monotonic()
             deliver(batch)
+
+    def _is_busy(self) -> bool:
+        return time.monotonic() - self._last_read < _BUSY_SECONDS
 
     def _is_of_removed_service(self, key: bytes) -> bool:
         frontend = key[: MAPS["frontends"].key.size]

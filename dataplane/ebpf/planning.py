@@ -37,8 +37,8 @@ class Ruling(NamedTuple):
 class Plan(NamedTuple):
     """`verdict`, `reason`, `hop` and `place` are members of the enums in bpf/lib/layout.h.
 
-    With `new_port`, the source port is picked when the flow is opened. `rulings` are by direction,
-    for the ends that are local pods.
+    The source port may still change when the flow is opened. `rulings` are by direction, for the ends
+    that are local pods.
     """
 
     verdict: str
@@ -46,7 +46,6 @@ class Plan(NamedTuple):
     to_service: bool
     source: Endpoint
     destination: Endpoint
-    new_port: bool
     hop: str
     place: str
     server_pod: int
@@ -77,7 +76,6 @@ def plan_flow(datapath: Datapath, question: Question) -> Plan:
         to_service=bool(plan["to_service"]),
         source=Endpoint(translated["source"], translated["source_port"]),
         destination=Endpoint(translated["destination"], translated["destination_port"]),
-        new_port=bool(plan["new_port"]),
         hop=plan["hop"]["kind"],
         place=plan["place"],
         server_pod=plan["server_pod"],

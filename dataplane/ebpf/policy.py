@@ -1,13 +1,14 @@
 """Keeping the policy maps equal to the wanted policy, whatever an earlier agent or a failure left there."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from dataplane.ebpf.edition import NAMES, SUBJECTS, Edition, edition_of
-from dataplane.ebpf.maps import Map
+from dataplane.ebpf.edition import NAMES, SUBJECTS, TABLES, Edition, edition_of
+from dataplane.ebpf.maps import Map, MapFullError, fullness_of
 from dataplane.errors import DataplaneError
 from dataplane.policy.changes import PolicyChanges, PolicyState
 from dataplane.policy.rules import Subject
+from dataplane.problems import Problems
 
 Switch = Callable[[int, bool], None]
 """Puts an edition in force, or none for 0, with or without audit, and has every flow reviewed."""
@@ -16,12 +17,12 @@ Switch = Callable[[int, bool], None]
 class PolicyMaps:
     """The edition that is found in force stays so until the first `update`."""
 
-    def __init__(self, maps: Mapping[str, Map], switch: Switch) -> None:
-        self._maps, self._switch = maps, switch
+    def __init__(self, maps: Mapping[str, Map], switch: Switch, problems: Problems) -> None:
+        self._maps, self._switch, self._problems = maps, switch, problems
         self._wanted: PolicyState | None = None
         self._edition: Edition | None = None
         self._ifindexes: dict[str, int] = {}
-        self._has_leftovers = False
+        self._has_leftovers = self._may_have_room = False
 
     def set_link(self, name: str, ifindex: int | None) -> None:
         former = self._ifindexes.pop(name, None)
@@ -29,19 +30,22 @@ class PolicyMaps:
             self._ifindexes[name] = ifindex
         subject = self._wanted.subjects.get(name) if self._wanted else None
         if subject and former != ifindex:
+            self._may_have_room = True
             with self._writing() as edition:
                 edition.change_subjects({i: s for i, s in ((former, None), (ifindex, subject)) if i})
 
     def update(self, changes: PolicyChanges) -> None:
         self._wanted = self._wanted or PolicyState()
         self._wanted.apply(changes)
+        self._may_have_room = True
+        if self._edition:
+            with suppress(MapFullError):  # a new edition settles whose rules fit
+                with self._writing() as edition:
+                    self._write(edition, changes)
+                with self._writing(switches=False) as edition:
+                    edition.remove_groups(group for group, each in changes.groups.items() if each is None)
         if self._edition is None:
             self._write_anew()
-            return
-        with self._writing() as edition:
-            self._write(edition, changes)
-        with self._writing(switches=False) as edition:
-            edition.remove_groups(group for group, members in changes.groups.items() if members is None)
 
     def maintain(self) -> None:
         if self._wanted is None:
@@ -50,12 +54,13 @@ class PolicyMaps:
             self._delete_editions_but(self._edition.number)
         with self._writing(switches=False) as edition:
             edition.tidy()
+        self._retry_what_did_not_fit(edition, self._wanted)
         self._forget_denials_of_old_rules(self._wanted)
 
     def read_links(self) -> set[str]:
         in_force = self._in_force()
         held = {key["ifindex"] for key, _ in self._maps[SUBJECTS].items() if key["edition"] == in_force}
-        return {name for name, ifindex in self._ifindexes.items() if ifindex in held}
+        return self._links_among(held)
 
     def _in_force(self) -> int:
         return int(self._maps["settings"].get(0)["policy_edition"])
@@ -90,6 +95,21 @@ class PolicyMaps:
 
     def _switch_to(self, edition: Edition) -> None:
         self._switch(0 if edition.is_empty else edition.number, bool(self._wanted and self._wanted.audit))
+        links = ", ".join(sorted(self._links_among(edition.cut_off)))
+        shortage = (
+            f"the policy maps are full at {self._maps[TABLES].limit} entries, so the pods whose rules "
+            f"do not fit are cut off; raise --limit policy_entries. Their links: {links}"
+        )
+        self._problems.set("full policy maps", *([shortage] if links else []))
+
+    def _links_among(self, ifindexes: set[int]) -> set[str]:
+        return {name for name, ifindex in self._ifindexes.items() if ifindex in ifindexes}
+
+    def _retry_what_did_not_fit(self, edition: Edition, wanted: PolicyState) -> None:
+        if self._may_have_room and (links := self._links_among(edition.cut_off)):
+            with self._writing():
+                edition.change_subjects(self._by_ifindex({name: wanted.subjects[name] for name in links}))
+        self._may_have_room = False
 
     def _delete_editions_but(self, kept: int) -> None:
         for pinned in map(self._maps.__getitem__, NAMES):
@@ -98,10 +118,13 @@ class PolicyMaps:
 
     def _forget_denials_of_old_rules(self, wanted: PolicyState) -> None:
         denials = self._maps["denials"]
-        counted = [rule for rule, _ in denials.items()]
+        counted = {rule for rule, _ in denials.items()}
         if len(counted) > denials.capacity // 2:
-            for rule in set(counted) - {rule.id for each in wanted.subjects.values() for rule in each.rules}:
+            for rule in counted - {rule.id for each in wanted.subjects.values() for rule in each.rules}:
                 denials.delete(rule)
+                counted.remove(rule)
+        shortage = fullness_of(denials, "further rules' denials are not counted by policy")
+        self._problems.set("denials", *([shortage] if len(counted) >= denials.limit else []))
 
 
 @contextmanager

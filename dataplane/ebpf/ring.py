@@ -14,6 +14,7 @@ class Ring:
         """`stride` is the size of a record with its header."""
         self._stride, self._descriptor, page = stride, syscall.open_pin(pin), mmap.PAGESIZE
         self._size = syscall.map_info(self._descriptor).capacity
+        self.capacity = self._size // stride
         self._consumer = memoryview(mmap.mmap(self._descriptor, page)).cast("Q")
         # The kernel maps the data twice in a row, so a stretch that wraps reads as one.
         shared = memoryview(

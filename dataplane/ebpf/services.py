@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from dataplane.addresses import Network
 from dataplane.ebpf.backend_sets import BackendSets, Run, entries_of, read_runs
 from dataplane.ebpf.claimed import ClaimedMap
-from dataplane.ebpf.maps import Map, MapFullError
+from dataplane.ebpf.maps import Map, MapFullError, fullness_of
 from dataplane.problems import Problems
 from dataplane.state import Affinity, Endpoint, Frontend, FrontendKey, Protocol
 
@@ -33,7 +33,7 @@ class ServiceMaps:
             run.users += 1
         self._sets = BackendSets(self._backends, runs)
         self._unplaced: dict[FrontendKey, Frontend] = {}
-        self._shortage = ""
+        self._shortage = self._frontends
 
     def update(self, changes: Mapping[FrontendKey, Frontend | None]) -> bool:
         """A frontend that does not fit waits for room, with its old entry in force."""
@@ -47,7 +47,7 @@ class ServiceMaps:
             try:
                 changed |= self._put(key, self._supported(key, frontend))
             except MapFullError as error:
-                self._unplaced[key], self._shortage = frontend, str(error)
+                self._unplaced[key], self._shortage = frontend, error.map
         self._report_shortage()
         return changed
 
@@ -121,6 +121,8 @@ class ServiceMaps:
         if old := self._programmed.pop(key, None):
             self._frontends.delete(key._asdict())
             self._release(key, old, keep_ranges=False)
+        elif self._source_ranges.has_claims_of(str(key)):  # of a frontend that never found room
+            self._set_ranges(key, frozenset())
         return old is not None
 
     def _release(self, key: FrontendKey, entry: _Entry, *, keep_ranges: bool) -> None:
@@ -135,12 +137,9 @@ class ServiceMaps:
     def _report_shortage(self) -> None:
         lines = []
         if self._unplaced:
-            lines.append(
-                f"{self._shortage}, so some Service ports are missing or out of date; "
-                "raise --max-frontends or --max-backends"
-            )
+            lines.append(fullness_of(self._shortage, "some Service ports are missing or out of date"))
         if self._source_ranges.unplaced:
-            lines.append(f"{MapFullError(self._source_ranges.map)}, so some allowed clients are dropped")
+            lines.append(fullness_of(self._source_ranges.map, "some allowed clients are dropped"))
         self._problems.set("full Service maps", *lines)
 
 

@@ -14,7 +14,7 @@ from dataplane.errors import DataplaneError
 from dataplane.nftables import readback
 from dataplane.nftables.command import run_nft
 from dataplane.nftables.removal import is_present
-from dataplane.nftables.ruleset import FAMILIES, deletion_of
+from dataplane.nftables.syntax import FAMILIES, deletion_of
 from dataplane.node.firewall import LEGACY_TABLE_LISTS
 from dataplane.problems import Problems
 from dataplane.state import Frontend, FrontendKey

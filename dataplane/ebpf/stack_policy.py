@@ -5,15 +5,14 @@ That proxy translates and masquerades between our hooks, so only netfilter sees 
 
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from dataplane.errors import DataplaneError
-from dataplane.nftables import drops, nflog, nfnetlink
+from dataplane.nftables import drops
 from dataplane.nftables.places import Places
 from dataplane.nftables.policy.content import TABLE, TABLE_NAME
 from dataplane.nftables.policy.node_table import PolicyTable
-from dataplane.nftables.ruleset import LOG_GROUP
 from dataplane.nftables.watch import Watch
 from dataplane.observation import Totals
 from dataplane.policy.changes import PolicyChanges
@@ -21,27 +20,22 @@ from dataplane.problems import Problems
 from dataplane.state import LocalNode
 
 _BATCH = 2048
-_LOG_DENIALS = "log denials"
 
 
 class StackPolicy:
     """`take_records`, `add_to` and `close` are for any thread. Without rules it needs no nftables."""
 
     def __init__(self, node: LocalNode, problems: Problems) -> None:
-        self._problems = problems
-        self._table = PolicyTable(Watch(), problems, self._read_counters)
-        self._counters, self._drop_log, self._places = (
-            drops.Counters(TABLE_NAME),
-            drops.DropLog(),
-            Places(node, ()),
-        )
-        self._log: nfnetlink.Listener | None = None
+        self._watch = Watch()
+        self._table = PolicyTable(self._watch, problems, self._read_counters)
+        self._counters, self._drop_log = drops.Counters(TABLE_NAME), drops.DropLog(problems)
+        self._places = Places(node, {})
         self._lock = threading.Lock()
         self._has_had_rules = self.is_in_force = False
 
     def set_node(self, node: LocalNode) -> None:
         self._table.set_pod_cidrs(node.pod_cidrs)
-        self._places = Places(node, ())
+        self._places = Places(node, {})
 
     def update(self, changes: PolicyChanges) -> None:
         self._has_had_rules |= any(changes.subjects.values())
@@ -50,27 +44,30 @@ class StackPolicy:
             self._table.update(changes)
         self.is_in_force = True
 
+    def watch(self, alert: Callable[[], None]) -> None:
+        self._watch.alert(alert)
+
     def maintain(self) -> None:
         with self._writing():
             self._table.maintain()
 
     def take_records(self) -> bytes:
         with self._lock:
-            messages = self._log.take(_BATCH) if self._log else []
-            return b"".join(self._drop_log.record_of(message, self._places) for message in messages)
+            return b"".join(self._drop_log.take(_BATCH, self._places))
 
     def add_to(self, totals: Totals) -> Totals:
-        return drops.with_counts(totals, self._read_counters())
+        with self._lock:
+            overflows = self._drop_log.lost()
+        return drops.with_counts(totals, self._read_counters(), overflows)
 
     def close(self) -> None:
         with self._lock:
-            if self._log:
-                self._log.close()
-            self._log = None
+            self._drop_log.close()
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
-        self._listen()
+        if self._has_had_rules:
+            self._drop_log.listen()
         try:
             yield
         except OSError as error:
@@ -80,14 +77,3 @@ class StackPolicy:
     def _read_counters(self) -> Counter[str]:
         with self._lock:
             return Counter(self._counters.read() if self._has_had_rules else {})
-
-    def _listen(self) -> None:
-        try:
-            if self._has_had_rules and not self._log:
-                self._log = nflog.listen(LOG_GROUP)
-        except OSError as error:
-            self._problems.set(
-                _LOG_DENIALS, f"cannot {_LOG_DENIALS} through nflog group {LOG_GROUP}: {error}"
-            )
-        else:
-            self._problems.clear(_LOG_DENIALS)

@@ -1,6 +1,7 @@
 """Freeing the entries of what has ended."""
 
 import time
+from collections.abc import Callable
 
 from dataplane.ebpf import syscall
 from dataplane.ebpf.layout import CONSTANTS, TYPES
@@ -8,15 +9,52 @@ from dataplane.ebpf.loader import Datapath
 from dataplane.ebpf.maps import Map
 
 _REQUEST = TYPES["struct sweep_request"]
+_BATCH = CONSTANTS["SWEEP_BATCH"]
+_PART_SLOTS, _SLOTS_AHEAD = 2048, 256
+_ROUNDS_BETWEEN_WHOLE_SWEEPS = 20  # two CPUs can read the same cursor, and the loser goes anywhere
 
 
 def sweep(datapath: Datapath, slots: range | None = None) -> int:
     """Returns how many flows remain in these slots, or in all."""
     slots = slots or range(datapath.maps["flows"].capacity)
-    rounds = -(-len(slots) // CONSTANTS["SWEEP_BATCH"])
+    rounds = -(-len(slots) // _BATCH)
     request = _REQUEST.encode({"next_slot": slots.start})
     result = syscall.test_run(datapath.programs["sweep"].descriptor, request, repeat=rounds)
     return int(_REQUEST.decode(result.packet)["live"])
+
+
+class Sweeper:
+    """Passes over the parts of the flow table that are empty, which on a quiet node are nearly all.
+
+    A new flow takes the slot at the cursor, and a random one only if that is in use. So while the cursor
+    stays within slots that were seen to be free, every new flow is in one of those.
+    """
+
+    def __init__(self, datapath: Datapath, most_records: int) -> None:
+        self._datapath, self._slots = datapath, range(datapath.maps["flows"].capacity)
+        self._size = min(_PART_SLOTS, most_records) // _BATCH * _BATCH
+        self._free = range(0)
+        self._last_used: dict[int, int] = {}  # the round, by the part's first slot
+        self._round = 0
+
+    def run(self, make_room: Callable[[], None], *, everything: bool = False) -> None:
+        """`make_room` is called between any `most_records`."""
+        self._round += 1
+        cursor = self._datapath.maps["flow_cursor"].get(0)
+        is_predictable, taken = cursor in self._free, range(self._free.start, cursor)
+        if is_predictable:
+            self._last_used |= {slot - slot % self._size: self._round for slot in taken}
+        everything |= not is_predictable or self._round % _ROUNDS_BETWEEN_WHOLE_SWEEPS == 0
+        self._free = range(0)  # in case a sweep fails
+        for start in self._slots[:: self._size]:
+            # Once more after it was last in use, since a slot that is being filled does not count.
+            if everything or self._last_used.get(start, -1) >= self._round - 1:
+                if sweep(self._datapath, self._slots[start : start + self._size]):
+                    self._last_used[start] = self._round
+                make_room()
+        ahead = self._slots[cursor : cursor + min(_SLOTS_AHEAD, self._size)]
+        self._free = range(0) if sweep(self._datapath, ahead) else ahead
+        make_room()
 
 
 def drop_expired(timed: Map) -> None:

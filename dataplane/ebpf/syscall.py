@@ -114,6 +114,11 @@ def map_info(descriptor: int) -> MapInfo:
     return MapInfo(*struct.unpack_from("4I", _info(descriptor), 4))
 
 
+def memory_of(descriptor: int) -> int:
+    """What the kernel counts for a map, in bytes."""
+    return int(Path(f"/proc/self/fdinfo/{descriptor}").read_text().partition("memlock:")[2].split()[0])
+
+
 def program_info(descriptor: int) -> ProgramInfo:
     """Kernels before 5.16 do not count the verifier's steps, and leave 0."""
     number, name, steps = struct.unpack_from("4xI56x16s136xI", _info(descriptor))

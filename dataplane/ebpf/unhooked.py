@@ -9,7 +9,7 @@ from dataplane.errors import DataplaneError
 from dataplane.nftables import elements
 from dataplane.nftables.command import run_nft
 from dataplane.nftables.removal import is_present
-from dataplane.nftables.ruleset import FAMILIES, Family, deletion_of
+from dataplane.nftables.syntax import FAMILIES, Family, deletion_of
 from dataplane.problems import Problems
 from dataplane.state import LocalNode, PeerPath
 
@@ -27,19 +27,24 @@ class UnhookedLinks:
         self._problems = problems
         self._peers: dict[str, PeerPath] = {}
         self._written_for: LocalNode | None = None
+        self._table_may_exist = True  # an earlier agent's
 
     def update_peers(self, changes: Mapping[str, PeerPath | None]) -> None:
         for name, path in changes.items():
-            self._peers.pop(name, None)
-            self._peers |= {name: path} if path else {}
+            if path:
+                self._peers[name] = path
+            else:
+                self._peers.pop(name, None)
             self._written_for = None
 
     def maintain(self, node: LocalNode) -> None:
         try:
             if all(link.mac for link in node.uplinks):
-                if is_present(TABLE_NAME):
+                if self._table_may_exist and is_present(TABLE_NAME):
                     remove()
+                self._table_may_exist = False
             elif node is not self._written_for or not is_present(TABLE_NAME):
+                self._table_may_exist = True
                 run_nft(_DELETION + self._table(node))
                 self._written_for = node
         except DataplaneError as error:

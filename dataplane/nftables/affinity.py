@@ -1,8 +1,10 @@
 """The affinities that packets have written into the table."""
 
 from collections.abc import Iterable
+from itertools import islice
 
 from dataplane.addresses import Address
+from dataplane.limits import NETLINK_AFFINITIES
 from dataplane.nftables.elements import Elements, additions, difference, no_elements
 from dataplane.nftables.readback import Element, elements_of, number_in
 from dataplane.nftables.tokens import hash_of
@@ -11,9 +13,9 @@ _MAP = "affinity"
 
 
 def current() -> Elements:
-    """Each with the time that it has left, to be carried into a new table."""
+    """Each with the time that it has left, to be carried into a new table, which may hold fewer."""
     elements = no_elements()
-    for entry in elements_of(_MAP):
+    for entry in islice(elements_of(_MAP), NETLINK_AFFINITIES.value):
         if entry.milliseconds_left:
             seconds, milliseconds = divmod(entry.milliseconds_left, 1000)
             elements[_MAP][f"{_key(entry)} timeout {seconds}s{milliseconds}ms"] = str(number_in(entry.value))

@@ -1,7 +1,7 @@
 """The desired state, written into one nftables table, and policy into another."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +13,7 @@ from dataplane.nftables import affinity, conntrack, elements, readback, stale
 from dataplane.nftables.dns import NflogTap
 from dataplane.nftables.elements import additions, difference
 from dataplane.nftables.observer import SYSCTLS, NetlinkObserver
+from dataplane.nftables.peers import PeerElements
 from dataplane.nftables.policy import content as policy_content
 from dataplane.nftables.policy.node_table import PolicyTable, read_links
 from dataplane.nftables.rerouted import end_rerouted_flows
@@ -23,7 +24,7 @@ from dataplane.node import sysctl
 from dataplane.node.veth import index_of
 from dataplane.policy.changes import PolicyChanges
 from dataplane.problems import Problems
-from dataplane.state import Frontend, FrontendKey, LocalNode, PeerPath, PodPort
+from dataplane.state import Frontend, FrontendKey, LocalNode, PeerPath, PodPort, Protocol
 
 _WRITE_TABLE, _END_FLOWS, _SET_SYSCTLS = f"write the table {TABLE}", "end stale flows", "set sysctls"
 _WRITE_POLICY = f"write the table {policy_content.TABLE}"
@@ -50,18 +51,18 @@ class NetlinkBackend:
             ) from error
         self._problems = problems
         self.dns_tap = NflogTap(problems)
-        watch = Watch()
+        self._watch = watch = Watch()
         self._table = Table(policy, watch)
         self._sysctls = {_TCP_IDLE_TIMEOUT: str(idle_seconds), **SYSCTLS}
         self._node = LocalNode((), frozenset(), (), None, frozenset())
         self.observer = NetlinkObserver(problems, self._node, policy)
         self._policy = PolicyTable(watch, problems, self.observer.refresh)
-        self._peers: dict[str, PeerPath] = {}
-        self._peer_elements = elements.no_elements()
+        self._peers = PeerElements()
         self._frontends: dict[FrontendKey, Frontend] = {}
         self._ports: dict[str, PodPort] = {}
         # Flows that are yet to be checked, once the table is right.
-        self._changed_udp: set[FrontendKey] = set()
+        self._changed: set[FrontendKey] = set()
+        self._changed_streams: set[FrontendKey] = set()
         self._departed: set[Address] = set()
         self._suspects_all_flows = False
         self._lost_address = self._suspects_routes = False
@@ -76,12 +77,10 @@ class NetlinkBackend:
         self._commit(difference(elements.of_node(former), elements.of_node(node)))
 
     def update_peers(self, changes: Mapping[str, PeerPath | None]) -> None:
-        if all(self._peers.get(name) == path for name, path in changes.items()):
-            return
-        self._peers = {name: path for name, path in {**self._peers, **changes}.items() if path}
+        commands = self._peers.update(changes)
         self._tell_observer()
-        former, self._peer_elements = self._peer_elements, elements.of_peers(self._peers.values())
-        self._commit(difference(former, self._peer_elements))
+        if commands:
+            self._commit(commands)
 
     def update_frontends(self, changes: Mapping[FrontendKey, Frontend | None]) -> None:
         old = {key: self._frontends.pop(key) for key in changes if key in self._frontends}
@@ -91,9 +90,9 @@ class NetlinkBackend:
         if any(key.address.version == 4 and key.address.is_loopback for key in new):
             self._sysctls[_ROUTE_LOCALNET] = "1"
         if self._active:
-            self._changed_udp.update(
-                key for key in changes if stale.may_strand_flows(key, old.get(key), new.get(key))
-            )
+            for key in changes:
+                if stale.may_strand_flows(old.get(key), new.get(key)):
+                    (self._changed if key.protocol is Protocol.UDP else self._changed_streams).add(key)
             commands = difference(elements.of_frontends(old.items()), elements.of_frontends(new.items()))
             self._commit(commands, new.values())
 
@@ -119,14 +118,28 @@ class NetlinkBackend:
         self.repair()
 
     def maintain(self) -> None:
+        # Their clients wait a second before they ask again, so these need not hold up each change.
+        self._changed |= self._changed_streams
+        self._changed_streams.clear()
         self._commit("")
         with self._writing_policy():
             self._policy.maintain()
         self._insist_on_table()
 
     def repair(self) -> None:
-        self._suspects_routes |= len(self._node.uplinks) > 1
+        self._suspects_routes |= len(self._node.links) > 1
         self.maintain()
+
+    def watch_tables(self, alert: Callable[[], None]) -> None:
+        self._watch.alert(alert)
+
+    def repair_tables(self) -> None:
+        with self._writing_policy():
+            self._policy.maintain()
+        self._commit("")
+
+    def repair_hooks(self, ifindex: int) -> None:
+        pass
 
     def read_frontends(self) -> dict[FrontendKey, Frontend]:
         return readback.frontends()
@@ -142,7 +155,7 @@ class NetlinkBackend:
 
     def _tell_observer(self) -> None:
         if self._active:
-            self.observer.set_cluster(self._node, self._peers.values())
+            self.observer.set_cluster(self._node, self._peers.prefixes)
 
     def _commit(self, commands: str, frontends: Collection[Frontend] = ()) -> None:
         """Bring the kernel up to date, given what has just changed, and catch up on what failed before."""
@@ -162,7 +175,7 @@ class NetlinkBackend:
     def _replace_table(self) -> None:
         parts = (
             elements.of_node(self._node),
-            self._peer_elements,
+            self._peers.all(),
             elements.of_pods(self._ports.values()),
             elements.of_frontends(self._frontends.items()),
             affinity.current(),
@@ -179,10 +192,10 @@ class NetlinkBackend:
     def _end_stale_flows(self) -> None:
         if self._suspects_all_flows:
             stale.end_all_stale_flows(self._frontends, self._node)
-        elif self._changed_udp:
-            stale.end_flows_to({key: self._frontends.get(key) for key in self._changed_udp}, self._node)
+        elif self._changed:
+            stale.end_flows_to({key: self._frontends.get(key) for key in self._changed}, self._node)
         self._suspects_all_flows = False
-        self._changed_udp.clear()
+        self._changed.clear()
         if self._lost_address:
             stale.end_flows_from_lost_addresses(self._node)
             self._lost_address = False

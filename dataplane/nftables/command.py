@@ -3,8 +3,11 @@
 import os
 import shutil
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
+from typing import IO
 
 from dataplane.errors import DataplaneError
 
@@ -24,9 +27,12 @@ def run_nft(script: str, *, check_only: bool = False) -> None:
     command = [nft, *(["--check"] if check_only else []), "--file", "-"]
     seconds = (_CHECK_SECONDS if check_only else _LEAST_SECONDS) + len(script) // _BYTES_PER_SECOND
     try:
-        with subprocess.Popen(command, stdin=PIPE, stdout=DEVNULL, stderr=PIPE, text=True) as process:
+        with (
+            _holding(script) as file,
+            subprocess.Popen(command, stdin=file, stdout=DEVNULL, stderr=PIPE, text=True) as process,
+        ):
             try:
-                _, complaints = process.communicate(script, timeout=seconds)
+                _, complaints = process.communicate(timeout=seconds)
             except subprocess.TimeoutExpired:
                 raise DataplaneError(f"nft did not end in {seconds} s: {_doing(process.pid)}") from None
             finally:
@@ -35,6 +41,15 @@ def run_nft(script: str, *, check_only: bool = False) -> None:
         raise DataplaneError(f"cannot run nft: {error}") from error
     if process.returncode != 0:
         raise DataplaneError(f"nft failed: {_first_error(complaints) or f'status {process.returncode}'}")
+
+
+@contextmanager
+def _holding(script: str) -> Iterator[IO[str]]:
+    """Not a pipe: were the agent killed while it fills one, nft would commit the part that had come."""
+    with os.fdopen(os.memfd_create("nft"), "w+") as file:
+        file.write(script)
+        file.seek(0)
+        yield file
 
 
 def _doing(pid: int) -> str:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from ipaddress import ip_address
 
+from dataplane.limits import NETLINK_COUNTED_FLOWS
 from dataplane.nftables.conntrack import DESTINATION_NAT
 from dataplane.nftables.entries import Entry
 from dataplane.nftables.places import CLIENT_AT, POD, Dialled, KnownFrontends, Places
@@ -20,7 +21,6 @@ PREFIX_BY_SIZE = {4: bytes(10) + b"\xff\xff", 16: b""}
 """What makes a record's address of a packed one."""
 
 _TCP_ENDS = {TCP_TIME_WAIT: CLOSED, TCP_CLOSE: RESET}
-_MOST_FOLLOWED = 65_536  # further open flows are summed when they end
 _COUNTS = struct.Struct("=4Q")
 
 _SumKey = tuple[Dialled | None, int, int]  # frontend, protocol, client
@@ -78,7 +78,7 @@ class Connections:
             if _is_closed(entry) or identity in (self._ended_in_census or ()):
                 continue
             before = self._summed.get(identity)
-            if (before or len(self._summed) < _MOST_FOLLOWED) and (key := self._sum_key(entry)):
+            if (before or len(self._summed) < NETLINK_COUNTED_FLOWS.value) and (key := self._sum_key(entry)):
                 counts = self._summed[identity] = _COUNTS.pack(*entry[15:])
                 if counts != before:
                     self._add(key, entry, before)

@@ -12,7 +12,7 @@ from dataplane.addresses import SOCKET_FAMILY, Address
 from dataplane.nftables import nfnetlink
 from dataplane.nftables.nfnetlink import Message, pack_nested
 from dataplane.node import sysctl
-from dataplane.node.nlmsg import attribute_list, attributes, pack_attribute
+from dataplane.node.nlmsg import Attributes, attribute_list, attributes, pack_attribute
 from dataplane.observation import END_REASONS
 from dataplane.state import Protocol
 
@@ -84,12 +84,13 @@ def masqueraded_flows(version: int) -> Iterator[Flow]:
 
 def udp_flows(version: int, port: int | None = None) -> Iterator[Flow]:
     """Those that dialled `port`, if it is given."""
-    fields, flags = [pack_attribute(_PROTO_NUMBER, bytes([Protocol.UDP]))], _BY_PROTOCOL
-    if port is not None:
-        fields.append(pack_attribute(_DESTINATION_PORT, struct.pack("!H", port)))
-        flags |= _BY_DESTINATION_PORT
-    request = _filter(_ORIGINAL, flags, pack_nested(_PROTO, *fields))
-    return (_decode(version, message) for message in _dump(version, request))
+    return (_decode(version, message) for message in _dump(version, _dialling(Protocol.UDP, port)))
+
+
+def unanswered_flows(version: int, protocol: Protocol, port: int | None = None) -> Iterator[Flow]:
+    status = pack_attribute(_STATUS, bytes(4)) + pack_attribute(_STATUS_MASK, struct.pack("!I", SEEN_REPLY))
+    flows = (_decode(version, message) for message in _dump(version, _dialling(protocol, port) + status))
+    return (flow for flow in flows if not flow.was_answered)  # not every kernel filters by status
 
 
 def flows_of(address: Address) -> Iterator[Flow]:
@@ -139,8 +140,7 @@ def clear_labels(bits: Iterable[int]) -> None:
         for family, body in nfnetlink.dump(_GET, socket.AF_UNSPEC):
             parts = attributes(body) if header in body else {}
             if int.from_bytes(parts.get(_LABELS, b""), sys.byteorder) & mask:
-                zone = pack_attribute(_ZONE, parts[_ZONE]) if _ZONE in parts else b""
-                yield Message(family, pack_nested(_ORIGINAL, parts[_ORIGINAL]) + zone + clearing)
+                yield Message(family, _identity(parts) + clearing)
 
     nfnetlink.send_each(_CHANGE, requests())
 
@@ -166,12 +166,38 @@ def reap() -> None:
         pass
 
 
+def all_identities() -> list[Message]:
+    """What `remaining` takes."""
+    return [
+        Message(family, _identity(attributes(body)))
+        for family, body in nfnetlink.dump(_GET, socket.AF_UNSPEC)
+    ]
+
+
+def remaining(identities: Iterable[Message]) -> list[Message]:
+    """Asking deletes those that have expired."""
+    return list(nfnetlink.existing(_GET, identities))
+
+
+def _identity(parts: Attributes) -> bytes:
+    zone = pack_attribute(_ZONE, parts[_ZONE]) if _ZONE in parts else b""
+    return pack_nested(_ORIGINAL, parts[_ORIGINAL]) + zone
+
+
 def count() -> int:
     return int(sysctl.read("netfilter/nf_conntrack_count"))
 
 
 def capacity() -> int:
     return int(sysctl.read("netfilter/nf_conntrack_max"))
+
+
+def _dialling(protocol: Protocol, port: int | None) -> bytes:
+    fields, flags = [pack_attribute(_PROTO_NUMBER, bytes([protocol]))], _BY_PROTOCOL
+    if port is not None:
+        fields.append(pack_attribute(_DESTINATION_PORT, struct.pack("!H", port)))
+        flags |= _BY_DESTINATION_PORT
+    return _filter(_ORIGINAL, flags, pack_nested(_PROTO, *fields))
 
 
 def _filter(direction: int, flags: int, fields: bytes) -> bytes:

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from dataplane.dns.ports import Reply
+from dataplane.dns.interface import Reply
 from dataplane.nftables import nflog, nfnetlink
 from dataplane.nftables.connections import PREFIX_BY_SIZE
 from dataplane.nftables.ruleset import DNS_LOG_GROUP

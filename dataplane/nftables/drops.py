@@ -5,29 +5,58 @@ import time
 from collections import Counter
 from collections.abc import Mapping
 
-from dataplane.nftables import nflog, readback
+from dataplane.nftables import nflog, nfnetlink, readback
 from dataplane.nftables.connections import PREFIX_BY_SIZE
+from dataplane.nftables.drop_rules import LOG_GROUP, RATE_LIMITED
 from dataplane.nftables.places import CLIENT_AT, POD, Places
 from dataplane.nftables.policy.node_rules import DIALLED, REPLY
 from dataplane.nftables.policy.tiers import rule_id_in
-from dataplane.nftables.ruleset import RATE_LIMITED
 from dataplane.node.nlmsg import text
 from dataplane.node.tags import POD_LINK_PREFIX
 from dataplane.observation import DROP_REASONS, OUTCOMES, RECORD, Record, Totals
+from dataplane.problems import Problems
 from dataplane.state import Protocol
 
 _ECHO_REQUESTS = {(socket.IPPROTO_ICMP, b"\x08"), (socket.IPPROTO_ICMPV6, b"\x80")}
 _ECHO_REPLIES = {(socket.IPPROTO_ICMP, b"\x00"), (socket.IPPROTO_ICMPV6, b"\x81")}
+_LOG_DROPS = "log drops"
 _MOST_UNPAIRED = 1024  # a full socket may lose the second of a pair
 
 
 class DropLog:
     """Makes records of logged packets. One that was translated comes twice, first as it was dialled."""
 
-    def __init__(self) -> None:
+    def __init__(self, problems: Problems) -> None:
+        self._problems = problems
+        self._listener: nfnetlink.Listener | None = None
+        self._lost_before_closing = 0
         self._dialled: dict[tuple[bytes, int, int], tuple[bytes, int]] = {}  # by client and protocol
 
-    def record_of(self, message: bytes, places: Places) -> bytes:
+    def listen(self) -> None:
+        """Call it until it works. A failure is reported."""
+        try:
+            self._listener = self._listener or nflog.listen(LOG_GROUP)
+        except OSError as error:
+            self._problems.set(_LOG_DROPS, f"cannot {_LOG_DROPS} through nflog group {LOG_GROUP}: {error}")
+        else:
+            self._problems.clear(_LOG_DROPS)
+
+    def take(self, most: int, places: Places) -> list[bytes]:
+        """An item for each packet that was read: its record, or nothing."""
+        messages = self._listener.take(most) if self._listener else []
+        return [self._record_of(message, places) for message in messages]
+
+    def lost(self) -> int:
+        """Packets that did not fit the socket."""
+        return self._lost_before_closing + (self._listener.overflows() if self._listener else 0)
+
+    def close(self) -> None:
+        if self._listener:
+            self._lost_before_closing = self.lost()
+            self._listener.close()
+            self._listener = None
+
+    def _record_of(self, message: bytes, places: Places) -> bytes:
         """Nothing for a packet that someone else logs to our group."""
         parts = nflog.parts_of(message)
         words = text(parts.get(nflog.PREFIX)).split(" ")
@@ -98,11 +127,11 @@ def denials_among(counts: Mapping[str, int]) -> dict[int, int]:
     return {rule_id: count for name, count in counts.items() if count and (rule_id := rule_id_in(name))}
 
 
-def with_counts(totals: Totals, counts: Counter[str]) -> Totals:
-    """Adds a policy table's counters."""
+def with_counts(totals: Totals, counts: Counter[str], overflows: int = 0) -> Totals:
+    """Adds a policy table's counters, and the records that its log has lost."""
     return totals._replace(
         drops=_sum(totals.drops, {reason: counts[reason] for reason in DROP_REASONS if counts[reason]}),
-        lost=_sum(totals.lost, {"rate_limit": counts[RATE_LIMITED]}),
+        lost=_sum(totals.lost, {"rate_limit": counts[RATE_LIMITED], "buffer_full": overflows}),
         denials=Counter(totals.denials) + Counter(denials_among(counts)),
     )
 

@@ -72,8 +72,13 @@ def of_node(node: LocalNode) -> Elements:
 
 
 def of_peers(paths: Collection[PeerPath]) -> Elements:
-    elements = no_elements()
+    elements = of_peer_addresses(paths)
     _add_ranges(elements, "peer_pods", [cidr for path in paths for cidr in path.pod_cidrs])
+    return elements
+
+
+def of_peer_addresses(paths: Collection[PeerPath]) -> Elements:
+    elements = no_elements()
     _add_addresses(elements, "peer_addresses", (each for path in paths for each in path.direct_addresses))
     _add_addresses(elements, "tunnelled_addresses", (a for path in paths for a in path.tunnelled_addresses))
     _add_addresses(elements, "tunnel_peers", (path.tunnel_address for path in paths if path.tunnel_address))

@@ -101,6 +101,16 @@ def get(kind: int, family: int, body: bytes = b"") -> Message:
         return Message.of(next(_answers(netlink)))
 
 
+def existing(kind: int, entries: Iterable[Message]) -> Iterator[Message]:
+    """Those for which a request of `kind` finds something."""
+    with open_socket() as netlink:
+        for entry in entries:
+            netlink.send(_request(kind, 0, *entry))
+            with suppress(FileNotFoundError):
+                next(_answers(netlink))
+                yield entry
+
+
 def dump(kind: int, family: int, body: bytes = b"") -> Iterator[Message]:
     with open_socket() as netlink:
         netlink.send(_request(kind, NLM_F_DUMP, family, body))

@@ -3,30 +3,36 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from itertools import islice
 
-from dataplane.nftables import conntrack, drops, nflog, nfnetlink
+from dataplane import overflows
+from dataplane.limits import NETLINK_AFFINITIES, NETLINK_EVENTS_BYTES
+from dataplane.nftables import conntrack, drops, nfnetlink
 from dataplane.nftables.connections import Connections
+from dataplane.nftables.drop_rules import RATE_LIMITED
 from dataplane.nftables.entries import Decoder
-from dataplane.nftables.places import Places
+from dataplane.nftables.places import Places, Shape
 from dataplane.nftables.policy import content as policy_content
-from dataplane.nftables.reaper import Pace
-from dataplane.nftables.ruleset import LOG_GROUP, RATE_LIMITED, TABLE_NAME
+from dataplane.nftables.reaper import Pace, Reaper
+from dataplane.nftables.ruleset import NO_AFFINITY, TABLE_NAME
 from dataplane.nftables.timeouts import Timeouts
 from dataplane.observation import DROP_REASONS, Fill, Histogram, Totals, Traffic, TrafficKey
 from dataplane.problems import Problems
-from dataplane.state import Frontend, FrontendKey, LocalNode, PeerPath
+from dataplane.state import Frontend, FrontendKey, LocalNode
 
 SYSCTLS = {f"netfilter/nf_conntrack_{name}": "1" for name in ("acct", "timestamp", "events")}
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS, _CALM_POLL_SECONDS = 0.1, 0.5
 _REFRESH_SECONDS = 5.0
-_EVENT_BUFFER_SIZE = 32 << 20  # a limit, not an allocation
 _BATCH = 2048
 _MOST_BATCHES = 32  # more than a full socket holds, yet an end to reading in a flood
-_OBSERVE, _LOG_DROPS = "observe flows", "log drops"
+_CONNTRACK_IS_FULL = (
+    "the kernel's conntrack table is full, so new connections may be dropped; "
+    "raise net.netfilter.nf_conntrack_max"
+)
+_OBSERVE = "observe flows"
 
 
 class NetlinkObserver:
@@ -34,19 +40,23 @@ class NetlinkObserver:
 
     def __init__(self, problems: Problems, node: LocalNode, tcp_policy: dict[str, int]) -> None:
         self._problems, self._tcp_policy = problems, tcp_policy
-        self._connections = Connections(Places(node, ()), Timeouts(tcp_policy), time.time_ns())
+        self._connections = Connections(Places(node, {}), Timeouts(tcp_policy), time.time_ns())
         self._counters = [drops.Counters(table) for table in (TABLE_NAME, policy_content.TABLE_NAME)]
-        self._drop_log = drops.DropLog()
+        self._reaper = Reaper()
+        self._drop_log = drops.DropLog(problems)
+        self._clients_without_affinity = overflows.Watched(
+            NETLINK_AFFINITIES.name,
+            f"too many clients have an affinity, so new ones get none; raise {NETLINK_AFFINITIES}",
+        )
         self._ended, self._listed = Decoder(nfnetlink.HEADER_SIZE), Decoder(0)
         self._events: nfnetlink.Listener | None = None
-        self._log: nfnetlink.Listener | None = None
         self._deliver: Callable[[bytes], None] = lambda records: None
-        self._events_read = self._lost_by_closed_sockets = 0
+        self._conntrack_capacity = self._events_read = self._events_lost_before_closing = 0
         self._lock, self._census_lock = threading.Lock(), threading.Lock()
         self._stopping, self._knows_cluster = threading.Event(), threading.Event()
         self._thread: threading.Thread | None = None
 
-    def set_cluster(self, node: LocalNode, peers: Iterable[PeerPath]) -> None:
+    def set_cluster(self, node: LocalNode, peers: Mapping[Shape, Container[int]]) -> None:
         """Events wait in their sockets until the first call, when all frontends must be known too."""
         self._connections.places = Places(node, peers)
         self._knows_cluster.set()
@@ -57,8 +67,10 @@ class NetlinkObserver:
     def refresh(self) -> None:
         """Note the node's timeouts, and the counters, lest someone delete them."""
         self._connections.timeouts = Timeouts(self._tcp_policy)
+        with suppress(FileNotFoundError):  # until our table has loaded conntrack
+            self._conntrack_capacity = conntrack.capacity()
         with self._lock:
-            self._read_counters()
+            self._clients_without_affinity.update(self._read_counters().get(NO_AFFINITY, 0))
 
     def start(self, deliver: Callable[[bytes], None]) -> None:
         self._deliver = deliver
@@ -73,15 +85,16 @@ class NetlinkObserver:
         with suppress(OSError):
             self.collect()
         with self._lock:
-            self._lost_by_closed_sockets = self._lost()
-            for listener in filter(None, (self._events, self._log)):
-                listener.close()
-            self._events = self._log = None
+            self._drop_log.close()
+            if self._events:
+                self._events_lost_before_closing += self._events.overflows()
+                self._events.close()
+                self._events = None
 
     def collect(self) -> None:
         """Deliver the records of all that has ended or expired by now."""
         self._read()
-        conntrack.reap()
+        self._reaper.reap()
         self._read()
 
     def open_flows(self) -> bytes:
@@ -111,9 +124,12 @@ class NetlinkObserver:
     def fill(self) -> dict[str, Fill]:
         return {"conntrack": Fill(conntrack.count(), conntrack.capacity())}
 
+    def memory(self) -> dict[str, int]:
+        return {}
+
     def _run(self) -> None:
         pace, refresh_due, events_noted = Pace(), 0.0, 0
-        while not self._stopping.wait(_POLL_SECONDS):
+        while not self._stopping.wait(_CALM_POLL_SECONDS if pace.is_calm else _POLL_SECONDS):
             try:
                 self._read()
                 now, ended, events_noted = (
@@ -121,7 +137,10 @@ class NetlinkObserver:
                     self._events_read - events_noted,
                     self._events_read,
                 )
-                if pace.is_due(now, conntrack.count(), ended):
+                flows = conntrack.count()
+                if 0 < self._conntrack_capacity <= flows:
+                    overflows.note("conntrack", _CONNTRACK_IS_FULL)
+                if pace.is_due(now, flows, ended):
                     self.collect()
                 if now >= refresh_due:
                     refresh_due = now + _REFRESH_SECONDS
@@ -133,33 +152,27 @@ class NetlinkObserver:
     def _listen(self) -> None:
         """Open whichever socket is not open yet."""
         try:
-            self._events = self._events or conntrack.listen_to_ends(_EVENT_BUFFER_SIZE)
+            self._events = self._events or conntrack.listen_to_ends(NETLINK_EVENTS_BYTES.value)
             self._problems.clear(_OBSERVE)
         except OSError as error:
             self._problems.set(_OBSERVE, f"cannot {_OBSERVE}: {error}")
-        try:
-            self._log = self._log or nflog.listen(LOG_GROUP)
-            self._problems.clear(_LOG_DROPS)
-        except OSError as error:
-            self._problems.set(_LOG_DROPS, f"cannot {_LOG_DROPS} through nflog group {LOG_GROUP}: {error}")
+        self._drop_log.listen()
 
     def _read(self) -> None:
         for _ in range(_MOST_BATCHES if self._knows_cluster.is_set() else 0):
             with self._lock:
                 ends = self._events.take(_BATCH) if self._events else []
-                dropped = self._log.take(_BATCH) if self._log else []
+                dropped = self._drop_log.take(_BATCH, self._connections.places)
                 if not ends and not dropped:
                     return
                 self._events_read += len(ends)
-                if records := self._records_of(ends, dropped):
+                if records := self._records_of(ends) + b"".join(dropped):
                     self._deliver(records)
 
-    def _records_of(self, ends: list[bytes], dropped: list[bytes]) -> bytes:
+    def _records_of(self, ends: list[bytes]) -> bytes:
         self._set_clock()
         end, decode, reason_of = self._connections.end, self._ended.decode, conntrack.reason_of_deletion
-        records = [end(decode(message), reason_of(message)) for message in ends]
-        records += [self._drop_log.record_of(message, self._connections.places) for message in dropped]
-        return b"".join(records)
+        return b"".join([end(decode(message), reason_of(message)) for message in ends])
 
     def _count_open_flows(self) -> None:
         """A part at a time, so that events are read meanwhile."""
@@ -187,5 +200,5 @@ class NetlinkObserver:
         return now
 
     def _lost(self) -> int:
-        open_sockets = filter(None, (self._events, self._log))
-        return self._lost_by_closed_sockets + sum(listener.overflows() for listener in open_sockets)
+        events = self._events_lost_before_closing + (self._events.overflows() if self._events else 0)
+        return events + self._drop_log.lost()

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from dataplane.addresses import Network
 from dataplane.nftables import nfnetlink
 from dataplane.nftables.nfnetlink import pack_name
-from dataplane.nftables.ruleset import EVERYONE, FAMILIES, FIRST_TOKEN, OUTSIDERS, TABLE_NAME
+from dataplane.nftables.ruleset import EVERYONE, FIRST_TOKEN, OUTSIDERS, TABLE_NAME
+from dataplane.nftables.syntax import FAMILIES
 from dataplane.node.nlmsg import Attributes, attribute_list, attributes, text
 from dataplane.state import Affinity, Endpoint, Frontend, FrontendKey, Protocol
 
@@ -81,6 +82,10 @@ def counters(table: str = TABLE_NAME) -> dict[str, int]:
         for each in _parts(_GET_OBJECTS, table)
         if _number(each, _OBJECT_TYPE) == _COUNTER
     }
+
+
+def has_rules(table: str) -> bool:
+    return any(_parts(_GET_RULES, table))
 
 
 def fingerprint(table: str) -> int:

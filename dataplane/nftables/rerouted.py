@@ -1,15 +1,17 @@
-"""Ending masqueraded UDP flows whose route has moved to another link, which has another source."""
+"""Ending the flows, of UDP or still unanswered, whose route has moved to a link that needs another source."""
 
 from collections import defaultdict
+from functools import cache
 
 from dataplane.addresses import SOCKET_FAMILY
 from dataplane.nftables import conntrack
 from dataplane.nftables.conntrack import Flow
 from dataplane.nftables.ruleset import MASQUERADE_LABEL
+from dataplane.nftables.stale import movable_flows
 from dataplane.node import rtnl_dump
 from dataplane.node.netlink import MAIN_TABLE
 from dataplane.node.rtnl_dump import RouteEntry
-from dataplane.state import LocalNode
+from dataplane.state import LocalNode, Protocol
 
 
 def end_rerouted_flows(node: LocalNode) -> None:
@@ -19,15 +21,18 @@ def end_rerouted_flows(node: LocalNode) -> None:
     for link in node.links:
         for source in link.sources:
             holders[source.packed].add(link.ifindex)
-    routes = _Routes(rtnl_dump.routes(lambda *_: True))
+    links_to = cache(_Routes(rtnl_dump.routes(lambda *_: True)).links_to)
+    tunnel = {node.tunnel.link.ifindex} if node.tunnel else set()
     for version in SOCKET_FAMILY:
         lenders = {link.ifindex for link in node.links if any(s.version == version for s in link.sources)}
-        flows = filter(_is_masqueraded, conntrack.udp_flows(version)) if lenders else ()
         rerouted = (
             flow
-            for flow in flows
-            if (links := routes.links_to(flow.reply.source))
-            and links <= lenders - holders[flow.reply.destination]
+            for protocol in (Protocol if lenders else ())
+            for flow in movable_flows(version, protocol)
+            if (holding := holders.get(flow.reply.destination))
+            and (links := links_to(flow.reply.source))
+            # What the node itself sends is masqueraded only into the tunnel.
+            and links <= (lenders if _is_masqueraded(flow) else tunnel) - holding
         )
         conntrack.delete(rerouted, "address_changed")
 

@@ -7,9 +7,9 @@ forwarded packet belongs to nobody.
 No map that grows with the Services holds a jump, since adding one makes the kernel check all others.
 """
 
-from itertools import product
-from typing import NamedTuple
-
+from dataplane.limits import NETLINK_AFFINITIES, NETLINK_DNS_REPLY_RATE
+from dataplane.nftables.drop_rules import LOGGED_SET, drop_chains
+from dataplane.nftables.syntax import FAMILIES, PROTOCOLS, Family
 from dataplane.node.tags import POD_LINK_PREFIX
 
 BACKEND_NAME = "netlink"
@@ -24,57 +24,19 @@ EVERYONE, OUTSIDERS = "", "outsider_"
 
 # A backend list is indexed by position below this, and by affinity token from here on.
 FIRST_TOKEN = 1 << 30
-CLIENT_HASHES = (1 << 32) - 1
 
-LOG_GROUP = 25712
+NO_AFFINITY = "no_affinity"  # the counter of clients for whom the map had no room
 DNS_LOG_GROUP = 25713
-RATE_LIMITED = "rate_limited"  # the counter of drops that were not logged
 CLOSED_SECONDS = 2  # for stragglers; a connection's record waits that long
 
-_DROP_RECORDS_PER_SECOND = 500
-DROP_MEMORY_SECONDS, _REMEMBERED_DROPS = 10, 16_384
-_AFFINITY_CAPACITY = 131_072
 _NAT_PORTS = "32768-65535"  # above the default NodePort range
 _HAS_PORTS = "meta l4proto { tcp, udp, sctp }"
 
-
-class Family(NamedTuple):
-    """The words in which the rules of the two families differ."""
-
-    version: int
-    ip: str
-    address: str
-
-    @property
-    def frontend_type(self) -> str:
-        return f"{self.address} . inet_proto . inet_service"
-
-    @property
-    def frontend(self) -> str:
-        return f"{self.ip} daddr . meta l4proto . th dport"
-
-    @property
-    def dialled(self) -> str:
-        """The frontend of a packet that is translated already."""
-        return f"ct original {self.ip} daddr . meta l4proto . ct original proto-dst"
-
-    @property
-    def affinity_key(self) -> str:
-        """The client, hashed since nft 1.0.6 cannot write a key of over 16 bytes, and the affinity's id."""
-        return f"jhash {self.ip} saddr mod {CLIENT_HASHES} seed 0 . meta priority"
-
-
-FAMILIES = (Family(4, "ip", "ipv4_addr"), Family(6, "ip6", "ipv6_addr"))
 
 # nft mishandles deleting and adding neighbouring ranges in one transaction, so these are filled anew.
 RANGE_SETS = frozenset(
     f"{name}{family.version}" for name in ("local_pods", "peer_pods", "unmasqueraded") for family in FAMILIES
 )
-
-
-def deletion_of(table: str) -> str:
-    """It adds the table first, so that it may be missing."""
-    return f"add table {table}\ndelete table {table}\n"
 
 
 def tcp_policy(idle_seconds: int) -> dict[str, int]:
@@ -89,7 +51,7 @@ def skeleton(policy: dict[str, int]) -> str:
     timeouts = ", ".join(f"{state}: {seconds}" for state, seconds in policy.items())
     declaration = f"\nct timeout {name} {{ protocol tcp; l3proto ip; policy = {{ {timeouts} }}; }}\n"
     follow = f'ct timeout set "{name}"' if policy else ""
-    parts = [declaration if policy else "", _SHARED_SETS, *map(_sets, FAMILIES), _HOOKS, _drop_chains()]
+    parts = [declaration if policy else "", _shared_sets(), *map(_sets, FAMILIES), _hooks(), drop_chains()]
     for family in FAMILIES:
         parts += [_service_chains(family), _source_chains(family, follow), _guard_chains(family)]
         parts += [_choice_chains(family, audience) for audience in (EVERYONE, OUTSIDERS)]
@@ -106,11 +68,11 @@ def keeper(seconds: int) -> str:
     rules = (
         f"meta l4proto {protocol} meta priority set {family.dialled} map @affinity_ids{family.version} "
         f"update @affinity {{ {family.affinity_key} timeout {seconds}s : "
-        f"jhash {family.ip} daddr . th dport mod {FIRST_TOKEN} seed 0 offset {FIRST_TOKEN} }}"
+        f"jhash {family.ip} daddr . th dport mod {FIRST_TOKEN} seed 0 offset {FIRST_TOKEN} }} return"
         for family in FAMILIES
-        for protocol in _PROTOCOLS
+        for protocol in PROTOCOLS
     )
-    return _dispatched("keepers", seconds, f"keep_for_{seconds}s", *rules)
+    return _dispatched("keepers", seconds, f"keep_for_{seconds}s", *rules, f"counter name {NO_AFFINITY}")
 
 
 def _dispatched(verdict_map: str, key: int, chain: str, *rules: str) -> str:
@@ -118,22 +80,15 @@ def _dispatched(verdict_map: str, key: int, chain: str, *rules: str) -> str:
     return "\n".join([*lines, f"add element {TABLE} {verdict_map} {{ {key} : jump {chain} }}\n"])
 
 
-# nft knows the size of `ct original proto-dst` only after a match on a single protocol.
-_PROTOCOLS = ("tcp", "udp", "sctp")
-
-LOG = f"group {LOG_GROUP} snaplen 256 queue-threshold 1"
-LOGGED_SET = (
-    f"typeof numgen inc mod 1; flags dynamic, timeout; timeout {DROP_MEMORY_SECONDS}s; "
-    f"size {_REMEMBERED_DROPS};"
-)
-
-_SHARED_SETS = f"""
+def _shared_sets() -> str:
+    return f"""
     # numgen stands for any integer: nft 1.0.6 crashes when it lists a typeof with jhash.
     map affinity {{
         typeof numgen inc mod 1 . meta priority : meta priority
         flags dynamic, timeout
-        size {_AFFINITY_CAPACITY}
+        size {NETLINK_AFFINITIES.value}
     }}
+    counter {NO_AFFINITY} {{ }}
     map pickers {{ type classid : verdict; }}
     map keepers {{ type classid : verdict; }}
     set logged {{ {LOGGED_SET} }}
@@ -142,9 +97,14 @@ _SHARED_SETS = f"""
     set tunnel_port {{ type inet_service; }}
 """
 
-# The nat chains see only a flow's first packet, and come just before kube-proxy's. They also see the
-# refusal of a first packet, which is the one thing that they get in the reply direction.
-_HOOKS = f"""
+
+def _hooks() -> str:
+    """The nat chains see only a flow's first packet, and come just before kube-proxy's.
+
+    They also see the refusal of a first packet, which is the one thing that they get in the reply direction.
+    """
+    dns_rate = f"{NETLINK_DNS_REPLY_RATE.value}/second burst 500 packets"
+    return f"""
     chain check_source {{
         type filter hook prerouting priority raw
         iifname "{POD_LINK_PREFIX}*" goto from_pod
@@ -165,7 +125,7 @@ _HOOKS = f"""
     }}
     # The agent names flows by these.
     chain copy_dns_reply {{
-        oifname "{POD_LINK_PREFIX}*" ct direction reply limit rate 2000/second burst 500 packets \\
+        oifname "{POD_LINK_PREFIX}*" ct direction reply limit rate {dns_rate} \\
             log group {DNS_LOG_GROUP} snaplen 1100 queue-threshold 1
     }}
     chain check_input {{
@@ -214,64 +174,6 @@ _HOOKS = f"""
         reject
     }}
 """
-
-
-# By the first word of their chains: the outcome that is logged, and what becomes of the packet.
-_ENDINGS = {
-    "dropped": ("dropped", "drop"),
-    "rejected": ("rejected", "goto refuse"),
-    # Rejecting a local datagram fails its send with EPERM. Port 0 is always closed.
-    "redirected": ("rejected", "meta l4proto udp redirect to :0"),
-}
-_REASONS = {
-    "dropped": ("spoofed_source", "tunnel_stranger", "source_range", "no_local_endpoint", "no_flow"),
-    "rejected": ("no_flow", "no_endpoint"),
-    "redirected": ("no_endpoint",),
-}
-
-
-def _drop_chains() -> str:
-    counters = sorted({RATE_LIMITED, *(reason for reasons in _REASONS.values() for reason in reasons)})
-    parts = [f"counter {name} {{ }}\n" for name in counters]
-    for kind, (outcome, ending) in _ENDINGS.items():
-        parts.append("\n".join([f"chain sift_{kind} {{", *sifting_rules(ending), "}\n"]))
-        parts += [
-            f"""
-    chain {kind}_{reason} {{
-        counter name {reason} jump sift_{kind}
-        log prefix "{outcome} {reason}" {LOG}
-        {ending}
-    }}
-"""
-            for reason in _REASONS[kind]
-        ]
-    return "".join(parts)
-
-
-def sifting_rules(ending: str, by_connection: bool = False) -> tuple[str, ...]:
-    """They return only for a packet to log. A client that asks again is still the same connection.
-
-    `by_connection` takes the packets of both directions for the same, where conntrack knows them.
-    """
-    views = {"": ("", "th sport . th dport")}
-    if by_connection:
-        tracked = {"": ("ct original ", "ct original proto-src . ct original proto-dst")}
-        views = {**tracked, "ct state invalid,untracked ": views[""]}
-    rules = []
-    for family, (state, (source, ports)) in product(FAMILIES, views.items()):
-        guard = f"{state}meta nfproto ipv{family.version}"
-        ends = f"{source}{family.ip} saddr . {source}{family.ip} daddr"
-        for match, fields, seed in (
-            *(
-                (f"{guard} meta l4proto {each}", f"{ends} . {ports}", n)
-                for n, each in enumerate(_PROTOCOLS, 1)
-            ),
-            (f"{guard} meta l4proto != {{ tcp, udp, sctp }}", ends, 0),
-        ):
-            connection = f"jhash {fields} mod {CLIENT_HASHES} seed {seed}"
-            rules += [f"{match} {connection} @logged {ending}", f"{match} add @logged {{ {connection} }}"]
-    rate = f"{_DROP_RECORDS_PER_SECOND}/second burst {_DROP_RECORDS_PER_SECOND} packets"
-    return (*rules, f"limit rate over {rate} counter name {RATE_LIMITED} {ending}")
 
 
 def _sets(family: Family) -> str:
@@ -357,7 +259,7 @@ def _source_chains(family: Family, follow: str) -> str:
     keep = "\n".join(
         f"meta l4proto {protocol} meta priority set {family.dialled} map @affinity_seconds{v} "
         "meta priority vmap @keepers"
-        for protocol in _PROTOCOLS
+        for protocol in PROTOCOLS
     )
     from_loopback = "ip saddr 127.0.0.0/8 goto masquerade4" if v == 4 else ""
     return f"""

@@ -1,6 +1,10 @@
-"""Ending flows that go where they no longer should. Conntrack keeps them as long as the client sends."""
+"""Ending flows that go where they no longer should. Conntrack keeps them as long as the client sends.
 
-from collections.abc import Iterable, Mapping
+Any UDP flow may move to another backend. One of TCP or SCTP only may until it is answered.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
 from ipaddress import ip_address
 
 from dataplane.addresses import SOCKET_FAMILY, Address
@@ -15,9 +19,9 @@ _MOST_REQUESTS = 8
 _Packed = tuple[bytes, int]
 
 
-def may_strand_flows(key: FrontendKey, old: Frontend | None, new: Frontend | None) -> bool:
+def may_strand_flows(old: Frontend | None, new: Frontend | None) -> bool:
     """False for the common change that only adds to a list of backends."""
-    if key.protocol is not Protocol.UDP or old == new:
+    if old == new:
         return False
     if old is None or new is None or old.source_ranges != new.source_ranges:
         return True
@@ -26,33 +30,32 @@ def may_strand_flows(key: FrontendKey, old: Frontend | None, new: Frontend | Non
 
 
 def end_flows_to(frontends: Mapping[FrontendKey, Frontend | None], node: LocalNode) -> None:
-    """Check the flows to these UDP frontends; None stands for one that is gone."""
-    judges = _judges(frontends, node)
-    requests: set[tuple[int, int | None]] = {(key.address.version, key.port) for key in frontends}
-    if len(requests) > _MOST_REQUESTS:
-        requests = {(version, None) for version, _ in requests}
-    stale = (
-        flow
-        for request in requests
-        for flow in conntrack.udp_flows(*request)
-        if (judge := judges.get(_dialled(flow))) and judge.is_stale(flow)
-    )
-    conntrack.delete(stale, "backend_changed")
+    """Check the flows to these frontends; None stands for one that is gone."""
+    for protocol in {key.protocol for key in frontends}:
+        keys = [key for key in frontends if key.protocol is protocol]
+        requests: set[tuple[int, int | None]] = {(key.address.version, key.port) for key in keys}
+        if len(requests) > _MOST_REQUESTS:
+            requests = {(version, None) for version, _ in requests}
+        judge_of = _judges(frontends, protocol, node)
+        flows = (flow for version, port in requests for flow in movable_flows(version, protocol, port))
+        stale = (flow for flow in flows if (judge := judge_of(flow)) and judge.is_stale(flow))
+        conntrack.delete(stale, "backend_changed")
 
 
 def end_all_stale_flows(frontends: Mapping[FrontendKey, Frontend], node: LocalNode) -> None:
     """For when it is not known what the table held, or whether there was one."""
-    judges = _judges({key: value for key, value in frontends.items() if key.protocol is Protocol.UDP}, node)
 
-    def is_stale(flow: Flow) -> bool:
-        if judge := judges.get(_dialled(flow)):
+    def is_stale(flow: Flow, judge: _Judge | None) -> bool:
+        if judge:
             return judge.is_stale(flow)
         if _answering(flow) != _dialled(flow):
             return flow.has_label(SERVICE_LABEL)
         return _may_have_missed_masquerade(flow, node)
 
-    flows = (flow for version in SOCKET_FAMILY for flow in conntrack.udp_flows(version))
-    conntrack.delete(filter(is_stale, flows), "backend_changed")
+    for protocol in {Protocol.UDP, Protocol.TCP, *(key.protocol for key in frontends)}:
+        judge_of = _judges(frontends, protocol, node)
+        flows = (flow for version in SOCKET_FAMILY for flow in movable_flows(version, protocol))
+        conntrack.delete((flow for flow in flows if is_stale(flow, judge_of(flow))), "backend_changed")
 
 
 def own_addresses(node: LocalNode) -> set[Address]:
@@ -92,8 +95,23 @@ class _Judge:
         return _answering(flow) not in self._outsider_backends
 
 
-def _judges(frontends: Mapping[FrontendKey, Frontend | None], node: LocalNode) -> dict[_Packed, _Judge]:
-    return {(key.address.packed, key.port): _Judge(frontend, node) for key, frontend in frontends.items()}
+def _judges(
+    frontends: Mapping[FrontendKey, Frontend | None], protocol: Protocol, node: LocalNode
+) -> Callable[[Flow], _Judge | None]:
+    """Most frontends have no flow to judge, so each gets its judge when it does."""
+
+    @cache
+    def judge_of(address: bytes, port: int) -> _Judge | None:
+        key = FrontendKey(ip_address(address), port, protocol)
+        return _Judge(frontends[key], node) if key in frontends else None
+
+    return lambda flow: judge_of(*_dialled(flow))
+
+
+def movable_flows(version: int, protocol: Protocol, port: int | None = None) -> Iterator[Flow]:
+    if protocol is Protocol.UDP:
+        return conntrack.udp_flows(version, port)
+    return conntrack.unanswered_flows(version, protocol, port)
 
 
 def _may_have_missed_masquerade(flow: Flow, node: LocalNode) -> bool:

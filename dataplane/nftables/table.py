@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataplane.errors import DataplaneError
 from dataplane.nftables import readback
 from dataplane.nftables.command import run_nft
-from dataplane.nftables.ruleset import TABLE, TABLE_NAME, deletion_of, keeper, picker, skeleton, tcp_policy
+from dataplane.nftables.ruleset import TABLE, TABLE_NAME, keeper, picker, skeleton, tcp_policy
+from dataplane.nftables.syntax import deletion_of
 from dataplane.nftables.watch import Watch
 
 log = logging.getLogger(__name__)

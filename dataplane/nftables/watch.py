@@ -2,9 +2,11 @@
 
 import errno
 import logging
+import select
 import socket
+import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from dataplane.nftables import nfnetlink, readback
@@ -15,6 +17,7 @@ log = logging.getLogger(__name__)
 
 _NFNLGRP_NFTABLES = 7
 _BUFFER_SIZE = 8 << 20  # a limit, not an allocation
+_ONCE = select.EPOLLIN | select.EPOLLONESHOT
 
 
 class Watch:
@@ -26,6 +29,18 @@ class Watch:
     def __init__(self) -> None:
         self._socket: socket.socket | None = None
         self._intact: set[str] = set()
+        self._bell = select.epoll()
+        self._alert: Callable[[], None] = lambda: None
+
+    def alert(self, callback: Callable[[], None]) -> None:
+        """Have it called from any thread when `is_intact` may have news, once until that is asked."""
+        self._alert = callback
+
+        def listen() -> None:
+            while self._bell.poll():
+                callback()
+
+        threading.Thread(target=listen, name="nftables-watch", daemon=True).start()
 
     def is_intact(self, table: str) -> bool:
         self._read_news()
@@ -54,10 +69,14 @@ class Watch:
         self._close()
         try:
             yield
-            self._intact.add(table)
         finally:
             self._socket = _listen()
+            self._bell.register(self._socket, _ONCE)
             self._intact.update(other for other, was in others.items() if readback.fingerprint(other) == was)
+        if readback.has_rules(table):  # it may have been flushed again before the listening began
+            self._intact.add(table)
+        if not self._intact.issuperset([table, *others]):
+            self._alert()
 
     @contextmanager
     def changing_much(self, table: str) -> Iterator[None]:
@@ -74,6 +93,7 @@ class Watch:
             self._close()
             return
         writers, is_complete = _writers(self._socket, self._intact)
+        self._bell.modify(self._socket, _ONCE)
         for table in sorted(self._intact):
             if len(writers[table]) > (table == changed):
                 log.warning("someone changed the table inet %s, so it will be replaced", table)
@@ -84,6 +104,7 @@ class Watch:
 
     def _close(self) -> None:
         if self._socket:
+            self._bell.unregister(self._socket)
             self._socket.close()
         self._socket = None
 

@@ -10,11 +10,13 @@ from pyroute2 import IPRoute
 from pyroute2.netlink import NLM_F_REPLACE, rtnl
 from pyroute2.netlink.rtnl.ndmsg import NUD_NOARP, NUD_STALE
 
+from dataplane.nftables.nfnetlink import set_buffer_size
 from dataplane.node import nlmsg, rtnl_dump
 from dataplane.node.netlink import MAIN_TABLE, link_name
+from dataplane.node.network import NodeNetwork
 from dataplane.node.nlmsg import Message
 from dataplane.node.paths import tunnel_mac
-from dataplane.node.rtnl_dump import IFADDRMSG, IFINFOMSG, NDMSG, RTMSG
+from dataplane.node.rtnl_dump import IFADDRMSG, IFINFOMSG, NDA_DST, NDA_LLADDR, NDMSG, RTMSG
 from dataplane.node.tags import FILTER_PRIORITY, POD_LINK_PREFIX, ROUTE_METRIC, ROUTE_PROTOCOL, TUNNEL_NAME
 
 WHOLE_NODE = 0
@@ -30,19 +32,29 @@ _GROUPS = (
 )
 _TCMSG = struct.Struct("=4xi8xI")  # index; a filter's priority and protocol
 _GLOBAL_SCOPE = 0
+_BUFFER_BYTES = 16 << 20  # a limit, not an allocation: it holds the news of writing 5,000 peers
 
 
 class Monitor:
     """Calls `disturbed` from a thread of its own, with WHOLE_NODE or the index of a pod's link.
 
     A pod that goes loses its routes and addresses just before its link, so an index only counts if
-    the link is still there a moment later. What was done through `own` disturbs nothing.
+    the link is still there a moment later. What `own` or `network` did disturbs nothing.
+    `unhooked` is also called, with the index of any link that has lost a tc filter.
     """
 
-    def __init__(self, own: IPRoute, disturbed: Callable[[int], None]) -> None:
+    def __init__(
+        self,
+        own: IPRoute,
+        network: NodeNetwork,
+        disturbed: Callable[[int], None],
+        unhooked: Callable[[int], None],
+    ) -> None:
         own.link("get", index=1)  # a socket gets its port with its first request
-        self._own_port, self._disturbed = own.getsockname()[0], disturbed
+        self._own_ports = (own.getsockname()[0], network.writer.port)
+        self._network, self._disturbed, self._unhooked = network, disturbed, unhooked
         self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
+        set_buffer_size(self._socket, _BUFFER_BYTES)
         self._socket.bind((0, _GROUPS))
         threading.Thread(target=self._watch, name="netlink-monitor", daemon=True).start()
 
@@ -50,13 +62,25 @@ class Monitor:
         while True:
             try:
                 for event in nlmsg.receive(self._socket):
-                    judge = _JUDGES.get(event.kind) if event.port != self._own_port else None
+                    judge = None if self._is_own_doing(event) else _JUDGES.get(event.kind)
                     if judge and (place := judge(event)) is not None:
+                        if event.kind in (rtnl.RTM_DELQDISC, rtnl.RTM_DELTFILTER):
+                            self._unhooked(_TCMSG.unpack_from(event.body)[0])
                         self._disturbed(place)
             except OSError as error:
                 if error.errno != errno.ENOBUFS:
                     raise
                 self._disturbed(WHOLE_NODE)  # events were lost
+
+    def _is_own_doing(self, event: Message) -> bool:
+        """The end of a neighbour names no sender, so a peer that leaves would look like damage."""
+        if event.kind != rtnl.RTM_DELNEIGH:
+            return event.port in self._own_ports
+        family, index, _ = NDMSG.unpack_from(event.body)
+        found = nlmsg.attributes(event.body[NDMSG.size :])
+        address, mac = rtnl_dump.unpack_address(found.get(NDA_DST)), found.get(NDA_LLADDR, b"").hex(":")
+        key = mac if family == socket.AF_BRIDGE or address is None else address
+        return link_name(index) == TUNNEL_NAME and not self._network.needs_tunnel_entry(key)
 
 
 def _is_pod_link(name: str | None) -> bool:
@@ -111,8 +135,8 @@ def _judge_neighbour(event: Message) -> int | None:
 def _is_true_remote(event: Message) -> bool:
     """These events do not say who caused them, but every entry of ours is right."""
     found = nlmsg.attributes(event.body[NDMSG.size :])
-    remote = rtnl_dump.unpack_address(found.get(rtnl_dump.NDA_DST))
-    return remote is not None and found.get(rtnl_dump.NDA_LLADDR, b"").hex(":") == tunnel_mac(remote)
+    remote = rtnl_dump.unpack_address(found.get(NDA_DST))
+    return remote is not None and found.get(NDA_LLADDR, b"").hex(":") == tunnel_mac(remote)
 
 
 def _judge_tc(event: Message) -> int | None:

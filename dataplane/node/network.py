@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 from pyroute2 import IPRoute
 
-from dataplane.addresses import Network, gateway_of
+from dataplane.addresses import Address, Network, gateway_of
 from dataplane.errors import DataplaneError
 from dataplane.node.forwarding import ensure_forwarding
 from dataplane.node.mtu import choose_mtu
 from dataplane.node.paths import PeerPlan, Route, Routing, plan_peer, underlay_of
+from dataplane.node.rtnl_write import Writer
 from dataplane.node.survey import Survey
 from dataplane.node.tables import Neighbours, Remotes, Routes
 from dataplane.node.tunnel import TunnelSpec, ensure_tunnel, remove_tunnel
@@ -55,9 +56,10 @@ class NodeNetwork:
 
     def __init__(self, netlink: IPRoute, options: NetworkOptions, problems: Problems) -> None:
         self._netlink, self._options, self._problems = netlink, options, problems
-        self.routes = Routes(netlink, problems)
-        self._neighbours = Neighbours(netlink, problems)
-        self._remotes = Remotes(netlink, problems)
+        self.writer = Writer()
+        self.routes = Routes(self.writer, problems)
+        self._neighbours = Neighbours(self.writer, problems)
+        self._remotes = Remotes(self.writer, problems)
         self.tables = (self._remotes, self._neighbours, self.routes)
         self.peers: dict[str, Peer] = {}
         self.paths: dict[str, PeerPath] = {}
@@ -69,6 +71,12 @@ class NodeNetwork:
     def is_incomplete(self) -> bool:
         return self._lacks_tunnel or bool(
             self.routes.failed or self._neighbours.failed or self._remotes.failed
+        )
+
+    def needs_tunnel_entry(self, key: Address | str) -> bool:
+        """A neighbour's address or a remote's MAC. Any thread may ask."""
+        return bool(
+            self._remotes.claims.owners(key) if isinstance(key, str) else self._neighbours.claims.owners(key)
         )
 
     def update_peers(self, changes: Mapping[str, Peer | None]) -> None:
@@ -138,7 +146,7 @@ class NodeNetwork:
             if underlay and options.routing.may_tunnel:
                 gateways = tuple(map(gateway_of, own.pod_cidrs))
                 spec = TunnelSpec(underlay, options.vxlan_port, options.vxlan_id, mtu, gateways)
-                tunnel = ensure_tunnel(self._netlink, spec)
+                tunnel = ensure_tunnel(self._netlink, self.writer, spec)
             else:
                 remove_tunnel(self._netlink)
         except DataplaneError as error:

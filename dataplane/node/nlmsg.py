@@ -47,9 +47,7 @@ def dump(
         if selectors:  # otherwise the kernel ignores them
             netlink.setsockopt(_SOL_NETLINK, _NETLINK_GET_STRICT_CHK, 1)
         for _ in range(_ATTEMPTS):
-            netlink.send(
-                _MESSAGE.pack(_MESSAGE.size + len(request), kind, NLM_F_REQUEST | NLM_F_DUMP, 0) + request
-            )
+            netlink.send(pack_request(kind, NLM_F_DUMP, request))
             entries = list(_receive_dump(netlink))
             if not any(entry.flags & NLM_F_DUMP_INTR for entry in entries):
                 return [
@@ -58,6 +56,10 @@ def dump(
                     if is_wanted(fields := layout.unpack_from(entry.body))
                 ]
     raise OSError(errno.EAGAIN, "the kernel's table kept changing while it was read")
+
+
+def pack_request(kind: int, flags: int, body: bytes) -> bytes:
+    return _MESSAGE.pack(_MESSAGE.size + len(body), kind, NLM_F_REQUEST | flags, 0) + body
 
 
 def _receive_dump(netlink: socket.socket) -> Iterator[Message]:

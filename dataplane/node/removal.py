@@ -4,6 +4,7 @@ import errno
 import re
 import socket
 from collections.abc import Collection
+from contextlib import closing
 from functools import partial
 
 from pyroute2 import IPRoute
@@ -12,7 +13,8 @@ from pyroute2.netlink.rtnl.ndmsg import NTF_PROXY
 from dataplane.addresses import Address, Network
 from dataplane.node import rtnl_dump
 from dataplane.node.netlink import explained
-from dataplane.node.tables import delete_route, read_routes
+from dataplane.node.rtnl_write import Writer
+from dataplane.node.tables import read_routes
 from dataplane.node.tags import POD_LINK_PREFIX, TUNNEL_NAME
 from dataplane.remnant import Remnant
 
@@ -27,7 +29,7 @@ def remnants(netlink: IPRoute, pod_addresses: Collection[Address]) -> list[Remna
     """Addresses, neighbours and the routes to single pods go with their links."""
     tunnel = [name for _, name in socket.if_nameindex() if name == TUNNEL_NAME]
     return [
-        *(Remnant("route", str(cidr), partial(_delete_route, netlink, cidr)) for cidr in read_routes()),
+        *(Remnant("route", str(cidr), partial(_delete_route, cidr)) for cidr in read_routes()),
         *(Remnant("link", name, partial(_delete_link, netlink, name)) for name in (*pod_links(), *tunnel)),
         # On a previous CNI's bridge.
         *(
@@ -38,9 +40,9 @@ def remnants(netlink: IPRoute, pod_addresses: Collection[Address]) -> list[Remna
     ]
 
 
-def _delete_route(netlink: IPRoute, cidr: Network) -> None:
-    with explained(f"delete the route {cidr}", tolerate=(errno.ESRCH,)):
-        delete_route(netlink, cidr)
+def _delete_route(cidr: Network) -> None:
+    with closing(Writer()) as writer, explained(f"delete the route {cidr}", tolerate=(errno.ESRCH,)):
+        writer.delete_route(cidr)
 
 
 def _delete_proxy(netlink: IPRoute, ifindex: int, address: Address) -> None:

@@ -24,12 +24,14 @@ NDMSG = struct.Struct("=B3xiH2x")  # family, index, state
 _NEXT_HOP = struct.Struct("=H2xi")  # length, index
 
 IFLA_IFNAME = 3
-RTA_OIF, RTA_GATEWAY, RTA_PRIORITY = 4, 5, 6
+IFA_LOCAL = 2
+RTA_DST, RTA_OIF, RTA_GATEWAY, RTA_PRIORITY, RTA_PREFSRC = 1, 4, 5, 6, 7
+RTN_UNICAST = 1
 NDA_DST, NDA_LLADDR = 1, 2
 _IFLA_ADDRESS, _IFLA_MTU, _IFLA_LINKINFO, _IFLA_LINK_NETNSID, _IFLA_INFO_KIND = 1, 4, 18, 37, 1
-_IFA_ADDRESS, _IFA_LOCAL, _IFA_TARGET_NETNSID = 1, 2, 10
-_RTA_DST, _RTA_PREFSRC, _RTA_MULTIPATH, _RTA_VIA = 1, 7, 9, 18
-_IFF_UP, _ARPHRD_ETHER, _RTN_UNICAST = 1, 1, 1
+_IFA_ADDRESS, _IFA_TARGET_NETNSID = 1, 10
+_RTA_MULTIPATH, _RTA_VIA = 9, 18
+_IFF_UP, _ARPHRD_ETHER = 1, 1
 _IP_FAMILIES = (socket.AF_INET, socket.AF_INET6)
 
 
@@ -84,7 +86,7 @@ def link_addresses(netns_id: int | None = None) -> list[LinkAddress]:
     return [
         LinkAddress(index, address, flags)
         for (flags, _, index), found in dump(RTM_GETADDR, IFADDRMSG, selectors=target)
-        if (address := unpack_address(found.get(_IFA_LOCAL) or found.get(_IFA_ADDRESS)))
+        if (address := unpack_address(found.get(IFA_LOCAL) or found.get(_IFA_ADDRESS)))
     ]
 
 
@@ -98,12 +100,12 @@ def routes(is_wanted: Callable[[int, int, int], bool]) -> list[RouteEntry]:
     entries = dump(RTM_GETROUTE, RTMSG, lambda header: header[0] in _IP_FAMILIES and is_wanted(*header[1:4]))
     return [
         RouteEntry(
-            (IPv4Network if family == socket.AF_INET else IPv6Network)((found.get(_RTA_DST, 0), length)),
+            (IPv4Network if family == socket.AF_INET else IPv6Network)((found.get(RTA_DST, 0), length)),
             table,
             integer(found.get(RTA_PRIORITY)),
-            tuple(_links_of(found)) if kind == _RTN_UNICAST else (),
+            tuple(_links_of(found)) if kind == RTN_UNICAST else (),
             unpack_address(found.get(RTA_GATEWAY) or found.get(_RTA_VIA, b"")[2:]),
-            unpack_address(found.get(_RTA_PREFSRC)),
+            unpack_address(found.get(RTA_PREFSRC)),
         )
         for (family, length, table, _, kind), found in entries
     ]

@@ -11,8 +11,8 @@ from pathlib import Path
 import msgspec
 
 from dataplane import state_file
-from dataplane.cni.files import write_atomically
 from dataplane.errors import DataplaneError
+from dataplane.files import write_atomically
 from dataplane.remnant import Remnant
 
 LEDGER_FILE = "sysctls.json"
@@ -37,7 +37,8 @@ _ledger: Path | None = None
 
 def read(name: str) -> str:
     """`name` is a path below /proc/sys/net, since a link's name may hold dots."""
-    return (_ROOT / name).read_text().strip()
+    with open(f"{_ROOT}/{name}", "rb", buffering=0) as file:  # noqa: PTH123 (an idle agent does little else)
+        return file.read().decode().strip()
 
 
 def ensure(name: str, value: str) -> bool:

@@ -1,19 +1,20 @@
 """The kernel tables that lead to peers: routes, and the tunnel's neighbours and remotes."""
 
 import errno
+import os
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
-from pyroute2 import IPRoute
+from pyroute2 import NetlinkError
 
-from dataplane.addresses import SOCKET_FAMILY, Address, Network
+from dataplane.addresses import Address, Network
 from dataplane.claims import Claims
-from dataplane.errors import DataplaneError
 from dataplane.node import rtnl_dump
-from dataplane.node.netlink import MAIN_TABLE, explained
+from dataplane.node.netlink import MAIN_TABLE
 from dataplane.node.paths import Route
+from dataplane.node.rtnl_write import Writer
 from dataplane.node.tags import ROUTE_METRIC, ROUTE_PROTOCOL
 from dataplane.problems import Problems
 
@@ -21,9 +22,6 @@ K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
 _GONE = (errno.ENOENT, errno.ESRCH, errno.ENODEV)
-_PERMANENT = 0x80
-_SELF = 2  # the link's own table, not that of a bridge above it
-_ONLINK = 4
 
 
 class Table(ABC, Generic[K, V]):
@@ -31,8 +29,8 @@ class Table(ABC, Generic[K, V]):
 
     noun: str
 
-    def __init__(self, netlink: IPRoute, problems: Problems) -> None:
-        self._netlink, self._problems = netlink, problems
+    def __init__(self, writer: Writer, problems: Problems) -> None:
+        self._writer, self._problems = writer, problems
         self.claims: Claims[K, V] = Claims()
         self.failed: set[K] = set()
 
@@ -49,20 +47,25 @@ class Table(ABC, Generic[K, V]):
 
     def _write(self, keys: Iterable[K]) -> None:
         for key in keys:
-            value = self.claims.get(key)
-            try:
-                if value is None:
-                    with explained(f"delete the {self.noun} {key}", tolerate=_GONE):
-                        self._delete(key)
-                else:
-                    with explained(f"write the {self.noun} {key}"):
-                        self._put(key, value)
-            except DataplaneError as error:
+            if fault := self._try_writing(key):
                 self.failed.add(key)
-                self._problems.set((self.noun, key), str(error))
-            else:
-                self.failed.discard(key)
+                self._problems.set((self.noun, key), fault)
+            elif self.failed and key in self.failed:
+                self.failed.remove(key)
                 self._problems.clear((self.noun, key))
+
+    def _try_writing(self, key: K) -> str | None:
+        value = self.claims.get(key)
+        try:
+            if value is None:
+                self._delete(key)
+            else:
+                self._put(key, value)
+        except NetlinkError as error:
+            if value is not None or error.code not in _GONE:
+                verb = "delete" if value is None else "write"
+                return f"cannot {verb} the {self.noun} {key}: {os.strerror(error.code)}"
+        return None
 
     @abstractmethod
     def read(self) -> dict[K, V]: ...
@@ -83,15 +86,10 @@ class Routes(Table[Network, Route]):
         return read_routes()
 
     def _put(self, key: Network, value: Route) -> None:
-        way: dict[str, Any] = {"type": "unreachable"}
-        if value.via:
-            way = {"gateway": str(value.via), "oif": value.ifindex}
-        if value.source:
-            way |= {"prefsrc": str(value.source), "flags": _ONLINK if key.version == 4 else 0}
-        self._netlink.route("replace", **_identify_route(key), **way)
+        self._writer.put_route(key, value)
 
     def _delete(self, key: Network) -> None:
-        delete_route(self._netlink, key)
+        self._writer.delete_route(key)
 
 
 def read_routes() -> dict[Network, Route]:
@@ -100,15 +98,6 @@ def read_routes() -> dict[Network, Route]:
         for found in rtnl_dump.routes(lambda _, *place: place == (MAIN_TABLE, ROUTE_PROTOCOL))
         if found.metric == ROUTE_METRIC
     }
-
-
-def delete_route(netlink: IPRoute, destination: Network) -> None:
-    netlink.route("del", **_identify_route(destination), scope="nowhere", type=0)
-
-
-def _identify_route(destination: Network) -> dict[str, Any]:
-    family = SOCKET_FAMILY[destination.version]
-    return {"dst": str(destination), "family": family, "proto": ROUTE_PROTOCOL, "priority": ROUTE_METRIC}
 
 
 class _TunnelTable(Table[K, V]):
@@ -126,11 +115,11 @@ class Neighbours(_TunnelTable[Address, str]):
         return dict(self._dump(socket.AF_UNSPEC))
 
     def _put(self, key: Address, value: str) -> None:
-        self._netlink.neigh("replace", ifindex=self.ifindex, dst=str(key), lladdr=value, state=_PERMANENT)
+        self._writer.put_neighbour(self.ifindex, key, value)
 
     def _delete(self, key: Address) -> None:
         if self.ifindex:
-            self._netlink.neigh("del", ifindex=self.ifindex, dst=str(key))
+            self._writer.delete_neighbour(self.ifindex, key)
 
 
 class Remotes(_TunnelTable[str, Address]):
@@ -140,10 +129,8 @@ class Remotes(_TunnelTable[str, Address]):
         return {mac: address for address, mac in self._dump(socket.AF_BRIDGE)}
 
     def _put(self, key: str, value: Address) -> None:
-        self._netlink.fdb(
-            "replace", ifindex=self.ifindex, lladdr=key, dst=str(value), state=_PERMANENT, flags=_SELF
-        )
+        self._writer.put_remote(self.ifindex, key, value)
 
     def _delete(self, key: str) -> None:
         if self.ifindex:
-            self._netlink.fdb("del", ifindex=self.ifindex, lladdr=key, flags=_SELF)
+            self._writer.delete_remote(self.ifindex, key)

@@ -8,8 +8,9 @@ from pyroute2 import IPRoute
 
 from dataplane.addresses import Address, parse_address
 from dataplane.node import sysctl
-from dataplane.node.netlink import explained, put_address
+from dataplane.node.netlink import explained
 from dataplane.node.paths import tunnel_mac
+from dataplane.node.rtnl_write import Writer
 from dataplane.node.tags import TUNNEL_NAME
 from dataplane.state import Tunnel, Uplink
 
@@ -23,7 +24,7 @@ class TunnelSpec:
     gateways: tuple[Address, ...]
 
 
-def ensure_tunnel(netlink: IPRoute, spec: TunnelSpec) -> Tunnel:
+def ensure_tunnel(netlink: IPRoute, writer: Writer, spec: TunnelSpec) -> Tunnel:
     """An existing link is kept unless it differs in what the kernel cannot change."""
     # The outer UDP checksum lets the receiver's NIC vouch for the inner one, and GRO merge packets.
     fixed = {
@@ -47,7 +48,7 @@ def ensure_tunnel(netlink: IPRoute, spec: TunnelSpec) -> Tunnel:
         if differing := {name: value for name, value in wanted.items() if link.get(name) != value}:
             with explained(f"bring {TUNNEL_NAME} up on UDP port {spec.port} (--vxlan-port)"):
                 netlink.link("set", index=link["index"], **differing)
-        _ensure_addresses(netlink, link["index"], spec.gateways)
+        _ensure_addresses(netlink, writer, link["index"], spec.gateways)
     return Tunnel(Uplink(TUNNEL_NAME, link["index"], mac, spec.mtu, spec.gateways), spec.address, spec.port)
 
 
@@ -62,7 +63,7 @@ def _find(netlink: IPRoute) -> Any:
     return None
 
 
-def _ensure_addresses(netlink: IPRoute, ifindex: int, gateways: tuple[Address, ...]) -> None:
+def _ensure_addresses(netlink: IPRoute, writer: Writer, ifindex: int, gateways: tuple[Address, ...]) -> None:
     if any(gateway.version == 6 for gateway in gateways):
         sysctl.ensure(f"ipv6/conf/{TUNNEL_NAME}/accept_ra", "0")
         sysctl.ensure(f"ipv6/conf/{TUNNEL_NAME}/disable_ipv6", "0")
@@ -71,4 +72,4 @@ def _ensure_addresses(netlink: IPRoute, ifindex: int, gateways: tuple[Address, .
         if not address.is_link_local:
             netlink.addr("del", index=ifindex, address=str(address), prefixlen=held[address])
     for gateway in set(gateways) - held.keys():
-        put_address(netlink, ifindex, str(gateway), deprecated=gateway.version == 6)
+        writer.put_address(ifindex, gateway, deprecated=gateway.version == 6)

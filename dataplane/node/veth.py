@@ -1,10 +1,13 @@
 """The point-to-point veth between a pod and its node."""
 
 import errno
+import fcntl
 import hashlib
 import os
 import socket
+import struct
 import time
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -14,13 +17,12 @@ from pyroute2 import IPRoute
 from dataplane.addresses import SOCKET_FAMILY, Address, parse_address
 from dataplane.errors import DataplaneError
 from dataplane.node import netns, sysctl
-from dataplane.node.netlink import MAIN_TABLE, explained, put_address
+from dataplane.node.netlink import MAIN_TABLE, explained
 from dataplane.node.route_lookup import FoundRoute, look_up_route
+from dataplane.node.rtnl_write import Writer
 from dataplane.node.shaping import Limit, put_limit
-from dataplane.node.tags import POD_LINK_PREFIX, ROUTE_PROTOCOL
+from dataplane.node.tags import POD_LINK_PREFIX
 from dataplane.state import HostPort, PodPort, Protocol
-
-DEFAULT_ROUTE = {4: "0.0.0.0/0", 6: "::/0"}
 
 PortNumber = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 
@@ -30,6 +32,7 @@ _SOURCE_TABLE_BASE = 10000  # plus the link's index in the pod
 _SOURCE_RULE_PRIORITY = 1000
 _IPV6_SETTINGS = Path("/proc/sys/net/ipv6")
 _GONE = (errno.ENODEV, errno.ENOENT)
+_SIOCGIFINDEX, _IFREQ = 0x8933, struct.Struct("=16si20x")  # name, index
 
 
 class Netns(msgspec.Struct, frozen=True):
@@ -145,13 +148,18 @@ def random_mac() -> str:
 
 
 def index_of(name: str) -> int:
-    """The index of a link in this thread's namespace, or 0."""
+    """The index of a link in this thread's namespace, or 0.
+
+    Python's `if_nametoindex` takes any failure for a missing link, even a lack of descriptors.
+    """
     try:
-        return socket.if_nametoindex(name)
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as asker:
+            answer = fcntl.ioctl(asker, _SIOCGIFINDEX, _IFREQ.pack(os.fsencode(name), 0))
     except OSError as error:
-        if error.errno not in (None, errno.ENODEV):
+        if error.errno != errno.ENODEV:
             raise
         return 0
+    return int(_IFREQ.unpack(answer)[1])
 
 
 class PodSide:
@@ -187,17 +195,21 @@ class PodSide:
             for name, value in _pod_sysctls(veth).items():
                 sysctl.ensure(name, value)
         self._limit_egress(veth)
-        with explained(f"configure {veth.interface} in the pod"):
+        with explained(f"configure {veth.interface} in the pod"), self._writer() as writer:
             self._netlink.link("set", index=index, state="up")
             for lease in veth.leases:
-                put_address(self._netlink, index, lease.address)
-                self._add_routes(index, lease, MAIN_TABLE)
+                writer.put_address(index, parse_address(lease.address))
+                writer.add_default_route(index, parse_address(lease.gateway), MAIN_TABLE, lease.metric)
                 if lease.metric:
-                    self._route_by_source(index, lease)
+                    self._route_by_source(writer, index, lease)
         self.pin_gateways(veth, index)
         for lease in veth.leases:
             if lease.version == 6:
                 self._await_local_route(parse_address(lease.address))
+
+    def _writer(self) -> closing[Writer]:
+        with netns.entered(self._path):
+            return closing(Writer())
 
     def _await_local_route(self, address: Address) -> None:
         """Even without duplicate detection, the kernel makes an IPv6 address local only from a work queue."""
@@ -212,18 +224,15 @@ class PodSide:
             put_limit(self._netlink, self.index_of(veth.interface), veth.egress, veth.mtu)
 
     def pin_gateways(self, veth: Veth, index: int) -> None:
-        with explained(f"set the neighbours of {veth.interface} in the pod"):
+        with explained(f"set the neighbours of {veth.interface} in the pod"), self._writer() as writer:
             for lease in veth.leases:
-                self._netlink.neigh("replace", ifindex=index, dst=lease.gateway, lladdr=veth.host_mac)
+                writer.put_neighbour(index, parse_address(lease.gateway), veth.host_mac)
 
-    def _add_routes(self, index: int, lease: Lease, table: int) -> None:
-        common = {"oif": index, "table": table, "priority": lease.metric, "proto": ROUTE_PROTOCOL}
-        self._netlink.route("add", dst=lease.gateway, dst_len=lease.prefix_length, scope="link", **common)
-        self._netlink.route("add", dst=DEFAULT_ROUTE[lease.version], gateway=lease.gateway, **common)
-
-    def _route_by_source(self, index: int, lease: Lease) -> None:
+    def _route_by_source(self, writer: Writer, index: int, lease: Lease) -> None:
         """Replies must leave by this interface: on the pod's first one, their source looks forged."""
-        self._add_routes(index, lease, _SOURCE_TABLE_BASE + index)
+        writer.add_default_route(
+            index, parse_address(lease.gateway), _SOURCE_TABLE_BASE + index, lease.metric
+        )
         with explained("add a routing rule in the pod", tolerate=(errno.EEXIST,)):
             self._netlink.rule("add", table=_SOURCE_TABLE_BASE + index, **_source_rule(lease))
 
@@ -273,22 +282,15 @@ def configure_host_end(node: IPRoute, veth: Veth) -> None:
     index = veth.ifindex
     if veth.ingress:
         put_limit(node, index, veth.ingress, veth.mtu)
-    with explained(f"configure {veth.name}"):
+    with explained(f"configure {veth.name}"), closing(Writer()) as writer:
         node.link("set", index=index, state="up", mtu=veth.mtu, address=veth.host_mac)
         for name, value in host_sysctls(veth).items():  # after the MTU: too small a one removes them
             sysctl.ensure(name, value)
         for lease in veth.leases:
-            put_address(node, index, lease.gateway, deprecated=lease.version == 6)
-            node.neigh("replace", ifindex=index, dst=lease.address, lladdr=veth.pod_mac)
-            node.route(
-                "replace",
-                dst=lease.address,
-                dst_len=lease.prefix_length,
-                oif=index,
-                scope="link",
-                prefsrc=lease.gateway,
-                proto=ROUTE_PROTOCOL,
-            )
+            pod, gateway = parse_address(lease.address), parse_address(lease.gateway)
+            writer.put_address(index, gateway, deprecated=lease.version == 6)
+            writer.put_neighbour(index, pod, veth.pod_mac)
+            writer.put_pod_route(index, pod, gateway)
 
 
 def delete(node: IPRoute, veth: Veth) -> None:

@@ -41,6 +41,10 @@ class Classes:
     def all(self) -> Collection[AddressClass]:
         return self._by_groups.values()
 
+    @property
+    def prefix_count(self) -> int:
+        return len(self._by_prefix)
+
     def change(self, memberships: Mapping[Group, Membership]) -> Moves:
         flipped: defaultdict[Prefix, int] = defaultdict(int)
         changed_networks = _Networks()

@@ -39,6 +39,20 @@ def rig(loaded, problems):
         yield Rig(root, datapath, EbpfBackend(datapath, netlink, problems, tcp_idle_timeout=86400))
 
 
+@pytest.fixture
+def start(loaded, problems, request):
+    """Loads the programs with the given limits, each time over the last, and apart from those of `rig`."""
+    node, shared_root, _ = loaded
+    root = shared_root.with_name(request.node.name)
+
+    def start(limits):
+        datapath = load(root, limits)
+        return Rig(root, datapath, EbpfBackend(datapath, netlink, problems, tcp_idle_timeout=86400))
+
+    with node.entered(), IPRoute() as netlink:
+        yield start
+
+
 @pytest.fixture(params=[4, 6], ids=["ipv4", "ipv6"])
 def a(request):
     """The addresses of one family."""

@@ -2,22 +2,14 @@
 
 from dataclasses import replace
 
-from pyroute2 import IPRoute
 from scapy.layers.inet import ICMP, TCP, UDP
 
-from dataplane.ebpf.backend import EbpfBackend
-from dataplane.ebpf.loader import load
 from tests.bpf.conftest import LIMITS
-from tests.bpf.rig import ADDRESSES, Rig, ip
+from tests.bpf.rig import ADDRESSES, ip
 
 
-def test_a_miss_looks_in_the_previous_table_until_the_copy_ends(loaded, problems):
-    node, shared_root, _ = loaded
-    root, a = shared_root.with_name("carried"), ADDRESSES[4]
-
-    def start(limits):
-        datapath = load(root, limits)
-        return Rig(root, datapath, EbpfBackend(datapath, netlink, problems, tcp_idle_timeout=86400))
+def test_a_miss_looks_in_the_previous_table_until_the_copy_ends(start):
+    a = ADDRESSES[4]
 
     def reply(rig, family, port):
         b = ADDRESSES[family]
@@ -25,29 +17,28 @@ def test_a_miss_looks_in_the_previous_table_until_the_copy_ends(loaded, problems
             "from_pod", ip(b.neighbour, b.pod) / TCP(sport=8080, dport=port, flags="SA"), "neighbour"
         )
 
-    with node.entered(), IPRoute() as netlink:
-        old = start(LIMITS)
-        for b in ADDRESSES.values():
-            old.serve(b.service, 80, (b.neighbour, 8080))
-            for port in (1001, 1002):
-                old.run("from_pod", ip(b.pod, b.service) / TCP(sport=port, dport=80))
-        datagram = old.run("from_pod", ip(a.pod, a.service) / UDP(sport=1003, dport=80)).packet
-        masqueraded = old.run("to_uplink", ip(a.pod, a.stranger) / UDP(sport=1004, dport=80)).packet
+    old = start(LIMITS)
+    for b in ADDRESSES.values():
+        old.serve(b.service, 80, (b.neighbour, 8080))
+        for port in (1001, 1002):
+            old.run("from_pod", ip(b.pod, b.service) / TCP(sport=port, dport=80))
+    datagram = old.run("from_pod", ip(a.pod, a.service) / UDP(sport=1003, dport=80)).packet
+    masqueraded = old.run("to_uplink", ip(a.pod, a.stranger) / UDP(sport=1004, dport=80)).packet
 
-        new = start(replace(LIMITS, flows=2 * LIMITS.flows))
-        new.datapath.take_over()
-        assert new.entries("flows") == []
-        # The old hooks hand their packets on, and the Service is gone, so only a carried flow knows it.
-        assert [reply(old, family, 1001).packet.src for family in (4, 6)] == [a.service, ADDRESSES[6].service]
-        error = new.run("from_pod", ip(a.neighbour, a.pod) / ICMP(type=3, code=3) / datagram, "neighbour")
-        assert error.packet.src == a.service
-        assert len(new.entries("flows")) == 3
+    new = start(replace(LIMITS, flows=2 * LIMITS.flows))
+    new.datapath.take_over()
+    assert new.entries("flows") == []
+    # The old hooks hand their packets on, and the Service is gone, so only a carried flow knows it.
+    assert [reply(old, family, 1001).packet.src for family in (4, 6)] == [a.service, ADDRESSES[6].service]
+    error = new.run("from_pod", ip(a.neighbour, a.pod) / ICMP(type=3, code=3) / datagram, "neighbour")
+    assert error.packet.src == a.service
+    assert len(new.entries("flows")) == 3
 
-        # The node's own socket may not take the port of a flow that is yet to be carried.
-        own = new.run("to_uplink", ip(a.node, a.stranger) / UDP(sport=masqueraded.sport, dport=80)).packet
-        assert own.sport != masqueraded.sport
+    # The node's own socket may not take the port of a flow that is yet to be carried.
+    own = new.run("to_uplink", ip(a.node, a.stranger) / UDP(sport=masqueraded.sport, dport=80)).packet
+    assert own.sport != masqueraded.sport
 
-        new.datapath.drop_other_loads()
-        assert list(root.glob("previous*")) == []
-        assert [flow["sides"][0]["packets"] for _, flow in new.entries("flows")] == [1] * 7
-        assert [reply(new, family, 1002).packet.src for family in (4, 6)] == [a.service, ADDRESSES[6].service]
+    new.datapath.drop_other_loads()
+    assert list(new.root.glob("previous*")) == []
+    assert [flow["sides"][0]["packets"] for _, flow in new.entries("flows")] == [1] * 7
+    assert [reply(new, family, 1002).packet.src for family in (4, 6)] == [a.service, ADDRESSES[6].service]

@@ -3,6 +3,8 @@
 import struct
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from ipaddress import ip_address
+from itertools import product
 from threading import Barrier
 
 import pytest
@@ -138,6 +140,36 @@ def test_a_table_full_of_connections_names_the_drop_and_spares_the_node(rig):
     assert rig.run("to_pod", ip(a.gateway, a.pod) / TCP(sport=40000)).verdict == "pass"
     assert rig.run("from_pod", ip(a.pod, a.gateway) / TCP(dport=40000, flags="SA")).verdict == "pass"
     assert all(conversation.is_translated() for conversation in opened)
+
+    for conversation in opened[::14]:  # leaves it 93% full, with the room scattered
+        conversation.client("R", 101)
+    for late in range(port + 2, port + 502):
+        conversation = Conversation(rig, a, late)
+        assert conversation.client("S", 100).verdict == "redirect"
+        conversation.client("R", 101)
+
+
+def ports_that_share_a_shortcut(a):
+    """Two pairs of ports between the pod and the Service, by the hash of bpf/lib/shortcut.h."""
+    addresses = b"".join(ip_address(f"::ffff:{end}").packed for end in (a.pod, a.service))
+    seen = {}
+    for ports in product(range(1000, 2000), repeat=2):
+        mixed = 0
+        for word in (*struct.unpack("5Q", addresses + struct.pack("!2HB3x", *ports, 17)), 0):
+            mixed = (mixed ^ mixed >> 32 ^ word) * 0x9E3779B97F4A7C15 % 2**64
+        if (first := seen.setdefault(mixed >> 32 & 0xFFFEFFFE, ports)) != ports:
+            return first, ports
+    raise AssertionError("no collision")
+
+
+def test_a_packet_cannot_ride_on_a_flow_with_the_same_hash(rig):
+    a = ADDRESSES[4]
+    pairs = ports_that_share_a_shortcut(a)
+    for _, port in pairs:
+        rig.serve(a.service, port, (a.remote, port + 5000))
+    for source, port in pairs * 2:
+        sent = rig.run("from_pod", ip(a.pod, a.service) / UDP(sport=source, dport=port)).packet
+        assert (sent.sport, sent.dport) == (source, port + 5000)
 
 
 def test_a_port_that_cannot_be_changed_is_a_named_drop(rig, a):

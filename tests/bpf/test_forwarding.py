@@ -7,6 +7,9 @@ from scapy.layers.inet import TCP, UDP, IPOption_NOP, fragment
 from scapy.layers.inet6 import ICMPv6ND_NS, ICMPv6ND_RA, IPv6ExtHdrDestOpt, IPv6ExtHdrFragment, fragment6
 from scapy.layers.l2 import ARP, Ether
 
+from dataplane.ebpf import syscall
+from dataplane.ebpf.layout import TYPES, parse_enums
+from dataplane.ebpf.source import joined_source
 from tests.bpf.rig import ADDRESSES, PEER_MAC, ROUTER_MAC, UPLINK_MAC, ip
 
 CHECKSUM_COMPLETE = 4  # has the kernel check the sum of the whole packet, as real NICs provide it
@@ -93,6 +96,17 @@ def test_masquerade_happens_after_the_stack(rig, a, transport):
         "pass",
         bytes(ip(a.stranger, a.pod) / reply(transport, sport=80, dport=1000)),
     )
+
+
+def test_masquerade_keeps_a_high_port_for_the_first_pod_that_uses_it(rig, a, transport):
+    def leaves_from(pod):
+        return rig.run("to_uplink", ip(pod, a.stranger) / transport(sport=40000, dport=80)).packet.sport
+
+    ports = {pod: leaves_from(pod) for pod in (a.pod, a.neighbour)}
+    assert ports[a.pod] == 40000 != ports[a.neighbour]
+    for pod, port in ports.items():
+        back = rig.run("from_uplink", ip(a.stranger, a.node) / reply(transport, sport=80, dport=port)).packet
+        assert (back.dst, back.dport) == (pod, 40000)
 
 
 def test_the_nodes_own_traffic_takes_no_slot(rig, a, transport):
@@ -194,3 +208,24 @@ def test_mangled_packets_leave_the_table_whole(rig, a, program):
         rig.run(program, bytes(frame[: chance.randrange(54, 200)]))
     assert "internal" not in rig.drops()
     assert len(rig.entries("flow_index")) == 2 * len(rig.entries("flows"))
+
+
+@pytest.fixture
+def stageless(rig):
+    """As the kernel leaves the programs if their pins are lost while no agent runs."""
+    number, programs = TYPES["u32"].encode, rig.datapath.programs
+    names = parse_enums(joined_source("datapath.c"))["stage"]
+    stages = {n: programs[f"stage_{name}"] for n, name in enumerate(names) if f"stage_{name}" in programs}
+    with syscall.opened(rig.datapath.load_unit("datapath.c") / "stages") as array:
+        for n in stages:
+            syscall.delete(array, number(n))
+        yield rig
+        for n, program in stages.items():
+            syscall.update(array, number(n), number(program.descriptor))
+
+
+def test_without_its_stages_the_datapath_cuts_off_pods_but_not_the_node(stageless, a):
+    for _ in range(5):  # a packet may find what the one before it left on its CPU
+        assert stageless.run("from_pod", ip(a.pod, a.stranger) / TCP()).verdict == "drop"
+        assert stageless.run("to_uplink", ip(a.node, a.stranger) / TCP()).verdict == "pass"
+        assert stageless.run("from_uplink", ip(a.stranger, a.node) / TCP()).verdict == "pass"

@@ -6,6 +6,7 @@ from ipaddress import ip_address, ip_network
 import pytest
 from pyroute2 import IPRoute
 from scapy.layers.inet import TCP
+from scapy.layers.inet6 import ICMPv6ND_NA, ICMPv6ND_NS
 
 from dataplane.ebpf import syscall
 from dataplane.ebpf.backend import EbpfBackend
@@ -174,3 +175,16 @@ def test_a_denied_connection_stops_both_ways_and_goes_on_when_allowed_again(rig,
     assert rig.backend.observer.totals().denials[DENY.id] == before + 4
     deny_ingress(rig, audit=True)
     assert both_ways() == ("redirect", "redirect")
+
+
+@pytest.mark.parametrize("message", [ICMPv6ND_NS, ICMPv6ND_NA])
+def test_an_isolated_pod_may_send_neighbour_discovery_only_to_its_node(rig, message):
+    """The stack would route the rest, perhaps out of a VPN's link, which has no hook."""
+    a = ADDRESSES[6]
+    rig.backend.update_policy(PolicyChanges({}, {"pod": Subject(egress=((DENY,),))}))
+
+    def verdicts(*destinations):
+        return {rig.run("from_pod", ip(a.pod, to, ttl=255) / message()).verdict for to in destinations}
+
+    assert verdicts(a.gateway, a.node, "fe80::1", "ff02::1:ff00:1") == {"pass"}
+    assert verdicts(a.stranger, a.remote, a.peer, a.neighbour) == {"drop"}

@@ -178,7 +178,7 @@ def test_a_trace_tells_the_plan_and_writes_nothing(rig, a):
     assert plan("from_pod", "pod", a.pod, a.service, 81)[:2] == ("refuse", "no_endpoint")
     assert plan("from_uplink", "eth0", a.stranger, a.service, 82)[:2] == ("drop", "source_range")
     leaving = plan("to_uplink", "eth0", a.pod, a.stranger, 80)
-    assert (str(leaving.source.address), leaving.new_port) == (a.node, True)
+    assert str(leaving.source.address) == a.node
     assert state() == before
 
 

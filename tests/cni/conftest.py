@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.cni.node import REFERENCE_PLUGINS, Node
-from tests.prerequisites import require
+from tests.cni.node import Node
+from tests.prerequisites import REFERENCE_PLUGINS, require, require_reference_plugins
 
 
 @pytest.fixture
@@ -19,5 +19,5 @@ def node(in_sandbox):
 
 @pytest.fixture
 def reference_plugins():
-    require((REFERENCE_PLUGINS / "ptp").exists(), "the package containernetworking-plugins")
+    require_reference_plugins()
     return REFERENCE_PLUGINS

@@ -5,27 +5,20 @@ import json
 import os
 import subprocess
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from ipaddress import ip_network
 from pathlib import Path
 
 from control.agent.pods import Pods
+from control.lab.traffic import eventually
 from dataplane.cni.install import install_plugin
 from dataplane.cni.server import CniServer
 from dataplane.node import netns
+from tests.prerequisites import REFERENCE_PLUGINS
 
 V4, V6 = "10.244.1.0/24", "fd00:10:244:1::/64"
-REFERENCE_PLUGINS = Path("/usr/lib/cni")
 
 _serial = itertools.count()
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
 
 
 class Namespace:
@@ -140,7 +133,7 @@ class Node(Namespace):
         """The pod vanishes. The kernel takes its veth away a moment later."""
         before = len(self.links())
         pod.remove()
-        wait_until(lambda: len(self.links()) < before)
+        eventually(lambda: len(self.links()) < before, 30)
 
     def begin(self, command, pod=None, *, plugin="dataplane", config=None, **variables):
         """Start a plugin as a runtime would."""

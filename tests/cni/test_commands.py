@@ -2,12 +2,15 @@
 
 import errno
 import os
+import resource
 import threading
+from contextlib import suppress
 
 import pytest
 
+from control.lab.traffic import eventually
 from dataplane.errors import DataplaneError
-from tests.cni.node import V4, V6, Answer, wait_until
+from tests.cni.node import V4, V6, Answer
 
 
 def assert_nothing_left(node, pod):
@@ -162,6 +165,20 @@ def test_maintain_releases_a_pod_that_vanished(node):
     assert [str(port.addresses[0]) for port in node.backend.ports.values()] == kept.addresses
 
 
+def test_pod_stays_while_the_agent_is_out_of_descriptors(node):
+    node.start_agent(V4)
+    pod = node.add_pod()
+    node.call(node.pods.maintain)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        with suppress(OSError):
+            node.call(node.pods.maintain)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert node.recorded() == [pod.name] and node.reaches(*pod.addresses)
+
+
 def test_pod_stays_while_only_the_path_of_its_namespace_is_gone(node):
     node.start_agent(V4)
     pod = node.add_pod()
@@ -190,7 +207,8 @@ def test_agent_without_a_pod_cidr_is_not_available_and_add_waits_for_one(node, c
     assert node.cni("ADD", node.new_pod(), config={"agentWaitSeconds": 0.2}).code == 11
     pod = node.new_pod()
     waiting = node.begin("ADD", pod)
-    wait_until(lambda: f"ADD {pod.name} failed: the agent does not know this node's pod CIDR" in caplog.text)
+    refusal = f"ADD {pod.name} failed: the agent does not know this node's pod CIDR"
+    eventually(lambda: refusal in caplog.text, 30)
     node.configure(V4)
     assert Answer(waiting).addresses == ["10.244.1.2"]
     assert node.cni("STATUS").code == 0

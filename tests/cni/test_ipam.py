@@ -4,10 +4,10 @@ from ipaddress import ip_network
 import pytest
 
 from dataplane.addresses import gateway_of
-from dataplane.cni import ipam
 from dataplane.cni.ipam import Assignments, Attachment, capacity
 from dataplane.cni.protocol import AttachmentKey, CniError
 from dataplane.errors import DataplaneError
+from dataplane.limits import FREED_ADDRESSES
 from dataplane.node.veth import Lease, Netns, Veth
 
 
@@ -60,7 +60,7 @@ def test_freed_addresses_come_last_and_in_the_order_of_their_release(tmp_path):
 
 @pytest.mark.parametrize(("cidr", "distinct"), [("fd00::/64", 30), ("10.0.0.0/28", 13)])
 def test_churn_keeps_the_state_bounded_and_still_reuses_last(tmp_path, monkeypatch, cidr, distinct):
-    monkeypatch.setattr(ipam, "REMEMBERED_FREED", 4)
+    monkeypatch.setattr(FREED_ADDRESSES, "value", 4)
     given = []
     for _ in range(30):
         given.append(take(tmp_path, cidr))

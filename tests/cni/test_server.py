@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dataplane.cni import server
 from dataplane.cni.protocol import MAX_REQUEST_BYTES, CniError, Reply, parse_request
 from dataplane.cni.server import CniServer
 from dataplane.errors import DataplaneError
+from dataplane.limits import REQUEST_SECONDS
 
 STATUS = b"CNI_COMMAND=STATUS\0\0"
 CONFIG = b'{"cniVersion": "1.1.0", "name": "dataplane"}'
@@ -78,7 +78,7 @@ def test_silent_client_holds_nobody_up(state_dir):
 
 
 def test_silent_client_is_cut_off(state_dir, monkeypatch):
-    monkeypatch.setattr(server, "READ_SECONDS", 0.05)
+    monkeypatch.setattr(REQUEST_SECONDS, "value", 0.05)
     with connect(state_dir) as connection:
         assert read_reply(connection) == (5, "the request did not end within 0.05 s")
 

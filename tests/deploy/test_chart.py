@@ -13,9 +13,9 @@ import yaml
 
 from control.agent.options import COMMAND, parse_options
 from control.lab import binaries
-from control.lab.kubernetes import PROGRAMS, ControlPlane
+from control.lab.kubernetes import ControlPlane
 from control.sources.resources import RESOURCES
-from tests.prerequisites import require
+from tests.prerequisites import require, require_kubernetes
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 CHART = CHECKOUT / "deploy/chart"
@@ -179,8 +179,7 @@ def test_monitoring_is_optional_and_carries_the_tested_files():
 
 
 def test_helm_installs_and_upgrades_on_a_real_server(in_sandbox, tmp_path):
-    for program in PROGRAMS:
-        require(binaries.find(program), program)
+    require_kubernetes()
     path = "/apis/apps/v1/namespaces/kube-system/daemonsets/dataplane-agent"
     with ControlPlane(tmp_path) as server:
         release = ["dataplane-agent", CHART, "--namespace=kube-system", f"--kubeconfig={server.kubeconfig}"]

@@ -40,8 +40,3 @@ def world(in_sandbox):
         world.settle()
         with coredns(world.lab, world.third, COREFILE, {"zone": ZONE}) as world.coredns:
             yield world
-
-
-@pytest.fixture(params=[4, 6], ids=["ipv4", "ipv6"])
-def family(request):
-    return request.param

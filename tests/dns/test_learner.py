@@ -13,11 +13,12 @@ import pytest
 from dataplane.addresses import parse_address
 from dataplane.dns import learner
 from dataplane.dns.cache import Cache
+from dataplane.dns.interface import Query, Reply, Span, Stored
 from dataplane.dns.learner import Learner
 from dataplane.dns.messages import Resolution, answer_of, lifetime_of, name_id, resolution_of
 from dataplane.dns.names import Names
-from dataplane.dns.ports import Query, Reply, Span, Stored
 from dataplane.ebpf.layout import encode_address
+from dataplane.limits import DNS_CPU_PERCENT, DNS_POD_CPU_PERCENT
 
 POD, OTHER_POD, TARGET = (encode_address(parse_address(f"10.0.0.{n}")) for n in (1, 2, 3))
 
@@ -63,8 +64,8 @@ def passing(client, asked, wire):
 
 @pytest.fixture
 def unlimited(monkeypatch):
-    monkeypatch.setattr(learner, "NODE_SHARE", 1000)
-    monkeypatch.setattr(learner, "POD_SHARE", 1000)
+    monkeypatch.setattr(DNS_CPU_PERCENT, "value", 100_000)
+    monkeypatch.setattr(DNS_POD_CPU_PERCENT, "value", 100_000)
 
 
 def test_mangled_replies_crash_nothing_and_leave_only_sound_entries(unlimited, caplog):

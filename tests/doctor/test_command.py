@@ -31,7 +31,7 @@ def test_a_fault_is_printed_with_its_remedy_and_without_control_characters(world
     assert not rival.exists()
     assert done.returncode == 1
     assert problem.startswith("[cni-config] ") and remedy.startswith("  Mend: ")
-    assert summary.startswith("1 fault(s) found")
+    assert summary.startswith("1 fault found")
     assert "\x1b" not in done.stdout
 
 

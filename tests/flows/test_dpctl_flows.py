@@ -8,12 +8,12 @@ from ipaddress import ip_address
 import pytest
 from click.testing import CliRunner
 
-from control.agent.flows import hub
 from control.agent.query_server import QueryServer
 from control.defaults import QUERY_SOCKET
 from control.dpctl.flow_table import FlowTable
 from control.dpctl.main import dpctl
 from control.model.names import Name
+from dataplane.limits import WAITING_RECORDS
 from dataplane.observation import DROP_REASONS, OUTCOMES
 from dataplane.state import FrontendKey, Protocol
 from tests.flows.records import Rig, numbered, read_lines, record
@@ -116,7 +116,7 @@ def test_the_table_fits_the_terminal(rig, width, may_grow):
 
 
 def test_a_slow_follower_is_told_what_it_missed_and_ctrl_c_is_quiet(rig, monkeypatch):
-    monkeypatch.setattr(hub, "WAITING_RECORDS", 1000)
+    monkeypatch.setattr(WAITING_RECORDS, "value", 1000)
     with following(rig) as follower:
         rig.deliver(numbered(range(1, 5001)))
         assert read_lines("".join(follower.stdout.readline() for _ in range(1000)))[0] == [*range(4001, 5001)]

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 import click
 import pytest
 
-from control.agent.flows import hub
 from control.lab.traffic import eventually
+from dataplane.limits import WAITING_RECORDS
 from tests.flows.records import Rig, numbered, read_lines
 
 
@@ -73,7 +73,7 @@ def test_a_full_disk_loses_only_records_and_the_log_tells_how_many(in_sandbox, t
 
 
 def test_a_stalled_reader_holds_nothing_up_and_is_told_what_it_missed(path, monkeypatch):
-    monkeypatch.setattr(hub, "WAITING_RECORDS", 1000)
+    monkeypatch.setattr(WAITING_RECORDS, "value", 1000)
     os.mkfifo(path)
     reader = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     text = ""

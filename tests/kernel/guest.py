@@ -5,7 +5,7 @@ import platform
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from itertools import product
 
 from control.dpctl.client import ask_agent
@@ -37,13 +37,24 @@ def exchange(client, address, port, protocol):
     return {"server": answer.server, "source": answer.source}
 
 
+def pod_behind_the_tunnel(lab):
+    node = lab.add_node()
+    node.start_agent("--backend=netlink", wait=False)
+    node.wait_until_ready(READY_SECONDS)
+    return lab.add_pod(node, "far")
+
+
 def observe_traffic(lab):
     client, (server,) = example.deploy(lab)
+    far = pod_behind_the_tunnel(lab)
     exchanges = {}
-    with EchoServer(server, example.SERVER_PORT), EchoServer(lab.outside, example.SERVER_PORT):
+    with ExitStack() as servers:
+        for host in (server, far, lab.outside):
+            servers.enter_context(EchoServer(host, example.SERVER_PORT))
         for family, protocol in product(lab.families, ("tcp", "udp")):
             destinations = {
                 "pod": (server.address(family), example.SERVER_PORT),
+                "tunnel": (far.address(family), example.SERVER_PORT),
                 "service": (example.CLUSTER_IPS[family], example.SERVICE_PORT),
                 "internet": (lab.internet[family], example.SERVER_PORT),
             }
@@ -67,7 +78,7 @@ def leave_flow_table(node):
 
 
 def main():
-    with Lab(nodes=2, agents=False) as lab:
+    with Lab(nodes=2, agents=False, far_nodes=[3]) as lab:
         xdp.prepare(lab, lab.nodes[0])
         lab.nodes[0].agent_args += ["--backend=ebpf", "--xdp=on"]
         lab.nodes[1].agent_args.append("--backend=netlink")
@@ -81,8 +92,10 @@ def main():
         progress("sending traffic")
         traffic = observe_traffic(lab)
         status = ask_agent(lab.nodes[0].state_dir, "status")
+        peers = ask_agent(lab.nodes[0].state_dir, "nodes")
         log = lab.nodes[0].agent_log()
-    print(json.dumps({"release": platform.release(), "status": status, "log": log, **traffic}))
+    seen = {"release": platform.release(), "status": status, "peers": peers, "log": log, **traffic}
+    print(json.dumps(seen))
 
 
 if __name__ == "__main__":

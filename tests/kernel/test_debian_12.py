@@ -52,6 +52,16 @@ def test_a_pod_on_another_node_sees_the_client(seen, destination, family, protoc
 
 @families
 @protocols
+def test_the_tunnel_leads_to_another_subnet(seen, family, protocol):
+    assert {route["path"] for peer in seen["peers"] if peer["name"] == "n3" for route in peer["routes"]} == {
+        "vxlan"
+    }
+    expected = {"server": "far", "source": seen["client"][family]}
+    assert seen["exchanges"][f"tunnel {family} {protocol}"] == expected
+
+
+@families
+@protocols
 def test_the_internet_sees_the_node(seen, family, protocol):
     expected = {"server": "outside", "source": seen["node"][family]}
     assert seen["exchanges"][f"internet {family} {protocol}"] == expected

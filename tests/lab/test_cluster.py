@@ -4,10 +4,10 @@ import signal
 
 import pytest
 
-from control.lab import binaries, kubernetes, objects
+from control.lab import objects
 from control.lab.cluster import Lab
 from control.lab.host import LabError
-from tests.prerequisites import require
+from tests.prerequisites import require_kubernetes
 
 pytestmark = pytest.mark.usefixtures("in_sandbox")
 
@@ -46,8 +46,7 @@ def test_a_pod_that_cannot_be_networked_leaves_nothing():
 
 
 def test_the_api_server_accepts_what_the_builders_make():
-    for program in kubernetes.PROGRAMS:
-        require(binaries.find(program), program)
+    require_kubernetes()
     with Lab(nodes=1, source="api", agents=False) as lab:
         node = lab.nodes[0].manifest()
         pod = objects.pod("web", "n1", ["10.244.1.2", "fd00:10:244:1::2"], namespace="shop")

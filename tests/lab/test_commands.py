@@ -95,6 +95,13 @@ def test_exec_runs_on_pods_nodes_and_outside(lab_dir):
     assert json.loads(status.stdout)["node"] == "n2"
 
 
+def test_dpctl_on_a_node_finds_its_cni_files_and_not_the_machines(lab_dir):
+    listed = dpctl_lab(lab_dir, "exec", "n1", "--", "dpctl", "uninstall", "--dry-run", "-o", "json")
+    files = [Path(item["name"]) for item in json.loads(listed.stdout)["items"] if item["kind"] == "file"]
+    assert {"10-dataplane.conflist", "dataplane"} <= {file.name for file in files}
+    assert all("n1" in file.parts for file in files)
+
+
 def test_exec_keeps_the_folder_and_the_exit_code(lab_dir):
     done = dpctl_lab(lab_dir, "exec", "web-1", "--", "sh", "-c", "pwd -P; exit 7")
     assert (done.stdout.strip(), done.returncode) == (str(Path.cwd()), 7)

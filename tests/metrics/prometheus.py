@@ -2,8 +2,7 @@
 
 import json
 import subprocess
-from contextlib import closing, contextmanager
-from http.client import HTTPConnection
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -11,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from control.lab import binaries
 from control.lab.traffic import eventually
+from tests.node.agents import http_get
 from tests.prerequisites import require
 
 MONITORING = Path(__file__).parents[2] / "deploy/chart/monitoring"
@@ -20,11 +20,8 @@ _PORT = 9090
 
 
 def fetch(host, port, path):
-    with host.entered(), closing(HTTPConnection("127.0.0.1", port, timeout=10)) as connection:
-        connection.request("GET", path)
-        response = connection.getresponse()
-        body = response.read().decode()
-    assert response.status == 200, body
+    status, body = http_get(host, path, port)
+    assert status == 200, body
     return body
 
 

@@ -6,6 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from pyroute2 import IPRoute
 
 from control.agent.agent import Agent
+from control.agent.inputs import Inputs
 from control.agent.loop import Loop
 from control.agent.masquerade import Exemptions
 from control.agent.options import parse_options
@@ -19,8 +20,8 @@ def test_a_scrape_tells_of_a_stuck_loop_without_waiting_for_it(in_sandbox, tmp_p
     options = parse_options([f"--manifests={tmp_path}", f"--state-dir={tmp_path}"])
     loop, problems = Loop(), Problems(logging.getLogger(__name__))
     with IPRoute() as netlink:
-        source, exemptions = ManifestSource(tmp_path), Exemptions(options, problems)
-        agent, probes = Agent(options, loop, source, exemptions, netlink, problems, print), Probes(loop)
+        inputs = Inputs(problems, Exemptions(options, problems), ManifestSource(tmp_path), print)
+        agent, probes = Agent(options, loop, inputs, netlink), Probes(loop)
         probes.watch(agent)
         agent.deliver({})
         body = probes.respond("/metrics").body.decode()

@@ -5,9 +5,9 @@ from ipaddress import ip_address
 
 import msgspec
 
-from control.agent.metrics_events import EventMetrics
-from control.agent.metrics_totals import RunningTotals
-from control.agent.metrics_traffic import TrafficLedger
+from control.agent.metrics.events import EventMetrics
+from control.agent.metrics.totals import RunningTotals
+from control.agent.metrics.traffic import TrafficLedger
 from control.lab import objects
 from control.model.objects import EndpointSlice, key_of
 from dataplane.observation import Histogram, Totals, Traffic, TrafficKey

@@ -1,21 +1,19 @@
 """From ptp, host-local, routes and kube-proxy to the agent, a node at a time, as docs/migrate.md says."""
 
 import itertools
-import shutil
 from contextlib import ExitStack
 from functools import partial
 
 import pytest
 
 from bench import incumbent
-from control.lab import binaries, kube_proxy, kubernetes, objects
+from control.lab import kube_proxy, kubernetes, objects
 from control.lab.cluster import Lab
 from control.lab.pod import Pod
 from control.lab.traffic import EchoServer, ask, eventually
-from tests.cni.node import REFERENCE_PLUGINS
 from tests.node.agents import PATIENCE, wait_until_healthy
 from tests.node.steady import steady_traffic
-from tests.prerequisites import require
+from tests.prerequisites import require_incumbent
 
 PORT = 8080
 
@@ -80,10 +78,7 @@ def remove_kindnets_rules_and_routes(lab, node):
 
 @pytest.mark.parametrize("backend", ["ebpf", "netlink"])
 def test_moved_and_unmoved_nodes_talk_throughout(in_sandbox, backend):
-    for program in (*kubernetes.PROGRAMS, "kube-proxy"):
-        require(binaries.find(program), program)
-    require(shutil.which("iptables"), "iptables")
-    require((REFERENCE_PLUGINS / "ptp").exists(), "the package containernetworking-plugins")
+    require_incumbent()
     with Migration() as migration:
         migration.begin()
         lab = migration.lab

@@ -141,6 +141,6 @@ def test_step_by_step_equals_from_scratch(seed):
             attach(fresh, name)
         fresh.compile()
         assert (running.primary, running.secondary) == (fresh.primary, fresh.secondary)
-        assert running.compiler.primary.everything() == running.primary.as_changes()
+        assert running.compiler.primary.state == running.primary
         largest = max(largest, sum(map(len, running.primary.groups.values())))
     assert largest > 10

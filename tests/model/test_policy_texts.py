@@ -30,5 +30,5 @@ def test_in_the_names_of_networks_and_interfaces():
         objects.multi_network_policy("m", "side\ud83d", namespace="shop", ingress=rules),
     )
     compiled.put(pod("web", 1, 10, annotations=multus("side\ud83d@net\udc00")))
-    assert compiled.compiler.secondary_guards["web"]["net\ufffd"].networks == {"shop/side\ufffd"}
+    assert compiled.compiler.secondary_rules["web"]["net\ufffd"].networks == {"shop/side\ufffd"}
     assert [group.name for group in compiled.secondary.groups] == ["all pods in shop on shop/side%EF%BF%BD"]

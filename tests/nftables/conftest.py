@@ -107,8 +107,3 @@ def scripts(monkeypatch):
     for module in (table, node_table):
         monkeypatch.setattr(module, "run_nft", record)
     return seen
-
-
-@pytest.fixture(params=[4, 6], ids=["ipv4", "ipv6"])
-def family(request):
-    return request.param

@@ -7,7 +7,7 @@ import pytest
 from dataplane.errors import DataplaneError
 from dataplane.nftables import elements
 from dataplane.nftables.stale import may_strand_flows
-from dataplane.state import PeerPath, Protocol
+from dataplane.state import PeerPath
 from tests.nftables.values import endpoints, frontend, key, pod_port
 
 A, B = "10.244.1.10", "10.244.1.11"
@@ -50,6 +50,5 @@ def test_text_never_becomes_a_command():
         (frontend(), frontend(), False),
     ],
 )
-def test_conntrack_is_read_only_when_a_udp_flow_can_be_stale(old, new, expected):
-    assert may_strand_flows(key("10.96.0.80"), old, new) == expected
-    assert not may_strand_flows(key("10.96.0.80", protocol=Protocol.TCP), old, new)
+def test_conntrack_is_read_only_when_a_flow_can_be_stale(old, new, expected):
+    assert may_strand_flows(old, new) == expected

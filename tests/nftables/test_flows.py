@@ -1,5 +1,6 @@
 """Conntrack entries and affinities: which end, and which are kept."""
 
+import select
 import socket
 from ipaddress import ip_address, ip_network
 
@@ -46,6 +47,30 @@ def test_only_the_flows_of_a_removed_backend_end(backend, family, a_and_b, ports
     assert flows(family) == {(SERVICE[family], b), (a, a)}
     backend.update_frontends(dict.fromkeys(keys))
     assert flows(family) == {(a, a)}
+
+
+@pytest.mark.parametrize("cause", ["a new Service", "a new backend", "a restart"])
+def test_only_unanswered_connections_start_afresh(node, start, family, a_and_b, cause):
+    """Each repeat of a SYN would else go the way of the first, for two minutes."""
+    node.ip(["link set eth0 arp off"])  # so that a SYN leaves, and is not refused
+    early, held = (key(SERVICE[family], port, Protocol.TCP) for port in (80, 81))
+    nobody, (a, b) = str(ip_address(NODE_ADDRESSES[family]) + 1), a_and_b
+    backend = start({held: frontend(a)} | ({early: frontend(nobody)} if cause == "a new backend" else {}))
+    backend.activate()
+    with (
+        EchoServer(node, PORT),
+        Connection(node, SERVICE[family], held.port) as connection,
+        node.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as dialling,
+    ):
+        dialling.connect_ex((SERVICE[family], early.port))
+        wanted = dict.fromkeys((early, held), frontend(b))
+        if cause == "a restart":
+            start(wanted).activate()
+        else:
+            backend.update_frontends(wanted)
+            backend.maintain()
+        assert select.select([], [dialling], [], 20)[1] and dialling.getpeername()
+        connection.ask()
 
 
 def test_a_client_that_loses_its_admission_loses_its_flow(backend, family, a_and_b):

@@ -10,7 +10,9 @@ from scapy.layers.inet import ICMP, TCP
 from scapy.layers.inet6 import ICMPv6EchoRequest
 
 from control.lab.traffic import Connection, ask, eventually
-from dataplane.nftables import conntrack, nfnetlink, observer, ruleset, table
+from dataplane import overflows
+from dataplane.limits import DROP_RECORD_RATE, NETLINK_EVENTS_BYTES
+from dataplane.nftables import conntrack, nfnetlink, observer, table
 from dataplane.nftables.entries import Decoder
 from dataplane.node import sysctl
 from dataplane.observation import CLIENTS, DROP_REASONS, END_REASONS, OUTCOMES, RECORD, TrafficKey
@@ -172,7 +174,7 @@ def flood(host, address, ports):
 
 
 def test_a_storm_of_drops_is_counted_rather_than_logged(node, scene, monkeypatch):
-    monkeypatch.setattr(ruleset, "_DROP_RECORDS_PER_SECOND", 5)
+    monkeypatch.setattr(DROP_RECORD_RATE, "value", 5)
     ports = range(1, 201)
     backend = scene.restart({key(SERVICE[4], port): frontend(drops_when_empty=True) for port in ports})
     flood(scene.pod, SERVICE[4], ports)
@@ -186,7 +188,7 @@ def test_a_storm_of_drops_is_counted_rather_than_logged(node, scene, monkeypatch
 
 
 def test_logged_and_lost_add_up_when_the_socket_overflows(scene, monkeypatch):
-    monkeypatch.setattr(observer, "_EVENT_BUFFER_SIZE", 1 << 14)
+    monkeypatch.setattr(NETLINK_EVENTS_BYTES, "value", 1 << 14)
     monkeypatch.setattr(observer, "_POLL_SECONDS", 3600)
     backend = scene.restart()
     flood(scene.pod, FAR[4], range(1, 1001))
@@ -197,6 +199,15 @@ def test_logged_and_lost_add_up_when_the_socket_overflows(scene, monkeypatch):
     assert lost > 0 and len(scene.records(1)) + lost == 1000
     assert sum(traffic.flows for traffic in backend.observer.take_traffic().values()) == 0
     assert not backend.observer._connections._summed
+
+
+def test_a_full_conntrack_table_is_told(scene, monkeypatch):
+    monkeypatch.setattr(conntrack, "capacity", lambda: 100)  # the real limit is the whole machine's
+    scene.restart()
+    before = overflows.counts().get("conntrack", 0)
+    flood(scene.pod, FAR[4], range(1, 101))
+    eventually(lambda: overflows.counts().get("conntrack", 0) > before)
+    assert any("raise net.netfilter.nf_conntrack_max" in line for line in overflows.recent_messages())
 
 
 def test_a_kernel_without_timeout_policies_still_reports(scene, monkeypatch):

@@ -281,6 +281,35 @@ def test_a_flow_to_a_free_address_is_judged_once_a_pod_has_it(node, scene, backe
     neighbour.destroy()
 
 
+@pytest.mark.parametrize("missing", ["translation", "route to the server", "route to the client"])
+def test_a_packet_that_goes_astray_does_not_lift_a_denial(node, scene, backend, family, missing):
+    is_reply = missing == "route to the client"
+    client, server, port = (scene.pod, scene.far, TO_FAR) if is_reply else (scene.far, scene.pod, TO_POD)
+    with Connection(client, SERVICE[family], port, "udp") as connection:
+        seen = connection.ask()
+        backend.update_policy(changes({"dpv0": Subject(CLOSED, CLOSED)}))
+        with_generation(backend, node)
+
+        def send():
+            if is_reply:
+                ports = UDP(sport=PORT, dport=seen.source_port)
+                send_raw(server, ip_header(FAR[family], seen.source) / ports)
+            else:
+                connection.socket.send(b"hello")
+
+        if missing == "translation":
+            node.run("nft", "delete table inet dataplane")
+        else:
+            node.ip([f"route del {POD[family]} dev dpv0"])
+        send()
+        if missing != "translation":
+            node.ip([f"route add {POD[family]} dev dpv0"])
+        backend.maintain()
+        before = denials(backend)
+        send()
+        assert denials(backend) == before + 1
+
+
 def test_fragments_and_extension_headers_meet_the_rule_for_their_port(scene, backend, family):
     backend.update_policy(changes({"dpv0": Subject(((rule(Action.DENY, on=ports(7)),),))}))
     header = ip_header(FAR[family], POD[family])

@@ -1,8 +1,12 @@
 """How often expired entries are deleted."""
 
+import socket
+
 import pytest
 
-from dataplane.nftables.reaper import Pace
+from control.lab.traffic import eventually
+from dataplane.nftables import conntrack, nfnetlink
+from dataplane.nftables.reaper import Pace, Reaper
 
 
 def rounds(pace, seconds, entries, ended_per_second=0):
@@ -23,3 +27,23 @@ def test_a_burst_hurries_it_before_any_entry_has_expired():
     pace = Pace()
     rounds(pace, range(10), 0)
     assert rounds(pace, range(10, 14), 50_000) == 16
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1", "::1"])
+def test_a_few_known_entries_are_reaped_without_a_walk(node, backend, monkeypatch, address):
+    def begin_flow(seconds):
+        node.set_sysctls({"netfilter/nf_conntrack_udp_timeout": str(seconds)})
+        with node.socket(6 if ":" in address else 4, socket.SOCK_DGRAM) as sender:
+            sender.bind((address, 0))
+            sender.sendto(b"?", sender.getsockname())
+
+    reaper, walks, dump = Reaper(), [], nfnetlink.dump
+    monkeypatch.setattr(nfnetlink, "dump", lambda *request: walks.append(request) or dump(*request))
+    begin_flow(seconds=600)
+    reaper.reap()
+    lasting = conntrack.count()
+    begin_flow(seconds=1)
+    reaper.reap()
+    assert len(walks) == 2
+    eventually(lambda: reaper.reap() or conntrack.count() == lasting)
+    assert len(walks) == 2

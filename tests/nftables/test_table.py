@@ -1,12 +1,13 @@
 """Writing, reading back, adopting, repairing and removing the table."""
 
 import random
+import threading
 from ipaddress import ip_address, ip_network
 
 import pytest
 
 from dataplane.errors import DataplaneError
-from dataplane.nftables import command, removal
+from dataplane.nftables import command, readback, removal, table
 from dataplane.node import sysctl
 from dataplane.node.veth import index_of
 from dataplane.state import Affinity, PeerPath, Protocol
@@ -131,6 +132,35 @@ def test_a_failure_is_reported_and_retried(backend, problems, monkeypatch):
             backend.add_pod(pod_port("wire", "10.244.1.2"))
     backend.maintain()
     assert (backend.read_frontends(), problems.lines()) == (WEB, [])
+
+
+def test_nft_has_the_whole_script_before_it_starts(tmp_path, monkeypatch):
+    """So it cannot commit half of one when the agent is killed."""
+    (measuring := tmp_path / "nft").write_text("#!/bin/sh\nstat -L -c %s /dev/stdin >&2; exit 1\n")
+    measuring.chmod(0o755)
+    monkeypatch.setattr(command, "find_tool", lambda _: str(measuring))
+    with pytest.raises(DataplaneError, match=r"nft failed: 1000000$"):
+        command.run_nft("\n" * 1_000_000)
+
+
+def test_each_deletion_raises_the_alert(node, backend):
+    alerts = threading.Semaphore(0)
+    backend.watch_tables(alerts.release)
+    for _ in range(3):
+        node.run("nft", "flush ruleset")
+        assert alerts.acquire(timeout=20)
+        backend.repair_tables()
+        assert readback.has_rules("dataplane")
+
+
+def test_a_table_that_is_deleted_as_soon_as_it_is_written_is_written_again(node, start, monkeypatch):
+    backend, run_nft = start(WEB), table.run_nft
+    with monkeypatch.context() as patch:
+        patch.setattr(table, "run_nft", lambda script: (run_nft(script), run_nft("flush ruleset")))
+        with pytest.raises(DataplaneError, match="not up to date"):
+            backend.activate()
+    backend.maintain()
+    assert backend.read_frontends() == WEB
 
 
 def test_a_hanging_nft_is_ended_and_described(tmp_path, monkeypatch):

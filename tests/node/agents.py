@@ -57,7 +57,7 @@ def problem(node, words):
 def wait_until_healthy(node):
     def check():
         found = status(node)
-        assert (found["ready"], found["problems"]) == (True, [])
+        assert (found["ready"], found["problems"]) == (True, []), found["problems"]
         return True
 
     eventually(check, PATIENCE)

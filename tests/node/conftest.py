@@ -1,9 +1,7 @@
 import pytest
 
-from control.lab import binaries
-from control.lab.kubernetes import PROGRAMS
 from tests.node.agents import is_running, restart
-from tests.prerequisites import require
+from tests.prerequisites import require_kubernetes
 from tests.traffic.world import World
 
 
@@ -35,5 +33,4 @@ def world(running_world):
 
 @pytest.fixture(scope="session")
 def kubernetes(in_sandbox):
-    for program in (*PROGRAMS, "kube-proxy"):
-        require(binaries.find(program), program)
+    require_kubernetes("kube-proxy")

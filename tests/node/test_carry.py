@@ -3,7 +3,9 @@
 import pytest
 
 from control.lab.traffic import eventually
+from dataplane.ebpf.dump import summaries
 from dataplane.ebpf.layout import CONSTANTS, PIN_SUFFIX
+from dataplane.ebpf.limits import SIZES
 from tests.node.agents import OtherRelease, restart, status
 from tests.node.steady import steady_traffic, translated_paths, untranslated_paths
 
@@ -27,10 +29,15 @@ def test_no_flow_moves_in_a_resize_an_upgrade_to_another_layout_or_its_rollback(
         assert status(node)["flows"]["capacity"] == 50_000
         assert pin_suffixes(node) == {PIN_SUFFIX}
 
+        restart([node], *(f"--limit={name}={2 * size.default}" for name, size in SIZES.items()))
+        assert {each["name"]: each["capacity"] for each in summaries(node.bpffs_dir)}["pods"] == 2 * SIZES[
+            "pods"
+        ].default
+
         restart([node], wrapper=release.wrapper)
         eventually(lambda: pin_suffixes(node) == {f"_v{VERSION + 1}"})
 
         restart([node])
         eventually(lambda: pin_suffixes(node) == {PIN_SUFFIX})
     assert len(list((node.bpffs_dir / "programs").iterdir())) == 1
-    assert node.agent_log().count("carried the flows") == 3
+    assert node.agent_log().count("carried the flows") == 4

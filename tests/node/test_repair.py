@@ -2,16 +2,19 @@
 
 import socket
 import time
+from contextlib import ExitStack
+from signal import SIGCONT, SIGSTOP
 
 import pytest
 
 from control.agent.agent import SETTLE_SECONDS
-from control.lab.traffic import eventually
-from tests.node.agents import paths, problem, restart, wait_until_healthy
+from control.lab import objects
+from control.lab.traffic import Connection, eventually
+from tests.node.agents import PATIENCE, paths, problem, restart, wait_for_paths, wait_until_healthy
 from tests.node.kernel import filters, neighbours, routes, snapshot, tables
 from tests.node.steady import check_basics, reached
-from tests.traffic.probes import nft_table
-from tests.traffic.world import query
+from tests.traffic.probes import SILENCE, nft_table
+from tests.traffic.world import PORT, SERVICE_PORT, query
 
 PASS_EVERYTHING_ON = ("bpf", "bytecode", "1,6 0 0 0")  # a classic filter that matches nothing
 
@@ -68,6 +71,31 @@ def test_routes_and_neighbours_come_back(world):
         f"ip neigh del {world.client.address(4)} dev {link}",
     )
     check_basics(world)
+
+
+def test_flows_that_began_without_their_route_work_once_it_is_back(world):
+    """They left by the default route, and so got the uplink's address where the tunnel's is needed."""
+    node, service = world.n1, world.service(world.remote)
+    with ExitStack() as stack:
+        stack.callback(node.agent.send_signal, SIGCONT)
+        node.agent.send_signal(SIGSTOP)
+        streams, flows = [], []
+        for family in world.families:
+            node.ip([f"route del {world.n2.pod_cidr(family)}"])
+            for client, *server in (
+                (world.outside, node.address(family), service.node_port),
+                (node, service.ips[family], SERVICE_PORT),
+                (node, world.remote.address(family), PORT),
+            ):
+                flows.append(stack.enter_context(Connection(client, *server, "udp", timeout=SILENCE)))
+                flows[-1].socket.send(b"lost")
+                streams.append(stack.enter_context(client.socket(family, socket.SOCK_STREAM)))
+                streams[-1].setblocking(False)
+                streams[-1].connect_ex(tuple(server))
+        node.agent.send_signal(SIGCONT)
+        for flow, stream in zip(flows, streams, strict=True):
+            assert eventually(flow.ask, PATIENCE).server == "remote"
+            eventually(stream.getpeername, PATIENCE)
 
 
 def test_links_come_back(world):
@@ -149,6 +177,19 @@ def test_neither_repairs_nor_pods_nor_a_routing_daemon_cause_more_repairs(world)
         node.ip(f"route {verb} 10.99.0.0/24 via 192.168.77.1" for verb in ("add", "replace", "del"))
         time.sleep(SETTLE_SECONDS)  # so that each round would cost a pass of its own
     assert passes_once_quiet(node) - at_rest <= 1  # on a busy machine, the repair's last may come late
+
+
+def test_a_peer_that_comes_and_goes_causes_no_pass_over_all_the_others(world):
+    peer = objects.node(
+        "passing", ["192.168.77.200", "fd00:77::200"], ["10.244.200.0/24", "fd00:10:244:200::/64"]
+    )
+    before, entries, known = passes_once_quiet(world.n1), neighbours(world.n1), paths(world.n1)
+    world.lab.apply(peer)
+    eventually(lambda: len(neighbours(world.n1)) == len(entries) + 3)
+    world.lab.delete(peer)
+    wait_for_paths(world.n1, known)
+    assert neighbours(world.n1) == entries
+    assert passes_once_quiet(world.n1) == before
 
 
 def test_a_taken_tunnel_port_is_named_and_tried_until_free(world):

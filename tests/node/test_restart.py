@@ -9,7 +9,7 @@ from control.lab.traffic import ask
 from tests.node.agents import PATIENCE, OtherRelease, http_get, is_running, paths, problem, restart, status
 from tests.node.kernel import filters, routes, snapshot, tables, writes_heard
 from tests.node.steady import check_basics, steady_traffic, translated_paths, untranslated_paths
-from tests.traffic.world import SERVICE_PORT, query
+from tests.traffic.world import PORT, SERVICE_PORT, query
 
 
 def all_traffic(world):
@@ -73,3 +73,16 @@ def test_an_upgrade_loses_no_packet_and_one_that_does_not_compile_is_not_ready(w
         assert not new_filters.items() & old_filters.items()
         assert len(list((node.bpffs_dir / "programs").iterdir())) == 1
     check_basics(world)
+
+
+def test_the_api_servers_service_keeps_its_endpoints_across_a_restart(world):
+    """Else an agent that reaches the server through it would never hear that the server is back."""
+    service = objects.service("kubernetes", ["10.96.0.1"], [443])
+    endpoints = objects.endpoint_slice("kubernetes", 4, [world.outside.address(4)], [PORT])
+    world.lab.apply(service, endpoints)
+    world.settle()
+    for gone in (endpoints, service):
+        world.n1.stop_agent(SIGKILL)
+        world.lab.delete(gone)
+        world.n1.start_agent()
+        assert ask(world.n1, "10.96.0.1", 443).server == "outside"

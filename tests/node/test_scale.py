@@ -2,8 +2,10 @@
 
 import json
 
+from bench import crowd
 from control.lab import objects
-from tests.node.agents import restart, status
+from tests.node.agents import paths, restart, status, wait_for_paths
+from tests.node.test_repair import passes_once_quiet
 from tests.traffic.world import PORT, query
 
 SERVICES, ENDPOINTS = 2000, 50
@@ -30,3 +32,17 @@ def test_2000_services_of_50_endpoints_fit(world):
         world.n1.stop_agent()
     finally:
         bulk.unlink()
+
+
+def test_writing_1000_peers_takes_no_pass_over_the_node(world):
+    """The kernel's news of 5,000 entries must not overflow, which would count as a disturbance."""
+    before, known = passes_once_quiet(world.n1), paths(world.n1)
+    bulk, draft = (world.lab.manifests_dir / name for name in ("peers.json", ".peers"))
+    draft.write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": list(crowd.nodes(1000))}))
+    draft.rename(bulk)
+    try:
+        wait_for_paths(world.n1, known | {f"far-{number}": {"vxlan"} for number in range(1000)})
+        assert passes_once_quiet(world.n1) == before
+    finally:
+        bulk.unlink()
+        wait_for_paths(world.n1, known)

@@ -2,7 +2,8 @@
 
 import random
 
-from tests.policy.world import NAMESPACES, PORTS, manifest
+from control.lab import objects
+from tests.policy.world import NAMESPACES, PORTS
 
 _BLOCKS = {
     "0.0.0.0/0": ["10.244.0.0/16", "203.0.113.10/32", "10.244.2.2/31"],
@@ -20,7 +21,7 @@ _DIRECTIONS = {"ingress": "from", "egress": "to"}
 class Scenario(random.Random):
     def subjects(self, world):
         """Namespaces, Nodes and Pods."""
-        namespaces = [manifest("Namespace", name) for name in NAMESPACES]
+        namespaces = [objects.namespace(name) for name in NAMESPACES]
         pods = [pod.manifest() for pod in world.pods]
         for pod in pods:
             pod["spec"]["containers"][0]["ports"] = [
@@ -36,14 +37,15 @@ class Scenario(random.Random):
         priorities = self.sample(range(1000), 4)
         if self.random() < 0.5:
             cluster = [
-                self._cluster_policy("ClusterNetworkPolicy", f"p{n}", priority=n, tier=tier)
+                objects.cluster_policy(f"p{n}", tier, n, **self._cluster_spec("ClusterNetworkPolicy"))
                 for n, tier in zip(priorities, ("Admin", "Admin", "Baseline", "Baseline"), strict=True)
             ]
         else:
             cluster = [
-                self._cluster_policy("AdminNetworkPolicy", f"p{n}", priority=n) for n in priorities[:2]
+                objects.admin_policy(f"p{n}", n, **self._cluster_spec("AdminNetworkPolicy"))
+                for n in priorities[:2]
             ]
-            cluster.append(self._cluster_policy("BaselineAdminNetworkPolicy", "default"))
+            cluster.append(objects.baseline_policy(**self._cluster_spec("BaselineAdminNetworkPolicy")))
         return [*cluster, *(self._network_policy(f"p{n}") for n in range(self.randint(1, 3)))]
 
     def _some(self, make, least=1, most=2):
@@ -83,16 +85,17 @@ class Scenario(random.Random):
             spec[direction] = [
                 {word: self._some(peer, 0), "ports": self._some(port, 0)} for _ in range(count)
             ]
-        return manifest("NetworkPolicy", name, self.choice(NAMESPACES), **spec)
+        return objects.network_policy(name, namespace=self.choice(NAMESPACES), **spec)
 
     def _pods(self):
         both = {"namespaceSelector": self._selector(), "podSelector": self._selector()}
         return self.choice([{"namespaces": self._selector()}, {"pods": both}])
 
-    def _cluster_policy(self, kind, name, **spec):
+    def _cluster_spec(self, kind):
+        spec = {}
         for direction in _DIRECTIONS:
             spec[direction] = [self._cluster_rule(kind, direction) for _ in range(self.randint(0, 3))]
-        return manifest(kind, name, subject=self._pods(), **spec)
+        return spec | {"subject": self._pods()}
 
     def _cluster_rule(self, kind, direction):
         is_new = kind == "ClusterNetworkPolicy"

@@ -8,10 +8,11 @@ import pytest
 from scapy.layers.inet import TCP, UDP
 from scapy.layers.inet6 import IPv6ExtHdrDestOpt
 
+from control.lab import objects
 from control.lab.traffic import Connection, ask, eventually
 from tests.metrics.prometheus import samples, total
 from tests.node.agents import restart
-from tests.policy.world import PORTS, Probe, check, manifest
+from tests.policy.world import PORTS, Probe, check
 from tests.traffic.probes import SILENCE, capture, ip_header, outcome, send_raw
 from tests.traffic.test_trace import steps, trace
 from tests.traffic.world import PORT, SERVICE_PORT, query
@@ -26,14 +27,12 @@ def named(pod):
 def isolate(pod, name="isolate", **rules):
     """`ingress` and `egress` isolate it in that direction."""
     kinds = [direction.capitalize() for direction in rules]
-    return manifest("NetworkPolicy", name, "default", podSelector=named(pod), policyTypes=kinds, **rules)
+    return objects.network_policy(name, podSelector=named(pod), policyTypes=kinds, **rules)
 
 
 def admin_deny(direction, peer):
     rule = {"name": "no", "action": "Deny", "from" if direction == "ingress" else "to": [peer]}
-    return manifest(
-        "AdminNetworkPolicy", "guard", priority=1, subject={"namespaces": {}}, **{direction: [rule]}
-    )
+    return objects.admin_policy("guard", 1, **{direction: [rule]})
 
 
 def probes(client, addresses, port=PORT):
@@ -148,8 +147,7 @@ def test_errors_and_fragments_of_allowed_flows_pass_and_other_packets_do_not(wor
 
 
 def test_a_new_pod_is_filtered_from_its_first_packet_and_its_address_keeps_no_rule(world, here):
-    rules = {"podSelector": {"matchLabels": {"name": "new"}}, "policyTypes": ["Ingress", "Egress"]}
-    world.enforce(manifest("NetworkPolicy", "new", "default", **rules))
+    world.enforce(objects.network_policy("new", {"name": "new"}, policyTypes=["Ingress", "Egress"]))
     pod = world.pod(here.node, "new", labels={"name": "new"})
     try:
         knocks = probes(pod, here.remote.addresses) + probes(here.neighbour, pod.addresses)

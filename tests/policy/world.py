@@ -15,19 +15,6 @@ NAMESPACES = ("default", "other")
 PORTS = (PORT, 9090)
 PATIENCE = 20
 
-_API_VERSIONS = {
-    "Namespace": "v1",
-    "NetworkPolicy": "networking.k8s.io/v1",
-    "AdminNetworkPolicy": "policy.networking.k8s.io/v1alpha1",
-    "BaselineAdminNetworkPolicy": "policy.networking.k8s.io/v1alpha1",
-    "ClusterNetworkPolicy": "policy.networking.k8s.io/v1alpha2",
-}
-
-
-def manifest(kind, name, namespace=None, **spec):
-    metadata = {"name": name} | ({"namespace": namespace} if namespace else {})
-    return {"apiVersion": _API_VERSIONS[kind], "kind": kind, "metadata": metadata, "spec": spec}
-
 
 class PolicyWorld(World):
     """Each node has two pods in `default`, then one in `other`. A pod's label `name` is its name."""

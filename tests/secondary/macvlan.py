@@ -4,17 +4,10 @@ import itertools
 import json
 import os
 import subprocess
-from pathlib import Path
 
-from tests.prerequisites import require
-
-PLUGINS = Path("/usr/lib/cni")
+from tests.prerequisites import REFERENCE_PLUGINS
 
 _hosts = itertools.count(2)
-
-
-def require_plugins():
-    require((PLUGINS / "macvlan").exists(), "the package containernetworking-plugins")
 
 
 def attach(pod, subnet=0, interface="net1"):
@@ -32,14 +25,14 @@ def attach(pod, subnet=0, interface="net1"):
         "CNI_CONTAINERID": pod.container_id,
         "CNI_NETNS": str(pod.namespace),
         "CNI_IFNAME": interface,
-        "CNI_PATH": str(PLUGINS),
+        "CNI_PATH": str(REFERENCE_PLUGINS),
     }
     pod.set_sysctls({"ipv6/conf/default/accept_dad": "0"})  # which would take seconds
     # All subnets share one switch, and a pod would answer for each address on each of its interfaces.
     pod.set_sysctls({"ipv4/conf/default/arp_ignore": "1", "ipv4/conf/default/arp_announce": "2"})
     with pod.node.entered():
         subprocess.run(
-            [PLUGINS / "macvlan"], input=json.dumps(config), env=environment, text=True, check=True
+            [REFERENCE_PLUGINS / "macvlan"], input=json.dumps(config), env=environment, text=True, check=True
         )
     return addresses
 

@@ -212,7 +212,7 @@ def test_a_flood_is_counted_but_not_all_told(here):
         for port in range(1, 400):
             sender.sendto(b"", (POD[4], port))
     eventually(lambda: denials(here) == 400)
-    assert (len(here.records), here.totals().lost) == (256, {"rate_limit": 144})
+    assert (len(here.records), here.totals().lost) == (256, {"rate_limit": 144, "buffer_full": 0})
 
 
 def test_damage_is_repaired(here):

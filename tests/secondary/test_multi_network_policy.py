@@ -7,13 +7,13 @@ from signal import SIGKILL
 
 import pytest
 
-from control.lab import binaries, kubernetes, objects
+from control.lab import objects
 from control.lab.cluster import Lab
 from control.lab.traffic import Connection, eventually
 from dataplane.errors import DataplaneError
 from tests.node.agents import PATIENCE, http_get, restart, status
 from tests.node.test_uninstall import uninstall
-from tests.prerequisites import require
+from tests.prerequisites import require_kubernetes, require_reference_plugins
 from tests.secondary import macvlan
 from tests.traffic.probes import outcome
 from tests.traffic.world import PORT, World
@@ -40,7 +40,7 @@ def report(lab, pod):
 
 @contextmanager
 def cluster():
-    macvlan.require_plugins()
+    require_reference_plugins()
     with World(BACKENDS) as world:
         world.servers = [join(world, node, f"server-{node.name}", "server") for node in world.nodes]
         world.friend = join(world, world.n1, "friend", "friend")
@@ -245,9 +245,8 @@ def try_to_create(api, path, body):
 
 @pytest.mark.usefixtures("in_sandbox")
 def test_whichever_version_an_api_server_comes_to_serve():
-    macvlan.require_plugins()
-    for program in kubernetes.PROGRAMS:
-        require(binaries.find(program), program)
+    require_reference_plugins()
+    require_kubernetes()
     with Lab(nodes=1, source="api", agent_args=["--backend=netlink"]) as lab:
         api = lab.control_plane
         pods = server, friend, stranger = [

@@ -1,13 +1,10 @@
 """Tests that take a `setting` (a backend and a stage) run in an order that builds each cluster once."""
 
-import shutil
 from pathlib import Path
 
 import pytest
 
-from control.lab import binaries, kubernetes
-from tests.cni.node import REFERENCE_PLUGINS
-from tests.prerequisites import require
+from tests.prerequisites import require_incumbent
 from tests.services.worlds import Stage, Worlds
 
 
@@ -32,10 +29,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session")
 def worlds(in_sandbox):
-    for program in (*kubernetes.PROGRAMS, "kube-proxy"):
-        require(binaries.find(program), program)
-    require(shutil.which("iptables"), "iptables")
-    require((REFERENCE_PLUGINS / "ptp").exists(), "the package containernetworking-plugins")
+    require_incumbent()
     with Worlds() as kept:
         yield kept
 

@@ -9,7 +9,6 @@ import pytest
 
 from tests.services.worlds import Stage, in_stages
 from tests.traffic import test_cluster_ip, test_external, test_host_ports, test_nat
-from tests.traffic.conftest import family, protocol  # noqa: F401
 from tests.traffic.test_external import door  # noqa: F401
 
 pytestmark = in_stages(Stage.KUBE_PROXY_ALONE, Stage.NO_SERVICES, Stage.BOTH, Stage.RULES_LEFT)

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from control.agent.health_answers import node_answer, service_answer
-from control.agent.health_progress import STALL_SECONDS, Progress
+from control.agent.health.answers import node_answer, service_answer
+from control.agent.health.progress import STALL_SECONDS, Progress
 
 
 class Clock:

@@ -1,13 +1,11 @@
 import pytest
 
-from control.lab import binaries
-from control.lab.kubernetes import PROGRAMS, ControlPlane
-from tests.prerequisites import require
+from control.lab.kubernetes import ControlPlane
+from tests.prerequisites import require_kubernetes
 
 
 @pytest.fixture(scope="package")
 def control_plane(in_sandbox, tmp_path_factory):
-    for program in PROGRAMS:
-        require(binaries.find(program), program)
+    require_kubernetes()
     with ControlPlane(tmp_path_factory.mktemp("control-plane")) as running:
         yield running

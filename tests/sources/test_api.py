@@ -146,6 +146,22 @@ def test_a_bad_object_is_reported_once_and_its_last_good_version_stays(control_p
         seen.wait_until_healthy()
 
 
+def test_without_services_only_the_systems_slices_are_sent(control_plane, space):
+    def names():
+        return {key.name for key in seen.objects if key.kind is EndpointSlice}
+
+    listed, watched = (
+        [endpoint_slice(each, f"{name}-{each}") for each in (space, "kube-system")] for name in "ab"
+    )
+    control_plane.apply(*listed)
+    with recording(ApiSource(control_plane.kubeconfig, None, QUICK, services=False)) as seen:
+        eventually(lambda: seen.deliveries)
+        control_plane.apply(*watched)
+        eventually(lambda: "b-kube-system" in names())
+        assert names() == {"a-kube-system", "b-kube-system"}
+    control_plane.delete(*listed, *watched)
+
+
 def test_a_silent_connection_is_replaced(control_plane, relay, space):
     with recording(ApiSource(control_plane.kubeconfig, relay.url, replace(QUICK, silence=1.5))) as seen:
         eventually(lambda: seen.deliveries)

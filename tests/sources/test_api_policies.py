@@ -2,6 +2,7 @@
 
 import json
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -96,6 +97,20 @@ def test_definitions_come_and_go_and_absent_ones_are_not_polled(control_plane, i
         create(control_plane, objects.admin_policy("again", 1))
         eventually(lambda: "again" in policies(seen.objects))
         seen.wait_until_healthy()
+
+
+def test_silence_about_absent_kinds_causes_no_requests(control_plane, monkeypatch):
+    lists, get, tuning = [], Connection.get, replace(QUICK, silence=1.5)
+    monkeypatch.setattr(Connection, "get", lambda *arguments: lists.append(arguments[1]) or get(*arguments))
+
+    def stays_quiet():
+        asked = len(lists)
+        time.sleep(1.5 * tuning.silence)
+        return len(lists) == asked
+
+    with recording(ApiSource(control_plane.kubeconfig, None, tuning)) as seen:
+        eventually(lambda: seen.when_complete)
+        eventually(stays_quiet)
 
 
 def test_it_follows_the_version_that_is_served(control_plane, install):

@@ -39,13 +39,3 @@ def world(running_world):
 def backend(request, in_sandbox):
     """For tests that need a cluster of their own."""
     return request.param
-
-
-@pytest.fixture(params=[4, 6], ids=["ipv4", "ipv6"])
-def family(request):
-    return request.param
-
-
-@pytest.fixture(params=["tcp", "udp"])
-def protocol(request):
-    return request.param

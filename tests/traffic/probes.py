@@ -5,6 +5,7 @@ import random
 import socket
 import time
 from contextlib import contextmanager
+from itertools import cycle, repeat
 
 from scapy.layers.inet import IP
 from scapy.layers.inet6 import IPv6
@@ -16,6 +17,8 @@ from tests.traffic.world import PORT, query
 SILENCE = 0.3  # how long a test listens for what must not come
 
 _EVERY_PROTOCOL = 3
+# The kernel may pick a UDP port twice, and then the probe would join the earlier one's flow.
+_FRESH_PORTS = cycle(range(21000, 25000))
 
 
 def outcome(host, address, port, protocol="tcp", timeout=SILENCE):
@@ -35,7 +38,8 @@ def outcome(host, address, port, protocol="tcp", timeout=SILENCE):
 
 def servers(host, address, port, protocol="tcp", connections=40):
     """Who answers. With three backends, chance leaves one out less than once in a million runs."""
-    return {ask(host, address, port, protocol).server for _ in range(connections)}
+    ports = _FRESH_PORTS if protocol == "udp" else repeat(0)
+    return {ask(host, address, port, protocol, source_port=next(ports)).server for _ in range(connections)}
 
 
 def ip_header(source, destination, **fields):

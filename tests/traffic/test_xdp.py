@@ -54,7 +54,7 @@ def test_off_removes_it_and_a_driver_may_refuse(world):
 
     restart("off")
     assert not is_attached(node)
-    assert "XDP        off (--xdp is off)" in node.dpctl("status").stdout
+    assert "XDP off (--xdp is off)" in " ".join(node.dpctl("status").stdout.split())
 
     world.lab.topology.switch.ip([f"link set {node.name} mtu 65000"])  # more than a veth can hand to XDP
     restart("auto")

@@ -59,6 +59,16 @@ def test_names_from_the_cluster_stay_text(run, tmp_path):
     assert said.splitlines()[1].split() == ["a", r"x\x1b[2J\n", "-", "l", "yes"]
 
 
+def test_a_pod_of_another_node_is_not_taken_for_one_without_policies(run, tmp_path):
+    with QueryServer(tmp_path / QUERY_SOCKET, {"policies": list}):
+        assert "no such pod runs on this node" in run("policies", "--pod", "shop/web-1")[1]
+        assert "no such pod" not in run("policies")[1]
+
+
+def test_the_list_of_commands_cuts_no_summary_short(run):
+    assert [line for line in run("--help")[1].splitlines() if line.endswith("...")][1:] == []  # after Usage
+
+
 def test_every_command_shows_an_example():
     def commands(group):
         for command in group.commands.values():

@@ -29,7 +29,7 @@ PURE = {
 }
 
 # A layout that a release has pinned may only change together with its version, and with a migration.
-LAYOUTS = {1: "c40ba42eebe1b5a3"}
+LAYOUTS = {1: "413f8eac4b72c752"}
 
 
 def imports(folder):
@@ -52,6 +52,7 @@ def test_the_model_imports_nothing_that_does_io():
     ours = {
         "dataplane.addresses",
         "dataplane.claims",
+        "dataplane.limits",
         "dataplane.policy.changes",
         "dataplane.policy.rules",
         "dataplane.state",
@@ -72,6 +73,27 @@ def test_the_pinned_layout_matches_its_version():
     maps = re.findall(r"^MAP\(.*", (SOURCE_FOLDER / "lib/maps.h").read_text(), re.MULTILINE)
     text = re.sub(r"//.*|\s", "", (SOURCE_FOLDER / "lib/layout.h").read_text() + "\n".join(maps))
     assert hashlib.sha256(text.encode()).hexdigest()[:16] == LAYOUTS[CONSTANTS["LAYOUT_VERSION"]]
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_the_docs_links_lead_somewhere_and_the_readme_lists_every_page():
+    readme, pages = CHECKOUT / "README.md", set(CHECKOUT.glob("docs/*.md"))
+    links = [
+        (page, (page.parent / (path or page.name)).resolve(), anchor)
+        for page in (readme, *pages)
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text())
+    ]
+    broken = [
+        f"{page.name} -> {target.name}#{anchor}"
+        for page, target, anchor in links
+        if not target.exists() or (anchor and anchor not in anchors_of(target))
+    ]
+    assert broken == []
+    assert pages - {target for page, target, _ in links if page == readme} == set()
 
 
 def test_the_docs_list_every_flag():

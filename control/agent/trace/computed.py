@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from control.agent.trace.steps import Departure, Journal, Origin, Outcome, Packet
 from control.model.exposure import Exposure
+from control.model.policy.policies import Direction
 from dataplane.addresses import Address, Network
 from dataplane.policy.rules import Action, Rule
 from dataplane.state import Endpoint, Frontend, FrontendKey, Protocol
@@ -33,7 +34,7 @@ class NodeView:
     is_pod: Callable[[Address], bool]
     is_node: Callable[[Address], bool]
     tunnel_port: int | None
-    deciding_rule: Callable[[Literal["ingress", "egress"], Packet], Rule | None]
+    deciding_rule: Callable[[Direction, Packet], Rule | None]
     audits: bool
 
     def hosts(self, address: Address) -> bool:
@@ -77,7 +78,7 @@ def _choose_backend(
 
 
 def _is_denied(node: NodeView, packet: Packet, origin: Origin, journal: Journal) -> bool:
-    ends: dict[Literal["ingress", "egress"], bool] = {
+    ends: dict[Direction, bool] = {
         "egress": origin is Origin.POD,
         "ingress": node.hosts(packet.destination.address),
     }

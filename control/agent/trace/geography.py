@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Literal
 
 from pyroute2 import IPRoute
 
@@ -10,6 +9,7 @@ from control.agent.agent import Agent
 from control.agent.trace.computed import NodeView, Way
 from control.agent.trace.steps import Origin, Outcome, Packet
 from control.model.exposure import Exposure
+from control.model.policy.policies import Direction
 from dataplane.addresses import Address, Network, gateway_of
 from dataplane.errors import DataplaneError
 from dataplane.node.netlink import link_name
@@ -106,7 +106,7 @@ class Geography:
             audits=self._agent.policy.mode == "audit",
         )
 
-    def _deciding_rule(self, direction: Literal["ingress", "egress"], packet: Packet) -> Rule | None:
+    def _deciding_rule(self, direction: Direction, packet: Packet) -> Rule | None:
         ends = (packet.source.address, packet.destination.address)
         pod, peer = ends if direction == "egress" else ends[::-1]
         return self._agent.policy.judge(direction, pod, peer, packet.protocol, packet.destination.port)

@@ -18,7 +18,7 @@ from dataplane.errors import DataplaneError
 _MOST_NODES = 8  # endpoints that are node ports can form a loop
 
 
-def trace(agent: Agent, **arguments: Any) -> dict[str, Any]:
+def trace(agent: Agent, /, **arguments: Any) -> dict[str, Any]:
     try:
         request = msgspec.convert(arguments, Request)
     except msgspec.ValidationError as error:

@@ -30,7 +30,7 @@ class News:
     of_nodes: bool = False
 
 
-class Ledger:
+class PrefixIndex:
     """The prefixes that objects list, by the objects' names."""
 
     def __init__(self) -> None:
@@ -56,8 +56,8 @@ class Census:
         self.names = names
         self.local_pods: dict[str, KnownPod] = {}
         self.node_labels: dict[str, Labels] = {}
-        self.node_addresses, self.pod_cidrs, self.gateways = Ledger(), Ledger(), Ledger()
-        self.cluster_ips = Ledger()
+        self.node_addresses, self.pod_cidrs, self.gateways = PrefixIndex(), PrefixIndex(), PrefixIndex()
+        self.cluster_ips = PrefixIndex()
         self.interfaces: dict[KnownPod, list[Interface]] = {}
         self._implies_namespaces = implies_namespaces
         self._namespaces: dict[str, Labels] = {}

@@ -10,9 +10,9 @@ from control.model.policy.census import Census, News
 from control.model.policy.feed import Feed
 from control.model.policy.groups import PodCidrs, covers
 from control.model.policy.multus import attached_interfaces, requested_interfaces
-from control.model.policy.policies import Direction, Policy
+from control.model.policy.policies import DIRECTIONS, Direction, Policy
 from control.model.policy.reading import read_policy
-from control.model.policy.rulebook import Chapter, Match, Rulebook
+from control.model.policy.rulebook import DirectionRules, Match, Rulebook
 from control.model.policy.selectors import Labels
 from dataplane.addresses import Address
 from dataplane.policy.changes import PolicyChanges
@@ -31,16 +31,19 @@ class Outcome(NamedTuple):
     problems: dict[ObjectKey | str, tuple[str, ...]]
 
 
-class Guard(NamedTuple):
+class InterfaceRules(NamedTuple):
     """The rules of one interface. The pod's own has no `networks`."""
 
-    ingress: Chapter
-    egress: Chapter
+    ingress: DirectionRules
+    egress: DirectionRules
     networks: Set[str] | None = None
 
     @property
     def has_rules(self) -> bool:
         return bool(self.ingress.tiers or self.egress.tiers)
+
+
+NO_RULES = InterfaceRules(DirectionRules(), DirectionRules())
 
 
 class _NameServer(NamedTuple):
@@ -50,7 +53,7 @@ class _NameServer(NamedTuple):
     port: int
     owner: KnownPod | None
     namespace_labels: Labels | None
-    ingress: Chapter | None
+    ingress: DirectionRules | None
 
 
 class Compiler:
@@ -63,8 +66,8 @@ class Compiler:
         self._rulebook = Rulebook(self._census, spares_cluster_ips=not services)
         self._carries_services = services
         self.primary, self.secondary = Feed(self._census, audit), Feed(self._census, audit)
-        self.guards: dict[str, Guard] = {}
-        self.secondary_guards: dict[str, dict[str, Guard]] = {}  # by link, then by interface
+        self.primary_rules: dict[str, InterfaceRules] = {}
+        self.secondary_rules: dict[str, dict[str, InterfaceRules]] = {}  # by link, then by interface
         self._changed_policies: list[Policy] = []
         self._problems: dict[ObjectKey | str, tuple[str, ...]] = {}
         self._name_servers: list[_NameServer] | None = []
@@ -89,15 +92,15 @@ class Compiler:
         news = self._census.take_news()
         links = self._affected_links(news)
         for link in links:
-            self._guard(link)
-        servers = self._survey(dns_backends)
+            self._update_link(link)
+        servers = self._describe_name_servers(dns_backends)
         if servers != self._name_servers or news.of_nodes:
             self._name_servers = servers
-            links.update(self.guards)
+            links.update(self.primary_rules)
         for link in links:
-            guard = self.guards.get(link)
-            may_ask = guard is None or self._may_ask_all(self._census.local_pods[link], guard.egress)
-            _publish(self.primary, link, guard, may_ask)
+            rules = self.primary_rules.get(link)
+            may_ask = rules is None or self._may_ask_all(self._census.local_pods[link], rules.egress)
+            _publish(self.primary, link, rules, may_ask)
         problems, self._problems = self._problems, {}
         return Outcome(self.primary.take_changes(news), self.secondary.take_changes(news), problems)
 
@@ -107,8 +110,8 @@ class Compiler:
         """The rule that decides for the pod at that address, local or not. Call `compile` first."""
         if (owner := self._census.names.owner_of(host_prefix(pod))) is None:
             return None
-        chapter = self._rulebook.chapter(owner, self._rulebook.matching(owner), direction)
-        return chapter.judge(host_prefix(peer), protocol, port, self._census)
+        rules = self._rulebook.rules_for(owner, self._rulebook.matching(owner), direction)
+        return rules.judge(host_prefix(peer), protocol, port, self._census)
 
     def would_guess(self, name: Name, uid: str) -> bool:
         """Whether a pod that came now would be filtered more than its missing objects may ask for."""
@@ -135,26 +138,28 @@ class Compiler:
             )
         return links
 
-    def _guard(self, link: str) -> None:
-        former = self.secondary_guards.pop(link, {})
-        self.guards.pop(link, None)
+    def _update_link(self, link: str) -> None:
+        former = self.secondary_rules.pop(link, {})
+        self.primary_rules.pop(link, None)
         self._problems[link] = ()
         if pod := self._census.local_pods.get(link):
             matching = self._rulebook.matching(pod)
-            self.guards[link] = self._guard_of(pod, matching, None)
-            if guards := dict(self._secondary_guards(pod, matching)):
-                self.secondary_guards[link] = guards
-        present = self.secondary_guards.get(link, {})
+            self.primary_rules[link] = self._interface_rules(pod, matching, None)
+            if by_interface := dict(self._secondary_interfaces(pod, matching)):
+                self.secondary_rules[link] = by_interface
+        present = self.secondary_rules.get(link, {})
         for interface in former.keys() | present.keys():
             _publish(self.secondary, f"{link}/{interface}", present.get(interface), True)
 
-    def _guard_of(self, pod: KnownPod, matching: list[Match], networks: Set[str] | None) -> Guard:
-        chapter = self._rulebook.chapter
-        return Guard(
-            chapter(pod, matching, "ingress", networks), chapter(pod, matching, "egress", networks), networks
-        )
+    def _interface_rules(
+        self, pod: KnownPod, matching: list[Match], networks: Set[str] | None
+    ) -> InterfaceRules:
+        ingress, egress = (self._rulebook.rules_for(pod, matching, each, networks) for each in DIRECTIONS)
+        return InterfaceRules(ingress, egress, networks)
 
-    def _secondary_guards(self, pod: KnownPod, matching: list[Match]) -> Iterator[tuple[str, Guard]]:
+    def _secondary_interfaces(
+        self, pod: KnownPod, matching: list[Match]
+    ) -> Iterator[tuple[str, InterfaceRules]]:
         """Those that the pod asks for count too, since Multus makes them before it reports them."""
         governed = {network for policy, _ in matching for network in policy.networks or ()}
         networks_of: dict[str, set[str]] = {}
@@ -171,12 +176,14 @@ class Compiler:
                     )
         networks_of.pop("", None)  # a device that the kernel does not drive
         for name, networks in networks_of.items():
-            yield name, self._guard_of(pod, matching, networks)
+            yield name, self._interface_rules(pod, matching, networks)
         if governed and not is_complete:
-            closed = self._guard_of(pod, [Match(policy, sure=False) for policy, _ in matching], governed)
+            closed = self._interface_rules(
+                pod, [Match(policy, sure=False) for policy, _ in matching], governed
+            )
             yield from ((name, closed) for name in _USUAL_INTERFACES if name not in networks_of)
 
-    def _survey(self, backends: Set[Endpoint] | None) -> list[_NameServer] | None:
+    def _describe_name_servers(self, backends: Set[Endpoint] | None) -> list[_NameServer] | None:
         if not self._rulebook.policies:
             return []
         return (
@@ -187,13 +194,14 @@ class Compiler:
         address = host_prefix(backend.address)
         if (owner := self._census.names.owner_of(address)) is None:
             is_stranger = covers(PodCidrs(), address, self._census)
-            return _NameServer(address, backend.port, None, None, None if is_stranger else Chapter())
-        ingress = self._rulebook.chapter(owner, self._rulebook.matching(owner), "ingress")
+            return _NameServer(address, backend.port, None, None, None if is_stranger else DirectionRules())
+        ingress = self._rulebook.rules_for(owner, self._rulebook.matching(owner), "ingress")
         return _NameServer(
             address, backend.port, owner, self._census.labels_of(owner.name.namespace), ingress
         )
 
-    def _may_ask_all(self, pod: KnownPod, egress: Chapter) -> bool:
+    def _may_ask_all(self, pod: KnownPod, egress: DirectionRules) -> bool:
+        """A cached answer passes no rule, so only a pod that may ask every name server gets one."""
         return self._name_servers is not None and all(
             server.ingress is not None
             and self._allows(egress, server.address, server.port)
@@ -203,12 +211,12 @@ class Compiler:
             if len(own) == len(server.address)
         )
 
-    def _allows(self, chapter: Chapter, peer: Prefix, port: int) -> bool:
-        rule = chapter.judge(peer, Protocol.UDP, port, self._census)
+    def _allows(self, rules: DirectionRules, peer: Prefix, port: int) -> bool:
+        rule = rules.judge(peer, Protocol.UDP, port, self._census)
         return rule is None or rule.action is Action.ALLOW
 
 
-def _publish(feed: Feed, key: str, guard: Guard | None, may_use_dns_cache: bool) -> None:
-    ingress, egress, _ = guard or Guard(Chapter(), Chapter())
+def _publish(feed: Feed, key: str, rules: InterfaceRules | None, may_use_dns_cache: bool) -> None:
+    ingress, egress, _ = rules or NO_RULES
     subject = Subject(ingress.ruleset, egress.ruleset, may_use_dns_cache)
     feed.set_subject(key, subject, ingress.definitions | egress.definitions)

@@ -6,56 +6,53 @@ from collections.abc import Iterator, Mapping
 from control.model.policy.census import Census, News
 from control.model.policy.groups import Definition, Fixed, Owned, Pods
 from control.model.policy.selectors import Labels, Selection, SelectionIndex
-from dataplane.policy.changes import Membership, PolicyChanges
+from dataplane.policy.changes import Membership, PolicyChanges, PolicyState
 from dataplane.policy.rules import Group, Prefix, Subject
 
 _FEW = 64
 
 
 class Feed:
+    """After `take_changes`, `state` is the sum of all that it has given."""
+
     def __init__(self, census: Census, audit: bool) -> None:
-        self.subjects: dict[str, Subject] = {}
-        self._census, self._audit = census, audit
+        self.state = PolicyState(audit=audit)
+        self._census = census
         self._needs: dict[str, Mapping[Group, Definition]] = {}
         self._users: Counter[Group] = Counter()
         self._definitions: dict[Group, Definition] = {}
-        self._members: dict[Group, set[Prefix]] = {}
         self._of_pods: SelectionIndex[Group] = SelectionIndex()
         self._of_others: set[Group] = set()
         self._changed_subjects: dict[str, Subject | None] = {}
         self._came_or_went: dict[Group, Definition] = {}
 
     def set_subject(self, key: str, subject: Subject, needs: Mapping[Group, Definition]) -> None:
-        if subject == self.subjects.get(key, Subject()):
+        if subject == self.state.subjects.get(key, Subject()):
             return
         had = self._needs.pop(key, {})
         for group in needs.keys() ^ had.keys():
             self._users[group] += 1 if group in needs else -1
             self._came_or_went[group] = needs.get(group) or had[group]
         if subject == Subject():
-            del self.subjects[key]
+            del self.state.subjects[key]
         else:
-            self.subjects[key], self._needs[key] = subject, needs
-        self._changed_subjects[key] = self.subjects.get(key)
+            self.state.subjects[key], self._needs[key] = subject, needs
+        self._changed_subjects[key] = self.state.subjects.get(key)
 
     def take_changes(self, news: News) -> PolicyChanges:
         groups: dict[Group, Membership | None] = {}
         for group in self._came_or_went:
             if not self._users[group]:
                 del self._users[group]
-                if group in self._members:
+                if group in self.state.groups:
                     self._close(group)
                     groups[group] = None
         groups.update(self._follow(news))
         for group, definition in self._came_or_went.items():
-            if group in self._users and group not in self._members:
+            if group in self._users and group not in self.state.groups:
                 groups[group] = Membership(frozenset(self._open(group, definition)))
         subjects, self._changed_subjects, self._came_or_went = self._changed_subjects, {}, {}
-        return PolicyChanges(groups, subjects, self._audit)
-
-    def everything(self) -> PolicyChanges:
-        groups = {group: Membership(frozenset(members)) for group, members in self._members.items()}
-        return PolicyChanges(groups, dict(self.subjects), self._audit)
+        return PolicyChanges(groups, subjects, self.state.audit)
 
     def _open(self, group: Group, definition: Definition) -> set[Prefix]:
         self._definitions[group] = definition
@@ -63,17 +60,17 @@ class Feed:
             self._of_pods.add(definition.selection, group)
         elif not isinstance(definition, Fixed):
             self._of_others.add(group)
-        members = self._members[group] = definition.members(self._census)
+        members = self.state.groups[group] = definition.members(self._census)
         return members
 
     def _close(self, group: Group) -> None:
-        del self._members[group]
+        del self.state.groups[group]
         if isinstance(definition := self._definitions.pop(group), Pods):
             self._of_pods.remove(definition.selection, group)
         self._of_others.discard(group)
 
     def _follow(self, news: News) -> Iterator[tuple[Group, Membership]]:
-        if not self._members:
+        if not self.state.groups:
             return
         suspects = self._suspects(news)
         for name, before in news.namespaces.items():
@@ -81,7 +78,7 @@ class Feed:
                 for group in self._flipped(before, self._census.labels_of(name)):
                     suspects.setdefault(group, set()).update(addresses)
         for group, prefixes in suspects.items():
-            definition, members = self._definitions[group], self._members[group]
+            definition, members = self._definitions[group], self.state.groups[group]
             if len(prefixes) > max(len(members), _FEW):  # one pass over the selection is cheaper
                 present = definition.members(self._census) & prefixes
             else:

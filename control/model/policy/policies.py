@@ -15,12 +15,12 @@ DIRECTIONS: tuple[Direction, ...] = ("ingress", "egress")
 Peer = Selection | Nodes | Block
 
 
-class Level(Enum):
+class TierName(Enum):
     """The tiers, in order."""
 
     SERVICES = "Services"
     ADMIN = "Admin"
-    NAMESPACE = "NetworkPolicy"
+    NETWORK_POLICY = "NetworkPolicy"
     BASELINE = "Baseline"
 
 
@@ -52,7 +52,7 @@ class Policy:
     """
 
     title: str
-    level: Level
+    tier_name: TierName
     order: tuple[int, str, str]
     subject: Selection
     clauses: dict[Direction, tuple[Clause, ...]]

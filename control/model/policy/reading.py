@@ -16,7 +16,7 @@ from control.model.objects import (
 )
 from control.model.policy import parts, schemas
 from control.model.policy.multus import qualified
-from control.model.policy.policies import DIRECTIONS, Clause, Direction, Level, Policy
+from control.model.policy.policies import DIRECTIONS, Clause, Direction, Policy, TierName
 from control.model.policy.selectors import Selection, Selector, namespace_named
 from control.model.policy.texts import well_formed
 from dataplane.policy.rules import Action
@@ -59,21 +59,26 @@ class _Reader:
         clauses = {each: self._clauses(each, self._namespaced_clause) for each in DIRECTIONS}
         governed = {each: clauses[each] for each in DIRECTIONS if each.title() in types}
         networks = self._networks() if isinstance(self._item, MultiNetworkPolicy) else None
-        return self._policy(Level.NAMESPACE, 0, subject, governed, networks)
+        return self._policy(TierName.NETWORK_POLICY, 0, subject, governed, networks)
 
     def cluster(self) -> Policy:
-        level, priority = Level.BASELINE, _AFTER_EVERY_PRIORITY
+        tier_name, priority = TierName.BASELINE, _AFTER_EVERY_PRIORITY
         if not isinstance(self._item, BaselineAdminNetworkPolicy):
-            level, priority = Level.ADMIN, self._field("priority", partial(_convert, schemas.Priority), 0)
+            tier_name, priority = (
+                TierName.ADMIN,
+                self._field("priority", partial(_convert, schemas.Priority), 0),
+            )
         if isinstance(self._item, ClusterNetworkPolicy):
-            level = Level(self._field("tier", partial(_convert, Literal["Admin", "Baseline"]), "Admin"))
+            tier_name = TierName(
+                self._field("tier", partial(_convert, Literal["Admin", "Baseline"]), "Admin")
+            )
         subject = self._subject(self._unread.pop("subject", None))
         clauses = {each: self._clauses(each, self._cluster_clause) for each in DIRECTIONS}
-        return self._policy(level, priority, subject, clauses, None)
+        return self._policy(tier_name, priority, subject, clauses, None)
 
     def _policy(
         self,
-        level: Level,
+        tier_name: TierName,
         priority: int,
         subject: Selection,
         clauses: dict[Direction, tuple[Clause, ...]],
@@ -83,7 +88,7 @@ class _Reader:
             self._doubt(f"spec.{name}", "this field is unknown")
         order = (priority, self._item.metadata.name, self._title)
         faults = tuple(self._faults)
-        return Policy(self._title, level, order, subject, clauses, networks, self._is_doubtful, faults)
+        return Policy(self._title, tier_name, order, subject, clauses, networks, self._is_doubtful, faults)
 
     def _subject(self, value: Any) -> Selection:
         """A selector that cannot be read selects everything, and the other still narrows it."""

@@ -10,7 +10,7 @@ from control.model.objects import NamedPort, ObjectKey
 from control.model.policy.census import Census, News
 from control.model.policy.groups import ClusterIps, Definition, Fixed, covers
 from control.model.policy.named_ports import NamedPorts
-from control.model.policy.policies import Direction, Level, Policy
+from control.model.policy.policies import Direction, Policy, TierName
 from control.model.policy.selectors import NAME_LABEL, Selection, SelectionIndex, matches
 from control.model.policy.translation import Translation, pods_behind, translate
 from dataplane.policy.rules import Action, Group, Peers, Prefix, Rule, Ruleset, Tier, network_of
@@ -28,10 +28,10 @@ class Match(NamedTuple):
 
 
 @dataclass
-class Chapter:
+class DirectionRules:
     """One direction of one interface."""
 
-    tiers: dict[Level, Tier] = field(default_factory=dict)
+    tiers: dict[TierName, Tier] = field(default_factory=dict)
     definitions: dict[Group, Definition] = field(default_factory=dict)
 
     @property
@@ -138,36 +138,38 @@ class Rulebook:
         found = (match for policy in candidates if (match := self.match(policy, pod)))
         return sorted(found, key=lambda match: match.policy.order)
 
-    def chapter(
+    def rules_for(
         self, pod: KnownPod, matching: list[Match], direction: Direction, networks: Set[str] | None = None
-    ) -> Chapter:
+    ) -> DirectionRules:
         """For the pod's own interface, or else for a secondary one that is on `networks`."""
-        chapter = Chapter()
+        result = DirectionRules()
         governing = [
             match
             for match in matching
             if direction in match.policy.clauses and _is_for(match.policy, networks)
         ]
         if not governing:
-            return chapter
-        isolating = next((policy for policy, _ in governing if policy.level is Level.NAMESPACE), None)
-        for level in (Level.ADMIN, Level.NAMESPACE if isolating else Level.BASELINE):
+            return result
+        isolating = next(
+            (policy for policy, _ in governing if policy.tier_name is TierName.NETWORK_POLICY), None
+        )
+        for tier_name in (TierName.ADMIN, TierName.NETWORK_POLICY if isolating else TierName.BASELINE):
             rules: list[Rule] = []
             for policy, sure in governing:
-                if policy.level is level:
+                if policy.tier_name is tier_name:
                     translation = self._translation(policy, direction, pod, sure)
                     rules += translation.rules
-                    chapter.definitions.update(translation.definitions)
-            if isolating and level is Level.NAMESPACE:
+                    result.definitions.update(translation.definitions)
+            if isolating and tier_name is TierName.NETWORK_POLICY:
                 if networks is None:
-                    rules.insert(0, _hairpin(chapter, pod, isolating, direction))
+                    rules.insert(0, _hairpin(result, pod, isolating, direction))
                 rules.append(Rule(Action.DENY, isolating.title, f"{direction} isolation"))
             if rules:
-                chapter.tiers[level] = tuple(rules)
-        if chapter.tiers and self._spares_cluster_ips and direction == "egress" and networks is None:
-            chapter.tiers = {Level.SERVICES: (_TO_SERVICES,), **chapter.tiers}
-            chapter.definitions[ClusterIps.group] = ClusterIps()
-        return chapter
+                result.tiers[tier_name] = tuple(rules)
+        if result.tiers and self._spares_cluster_ips and direction == "egress" and networks is None:
+            result.tiers = {TierName.SERVICES: (_TO_SERVICES,), **result.tiers}
+            result.definitions[ClusterIps.group] = ClusterIps()
+        return result
 
     def _translation(self, policy: Policy, direction: Direction, pod: KnownPod, sure: bool) -> Translation:
         own_ports: tuple[NamedPort, ...] | None = ()
@@ -185,9 +187,9 @@ def _is_for(policy: Policy, networks: Set[str] | None) -> bool:
     return not policy.networks.isdisjoint(networks)
 
 
-def _hairpin(chapter: Chapter, pod: KnownPod, isolating: Policy, direction: Direction) -> Rule:
+def _hairpin(result: DirectionRules, pod: KnownPod, isolating: Policy, direction: Direction) -> Rule:
     own = _own_addresses(pod.prefixes)
-    chapter.definitions[own.group] = own
+    result.definitions[own.group] = own
     return Rule(Action.ALLOW, isolating.title, f"{direction} hairpin", (Peers(own.group),))
 
 

@@ -54,7 +54,7 @@ class Connection:
 
     def __init__(self, access: Access, silence: float) -> None:
         self._access = access
-        self._timeout = urllib3.Timeout(connect=min(silence, _CONNECT_SECONDS), read=silence)
+        self._silence = silence
         self._pool: urllib3.PoolManager = RESTClientObject(access.configuration).pool_manager
         self._pool.connection_pool_kw["socket_options"] = _SOCKET_OPTIONS
         self._response: urllib3.BaseHTTPResponse | None = None
@@ -68,9 +68,12 @@ class Connection:
             response.read()
 
     @contextmanager
-    def stream(self, path: str, query: Query) -> Iterator[Iterator[list[bytes]]]:
-        """The answer's lines, grouped as they arrive, until it ends or falls silent."""
-        with self._request(path, query, encoding="identity") as response:
+    def stream(self, path: str, query: Query, patience: float = 0) -> Iterator[Iterator[list[bytes]]]:
+        """The answer's lines, grouped as they arrive, until it ends or falls silent.
+
+        `patience` adds to the silence that is allowed.
+        """
+        with self._request(path, query, encoding="identity", patience=patience) as response:
             yield _lines_of(response)
 
     def interrupt(self) -> None:
@@ -83,7 +86,7 @@ class Connection:
 
     @contextmanager
     def _request(
-        self, path: str, query: Query, encoding: str, body: bytes | None = None
+        self, path: str, query: Query, encoding: str, body: bytes | None = None, patience: float = 0
     ) -> Iterator[urllib3.BaseHTTPResponse]:
         headers = {"Accept": "application/json", "Accept-Encoding": encoding, "User-Agent": "dataplane-agent"}
         if body:
@@ -94,7 +97,9 @@ class Connection:
                 f"{self._access.url}{path}?{urlencode(query)}",
                 headers=headers | self._access.headers,
                 body=body,
-                timeout=self._timeout,
+                timeout=urllib3.Timeout(
+                    connect=min(self._silence, _CONNECT_SECONDS), read=self._silence + patience
+                ),
                 retries=False,
                 preload_content=False,
             ) as response:

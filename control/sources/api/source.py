@@ -10,7 +10,7 @@ from control.model.objects import Changes, Object, ObjectKey
 from control.sources.api.credentials import Credentials
 from control.sources.api.events import node_warning, publish
 from control.sources.api.watch import Tuning, Watch
-from control.sources.resources import RESOURCES, Resource
+from control.sources.resources import Resource, needed_resources
 from control.sources.source import Deliver
 from dataplane.problems import Problems
 
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 class ApiSource:
     """Without `kubeconfig` it uses the pod's ServiceAccount. `api_server` replaces the server's address.
 
-    Without `policies` it watches nothing that only network policy needs.
+    Without `policies` or `services` it watches nothing that only those need.
     """
 
     def __init__(
@@ -30,6 +30,7 @@ class ApiSource:
         tuning: Tuning | None = None,
         *,
         policies: bool = True,
+        services: bool = True,
         kubelet_server: str | None = None,
     ) -> None:
         self._credentials = credentials = Credentials(kubeconfig, api_server, kubelet_server)
@@ -38,12 +39,11 @@ class ApiSource:
             resource: Watch(
                 resource, credentials, tuning or Tuning(), self._problems, partial(self._take, resource)
             )
-            for resource in RESOURCES
-            if policies or not resource.is_for_policy
+            for resource in needed_resources(policies=policies, services=services)
         }
         self._lock = threading.RLock()
         self._deliver: Deliver | None = None
-        self._unlisted = {resource for resource in RESOURCES if resource.essential}
+        self._unlisted = {resource for resource in self._watches if resource.essential}
         self._awaited = set(self._watches)
         self._on_complete: Callable[[], None] = lambda: None
         self._held_back: dict[ObjectKey, Object | None] = {}

@@ -33,7 +33,7 @@ class Tuning:
 
     page_size: int = 500
     watch_length: int = 300  # the server ends a watch after one to two times this
-    silence: float = 75  # a healthy watch gets a bookmark every minute
+    silence: float = 75  # a watch gets a bookmark every minute, though not from every server
     first_pause: float = 0.5
     longest_pause: float = 20
 
@@ -154,7 +154,8 @@ class Watch:
         if not (definition.served and self._has_listed):  # else they still exist, so the last known stay
             self._deliver(self._store.replace(()))
         query = {**self._watch_query(definition.resource_version), **query_for(self._resource)}
-        with connection.stream(DEFINITIONS_PATH, query) as batches:
+        # Silence is the rule here, and each new start costs three requests.
+        with connection.stream(DEFINITIONS_PATH, query, patience=2 * self._tuning.watch_length) as batches:
             if definition.served:
                 self._report(f"the agent reads none of {', '.join(sorted(definition.served))}")
             else:
@@ -166,7 +167,7 @@ class Watch:
 
     def _list(self, connection: Connection) -> Iterator[msgspec.Raw]:
         """No resource version is named, so that a lagging server cannot take us back in time."""
-        query: Query = {"labelSelector": self._resource.label_selector, "limit": self._tuning.page_size}
+        query: Query = {**self._resource.selectors, "limit": self._tuning.page_size}
         while True:
             page = _PAGE.decode(connection.get(self._path, query))
             yield from page.items or ()
@@ -178,7 +179,7 @@ class Watch:
     def _watch_query(self, version: str) -> Query:
         return {
             "watch": "true",
-            "labelSelector": self._resource.label_selector,
+            **self._resource.selectors,
             "resourceVersion": version,
             "allowWatchBookmarks": "true",
             "timeoutSeconds": random.randint(self._tuning.watch_length, 2 * self._tuning.watch_length),

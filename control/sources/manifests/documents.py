@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from dataplane.limits import MANIFEST_ALIASES
+
 MAX_DEPTH = 100
-MAX_ALIASED_VALUES = 1_000_000
 
 _NULLS = frozenset(("", "~", "null", "Null", "NULL"))
+# Text that was copied from a web page has these. To YAML they are letters, so they indent nothing.
+_NO_BREAK_SPACE, _USE_PLAIN_SPACE = "\xa0", "a no-break space (U+00A0) stands where YAML needs a plain one"
 _NOT_SPACE = re.compile(r"\S")
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
@@ -60,6 +63,8 @@ def yaml_documents(data: bytes) -> Iterator[Document]:
         cause = str(error.problem)
         if "cannot start any token" in cause:
             cause += ", such as a tab, @ or `"
+        elif f":{_NO_BREAK_SPACE}".encode() in data:
+            cause += f"; perhaps {_USE_PLAIN_SPACE}"
         elif error.context and error.context_mark:
             cause += f" {error.context} that begins on line {error.context_mark.line + 1}"
         raise BrokenFileError(cause, error.problem_mark.line + 1 if error.problem_mark else None) from None
@@ -87,6 +92,8 @@ class _YamlReader:
             if type(event) is yaml.DocumentStartEvent:
                 self._anchors, self._lines = {}, {}
                 first = self._next()
+                if type(first) is yaml.ScalarEvent and _NO_BREAK_SPACE in first.value:
+                    raise BrokenFileError(_USE_PLAIN_SPACE, _line_of(first))
                 yield Document(self._value(first, 0), _line_of(first), self._lines)
 
     def _value(self, event: Any, depth: int) -> Any:
@@ -116,6 +123,8 @@ class _YamlReader:
             key = self._value(event, depth + 1)
             if isinstance(key, (dict, list)):
                 raise BrokenFileError("a key is not text; is this an unrendered template?", _line_of(event))
+            if key and _NO_BREAK_SPACE in key:
+                raise BrokenFileError(_USE_PLAIN_SPACE, _line_of(event))
             if depth == 0 and key in mapping:
                 raise BrokenFileError(f"{key!r} appears twice; is a `---` missing?", _line_of(event))
             value = self._value(self._next(), depth + 1)
@@ -133,9 +142,10 @@ class _YamlReader:
         value, size = self._anchors[event.anchor]
         self._values += size
         self._aliased_values += size
-        if self._aliased_values > MAX_ALIASED_VALUES:
+        if self._aliased_values > MANIFEST_ALIASES.value:
             raise BrokenFileError(
-                f"aliases expand to more than {MAX_ALIASED_VALUES:,} values", _line_of(event)
+                f"aliases expand to more than {MANIFEST_ALIASES.value:,} values; raise {MANIFEST_ALIASES}",
+                _line_of(event),
             )
         return value
 

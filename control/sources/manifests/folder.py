@@ -11,8 +11,7 @@ from control.sources.manifests.catalog import Outcome
 from control.sources.manifests.contents import parse
 from control.sources.manifests.documents import BrokenFileError
 from control.sources.manifests.notifier import Notifier, Place, is_manifest_name
-
-MAX_FILE_BYTES = 64 << 20
+from dataplane.limits import MANIFEST_BYTES
 
 
 class _Reading(NamedTuple):
@@ -90,8 +89,10 @@ class Folder:
                 return
             if not stat.S_ISREG(found.st_mode):
                 raise BrokenFileError("not a regular file")
-            if found.st_size > MAX_FILE_BYTES:
-                raise BrokenFileError(f"larger than {MAX_FILE_BYTES >> 20} MiB; split it")
+            if found.st_size > MANIFEST_BYTES.value:
+                raise BrokenFileError(
+                    f"larger than {MANIFEST_BYTES.value / 2**20:g} MiB; split it, or raise {MANIFEST_BYTES}"
+                )
             data = Path(path).read_bytes()
         except OSError as error:
             self._fail(path, f"cannot read it: {error.strerror}")

@@ -1,5 +1,6 @@
 """What only files need, since no controller turns it into EndpointSlices: selectors, Pods and Endpoints."""
 
+import re
 from typing import NamedTuple
 
 import msgspec
@@ -17,6 +18,8 @@ from control.model.objects import (
 )
 from dataplane.addresses import parse_address
 
+_PORT_NAME = re.compile(r"[-a-z0-9]*[a-z][-a-z0-9]*")
+
 
 class TargetPort(Fields, frozen=True):
     port: PortNumber
@@ -27,6 +30,8 @@ class TargetPort(Fields, frozen=True):
     def __post_init__(self) -> None:
         if isinstance(target := self.target, int) and not 1 <= target <= 65535:
             raise ValueError(f"targetPort {target} is not between 1 and 65535")
+        if isinstance(target, str) and not (len(target) <= 15 and _PORT_NAME.fullmatch(target)):
+            raise ValueError(f"targetPort {target!r} is neither a port's number nor its name")
 
     @property
     def target(self) -> int | str:

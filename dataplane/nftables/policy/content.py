@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from dataplane.nftables import elements
 from dataplane.nftables.elements import Elements, no_elements
-from dataplane.nftables.ruleset import FAMILIES, deletion_of
+from dataplane.nftables.syntax import FAMILIES, deletion_of
 from dataplane.policy.changes import Membership
 from dataplane.policy.rules import Group, Prefix, network_of
 

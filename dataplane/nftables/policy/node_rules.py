@@ -8,12 +8,13 @@ from collections.abc import Collection, Mapping
 from functools import cache
 
 from dataplane.addresses import Network
+from dataplane.nftables.drop_rules import LOG, LOGGED_SET, RATE_LIMITED, sifting_rules
 from dataplane.nftables.elements import disjoint, quoted_link
 from dataplane.nftables.policy import tiers
 from dataplane.nftables.policy.content import Content
 from dataplane.nftables.policy.frame import POLICY_DENIED, SCREEN, STRAY, once_under_audit, screening
 from dataplane.nftables.policy.tiers import Rendered, denial_name, denial_token
-from dataplane.nftables.ruleset import FAMILIES, LOG, LOGGED_SET, RATE_LIMITED, sifting_rules
+from dataplane.nftables.syntax import FAMILIES
 from dataplane.node.tags import POD_LINK_PREFIX
 from dataplane.policy.rules import Subject
 
@@ -42,16 +43,14 @@ _JUDGES = {
         _DENY,
         "oifname vmap @ingress",
         _DENY,
-        f'oifname "{POD_LINK_PREFIX}*" goto allowed',
-        "goto unless_daddr_is_free",
+        "goto request_allowed",
     ),
     "judge_reply": (
         "oifname vmap @egress",
         _DENY,
         "iifname vmap @ingress",
         _DENY,
-        f'iifname "{POD_LINK_PREFIX}*" goto allowed',
-        "goto unless_saddr_is_free",
+        "goto reply_allowed",
     ),
     "judge_to_node": (
         "icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert } accept",
@@ -60,7 +59,7 @@ _JUDGES = {
         _DENY,
         "ct state untracked iifname vmap @untracked_egress",
         _DENY,
-        "goto allowed",
+        "goto request_allowed",
     ),
     "judge_node_reply": (*_SCREENS, "oifname vmap @egress", _DENY, "goto allowed"),
 }
@@ -109,10 +108,20 @@ def of_generation(label: int | None, pod_cidrs: Collection[Network]) -> Content:
     chains = {f"at_{hook}": (*known, *rules) for hook, rules in paths.items()}
     hooks = {f"at_{hook}": f"type filter hook {hook} priority {_PRIORITY};" for hook in paths}
     chains["allowed"] = () if label is None else (f"ct label set {label}",)
-    # What goes astray to a free address must be judged again when a pod has that.
-    for server in ("daddr", "saddr"):
-        astray = (f"{ip} {server} {cidr} accept" for v, ip, _ in FAMILIES for cidr in disjoint(pod_cidrs, v))
-        chains[f"unless_{server}_is_free"] = (*astray, *chains["allowed"])
+    # A local end's rules are found by its link. A packet that goes astray has missed them, as when the
+    # address is free or a route or the translation is missing, so it must not speak for its connection.
+    server, client = "ct reply {} saddr", "ct original {} saddr"
+    for name, ends in (
+        ("request_allowed", {"oifname": server}),
+        ("reply_allowed", {"iifname": server, "oifname": client}),
+    ):
+        astray = (
+            f'{link} != "{POD_LINK_PREFIX}*" {end.format(ip)} {cidr} accept'
+            for link, end in ends.items()
+            for version, ip, _ in FAMILIES
+            for cidr in disjoint(pod_cidrs, version)
+        )
+        chains[name] = (*astray, *chains["allowed"])
     return Content(chains, hooks)
 
 

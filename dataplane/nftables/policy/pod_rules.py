@@ -8,6 +8,8 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from dataplane.limits import SECONDARY_DENIAL_RECORDS
+from dataplane.nftables.drop_rules import DROP_MEMORY_SECONDS, RATE_LIMITED
 from dataplane.nftables.elements import PLAIN_LINK_NAME
 from dataplane.nftables.policy import tiers
 from dataplane.nftables.policy.content import Content
@@ -20,12 +22,11 @@ from dataplane.nftables.policy.frame import (
     screening,
 )
 from dataplane.nftables.policy.tiers import Rendered, View, denial_name
-from dataplane.nftables.ruleset import DROP_MEMORY_SECONDS, FAMILIES, RATE_LIMITED
+from dataplane.nftables.syntax import FAMILIES
 from dataplane.policy.rules import Ruleset, Subject
 
 INGRESS, EGRESS = SIDES = ("ingress", "egress")
 
-_NOTES_PER_SET = 256
 _PACKET_TOO_BIG, _MULTICAST_LISTENERS, _NEIGHBOUR_DISCOVERY = 2, (130, 131, 132, 143), range(133, 138)
 _ANSWERS = {"icmp": {8: 0, 13: 14, 15: 16, 17: 18}, "icmpv6": {128: 129, 139: 140}}
 
@@ -114,7 +115,8 @@ def _add_ruleset(content: _PodContent, ruleset: Ruleset, side: str, view: View, 
         for version, _, address in FAMILIES:
             content.objects["set", notes_name(side, version, rule_id)] = (
                 f"type {address} . {address} . inet_proto . inet_service . inet_service; "
-                f"flags dynamic, timeout; timeout {DROP_MEMORY_SECONDS}s; size {_NOTES_PER_SET};"
+                f"flags dynamic, timeout; timeout {DROP_MEMORY_SECONDS}s; "
+                f"size {SECONDARY_DENIAL_RECORDS.value};"
             )
     return rendered.entry
 

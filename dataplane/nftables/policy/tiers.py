@@ -12,7 +12,7 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from dataplane.nftables.policy.content import Content, digest, set_name
-from dataplane.nftables.ruleset import FAMILIES
+from dataplane.nftables.syntax import FAMILIES
 from dataplane.policy.rules import Action, Peers, Ports, Rule, Ruleset, Tier
 from dataplane.state import Protocol
 

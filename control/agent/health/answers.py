@@ -6,7 +6,7 @@ from datetime import datetime, timezone
 from http import HTTPStatus
 from typing import Any
 
-from control.agent.health_progress import Progress
+from control.agent.health.progress import Progress
 from control.agent.web import NOT_FOUND, Response
 
 _JSON = {"Content-Type": "application/json", "X-Content-Type-Options": "nosniff"}

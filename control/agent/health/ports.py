@@ -4,14 +4,16 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
-from control.agent.health_answers import node_answer, service_answer
-from control.agent.health_progress import Progress
+from control.agent.health.answers import node_answer, service_answer
+from control.agent.health.progress import Progress
 from control.agent.loop import Loop
 from control.agent.options import Options
 from control.agent.web import Response, WebServer
 from control.model.cluster import Cluster
 from control.model.services import HealthCheck
+from dataplane.limits import HTTP_CONNECTIONS
 from dataplane.problems import Problems
+from dataplane.serving import Slots
 
 RETRY_SECONDS = 1.0
 
@@ -42,6 +44,7 @@ class HealthPorts:
         self._checks: dict[str, HealthCheck] = {}
         self._here = cluster.here
         self._servers: dict[str, dict[_Socket, WebServer]] = {}
+        self._slots = Slots(HTTP_CONNECTIONS, "health checks")
         self._unserved: set[str] = set()
 
     def start(self) -> None:
@@ -91,7 +94,11 @@ class HealthPorts:
         for socket in self._wanted(owner) - servers.keys():
             try:
                 servers[socket] = WebServer(
-                    socket.host, socket.port, self._responder(owner, socket), v6_only=socket.version == 6
+                    socket.host,
+                    socket.port,
+                    self._responder(owner, socket),
+                    self._slots,
+                    v6_only=socket.version == 6,
                 )
             except OSError as error:
                 failures.append(f"{_title(owner)} waits for {socket}: {error.strerror}")

@@ -1,4 +1,4 @@
-"""What /metrics shows. A scrape reads the kernel and the agent's state, and never waits for the loop."""
+"""A scrape. It reads the kernel and the agent's state, and never waits for the loop."""
 
 import logging
 import threading
@@ -6,13 +6,14 @@ import time
 from collections.abc import Iterator, Mapping
 
 from prometheus_client import Metric
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from control.agent.agent import Agent
-from control.agent.metrics_denials import Denials
-from control.agent.metrics_totals import RunningTotals, dns_metrics
-from control.agent.metrics_traffic import NO_SERVICE, OTHER_SERVICES, TrafficLedger
+from control.agent.metrics.denials import Denials
+from control.agent.metrics.totals import RunningTotals, dns_metrics
+from control.agent.metrics.traffic import NO_SERVICE, OTHER_SERVICES, TrafficLedger
+from dataplane import overflows
 from dataplane.errors import DataplaneError
 from dataplane.observation import Observer
 from dataplane.state import FrontendKey
@@ -109,6 +110,12 @@ class AgentMetrics(Collector):
             addresses.add_metric([f"ipv{version}", "used"], usage.used)
             addresses.add_metric([f"ipv{version}", "free"], usage.capacity - usage.used)
         yield addresses
+        passed = CounterMetricFamily(
+            "dataplane_limit_overflows", "Times that a limit was passed.", labels=["limit"]
+        )
+        for name, count in overflows.counts().items():
+            passed.add_metric([name], count)
+        yield passed
         try:
             fills = observer.fill() if (observer := self._observer) else {}
         except (DataplaneError, OSError) as error:
@@ -118,6 +125,8 @@ class AgentMetrics(Collector):
         yield _by_label("map_entries", "Entries in use in a kernel table.", "map", entries)
         capacities = {name: fill.capacity for name, fill in fills.items()}
         yield _by_label("map_capacity", "Entries that a kernel table can hold.", "map", capacities)
+        memory = observer.memory() if observer else {}
+        yield _by_label("map_memory_bytes", "Kernel memory that a BPF map takes.", "map", memory)
 
 
 def _gauge(name: str, help_text: str, value: float) -> Metric:

@@ -1,0 +1,67 @@
+"""Writing to a lab's API server over one connection, since a handshake costs more than a write."""
+
+import json
+import ssl
+from collections.abc import Iterable
+from contextlib import closing
+from http import HTTPStatus
+from http.client import HTTPSConnection
+
+from control.lab.cluster import Lab
+from control.lab.host import LabError
+from control.lab.objects import Manifest
+
+_COLLECTIONS = {
+    "Namespace": "/api/v1/namespaces",
+    "Pod": "/api/v1/namespaces/{namespace}/pods",
+    "Service": "/api/v1/namespaces/{namespace}/services",
+    "EndpointSlice": "/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices",
+    "NetworkPolicy": "/apis/networking.k8s.io/v1/namespaces/{namespace}/networkpolicies",
+}
+
+
+class Writer:
+    def __init__(self, lab: Lab) -> None:
+        plane = lab.control_plane
+        self._headers = {"Authorization": f"Bearer {plane.token}", "Content-Type": "application/json"}
+        trust = ssl.create_default_context(cafile=plane.certificate)
+        self._connection = HTTPSConnection(str(plane.address), plane.port, context=trust)
+        with lab.outside.entered():
+            self._connection.connect()
+        self._connection.auto_open = False  # it would be in another namespace
+
+    def create(self, item: Manifest) -> None:
+        self._send("POST", _collection_of(item), item)
+        self.finish()
+        if "status" in item:
+            self._send("PUT", f"{_path_of(item)}/status", item)
+            self.finish()
+
+    def begin_replacing(self, item: Manifest) -> None:
+        """Watchers may hear of it before the answer comes, which `finish` waits for."""
+        self._send("PUT", _path_of(item), item)
+
+    def finish(self) -> None:
+        response = self._connection.getresponse()
+        if (body := response.read()) and response.status >= HTTPStatus.BAD_REQUEST:
+            raise LabError(f"the API server refused a write: {body.decode()}")
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _send(self, method: str, path: str, item: Manifest) -> None:
+        self._connection.request(method, path, json.dumps(item).encode(), self._headers)
+
+
+def create_all(lab: Lab, manifests: Iterable[Manifest]) -> None:
+    with closing(Writer(lab)) as writer:
+        for each in manifests:
+            writer.create(each)
+
+
+def _collection_of(item: Manifest) -> str:
+    return _COLLECTIONS[item["kind"]].format(**item["metadata"])
+
+
+def _path_of(item: Manifest) -> str:
+    return f"{_collection_of(item)}/{item['metadata']['name']}"

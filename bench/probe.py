@@ -1,0 +1,48 @@
+"""Waiting until a node's own packets to the probed Service reach a given backend."""
+
+import select
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from bench import crowd
+from bench.paths import PORT
+from control.lab.cluster import Lab
+from control.lab.host import LabError
+from control.lab.node import Node
+from control.lab.objects import Manifest
+
+_LONGEST_WAIT_SECONDS = 300
+_FINEST_STEP_SECONDS = 0.0005
+_PRECISION = 0.005  # of the time waited, so that probing takes little from what is measured
+
+
+class Backend(NamedTuple):
+    sink: socket.socket
+    service: Manifest
+    endpoint_slice: Manifest
+
+    def await_traffic(self, node: Node) -> None:
+        """Each probe is a new flow."""
+        while select.select([self.sink], [], [], 0)[0]:
+            self.sink.recv(1)
+        began = time.monotonic()
+        with node.entered():
+            while (waited := time.monotonic() - began) < _LONGEST_WAIT_SECONDS:
+                with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as client:
+                    client.sendto(b"?", (crowd.PROBED_ADDRESS, PORT))
+                if select.select([self.sink], [], [], max(_FINEST_STEP_SECONDS, waited * _PRECISION))[0]:
+                    return
+        raise LabError(f"no traffic from {node.name} after {_LONGEST_WAIT_SECONDS} s\n{node.agent_log()}")
+
+
+@contextmanager
+def two_backends(lab: Lab) -> Iterator[list[Backend]]:
+    """Both are ports of the host outside, so a node needs no pod to reach them."""
+    address = lab.outside.address(4)
+    with lab.outside.socket(4, socket.SOCK_DGRAM) as one, lab.outside.socket(4, socket.SOCK_DGRAM) as other:
+        for sink in (one, other):
+            sink.bind((address, 0))
+        yield [Backend(sink, *crowd.probed(address, sink.getsockname()[1])) for sink in (one, other)]

@@ -1,0 +1,1 @@
+"""The health checks of load balancers, answered as kube-proxy does."""

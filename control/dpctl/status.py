@@ -1,0 +1,51 @@
+"""`dpctl status`."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from control.dpctl.client import ask_agent
+from control.dpctl.output import Record, Rows, output_option, print_json, print_table
+
+
+@click.command()
+@output_option
+@click.pass_obj
+def status(state_dir: Path, output: str) -> None:
+    """Show the agent's state. Exits with 1 if it is not ready or has problems.
+
+    \b
+    Example:
+      dpctl status -o json | jq -r .backend
+    """
+    found = ask_agent(state_dir, "status")
+    if output == "json":
+        print_json(found)
+    else:
+        print_table(_rows(found))
+    sys.exit(0 if found["ready"] and not found["problems"] else 1)
+
+
+def _rows(found: Record) -> Rows:
+    rows = [
+        ("Node", found["node"]),
+        ("Version", found["version"]),
+        ("Ready", found["ready"] if found["synced"] else "no, the cluster's objects are not all read yet"),
+        ("Backend", found["backend"]),
+        ("Routing", found["routing"]),
+        ("Policy", found["networkPolicy"]),
+        ("Pod CIDRs", found["podCIDRs"]),
+        ("Pod MTU", found["mtu"]),
+        ("Uplinks", found["uplinks"]),
+    ]
+    if found["fallbackReason"]:
+        rows.append(("Fallback", found["fallbackReason"]))
+    if xdp := found.get("xdp"):
+        state = f"on for {', '.join(xdp['links'])}" if xdp["links"] else "off"
+        rows.append(("XDP", f"{state} ({xdp['reason']})" if xdp["reason"] else state))
+    if flows := found.get("flows"):
+        rows.append(("Flows", f"{flows['live']} of {flows['capacity']}"))
+    if memory := found.get("mapMemoryBytes"):
+        rows.append(("Map memory", f"{memory / 2**20:.1f} MiB"))
+    return rows + [("Problem", problem) for problem in found["problems"]]

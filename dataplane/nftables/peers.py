@@ -1,0 +1,87 @@
+"""The table's elements for other nodes, kept up a node at a time. Nodes may share addresses and ranges."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from ipaddress import IPv4Address, IPv6Address
+from typing import TypeVar
+
+from dataplane.addresses import host_network
+from dataplane.nftables.elements import Elements, difference, no_elements, of_peer_addresses, text_of
+from dataplane.nftables.places import Shape, prefix_of
+from dataplane.state import PeerPath
+
+K = TypeVar("K")
+
+
+class PeerElements:
+    """`prefixes` has all that is a peer's, for `Places`."""
+
+    def __init__(self) -> None:
+        self.prefixes: defaultdict[Shape, Counter[int]] = defaultdict(Counter)
+        self._paths: dict[str, PeerPath] = {}
+        self._addresses: Counter[tuple[str, str]] = Counter()  # by set and element
+        # By address, how many pod CIDRs begin less how many have just ended. Neighbours cancel out.
+        self._edges: dict[int, Counter[int]] = {4: Counter(), 6: Counter()}
+        self._ranges = no_elements()
+
+    def all(self) -> Elements:
+        return self._present(self._addresses)
+
+    def update(self, changes: Mapping[str, PeerPath | None]) -> str:
+        """Gives the commands that make the change."""
+        differing = {name: path for name, path in changes.items() if self._paths.get(name) != path}
+        if not differing:
+            return ""
+        gone = [self._paths.pop(name) for name in differing if name in self._paths]
+        come = {name: path for name, path in differing.items() if path}
+        self._paths |= come
+        touched = set(_addresses_of([*gone, *come.values()]))
+        before = self._present(touched)
+        # Additions first, so that a reader of `prefixes` never misses what stays.
+        for paths, step in ((come.values(), 1), (gone, -1)):
+            for path in paths:
+                self._count(path, step)
+        self._ranges = no_elements()
+        for version, edges in self._edges.items():
+            self._ranges[f"peer_pods{version}"] = dict.fromkeys(_ranges_of(edges, version), "")
+        return difference(before, self._present(touched))
+
+    def _present(self, addresses: Iterable[tuple[str, str]]) -> Elements:
+        """Those of `addresses` that some peer has, and all ranges."""
+        elements = self._ranges.copy()
+        for name, key in filter(self._addresses.__contains__, addresses):
+            elements[name][key] = ""
+        return elements
+
+    def _count(self, path: PeerPath, step: int) -> None:
+        for element in _addresses_of([path]):
+            _add(self._addresses, element, step)
+        for cidr in path.pod_cidrs:
+            first = int(cidr.network_address)
+            _add(self._edges[cidr.version], first, step)
+            _add(self._edges[cidr.version], first + (1 << cidr.max_prefixlen - cidr.prefixlen), -step)
+        hosts = filter(None, [*path.direct_addresses, *path.tunnelled_addresses, path.tunnel_address])
+        for shape, prefix in map(prefix_of, [*path.pod_cidrs, *map(host_network, hosts)]):
+            _add(self.prefixes[shape], prefix, step)
+
+
+def _add(counts: Counter[K], key: K, step: int) -> None:
+    counts[key] += step
+    if not counts[key]:
+        del counts[key]
+
+
+def _addresses_of(paths: list[PeerPath]) -> Iterator[tuple[str, str]]:
+    return ((name, key) for name, members in of_peer_addresses(paths).items() for key in members)
+
+
+def _ranges_of(edges: Mapping[int, int], version: int) -> Iterator[str]:
+    """Merged: the kernel refuses overlaps, and nft reads every range back before each change."""
+    address = IPv4Address if version == 4 else IPv6Address
+    first = depth = 0
+    for edge in sorted(edges):
+        if not depth:
+            first = edge
+        depth += edges[edge]
+        if not depth:
+            yield f"{text_of(address(first))}-{text_of(address(edge - 1))}"

@@ -1,0 +1,42 @@
+"""Pieces of nft's language that all of our tables use."""
+
+from typing import NamedTuple
+
+CLIENT_HASHES = (1 << 32) - 1
+
+# nft knows the size of `ct original proto-dst` only after a match on a single protocol.
+PROTOCOLS = ("tcp", "udp", "sctp")
+
+
+class Family(NamedTuple):
+    """The words in which the rules of the two families differ."""
+
+    version: int
+    ip: str
+    address: str
+
+    @property
+    def frontend_type(self) -> str:
+        return f"{self.address} . inet_proto . inet_service"
+
+    @property
+    def frontend(self) -> str:
+        return f"{self.ip} daddr . meta l4proto . th dport"
+
+    @property
+    def dialled(self) -> str:
+        """The frontend of a packet that is translated already."""
+        return f"ct original {self.ip} daddr . meta l4proto . ct original proto-dst"
+
+    @property
+    def affinity_key(self) -> str:
+        """The client, hashed since nft 1.0.6 cannot write a key of over 16 bytes, and the affinity's id."""
+        return f"jhash {self.ip} saddr mod {CLIENT_HASHES} seed 0 . meta priority"
+
+
+FAMILIES = (Family(4, "ip", "ipv4_addr"), Family(6, "ip6", "ipv6_addr"))
+
+
+def deletion_of(table: str) -> str:
+    """It adds the table first, so that it may be missing."""
+    return f"add table {table}\ndelete table {table}\n"

@@ -1,0 +1,154 @@
+"""What all of the agent's sockets share: no client can hold more than its part of time, memory or threads."""
+
+import logging
+import os
+import socket
+import socketserver
+import threading
+import time
+from contextlib import suppress
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any
+
+from dataplane import overflows
+from dataplane.errors import DataplaneError
+from dataplane.limits import REQUEST_SECONDS, Limit
+
+log = logging.getLogger(__name__)
+
+
+class RequestError(DataplaneError):
+    """A request that was not read. `status` says why, also where the protocol is not HTTP."""
+
+    def __init__(self, status: HTTPStatus, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Slots:
+    """The connections being served. When all are taken, the one that is slowest to ask makes way."""
+
+    def __init__(self, limit: Limit, clients: str) -> None:
+        self._limit, self._clients = limit, clients
+        self._lock = threading.Lock()
+        self._asking: dict[socket.socket, None] = {}  # oldest first
+        self._answered: set[socket.socket] = set()
+
+    def take(self, connection: socket.socket) -> None:
+        with self._lock:
+            if len(self._asking) + len(self._answered) >= self._limit.value:
+                overflows.note(self._limit.name, str(self._shortage()))
+                if (slowest := next(iter(self._asking), None)) is None:
+                    raise self._shortage()
+                del self._asking[slowest]
+                with suppress(OSError):
+                    slowest.shutdown(socket.SHUT_RD)
+            self._asking[connection] = None
+
+    def receive(self, connection: socket.socket, most: int, ends: tuple[bytes, ...] = ()) -> bytes:
+        """What comes until one of `ends` has, or else until the client stops sending."""
+        try:
+            return _receive(connection, most, ends)
+        finally:
+            connection.settimeout(REQUEST_SECONDS.value)
+            with self._lock:
+                if connection not in self._asking:
+                    raise self._shortage()
+                del self._asking[connection]
+                self._answered.add(connection)
+
+    def release(self, connection: socket.socket) -> None:
+        with self._lock:
+            self._asking.pop(connection, None)
+            self._answered.discard(connection)
+
+    def _shortage(self) -> RequestError:
+        message = f"too many {self._clients} at once, so some are turned away; raise {self._limit}"
+        return RequestError(HTTPStatus.SERVICE_UNAVAILABLE, message)
+
+
+def _receive(connection: socket.socket, most: int, ends: tuple[bytes, ...]) -> bytes:
+    deadline, message = time.monotonic() + REQUEST_SECONDS.value, bytearray()
+    with suppress(TimeoutError):
+        while (left := deadline - time.monotonic()) > 0:
+            connection.settimeout(left)
+            message += (chunk := connection.recv(min(most + 1 - len(message), 1 << 16)))
+            if len(message) > most:
+                raise RequestError(
+                    HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"the request is larger than {most} bytes"
+                )
+            if not chunk or any(end in message for end in ends):
+                return bytes(message)
+    raise RequestError(
+        HTTPStatus.REQUEST_TIMEOUT, f"the request did not end within {REQUEST_SECONDS.value} s"
+    )
+
+
+class BoundedServer(socketserver.ThreadingTCPServer):
+    """For any family of stream socket. A handler reads through `slots`, and lets its RequestError pass."""
+
+    daemon_threads = True
+    request_queue_size = socket.SOMAXCONN  # a Unix socket turns away whoever does not fit
+
+    slots: Slots
+
+    def refusal(self, error: RequestError) -> bytes:
+        """The error, in the server's protocol."""
+        raise NotImplementedError
+
+    def serve_in_background(self, name: str) -> None:
+        threading.Thread(target=self._accept, name=name, daemon=True).start()
+
+    def close(self) -> None:
+        """Those that are being served get their reply."""
+        self.socket.shutdown(socket.SHUT_RDWR)  # unlike close, this wakes the thread
+        self.server_close()
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        try:
+            self.slots.take(request)
+        except RequestError as error:
+            self._refuse(request, error)
+            return False
+        return True
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        try:
+            super().finish_request(request, client_address)
+        except RequestError as error:
+            self._refuse(request, error)
+        except (ConnectionError, TimeoutError):
+            log.debug("a client left before it had its answer")
+
+    def shutdown_request(self, request: Any) -> None:
+        self.slots.release(request)
+        super().shutdown_request(request)
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        log.exception("cannot serve a client of %s", self.server_address)
+
+    def _refuse(self, connection: socket.socket, error: RequestError) -> None:
+        with suppress(OSError):
+            connection.send(self.refusal(error), socket.MSG_DONTWAIT)
+
+    def _accept(self) -> None:
+        # Unlike serve_forever, this does not wake twice a second.
+        with suppress(ValueError, OSError):
+            while True:
+                self.handle_request()
+
+
+class PrivateServer(BoundedServer):
+    """On a Unix socket that only its owner can reach."""
+
+    address_family = socket.AF_UNIX
+
+    def __init__(self, path: Path, handler: type[socketserver.BaseRequestHandler]) -> None:
+        self.path = path
+        path.unlink(missing_ok=True)
+        super().__init__(os.fspath(path), handler)  # type: ignore[arg-type]
+
+    def server_activate(self) -> None:
+        self.path.chmod(0o600)  # before listening, so that nobody else can ever connect
+        super().server_activate()

@@ -1,0 +1,49 @@
+"""A quiet node sweeps little of its flow table, and still finds every flow that ends."""
+
+import random
+
+import pytest
+
+from dataplane.ebpf import sweep as module
+from dataplane.ebpf.sweep import Sweeper
+from tests.bpf.conftest import LIMITS
+from tests.bpf.rig import ADDRESSES
+from tests.bpf.test_flow_table import flood
+
+PART = 16
+
+
+@pytest.fixture
+def sweep_once(rig, monkeypatch):
+    """Gives the number of slots looked at."""
+    monkeypatch.setattr(module, "_ROUNDS_BETWEEN_WHOLE_SWEEPS", 10**9)
+    rig.datapath.maps["flow_cursor"].put(0, 0)
+    sweeper, sizes, real = Sweeper(rig.datapath, most_records=PART), [], module.sweep
+    monkeypatch.setattr(module, "sweep", lambda path, slots: sizes.append(len(slots)) or real(path, slots))
+
+    def run():
+        sizes.clear()
+        sweeper.run(lambda: None)
+        return sum(sizes)
+
+    assert run() > LIMITS.flows
+    return run
+
+
+def test_only_the_parts_in_use_are_swept(rig, sweep_once):
+    assert sweep_once() == PART
+    list(flood(rig, ADDRESSES[4], range(1000, 1003)))
+    assert [sweep_once() for _ in range(3)] == [2 * PART] * 3
+
+
+def test_each_ended_flow_goes_in_the_next_sweep(rig, sweep_once):
+    """The cursor goes round several times, and meets flows that last."""
+    chance, ports = random.Random(1), iter(range(1000, 60000))
+    for _ in range(200):
+        list(flood(rig, ADDRESSES[4], [next(ports) for _ in range(chance.choice([0, 1, 3, PART]))]))
+        slots = {slot for slot, _ in rig.entries("flows")}
+        ended = {slot for slot in slots if slot % 37 and chance.random() < 0.7}
+        for slot in ended:
+            rig.age(slot, seconds=1000)
+        sweep_once()
+        assert {slot for slot, _ in rig.entries("flows")} == slots - ended

@@ -1,0 +1,43 @@
+"""That the control plane's suites run, at a small size. Their figures are not judged here."""
+
+import pytest
+
+from bench import cni, growth, services, usage
+from bench.suite import Plan
+from tests.prerequisites import require_incumbent
+
+PLAN = Plan(**dict.fromkeys(Plan._fields, ()) | {"rounds": 3})
+
+
+@pytest.fixture(autouse=True)
+def brief_idling(in_sandbox, monkeypatch):
+    monkeypatch.setattr(usage, "_IDLE_SECONDS", 0.2)
+
+
+def contenders_of(results):
+    assert all(
+        score.rate.median > 0
+        for each in results
+        if "idle" not in each.workload
+        for score in each.scores.values()
+    )
+    return {tuple(sorted(each.scores)) for each in results}
+
+
+def test_services(monkeypatch):
+    require_incumbent()
+    for name, value in {"ROUNDS": 2, "CHANGES": 2, "_PAUSE_SECONDS": 0}.items():
+        monkeypatch.setattr(services, name, value)
+    found = contenders_of(services.run_suite(PLAN, services=10))
+    assert found == {("agent", "fallback", "incumbent"), ("agent", "fallback")}
+
+
+def test_growth(monkeypatch):
+    monkeypatch.setattr(growth, "_BACKENDS", ["netlink"])
+    dimensions = [each._replace(sizes=(10,)) for each in growth.DIMENSIONS]
+    assert contenders_of(growth.run_suite(PLAN, dimensions)) == {("10",)}
+
+
+def test_cni(monkeypatch):
+    monkeypatch.setattr(cni, "_FULL_NODE", 5)
+    assert contenders_of(cni.run_suite(PLAN)) == {("ebpf", "netlink")}

@@ -1,0 +1,46 @@
+import re
+from pathlib import Path
+
+import click
+import pytest
+
+from control.agent.flag_types import KNOWN_LIMITS
+from control.agent.options import parse_options
+from dataplane.ebpf.layout import MAPS
+from dataplane.ebpf.limits import FLAGS
+
+DOCS = Path(__file__).resolve().parents[2] / "docs/limits.md"
+
+
+def test_the_docs_give_every_limit_with_its_default():
+    options = parse_options([])
+    flags = ("--max-flows", "--max-frontends", "--max-backends", "--max-service-series")
+    defaults = {flag: getattr(options, flag[2:].replace("-", "_")) for flag in flags}
+    defaults |= {name: limit.default for name, limit in KNOWN_LIMITS.items()}
+    rows = re.findall(r"^\| `([a-z_-]+)`(?: †)? \| ([\d,]+) \|", DOCS.read_text(), re.MULTILINE)
+    assert {name: int(default.replace(",", "")) for name, default in rows} == defaults
+
+
+def test_a_flag_sizes_every_map_that_can_fill():
+    unsized = {spec.capacity for spec in MAPS.values() if not spec.capacity.isdecimal()} - FLAGS.keys()
+    assert unsized <= {"MAX_FLOW_KEYS", "MAX_DROP_REASONS"}
+
+
+def test_limits_are_read_as_people_write_them(monkeypatch):
+    monkeypatch.setenv("DATAPLANE_LIMIT", "pods=16Ki, records-bytes = 8Mi,")
+    assert parse_options([]).limits == {"pods": 16384, "records_bytes": 8 << 20}
+    assert parse_options(["--limit=pods=1,links=2", "--limit", "pods=3k"]).limits == {
+        "pods": 3000,
+        "links": 2,
+    }
+
+
+@pytest.mark.parametrize("name", KNOWN_LIMITS)
+def test_only_a_limit_whose_docs_say_so_must_be_a_power_of_two(name):
+    (row,) = re.findall(rf"^\| `{name}`.*", DOCS.read_text(), re.MULTILINE)
+    odd = KNOWN_LIMITS[name].default + 1
+    if "power of two" in row:
+        with pytest.raises(click.UsageError, match="must be a power of two"):
+            parse_options([f"--limit={name}={odd}"])
+    else:
+        assert parse_options([f"--limit={name}={odd}"]).limits == {name: odd}
