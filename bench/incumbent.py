@@ -10,9 +10,9 @@ from control.lab.host import LabError
 from control.lab.kube_proxy import IPTABLES, KubeProxy
 from control.lab.kubernetes import POD_CIDRS
 from control.lab.node import Node
+from dataplane.addresses import DEFAULT_ROUTE
 
 _PLUGIN_FOLDERS = "/usr/lib/cni:/usr/libexec/cni:/opt/cni/bin"
-_EVERYWHERE = {4: "0.0.0.0/0", 6: "::/0"}
 _TUNNEL = "vxlan0"
 _TUNNELLED_MTU = 1450
 
@@ -39,7 +39,7 @@ def install_ptp(node: Node, mtu: int = 1500) -> None:
         "type": "host-local",
         "dataDir": str(node.directory / "host-local"),
         "ranges": [[{"subnet": node.pod_cidr(family)}] for family in node.addresses],
-        "routes": [{"dst": _EVERYWHERE[family]} for family in node.addresses],
+        "routes": [{"dst": DEFAULT_ROUTE[family]} for family in node.addresses],
     }
     conflist = {"cniVersion": "0.4.0", "name": "ptp", "plugins": [{"type": "ptp", "mtu": mtu, "ipam": ipam}]}
     (node.cni_conf_dir / "10-ptp.conflist").write_text(json.dumps(conflist))

@@ -34,5 +34,6 @@ def gateway_of(pod_cidr: Network) -> Address:
     return pod_cidr.network_address + 1
 
 
-def with_port(address: Address, port: int) -> str:
-    return f"{address}:{port}" if address.version == 4 else f"[{address}]:{port}"
+def with_port(host: Address | str, port: int) -> str:
+    text = str(host)
+    return f"[{text}]:{port}" if ":" in text else f"{text}:{port}"

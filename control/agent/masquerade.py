@@ -8,13 +8,12 @@ from control.agent.flag_types import FlagError
 from control.agent.masquerade_config import MasqueradeConfig, parse_masquerade_config
 from control.agent.options import Options
 from control.sources.manifests.documents import BrokenFileError
-from dataplane.addresses import Network
+from dataplane.addresses import DEFAULT_ROUTE, Network
 from dataplane.problems import Problems
 
 log = logging.getLogger(__name__)
 
 _FLAG = "--masquerade-config"
-_EVERYWHERE = {4: ip_network("0.0.0.0/0"), 6: ip_network("::/0")}
 # In a mounted ConfigMap: the name that ip-masq-agent's DaemonSet gives the file, then the key's own.
 _NAMES_IN_FOLDER = ("ip-masq-agent", "config")
 _LARGEST_FILE = 1 << 20  # as much as a ConfigMap holds
@@ -26,7 +25,9 @@ class Exemptions:
     def __init__(self, options: Options, problems: Problems) -> None:
         self._path, self._problems = options.masquerade_config, problems
         listed = [cidr for cidrs in options.non_masquerade_cidr for cidr in cidrs]
-        switched_off = [_EVERYWHERE[version] for version in _EVERYWHERE.keys() - options.masquerade]
+        switched_off = [
+            ip_network(DEFAULT_ROUTE[version]) for version in DEFAULT_ROUTE.keys() - options.masquerade
+        ]
         self.networks = self._by_flags = frozenset[Network](listed + switched_off)
         self._last_read: MasqueradeConfig | None = None
         if self._path:

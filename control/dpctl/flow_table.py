@@ -6,7 +6,8 @@ import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 
-from control.dpctl.output import Record, host_and_port
+from control.dpctl.output import Record
+from dataplane.addresses import with_port
 from dataplane.problems import printable
 
 _HEADER = ("TIME", "SOURCE", "DESTINATION", "BACKEND", "PROTO", "BYTES", "TOOK", "RESULT")
@@ -109,7 +110,7 @@ def _narrow(text: str) -> str:
 
 
 def _with_port(end: Record) -> str:
-    return host_and_port(_name(end), end["port"]) if "port" in end else _name(end)
+    return with_port(_name(end), end["port"]) if "port" in end else _name(end)
 
 
 def _size(count: float) -> str:

@@ -5,7 +5,8 @@ from pathlib import Path
 import click
 
 from control.dpctl.client import ask_agent
-from control.dpctl.output import Record, Rows, host_and_port, output_option, print_records
+from control.dpctl.output import Record, Rows, output_option, print_records
+from dataplane.addresses import with_port
 
 _BACKENDS_SHOWN = 3
 
@@ -32,7 +33,7 @@ def _service_rows(service: Record) -> Rows:
 
 
 def _endpoint(record: Record) -> str:
-    return host_and_port(record["address"], record["port"])
+    return with_port(record["address"], record["port"])
 
 
 @click.command(short_help="List this node's pods.")

@@ -33,10 +33,6 @@ def print_records(
         print_table((row for record in records for row in rows_of(record)), header)
 
 
-def host_and_port(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
 def print_table(rows: Rows, header: Sequence[str] = ()) -> None:
     """Plain columns, as kubectl prints them: nothing is cut or wrapped, so grep and awk work."""
     cells = [[_cell(value) for value in row] for row in (*([header] if header else []), *rows)]

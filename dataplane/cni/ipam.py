@@ -18,7 +18,6 @@ from dataplane.state import PodPort
 
 STATE_FILE = "ipam.json"
 STATE_VERSION = 1
-# A larger CIDR forgets the oldest; they come round again only after every other address has.
 
 
 class Attachment(msgspec.Struct, frozen=True, rename="camel"):
@@ -129,6 +128,7 @@ class Assignments:
         attachments, history = dict(self._attachments), dict(self._history)
         for lease in attachments.pop(key).veth.leases:
             before = history[lease.version]
+            # A larger CIDR forgets the oldest; they come round again only after every other address has.
             history[lease.version] = _History(
                 before.last, [*before.freed, lease.address][-FREED_ADDRESSES.value :]
             )

@@ -140,8 +140,8 @@ def _pinned(root: Path, name: str) -> tuple[int, int] | None:
 def _ring_ids(root: Path) -> list[int]:
     ids = []
     for name in RINGS:
-        with suppress(FileNotFoundError), syscall.opened(root / f"{name}{PIN_SUFFIX}") as descriptor:
-            ids.append(syscall.map_info(descriptor).id)
+        with suppress(FileNotFoundError):
+            ids.append(syscall.pinned_map_info(root / f"{name}{PIN_SUFFIX}").id)
     return ids
 
 

@@ -42,7 +42,7 @@ def set_aside(root: Path, capacity: int) -> PreviousTable | None:
     """Leave under our names only a table that fits. Of the others, the one in use becomes the previous."""
     others = [_pins(root, suffix=pin.name.removeprefix("flows")) for pin in root.glob("flows_v*")]
     ours, previous = _pins(root, suffix=PIN_SUFFIX), _pins(root, "previous_")
-    if _is_whole(ours) and _capacity(ours[0]) == capacity:
+    if _is_whole(ours) and syscall.pinned_map_info(ours[0]).capacity == capacity:
         others.remove(ours)
     elif ours not in others:
         others.append(ours)
@@ -112,11 +112,6 @@ def _read_description(pin: Path) -> dict[str, Fields]:
     return dict(json.loads(text.rstrip(b"\0")))
 
 
-def _capacity(pin: Path) -> int:
-    with syscall.opened(pin) as descriptor:
-        return syscall.map_info(descriptor).capacity
-
-
 def _count(index: Path) -> int:
     with syscall.opened(index) as descriptor:
         info = syscall.map_info(descriptor)
@@ -134,7 +129,7 @@ def _describe(pins: list[Path]) -> PreviousTable:
         for path, (offset, size) in _fields(TYPES["struct flow"]).items()
         if path not in _OF_THE_SLOT
     ]
-    capacity = _capacity(pins[0])
+    capacity = syscall.pinned_map_info(pins[0]).capacity
     return PreviousTable(
         capacity,
         {

@@ -45,7 +45,6 @@ def copy_entries(former: Iterable[Map], current: Mapping[str, Map]) -> None:
 
 def _capacity(root: Path, name: str) -> int | None:
     try:
-        with syscall.opened(root / f"{name}{PIN_SUFFIX}") as descriptor:
-            return syscall.map_info(descriptor).capacity
+        return syscall.pinned_map_info(root / f"{name}{PIN_SUFFIX}").capacity
     except FileNotFoundError:
         return None

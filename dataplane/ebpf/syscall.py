@@ -114,6 +114,11 @@ def map_info(descriptor: int) -> MapInfo:
     return MapInfo(*struct.unpack_from("4I", _info(descriptor), 4))
 
 
+def pinned_map_info(path: Path) -> MapInfo:
+    with opened(path) as descriptor:
+        return map_info(descriptor)
+
+
 def memory_of(descriptor: int) -> int:
     """What the kernel counts for a map, in bytes."""
     return int(Path(f"/proc/self/fdinfo/{descriptor}").read_text().partition("memlock:")[2].split()[0])

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from pyroute2.netlink import NLM_F_CREATE, NLM_F_EXCL, NLM_F_REQUEST
+from pyroute2.netlink import NLM_F_CREATE, NLM_F_EXCL
 
 from dataplane.addresses import SOCKET_FAMILY, Address
 from dataplane.nftables import nfnetlink
@@ -29,8 +29,7 @@ _RESERVED_PROTOCOL = 255
 
 SEEN_REPLY, ASSURED, _CONFIRMED, _SOURCE_NAT, DESTINATION_NAT = 1 << 1, 1 << 2, 1 << 3, 1 << 4, 1 << 5
 
-_CREATION = struct.Struct("=IHH8xB3x")  # length, type, flags, family
-_ONLY_IF_NEW = NLM_F_REQUEST | NLM_F_CREATE | NLM_F_EXCL
+_ONLY_IF_NEW = NLM_F_CREATE | NLM_F_EXCL
 _FIRST_TIMEOUTS: dict[int, int] = {Protocol.TCP: 5 * 86400, Protocol.UDP: 120}  # the kernel's defaults
 
 # An event names the netlink port that asked for the deletion, so there is a port for each reason.
@@ -126,7 +125,7 @@ def create(protocol: int, connections: Iterable[Ends]) -> None:
             reverse = Ends(ends.destination, ends.source, ends.destination_port, ends.source_port)
             body = _tuple(_ORIGINAL, protocol, ends) + _tuple(_REPLY, protocol, reverse) + common
             family = socket.AF_INET if len(ends.source) == 4 else socket.AF_INET6
-            netlink.send(_CREATION.pack(_CREATION.size + len(body), _CHANGE, _ONLY_IF_NEW, family) + body)
+            netlink.send(nfnetlink.pack_request(_CHANGE, _ONLY_IF_NEW, family, body))
 
 
 def clear_labels(bits: Iterable[int]) -> None:

@@ -1,6 +1,5 @@
 """Requests to netfilter. Dumps are streamed, since a conntrack table can hold a million entries."""
 
-import os
 import select
 import socket
 import struct
@@ -8,26 +7,17 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from pyroute2.netlink import (
-    NETLINK_NETFILTER,
-    NLA_F_NESTED,
-    NLM_F_ACK,
-    NLM_F_DUMP,
-    NLM_F_REQUEST,
-    NLMSG_DONE,
-    NLMSG_ERROR,
-)
+from pyroute2.netlink import NETLINK_NETFILTER, NLA_F_NESTED, NLM_F_ACK, NLM_F_DUMP
 
 from dataplane.node import nlmsg
 from dataplane.node.nlmsg import pack_attribute
 
-_REQUEST = struct.Struct("=IHH8xBx2s")  # length, type, flags, family, resource
-HEADER_SIZE = _REQUEST.size
-_SO_RCVBUFFORCE, _SO_MEMINFO = 33, 55
+_FAMILY = struct.Struct("!BxH")  # family, resource
+HEADER_SIZE = nlmsg.HEADER_SIZE + _FAMILY.size
+_SO_MEMINFO = 55
 _SOL_NETLINK, _NETLINK_NO_ENOBUFS = 270, 5
 _DROPS_IN_MEMINFO = struct.Struct("=32xI")
 _LONGEST_EVENT = 8192
-_FAMILY_SIZE = 4
 _REQUESTS_PER_DATAGRAM = 64  # each may be answered by an error, and all of those must fit the socket
 
 
@@ -39,17 +29,11 @@ class Message(NamedTuple):
 
     @classmethod
     def of(cls, message: nlmsg.Message) -> "Message":
-        return cls(message.body[0], message.body[_FAMILY_SIZE:])
+        return cls(message.body[0], message.body[_FAMILY.size :])
 
 
 def open_socket() -> socket.socket:
     return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_NETFILTER)
-
-
-def set_buffer_size(netlink: socket.socket, size: int) -> None:
-    netlink.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, size)
-    with suppress(PermissionError):  # in a user namespace
-        netlink.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, size)
 
 
 class Listener:
@@ -58,7 +42,7 @@ class Listener:
     def __init__(self, buffer_size: int, group: int = 0) -> None:
         self._socket = open_socket()
         self._socket.setblocking(False)
-        set_buffer_size(self._socket, buffer_size)
+        nlmsg.set_buffer_size(self._socket, buffer_size)
         self._socket.setsockopt(_SOL_NETLINK, _NETLINK_NO_ENOBUFS, 1)
         self._socket.bind((0, 1 << group >> 1))
 
@@ -66,8 +50,8 @@ class Listener:
         self._socket.close()
 
     def request(self, kind: int, resource: int, body: bytes) -> None:
-        self._socket.send(_request(kind, NLM_F_ACK, socket.AF_UNSPEC, body, resource))
-        next(_answers(self._socket), None)
+        self._socket.send(pack_request(kind, NLM_F_ACK, socket.AF_UNSPEC, body, resource))
+        next(nlmsg.answers(self._socket), None)
 
     def wait(self) -> None:
         """Until there is a message."""
@@ -97,29 +81,29 @@ def pack_name(kind: int, name: str) -> bytes:
 
 def get(kind: int, family: int, body: bytes = b"") -> Message:
     with open_socket() as netlink:
-        netlink.send(_request(kind, 0, family, body))
-        return Message.of(next(_answers(netlink)))
+        netlink.send(pack_request(kind, 0, family, body))
+        return Message.of(next(nlmsg.answers(netlink)))
 
 
 def existing(kind: int, entries: Iterable[Message]) -> Iterator[Message]:
     """Those for which a request of `kind` finds something."""
     with open_socket() as netlink:
         for entry in entries:
-            netlink.send(_request(kind, 0, *entry))
+            netlink.send(pack_request(kind, 0, *entry))
             with suppress(FileNotFoundError):
-                next(_answers(netlink))
+                next(nlmsg.answers(netlink))
                 yield entry
 
 
 def dump(kind: int, family: int, body: bytes = b"") -> Iterator[Message]:
     with open_socket() as netlink:
-        netlink.send(_request(kind, NLM_F_DUMP, family, body))
-        yield from map(Message.of, _answers(netlink))
+        netlink.send(pack_request(kind, NLM_F_DUMP, family, body))
+        yield from map(Message.of, nlmsg.answers(netlink))
 
 
 def send_each(kind: int, entries: Iterable[Message], port: int = 0) -> None:
     """Send entries as requests of `kind`. One that the kernel no longer has is no error."""
-    requests = [_request(kind, 0, *entry) for entry in entries]
+    requests = [pack_request(kind, 0, *entry) for entry in entries]
     with open_socket() as netlink:
         with suppress(OSError):  # if the port is taken, any other does the job
             netlink.bind((port, 0))
@@ -132,23 +116,12 @@ def send_each(kind: int, entries: Iterable[Message], port: int = 0) -> None:
 def _raise_errors(netlink: socket.socket) -> None:
     while True:
         try:
-            next(_answers(netlink), None)
+            next(nlmsg.answers(netlink), None)
         except FileNotFoundError:
             continue
         except BlockingIOError:
             return
 
 
-def _answers(netlink: socket.socket) -> Iterator[nlmsg.Message]:
-    while True:
-        for message in nlmsg.receive(netlink):
-            if message.kind in (NLMSG_DONE, NLMSG_ERROR):
-                if (code := -nlmsg.integer(message.body)) > 0:
-                    raise OSError(code, os.strerror(code))
-                return
-            yield message
-
-
-def _request(kind: int, flags: int, family: int, body: bytes, resource: int = 0) -> bytes:
-    length = _REQUEST.size + len(body)
-    return _REQUEST.pack(length, kind, NLM_F_REQUEST | flags, family, resource.to_bytes(2, "big")) + body
+def pack_request(kind: int, flags: int, family: int, body: bytes, resource: int = 0) -> bytes:
+    return nlmsg.pack_request(kind, flags, _FAMILY.pack(family, resource) + body)

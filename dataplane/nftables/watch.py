@@ -112,7 +112,7 @@ class Watch:
 def _listen() -> socket.socket:
     listener = nfnetlink.open_socket()
     listener.setblocking(False)
-    nfnetlink.set_buffer_size(listener, _BUFFER_SIZE)
+    nlmsg.set_buffer_size(listener, _BUFFER_SIZE)
     listener.bind((0, 1 << (_NFNLGRP_NFTABLES - 1)))
     return listener
 

@@ -10,7 +10,7 @@ from pyroute2 import IPRoute
 from pyroute2.netlink import NLM_F_REPLACE, rtnl
 from pyroute2.netlink.rtnl.ndmsg import NUD_NOARP, NUD_STALE
 
-from dataplane.nftables.nfnetlink import set_buffer_size
+from dataplane.addresses import Address
 from dataplane.node import nlmsg, rtnl_dump
 from dataplane.node.netlink import MAIN_TABLE, link_name
 from dataplane.node.network import NodeNetwork
@@ -54,7 +54,7 @@ class Monitor:
         self._own_ports = (own.getsockname()[0], network.writer.port)
         self._network, self._disturbed, self._unhooked = network, disturbed, unhooked
         self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
-        set_buffer_size(self._socket, _BUFFER_BYTES)
+        nlmsg.set_buffer_size(self._socket, _BUFFER_BYTES)
         self._socket.bind((0, _GROUPS))
         threading.Thread(target=self._watch, name="netlink-monitor", daemon=True).start()
 
@@ -77,8 +77,7 @@ class Monitor:
         if event.kind != rtnl.RTM_DELNEIGH:
             return event.port in self._own_ports
         family, index, _ = NDMSG.unpack_from(event.body)
-        found = nlmsg.attributes(event.body[NDMSG.size :])
-        address, mac = rtnl_dump.unpack_address(found.get(NDA_DST)), found.get(NDA_LLADDR, b"").hex(":")
+        address, mac = _neighbour_in(event)
         key = mac if family == socket.AF_BRIDGE or address is None else address
         return link_name(index) == TUNNEL_NAME and not self._network.needs_tunnel_entry(key)
 
@@ -134,9 +133,13 @@ def _judge_neighbour(event: Message) -> int | None:
 
 def _is_true_remote(event: Message) -> bool:
     """These events do not say who caused them, but every entry of ours is right."""
+    remote, mac = _neighbour_in(event)
+    return remote is not None and mac == tunnel_mac(remote)
+
+
+def _neighbour_in(event: Message) -> tuple[Address | None, str]:
     found = nlmsg.attributes(event.body[NDMSG.size :])
-    remote = rtnl_dump.unpack_address(found.get(NDA_DST))
-    return remote is not None and found.get(NDA_LLADDR, b"").hex(":") == tunnel_mac(remote)
+    return rtnl_dump.unpack_address(found.get(NDA_DST)), found.get(NDA_LLADDR, b"").hex(":")
 
 
 def _judge_tc(event: Message) -> int | None:

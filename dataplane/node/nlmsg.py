@@ -9,6 +9,7 @@ import os
 import socket
 import struct
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from pyroute2.netlink import NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR
@@ -17,9 +18,11 @@ Header = tuple[int, ...]
 Attributes = dict[int, bytes]
 
 _MESSAGE = struct.Struct("=IHH4xI")  # length, type, flags, port
+HEADER_SIZE = _MESSAGE.size
 _ATTRIBUTE = struct.Struct("=HH")  # length, type
 _NLA_TYPE_MASK = 0x3FFF
 _SOL_NETLINK, _NETLINK_GET_STRICT_CHK = 270, 12
+_SO_RCVBUFFORCE = 33
 _ATTEMPTS = 5
 
 
@@ -48,7 +51,7 @@ def dump(
             netlink.setsockopt(_SOL_NETLINK, _NETLINK_GET_STRICT_CHK, 1)
         for _ in range(_ATTEMPTS):
             netlink.send(pack_request(kind, NLM_F_DUMP, request))
-            entries = list(_receive_dump(netlink))
+            entries = list(answers(netlink))
             if not any(entry.flags & NLM_F_DUMP_INTR for entry in entries):
                 return [
                     (fields, attributes(entry.body[layout.size :]))
@@ -62,7 +65,14 @@ def pack_request(kind: int, flags: int, body: bytes) -> bytes:
     return _MESSAGE.pack(_MESSAGE.size + len(body), kind, NLM_F_REQUEST | flags, 0) + body
 
 
-def _receive_dump(netlink: socket.socket) -> Iterator[Message]:
+def set_buffer_size(netlink: socket.socket, size: int) -> None:
+    netlink.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, size)
+    with suppress(PermissionError):  # in a user namespace
+        netlink.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, size)
+
+
+def answers(netlink: socket.socket) -> Iterator[Message]:
+    """Up to the end of a dump, or an acknowledgement."""
     while True:
         for message in receive(netlink):
             if message.kind in (NLMSG_DONE, NLMSG_ERROR):

@@ -1,16 +1,13 @@
 import pytest
 
-from control.lab import binaries
-from control.lab.kubernetes import PROGRAMS
 from tests.faults.scene import Scene
 from tests.faults.storm import Storm
-from tests.prerequisites import require
+from tests.prerequisites import require_kubernetes
 
 
 @pytest.fixture(scope="package")
 def storm(in_sandbox, pytestconfig, tmp_path_factory):
-    for program in PROGRAMS:
-        require(binaries.find(program), program)
+    require_kubernetes()
     seed, seconds = pytestconfig.getoption("fault_seed"), pytestconfig.getoption("fault_seconds")
     routing = "vxlan" if seed % 2 else "auto"
     with Scene(routing) as scene, Storm(scene.build(), seed, is_long=seconds > 0) as storm:

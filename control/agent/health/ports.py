@@ -11,6 +11,7 @@ from control.agent.options import Options
 from control.agent.web import Response, WebServer
 from control.model.cluster import Cluster
 from control.model.services import HealthCheck
+from dataplane.addresses import with_port
 from dataplane.limits import HTTP_CONNECTIONS
 from dataplane.problems import Problems
 from dataplane.serving import Slots
@@ -29,7 +30,7 @@ class _Socket(NamedTuple):
     version: int | None = None
 
     def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+        return with_port(self.host, self.port)
 
 
 class HealthPorts:
