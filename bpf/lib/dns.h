@@ -71,10 +71,12 @@ INLINE bool identify_exchange(struct __sk_buff *skb, const struct work *work, co
 INLINE struct dns_answer *look_up_dns(struct __sk_buff *skb, struct work *work)
 {
     struct dns_question *question = &work->question;
-    if (!dns_servers.lookup(&work->headers.tuple.destination))
+    u8 *scope = dns_servers.lookup(&work->headers.tuple.destination);
+    if (!scope)
         return NULL;
     __builtin_memset(&question->query, 0, sizeof(question->query));
     question->query.server = work->headers.tuple.destination;
+    question->query.pod = *scope == DNS_SCOPE_NODE ? 0 : skb->ifindex;
     bool usual = read_dns_query(skb, &work->headers, &question->query);
     struct dns_answer *answer = usual ? dns_answers.lookup(&question->query) : NULL;
     question->asked = bpf_ktime_get_ns();

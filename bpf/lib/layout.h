@@ -402,6 +402,10 @@ enum loss {
 
 #define DNS_TIMED_RECORDS 32
 
+// The values of `dns_servers`: who is served a cached answer.
+#define DNS_SCOPE_NODE 1
+#define DNS_SCOPE_POD 2
+
 // A query as it was sent, but for its ID and its name's letter case. So whatever could change the
 // server's answer is part of the key, and the datapath need not understand any of it.
 struct dns_query {
@@ -410,7 +414,8 @@ struct dns_query {
     char header[10];  // the flags and counts
     char trailer[15]; // the type and class, and an EDNS record without options
     u8 name_length;
-    u8 pad[6];
+    u8 pad[2];
+    u32 pod; // the asker's ifindex, which its address's next owner will not have; 0 if pods share
 };
 
 // Offsets count from the start of `records`, which follow the question.

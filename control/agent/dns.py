@@ -35,7 +35,8 @@ class Dns:
         if backend is self._backend:
             return
         kernel = backend.dns_cache
-        self._cache = Cache(kernel, self._options.dns_max_ttl) if kernel else None
+        is_shared = self._options.dns_cache_scope == "node"
+        self._cache = Cache(kernel, self._options.dns_max_ttl, is_shared) if kernel else None
         if self._cache and not self._options.dns_cache:
             self._cache.set_servers(())
             self._cache = None
@@ -48,8 +49,10 @@ class Dns:
             self._cache.set_servers(servers_to_cache(self._options, addresses))
 
     def forget_pod(self, addresses: Collection[Address]) -> None:
-        for address in addresses:
-            self._names.note_departure(encode_address(address), time.monotonic_ns())
+        for client in map(encode_address, addresses):
+            self._names.note_departure(client, time.monotonic_ns())
+            if self._cache:
+                self._cache.forget(client)
 
     def maintain(self) -> None:
         if self._cache:

@@ -51,6 +51,7 @@ class Options:
     secondary_icmp_types: frozenset[int]
     secondary_icmpv6_types: frozenset[int]
     dns_cache: bool
+    dns_cache_scope: str
     dns_max_ttl: float
     dns_server: tuple[list[Address], ...]
     max_flows: int
@@ -199,6 +200,12 @@ _FLAGS: list[click.Parameter] = [
     _flag("--secondary-icmp-types", ICMP_TYPES, "", "ICMP types that pass any MultiNetworkPolicy."),
     _flag("--secondary-icmpv6-types", ICMP_TYPES, "", "ICMPv6 types that pass any MultiNetworkPolicy."),
     _flag("--dns-cache/--no-dns-cache", bool, True, "Answer pods' repeated DNS queries in the kernel."),
+    _flag(
+        "--dns-cache-scope",
+        click.Choice(["pod", "node"]),
+        "pod",
+        "Who is served a cached answer: the pod that was given it, or all of the node's.",
+    ),
     _flag("--dns-max-ttl", DURATION, "5s", "The longest that an answer is cached."),
     _flag(
         "--dns-server",

@@ -28,12 +28,19 @@ def list_entries(state_dir: Path, output: str) -> None:
     Example:
       dpctl dns list -o json | jq '.[] | select(.rcode == "NXDOMAIN") | .name'
     """
-    header = ("NAME", "TYPE", "RCODE", "EXPIRES", "ANSWERS")
-    print_records(ask_agent(state_dir, "dns-list"), output, header, _rows)
+    pods = {
+        address: f"{pod['namespace']}/{pod['name']}"
+        for pod in ask_agent(state_dir, "pods")
+        for address in pod["addresses"]
+        if pod["name"]
+    }
+    entries = [{**entry, "pod": pods.get(entry["client"])} for entry in ask_agent(state_dir, "dns-list")]
+    print_records(entries, output, ("NAME", "TYPE", "RCODE", "EXPIRES", "ANSWERS", "FOR"), _rows)
 
 
 def _rows(entry: Record) -> Rows:
-    yield entry["name"], entry["type"], entry["rcode"], f"{entry['expiresInSeconds']}s", entry["answers"]
+    expires, audience = f"{entry['expiresInSeconds']}s", entry["pod"] or entry["client"] or "all"
+    yield entry["name"], entry["type"], entry["rcode"], expires, entry["answers"], audience
 
 
 @dns.command()

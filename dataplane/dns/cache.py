@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections import Counter
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -12,8 +11,8 @@ import dns.rdatatype
 from cachetools import TLRUCache
 
 from dataplane.addresses import Address
-from dataplane.dns import messages
-from dataplane.dns.interface import KernelCache, Reply, Stored
+from dataplane.dns.interface import Answer, KernelCache, Reply, Stored
+from dataplane.ebpf.layout import decode_address
 
 _SECOND = 10**9
 _POD_SHARE = 4  # one pod's questions fill a quarter at most
@@ -32,7 +31,7 @@ class _Entries(TLRUCache[bytes, _Entry]):
             kernel.capacity, ttu=lambda _key, entry, _now: entry.expires, timer=time.monotonic_ns
         )
         self._kernel = kernel
-        self.by_asker: Counter[bytes] = Counter()
+        self.by_asker: dict[bytes, set[bytes]] = {}
 
     def expire(self, time: Any = None) -> list[tuple[bytes, _Entry]]:
         expired = list(super().expire(time))
@@ -45,16 +44,26 @@ class _Entries(TLRUCache[bytes, _Entry]):
         self._forget(key, entry)
         return key, entry
 
+    def drop_all_of(self, asker: bytes) -> None:
+        for key in list(self.by_asker.get(asker, ())):
+            if entry := self.pop(key, None):  # else it has expired, and `expire` will see to it
+                self._forget(key, entry)
+
     def _forget(self, key: bytes, entry: _Entry) -> None:
         self._kernel.delete(key)
-        self.by_asker -= Counter([entry.asker])
+        self.by_asker[entry.asker].remove(key)
+        if not self.by_asker[entry.asker]:
+            del self.by_asker[entry.asker]
 
 
 class Cache:
-    """For any thread. It starts empty, since an earlier agent's limits may have been others."""
+    """For any thread. It starts empty, since an earlier agent's limits may have been others.
 
-    def __init__(self, kernel: KernelCache, max_ttl: float) -> None:
-        self.kernel, self._max_ttl = kernel, max_ttl
+    An answer is only for the pod that was given it, unless the cache `is_shared`.
+    """
+
+    def __init__(self, kernel: KernelCache, max_ttl: float, is_shared: bool = False) -> None:
+        self.kernel, self._max_ttl, self.is_shared = kernel, max_ttl, is_shared
         self._lock = threading.Lock()
         self._entries = _Entries(kernel)
         self._servers: frozenset[Address] | None = None
@@ -67,21 +76,24 @@ class Cache:
     def set_servers(self, servers: Collection[Address]) -> None:
         if frozenset(servers) != self._servers:
             self._servers = frozenset(servers)
-            self.kernel.set_servers(servers)
+            self.kernel.set_servers(servers, self.is_shared)
             self.flush()
 
-    def wants(self, reply: Reply) -> bool:
+    def wanted_query(self, reply: Reply) -> bytes:
+        """The message that `reply` answers, or nothing if that is not to be cached."""
         with self._lock:
             self._entries.expire()
-            within_share = self._entries.by_asker[reply.client] < self.kernel.capacity // _POD_SHARE
-            return bool(reply.query) and within_share and reply.query not in self._entries
+            held = len(self._entries.by_asker.get(reply.client, ()))
+            if not reply.query or held >= self.kernel.capacity // _POD_SHARE or reply.query in self._entries:
+                return b""
+        query = self.kernel.query_of(reply.query)
+        # The programs or the scope of an earlier agent may still be in force.
+        return query.message if query.is_shared == self.is_shared else b""
 
-    def learn(self, reply: Reply, message: dns.message.QueryMessage) -> bool:
+    def learn(self, reply: Reply, answer: Answer, lifetime: int) -> bool:
         """True if the kernel now serves it."""
-        query = messages.parse(self.kernel.query_of(reply.query).message)
-        seconds = min(messages.lifetime_of(query, message), self._max_ttl) if query else 0
-        expires = reply.received + int(seconds * _SECOND)
-        if not (query and expires > time.monotonic_ns() and (answer := messages.answer_of(query, message))):
+        expires = reply.received + int(min(lifetime, self._max_ttl) * _SECOND)
+        if expires <= time.monotonic_ns():
             return False
         with self._lock:
             if len(self._entries) >= self.kernel.capacity:
@@ -90,10 +102,14 @@ class Cache:
                 return False
             self._entries[reply.query] = _Entry(expires, reply.client)
             if reply.query in self._entries:
-                self._entries.by_asker[reply.client] += 1
+                self._entries.by_asker.setdefault(reply.client, set()).add(reply.query)
             else:  # it has expired meanwhile
                 self.kernel.delete(reply.query)
         return True
+
+    def forget(self, client: bytes) -> None:
+        with self._lock:
+            self._entries.drop_all_of(client)
 
     def expire(self) -> None:
         with self._lock:
@@ -111,10 +127,13 @@ class Cache:
     def describe(self) -> list[dict[str, Any]]:
         """Read back from the kernel."""
         now = time.monotonic_ns()
-        records = [self._describe(entry, now) for entry in self.kernel.stored() if entry.expires > now]
-        return sorted(records, key=lambda record: (record["name"], record["type"], record["server"]))
+        with self._lock:
+            stored = [entry for entry in self.kernel.stored() if entry.expires > now]
+            askers = {key: asker for asker, keys in self._entries.by_asker.items() for key in keys}
+        records = [self._describe(entry, askers[entry.key], now) for entry in stored if entry.key in askers]
+        return sorted(records, key=lambda r: (r["name"], r["type"], r["server"], r["client"] or ""))
 
-    def _describe(self, entry: Stored, now: int) -> dict[str, Any]:
+    def _describe(self, entry: Stored, asker: bytes, now: int) -> dict[str, Any]:
         query = self.kernel.query_of(entry.key)
         asked = dns.message.from_wire(query.message)
         question = query.message[12 : 12 + len(asked.question[0].name.to_wire() or b"") + 4]
@@ -124,6 +143,7 @@ class Cache:
             "type": dns.rdatatype.to_text(asked.question[0].rdtype),
             "edns": asked.edns >= 0,
             "server": str(query.server),
+            "client": None if query.is_shared else str(decode_address(asker)),
             "rcode": dns.rcode.to_text(reply.rcode()),
             "answers": [record.to_text() for rrset in reply.answer for record in rrset],
             "expiresInSeconds": round((entry.expires - now) / _SECOND, 1),

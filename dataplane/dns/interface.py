@@ -20,10 +20,11 @@ class Reply(NamedTuple):
 
 
 class Query(NamedTuple):
-    """`message` has the ID 0, and its name in lower case."""
+    """`message` has the ID 0, and its name in lower case. A shared one's answer is for every pod."""
 
     server: Address
     message: bytes
+    is_shared: bool
 
 
 class Answer(NamedTuple):
@@ -68,7 +69,7 @@ class Tap(Protocol):
 class KernelCache(Protocol):
     capacity: int
 
-    def set_servers(self, servers: Collection[Address]) -> None: ...
+    def set_servers(self, servers: Collection[Address], is_shared: bool) -> None: ...
 
     def query_of(self, key: bytes) -> Query: ...
 

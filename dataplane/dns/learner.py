@@ -8,7 +8,7 @@ from cachetools import LRUCache
 from dataplane.dns import messages
 from dataplane.dns.cache import Cache
 from dataplane.dns.interface import Reply
-from dataplane.dns.messages import Resolution
+from dataplane.dns.messages import Reading
 from dataplane.dns.names import Names
 from dataplane.limits import DNS_CLIENTS, DNS_CPU_PERCENT, DNS_POD_CPU_PERCENT
 
@@ -43,7 +43,7 @@ class Learner:
 
     def __init__(self, names: Names, cache: Cache | None) -> None:
         self._names, self._cache = names, cache
-        self._resolutions: LRUCache[bytes, Resolution] = LRUCache(_REMEMBERED_REPLIES)
+        self._readings: LRUCache[tuple[bytes, bytes], Reading] = LRUCache(_REMEMBERED_REPLIES)
         self._node = _Budget(DNS_CPU_PERCENT.value / 100)
         self._pods: LRUCache[bytes, _Budget] = LRUCache(DNS_CLIENTS.value)
 
@@ -63,14 +63,15 @@ class Learner:
             self._node.charge(min(spent, _MOST_CHARGED_TO_THE_NODE))
 
     def _learn(self, reply: Reply) -> None:
-        content = reply.message[2:]  # without the ID, a server repeats itself
-        resolution = self._resolutions.get(content)
-        cache = self._cache if self._cache and self._cache.wants(reply) else None
-        may_name = resolution is None and any(reply.message[_ANSWER_COUNT])
-        if (cache or may_name) and (message := messages.parse(reply.message)):
-            resolution = messages.resolution_of(message)
-            if cache and cache.learn(reply, message) and resolution:
-                self._names.note_cached(resolution)
+        cache = self._cache
+        query = cache.wanted_query(reply) if cache else b""
+        if not query and not any(reply.message[_ANSWER_COUNT]):
+            return
+        content = reply.message[2:], query  # without the ID, a server repeats itself, also to other pods
+        if (reading := self._readings.get(content)) is None:
+            reading = self._readings[content] = messages.read(reply.message, query)
+        resolution, answer, lifetime = reading
+        if cache and answer and cache.learn(reply, answer, lifetime) and cache.is_shared and resolution:
+            self._names.note_shared(resolution)
         if resolution:
-            self._resolutions[content] = resolution
             self._names.note_reply(reply.client, resolution, reply.received)

@@ -27,6 +27,24 @@ class Resolution(NamedTuple):
     addresses: list[Address]
 
 
+class Reading(NamedTuple):
+    """All that is learned from a reply. Without an `answer` it is not for the cache."""
+
+    resolution: Resolution | None = None
+    answer: Answer | None = None
+    lifetime: int = 0
+
+
+def read(reply_wire: bytes, query_wire: bytes) -> Reading:
+    """Without a query, only for its names."""
+    if (reply := parse(reply_wire)) is None:
+        return Reading()
+    query = parse(query_wire) if query_wire else None
+    if query and (lifetime := lifetime_of(query, reply)):
+        return Reading(resolution_of(reply), answer_of(query, reply), lifetime)
+    return Reading(resolution_of(reply))
+
+
 def parse(wire: bytes) -> dns.message.QueryMessage | None:
     """None unless it is a sound message of one ordinary question."""
     try:

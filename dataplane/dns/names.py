@@ -19,14 +19,15 @@ class Names:
     """For any thread. A pod is only ever credited with names that it has looked up itself.
 
     What a pod saw in replies is kept apart from other pods', so that none can displace it. Hits do
-    not pass the agent: for those, the kernel is asked about the names that its cache has held.
+    not pass the agent: for those, the kernel is asked about the pod's names, and about those of
+    answers that pods have shared.
     """
 
     def __init__(self, kernel: KernelCache | None) -> None:
         self._kernel = kernel
         self._lock = threading.Lock()
         self._replies: LRUCache[bytes, _Lookups] = LRUCache(DNS_CLIENTS.value)
-        self._cached: LRUCache[bytes, tuple[str, ...]] = LRUCache(DNS_CACHED_ADDRESSES.value)
+        self._shared: LRUCache[bytes, tuple[str, ...]] = LRUCache(DNS_CACHED_ADDRESSES.value)
         self._departures: LRUCache[bytes, int] = LRUCache(DNS_CLIENTS.value)
         self._memo: dict[tuple[bytes, bytes], list[tuple[str, Span]]] = {}
         self._memo_expires = 0
@@ -41,11 +42,11 @@ class Names:
                 if len(names) > DNS_ADDRESS_NAMES.value:
                     del names[next(iter(names))]
 
-    def note_cached(self, resolution: Resolution) -> None:
+    def note_shared(self, resolution: Resolution) -> None:
         with self._lock:
             for address in map(encode_address, resolution.addresses):
-                others = [name for name in self._cached.get(address, ()) if name != resolution.name]
-                self._cached[address] = (resolution.name, *others[: DNS_ADDRESS_NAMES.value - 1])
+                others = [name for name in self._shared.get(address, ()) if name != resolution.name]
+                self._shared[address] = (resolution.name, *others[: DNS_ADDRESS_NAMES.value - 1])
 
     def note_departure(self, client: bytes, when: int) -> None:
         """The address's next owner inherits no name."""
@@ -73,9 +74,12 @@ class Names:
     def _lookups(self, client: bytes, address: bytes) -> list[tuple[str, Span]]:
         with self._lock:
             spans = dict(self._replies[client].get(address, {})) if client in self._replies else {}
-            cached = self._cached.get(address, ())
-        for name in cached:
+            shared = self._shared.get(address, ())
+            departed = self._departures.get(client, 0)
+        for name in {*spans, *shared}:
             if hits := self._kernel and self._kernel.hits(client, name_id(name)):
                 seen = spans.get(name, hits)
-                spans[name] = Span(min(seen.first, hits.first), max(seen.last, hits.last))
+                # The address's next owner may have been given another answer for that name.
+                if name in shared or not seen.last < departed < hits.last:
+                    spans[name] = Span(min(seen.first, hits.first), max(seen.last, hits.last))
         return list(spans.items())

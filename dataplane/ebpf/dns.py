@@ -19,7 +19,7 @@ _QUERY, _ANSWER = TYPES["struct dns_query"], TYPES["struct dns_answer"]
 _MAX_RECORDS = dict(_ANSWER.fields)["records"].size
 _MAX_MESSAGE = dict(TYPES["struct dns_reply"].fields)["message"].size
 _REPLY = struct.Struct(f"={HEADER_SIZE}xQ16sI4x16x{_QUERY.size}s{_MAX_MESSAGE}s")  # struct dns_reply, quickly
-_NAME_LENGTH = sum(field.size for name, field in _QUERY.fields if name not in ("name_length", "pad"))
+_NAME_LENGTH = sum(field.size for name, field in _QUERY.fields if name not in ("name_length", "pad", "pod"))
 _TYPE_AND_CLASS_SIZE = 4
 _BATCH_SECONDS = 0.01
 
@@ -42,13 +42,13 @@ class KernelAnswers:
             for received, client, length, query, message in _REPLY.iter_unpack(self._ring.take())
         ]
 
-    def set_servers(self, servers: Collection[Address]) -> None:
+    def set_servers(self, servers: Collection[Address], is_shared: bool) -> None:
         listed = self._maps["dns_servers"]
         for address in {address for address, _ in listed.items()}.difference(servers):
             listed.delete(address)
         try:
             for address in servers:
-                listed.put(address, 1)
+                listed.put(address, CONSTANTS["DNS_SCOPE_NODE" if is_shared else "DNS_SCOPE_POD"])
         except MapFullError:
             self._problems.set(listed.spec.name, fullness_of(listed, "some servers' answers are not cached"))
         else:
@@ -57,9 +57,8 @@ class KernelAnswers:
     def query_of(self, key: bytes) -> Query:
         query = _QUERY.decode(key)
         trailer = query["trailer"] if query["header"][-1] else query["trailer"][:_TYPE_AND_CLASS_SIZE]
-        return Query(
-            query["server"], bytes(2) + query["header"] + query["name"][: query["name_length"]] + trailer
-        )
+        message = bytes(2) + query["header"] + query["name"][: query["name_length"]] + trailer
+        return Query(query["server"], message, is_shared=not query["pod"])
 
     def put(self, key: bytes, answer: Answer, learned: int, expires: int) -> bool:
         strides = {later - earlier for earlier, later in pairwise(answer.addresses)}

@@ -31,7 +31,7 @@ SIZES = {
     "traffic": Size("MAX_TRAFFIC_COUNTERS", 32768, least=4),
     "denials": Size("MAX_DENYING_RULES", 8192),
     "dns_servers": Size("MAX_DNS_SERVERS", 64),
-    "dns_answers": Size("MAX_DNS_ANSWERS", 4096, least=4),
+    "dns_answers": Size("MAX_DNS_ANSWERS", 16384, least=4),
     "dns_questions": Size("MAX_DNS_QUESTIONS", 2048),
     "dns_hits": Size("MAX_DNS_HITS", 8192),
     "policy_entries": Size("MAX_POLICY_ENTRIES", 2**22, most=2**28),  # of each of three tries

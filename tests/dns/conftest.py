@@ -6,6 +6,9 @@ from tests.prerequisites import require
 from tests.traffic.world import World
 
 COREFILE = """. {
+    acl secret.example.test {
+        block net BLOCKED
+    }
     template ANY ANY broken.test {
         rcode SERVFAIL
     }
@@ -20,7 +23,13 @@ ZONE = "\n".join(
         "@ NS ns",
         "ns A 10.96.0.10",
         *("web.default.svc A 10.96.0.80", "web.default.svc AAAA fd00:10:96::80", "only4 A 10.1.1.1"),
-        *("internet A 203.0.113.10", "internet AAAA 2001:db8::10", "www CNAME edge", "edge CNAME internet"),
+        *(
+            "secret A 10.1.1.4",
+            "internet A 203.0.113.10",
+            "internet AAAA 2001:db8::10",
+            "www CNAME edge",
+            "edge CNAME internet",
+        ),
         *("twin A 203.0.113.10", "twin AAAA 2001:db8::10"),
         *("brief 1 A 10.1.1.2", "never 0 A 10.1.1.3", 'note TXT "Some Text"', "_http._tcp SRV 0 0 80 only4"),
         *(f"many A 10.2.0.{number}" for number in range(1, 6)),
@@ -31,6 +40,11 @@ ZONE = "\n".join(
 )
 
 
+def corefile_blocking(pod):
+    """Only from the name `secret`."""
+    return COREFILE.replace("BLOCKED", " ".join(pod.addresses.values()))
+
+
 @pytest.fixture(scope="session")
 def world(in_sandbox):
     """CoreDNS runs in `third`. n1 and n3 have the cache, and n2 runs the fallback."""
@@ -38,5 +52,6 @@ def world(in_sandbox):
     with World(["ebpf", "netlink", "ebpf"], "--dns-max-ttl=25s") as world:
         publish_as_cluster_dns(world.lab, world.third)
         world.settle()
-        with coredns(world.lab, world.third, COREFILE, {"zone": ZONE}) as world.coredns:
+        corefile = corefile_blocking(world.neighbour)
+        with coredns(world.lab, world.third, corefile, {"zone": ZONE}) as world.coredns:
             yield world

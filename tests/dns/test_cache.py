@@ -39,16 +39,19 @@ def resolve(client, server, name, kind="A", timeout=2.0, **options):
     return dns.message.from_wire(exchange(client, server, asked.to_wire(), timeout))
 
 
-def cached(world):
-    return {(entry["name"], entry["type"]) for entry in query(world.n1, "dns-list")}
+def cached(world, client=None):
+    """All entries, or those that are served to the address `client`."""
+    entries = query(world.n1, "dns-list")
+    return {(e["name"], e["type"]) for e in entries if client is None or e["client"] in (client, None)}
 
 
-def learn(world, family, name, kind="A", **options):
+def learn(world, family, name, kind="A", pod=None):
     """Replies are learned in order, so whatever was asked before has been looked at too."""
+    pod = pod or world.client
     eventually(
         lambda: (
-            resolve(world.neighbour, CLUSTER_DNS[family], name, kind, **options)
-            and (name, kind) in cached(world)
+            resolve(pod, CLUSTER_DNS[family], name, kind)
+            and (name, kind) in cached(world, pod.address(family))
         )
     )
 
@@ -99,12 +102,12 @@ def test_a_hit_is_what_the_server_would_have_said(world, family):
     ]
 
     def is_served_from_the_cache(wire):
-        exchange(world.neighbour, CLUSTER_DNS[family], wire)
+        exchange(world.client, CLUSTER_DNS[family], wire)
         with server_stopped(world):
             return exchange(world.client, CLUSTER_DNS[family], wire, timeout=0.05)
 
-    for asked in queries:  # each is learned from another pod's query, with another ID and letter case
-        exchange(world.neighbour, CLUSTER_DNS[family], b"id" + asked.to_wire()[2:12] + _lower_name(asked))
+    for asked in queries:  # each is learned from a query with another ID and letter case
+        exchange(world.client, CLUSTER_DNS[family], b"id" + asked.to_wire()[2:12] + _lower_name(asked))
     for asked, wanted in zip(queries, direct, strict=True):
         hit = dns.message.from_wire(eventually(partial(is_served_from_the_cache, asked.to_wire())))
         assert meaning(hit) == meaning(wanted)
@@ -213,13 +216,13 @@ def test_malformed_queries_go_on_unchanged(world, family):
 
 def test_a_flood_of_random_names_leaves_the_rest_alone(world, tmp_path):
     require(shutil.which("dnsperf"), "dnsperf")
-    learn(world, 4, WEB)
+    learn(world, 4, WEB, pod=world.neighbour)
     names = tmp_path / "names"
     names.write_text("".join(f"n{number}.example.test A\n" for number in range(10_000)))
     report = world.client.run("dnsperf", "-s", CLUSTER_DNS[4], "-d", names, "-n1", "-q20", "-l15")
     assert re.search(r"Queries lost: +0 ", report), report
-    learn(world, 4, "only4.example.test")
-    assert (WEB, "A") in cached(world) and len(cached(world)) <= 2 + 1024
+    learn(world, 4, "only4.example.test", pod=world.neighbour)
+    assert (WEB, "A") in cached(world) and len(cached(world)) <= 2 + 4096
 
 
 def test_dig_and_glibc_are_served(world, family, tmp_path):
@@ -244,7 +247,8 @@ def test_dig_and_glibc_are_served(world, family, tmp_path):
     with server_stopped(world):
         assert look_up() == wanted
     assert re.search(
-        r"web\.default\.other\.svc\.cluster\.local +AAAA +NXDOMAIN", world.n1.dpctl("dns", "list").stdout
+        r"web\.default\.other\.svc\.cluster\.local +AAAA +NXDOMAIN .* default/client\n",
+        world.n1.dpctl("dns", "list").stdout,
     )
     assert world.n1.dpctl_json("dns", "flush") == {"flushed": 5}
     assert cached(world) == set()
@@ -265,7 +269,7 @@ def test_with_the_agent_dead_names_resolve_and_entries_expire(world, family):
         world.n1.start_agent()
 
 
-def test_flags_choose_the_server_or_turn_the_cache_off(world):
+def test_flags_choose_the_server_and_the_scope_or_turn_the_cache_off(world):
     def restart(*flags):
         world.n1.stop_agent()
         world.n1.start_agent(*flags)
@@ -280,12 +284,14 @@ def test_flags_choose_the_server_or_turn_the_cache_off(world):
             == world.n1.dpctl_json("map", "dump", "dns_servers")
             == []
         )
-        restart(f"--dns-server={world.third.address(4)}")
+        restart(f"--dns-server={world.third.address(4)}", "--dns-cache-scope=node")
         resolve(world.client, CLUSTER_DNS[4], WEB)
         eventually(
             lambda: resolve(world.client, world.third.address(4), "only4.example.test") and cached(world)
         )
         assert cached(world) == {("only4.example.test", "A")}
+        with server_stopped(world):
+            assert resolve(world.neighbour, world.third.address(4), "only4.example.test").answer
     finally:
         restart()
     assert "only the eBPF backend" in world.n2.dpctl("dns", "list").stderr

@@ -19,11 +19,12 @@ def test_either_end_s_policy_keeps_a_pod_from_the_cache(world, family, direction
         policy = objects.network_policy("dns", ingress=rules)
     else:
         policy = objects.network_policy("dns", {"dns": "no"}, policyTypes=["Egress"])
+    query(world.n1, "dns-flush")
+    learn(world, family, WEB)
     world.lab.apply(client, neighbour, policy)
     try:
         world.settle()
-        query(world.n1, "dns-flush")
-        learn(world, family, WEB)
+        learn(world, family, WEB, pod=world.neighbour)
         with server_stopped(world):
             assert resolve(world.neighbour, CLUSTER_DNS[family], WEB).answer
         with pytest.raises(TimeoutError):

@@ -21,10 +21,11 @@ from dataplane.ebpf.layout import encode_address
 from dataplane.limits import DNS_CPU_PERCENT, DNS_POD_CPU_PERCENT
 
 POD, OTHER_POD, TARGET = (encode_address(parse_address(f"10.0.0.{n}")) for n in (1, 2, 3))
+EVERY_POD = bytes(len(POD))
 
 
 class Kernel:
-    """Keys are the queries themselves."""
+    """A key is a query, after the address of the pod that it is for."""
 
     capacity = 40
 
@@ -32,7 +33,7 @@ class Kernel:
         self.answers, self.spans = {}, {}
 
     def query_of(self, key):
-        return Query(parse_address("10.96.0.10"), key)
+        return Query(parse_address("10.96.0.10"), key[len(POD) :], is_shared=key.startswith(EVERY_POD))
 
     def put(self, key, answer, learned, expires):
         self.answers[key] = Stored(key, answer.header, answer.records, expires)
@@ -59,7 +60,7 @@ def conversation(name="www.test."):
 
 
 def passing(client, asked, wire):
-    return Reply(time.monotonic_ns(), client, wire, asked.to_wire())
+    return Reply(time.monotonic_ns(), client, wire, client + asked.to_wire())
 
 
 @pytest.fixture
@@ -102,15 +103,35 @@ def test_one_pod_fills_only_its_share_and_all_pods_only_the_map(unlimited):
     def ask(client, name):
         asked, reply = conversation(name)
         taking.take([passing(client, asked, reply.to_wire())])
-        return asked.to_wire()
+        return client + asked.to_wire()
 
     in_use = ask(OTHER_POD, "real.test.")
     for number in range(100):
         ask(POD, f"n{number}.test.")
     assert in_use in kernel.answers and len(kernel.answers) == 1 + kernel.capacity // 4
     for number in range(100):
-        ask(bytes([number]) * 16, f"m{number}.test.")
+        ask(bytes([number + 1]) * 16, f"m{number}.test.")
     assert len(kernel.answers) == kernel.capacity
+
+
+def test_what_earlier_programs_would_share_is_not_learned(unlimited):
+    kernel, (asked, reply) = Kernel(), conversation()
+    shared = Reply(time.monotonic_ns(), POD, reply.to_wire(), EVERY_POD + asked.to_wire())
+    Learner(Names(None), Cache(kernel, max_ttl=60)).take([shared])
+    assert not kernel.answers
+    Learner(Names(None), Cache(kernel, max_ttl=60, is_shared=True)).take([shared])
+    assert kernel.answers
+
+
+def test_a_hit_credits_a_pod_with_no_other_pod_s_answer(unlimited):
+    kernel, (asked, reply) = Kernel(), conversation()
+    names = Names(kernel)
+    Learner(names, Cache(kernel, max_ttl=60)).take([passing(POD, asked, reply.to_wire())])
+    names.note_departure(POD, departed := time.monotonic_ns())
+    for client in (POD, OTHER_POD):  # both have since been given another address for the name
+        kernel.spans[client, name_id("www.test")] = Span(departed + 1, departed + 2)
+    assert names.name_for(POD, TARGET, departed - 1) == "www.test"
+    assert [names.name_for(client, TARGET, departed + 3) for client in (POD, OTHER_POD)] == [None, None]
 
 
 def test_a_pod_whose_replies_are_costly_uses_only_its_own_budget(monkeypatch):
@@ -164,6 +185,6 @@ def test_a_client_is_credited_with_the_name_that_it_was_using():
 def test_a_hit_counts_as_a_lookup():
     kernel = Kernel()
     names = Names(kernel)
-    names.note_cached(resolved("shared"))
+    names.note_shared(resolved("shared"))
     kernel.spans[POD, name_id("shared")] = Span(100, 200)
     assert [names.name_for(client, TARGET, 250) for client in (POD, OTHER_POD)] == ["shared", None]

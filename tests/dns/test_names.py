@@ -13,10 +13,13 @@ def test_flows_are_named_on_both_backends_by_hits_and_by_replies(world):
     query(world.n1, "dns-flush")
     wanted = {}
 
+    def look_up(client, family, name):
+        asked = dns.message.make_query(name, "A" if family == 4 else "AAAA")
+        exchange(client, CLUSTER_DNS[family], asked.to_wire())
+
     def visit(client, family, name):
         if name:
-            asked = dns.message.make_query(name, "A" if family == 4 else "AAAA")
-            exchange(client, CLUSTER_DNS[family], asked.to_wire())
+            look_up(client, family, name)
         with Connection(client, world.internet[family], PORT) as connection:
             connection.ask()
             wanted[client.address(family), connection.source_port] = name and name.lower()
@@ -25,10 +28,11 @@ def test_flows_are_named_on_both_backends_by_hits_and_by_replies(world):
         visit(world.neighbour, family, "WWW.example.test")
         visit(world.remote, family, "www.example.test")
         visit(world.third, family, None)
-    eventually(lambda: len(query(world.n1, "dns-list")) == 2)
+        look_up(world.client, family, "www.example.test")
+        look_up(world.client, family, "twin.example.test")
+    eventually(lambda: len(query(world.n1, "dns-list")) == 6)
     for family in (4, 6):
-        visit(world.client, family, "www.example.test")
-        visit(world.client, family, "twin.example.test")
+        visit(world.client, family, "www.example.test")  # a hit, and later than the other name
 
     def named():
         lines = [
