@@ -10,6 +10,7 @@ from control.model.objects import (
     Fields,
     Metadata,
     Object,
+    OptionalPort,
     PodAnnotations,
     PortNumber,
     Service,
@@ -59,6 +60,8 @@ class ContainerPort(Fields, frozen=True):
     container_port: PortNumber
     name: str | None = None
     protocol: str | None = None
+    host_port: OptionalPort | None = None
+    host_ip: str | None = msgspec.field(default=None, name="hostIP")
 
 
 class Container(Fields, frozen=True):
