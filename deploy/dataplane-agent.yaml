@@ -75,6 +75,10 @@ rules:
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
+  # A faulty policy's Events live in its namespace, and a Node's in `default`.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list, watch]
@@ -114,30 +118,6 @@ metadata:
   labels:
     app.kubernetes.io/name: dataplane-agent
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: dataplane-agent}
-subjects:
-  - {kind: ServiceAccount, name: dataplane-agent, namespace: "kube-system"}
----
-# A Node's Events live in the namespace `default`.
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  name: dataplane-agent-events
-  namespace: default
-  labels:
-    app.kubernetes.io/name: dataplane-agent
-rules:
-  - apiGroups: [""]
-    resources: [events]
-    verbs: [create]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: dataplane-agent-events
-  namespace: default
-  labels:
-    app.kubernetes.io/name: dataplane-agent
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: dataplane-agent-events}
 subjects:
   - {kind: ServiceAccount, name: dataplane-agent, namespace: "kube-system"}
 ---

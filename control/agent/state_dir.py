@@ -33,7 +33,12 @@ def lock_state_dir(folder: Path) -> BinaryIO:
 
 
 def point_to_pins(folder: Path, bpffs_dir: Path) -> None:
-    """So that dpctl finds the maps while the agent is down."""
+    """So that dpctl finds the maps while the agent is down.
+
+    A link that is right is left alone: its age tells whether an earlier release has run since.
+    """
+    if (folder / BPFFS_LINK).is_symlink() and (folder / BPFFS_LINK).readlink() == bpffs_dir:
+        return
     (folder / BPFFS_LINK).unlink(missing_ok=True)
     (folder / BPFFS_LINK).symlink_to(bpffs_dir)
 

@@ -17,6 +17,10 @@ rules:
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
+  # A faulty policy's Events live in its namespace, and a Node's in `default`.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list, watch]
@@ -56,29 +60,5 @@ metadata:
   labels:
     {{- include "dataplane.selector" . | nindent 4 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: dataplane-agent}
-subjects:
-  - {kind: ServiceAccount, name: dataplane-agent, namespace: {{ .Release.Namespace | quote }}}
----
-# A Node's Events live in the namespace `default`.
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  name: dataplane-agent-events
-  namespace: default
-  labels:
-    {{- include "dataplane.selector" . | nindent 4 }}
-rules:
-  - apiGroups: [""]
-    resources: [events]
-    verbs: [create]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: dataplane-agent-events
-  namespace: default
-  labels:
-    {{- include "dataplane.selector" . | nindent 4 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: dataplane-agent-events}
 subjects:
   - {kind: ServiceAccount, name: dataplane-agent, namespace: {{ .Release.Namespace | quote }}}
