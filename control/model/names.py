@@ -13,6 +13,8 @@ from dataplane.limits import FORMER_NAMES
 from dataplane.policy.rules import Prefix, host_prefix
 from dataplane.state import FrontendKey
 
+UNKNOWN_NAMESPACE = "?"  # of a local pod whose record was lost, until its Pod is found
+
 _IPV4_MAPPED = bytes(10) + b"\xff\xff"
 _FINISHED = ("Succeeded", "Failed")
 

@@ -229,6 +229,8 @@ class ContainerPort(Fields, frozen=True):
     container_port: int = 0
     name: str | None = None
     protocol: str | None = None
+    host_port: int | None = None
+    host_ip: str | None = msgspec.field(default=None, name="hostIP")
 
 
 class Container(Fields, frozen=True):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from control.model.names import KnownPod
+from control.model.names import UNKNOWN_NAMESPACE, KnownPod
 from control.model.objects import NamedPort, ObjectKey
 from control.model.policy.census import Census, News
 from control.model.policy.groups import ClusterIps, Definition, Fixed, covers
@@ -113,7 +113,9 @@ class Rulebook:
         return outdated
 
     def match(self, policy: Policy, pod: KnownPod) -> Match | None:
-        """Labels that are not known yet may be any."""
+        """Labels that are not known yet may be any, and so may a namespace."""
+        if pod.name.namespace == UNKNOWN_NAMESPACE:
+            return Match(policy, sure=False)
         namespaces, pods = policy.subject
         sure = not policy.is_doubtful
         if pod.described is None:
