@@ -1,6 +1,7 @@
 """Where pods keep their own address."""
 
 import logging
+from functools import lru_cache
 from ipaddress import ip_network
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from control.agent.masquerade_config import MasqueradeConfig, parse_masquerade_c
 from control.agent.options import Options
 from control.sources.manifests.documents import BrokenFileError
 from dataplane.addresses import DEFAULT_ROUTE, Network
-from dataplane.problems import Problems
+from dataplane.problems import Problems, one_line
 
 log = logging.getLogger(__name__)
 
@@ -75,6 +76,18 @@ def _read(path: Path) -> MasqueradeConfig:
             return parse_masquerade_config(b"")
         if not file.is_file() or file.stat().st_size > _LARGEST_FILE:
             raise BrokenFileError("it is not a regular file of at most 1 MiB")
-        return parse_masquerade_config(file.read_bytes())
+        outcome = _outcome_of(file.read_bytes())
     except OSError as error:
         raise BrokenFileError(str(error.strerror)) from None
+    if isinstance(outcome, str):
+        raise BrokenFileError(outcome)
+    return outcome
+
+
+@lru_cache(maxsize=1)
+def _outcome_of(content: bytes) -> MasqueradeConfig | str:
+    """The config, or why there is none. It is asked for every second, on the loop's thread."""
+    try:
+        return parse_masquerade_config(content)
+    except BrokenFileError as error:
+        return one_line(str(error))

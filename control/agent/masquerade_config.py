@@ -15,7 +15,8 @@ _KEYS = {key.lower(): key for key in ("nonMasqueradeCIDRs", "cidrLimit", "resync
 _BOOLEANS = dict.fromkeys(("true", "yes", "y", "on"), True) | dict.fromkeys(
     ("false", "no", "n", "off"), False
 )
-_GO_DURATION = re.compile(r"[-+]?(0|((\d+\.?\d*|\.\d+)(ns|us|µs|ms|s|m|h))+)")
+# Each text has one way to match, or a long one that fails would try them all.
+_GO_DURATION = re.compile(r"[-+]?(?:0|(?:(?:\d+(?:\.\d*)?|\.\d+)(?:ns|[uµμm]s|s|m|h))+)", re.ASCII)
 
 
 class MasqueradeConfig(NamedTuple):
@@ -49,10 +50,9 @@ def _mapping(content: bytes) -> dict[str, Any]:
 def _networks(listed: Any, limit: int) -> list[Network]:
     if not isinstance(listed, list | None):
         raise BrokenFileError(f"nonMasqueradeCIDRs: {listed!r} is not a list")
-    networks = [_network(str(item)) for item in listed or ()]
-    if len(networks) > limit:
-        raise BrokenFileError(f"nonMasqueradeCIDRs has {len(networks)} entries, and cidrLimit is {limit}")
-    return networks
+    if listed and len(listed) > limit:
+        raise BrokenFileError(f"nonMasqueradeCIDRs has {len(listed)} entries, and cidrLimit is {limit}")
+    return [_network(str(item)) for item in listed or ()]
 
 
 def _network(text: str) -> Network:

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import click
-import yaml
 
 from control.defaults import KUBELET_SERVER_FILE
+from control.sources.manifests.documents import BrokenFileError, yaml_documents
 from dataplane.ebpf import bpffs
 from dataplane.errors import DataplaneError
 
@@ -23,7 +23,7 @@ def kubelet_server(host_root: Path, kubeconfigs: Iterable[Path]) -> str | None:
             continue
         except OSError as error:
             log.warning("cannot read %s: %s", path, error.strerror)
-        except (yaml.YAMLError, LookupError, TypeError):  # their messages may quote the kubelet's key
+        except (BrokenFileError, LookupError, TypeError):  # their messages may quote the kubelet's key
             log.warning("%s is not a kubeconfig whose current context names a server", path)
         else:
             log.info("%s names the API server %s", path, server)
@@ -32,7 +32,8 @@ def kubelet_server(host_root: Path, kubeconfigs: Iterable[Path]) -> str | None:
 
 
 def _server_in(kubeconfig: bytes) -> str:
-    config = yaml.safe_load(kubeconfig)
+    documents = list(yaml_documents(kubeconfig, keys_may_repeat=True))
+    config = documents[0].value
     contexts = {entry["name"]: entry["context"] for entry in config["contexts"]}
     clusters = {entry["name"]: entry["cluster"] for entry in config["clusters"]}
     return str(clusters[contexts[config["current-context"]]["cluster"]]["server"])

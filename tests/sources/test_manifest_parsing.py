@@ -75,6 +75,7 @@ SAME_AS_WEB = {
     "typed-list.yaml": yaml.dump({"apiVersion": "v1", "kind": "ServiceList", "items": [BARE]}),
     "nested-lists.json": json.dumps({"kind": "List", "items": [{"kind": "List", "items": [OBJECT]}]}),
     "array.json": json.dumps([OBJECT]),
+    "slurped.json": json.dumps([[OBJECT]]),
     "jq.json": json.dumps({"kind": "Secret"}) + "\n" + json.dumps(OBJECT, indent="\t"),
     "json-inside.yaml": json.dumps(OBJECT),
     "no-break-space.yaml": WEB.replace("name: web", "name: web\n  annotations: {note: a\xa0b} # c:\xa0d"),
@@ -109,6 +110,9 @@ def test_forms_of_one_service(name):
         "apiVersion: v2\nname: a-helm-chart",
         "- op: add\n  value: !Ref other",
         "kind: List\nitems: null",
+        yaml.dump({"apiVersion": "serving.knative.dev/v1", "kind": "ServiceList", "items": [BARE]}),
+        "apiVersion: networking.gke.io/v1alpha1\nkind: FQDNNetworkPolicy\nmetadata: {name: a}",
+        "apiVersion: networking.k8s.aws/v1alpha1\nkind: ClusterNetworkPolicy\nmetadata: {name: a}",
         *(
             WEB.replace("Service", kind)
             for kind in ("ServiceAccount", "Secret", "PodTemplate", "EndpointsList")
@@ -118,6 +122,36 @@ def test_forms_of_one_service(name):
 def test_unrelated_documents_are_ignored(text):
     contents = read(text)
     assert (contents.items, contents.problems) == ({}, [])
+
+
+def listed(kind, item=OBJECT, key="items"):
+    return yaml.dump({"apiVersion": "v1", "kind": kind, key: [item]})
+
+
+@pytest.mark.parametrize(
+    ("text", "remark"),
+    [
+        *((listed(kind), "is read as `List`") for kind in ("list", "LIST", " List ", "Lsit", "Lists")),
+        *(
+            (listed(kind, BARE), "is read as `ServiceList`")
+            for kind in ("servicelist", "Service List", "ServcieList", "ServiceLsit", "Services")
+        ),
+        (listed("List", key="Items"), "'Items' is read as `items`"),
+        (WEB.replace("kind", "Kind"), "'Kind' is read as `kind`"),
+        (WEB.replace("apiVersion", "apiversion"), "'apiversion' is read as `apiVersion`"),
+        (WEB.replace("spec", "Spec"), "'Spec' is read as `spec`"),
+        (WEB.replace("clusterIP", "cluster_ip"), "'cluster_ip' is read as `clusterIP`"),
+        (WEB.replace("port:", "Port:"), "'Port' is read as `port`"),
+        (WEB + "  Ports: []", "'Ports' is ignored beside `ports`"),
+        (WEB.replace("name: web", "name: web\n  lables: {a: b}"), "unknown key 'metadata.lables'"),
+    ],
+)
+def test_a_slip_in_a_list_or_a_key_loses_nothing_and_is_named(text, remark):
+    contents = read(text)
+    assert contents.items == read(WEB).items
+    (problem,) = contents.problems
+    assert problem.startswith("line 1: ")
+    assert remark in problem
 
 
 def test_names_and_labels_stay_as_written():
@@ -165,6 +199,9 @@ BROKEN = [
     ("a.yaml", b"# caf\xe9 \n", "not UTF-8 or UTF-16 text"),
     ("a.yaml", "a: &a [*a]", r"alias \*a follows no finished anchor"),
     ("a.yaml", BOMB, "aliases expand to more than 1,000,000 values"),
+    ("a.yaml", f"a: &a {'x' * 100_000}\nb: [{'*a,' * 1000}]", "line 2: aliases expand to more than"),
+    ("a.json", json.dumps({"kind": "List", "item": [OBJECT]}), "the `items` of a List"),
+    ("a.yaml", yaml.dump({"apiVersion": "v1", "items": [OBJECT]}), "line 1: an object has no `kind`"),
     ("a.yaml", "- " * 1_000_000, "nested more than 100 levels"),
     ("a.yaml", "[" * 1_000_000, "line 1: .*nest"),
     ("a.json", "[" * 1_000_000, "nested more than 100 levels"),
@@ -188,6 +225,9 @@ def test_a_broken_file_has_a_cause(name, text, cause):
         (WEB.replace("apiVersion: v1\n", ""), "needs `apiVersion: v1`"),
         (WEB.replace("Service", "service"), "`kind: Service`"),
         (WEB.replace("Service", "Servcie"), "`kind: Service`"),
+        (WEB.replace("v1", "apps/v1"), "needs `apiVersion: v1`"),
+        ("{apiVersion: v1, kind: ' Pod ', metadata: {name: web}}", "`kind: Pod`"),
+        ("{apiVersion: Discovery.k8s.io/v1, kind: EndpointSlice, metadata: {name: web}}", "k8s.io/v1`"),
         (WEB + "    targetPort: 70000", "targetPort 70000"),
         (WEB + "    targetPort: 8080.0", "targetPort '8080.0' is neither"),
         (WEB + "  selector: {matchLabels: {app: web}}", "$.spec.selector"),

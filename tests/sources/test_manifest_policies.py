@@ -82,9 +82,29 @@ def test_every_scalar_means_what_it_would_to_the_api_server():
 
 
 @pytest.mark.parametrize(
-    "head", ["kind: NetworkPolcy", "apiVersion: extensions/v1beta1\nkind: NetworkPolicy"]
+    "head",
+    [
+        "kind: NetworkPolcy",
+        "apiVersion: networking.k8s.io/v1\nkind: network policy",
+        *(
+            f"apiVersion: {version}\nkind: NetworkPolicy"
+            for version in ("extensions/v1beta1", "Networking.K8s.io/v1", "network.k8s.io/v1", "apps/v1")
+        ),
+    ],
 )
 def test_a_misspelled_policy_is_reported_and_still_enforced(head):
     compiled, _, [problem] = compiled_from(head + "\nmetadata: {name: closed, namespace: shop}\n")
     assert "it needs `apiVersion: networking.k8s.io/v1` and `kind: NetworkPolicy`" in problem
     assert not compiled.allows("web", "ingress", "10.244.2.5")
+
+
+def test_a_policy_in_a_misspelled_list_with_misspelled_keys_is_enforced():
+    policy = "{APIVersion: networking.k8s.io/v1, Kind: NetworkPolicy, Metadata: {Name: a, Namespace: shop}}"
+    compiled, _, problems = compiled_from(f"Kind: list\nItems: [{policy}]")
+    assert len(problems) == 8
+    assert not compiled.allows("web", "ingress", "10.244.2.5")
+
+
+def test_rules_that_are_indented_out_of_the_spec_are_named():
+    _, _, [problem] = compiled_from(FILE.replace("  egress:\n", "egress:\n"))
+    assert "NetworkPolicy shop/web: the unknown key 'egress' is ignored" in problem

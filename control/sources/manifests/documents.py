@@ -10,6 +10,7 @@ import yaml
 from dataplane.limits import MANIFEST_ALIASES
 
 MAX_DEPTH = 100
+_LETTERS_PER_VALUE = 32  # or aliases of one long string would count for little
 
 _NULLS = frozenset(("", "~", "null", "Null", "NULL"))
 # Text that was copied from a web page has these. To YAML they are letters, so they indent nothing.
@@ -56,9 +57,9 @@ def json_documents(data: bytes) -> Iterator[Document]:
         raise BrokenFileError(str(error)) from None
 
 
-def yaml_documents(data: bytes) -> Iterator[Document]:
+def yaml_documents(data: bytes, *, keys_may_repeat: bool = False) -> Iterator[Document]:
     try:
-        yield from _YamlReader(data).documents()
+        yield from _YamlReader(data, keys_may_repeat).documents()
     except yaml.MarkedYAMLError as error:
         cause = str(error.problem)
         if "cannot start any token" in cause:
@@ -79,7 +80,8 @@ class _YamlReader:
     aliases, and overflow the C stack on deep nesting.
     """
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, keys_may_repeat: bool) -> None:
+        self._keys_may_repeat = keys_may_repeat
         loader: Any = yaml.CBaseLoader(data)
         self._next = loader.get_event
         self._anchors: dict[str, tuple[Any, int]] = {}
@@ -105,6 +107,7 @@ class _YamlReader:
         value: Any
         if kind is yaml.ScalarEvent:
             value = None if event.value in _NULLS and event.implicit[0] else event.value
+            self._values += len(event.value) // _LETTERS_PER_VALUE
         elif depth >= MAX_DEPTH:
             raise BrokenFileError(f"nested more than {MAX_DEPTH} levels deep", _line_of(event))
         elif kind is yaml.MappingStartEvent:
@@ -125,14 +128,14 @@ class _YamlReader:
                 raise BrokenFileError("a key is not text; is this an unrendered template?", _line_of(event))
             if key and _NO_BREAK_SPACE in key:
                 raise BrokenFileError(_USE_PLAIN_SPACE, _line_of(event))
-            if depth == 0 and key in mapping:
+            if depth == 0 and key in mapping and not self._keys_may_repeat:
                 raise BrokenFileError(f"{key!r} appears twice; is a `---` missing?", _line_of(event))
             value = self._value(self._next(), depth + 1)
             if key == "<<":
                 _merge(mapping, value, _line_of(event))
             else:
                 mapping[key] = value
-        if "metadata" in mapping or "kind" in mapping:
+        if depth == 0 or "metadata" in mapping or "kind" in mapping:
             self._lines[id(mapping)] = _line_of(start)
         return mapping
 

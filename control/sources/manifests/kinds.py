@@ -19,7 +19,7 @@ from control.model.objects import (
 )
 from dataplane.addresses import parse_address
 
-_PORT_NAME = re.compile(r"[-a-z0-9]*[a-z][-a-z0-9]*")
+_PORT_NAME = re.compile(r"[-0-9]*[a-z][-a-z0-9]*")
 
 
 class TargetPort(Fields, frozen=True):
