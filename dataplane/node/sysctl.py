@@ -4,6 +4,7 @@
 with `borrow`, so that a change of backend or an uninstall can give it back.
 """
 
+import logging
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,8 @@ from dataplane import state_file
 from dataplane.errors import DataplaneError
 from dataplane.files import write_atomically
 from dataplane.remnant import Remnant
+
+log = logging.getLogger(__name__)
 
 LEDGER_FILE = "sysctls.json"
 LEDGER_VERSION = 1
@@ -33,6 +36,7 @@ class _Ledger(state_file.Versioned):
 
 _loans: dict[str, Loan] = {}
 _ledger: Path | None = None
+_is_unsaved = False
 
 
 def read(name: str) -> str:
@@ -57,8 +61,11 @@ def open_ledger(state_dir: Path) -> None:
         _loans = state_file.decode(_ledger.read_bytes(), _Ledger, LEDGER_VERSION).loans
     except FileNotFoundError:
         _loans = {}
-    except (OSError, msgspec.DecodeError) as error:
+    except state_file.OtherVersionError as error:
         raise DataplaneError(f"cannot read {_ledger}: {error}") from None
+    except (OSError, ValueError, msgspec.DecodeError) as error:  # the node needs its agent more
+        log.warning("cannot read %s, so an uninstall will not restore the sysctls: %s", _ledger, error)
+        _loans = {}
 
 
 def borrow(name: str, value: str, borrower: str = "node") -> bool:
@@ -98,6 +105,21 @@ def _give_back(name: str, borrower: str) -> None:
     _save()
 
 
+def keep_ledger() -> None:
+    """Write it again if that failed, or someone has removed it."""
+    if _ledger and _loans and (_is_unsaved or not _ledger.exists()):
+        _save()
+
+
 def _save() -> None:
-    if _ledger:
-        write_atomically(_ledger, msgspec.json.encode(_Ledger(LEDGER_VERSION, _loans)), 0o600)
+    """A full folder must not keep the node from forwarding."""
+    global _is_unsaved
+    try:
+        if _ledger:
+            write_atomically(_ledger, msgspec.json.encode(_Ledger(LEDGER_VERSION, _loans)), 0o600)
+    except OSError as error:
+        if not _is_unsaved:
+            log.warning("cannot write %s: %s", _ledger, error.strerror)
+        _is_unsaved = True
+    else:
+        _is_unsaved = False

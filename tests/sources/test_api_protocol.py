@@ -198,7 +198,7 @@ def test_every_kind_has_a_resource():
     [
         (None, "No such file"),
         ("", "empty"),
-        ("clusters: [", "line 1"),
+        ("clusters: [", "line 2"),
         ("just text", "does not have the form of a kubeconfig"),
         (kubeconfig_for("https://127.0.0.1") | {"current-context": "other"}, "other"),
         (kubeconfig_for("https://127.0.0.1") | {"users": [{"name": "u", "token": "secret"}]}, "key user"),

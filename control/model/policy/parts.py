@@ -15,7 +15,7 @@ from dataplane.state import Protocol
 
 # No label can hold anything else, and a group's name stays unambiguous.
 _LABEL_TEXT = re.compile(r"[-\w./]*", re.ASCII)
-_PORT_NAME = re.compile(r"[-a-z0-9]*[a-z][-a-z0-9]*")
+_PORT_NAME = re.compile(r"[-0-9]*[a-z][-a-z0-9]*")  # one way to match, so linear in any text
 
 
 def selector_of(written: schemas.LabelSelector | None) -> Selector:

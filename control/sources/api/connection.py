@@ -93,6 +93,10 @@ class Connection:
         """Lists such as a Node's conditions are merged by their keys, so others' entries stay."""
         self._write(path, _Body("PATCH", "application/strategic-merge-patch+json", changes))
 
+    def delete(self, path: str, uid: str) -> None:
+        """Only that very object, and not a later one of its name."""
+        self._write(path, _Body("DELETE", "application/json", {"preconditions": {"uid": uid}}))
+
     @contextmanager
     def stream(self, path: str, query: Query, patience: float = 0) -> Iterator[Iterator[list[bytes]]]:
         """The answer's lines, grouped as they arrive, until it ends or falls silent.

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from kubernetes.client import Configuration
 from kubernetes.config import ConfigException, incluster_config, load_kube_config
 
+from control.sources.manifests.documents import yaml_documents
 from dataplane.errors import DataplaneError
 from dataplane.problems import one_line
 
@@ -77,7 +78,8 @@ class Credentials:
         configuration.host = ""  # the default is a server on localhost
         try:
             if self._kubeconfig:
-                self._kubeconfig.open("rb").close()  # the client would only say "No configuration found"
+                # The client's own reader has no limits, and would only say "No configuration found".
+                list(yaml_documents(self._kubeconfig.read_bytes(), keys_may_repeat=True))
                 load_kube_config(
                     str(self._kubeconfig), client_configuration=configuration, persist_config=False
                 )
