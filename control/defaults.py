@@ -11,6 +11,7 @@ LOCK_FILE = "agent.lock"
 BPFFS_LINK = "bpffs"
 API_SERVICE_FILE = "api-service.json"
 FLOW_LOSSES_FILE = "flow-losses.json"
+NETWORK_JOURNAL, POLICY_JOURNAL, PODS_JOURNAL = "network.journal", "policy.journal", "pods.journal"
 HANDOVER_FILE = "handover.lock"
 
 # In the pod's folder.

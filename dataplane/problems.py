@@ -46,6 +46,9 @@ class Problems:
         for line in lines:
             self._log.info("no longer so: %s", line)
 
+    def has(self, subject: Hashable) -> bool:
+        return subject in self._lines
+
     def lines(self) -> list[str]:
         with self._lock:
             return sorted({line for lines in self._lines.values() for line in lines})

@@ -10,12 +10,13 @@ from functools import partial
 
 from pyroute2 import IPRoute, NetlinkError
 
-from control.agent.api_memory import ApiMemory
+from control.agent.api_access import ApiAccess
 from control.agent.backend_choice import BackendChoice
 from control.agent.dns import Dns
 from control.agent.flows import Flows
 from control.agent.health.ports import HealthPorts
 from control.agent.inputs import Inputs
+from control.agent.last_known import LastKnown
 from control.agent.loop import Loop, Priority
 from control.agent.metrics.events import EventMetrics
 from control.agent.options import Options
@@ -59,20 +60,25 @@ OBJECTS_BETWEEN_COLLECTIONS = 2000
 
 
 class Agent:
-    """All but `deliver`, `_repair_at_once`, `is_ready` and `problem_lines` runs on the loop's thread."""
+    """Runs on the loop's thread.
+
+    But any may use `deliver`, `note_complete`, `_repair_at_once`, `is_ready` and `problem_lines`.
+    It is `synced` once the source has given the Nodes and Services. Before, it may act on the last known.
+    """
 
     def __init__(self, options: Options, loop: Loop, inputs: Inputs, netlink: IPRoute) -> None:
-        self.options, self.loop, self.source = options, loop, inputs.source
+        origin = inputs.origin
+        self.options, self.loop, self.source = options, loop, origin.source
         self._exemptions, self._netlink = inputs.exemptions, netlink
-        self._announce_serving = inputs.announce_serving
+        self._announce_serving = origin.announce_serving
         self._problems = problems = inputs.problems
-        self.choice = BackendChoice(options, netlink, problems, inputs.announce_fallback)
+        self.choice = BackendChoice(options, netlink, problems, origin.announce_fallback)
         self._firewall = FirewallCheck(problems)
         self.cluster = Cluster(options.node_name, services=options.services, clock=time.monotonic_ns)
-        self._api_memory = ApiMemory(options.state_dir)
-        if options.services:
-            self.cluster.recall_api(self._api_memory.recall())
-        self.policy = Policy(options, self.cluster, problems)
+        self._api = ApiAccess(options, self.cluster, origin.reach, problems)
+        self._last_known = LastKnown(options, origin.source, origin.is_stalled, problems)
+        self.cluster.names.recall_local_pods(self._last_known.recall_local_pods())
+        self.policy = Policy(options, self.cluster, problems, origin.announce_faults)
         self.flows = Flows(options, self.cluster.names, problems)
         self.dns = Dns(options)
         self.flows.formatter.dns_names = self.dns.name_for
@@ -89,6 +95,7 @@ class Agent:
         self._cni = CniServer(options.state_dir, self._serve_cni)
         self._pending: dict[ObjectKey, Object | None] | None = None
         self._pending_lock = threading.Lock()
+        self._source_has_delivered = self._knows_cluster = False
         self._failing: set[str] = set()
         self._own: Peer | None = None  # the last that was known, since a deleted Node's pods run on
         self._local_node: LocalNode | None = None
@@ -109,12 +116,13 @@ class Agent:
             threading.Thread(target=begin_when_compiled, args=(await_compiler,), daemon=True).start()
         elif not self.options.rules_out_ipv6:  # else nothing may change until the Node shows its families
             self.loop.post(self._begin)
-        self.source.start(self.deliver, partial(self.loop.post, self._note_objects_complete))
+        self._last_known.start(self)
+        self.loop.post(self._keep_api_reachable)
 
     def stop(self) -> None:
         """The kernel goes on forwarding."""
         self._cni.stop()
-        self.source.stop()
+        self._last_known.stop()
         self.flows.stop()
 
     @property
@@ -131,26 +139,31 @@ class Agent:
     @property
     def is_ready(self) -> bool:
         is_set_up = self._serves_pods and self.policy.is_in_force and self.reachability.is_settled
-        return is_set_up and not self._failing
+        return is_set_up and self.synced and self.policy.is_synced and not self._failing
 
     def problem_lines(self) -> list[str]:
         return [*self.source.problems(), *self._problems.lines()]
 
-    def deliver(self, changes: Changes) -> None:
+    def deliver(self, changes: Changes, *, is_current: bool) -> None:
         """Changes that arrive while the loop is busy fold into one."""
         with self._pending_lock:
             if self._pending is None:
                 self._pending = {}
                 self.loop.post(self._health.progress.awaiting(self._apply_changes))
             self._pending.update(changes)
+            self._source_has_delivered |= is_current
         if times := self.events.trigger_times(changes):  # the loop comes to this after the changes
             self.loop.post(partial(self.events.count_programmed, times))
+
+    def note_complete(self, *, is_current: bool) -> None:
+        self.loop.post(partial(self._note_objects_complete, is_current=is_current))
 
     def add_pod(self, port: PodPort) -> None:
         self.backend.add_pod(port)
         if pod := self.pods.attachment_on(port.name):
             name = Name(pod.pod_namespace, pod.pod_name)
             self.cluster.names.set_local_pod(port.name, name, port.addresses, pod.pod_uid)
+            self._keep_local_pods()
             self.policy.add_pod(port.name, pod.veth.netns)
         self._program(self.cluster.set_pod(port.name, port))
 
@@ -159,7 +172,22 @@ class Agent:
         self.backend.remove_pod(port)
         self.dns.forget_pod(port.addresses)
         self.cluster.names.set_local_pod(port.name, None)
+        self._keep_local_pods()
         self.policy.remove_pod(port.name)
+
+    def _keep_local_pods(self) -> None:
+        self._last_known.keep_local_pods(self.cluster.names.take_local_changes())
+
+    def _keep_api_reachable(self) -> None:
+        self.loop.after(MAINTENANCE_SECONDS, self._keep_api_reachable)
+        self._follow_api()
+        if not self._active:
+            self._api.clear_the_way(self.choice.backend)
+
+    def _follow_api(self) -> None:
+        delta = self._api.follow()
+        if delta.frontends or delta.problems:
+            self._program(delta)
 
     def _begin(self) -> None:
         self._has_begun = True
@@ -181,13 +209,15 @@ class Agent:
             return
         self._inform_backend()
         self.pods.adopt()
+        self.cluster.names.forget_recalled()
+        self._keep_local_pods()
         self.policy.note_pods_adopted()
         install_plugin(self.options.cni_bin_dir)
         self._cni.start()
         self.loop.post(self._maintain)
         if self.options.masquerade_config:
             self._follow_exemptions()
-        if self.synced:
+        if self._knows_cluster:
             self.loop.post(self._reconcile)
 
     def _inform_backend(self) -> None:
@@ -214,15 +244,15 @@ class Agent:
     def _answer_cni(self, request: Request, patient_until: float) -> Reply | None:
         """None while the pod's object is worth waiting for."""
         is_add = request.command is Command.ADD
-        if is_add and not self.policy.is_synced:
+        if is_add and not (self.synced and self.policy.is_synced):
             message = "the agent has not read the cluster's policies yet; try again later"
             return Reply.failure(ErrorCode.TRY_AGAIN_LATER, message)
         if is_add and time.monotonic() < patient_until and self.policy.would_guess(request):
             return None
         return self.pods.handle(request)
 
-    def _note_objects_complete(self) -> None:
-        self.policy.note_objects_complete()
+    def _note_objects_complete(self, *, is_current: bool) -> None:
+        self.policy.note_objects_complete(is_current=is_current)
         self._reconcile()
         gc.freeze()  # or full collections walk the whole cluster, and hold a change up for as long
         gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
@@ -230,10 +260,13 @@ class Agent:
     def _apply_changes(self) -> None:
         with self._pending_lock:
             changes, self._pending = self._pending or {}, None
+            is_current = self._source_has_delivered
+        self._follow_api()
         self._program(self.cluster.apply(changes))
+        self._keep_local_pods()
         self.policy.apply(changes)
-        self._api_memory.keep(self.cluster.api_exposures)
-        self.synced = True
+        self._api.remember()
+        self.synced, self._knows_cluster = is_current, True
         self._report_own_node()
         own = self.cluster.own_node
         # A Node that is registered again has no pod CIDR at first, and its pods run on.
@@ -252,7 +285,7 @@ class Agent:
         backend = self.choice.backend  # one that opens later is told everything then
         if backend and delta.frontends:
             backend.update_frontends(delta.frontends)
-        if self.synced:
+        if self._knows_cluster:
             self.dns.set_cluster_servers(self.cluster.dns_servers)
         self._health.update(delta.health_checks)
         self.network.update_peers(delta.peers)

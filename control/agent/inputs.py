@@ -3,46 +3,60 @@
 import logging
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from control.agent.flag_types import FlagError
 from control.agent.masquerade import Exemptions
 from control.agent.options import Options
 from control.defaults import KUBELET_SERVER_FILE
+from control.model.objects import ObjectKey
+from control.model.policy.policies import Policy
 from control.sources.source import Source
 from dataplane.errors import DataplaneError
 from dataplane.problems import Problems
 
+if TYPE_CHECKING:
+    from control.sources.api.reach import Reach
+
 log = logging.getLogger(__name__)
+
+
+class Origin(NamedTuple):
+    """The source of objects, how it fares, and how to tell the cluster. The defaults are for files."""
+
+    source: Source
+    is_stalled: Callable[[], bool]
+    reach: "Reach | None" = None
+    announce_fallback: Callable[[str], None] = lambda message: None
+    announce_serving: Callable[[], None] = lambda: None
+    announce_faults: Callable[[Mapping[ObjectKey, Policy]], None] = lambda faulty: None
 
 
 class Inputs(NamedTuple):
     problems: Problems
     exemptions: Exemptions
-    source: Source
-    announce_fallback: Callable[[str], None]
-    announce_serving: Callable[[], None]
+    origin: Origin
 
 
 def open_inputs(options: Options) -> Inputs:
     problems = Problems(log)
     _require_uplinks(options)
-    inputs = Inputs(problems, Exemptions(options, problems), *_open_source(options))
+    inputs = Inputs(problems, Exemptions(options, problems), _open_origin(options))
     if os.geteuid() != 0:
         raise DataplaneError("the agent changes the node's network, so it must run as root")
     return inputs
 
 
-def _open_source(options: Options) -> tuple[Source, Callable[[str], None], Callable[[], None]]:
-    """Also returns how to tell the cluster of a fallback, and that pods are served."""
+def _open_origin(options: Options) -> Origin:
     # Imported here, since each brings libraries that the other does not need.
     try:
         if options.manifests:
             from control.sources.manifests import ManifestSource
 
-            return ManifestSource(options.manifests), lambda message: None, lambda: None
+            files = ManifestSource(options.manifests)
+            return Origin(files, lambda: bool(files.problems()))
         from control.sources.api import ApiSource
 
         api = ApiSource(
@@ -55,10 +69,13 @@ def _open_source(options: Options) -> tuple[Source, Callable[[str], None], Calla
         )
     except DataplaneError as error:
         raise FlagError(str(error)) from None
-    return (
+    return Origin(
         api,
+        api.credentials.reach.is_stalled,
+        api.credentials.reach,
         partial(api.warn_about_node, options.node_name, "EBPFUnavailable"),
         partial(api.announce_network, needs_cloud_route=options.routing == "native"),
+        api.policy_events.announce,
     )
 
 

@@ -18,6 +18,9 @@ from control.defaults import (
     FLOW_LOSSES_FILE,
     HANDOVER_FILE,
     LOCK_FILE,
+    NETWORK_JOURNAL,
+    PODS_JOURNAL,
+    POLICY_JOURNAL,
     QUERY_SOCKET,
 )
 from dataplane.addresses import Address
@@ -41,6 +44,9 @@ _STATE_FILES = (
     BPFFS_LINK,
     FLOW_LOSSES_FILE,
     HANDOVER_FILE,
+    NETWORK_JOURNAL,
+    POLICY_JOURNAL,
+    PODS_JOURNAL,
     LOCK_FILE,
 )
 _PODS_NAMED = 3

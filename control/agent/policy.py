@@ -1,16 +1,18 @@
 """Hands what the policy compiler makes to those that enforce it."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from control.agent.dns import servers_to_cache
 from control.agent.options import Options
+from control.agent.policy_refusals import CLOSED, Refusal
 from control.model.cluster import Cluster
 from control.model.names import Name, Names
-from control.model.objects import Changes, EndpointSlice, Service
+from control.model.objects import Changes, EndpointSlice, ObjectKey, Service
 from control.model.policy.compiler import Compiler
 from control.model.policy.dns import dns_backends
 from control.model.policy.policies import Direction
+from control.model.policy.policies import Policy as ReadPolicy
 from dataplane.addresses import Address
 from dataplane.backend import Backend
 from dataplane.cni.protocol import Request
@@ -23,15 +25,20 @@ from dataplane.problems import Problems
 
 _RULE_MEMORY_SECONDS = 600
 _NOT_IN_FORCE = "network policy"
+_FULL_MAPS = "full policy maps"  # the eBPF backend's subject
+
+AnnounceFaults = Callable[[Mapping[ObjectKey, ReadPolicy]], None]
 
 
 class Policy:
     """All but `rule_named` and the flags is for the loop's thread.
 
-    Until it `is_synced` nothing is sent, so what an earlier agent left stays in force.
+    Until it has all objects, current or last known, nothing is sent, so what an earlier agent left stays.
     """
 
-    def __init__(self, options: Options, cluster: Cluster, problems: Problems) -> None:
+    def __init__(
+        self, options: Options, cluster: Cluster, problems: Problems, announce: AnnounceFaults
+    ) -> None:
         self.mode = options.network_policy
         self.compiler = Compiler(
             Names(options.node_name, lambda: 0) if self.mode == "off" else cluster.names,
@@ -45,7 +52,12 @@ class Policy:
         self.is_in_force = False
         self._options, self._cluster, self._problems = options, cluster, problems
         self._dns_services = cluster if options.services else Cluster(options.node_name)
-        self._has_objects, self._has_pods = self.mode == "off", False
+        self._has_objects = self._is_current = self.mode == "off"
+        self._has_pods = False
+        self._announce = announce
+        self._announced: dict[ObjectKey, ReadPolicy] = {}
+        self._faulty_links: set[str] = set()
+        self._refusal: Refusal | None = None
         self._backend: Backend | None = None
         self._informed: Backend | None = None
         self._secondary_knows: dict[str, Netns] | None = None
@@ -56,18 +68,27 @@ class Policy:
 
     @property
     def is_synced(self) -> bool:
-        return self._has_objects and self._has_pods
+        return self._is_current and self._has_pods
 
     @property
     def is_failing(self) -> bool:
-        return self.is_synced and not self.is_in_force
+        return self._has_objects and self._has_pods and not self.is_in_force
+
+    def fault_counts(self) -> dict[str, int]:
+        """What fails closed, by cause."""
+        return {
+            "policy": len(self.compiler.faulty_policies),
+            "pod": len(self._faulty_links),
+            "kernel": int(self._refusal is not None or self._problems.has(_FULL_MAPS)),
+        }
 
     def use(self, backend: Backend) -> None:
         self._backend = backend
         self.update()
 
-    def note_objects_complete(self) -> None:
+    def note_objects_complete(self, *, is_current: bool) -> None:
         self._has_objects = True
+        self._is_current |= is_current
         self.update()
 
     def note_pods_adopted(self) -> None:
@@ -95,6 +116,8 @@ class Policy:
         self._namespaces[link] = namespace
         if failure := self._send():
             raise failure
+        if self._refusal and link in (self._refusal.closed or ()):
+            raise self._refusal.error
 
     def remove_pod(self, link: str) -> None:
         self._namespaces.pop(link, None)
@@ -124,7 +147,7 @@ class Policy:
 
     def rule_named(self, rule_id: int) -> Rule | None:
         """Also one that was removed in the last minutes."""
-        return self._rules.get(rule_id) or self._older_rules.get(rule_id)
+        return CLOSED if rule_id == CLOSED.id else self._rules.get(rule_id) or self._older_rules.get(rule_id)
 
     def judge(
         self, direction: Direction, pod: Address, peer: Address, protocol: int, port: int
@@ -135,7 +158,7 @@ class Policy:
 
     def _send(self, *, even_nothing: bool = False) -> DataplaneError | None:
         """Returns why the backend could not take the changes. It keeps them, and tries again."""
-        if not self.is_synced or (backend := self._backend) is None:
+        if not (self._has_objects and self._has_pods) or (backend := self._backend) is None:
             return None
         servers = servers_to_cache(self._options, self._cluster.dns_servers)
         primary, secondary, problems = self.compiler.compile(
@@ -143,9 +166,15 @@ class Policy:
         )
         for subject, lines in problems.items():
             self._problems.set(("policy", subject), *lines)
+            if isinstance(subject, str):
+                (self._faulty_links.add if lines else self._faulty_links.discard)(subject)
+        if self._is_current and self._announced != self.compiler.faulty_policies:
+            self._announced = dict(self.compiler.faulty_policies)
+            self._announce(self._announced)
         self._rules.update(_rules_of([*primary.subjects.values(), *secondary.subjects.values()]))
         if backend is not self._informed:
             self._informed, primary, even_nothing = backend, self.compiler.primary.state.as_changes(), True
+            self._refusal = None
         failure = None
         if even_nothing or not _is_empty(primary):
             failure = self._send_primary(backend, primary)
@@ -158,15 +187,23 @@ class Policy:
         return failure
 
     def _send_primary(self, backend: Backend, changes: PolicyChanges) -> DataplaneError | None:
-        try:
-            backend.update_policy(changes)
-        except DataplaneError as error:
-            self.is_in_force = False
-            self._problems.set(_NOT_IN_FORCE, f"network policy is not in force as it is written: {error}")
-            return error
-        self.is_in_force = True
-        self._problems.clear(_NOT_IN_FORCE)
-        return None
+        if self._refusal is None:
+            try:
+                backend.update_policy(changes)
+            except DataplaneError as error:
+                self._refusal = Refusal(backend, self.compiler.primary.state, error)
+        elif self._refusal.follow(changes):
+            self._refusal = None
+        self.is_in_force = self._refusal is None
+        if (refusal := self._refusal) is None:
+            self._problems.clear(_NOT_IN_FORCE)
+            return None
+        lines = [f"network policy is not in force as it is written: {refusal.error}"]
+        if refusal.closed:
+            links = ", ".join(sorted(refusal.closed))
+            lines.append(f"the pods with the largest rules are closed. Their links: {links}")
+        self._problems.set(_NOT_IN_FORCE, *lines)
+        return None if refusal.closed else refusal.error
 
 
 def _is_empty(changes: PolicyChanges) -> bool:

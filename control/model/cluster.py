@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from ipaddress import IPv4Address
 
+from control.model.api_guard import API_SERVICE, ApiGuard
 from control.model.endpoints import check_slice
 from control.model.exposure import Exposure, Here, host_port_exposures
 from control.model.names import Name, Names
@@ -22,9 +23,8 @@ from control.model.objects import (
 from control.model.services import HealthCheck, check_service, cluster_ips_of, exposures_of, health_check_of
 from dataplane.addresses import Address, Network
 from dataplane.claims import Claims
-from dataplane.state import Frontend, FrontendKey, Peer, PodPort
+from dataplane.state import Endpoint, Frontend, FrontendKey, Peer, PodPort
 
-API_SERVICE = "default/kubernetes"
 _DNS_SERVICE = ObjectKey(Service, "kube-system", "kube-dns")
 # IPv6 has no way to route ::1 to a pod, so kube-proxy leaves it out too.
 _LOCALHOST = IPv4Address("127.0.0.1")
@@ -37,7 +37,7 @@ class Delta:
     peers: dict[str, Peer | None] = field(default_factory=dict)
     frontends: dict[FrontendKey, Frontend | None] = field(default_factory=dict)
     health_checks: dict[str, HealthCheck | None] = field(default_factory=dict)
-    problems: dict[ObjectKey | FrontendKey, str | None] = field(default_factory=dict)
+    problems: dict[ObjectKey | FrontendKey | str, str | None] = field(default_factory=dict)
 
 
 class Cluster:
@@ -60,6 +60,8 @@ class Cluster:
         self._host_ports: dict[str, PodPort] = {}
         self.health_checks: dict[str, HealthCheck] = {}
         self.api_exposures: dict[FrontendKey, Exposure] = {}
+        self.api_guard = ApiGuard()
+        self._guarded_owners: set[str] = set()
         self._recalled: set[str] = set()
         self.exposures: Claims[FrontendKey, Exposure] = Claims(Exposure.rank)
         self.own_node: Peer | None = None
@@ -75,13 +77,21 @@ class Cluster:
                 delta.problems[key] = None
             except ValueError as error:
                 delta.problems[key] = f"{key} is skipped: {error}"
-        for name in touched:
+        for name in sorted(touched, key=API_SERVICE.__ne__):  # that first, since it limits the others
             self._translate(name, delta)
         return delta
 
     def recall_api(self, exposures: dict[FrontendKey, Exposure]) -> None:
         """An earlier agent's `api_exposures`. They count from the next `apply`."""
         self.api_exposures, self._recalled = exposures, {API_SERVICE}
+        self.api_guard = self.api_guard.with_service(exposures)
+
+    def set_api_access(self, dialled: frozenset[Endpoint], *, is_cut_off: bool) -> Delta:
+        """See `ApiGuard`."""
+        delta = Delta()
+        if (dialled, is_cut_off) != (self.api_guard.dialled, self.api_guard.is_cut_off):
+            self._set_guard(replace(self.api_guard, dialled=dialled, is_cut_off=is_cut_off), delta)
+        return delta
 
     def set_addresses(
         self, addresses: Iterable[Address], node_port_ranges: Iterable[Network] | None
@@ -92,7 +102,7 @@ class Cluster:
         if here != self.here:
             self.here = here
             for name, service in self._services.items():
-                if any(port.node_port for port in service.spec.ports or ()):
+                if name in self._guarded_owners or any(port.node_port for port in service.spec.ports or ()):
                     self._translate(name, delta)
             for port in self._host_ports.values():
                 self._claim(port.name, host_port_exposures(port, here), delta)
@@ -117,7 +127,8 @@ class Cluster:
         keys = (key, *(key._replace(address=address) for address in self.here.node_port_addresses))
         claims: Claims[FrontendKey, Exposure] = Claims(Exposure.rank)
         for name in {owner for each in keys for owner in self.exposures.owners(each)} & self._services.keys():
-            claims.set(name, exposures_of(self._services[name], self._slices.get(name, {}).values(), there))
+            exposures = exposures_of(self._services[name], self._slices.get(name, {}).values(), there)
+            claims.set(name, self.api_guard.admit(name, exposures, there)[0])
         return (claims.owners(key)[0], exposure) if (exposure := claims.get(key)) else None
 
     def _store(self, key: ObjectKey, item: Object | None, delta: Delta) -> set[str]:
@@ -182,6 +193,7 @@ class Cluster:
         exposures = exposures_of(service, slices, self.here) if service else {}
         if name == API_SERVICE:
             exposures = self._keep_api_reachable(exposures) if service else self.api_exposures
+            self._set_guard(self.api_guard.with_service(exposures), delta)
         self._claim(name, exposures, delta)
         check = health_check_of(service, slices, self.here) if service else None
         if check != self.health_checks.pop(name, None):
@@ -200,7 +212,35 @@ class Cluster:
         }
         return self.api_exposures
 
+    def _set_guard(self, guard: ApiGuard, delta: Delta) -> None:
+        if guard == self.api_guard:
+            return
+        self.api_guard = guard
+        for owner in self._guarded_owners.union(*map(self.exposures.owners, guard.keys)):
+            if port := self._host_ports.get(owner):
+                self._claim(owner, host_port_exposures(port, self.here), delta)
+            else:
+                self._translate(owner, delta)
+
+    def _spare_api(
+        self, owner: str, exposures: Mapping[FrontendKey, Exposure], delta: Delta
+    ) -> Mapping[FrontendKey, Exposure]:
+        if owner in self._guarded_owners:
+            self._guarded_owners.remove(owner)
+            delta.problems[owner] = None
+        if not self.api_guard.guarded_among(exposures):
+            return exposures
+        self._guarded_owners.add(owner)
+        admitted, refused = self.api_guard.admit(owner, exposures, self.here)
+        if refused:
+            delta.problems[owner] = (
+                f"{owner} does not get {', '.join(sorted(map(str, refused)))}: "
+                "that is the API server's address, and it would not lead there"
+            )
+        return admitted
+
     def _claim(self, owner: str, exposures: Mapping[FrontendKey, Exposure], delta: Delta) -> None:
+        exposures = self._spare_api(owner, exposures, delta)
         claimed = self.exposures.keys_of(owner) | exposures.keys()
         for key, exposure in self.exposures.set(owner, exposures).items():
             delta.frontends[key] = exposure.frontend if exposure else None

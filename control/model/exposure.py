@@ -9,8 +9,6 @@ from dataplane.state import Endpoint, Frontend, FrontendKey, PodPort
 
 
 class Kind(Enum):
-    """In the order in which they win an address and port that several ask for."""
-
     CLUSTER_IP = "ClusterIP"
     LOAD_BALANCER = "LoadBalancer"
     EXTERNAL_IP = "ExternalIP"
@@ -18,12 +16,26 @@ class Kind(Enum):
     HOST_PORT = "HostPort"
 
 
+# An address that was allocated beats one that a Service merely names, whatever their ages.
+_PRECEDENCE = {
+    Kind.CLUSTER_IP: 0,
+    Kind.LOAD_BALANCER: 1,
+    Kind.EXTERNAL_IP: 2,
+    Kind.NODE_PORT: 2,
+    Kind.HOST_PORT: 3,
+}
+
+
 class Exposure(NamedTuple):
+    """`created` is when its Service was, in seconds."""
+
     kind: Kind
     frontend: Frontend
+    created: int | None = None
 
-    def rank(self) -> int:
-        return list(Kind).index(self.kind)
+    def rank(self) -> tuple[int, bool, int, bool]:
+        """The lowest wins a contested address and port. Only the objects decide, so all nodes agree."""
+        return _PRECEDENCE[self.kind], self.created is None, self.created or 0, self.kind is Kind.NODE_PORT
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,8 @@ class Names:
         self._pods: dict[Name, KnownPod] = {}
         self._local_pods: dict[str, KnownPod] = {}
         self._local_uids: dict[Name, dict[str, str]] = {}  # by link
+        self._recalled: dict[str, Pod] = {}  # by link
+        self._local_changes: dict[str, Pod | None] = {}
         self._winners: dict[Prefix, KnownPod] = {}
         self._rivals: dict[Prefix, list[KnownPod]] = {}  # where there are several; the latest first
         self._owners: Timeline[Prefix, Name] = Timeline(clock, FORMER_NAMES.value)
@@ -125,6 +127,7 @@ class Names:
             local = self._local_pods[link]
             if described := self.object_of(name, uid, local.prefixes):
                 self._local_pods[link] = KnownPod(name, local.node, local.prefixes, described, link)
+                self._local_changes[link] = described
                 self._replace(local, self._local_pods[link])
 
     def set_local_pod(
@@ -139,10 +142,30 @@ class Names:
             if not self._local_uids[old.name]:
                 del self._local_uids[old.name]
         if name:
-            new = KnownPod(name, self._node_name, prefixes, self.object_of(name, uid, prefixes), link)
+            former = self._recalled.get(link)
+            if former and Name(former.metadata.namespace, former.metadata.name) != name:
+                former = None
+            new = KnownPod(
+                name, self._node_name, prefixes, self.object_of(name, uid, prefixes) or former, link
+            )
             self._local_pods[link] = new
             self._local_uids.setdefault(name, {})[link] = uid
+        self._local_changes[link] = new.described if new else None
         self._replace(old, new)
+
+    def recall_local_pods(self, objects: dict[str, Pod]) -> None:
+        """An earlier agent's, by link. They stand in for objects that have been deleted since."""
+        self._recalled = objects
+
+    def forget_recalled(self) -> None:
+        """Once the local pods are all known."""
+        self._local_changes.update(dict.fromkeys(self._recalled.keys() - self._local_pods.keys()))
+        self._recalled = {}
+
+    def take_local_changes(self) -> dict[str, Pod | None]:
+        """The objects of local pods that have changed since the last call, by link."""
+        changes, self._local_changes = self._local_changes, {}
+        return changes
 
     def set_service(self, key: FrontendKey, name: Name | None) -> None:
         self._services.set(key, name)

@@ -5,6 +5,7 @@ them, and reports the object that holds a bad one.
 """
 
 from collections.abc import Callable, Mapping
+from datetime import datetime
 from functools import lru_cache
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
@@ -18,6 +19,7 @@ T = TypeVar("T")
 PortNumber = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 OptionalPort = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 TrafficPolicy = Literal["Cluster", "Local", ""]
+_Instant = Annotated[datetime, msgspec.Meta(tz=True)]
 
 NETWORK_UNAVAILABLE = "NetworkUnavailable"
 
@@ -118,8 +120,25 @@ class ServiceStatus(Fields, frozen=True):
     load_balancer: LoadBalancerStatus | None = None
 
 
+class ServiceMetadata(Metadata, frozen=True):
+    creation_timestamp: Any = None  # text, or a date to YAML; then seconds since 1970
+
+    def __post_init__(self) -> None:
+        """A bad one must not cost the Service."""
+        force_setattr(self, "creation_timestamp", _seconds_of(self.creation_timestamp))
+
+
+def _seconds_of(timestamp: Any) -> int | None:
+    if timestamp is None:
+        return None
+    try:
+        return int(msgspec.convert(timestamp, _Instant, strict=False).timestamp())
+    except msgspec.ValidationError:
+        return None
+
+
 class Service(Fields, frozen=True):
-    metadata: Metadata
+    metadata: ServiceMetadata
     spec: ServiceSpec = ServiceSpec()
     status: ServiceStatus | None = None
 
@@ -305,6 +324,7 @@ class PolicyMetadata(Fields, frozen=True):
     name: str
     namespace: str = ""
     annotations: PolicyAnnotations | None = None
+    uid: Any = None  # a bad one must not cost the policy
 
 
 class PolicyObject(Fields, frozen=True):

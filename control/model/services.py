@@ -35,8 +35,8 @@ def exposures_of(
     for cluster_ip in cluster_ips_of(service):
         for port in service.spec.ports or ():
             candidates = candidates_for(port, cluster_ip.version, slices)
-            for key, exposure in _expose_port(service, cluster_ip, port, candidates, here):
-                exposures.setdefault(key, exposure)
+            for key, kind, frontend in _expose_port(service, cluster_ip, port, candidates, here):
+                exposures.setdefault(key, Exposure(kind, frontend, service.metadata.creation_timestamp))
     return exposures
 
 
@@ -56,8 +56,8 @@ def health_check_of(service: Service, slices: Collection[EndpointSlice], here: H
 
 def _expose_port(
     service: Service, cluster_ip: Address, port: ServicePort, candidates: list[Candidate], here: Here
-) -> Iterator[tuple[FrontendKey, Exposure]]:
-    """In the order of `Kind`."""
+) -> Iterator[tuple[FrontendKey, Kind, Frontend]]:
+    """In their order of precedence."""
     spec, version, protocol = service.spec, cluster_ip.version, _protocol(port)
     cluster = Frontend(cluster_backends(candidates, here.name, here.zone), affinity=_affinity(service, port))
     internal = external = cluster
@@ -68,16 +68,16 @@ def _expose_port(
             cluster, outsider_backends=local_backends(candidates, here.name), drops_when_empty=True
         )
 
-    yield FrontendKey(cluster_ip, port.port, protocol), Exposure(Kind.CLUSTER_IP, internal)
+    yield FrontendKey(cluster_ip, port.port, protocol), Kind.CLUSTER_IP, internal
     for address in _of_family(_load_balancer_ips(service), version):
         ranges = _source_ranges(service, address, here)
         guarded = replace(external, source_ranges=ranges) if cluster.backends else external
-        yield FrontendKey(address, port.port, protocol), Exposure(Kind.LOAD_BALANCER, guarded)
+        yield FrontendKey(address, port.port, protocol), Kind.LOAD_BALANCER, guarded
     for address in _of_family(spec.external_ips or (), version):
-        yield FrontendKey(address, port.port, protocol), Exposure(Kind.EXTERNAL_IP, external)
+        yield FrontendKey(address, port.port, protocol), Kind.EXTERNAL_IP, external
     for address in here.node_port_addresses:
         if port.node_port and address.version == version:
-            yield FrontendKey(address, port.node_port, protocol), Exposure(Kind.NODE_PORT, external)
+            yield FrontendKey(address, port.node_port, protocol), Kind.NODE_PORT, external
 
 
 def cluster_ips_of(service: Service) -> list[Address]:

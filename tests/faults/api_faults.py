@@ -1,11 +1,13 @@
 """Faults of the API server. No checked packet may be lost to any of them."""
 
+import socket
 import time
 from contextlib import contextmanager
 from signal import SIGKILL
 
+from tests.faults import damage
 from tests.faults.background import at_once
-from tests.faults.scene import PATIENCE
+from tests.faults.scene import PATIENCE, service
 from tests.node.agents import problem, status
 from tests.traffic.probes import nft_table
 
@@ -36,6 +38,30 @@ def start_agents_in_blackhole(storm, chance):
         time.sleep(chance.uniform(1, 3))
     for node in lab.nodes:
         node.wait_until_ready(PATIENCE)
+
+
+def wreck_and_start_in_blackhole(storm, chance):
+    """The one fault here that costs packets. The agents must mend it from what they last knew."""
+    lab = storm.scene.lab
+    with _blackhole(lab):
+        at_once(
+            lambda site: damage.wreck_while_agent_is_down(storm, site, chance, wait=False), storm.scene.sites
+        )
+        assert not any(status(node)["ready"] for node in lab.nodes)
+    for node in lab.nodes:
+        node.wait_until_ready(PATIENCE)
+
+
+def claim_api_servers_address(storm, chance):
+    """By a Service without endpoints. The agents must still hear that it has gone."""
+    lab, port = storm.scene.lab, storm.scene.lab.control_plane.port
+    claim = service("claim", 90, [{"port": port}], externalIPs=[str(lab.control_plane.address)])
+    lab.apply(claim)
+    for node in lab.nodes:
+        problem(node, "default/claim does not get")
+        with node.entered():
+            socket.create_connection((str(lab.control_plane.address), port), PATIENCE).close()
+    lab.delete(claim)
 
 
 @contextmanager

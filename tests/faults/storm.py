@@ -19,6 +19,8 @@ from tests.faults.vitals import Vitals
 from tests.node.agents import status
 
 OF_THE_CLUSTER = (
+    api_faults.claim_api_servers_address,
+    api_faults.wreck_and_start_in_blackhole,
     api_faults.restart_api_server,
     api_faults.blackhole_api_server,
     api_faults.start_agents_in_blackhole,
@@ -29,11 +31,13 @@ DEADLY = (
     kills.kill_during_add,
     kills.kill_during_sync,
     api_faults.start_agents_in_blackhole,
+    api_faults.wreck_and_start_in_blackhole,
     damage.wreck_while_agent_is_down,
 )
 SURVIVABLE = (
     api_faults.restart_api_server,
     api_faults.blackhole_api_server,
+    api_faults.claim_api_servers_address,
     damage.flap_carrier,
     damage.flap_uplink,
     damage.flap_own_links,

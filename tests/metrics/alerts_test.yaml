@@ -129,3 +129,19 @@ tests:
             exp_annotations:
               summary: Packets of the pods' MTU from 1 node(s) do not reach some other node
               description: "`dpctl doctor` on a node whose dataplane_peer_faults is above 0 finds the MTU that fits."
+
+  - interval: 1m
+    input_series:
+      - {series: 'dataplane_policy_faults{instance="one",cause="policy"}', values: 3x10 0x10}
+      - {series: 'dataplane_policy_faults{instance="other",cause="policy"}', values: 3x10 0x10}
+      - {series: 'dataplane_policy_faults{instance="one",cause="kernel"}', values: 0x20}
+    alert_rule_test:
+      - {alertname: DataplanePolicyFailsClosed, eval_time: 1m}
+      - alertname: DataplanePolicyFailsClosed
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {cause: policy, severity: critical}
+            exp_annotations:
+              summary: Network policy fails closed on 2 node(s) (policy)
+              description: "Traffic that was meant to pass may be dropped. `dpctl status` on a node whose dataplane_policy_faults is above 0 names the fault."
+      - {alertname: DataplanePolicyFailsClosed, eval_time: 15m}

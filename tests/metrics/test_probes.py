@@ -6,11 +6,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from pyroute2 import IPRoute
 
 from control.agent.agent import Agent
-from control.agent.inputs import Inputs
+from control.agent.inputs import Inputs, Origin
 from control.agent.loop import Loop
 from control.agent.masquerade import Exemptions
 from control.agent.options import parse_options
 from control.agent.probes import Probes
+from control.agent.state_dir import point_to_pins
 from control.sources.manifests import ManifestSource
 from dataplane.problems import Problems
 from tests.metrics.prometheus import select, total
@@ -19,11 +20,12 @@ from tests.metrics.prometheus import select, total
 def test_a_scrape_tells_of_a_stuck_loop_without_waiting_for_it(in_sandbox, tmp_path):
     options = parse_options([f"--manifests={tmp_path}", f"--state-dir={tmp_path}"])
     loop, problems = Loop(), Problems(logging.getLogger(__name__))
+    point_to_pins(tmp_path, options.bpffs_dir)
     with IPRoute() as netlink:
-        inputs = Inputs(problems, Exemptions(options, problems), ManifestSource(tmp_path), print, print)
+        inputs = Inputs(problems, Exemptions(options, problems), Origin(ManifestSource(tmp_path), bool))
         agent, probes = Agent(options, loop, inputs, netlink), Probes(loop)
         probes.watch(agent)
-        agent.deliver({})
+        agent.deliver({}, is_current=True)
         body = probes.respond("/metrics").body.decode()
     families = list(text_string_to_metric_families(body))
     assert total(select(families, "sync_pending_seconds")) > 0

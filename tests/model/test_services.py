@@ -1,5 +1,6 @@
 """Where a Service is exposed, and how."""
 
+from datetime import UTC, datetime
 from ipaddress import ip_address, ip_network
 
 import pytest
@@ -181,6 +182,42 @@ def test_an_external_ip_cannot_take_a_cluster_ip():
     assert model.problems == {key: f"{key} goes to default/web, and not to default/a-thief"}
     model.apply(drop(service()))
     assert (numbers(model.frontends[key].backends), model.problems) == ({9}, {})
+
+
+def claimant(name, number, created, **spec):
+    manifest = service(name, [f"10.96.0.{number}"], **{"externalIPs": ["198.51.100.1"], **spec})
+    manifest["metadata"]["creationTimestamp"] = created
+    return manifest, endpoint_slice(endpoint(number), of=name)
+
+
+@pytest.mark.parametrize(
+    ("of_a", "of_z", "winner"),
+    [
+        ("2026-02-01T00:00:00Z", "2026-01-31T23:59:59Z", 2),
+        ("2026-01-31T23:59:59Z", "2026-02-01T00:00:00Z", 1),
+        ("2026-02-01T00:00:00Z", "2026-02-01T01:00:00+02:00", 2),
+        ("2026-02-01T00:00:00Z", datetime(2026, 1, 1, tzinfo=UTC), 2),
+        (None, "2026-02-01T00:00:00Z", 2),
+        ("yesterday", "2026-02-01T00:00:00Z", 2),
+        ("2026-02-01T00:00:00Z", "2026-02-01T00:00:00Z", 1),
+        (None, None, 1),
+    ],
+)
+def test_the_older_service_keeps_an_external_ip_whichever_a_node_hears_of_first(of_a, of_z, winner):
+    both = [claimant("a", 1, of_a), claimant("z", 2, of_z)]
+    for first, second in (both, both[::-1]):
+        model = Programmed(*first)
+        model.apply(put(*second))
+        assert numbers(model.frontends["198.51.100.1:80/TCP"].backends) == {winner}
+        assert "and not to" in model.problems["198.51.100.1:80/TCP"]
+
+
+def test_a_newer_external_ip_does_not_take_a_node_port():
+    older = claimant("z", 2, "2026-01-01T00:00:00Z", ports=[{**HTTP, "nodePort": 30080}])
+    newer = claimant(
+        "a", 1, "2026-02-01T00:00:00Z", ports=[{**HTTP, "port": 30080}], externalIPs=[SECOND_ADDRESS]
+    )
+    assert numbers(Programmed(*older, *newer).frontends[f"{SECOND_ADDRESS}:30080/TCP"].backends) == {2}
 
 
 @pytest.mark.parametrize(

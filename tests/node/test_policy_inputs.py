@@ -139,6 +139,14 @@ def test_until_it_has_read_the_policies_a_new_agent_changes_none_and_adds_no_pod
     wait_for_admitted(world, guarded, "client", "remote")
 
 
+def test_a_pod_that_outlives_its_object_keeps_its_labels_across_restarts(world, guarded):
+    world.n1.stop_agent(SIGKILL)
+    world.lab.delete(guarded.manifest())
+    for _ in range(2):
+        restart([world.n1])
+        assert admitted(world, guarded) == {"remote"}
+
+
 def test_off_removes_what_was_in_force(world, guarded):
     restart([world.n1], "--network-policy=off")
     wait_for_admitted(world, guarded, "client", "remote")

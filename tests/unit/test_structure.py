@@ -16,6 +16,7 @@ PURE = {
     "collections",
     "contextlib",
     "dataclasses",
+    "datetime",
     "enum",
     "functools",
     "hashlib",

@@ -103,6 +103,8 @@ class AgentMetrics(Collector):
         )
         faults = agent.reachability.faulty_peers()
         yield _by_label("peer_faults", "Other nodes whose pods are not reached in full.", "fault", faults)
+        closed = agent.policy.fault_counts()
+        yield _by_label("policy_faults", "Faults that make network policy fail closed.", "cause", closed)
 
     def _capacities(self) -> Iterator[Metric]:
         addresses = GaugeMetricFamily(

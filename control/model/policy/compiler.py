@@ -68,6 +68,7 @@ class Compiler:
         self.primary, self.secondary = Feed(self._census, audit), Feed(self._census, audit)
         self.primary_rules: dict[str, InterfaceRules] = {}
         self.secondary_rules: dict[str, dict[str, InterfaceRules]] = {}  # by link, then by interface
+        self.faulty_policies: dict[ObjectKey, Policy] = {}
         self._changed_policies: list[Policy] = []
         self._problems: dict[ObjectKey | str, tuple[str, ...]] = {}
         self._name_servers: list[_NameServer] | None = []
@@ -77,6 +78,9 @@ class Compiler:
             if key.kind in POLICY_KINDS:
                 policy = read_policy(item) if isinstance(item, PolicyObject) else None
                 self._problems[key] = policy.faults if policy else ()
+                self.faulty_policies.pop(key, None)
+                if policy and policy.faults:
+                    self.faulty_policies[key] = policy
                 self._changed_policies += self._rulebook.set_policy(key, policy)
             elif key.kind is Namespace:
                 self._census.set_namespace(key.name, item if isinstance(item, Namespace) else None)

@@ -59,3 +59,4 @@ class Policy:
     networks: frozenset[str] | None = None
     is_doubtful: bool = False
     faults: tuple[str, ...] = ()
+    uid: str = ""

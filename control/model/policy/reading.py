@@ -87,8 +87,11 @@ class _Reader:
         for name in self._unread:
             self._doubt(f"spec.{name}", "this field is unknown")
         order = (priority, self._item.metadata.name, self._title)
-        faults = tuple(self._faults)
-        return Policy(self._title, tier_name, order, subject, clauses, networks, self._is_doubtful, faults)
+        faults, uid = tuple(self._faults), self._item.metadata.uid
+        uid = uid if isinstance(uid, str) else ""
+        return Policy(
+            self._title, tier_name, order, subject, clauses, networks, self._is_doubtful, faults, uid
+        )
 
     def _subject(self, value: Any) -> Selection:
         """A selector that cannot be read selects everything, and the other still narrows it."""

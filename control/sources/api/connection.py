@@ -1,11 +1,13 @@
 """Requests to the API server, as bytes."""
 
+import logging
+import random
 import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
-from typing import NamedTuple
-from urllib.parse import urlencode
+from typing import Any, NamedTuple
+from urllib.parse import urlencode, urlsplit
 
 import msgspec
 import urllib3
@@ -13,9 +15,12 @@ from kubernetes.client.rest import RESTClientObject
 
 from control.sources.api.credentials import Access
 
-_CONNECT_SECONDS = 10
+log = logging.getLogger(__name__)
+
+_CONNECT_SECONDS, _SPARE_CONNECT_SECONDS = 10, 2
 _READ_BYTES = 1 << 16
 _LONGEST_RETRY_AFTER = 60
+_FAILURES = (urllib3.exceptions.HTTPError, OSError)
 # The kernel notices within 30 s that the other end has vanished.
 _SOCKET_OPTIONS = [
     (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
@@ -81,10 +86,13 @@ class Connection:
         self._pool: urllib3.PoolManager = RESTClientObject(access.configuration).pool_manager
         self._pool.connection_pool_kw["socket_options"] = _SOCKET_OPTIONS
         self._response: urllib3.BaseHTTPResponse | None = None
+        self._url = access.url
 
     def get(self, path: str, query: Query) -> bytes:
         with self._request(path, query, encoding="gzip") as response:
-            return response.read()
+            content = response.read()
+        self._access.reach.note_progress()
+        return content
 
     def create(self, path: str, item: object) -> None:
         self._write(path, _Body("POST", "application/json", item))
@@ -126,25 +134,60 @@ class Connection:
         if body:
             headers["Content-Type"] = body.content_type
         try:
-            with self._pool.request(
+            with self._open(
                 body.method if body else "GET",
-                f"{self._access.url}{path}?{urlencode(query)}",
+                f"{path}?{urlencode(query)}",
+                self._silence + patience,
                 headers=headers | self._access.headers,
                 body=msgspec.json.encode(body.item) if body else None,
-                timeout=urllib3.Timeout(
-                    connect=min(self._silence, _CONNECT_SECONDS), read=self._silence + patience
-                ),
-                retries=False,
-                preload_content=False,
             ) as response:
                 self._response = response
-                self._access.report(response.status != HTTPStatus.UNAUTHORIZED)
+                self._access.reach.note_answer()
+                is_known = response.status != HTTPStatus.UNAUTHORIZED
+                self._access.report(is_known and self._url == self._access.url)
                 if response.status not in (HTTPStatus.OK, HTTPStatus.CREATED):
                     raise refusal(response.read(_READ_BYTES), response.status, _retry_after(response))
                 yield response
-        except (urllib3.exceptions.HTTPError, OSError) as error:
+        except _FAILURES as error:
             self._access.report(False)
+            self._access.reach.note_failure()
             raise ApiError(_root_cause(error)) from None
+
+    def _open(
+        self, method: str, target: str, read_seconds: float, headers: dict[str, str], body: bytes | None
+    ) -> urllib3.BaseHTTPResponse:
+        """At the URL, or else at a spare address, which later requests then keep to."""
+        options: dict[str, Any] = {"body": body, "retries": False, "preload_content": False}
+        parts = urlsplit(self._access.url)
+
+        def send(url: str, connect_seconds: float) -> urllib3.BaseHTTPResponse:
+            timeout = urllib3.Timeout(connect=min(self._silence, connect_seconds), read=read_seconds)
+            host = {} if url == self._access.url else {"Host": parts.netloc}
+            return self._pool.request(
+                method, url + target, headers=headers | host, timeout=timeout, **options
+            )
+
+        try:
+            return send(self._url, _CONNECT_SECONDS)
+        except _FAILURES as error:
+            if spare := self._choose_spare():
+                self._pool.connection_pool_kw.setdefault("server_hostname", parts.hostname)
+                url = parts._replace(netloc=spare).geturl()
+                with suppress(*_FAILURES):
+                    response = send(url, _SPARE_CONNECT_SECONDS)
+                    log.info("reached the API server at %s, since %s: %s", url, self._url, _root_cause(error))
+                    self._url = url
+                    return response
+            raise
+
+    def _choose_spare(self) -> str | None:
+        """Only if the server must prove there that it is the URL's, since it gets our token."""
+        parts = urlsplit(self._url)
+        configuration = self._access.configuration
+        if parts.scheme != "https" or not configuration.verify_ssl or configuration.proxy:
+            return None
+        others = [spare for spare in map(str, self._access.reach.spares) if spare != parts.netloc]
+        return random.choice(others) if others else None
 
 
 def _retry_after(response: urllib3.BaseHTTPResponse) -> float:

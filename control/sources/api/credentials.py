@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from kubernetes.client import Configuration
 from kubernetes.config import ConfigException, incluster_config, load_kube_config
 
+from control.sources.api.reach import Reach
 from control.sources.manifests.documents import yaml_documents
 from dataplane.errors import DataplaneError
 from dataplane.problems import one_line
@@ -25,6 +26,7 @@ class Access(NamedTuple):
     url: str
     headers: dict[str, str]
     report: Callable[[bool], None]  # whether the server answered, and knew us
+    reach: Reach
 
 
 class Credentials:
@@ -41,8 +43,9 @@ class Credentials:
             raise DataplaneError(f"--api-server: {api_server!r} is not a URL such as https://192.0.2.1:6443")
         self._kubeconfig = kubeconfig
         self._api_server = api_server
-        self._kubelet_server = kubelet_server if self.uses_service and _is_url(kubelet_server or "") else None
-        self._follows_kubelet = self._is_undecided = self._kubelet_server is not None
+        self._kubelet_server = kubelet_server if _is_url(kubelet_server or "") else None
+        self._follows_kubelet = self._is_undecided = self.uses_service and self._kubelet_server is not None
+        self.reach = Reach(self._urls)
         self._lock = threading.Lock()
         self._access = self._read()
 
@@ -62,6 +65,9 @@ class Credentials:
             except DataplaneError as error:  # perhaps in the middle of being replaced
                 log.warning("%s; using the credentials read earlier", error)
             return self._access
+
+    def _urls(self) -> set[str]:
+        return set(filter(None, (self.url, self._kubelet_server, self._access.configuration.proxy)))
 
     def _note(self, followed_kubelet: bool, answered: bool) -> None:
         with self._lock:
@@ -92,7 +98,7 @@ class Credentials:
         except Exception as error:  # the client checks no types, so a bad file can raise anything
             raise DataplaneError(one_line(self._explain(error))) from None
         configuration.host = url
-        return Access(configuration, url, headers, partial(self._note, self._follows_kubelet))
+        return Access(configuration, url, headers, partial(self._note, self._follows_kubelet), self.reach)
 
     def _load_in_cluster(self, configuration: Any, server: str | None) -> None:
         environment = dict(os.environ)

@@ -1,4 +1,4 @@
-"""Events, which `kubectl describe node` shows."""
+"""Events, which `kubectl describe` shows."""
 
 import logging
 import time
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 _NAMESPACE = "default"  # where the Events of objects without a namespace go
 _COMPONENT = "dataplane-agent"
 _FIRST_PAUSE, _LONGEST_PAUSE, _SILENCE = 0.5, 600, 30
-_LONGEST_NAME_PREFIX = 230  # of 253, which leaves room for the time
+_LONGEST_NAME_PREFIX = 230  # of 253, which leaves room for the suffix
 
 
 def timestamp() -> str:
@@ -25,14 +25,22 @@ def timestamp() -> str:
 
 
 def node_warning(node_name: str, reason: str, message: str) -> dict[str, Any]:
+    # The kubelet gives the name as the uid, and kubectl looks for that.
+    node = {"apiVersion": "v1", "kind": "Node", "name": node_name, "uid": node_name}
+    return warning(node, f"{time.time_ns():x}", node_name, reason, message)
+
+
+def warning(about: dict[str, str], suffix: str, node_name: str, reason: str, message: str) -> dict[str, Any]:
+    """The `suffix` fixes its name, so that it cannot be recorded twice."""
     now = timestamp()
     return {
         "apiVersion": "v1",
         "kind": "Event",
-        # The name is fixed here, so that a retry cannot record it twice.
-        "metadata": {"name": f"{node_name[:_LONGEST_NAME_PREFIX].rstrip('.-')}.{time.time_ns():x}"},
-        # The kubelet gives the name as the uid, and kubectl looks for that.
-        "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": node_name, "uid": node_name},
+        "metadata": {
+            "name": f"{about['name'][:_LONGEST_NAME_PREFIX].rstrip('.-')}.{suffix}",
+            "namespace": about.get("namespace") or _NAMESPACE,
+        },
+        "involvedObject": about,
         "type": "Warning",
         "reason": reason,
         "message": one_line(message),
@@ -43,17 +51,24 @@ def node_warning(node_name: str, reason: str, message: str) -> dict[str, Any]:
     }
 
 
+def record(credentials: Credentials, event: dict[str, Any]) -> None:
+    """Raises ApiError unless the server has it now."""
+    try:
+        with closing(Connection(credentials.current(), _SILENCE)) as connection:
+            connection.create(f"/api/v1/namespaces/{event['metadata']['namespace']}/events", event)
+    except ApiError as error:
+        if error.code != HTTPStatus.CONFLICT:
+            raise
+
+
 def publish(credentials: Credentials, event: dict[str, Any]) -> None:
     """Returns when the server has it, which may be never."""
     backoff, last_cause = Backoff(_FIRST_PAUSE, _LONGEST_PAUSE), ""
     while True:
         try:
-            with closing(Connection(credentials.current(), _SILENCE)) as connection:
-                connection.create(f"/api/v1/namespaces/{_NAMESPACE}/events", event)
+            record(credentials, event)
             return
         except ApiError as error:
-            if error.code == HTTPStatus.CONFLICT:
-                return
             if (cause := one_line(str(error))) != last_cause:
                 log.warning("cannot record the Event %s yet: %s", event["reason"], cause)
             last_cause = cause

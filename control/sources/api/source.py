@@ -11,6 +11,7 @@ from control.model.objects import Changes, Node, Object, ObjectKey
 from control.sources.api.condition import NetworkCondition
 from control.sources.api.credentials import Credentials
 from control.sources.api.events import node_warning, publish
+from control.sources.api.policy_events import PolicyEvents
 from control.sources.api.watch import Tuning, Watch
 from control.sources.resources import Resource, needed_resources
 from control.sources.source import Deliver
@@ -46,6 +47,7 @@ class ApiSource:
         }
         self._own_key = ObjectKey(Node, "", node_name)
         self._condition = NetworkCondition(node_name, credentials, tuning, self._problems)
+        self.policy_events = PolicyEvents(node_name, credentials, self._node_names)
         self._lock = threading.RLock()
         self._deliver: Deliver | None = None
         self._unlisted = {resource for resource in self._watches if resource.essential}
@@ -55,6 +57,7 @@ class ApiSource:
 
     def start(self, deliver: Deliver, on_complete: Callable[[], None]) -> None:
         self._deliver, self._on_complete = deliver, on_complete
+        self.credentials.reach.start()
         self._start_watches(essential=True)
 
     def stop(self) -> None:
@@ -64,6 +67,8 @@ class ApiSource:
         for watch in self._watches.values():
             watch.stop()
         self._condition.stop()
+        self.policy_events.stop()
+        self.credentials.reach.stop()
 
     def problems(self) -> list[str]:
         return self._problems.lines()
@@ -77,6 +82,10 @@ class ApiSource:
         """From now on, keep the Node's NetworkUnavailable false, from a thread of its own."""
         keep_false = partial(self._condition.keep_false, needs_cloud_route=needs_cloud_route)
         threading.Thread(target=keep_false, name="condition", daemon=True).start()
+
+    def _node_names(self) -> list[str]:
+        nodes = next(watch for resource, watch in self._watches.items() if resource.kind is Node)
+        return [key.name for key in nodes.known_keys()]
 
     def _start_watches(self, *, essential: bool) -> None:
         for resource, watch in self._watches.items():

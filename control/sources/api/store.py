@@ -33,6 +33,9 @@ class Store:
         self._objects: dict[ObjectKey, Object] = {}
         self._bad: set[ObjectKey] = set()
 
+    def known_keys(self) -> list[ObjectKey]:
+        return list(self._objects)
+
     def put(self, raw: msgspec.Raw) -> Changes:
         key, item = self.decode(raw)
         return self._keep(key, item)

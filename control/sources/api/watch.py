@@ -92,6 +92,10 @@ class Watch:
         if self._connection:
             self._connection.interrupt()
 
+    def known_keys(self) -> list[ObjectKey]:
+        """Any thread may ask."""
+        return self._store.known_keys()
+
     def _attempt(self) -> float | None:
         """None if it ended well. Else the pause that the server has asked for, which may be zero."""
         resumed = bool(self._version)

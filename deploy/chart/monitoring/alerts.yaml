@@ -76,3 +76,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} loses flow records ({{ $labels.cause }})"
           description: "Traffic is not affected, but the flow log has gaps."
+
+      - alert: DataplanePolicyFailsClosed
+        # A faulty policy shows on every node, so this is one alert for the cluster and cause.
+        expr: count without (instance, pod, node) (dataplane_policy_faults > 0)
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Network policy fails closed on {{ $value }} node(s) ({{ $labels.cause }})"
+          description: "Traffic that was meant to pass may be dropped. `dpctl status` on a node whose dataplane_policy_faults is above 0 names the fault."

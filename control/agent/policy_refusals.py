@@ -1,0 +1,94 @@
+"""Failing closed when the kernel refuses a policy, most often because some pods' rules are too large."""
+
+import time
+from collections.abc import Iterator, Set
+
+from dataplane.backend import Backend
+from dataplane.errors import DataplaneError
+from dataplane.policy.changes import Membership, PolicyChanges, PolicyState
+from dataplane.policy.rules import Action, Group, Rule, Subject
+
+CLOSED = Rule(Action.DENY, "rules that the kernel refused", "failing closed")
+
+_RETRY_SECONDS = 10.0
+_STEPS = 4  # and then every pod that has rules is closed
+
+
+class Refusal:
+    """Lasts from the kernel's refusing `wanted`, which is a live view, until it takes all of it.
+
+    Meanwhile the pods with the largest rules are `closed`, so that every other pod's stay up to date.
+    `closed` is None while the kernel takes nothing at all.
+    """
+
+    def __init__(self, backend: Backend, wanted: PolicyState, error: DataplaneError) -> None:
+        self.error = error
+        self.closed: Set[str] | None = None
+        self._backend, self._wanted = backend, wanted
+        self._given = PolicyState()
+        self._given.apply(wanted.as_changes())
+        self._close_some(set())
+
+    def follow(self, changes: PolicyChanges) -> bool:
+        """After `wanted` has had the changes. True once the kernel holds all of it."""
+        closed = self.closed
+        if time.monotonic() > self._next_retry or not (closed or set()).isdisjoint(changes.subjects):
+            if self._give(set()):
+                return True
+            self._close_some(set())
+        elif closed is None:
+            return self._give(set())
+        elif not self._give(closed):
+            self._close_some(set(closed))
+        return False
+
+    def _close_some(self, closed: set[str]) -> None:
+        self._next_retry = time.monotonic() + _RETRY_SECONDS
+        for links in self._largest_first(closed):
+            closed |= links
+            if self._give(closed):
+                self.closed = closed
+                return
+        # So size is not the cause, and the backend's own retries should aim at the real rules.
+        self.closed = None
+        self._give(set())
+
+    def _largest_first(self, closed: Set[str]) -> Iterator[set[str]]:
+        sizes = {
+            link: len(subject.rules) + sum(len(self._wanted.groups[group]) for group in subject.groups)
+            for link, subject in self._wanted.subjects.items()
+            if subject.rules and link not in closed
+        }
+        steps = sorted(set(sizes.values()), reverse=True)
+        for smallest in steps if len(steps) <= _STEPS else (*steps[:_STEPS], 0):
+            yield {link for link, size in sizes.items() if size >= smallest}
+
+    def _give(self, closed: Set[str]) -> bool:
+        changes = self._changes_towards(closed)
+        self._given.apply(changes)  # a backend keeps what it could not write
+        try:
+            self._backend.update_policy(changes)
+        except DataplaneError as error:
+            self.error = self.error if closed else error
+            return False
+        return True
+
+    def _changes_towards(self, closed: Set[str]) -> PolicyChanges:
+        wanted, given = self._wanted, self._given
+        subjects = {link: _closed(each) if link in closed else each for link, each in wanted.subjects.items()}
+        needed = {group for subject in subjects.values() for group in subject.groups}
+        groups: dict[Group, Membership | None] = dict.fromkeys(given.groups.keys() - needed)
+        for group in needed:
+            if (members := wanted.groups[group]) != (held := given.groups.get(group)):
+                groups[group] = Membership(members - (held or set()), (held or set()) - members)
+        links = subjects.keys() | given.subjects.keys()
+        differing = {
+            link: subjects.get(link) for link in links if subjects.get(link) != given.subjects.get(link)
+        }
+        return PolicyChanges(groups, differing, wanted.audit)
+
+
+def _closed(subject: Subject) -> Subject:
+    """In the directions that its rules govern."""
+    ingress, egress = (((CLOSED,),) if rules else () for rules in (subject.ingress, subject.egress))
+    return Subject(ingress, egress, subject.may_use_dns_cache and not egress)

@@ -1,0 +1,70 @@
+"""Keeping Services and host ports from cutting the node off from the API server."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from control.model.exposure import Exposure, Here, Kind
+from dataplane.addresses import host_network
+from dataplane.state import Endpoint, Frontend, FrontendKey, Protocol
+
+API_SERVICE = "default/kubernetes"
+
+
+@dataclass(frozen=True)
+class ApiGuard:
+    """The addresses at which this node reaches the API server, and what a Service may do there.
+
+    `cluster_ips` and `servers` are the frontends and endpoints of `default/kubernetes`. The agent and the
+    kubelet are configured with the `dialled` addresses. One of those may be a load balancer that works only
+    as a Service, so that is carried if it leads to `servers`, and unless the agent `is_cut_off`.
+    """
+
+    cluster_ips: frozenset[FrontendKey] = frozenset()
+    servers: frozenset[Endpoint] = frozenset()
+    dialled: frozenset[Endpoint] = frozenset()
+    is_cut_off: bool = False
+
+    def with_service(self, exposures: Mapping[FrontendKey, Exposure]) -> "ApiGuard":
+        own = {key: each.frontend for key, each in exposures.items() if each.kind is Kind.CLUSTER_IP}
+        servers = frozenset(backend for frontend in own.values() for backend in frontend.backends)
+        return replace(self, cluster_ips=frozenset(own), servers=servers)
+
+    @cached_property
+    def keys(self) -> frozenset[FrontendKey]:
+        return self.cluster_ips | {FrontendKey(*each, Protocol.TCP) for each in self.servers | self.dialled}
+
+    @cached_property
+    def _ports(self) -> set[int]:
+        return {key.port for key in self.keys}
+
+    def guarded_among(self, keys: Iterable[FrontendKey]) -> list[FrontendKey]:
+        return [key for key in keys if key.port in self._ports and key in self.keys]  # addresses hash slowly
+
+    def admit(
+        self, owner: str, exposures: Mapping[FrontendKey, Exposure], here: Here
+    ) -> tuple[dict[FrontendKey, Exposure], list[FrontendKey]]:
+        """What is left of an owner's exposures, and those that would have led away from the API server."""
+        admitted, refused = dict(exposures), []
+        for key in self.guarded_among(exposures):
+            exposure = exposures[key]
+            if owner == API_SERVICE and exposure.kind is Kind.CLUSTER_IP:
+                continue
+            del admitted[key]
+            if key in self.cluster_ips or self.servers.isdisjoint(exposure.frontend.backends):
+                refused.append(key)
+            elif not self.is_cut_off and Endpoint(key.address, key.port) not in self.servers:
+                admitted[key] = exposure._replace(frontend=self._only_to_servers(exposure.frontend, here))
+        return admitted, refused
+
+    def _only_to_servers(self, frontend: Frontend, here: Here) -> Frontend:
+        outsiders, ranges = frontend.outsider_backends, frontend.source_ranges
+        if ranges:
+            version = next(iter(ranges)).version
+            ranges |= {host_network(address) for address in here.addresses if address.version == version}
+        return replace(
+            frontend,
+            backends=frontend.backends & self.servers,
+            outsider_backends=outsiders and outsiders & self.servers,
+            source_ranges=ranges,
+        )

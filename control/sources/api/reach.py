@@ -1,0 +1,83 @@
+"""Where the API server is on the network, and whether it answers."""
+
+import socket
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable
+from urllib.parse import urlsplit
+
+from dataplane.addresses import parse_address
+from dataplane.state import Endpoint
+
+_CUT_OFF_SECONDS = 3.0
+_STALL_SECONDS = 2.0
+_RESOLVE_SECONDS, _RETRY_SECONDS = 30.0, 2.0
+# A name may give only some of its addresses at a time, and open connections keep the one they had.
+_ADDRESS_MEMORY_SECONDS = 3600.0
+
+
+class Reach:
+    """For any thread. `urls` gives all that the agent or the kubelet may dial, and `addresses` has theirs.
+
+    A request that gets no answer at its URL is tried at one of the `spares`.
+    """
+
+    def __init__(self, urls: Callable[[], Iterable[str]]) -> None:
+        self.addresses: frozenset[Endpoint] = frozenset()
+        self.spares: Collection[Endpoint] = ()
+        self._urls = urls
+        self._last_seen: dict[Endpoint, float] = {}
+        self._failing_since: float | None = None
+        self._last_progress = time.monotonic()
+        self._stopped = threading.Event()
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether requests have been failing without any answer."""
+        since = self._failing_since
+        return since is not None and time.monotonic() - since > _CUT_OFF_SECONDS
+
+    def is_stalled(self) -> bool:
+        """Whether no page of a list has come lately."""
+        return time.monotonic() - self._last_progress > _STALL_SECONDS
+
+    def note_answer(self) -> None:
+        self._failing_since = None
+
+    def note_failure(self) -> None:
+        self._failing_since = self._failing_since or time.monotonic()
+
+    def note_progress(self) -> None:
+        self._last_progress = time.monotonic()
+
+    def start(self) -> None:
+        self.note_progress()
+        self._resolve(socket.AI_NUMERICHOST)
+        threading.Thread(target=self._keep_resolving, name="resolve", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _keep_resolving(self) -> None:
+        while not self._stopped.wait(_RESOLVE_SECONDS if self._resolve() else _RETRY_SECONDS):
+            pass
+
+    def _resolve(self, flags: int = 0) -> bool:
+        """False if a name gave no answer. Then nothing is forgotten."""
+        now, answers = time.monotonic(), [_addresses_of(url, flags) for url in self._urls()]
+        self._last_seen.update((address, now) for answer in answers for address in answer)
+        if all(answers):
+            oldest = now - _ADDRESS_MEMORY_SECONDS
+            self._last_seen = {address: seen for address, seen in self._last_seen.items() if seen > oldest}
+        self.addresses = frozenset(self._last_seen)
+        return all(answers)
+
+
+def _addresses_of(url: str, flags: int) -> list[Endpoint]:
+    try:
+        parts = urlsplit(url)
+        port = parts.port or (80 if parts.scheme == "http" else 443)
+        found = socket.getaddrinfo(parts.hostname, port, type=socket.SOCK_STREAM, flags=flags)
+        return [Endpoint(parse_address(str(place[0]).partition("%")[0]), port) for *_, place in found]
+    except (OSError, ValueError):
+        return []

@@ -1,0 +1,59 @@
+"""Who tells of a faulty policy, and what becomes of rules that the kernel refuses."""
+
+from control.agent.policy_refusals import CLOSED, Refusal
+from control.sources.api.policy_events import REPORTERS, reporters
+from dataplane.errors import DataplaneError
+from dataplane.policy.changes import Membership, PolicyChanges, PolicyState
+from dataplane.policy.rules import Action, Group, Peers, Rule, Subject
+
+
+def test_a_few_nodes_report_each_policy_however_many_there_are():
+    for count in (0, 1, 3, 5000):
+        assert len(reporters("feed", [f"n{number}" for number in range(count)])) == min(count, REPORTERS)
+
+
+class Kernel:
+    """A backend with room for some addresses. Like the real ones, it remembers what it could not write."""
+
+    def __init__(self, room):
+        self.room, self.given, self.subjects = room, PolicyState(), {}
+
+    def update_policy(self, changes):
+        self.given.apply(changes)
+        if sum(map(len, self.given.groups.values())) > self.room:
+            raise DataplaneError("no room")
+        assert {group for each in self.given.subjects.values() for group in each.groups} == set(
+            self.given.groups
+        )
+        self.subjects = dict(self.given.subjects)
+
+
+def admitting(**sizes):
+    groups = {Group(link): Membership(frozenset(range(size))) for link, size in sizes.items()}
+    rules = {link: Rule(Action.ALLOW, link, "", (Peers(Group(link)),)) for link in sizes}
+    return PolicyChanges(groups, {link: Subject(((rule,),)) for link, rule in rules.items()})
+
+
+def refusal_of(kernel, changes):
+    wanted = PolicyState()
+    for state in (wanted, kernel.given):
+        state.apply(changes)
+    return Refusal(kernel, wanted, DataplaneError("no room")), wanted
+
+
+def test_only_the_pod_with_the_largest_rules_is_closed_and_the_others_follow_changes():
+    kernel = Kernel(room=10)
+    refusal, wanted = refusal_of(kernel, admitting(small=3, large=20))
+    wanted.apply(later := admitting(later=2))
+    assert not refusal.follow(later)
+    assert kernel.subjects == wanted.subjects | {"large": Subject(((CLOSED,),))}
+    wanted.apply(gone := PolicyChanges({Group("large"): None}, {"large": None}))
+    assert refusal.follow(gone) and kernel.given == wanted
+
+
+def test_a_kernel_that_takes_nothing_gets_the_real_rules_when_it_recovers():
+    kernel = Kernel(room=-1)
+    refusal, wanted = refusal_of(kernel, admitting(small=3, large=20))
+    assert refusal.closed is None and kernel.given == wanted
+    kernel.room = 100
+    assert refusal.follow(PolicyChanges({}, {})) and kernel.subjects == wanted.subjects
