@@ -1,7 +1,7 @@
 """Setting pods up and tearing them down, as the container runtime asks."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -13,14 +13,18 @@ from pyroute2 import IPRoute
 from dataplane.addresses import Network, gateway_of
 from dataplane.backend import PodBackend
 from dataplane.cni.capabilities import parse_wishes
-from dataplane.cni.ipam import Assignments, Attachment, capacity
+from dataplane.cni.install import PLUGIN_TYPE
+from dataplane.cni.ipam import Assignments, Attachment, DamagedFileError, capacity
+from dataplane.cni.link_alias import alias_of
 from dataplane.cni.notes import apply_notes
 from dataplane.cni.previous import PreviousPods
 from dataplane.cni.protocol import AttachmentKey, CniError, Command, ErrorCode, Reply, Request
+from dataplane.cni.rebuild import with_unrecorded
+from dataplane.cni.renumbering import fits, leases_to_keep
 from dataplane.cni.result import add_result
 from dataplane.errors import DataplaneError
 from dataplane.node import veth
-from dataplane.node.veth import Lease, Netns, PodSide, Veth
+from dataplane.node.veth import UNKNOWN_NETNS, Lease, Netns, PodSide, PortMapping, Veth
 from dataplane.node.veth_audit import HostEnds
 from dataplane.problems import printable
 
@@ -48,6 +52,8 @@ class Pods:
         self._mtu = self._route_mtu = 0
         self._adopted = False
         self._mac_checks_left: dict[AttachmentKey, int] = {}
+        self._stranded: set[AttachmentKey] = set()
+        self._renumbered: set[AttachmentKey] = set()  # by this process: an earlier may have died halfway
 
     @cached_property
     def _node(self) -> IPRoute:
@@ -62,14 +68,23 @@ class Pods:
         self._node.close()
 
     def adopt(self) -> None:
-        """Take over the pods of an earlier agent. Raises if its state is unusable or the backend fails."""
-        self._assignments.load()
+        """Take over the pods of an earlier agent. Raises if it was too new, or the backend fails."""
+        try:
+            self._assignments.load()
+        except DamagedFileError as error:
+            log.warning("%s", error)
+        recorded = self._assignments.attachments.values()
+        found = with_unrecorded(recorded)
+        if rebuilt := sum(each not in recorded for each in found):
+            log.warning("rebuilt the records of %d pod(s) from their links", rebuilt)
+        self._assignments.restore(found)
         self._adopted = True
         self._release_departed()
         for attachment in self.attachments():
             with _unless_vanished(attachment):
                 self._backend.add_pod(attachment.port)
                 self._mac_checks_left[attachment.key] = 1
+                self._set_alias(attachment)
 
     def configure(self, pod_cidrs: tuple[Network, ...], mtu: int, route_mtu: int = 0) -> None:
         """Pods keep the addresses that they have. Their links get `mtu`, and their routes a smaller one."""
@@ -84,6 +99,7 @@ class Pods:
                     f"{cidr} needs an MTU of {_MINIMUM_MTU[cidr.version]} to 65535, not {mtu}"
                 )
         self._pod_cidrs, self._mtu, self._route_mtu = pod_cidrs, mtu, route_mtu
+        self._stranded = {each.key for each in self.attachments() if self._is_stranded(each)}
         for attachment in self.attachments():
             if (attachment.veth.mtu, attachment.veth.route_mtu) != (mtu, route_mtu):
                 with _logged(f"change the MTU of {attachment}"):
@@ -108,6 +124,8 @@ class Pods:
             return
         self._previous.expire()
         self._release_departed()
+        if self._assignments.keep_file():
+            log.warning("wrote the address assignments again, as their file was removed or changed")
         due, self._mac_checks_left = self._mac_checks_left, {}
         for attachment in self.attachments():
             if left := due.get(attachment.key):
@@ -127,6 +145,68 @@ class Pods:
                     if (fault := ends.find_fault(attachment.veth)) and _is_present(attachment):
                         veth.configure_host_end(self._node, attachment.veth)
                         log.warning("repaired %s: %s", attachment, fault)
+                    if ends.alias_of(attachment.veth) not in (None, alias_of(attachment)):
+                        self._set_alias(attachment)
+
+    @property
+    def file_fault(self) -> str | None:
+        return self._assignments.fault
+
+    def identify(
+        self, attachment: Attachment, namespace: str, name: str, uid: str, ports: tuple[PortMapping, ...]
+    ) -> None:
+        """Say whose an attachment is that `follows_pod`."""
+        made = replace(attachment.veth, port_mappings=ports)
+        known = replace(attachment, pod_namespace=namespace, pod_name=name, pod_uid=uid, veth=made)
+        if known == attachment:
+            return
+        self._assignments.put(known)
+        log.info("%s is %s", made.name, known)
+        with _logged(f"program {known}"), _unless_vanished(known):
+            self._backend.add_pod(known.port)
+            self._set_alias(known)
+
+    def stranded(self) -> list[Attachment]:
+        """Those whose first addresses are of pod CIDRs that this node no longer has."""
+        attachments = self._assignments.attachments
+        return [attachments[key] for key in self._stranded if attachments[key].complete]
+
+    def renumber(self, attachment: Attachment, others_cidrs: Collection[Network]) -> None:
+        """Add addresses of this node's pod CIDRs to a stranded pod, and drop those that are others' now."""
+        held = attachment.veth.leases
+        kept = leases_to_keep(held, self._pod_cidrs, others_cidrs)
+        metrics = {lease.version: lease.metric for lease in held}
+        lacking = [
+            cidr
+            for cidr in self._pod_cidrs
+            if cidr.version in metrics and not any(fits(lease, [cidr]) for lease in kept)
+        ]
+        if tuple(kept) == held and not lacking and attachment.key in self._renumbered:
+            return
+        with closing(PodSide(attachment.veth.netns)) as pod:
+            added = self._choose_leases(lacking, metrics)
+            # Each address is on record for as long as the pod may have it.
+            self._assignments.put(replace(attachment, veth=replace(attachment.veth, leases=(*held, *added))))
+            self._renumbered.discard(attachment.key)
+            made = replace(attachment.veth, leases=(*kept, *added))
+            dropped = [lease for lease in held if lease not in kept]
+            firsts = {lease.version: lease for lease in reversed(held)}.values()
+            changed = replace(
+                attachment, veth=made, is_renumbered=attachment.is_renumbered or not set(kept) >= set(firsts)
+            )
+            self._backend.add_pod(made.port)
+            veth.configure_host_end(self._node, made)
+            pod.renumber(made, dropped)
+            veth.withdraw_leases(self._node, made, dropped)
+        self._assignments.put(changed)
+        self._renumbered.add(changed.key)
+        if not self._is_stranded(changed):
+            self._stranded.discard(changed.key)
+        log.info("%s now has %s", changed, ", ".join(lease.address for lease in made.leases))
+
+    def _is_stranded(self, attachment: Attachment) -> bool:
+        leases = attachment.veth.leases if self._pod_cidrs else ()
+        return attachment.is_renumbered or not all(fits(lease, self._pod_cidrs) for lease in leases)
 
     def attachments(self) -> list[Attachment]:
         return [attachment for attachment in self._assignments.attachments.values() if attachment.complete]
@@ -164,10 +244,11 @@ class Pods:
         _require_listener(request)
         namespace = _namespace_of(request)
         apply_notes(self._state_dir, self._condemn)  # applied later, an old note could undo this ADD
-        if existing := self._assignments.attachments.get(request.key):
-            if not (existing.complete and _is_present(existing)):
+        if existing := self.attachment_on(_link_of(request.key)):
+            inode = existing.veth.netns.inode
+            if not (existing.complete and existing.network and inode and _is_present(existing)):
                 self._release(existing)
-            elif (existing.network, existing.veth.netns) == (request.config.name, namespace):
+            elif (existing.network, inode) == (request.config.name, namespace.inode):
                 return existing  # the shim asks again when an agent died before it replied
             else:
                 raise CniError(ErrorCode.INVALID_ENVIRONMENT, f"{existing} is already attached; DEL it first")
@@ -185,15 +266,16 @@ class Pods:
         wishes = parse_wishes(request.config.runtime_config)
         if pod.index_of(request.interface):
             raise CniError(ErrorCode.INVALID_ENVIRONMENT, f"the pod already has a link {request.interface}")
-        name = veth.link_name(request.container_id, request.interface)
+        name = _link_of(request.key)
         if veth.index_of(name):
             raise DataplaneError(f"the node already has a link {name}, of which the agent has no record")
+        metrics = pod.spare_metrics()
         try:
-            leases = self._choose_leases(pod)
+            leases = self._choose_leases(self._pod_cidrs, metrics)
         except CniError:
             self._release_departed()  # the CIDR may only seem full
             self._previous.expire()
-            leases = self._choose_leases(pod)
+            leases = self._choose_leases(self._pod_cidrs, metrics)
         planned = Veth(
             name,
             request.interface,
@@ -216,16 +298,15 @@ class Pods:
             pod_uid=request.pod_uid,
         )
 
-    def _choose_leases(self, pod: PodSide) -> tuple[Lease, ...]:
+    def _choose_leases(self, cidrs: Collection[Network], metrics: dict[int, int]) -> tuple[Lease, ...]:
         self._previous.survey({attachment.veth.name for attachment in self._assignments.attachments.values()})
-        metrics = pod.spare_metrics()
         return tuple(
             Lease(
                 str(self._assignments.choose(cidr, self._previous.holds)),
                 str(gateway_of(cidr)),
                 metrics[cidr.version],
             )
-            for cidr in self._pod_cidrs
+            for cidr in cidrs
         )
 
     def _build(self, request: Request, planned: Attachment, pod: PodSide) -> Attachment:
@@ -236,6 +317,7 @@ class Pods:
         pod.configure(made)
         _require_listener(request)
         attachment = replace(planned, veth=made, complete=True)
+        self._set_alias(attachment)
         self._assignments.put(attachment)
         self._mac_checks_left[attachment.key] = _MAC_CHECKS
         log.info(
@@ -243,9 +325,12 @@ class Pods:
         )
         return attachment
 
+    def _set_alias(self, attachment: Attachment) -> None:
+        veth.set_alias(self._node, attachment.veth, alias_of(attachment))
+
     def _find(self, request: Request) -> Attachment | None:
-        attachment = self._assignments.attachments.get(request.key)
-        return attachment if attachment and attachment.network == request.config.name else None
+        attachment = self.attachment_on(_link_of(request.key))
+        return attachment if attachment and attachment.network in (request.config.name, "") else None
 
     def _delete(self, request: Request) -> None:
         if attachment := self._find(request):
@@ -262,16 +347,17 @@ class Pods:
             attachment.veth, ifindex=attachment.veth.ifindex or veth.index_of(attachment.veth.name)
         )
         if made != attachment.veth:
-            with _logged(f"record the link of {attachment}"):  # a second try could no longer look it up
-                self._assignments.put(replace(attachment, veth=made))
+            self._assignments.put(replace(attachment, veth=made))  # a second try could not look it up
         veth.delete(self._node, made)
         if made.ifindex:
             self._backend.remove_pod(made.port)
         self._previous.withdraw(made)
         if any(lease.metric for lease in made.leases) and made.netns.is_reachable():
             with closing(PodSide(made.netns)) as pod:
-                pod.remove_rules(made)
+                pod.remove_rules(made.leases)
         self._assignments.remove(attachment.key)
+        self._stranded.discard(attachment.key)
+        self._renumbered.discard(attachment.key)
         log.info("removed %s", attachment)
 
     def _release_departed(self) -> None:
@@ -288,10 +374,13 @@ class Pods:
         if attachment is None or not attachment.complete:
             message = f"container {request.container_id} has no {request.interface} from this network"
             raise CniError(ErrorCode.UNKNOWN_CONTAINER, message)
-        if _namespace_of(request).inode != attachment.veth.netns.inode:
+        namespace = _namespace_of(request)
+        if attachment.veth.netns != UNKNOWN_NETNS and namespace.inode != attachment.veth.netns.inode:
             raise CniError(ErrorCode.CHECK_FAILED, f"{attachment} is in another network namespace")
-        with closing(PodSide(attachment.veth.netns)) as pod:
+        with closing(PodSide(namespace)) as pod:
             fault = pod.find_fault(attachment.veth) or HostEnds().find_fault(attachment.veth)
+        if attachment.key in self._stranded:
+            fault = f"{attachment} was given its address from a pod CIDR that this node no longer has"
         if fault:
             raise CniError(ErrorCode.CHECK_FAILED, fault)
 
@@ -299,9 +388,9 @@ class Pods:
         self._release_departed()
         if (keep := request.config.keys_to_keep()) is None:
             return
-        failures = []
+        failures, wanted = [], set(map(_link_of, keep))
         for attachment in self.attachments():
-            if attachment.network == request.config.name and attachment.key not in keep:
+            if _network_of(attachment) == request.config.name and attachment.veth.name not in wanted:
                 try:
                     self._release(attachment)
                 except (DataplaneError, OSError) as error:
@@ -328,6 +417,17 @@ class Pods:
             pod.pin_gateways(changed, pod.index_of(changed.interface))  # a new MAC flushed them
         self._assignments.put(replace(attachment, veth=changed))
         log.info("%s now has the MAC %s", attachment, changed.pod_mac)
+
+
+def _link_of(key: AttachmentKey) -> str:
+    """It identifies an attachment also where the container's id was lost."""
+    return veth.link_name(key.container_id, key.interface)
+
+
+def _network_of(attachment: Attachment) -> str | None:
+    """Where that was lost, a pod's way out is taken to be of the agent's own conflist."""
+    is_primary = not any(lease.metric for lease in attachment.veth.leases)
+    return attachment.network or (PLUGIN_TYPE if is_primary else None)
 
 
 def _namespace_of(request: Request) -> Netns:

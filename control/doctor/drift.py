@@ -12,6 +12,7 @@ from pyroute2 import IPRoute
 from control.doctor.facts import SERVICES, Desired, Entries, as_hex, as_text, digests
 from control.doctor.findings import Finding, some_of
 from control.doctor.patient import Patient, admit
+from dataplane.cni.ipam import STATE_FILE
 from dataplane.ebpf import attach
 from dataplane.ebpf.hooks import Role
 from dataplane.ebpf.layout import MAPS
@@ -43,7 +44,7 @@ def check_state(patient: Patient) -> Iterator[Finding]:
 
 
 def check_pods(patient: Patient) -> Iterator[Finding]:
-    """It needs no agent, since the pods are on record in the state folder."""
+    """It needs no agent, since the pods are on record in the state folder and on their links."""
     return _confirmed(_in_pods, patient)
 
 
@@ -113,6 +114,9 @@ def _compare(noun: str, wanted: Entries, found: Entries) -> Iterator[Difference]
 def _in_pods(patient: Patient) -> Iterator[Difference]:
     pods, ends = patient.pods, HostEnds()
     for pod in pods:
+        if not patient.facts and pod not in patient.recorded:  # a running agent mends it, or says why not
+            lacking = f"{patient.state_dir / STATE_FILE} is missing or damaged, or lacks pods"
+            yield Difference(lacking, str(pod), "Start the agent, which rebuilds it from the pods' links.")
         if not index_of(pod.veth.name):  # the pod has ended, and the agent is yet to notice
             continue
         if fault := ends.find_fault(pod.veth):

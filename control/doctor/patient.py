@@ -1,5 +1,6 @@
 """The node under examination."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +11,8 @@ from control.agent.state_dir import last_pin_folder
 from control.defaults import CNI_CONF_DIR
 from control.doctor.facts import Desired, Facts, own_namespace
 from control.dpctl.client import ask_agent
-from dataplane.cni.ipam import Assignments, Attachment
+from dataplane.cni.ipam import Assignments, Attachment, DamagedFileError
+from dataplane.cni.rebuild import with_unrecorded
 from dataplane.errors import DataplaneError
 
 _PATIENCE_SECONDS = 15
@@ -52,10 +54,16 @@ class Patient:
         return last_pin_folder(self.state_dir)
 
     @cached_property
-    def pods(self) -> list[Attachment]:
+    def recorded(self) -> list[Attachment]:
+        """What the state file holds, if it is sound."""
         assignments = Assignments(self.state_dir)
-        assignments.load()
-        return [attachment for attachment in assignments.attachments.values() if attachment.complete]
+        with suppress(DamagedFileError):
+            assignments.load()
+        return list(assignments.attachments.values())
+
+    @cached_property
+    def pods(self) -> list[Attachment]:
+        return [attachment for attachment in with_unrecorded(self.recorded) if attachment.complete]
 
 
 def admit(state_dir: Path, cni_conf_dir: Path | None = None, peers: tuple[str, ...] = ()) -> Patient:

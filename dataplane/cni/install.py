@@ -107,11 +107,24 @@ def write_conflist(conf_dir: Path, state_dir: Path) -> bool:
     return True
 
 
+def has_capability(conf_dir: Path, name: str) -> bool:
+    """True unless the operator has turned it off."""
+    try:
+        plugins = _read_conflist(conf_dir / CONFLIST_NAME)["plugins"]
+    except OSError:
+        return True
+    entry: dict[str, Any] = next((plugin for plugin in plugins if plugin.get("type") == PLUGIN_TYPE), {})
+    return bool(_capabilities(entry)[name])
+
+
 def _our_settings(state_dir: Path, entry: dict[str, Any]) -> dict[str, Any]:
-    """A capability that the operator has turned off stays off."""
+    return {"type": PLUGIN_TYPE, "stateDir": str(state_dir.absolute()), "capabilities": _capabilities(entry)}
+
+
+def _capabilities(entry: dict[str, Any]) -> dict[str, Any]:
+    """One that the operator has turned off stays off."""
     chosen = entry.get("capabilities")
-    capabilities = dict.fromkeys(CAPABILITIES, True) | (chosen if isinstance(chosen, dict) else {})
-    return {"type": PLUGIN_TYPE, "stateDir": str(state_dir.absolute()), "capabilities": capabilities}
+    return dict.fromkeys(CAPABILITIES, True) | (chosen if isinstance(chosen, dict) else {})
 
 
 def _read_conflist(path: Path) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Which pod has which address, kept in one file that outlives the agent."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 
@@ -20,8 +20,17 @@ STATE_FILE = "ipam.json"
 STATE_VERSION = 1
 
 
+class DamagedFileError(DataplaneError):
+    pass
+
+
 class Attachment(msgspec.Struct, frozen=True, rename="camel"):
-    """One interface of one pod. It is recorded before it is made, and removed unless it is `complete`."""
+    """One interface of one pod. It is recorded before it is made, and removed unless it is `complete`.
+
+    One that was rebuilt from the kernel may lack its `network`, and then has its link's name as its
+    `container_id`. If it `follows_pod`, its name and host ports are those of the Pod that has its address.
+    One that `is_renumbered` may no longer have the address that the runtime was told.
+    """
 
     network: str
     container_id: str
@@ -30,6 +39,12 @@ class Attachment(msgspec.Struct, frozen=True, rename="camel"):
     veth: Veth
     complete: bool = False
     pod_uid: str = ""
+    follows_pod: bool = False
+    is_renumbered: bool = False
+
+    @property
+    def is_identified(self) -> bool:
+        return bool(self.pod_name) or not self.follows_pod
 
     @property
     def key(self) -> AttachmentKey:
@@ -58,6 +73,9 @@ class _History(msgspec.Struct):
     last: str | None = None
     freed: list[str] = []
 
+    def taking(self, address: str) -> "_History":
+        return _History(address, [each for each in self.freed if each != address])
+
 
 class _State(state_file.Versioned):
     attachments: list[Attachment]
@@ -71,12 +89,14 @@ def capacity(cidr: Network) -> int:
 
 
 class Assignments:
-    """Every change is in the file before its method returns. One that cannot be written is not made."""
+    """Every change is in the file before its method returns, or else `fault` says why it is not."""
 
     def __init__(self, state_dir: Path) -> None:
         self._path = state_dir / STATE_FILE
         self._attachments: dict[AttachmentKey, Attachment] = {}
         self._history = {4: _History(), 6: _History()}
+        self._written: tuple[int, ...] | None = None
+        self.fault: str | None = None
 
     @property
     def attachments(self) -> Mapping[AttachmentKey, Attachment]:
@@ -84,15 +104,20 @@ class Assignments:
         return self._attachments
 
     def load(self) -> None:
+        """Raises DamagedFileError, or DataplaneError for a file of another version."""
+        complaint = f"cannot use the address assignments in {self._path}"
         try:
             state = _decode(self._path.read_bytes())
         except FileNotFoundError:
             return
-        except (OSError, ValueError, msgspec.DecodeError) as error:
+        except state_file.OtherVersionError as error:
             raise DataplaneError(
-                f"cannot use the address assignments in {self._path}: {printable(str(error))}. "
-                "Mend the file, or remove it and recreate this node's pods"
+                f"{complaint}: {error}. Run the release that wrote it, or remove it, "
+                "and the agent rebuilds it from the pods' links"
             ) from error
+        except (OSError, ValueError, msgspec.DecodeError, RecursionError) as error:
+            raise DamagedFileError(f"{complaint}: {printable(str(error))}") from error
+        self._written = self._revision()
         self._attachments = {attachment.key: attachment for attachment in state.attachments}
         self._history = {4: state.ipv4, 6: state.ipv6}
 
@@ -106,7 +131,7 @@ class Assignments:
         unused = (address for address in _walk(cidr, history.last) if str(address) not in recently_used)
         freed = (parse_address(text) for text in history.freed if text not in used)
         foreign = 0
-        for address in chain(unused, (address for address in freed if _is_assignable(address, cidr))):
+        for address in chain(unused, (address for address in freed if is_assignable(address, cidr))):
             if not is_foreign(address):
                 return address
             foreign += 1
@@ -116,12 +141,30 @@ class Assignments:
             f"pod CIDR {cidr} is full: all {capacity(cidr)} addresses are held{others}",
         )
 
+    def restore(self, attachments: Iterable[Attachment]) -> None:
+        """Take these in place of those that were loaded."""
+        restored, history = {each.key: each for each in attachments}, dict(self._history)
+        if restored == self._attachments:
+            return
+        new = (each for key, each in restored.items() if key not in self._attachments)
+        leases = (lease for each in new for lease in each.veth.leases)
+        for lease in sorted(leases, key=lambda lease: int(parse_address(lease.address))):
+            history[lease.version] = history[lease.version].taking(lease.address)
+        self._commit(restored, history)
+
+    def keep_file(self) -> bool:
+        """Write the file again if need be. True if someone had removed or changed it."""
+        was_disturbed = not self.fault and self._revision() != self._written
+        if self.fault or was_disturbed:
+            self._commit(self._attachments, self._history)
+        return was_disturbed
+
     def put(self, attachment: Attachment) -> None:
         history = dict(self._history)
-        if attachment.key not in self._attachments:
-            for lease in attachment.veth.leases:
-                freed = [address for address in history[lease.version].freed if address != lease.address]
-                history[lease.version] = _History(lease.address, freed)
+        former = self._attachments.get(attachment.key)
+        for lease in attachment.veth.leases:
+            if not (former and lease in former.veth.leases):
+                history[lease.version] = history[lease.version].taking(lease.address)
         self._commit({**self._attachments, attachment.key: attachment}, history)
 
     def remove(self, key: AttachmentKey) -> None:
@@ -136,12 +179,21 @@ class Assignments:
 
     def _commit(self, attachments: dict[AttachmentKey, Attachment], history: dict[int, _History]) -> None:
         state = _State(STATE_VERSION, list(attachments.values()), history[4], history[6])
+        self._attachments, self._history = attachments, history
         try:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_atomically(self._path, msgspec.json.encode(state), 0o600)
         except OSError as error:
-            raise CniError(ErrorCode.IO_FAILURE, f"cannot write {self._path}: {error.strerror}") from error
-        self._attachments, self._history = attachments, history
+            self.fault = f"cannot write {self._path}: {error.strerror}"
+        else:
+            self.fault, self._written = None, self._revision()
+
+    def _revision(self) -> tuple[int, ...] | None:
+        try:
+            status = self._path.stat()
+        except OSError:
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _decode(content: bytes) -> _State:
@@ -152,14 +204,14 @@ def _decode(content: bytes) -> _State:
     return state
 
 
-def _is_assignable(address: Address, cidr: Network) -> bool:
+def is_assignable(address: Address, cidr: Network) -> bool:
     return address in cidr and 0 < int(address) - int(gateway_of(cidr)) <= capacity(cidr)
 
 
 def _walk(cidr: Network, last: str | None) -> Iterator[Address]:
     """Every assignable address once, starting after `last`."""
     size, start = capacity(cidr), 0
-    if last is not None and _is_assignable(parse_address(last), cidr):
+    if last is not None and is_assignable(parse_address(last), cidr):
         start = int(parse_address(last)) - int(gateway_of(cidr))
     for step in range(size):
         yield gateway_of(cidr) + 1 + (start + step) % size

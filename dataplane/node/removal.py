@@ -21,8 +21,12 @@ from dataplane.remnant import Remnant
 _POD_LINK = re.compile(f"{POD_LINK_PREFIX}[0-9a-f]{{12}}")
 
 
+def is_pod_link(name: str) -> bool:
+    return bool(_POD_LINK.fullmatch(name))
+
+
 def pod_links() -> list[str]:
-    return [name for _, name in socket.if_nameindex() if _POD_LINK.fullmatch(name)]
+    return [name for _, name in socket.if_nameindex() if is_pod_link(name)]
 
 
 def remnants(netlink: IPRoute, pod_addresses: Collection[Address]) -> list[Remnant]:

@@ -4,6 +4,7 @@ import socket
 import struct
 from collections.abc import Callable, Iterator
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_network
+from pathlib import Path
 from typing import NamedTuple
 
 from pyroute2.netlink import NLMSG_ERROR
@@ -11,6 +12,7 @@ from pyroute2.netlink.rtnl import (
     RTM_GETADDR,
     RTM_GETLINK,
     RTM_GETNEIGH,
+    RTM_GETNSID,
     RTM_GETROUTE,
     RTM_GETRULE,
 )
@@ -35,7 +37,9 @@ NDA_DST, NDA_LLADDR = 1, 2
 _IFLA_ADDRESS, _IFLA_MTU, _IFLA_LINKINFO, _IFLA_LINK_NETNSID, _IFLA_INFO_KIND = 1, 4, 18, 37, 1
 _IFA_ADDRESS, _IFA_TARGET_NETNSID = 1, 10
 _RTA_MULTIPATH, _RTA_VIA, _FRA_PROTOCOL = 9, 18, 21
-_IFLA_MASTER, _IFLA_INFO_SLAVE_KIND = 10, 4
+_IFLA_LINK, _IFLA_MASTER, _IFLA_IFALIAS, _IFLA_INFO_SLAVE_KIND = 5, 10, 20, 4
+_NETNSA_NSID, _NETNSA_FD = 1, 3
+_RTGENMSG = bytes(4)
 _IFF_UP, _ARPHRD_ETHER = 1, 1
 # PPP, raw IP, IP in IP, in IPv6 and SIT; and no type at all, as tun and WireGuard have.
 _HEADERLESS_HARDWARE = (512, 519, 768, 769, 776, 0xFFFE, 0xFFFF)
@@ -58,6 +62,8 @@ class Link(NamedTuple):
     is_headerless: bool
     master: int
     master_kind: str
+    peer_index: int
+    alias: str
 
 
 class LinkAddress(NamedTuple):
@@ -91,9 +97,20 @@ def links() -> dict[int, Link]:
             is_headerless=hardware in _HEADERLESS_HARDWARE,
             master=integer(found.get(_IFLA_MASTER)),
             master_kind=text(attributes(found.get(_IFLA_LINKINFO, b"")).get(_IFLA_INFO_SLAVE_KIND)),
+            peer_index=integer(found.get(_IFLA_LINK)),
+            alias=text(found.get(_IFLA_IFALIAS)),
         )
         for (hardware, index, flags), found in dump(RTM_GETLINK, IFINFOMSG)
     }
+
+
+def netns_id(path: Path) -> int | None:
+    """The id by which this thread's namespace knows another, if it has given it one."""
+    with path.open("rb") as namespace:
+        named = pack_attribute(_NETNSA_FD, struct.pack("=i", namespace.fileno()))
+        answer = _ask(RTM_GETNSID, _RTGENMSG + named)
+    found = integer(attributes(answer[len(_RTGENMSG) :])[_NETNSA_NSID]) if answer else -1
+    return found if found >= 0 else None
 
 
 def link_addresses(netns_id: int | None = None) -> list[LinkAddress]:
@@ -142,12 +159,16 @@ def source_towards(destination: Address, ifindex: int) -> Address | None:
     request += pack_attribute(RTA_DST, destination.packed) + pack_attribute(
         RTA_OIF, struct.pack("=i", ifindex)
     )
+    answer = _ask(RTM_GETROUTE, request)
+    return unpack_address(attributes(answer[RTMSG.size :]).get(RTA_PREFSRC)) if answer else None
+
+
+def _ask(kind: int, request: bytes) -> bytes | None:
+    """One entry, or None if the kernel has none."""
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as netlink:
-        netlink.send(nlmsg.pack_request(RTM_GETROUTE, 0, request))
+        netlink.send(nlmsg.pack_request(kind, 0, request))
         answer = next(nlmsg.receive(netlink))
-    if answer.kind == NLMSG_ERROR:
-        return None
-    return unpack_address(attributes(answer.body[RTMSG.size :]).get(RTA_PREFSRC))
+    return None if answer.kind == NLMSG_ERROR else answer.body
 
 
 def _links_of(route: Attributes) -> Iterator[int]:

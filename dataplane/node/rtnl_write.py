@@ -64,6 +64,9 @@ class Writer:
         body = _route_on_link(pod) + _number(RTA_OIF, ifindex) + pack_attribute(RTA_PREFSRC, source.packed)
         self._request(RTM_NEWROUTE, _PUT, body)
 
+    def delete_pod_route(self, ifindex: int, pod: Address) -> None:
+        self._request(RTM_DELROUTE, 0, _route_on_link(pod) + _number(RTA_OIF, ifindex))
+
     def add_default_route(self, ifindex: int, gateway: Address, table: int, metric: int, mtu: int) -> None:
         """After a route to the gateway itself, which lies in no network of the link."""
         self._request(RTM_NEWROUTE, _ADD, _route_on_link(gateway) + _place(ifindex, table, metric))

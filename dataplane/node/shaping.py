@@ -14,7 +14,9 @@ from dataplane.node.nlmsg import attributes, dump, text
 from dataplane.node.tags import ROUTE_PROTOCOL
 
 _HANDLE = ROUTE_PROTOCOL << 16
-_TCMSG = struct.Struct("=4xi4xI4x")  # index, parent
+_TCMSG = struct.Struct("=4xiII4x")  # index, handle, parent
+_TBF_PARMS = struct.Struct("=8xI16xI")  # rate, and the burst as the time that it takes
+_TICK_SECONDS = 64e-9
 _TCA_KIND, _TCA_OPTIONS = 1, 2
 _TCA_TBF_PARMS, _TCA_TBF_RATE64, _TCA_TBF_BURST = 1, 4, 6
 _U32_MAX = 2**32 - 1
@@ -77,17 +79,17 @@ def put_limit(netlink: IPRoute, index: int, limit: Limit, mtu: int) -> None:
         netlink.nlm_request_batch([message])
 
 
-def read_rates() -> dict[int, int]:
-    """Bytes a second, by the index of each link in this thread's namespace whose root qdisc is a TBF."""
-    rates = {}
-    for (index, _), found in dump(RTM_GETQDISC, _TCMSG, lambda header: header[1] == TC_H_ROOT):
+def read_limits() -> dict[int, Limit]:
+    """By the index of each link in this thread's namespace that `put_limit` has limited."""
+    limits = {}
+    for (index, *_), found in dump(RTM_GETQDISC, _TCMSG, lambda header: header[1:] == (_HANDLE, TC_H_ROOT)):
         if text(found[_TCA_KIND]) == "tbf":
             options = attributes(found[_TCA_OPTIONS])
+            rate, ticks = _TBF_PARMS.unpack_from(options[_TCA_TBF_PARMS])
             if _TCA_TBF_RATE64 in options:
-                (rates[index],) = struct.unpack("=Q", options[_TCA_TBF_RATE64])
-            else:
-                (rates[index],) = struct.unpack_from("=8xI", options[_TCA_TBF_PARMS])
-    return rates
+                (rate,) = struct.unpack("=Q", options[_TCA_TBF_RATE64])
+            limits[index] = Limit(8 * rate, 8 * round(rate * ticks * _TICK_SECONDS) or None)
+    return limits
 
 
 def _u32(number: float) -> int:

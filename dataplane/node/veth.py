@@ -7,9 +7,10 @@ import os
 import socket
 import struct
 import time
+from collections.abc import Collection, Iterable
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from pyroute2 import IPRoute
@@ -20,7 +21,7 @@ from dataplane.node import netns, sysctl
 from dataplane.node.netlink import MAIN_TABLE, explained
 from dataplane.node.route_lookup import FoundRoute, look_up_route
 from dataplane.node.rtnl_write import Writer
-from dataplane.node.shaping import Limit, put_limit
+from dataplane.node.shaping import Limit, put_limit, read_limits
 from dataplane.node.tags import POD_LINK_PREFIX
 from dataplane.state import HostPort, PodPort, Protocol
 
@@ -32,6 +33,7 @@ _SOURCE_TABLE_BASE = 10000  # plus the link's index in the pod
 _SOURCE_RULE_PRIORITY = 1000
 _IPV6_SETTINGS = Path("/proc/sys/net/ipv6")
 _GONE = (errno.ENODEV, errno.ENOENT)
+_NOT_THERE = (*_GONE, errno.ESRCH, errno.EADDRNOTAVAIL)
 _SIOCGIFINDEX, _IFREQ = 0x8933, struct.Struct("=16si20x")  # name, index
 
 
@@ -64,6 +66,9 @@ class Netns(msgspec.Struct, frozen=True):
             return Netns.of_pod(self.path) == self
         except DataplaneError:
             return False
+
+
+UNKNOWN_NETNS = Netns("", 0)
 
 
 class Lease(msgspec.Struct, frozen=True):
@@ -106,7 +111,8 @@ class Veth(msgspec.Struct, frozen=True, rename="camel"):
     """`interface` is the pod's end. `name` and `ifindex` (0 until it exists) are of the node's end.
 
     `ingress` limits what the node's end sends, and `egress` what the pod's does. `route_mtu` is on the
-    pod's default routes, and is 0 where they have the link's.
+    pod's default routes, and is 0 where they have the link's. Of two `leases` of a family, the pod sends
+    from the later.
     """
 
     name: Annotated[str, msgspec.Meta(pattern=f"^{POD_LINK_PREFIX}[0-9a-f]+$")]
@@ -137,6 +143,16 @@ class Veth(msgspec.Struct, frozen=True, rename="camel"):
     @property
     def has_ipv6(self) -> bool:
         return any(lease.version == 6 for lease in self.leases)
+
+
+class PodEnd(NamedTuple):
+    """What a pod's end of the veth shows."""
+
+    interface: str
+    mac: str = ""
+    leases: tuple[Lease, ...] = ()
+    route_mtu: int = 0
+    limit: Limit | None = None
 
 
 def link_name(container_id: str, interface: str) -> str:
@@ -237,12 +253,40 @@ class PodSide:
         writer.add_default_route(
             index, parse_address(lease.gateway), _SOURCE_TABLE_BASE + index, lease.metric, mtu
         )
+        self._add_rule(index, lease)
+
+    def _add_rule(self, index: int, lease: Lease) -> None:
         with explained("add a routing rule in the pod", tolerate=(errno.EEXIST,)):
             self._netlink.rule("add", table=_SOURCE_TABLE_BASE + index, **_source_rule(lease))
 
-    def remove_rules(self, veth: Veth) -> None:
+    def renumber(self, veth: Veth, dropped: Collection[Lease]) -> None:
+        """Give a running pod exactly these leases. It can be repeated."""
+        index, preferred = self.index_of(veth.interface), {lease.version: lease for lease in veth.leases}
+        gateways = {lease.gateway for lease in (*veth.leases, *dropped)}
+        with explained(f"renumber {veth.interface} in the pod"), self._writer() as writer:
+            for lease in preferred.values():
+                writer.put_address(index, parse_address(lease.address))
+                writer.put_host_route(index, parse_address(lease.gateway))
+                if lease.metric:
+                    self._add_rule(index, lease)
+            self.pin_gateways(veth, index)
+            for gateway, place in self._default_routes(index, gateways):
+                if successor := preferred.get(gateway.version):
+                    writer.put_default_route(index, parse_address(successor.gateway), *place, veth.route_mtu)
+            for lease in set(veth.leases).difference(preferred.values()):
+                if lease.version == 4:  # it sends from the address that the link has had longest
+                    _delete_address(self._netlink, index, lease.address)
+                writer.put_address(index, parse_address(lease.address), deprecated=lease.version == 6)
+        for lease in dropped:
+            _delete_address(self._netlink, index, lease.address)
+        self.remove_rules(dropped)
+        for lease in preferred.values():
+            if lease.version == 6:
+                self._await_local_route(parse_address(lease.address))
+
+    def remove_rules(self, leases: Iterable[Lease]) -> None:
         """All else in the pod goes with the link."""
-        for lease in veth.leases:
+        for lease in leases:
             if lease.metric:
                 with explained("remove a routing rule in the pod", tolerate=_GONE):
                     self._netlink.rule("del", **_source_rule(lease))
@@ -255,13 +299,31 @@ class PodSide:
         self._limit_egress(veth)  # its burst must hold a whole frame
 
     def _set_route_mtu(self, veth: Veth) -> None:
-        """In whichever table a chained plugin has left the default routes."""
-        index, gateways = self.index_of(veth.interface), [lease.gateway for lease in veth.leases]
+        index = self.index_of(veth.interface)
         with self._writer() as writer:
-            for route in list(self._netlink.route("dump", dst_len=0, oif=index)):
-                if (gateway := route.get("gateway")) in gateways:
-                    place = route.get("RTA_TABLE"), route.get("priority") or 0
-                    writer.put_default_route(index, parse_address(gateway), *place, veth.route_mtu)
+            for gateway, place in self._default_routes(index, [lease.gateway for lease in veth.leases]):
+                writer.put_default_route(index, gateway, *place, veth.route_mtu)
+
+    def _default_routes(self, index: int, gateways: Collection[str]) -> list[tuple[Address, tuple[int, int]]]:
+        """Each one's gateway, table and metric, wherever a chained plugin has left them."""
+        return [
+            (parse_address(route.get("gateway")), (route.get("RTA_TABLE"), route.get("priority") or 0))
+            for route in self._netlink.route("dump", dst_len=0, oif=index)
+            if route.get("gateway") in gateways
+        ]
+
+    def read_end(self, index: int) -> PodEnd:
+        with explained("read a link of the pod"):
+            link = self._netlink.link("get", index=index)[0]
+            entries = list(self._netlink.addr("dump", index=index))
+            routes = [
+                each for each in self._netlink.route("dump", dst_len=0, oif=index) if each.get("gateway")
+            ]
+        with netns.entered(self._path):
+            limit = read_limits().get(index)
+        leases = (_lease_among(entries, routes, version, index) for version in SOCKET_FAMILY)
+        mtu = max((route.get(("metrics", "mtu")) or 0 for route in routes), default=0)
+        return PodEnd(link.get("ifname"), link.get("address"), tuple(filter(None, leases)), mtu, limit)
 
     def read_mac(self, veth: Veth) -> str:
         with explained(f"read {veth.interface} in the pod"):
@@ -308,6 +370,22 @@ def configure_host_end(node: IPRoute, veth: Veth) -> None:
             writer.put_pod_route(index, pod, gateway)
 
 
+def withdraw_leases(node: IPRoute, veth: Veth, leases: Iterable[Lease]) -> None:
+    """Take from the node's end what it has for leases that `veth` no longer holds."""
+    with closing(Writer()) as writer:
+        for lease in leases:
+            for remove in (writer.delete_pod_route, writer.delete_neighbour):
+                with explained(f"take {lease.address} from {veth.name}", tolerate=_NOT_THERE):
+                    remove(veth.ifindex, parse_address(lease.address))
+            if all(lease.gateway != kept.gateway for kept in veth.leases):
+                _delete_address(node, veth.ifindex, lease.gateway)
+
+
+def set_alias(node: IPRoute, veth: Veth, alias: str) -> None:
+    with explained(f"set the alias of {veth.name}"):
+        node.link("set", index=veth.ifindex, ifalias=alias)
+
+
 def delete(node: IPRoute, veth: Veth) -> None:
     """Remove both ends, and with them their addresses, routes and neighbours."""
     with explained(f"delete {veth.name}", tolerate=_GONE):
@@ -331,6 +409,21 @@ def _pod_sysctls(veth: Veth) -> dict[str, str]:
     if veth.has_ipv6:
         return {**quiet, f"{conf}/disable_ipv6": "0", "ipv6/conf/lo/disable_ipv6": "0"}
     return quiet if (_IPV6_SETTINGS / "conf" / veth.interface).exists() else {}
+
+
+def _delete_address(netlink: IPRoute, index: int, address: str) -> None:
+    with explained(f"delete the address {address}", tolerate=_NOT_THERE):
+        netlink.addr("del", index=index, address=address, prefixlen=parse_address(address).max_prefixlen)
+
+
+def _lease_among(addresses: list[Any], default_routes: list[Any], version: int, index: int) -> Lease | None:
+    single = (SOCKET_FAMILY[version], 32 if version == 4 else 128)
+    own = [each.get("address") for each in addresses if (each["family"], each["prefixlen"]) == single]
+    routes = [route for route in default_routes if route["family"] == SOCKET_FAMILY[version]]
+    by_source = (
+        route.get("priority") for route in routes if route.get("RTA_TABLE") == _SOURCE_TABLE_BASE + index
+    )
+    return Lease(own[0], routes[0].get("gateway"), next(by_source, 0) or 0) if own and routes else None
 
 
 def _source_rule(lease: Lease) -> dict[str, object]:

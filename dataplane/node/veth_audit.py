@@ -21,7 +21,12 @@ class HostEnds:
 
     @cached_property
     def _rates(self) -> dict[int, int]:
-        return shaping.read_rates()  # only where a pod is shaped
+        """Read only where a pod is shaped."""
+        return {index: limit.bytes_per_second for index, limit in shaping.read_limits().items()}
+
+    def alias_of(self, veth: Veth) -> str | None:
+        link = self._links.get(veth.ifindex)
+        return link.alias if link else None
 
     def find_fault(self, veth: Veth) -> str | None:
         return next(self._faults(veth), None)

@@ -7,7 +7,6 @@ import pytest
 
 from dataplane.cni.capabilities import parse_wishes
 from dataplane.cni.protocol import CniError
-from dataplane.errors import DataplaneError
 from dataplane.node.shaping import Limit
 from dataplane.state import HostPort, Protocol
 from tests.cni.node import V4, V6
@@ -151,11 +150,12 @@ def test_repair_puts_the_limit_back(node, damage):
 
 
 @pytest.mark.parametrize(("good", "bad"), [('"UDP"', '"GRE"'), ("127.0.0.1", "127.0.0"), ("8000000", "0")])
-def test_damaged_wishes_in_the_state_file_are_refused(node, good, bad):
+def test_damaged_wishes_in_the_state_file_are_not_believed(node, good, bad):
     node.start_agent(V4)
     node.add_pod(config={"runtimeConfig": WISHES})
     file = node.state_dir / "ipam.json"
     node.restart_agent(V4)
     file.write_text(file.read_text().replace(good, bad))
-    with pytest.raises(DataplaneError, match="cannot use the address assignments"):
-        node.restart_agent(V4)
+    node.restart_agent(V4)
+    (port,) = node.backend.ports.values()
+    assert (port.host_ports, port.shaped) == (HOST_PORTS, True)

@@ -212,15 +212,6 @@ def test_agent_without_a_pod_cidr_lets_add_wait_for_one(node, caplog):
     assert Answer(waiting).addresses == ["10.244.1.2"]
 
 
-def test_pods_keep_their_addresses_when_the_cidr_changes(node):
-    node.start_agent(V4)
-    old = node.add_pod()
-    node.configure("10.244.2.0/24")
-    assert node.add_pod().addresses == ["10.244.2.2"]
-    assert node.cni("CHECK", old).code == 0
-    assert node.call(node.pods.address_usage) == {4: (1, 253)}
-
-
 @pytest.mark.parametrize(
     ("cidrs", "mtu", "cause"), [((V6,), 1279, "MTU of 1280"), ((V4, "10.0.0.0/24"), 1500, "more than one")]
 )

@@ -98,10 +98,13 @@ def test_unusable_file_is_named_with_its_cause(tmp_path, damage, cause):
     assert file.read_text() == damaged
 
 
-def test_change_that_cannot_be_written_is_not_made(tmp_path):
+def test_change_that_cannot_be_written_is_made_and_written_later(tmp_path):
     key = AttachmentKey(take(tmp_path, "10.0.0.0/24"), "eth0")
     assignments = restarted(tmp_path)
     (tmp_path / ".ipam.json.draft").mkdir()
-    with pytest.raises(CniError, match="cannot write"):
-        assignments.remove(key)
-    assert key in assignments.attachments and key in restarted(tmp_path).attachments
+    assignments.remove(key)
+    assert "cannot write" in assignments.fault
+    assert key not in assignments.attachments and key in restarted(tmp_path).attachments
+    (tmp_path / ".ipam.json.draft").rmdir()
+    assignments.keep_file()
+    assert (assignments.fault, restarted(tmp_path).attachments) == (None, {})

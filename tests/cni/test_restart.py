@@ -85,12 +85,3 @@ def test_unusable_state_stops_adoption_and_is_left_alone(node):
     request = Request(Command.ADD, NetworkConfig("1.1.0", "dataplane"), "a", "eth0", str(node.new_pod().path))
     assert node.call(node.pods.handle, request).error == 11
     assert file.read_text() == '{"version": 2}'
-
-
-def test_lost_state_never_gives_a_live_address_twice(node):
-    node.start_agent(V4, V6)
-    old = node.add_pod()
-    (node.state_dir / "ipam.json").unlink()
-    node.restart_agent(V4, V6)
-    assert not set(node.add_pod().addresses) & set(old.addresses)
-    assert all(map(node.reaches, old.addresses))

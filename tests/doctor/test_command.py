@@ -92,7 +92,7 @@ def test_without_an_agent_the_checks_that_need_none_still_run(world):
 
 
 def test_a_check_that_breaks_off_is_a_finding(world, tmp_path):
-    (tmp_path / "ipam.json").write_text("{")
+    (tmp_path / "ipam.json").write_text('{"version": 2}')
     done = world.n2.dpctl(f"--state-dir={tmp_path}", "doctor", "--check=pods")
     assert done.returncode == 1
     assert "[pods] the check could not finish: cannot use the address assignments" in done.stdout

@@ -1,0 +1,126 @@
+"""Running pods whose record was lost, or whose addresses are no longer this node's."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Set
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from control.agent.pods import Pods
+from control.doctor.findings import some_of
+from control.model.names import Name
+from control.model.objects import Changes, ObjectKey, Pod
+from dataplane.addresses import Address, parse_address
+from dataplane.cni.capabilities import parse_wishes
+from dataplane.cni.install import has_capability
+from dataplane.cni.ipam import Attachment
+from dataplane.cni.protocol import CniError
+from dataplane.errors import DataplaneError
+from dataplane.node.veth import PortMapping
+from dataplane.problems import Problems
+from dataplane.state import Peer
+
+log = logging.getLogger(__name__)
+
+ReplacePods = Callable[[Set[Name]], None]
+"""Is told of all stranded pods whenever they change."""
+
+
+class PodRecovery:
+    """For the loop's thread."""
+
+    def __init__(
+        self, pods: Pods, node_name: str, cni_conf_dir: Path, replace_pods: ReplacePods, problems: Problems
+    ) -> None:
+        self._pods, self._node_name, self._cni_conf_dir = pods, node_name, cni_conf_dir
+        self._replace_pods, self._problems = replace_pods, problems
+        self._objects: dict[ObjectKey, Pod] = {}  # of this node
+        self._stranded: set[Name] = set()
+
+    def apply(self, changes: Changes) -> None:
+        is_concerned = False
+        for key, item in changes.items():
+            if isinstance(item, Pod) and self._may_be_attached(item):
+                self._objects[key], is_concerned = item, True
+            elif key.kind is Pod:
+                is_concerned |= self._objects.pop(key, None) is not None
+        if is_concerned:
+            self.identify()
+
+    def identify(self) -> None:
+        """The newest Pod that claims an address has it. A pod that outlives its Pod keeps its name."""
+        if not (following := [each for each in self._pods.attachments() if each.follows_pod]):
+            self._problems.clear("unknown pods")
+            return
+        by_age = sorted(self._objects.values(), key=lambda pod: pod.metadata.creation_timestamp or "")
+        owners = {address: pod for pod in by_age for address in _addresses_of(pod)}
+        opens_host_ports = has_capability(self._cni_conf_dir, "portMappings")
+        for attachment in following:
+            if pod := next(filter(None, map(owners.get, attachment.port.addresses)), None):
+                ports = _host_ports(pod) if opens_host_ports else ()
+                self._pods.identify(
+                    attachment, pod.metadata.namespace, pod.metadata.name, pod.metadata.uid or "", ports
+                )
+        self._report_unknown()
+
+    def maintain(self, peers: Iterable[Peer]) -> None:
+        self._report_unknown()
+        fault = self._pods.file_fault
+        advice = "Pods still start, but mend this before a rollback: an earlier release would not know them"
+        self._problems.set("state file", *([f"{fault}. {advice}"] if fault else []))
+        self._problems.set("stranded pods", *self._help_stranded(peers))
+
+    def _may_be_attached(self, pod: Pod) -> bool:
+        is_running = not pod.spec.host_network and pod.status.phase not in ("Succeeded", "Failed")
+        return pod.spec.node_name in (None, "", self._node_name) and is_running
+
+    def _report_unknown(self) -> None:
+        unknown = [each for each in self._pods.attachments() if not each.is_identified]
+        line = (
+            f"the record of {len(unknown)} pod(s) was lost, and no Pod of this node is known to have their "
+            f"addresses yet, so every policy counts against them: {some_of(map(_first_address, unknown))}"
+        )
+        self._problems.set("unknown pods", *([line] if unknown else []))
+
+    def _help_stranded(self, peers: Iterable[Peer]) -> Iterator[str]:
+        """Gives what is still wrong."""
+        if stranded := self._pods.stranded():
+            others_cidrs = [cidr for peer in peers for cidr in peer.pod_cidrs]
+            for attachment in stranded:
+                try:
+                    self._pods.renumber(attachment, others_cidrs)
+                except (DataplaneError, OSError) as error:
+                    yield f"cannot give {attachment} an address of this Node's pod CIDRs: {error}"
+        if stranded := self._pods.stranded():
+            yield (
+                f"{len(stranded)} pod(s) are known by addresses of a pod CIDR that this Node no longer has, "
+                f"so other nodes cannot reach them until they are made again: {some_of(stranded)}"
+            )
+        names = {Name(each.pod_namespace, each.pod_name) for each in stranded if each.pod_name}
+        if names != self._stranded:
+            self._stranded = names
+            self._replace_pods(names)
+
+
+def _first_address(attachment: Attachment) -> str:
+    return attachment.veth.leases[0].address if attachment.veth.leases else attachment.veth.name
+
+
+def _addresses_of(pod: Pod) -> Iterator[Address]:
+    for text in {pod.status.pod_ip, *(each.ip for each in pod.status.pod_ips or ())}:
+        with suppress(ValueError):  # the model reports it
+            yield parse_address(text or "")
+
+
+def _host_ports(pod: Pod) -> tuple[PortMapping, ...]:
+    """As the kubelet asks for them, which passes over init containers."""
+    ports = [port for each in pod.spec.containers or () for port in each.ports or () if port.host_port]
+    listed = [{key: value for key, value in msgspec.to_builtins(port).items() if value} for port in ports]
+    try:
+        return parse_wishes({"portMappings": listed}).port_mappings
+    except CniError as error:
+        log.warning(
+            "the host ports of pod %s/%s stay closed: %s", pod.metadata.namespace, pod.metadata.name, error
+        )
+        return ()

@@ -1,0 +1,118 @@
+"""Deleting pods whose addresses their Node has lost, so that their controllers make them again.
+
+Nothing else gives a pod another address: neither the kubelet nor the runtime ever looks again.
+"""
+
+import logging
+import queue
+import threading
+from collections.abc import Set
+from contextlib import closing, suppress
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+
+from control.model.addresses import parse_ip
+from control.model.names import Name
+from control.model.nodes import peer_of
+from control.model.objects import Fields, Node, PodStatus
+from control.sources.api.backoff import Backoff
+from control.sources.api.connection import ApiError, Connection
+from control.sources.api.credentials import Credentials
+from dataplane.addresses import Network
+from dataplane.problems import Problems
+
+log = logging.getLogger(__name__)
+
+_FIRST_PAUSE, _LONGEST_PAUSE, _SILENCE = 2, 600, 30
+
+
+class _Owner(Fields, frozen=True):
+    kind: str
+    controller: bool | None = None
+
+
+class _Metadata(Fields, frozen=True):
+    name: str
+    namespace: str
+    uid: str
+    deletion_timestamp: Any = None
+    owner_references: tuple[_Owner, ...] | None = None
+
+
+class _Pod(Fields, frozen=True):
+    metadata: _Metadata
+    status: PodStatus = PodStatus()
+
+
+class _Pods(Fields, frozen=True):
+    items: tuple[_Pod, ...] | None = None
+
+
+class _Nodes(Fields, frozen=True):
+    items: tuple[Node, ...] | None = None
+
+
+class StrandedPods:
+    """It deletes from a thread of its own, and only what the API server itself shows to be stranded."""
+
+    def __init__(self, node_name: str, credentials: Credentials, problems: Problems) -> None:
+        self._node_name, self._credentials, self._problems = node_name, credentials, problems
+        self._news: queue.SimpleQueue[Set[Name]] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="stranded-pods", daemon=True)
+
+    def replace(self, names: Set[Name]) -> None:
+        """All that are stranded now."""
+        self._news.put(names)
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def _run(self) -> None:
+        backoff, names = Backoff(_FIRST_PAUSE, _LONGEST_PAUSE), self._news.get()
+        while True:
+            try:
+                self._delete(names)
+            except (ApiError, msgspec.DecodeError, ValueError) as error:
+                self._problems.set(self, f"cannot have the stranded pods made again: {error}")
+            else:
+                self._problems.clear(self)
+            with suppress(queue.Empty):
+                names = self._news.get(timeout=backoff.next_pause() if names else None)
+                backoff.reset()
+
+    def _delete(self, names: Set[Name]) -> None:
+        if not names:
+            return
+        with closing(Connection(self._credentials.current(), _SILENCE)) as connection:
+            nodes = connection.get("/api/v1/nodes", {"fieldSelector": f"metadata.name={self._node_name}"})
+            listed = msgspec.json.decode(nodes, type=_Nodes).items or ()
+            if not (cidrs := [cidr for node in listed for cidr in peer_of(node).pod_cidrs]):
+                return
+            pods = connection.get("/api/v1/pods", {"fieldSelector": f"spec.nodeName={self._node_name}"})
+            for pod in msgspec.json.decode(pods, type=_Pods).items or ():
+                name = Name(pod.metadata.namespace, pod.metadata.name)
+                if name in names and _would_come_back(pod) and _lies_outside(pod, cidrs):
+                    _delete_pod(connection, name, pod.metadata.uid)
+
+
+def _would_come_back(pod: _Pod) -> bool:
+    """A static pod's controller is its Node, and deleting it would only renew its mirror."""
+    controllers = (owner.kind for owner in pod.metadata.owner_references or () if owner.controller)
+    return next(controllers, "Node") != "Node" and not pod.metadata.deletion_timestamp
+
+
+def _lies_outside(pod: _Pod, cidrs: list[Network]) -> bool:
+    addresses = (parse_ip(each.ip) for each in pod.status.pod_ips or ())
+    is_running = pod.status.phase not in ("Succeeded", "Failed")
+    return is_running and any(all(address not in cidr for cidr in cidrs) for address in addresses)
+
+
+def _delete_pod(connection: Connection, name: Name, uid: str) -> None:
+    try:
+        connection.delete(f"/api/v1/namespaces/{name.namespace}/pods/{name.name}", uid)
+    except ApiError as error:
+        if error.code not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):  # it has gone, or been replaced
+            raise
+    else:
+        log.warning("deleted pod %s, whose address is not of this Node's pod CIDRs", name)

@@ -1,0 +1,129 @@
+"""The pods' records as the kernel has them, for links of which the state file knows nothing."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import closing, suppress
+from functools import cached_property
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from dataplane.cni.ipam import Attachment
+from dataplane.cni.link_alias import Alias, parse_alias
+from dataplane.errors import DataplaneError
+from dataplane.node import rtnl_dump, shaping
+from dataplane.node.netlink import MAIN_TABLE
+from dataplane.node.removal import is_pod_link
+from dataplane.node.tags import ROUTE_PROTOCOL
+from dataplane.node.veth import UNKNOWN_NETNS, Lease, Netns, PodEnd, PodSide, Veth
+
+_NAMESPACE_MOUNT = re.compile(rb"^\d+ \d+ \S+ net:\[\d+\] (\S+)", re.MULTILINE)
+_ESCAPE = re.compile(rb"\\([0-7]{3})")
+_USUAL_INTERFACE = "eth0"
+
+
+def with_unrecorded(recorded: Collection[Attachment]) -> list[Attachment]:
+    """`recorded` and one for each other pod's link, less the records that such a link proves outdated."""
+    node, by_name = _Node(), {each.veth.name: each for each in recorded}
+    rebuilt = [
+        node.attachment_on(index)
+        for index, link in node.links.items()
+        if not node.bears_out(by_name.get(link.name), index)
+    ]
+    names = {each.veth.name for each in rebuilt}
+    held = {address for each in rebuilt for address in each.port.addresses}
+    others = (each for each in recorded if each.veth.name not in names)
+    return [*(each for each in others if held.isdisjoint(each.port.addresses)), *rebuilt]
+
+
+class _Node:
+    def __init__(self) -> None:
+        self.links = {index: link for index, link in rtnl_dump.links().items() if is_pod_link(link.name)}
+        self._routes = defaultdict[int, dict[str, str]](dict)  # by link: each address's gateway
+        for index, address, gateway in rtnl_dump.host_routes(MAIN_TABLE, ROUTE_PROTOCOL):
+            if index in self.links and gateway:
+                self._routes[index][address] = gateway
+
+    def bears_out(self, record: Attachment | None, index: int) -> bool:
+        """A record without an index is of an ADD that broke off, unless the alias shows that it finished."""
+        if record is None:
+            return False
+        if not record.veth.ifindex:
+            return not self.links[index].alias
+        leased = {lease.address for lease in record.veth.leases}
+        return record.veth.ifindex == index and leased.issuperset(self._routes[index])
+
+    @cached_property
+    def _pod_macs(self) -> dict[int, str]:
+        return {index: mac for index, _, mac in rtnl_dump.permanent_entries(self.links.__contains__)}
+
+    @cached_property
+    def _limits(self) -> dict[int, shaping.Limit]:
+        return shaping.read_limits()
+
+    @cached_property
+    def _namespaces(self) -> dict[int | None, Netns]:
+        """By the id under which the node's links refer to them."""
+        found: dict[int | None, Netns] = {}
+        for path in _namespace_mounts():
+            with suppress(DataplaneError, OSError):  # the node's own, or one that is going
+                if (known_as := rtnl_dump.netns_id(Path(path))) is not None:
+                    found.setdefault(known_as, Netns.of_pod(path))
+        return found
+
+    def attachment_on(self, index: int) -> Attachment:
+        link = self.links[index]
+        namespace = self._namespaces.get(link.peer_netns, UNKNOWN_NETNS)
+        inside = _pod_end(namespace, link.peer_index)
+        alias = parse_alias(link.alias) or Alias(inside.interface)
+        veth = Veth(
+            link.name,
+            alias.interface,
+            namespace,
+            host_mac=link.mac,
+            pod_mac=self._pod_macs.get(index, inside.mac),
+            mtu=link.mtu,
+            leases=tuple(self._leases(index, inside.leases)),
+            ifindex=index,
+            port_mappings=alias.port_mappings(),
+            ingress=self._limits.get(index),
+            egress=inside.limit,
+            route_mtu=inside.route_mtu,
+        )
+        return Attachment(
+            alias.network,
+            alias.container_id or link.name,
+            alias.namespace,
+            alias.name,
+            veth,
+            complete=bool(veth.leases and veth.pod_mac),
+            pod_uid=alias.uid,
+            follows_pod=alias.host_ports is None,
+            is_renumbered=len(veth.leases) > len({lease.version for lease in veth.leases}),
+        )
+
+    def _leases(self, index: int, inside: Iterable[Lease]) -> Iterator[Lease]:
+        """A pod may be able to change its own end, so that counts only where the node has lost its routes."""
+        claimed = {lease.version: lease for lease in inside}
+        routed = [Lease(*each) for each in sorted(self._routes[index].items())]
+        for version in (4, 6):
+            own = claimed.get(version)
+            if found := [lease for lease in routed if lease.version == version]:
+                yield from (replace(lease, metric=own.metric if own else 0) for lease in found)
+            elif own and not any(own.address in addresses for addresses in self._routes.values()):
+                yield own
+
+
+def _pod_end(namespace: Netns, index: int) -> PodEnd:
+    try:
+        with closing(PodSide(namespace)) as pod:
+            return pod.read_end(index)
+    except (DataplaneError, OSError):
+        return PodEnd(_USUAL_INTERFACE)
+
+
+def _namespace_mounts() -> list[str]:
+    points = _NAMESPACE_MOUNT.findall(Path("/proc/self/mountinfo").read_bytes())
+    return [os.fsdecode(_ESCAPE.sub(lambda code: bytes([int(code[1], 8)]), point)) for point in points]
