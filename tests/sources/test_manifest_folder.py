@@ -28,8 +28,8 @@ def root(tmp_path):
 def follow(root):
     """Periodic scans are off, so that they cannot hide a missed notification."""
 
-    def start(wait=True, rescan=3600):
-        seen = sources.enter_context(recording(ManifestSource(root, rescan)))
+    def start(wait=True, rescan=3600, memory=None):
+        seen = sources.enter_context(recording(ManifestSource(root, rescan, memory)))
         if wait:
             eventually(lambda: seen.deliveries and len(seen.objects) == len(seen.deliveries[0]))
         return seen
@@ -73,6 +73,20 @@ def project(root, version, files):
 
 def test_an_empty_folder_is_delivered(follow):
     assert follow().deliveries == [{}]
+
+
+def test_a_file_that_was_emptied_holds_the_next_agent_back_and_a_placeholder_does_not(root, follow):
+    memory = root.parent / "memory.json"
+    (root / "a.yaml").write_text(service("a"))
+    (root / "placeholder.yaml").touch()
+    with recording(ManifestSource(root, memory=memory)) as first:
+        eventually(lambda: first.service("a"))
+    (root / "a.yaml").write_text("")
+    seen = follow(wait=False, memory=memory)
+    assert "a.yaml is mended or removed" in seen.problem("nothing is applied")
+    assert seen.deliveries == []
+    (root / "a.yaml").unlink()
+    eventually(lambda: seen.deliveries == [{}])
 
 
 def test_a_missing_folder_names_the_flag(tmp_path):

@@ -1,7 +1,7 @@
 """What each file last said, and which definition of an object is in force. No I/O."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 from control.sources.manifests.contents import Contents
 from control.sources.manifests.kinds import Item, ItemKey
@@ -14,9 +14,14 @@ Outcome = Contents | str | None
 class Catalog:
     def __init__(self, problems: Problems) -> None:
         self.broken: set[str] = set()
+        self.formerly_in_force: set[str] = set()  # under an earlier agent, and not read whole since
         self._problems = problems
         self._files: dict[str, dict[ItemKey, Item]] = {}
         self._paths_defining: dict[ItemKey, set[str]] = defaultdict(set)
+
+    @property
+    def files_in_force(self) -> Set[str]:
+        return self._files.keys()
 
     def update(self, outcomes: Mapping[str, Outcome]) -> dict[ItemKey, Item | None]:
         """Take outcomes by path, all at once so that an object can move. Give the items that they touch."""
@@ -36,7 +41,11 @@ class Catalog:
         return {key: self._in_force(key) for key in touched}
 
     def _accept(self, path: str, outcome: Outcome, old: dict[ItemKey, Item]) -> dict[ItemKey, Item]:
-        if old and isinstance(outcome, Contents) and not outcome.is_manifest:
+        if (
+            (old or path in self.formerly_in_force)
+            and isinstance(outcome, Contents)
+            and not outcome.is_manifest
+        ):
             # This is what `command > file` leaves behind when the command fails.
             outcome = "it is empty or holds no Kubernetes object (to remove its objects, delete it)"
         if isinstance(outcome, str):
@@ -46,6 +55,7 @@ class Catalog:
             )
             return old
         self.broken.discard(path)
+        self.formerly_in_force.discard(path)
         contents = outcome or Contents()
         self._problems.set(path, *(f"{path}: {problem}" for problem in contents.problems))
         return {key: old[key] for key in contents.skipped if key in old} | contents.items

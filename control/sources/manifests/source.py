@@ -11,6 +11,7 @@ from control.model.objects import Object, ObjectKey
 from control.sources.manifests.catalog import Catalog
 from control.sources.manifests.controller import Controller
 from control.sources.manifests.folder import Folder
+from control.sources.manifests.memory import FileMemory
 from control.sources.manifests.notifier import Notifier
 from control.sources.source import Deliver
 from dataplane.errors import DataplaneError
@@ -23,9 +24,12 @@ _MOST_SCANS = 3
 
 
 class ManifestSource:
-    """`rescan` is the seconds between scans for what inotify cannot see, such as writes over NFS."""
+    """`rescan` is the seconds between scans for what inotify cannot see, such as writes over NFS.
 
-    def __init__(self, directory: Path, rescan: float = 30) -> None:
+    The file `memory` lets the next agent tell that a file has been emptied.
+    """
+
+    def __init__(self, directory: Path, rescan: float = 30, memory: Path | None = None) -> None:
         try:
             os.scandir(directory).close()
         except OSError as error:
@@ -34,6 +38,7 @@ class ManifestSource:
         self._rescan = rescan
         self._problems = Problems(log)
         self._catalog = Catalog(self._problems)
+        self._memory = FileMemory(memory)
         self._controller = Controller()
         self._held_back: dict[ObjectKey, Object | None] | None = {}
         self._lock = threading.RLock()
@@ -58,6 +63,7 @@ class ManifestSource:
 
     def _run(self, notifier: Notifier) -> None:
         folder = Folder(self._root, notifier)
+        self._catalog.formerly_in_force = self._memory.recall()
         while self._deliver:
             is_settled = True
             try:
@@ -85,7 +91,9 @@ class ManifestSource:
             self._problems.clear("held back")
             changes = {key: item for key, item in self._held_back.items() if item is not None}
             self._held_back = None
-        elif not changes:
+            self._catalog.formerly_in_force.clear()
+        self._memory.keep(self._catalog.files_in_force)
+        if not (is_first or changes):
             return
         with self._lock:
             if self._deliver:

@@ -1,0 +1,40 @@
+"""Which files defined objects, for the next agent: to it, an emptied one looks like a placeholder."""
+
+import os
+from collections.abc import Set
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from dataplane import state_file
+from dataplane.files import write_atomically
+
+_VERSION = 1
+
+
+class _Stored(state_file.Versioned):
+    paths: list[bytes]  # a name need not be UTF-8
+
+
+class FileMemory:
+    """Without a `file` it remembers nothing."""
+
+    def __init__(self, file: Path | None) -> None:
+        self._file = file
+        self._kept: Set[str] | None = None
+
+    def recall(self) -> set[str]:
+        with suppress(OSError, ValueError, msgspec.DecodeError):
+            if self._file:
+                return set(
+                    map(os.fsdecode, state_file.decode(self._file.read_bytes(), _Stored, _VERSION).paths)
+                )
+        return set()
+
+    def keep(self, paths: Set[str]) -> None:
+        if self._file and paths != self._kept:
+            with suppress(OSError):  # the next scan tries again, and the agent reports a full folder
+                stored = _Stored(_VERSION, sorted(map(os.fsencode, paths)))
+                write_atomically(self._file, msgspec.json.encode(stored), 0o600)
+                self._kept = set(paths)
