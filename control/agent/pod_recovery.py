@@ -3,14 +3,15 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import suppress
-from pathlib import Path
 
 import msgspec
 
+from control.agent.options import Options
 from control.agent.pods import Pods
 from control.doctor.findings import some_of
 from control.model.names import Name
 from control.model.objects import Changes, ObjectKey, Pod
+from control.sources.source import Source
 from dataplane.addresses import Address, parse_address
 from dataplane.cni.capabilities import parse_wishes
 from dataplane.cni.install import has_capability
@@ -23,18 +24,14 @@ from dataplane.state import Peer
 
 log = logging.getLogger(__name__)
 
-ReplacePods = Callable[[Set[Name]], None]
-"""Is told of all stranded pods whenever they change."""
-
 
 class PodRecovery:
     """For the loop's thread."""
 
-    def __init__(
-        self, pods: Pods, node_name: str, cni_conf_dir: Path, replace_pods: ReplacePods, problems: Problems
-    ) -> None:
-        self._pods, self._node_name, self._cni_conf_dir = pods, node_name, cni_conf_dir
-        self._replace_pods, self._problems = replace_pods, problems
+    def __init__(self, options: Options, pods: Pods, source: Source, problems: Problems) -> None:
+        self._pods, self._problems = pods, problems
+        self._node_name, self._cni_conf_dir = options.node_name, options.cni_conf_dir
+        self._replace_pods = _replacer(options, source, problems)
         self._objects: dict[ObjectKey, Pod] = {}  # of this node
         self._stranded: set[Name] = set()
 
@@ -101,6 +98,18 @@ class PodRecovery:
         if names != self._stranded:
             self._stranded = names
             self._replace_pods(names)
+
+
+def _replacer(options: Options, source: Source, problems: Problems) -> Callable[[Set[Name]], None]:
+    """What is told of all stranded pods whenever they change. Files have no controllers."""
+    if options.manifests:
+        return lambda names: None
+    # Imported here, since they bring libraries that files do not need.
+    from control.sources.api import ApiSource
+    from control.sources.api.stranded_pods import StrandedPods
+
+    assert isinstance(source, ApiSource)
+    return StrandedPods(options.node_name, source.credentials, problems).replace
 
 
 def _first_address(attachment: Attachment) -> str:

@@ -1,5 +1,6 @@
 """Setting pods up and tearing them down, as the container runtime asks."""
 
+import itertools
 import logging
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
@@ -23,7 +24,7 @@ from dataplane.cni.rebuild import with_unrecorded
 from dataplane.cni.renumbering import fits, leases_to_keep
 from dataplane.cni.result import add_result
 from dataplane.errors import DataplaneError
-from dataplane.node import veth
+from dataplane.node import rtnl_dump, veth
 from dataplane.node.veth import UNKNOWN_NETNS, Lease, Netns, PodSide, PortMapping, Veth
 from dataplane.node.veth_audit import HostEnds
 from dataplane.problems import printable
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 _MINIMUM_MTU = {4: 68, 6: 1280}
 # A chained plugin may change the pod's MAC just after ADD, and the node gets no event of that.
 _MAC_CHECKS = 3
+_ROUNDS_BETWEEN_MAC_SURVEYS = 15  # for later changes, which are rare
 _UNCONFIGURED = "the agent does not know this node's pod CIDR yet; try again later"
 
 
@@ -52,6 +54,7 @@ class Pods:
         self._mtu = self._route_mtu = 0
         self._adopted = False
         self._mac_checks_left: dict[AttachmentKey, int] = {}
+        self._rounds = itertools.count(1)
         self._stranded: set[AttachmentKey] = set()
         self._renumbered: set[AttachmentKey] = set()  # by this process: an earlier may have died halfway
 
@@ -127,6 +130,9 @@ class Pods:
         if self._assignments.keep_file():
             log.warning("wrote the address assignments again, as their file was removed or changed")
         due, self._mac_checks_left = self._mac_checks_left, {}
+        if next(self._rounds) % _ROUNDS_BETWEEN_MAC_SURVEYS == 0:
+            with _logged("read the pods' MACs"):
+                due = dict.fromkeys(self._with_other_macs(), 1) | due
         for attachment in self.attachments():
             if left := due.get(attachment.key):
                 self._mac_checks_left[attachment.key] = left - 1
@@ -406,6 +412,13 @@ class Pods:
             pod.set_mtu(changed)
         veth.configure_host_end(self._node, changed)
         self._assignments.put(replace(attachment, veth=changed))
+
+    def _with_other_macs(self) -> Iterator[AttachmentKey]:
+        links = rtnl_dump.links()
+        for attachment in self.attachments():
+            link = links.get(attachment.veth.ifindex)
+            if link and rtnl_dump.peer_mac(link) not in (None, attachment.veth.pod_mac):
+                yield attachment.key
 
     def _follow_mac(self, attachment: Attachment) -> None:
         with closing(PodSide(attachment.veth.netns)) as pod:

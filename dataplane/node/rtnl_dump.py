@@ -38,6 +38,7 @@ _IFLA_ADDRESS, _IFLA_MTU, _IFLA_LINKINFO, _IFLA_LINK_NETNSID, _IFLA_INFO_KIND = 
 _IFA_ADDRESS, _IFA_TARGET_NETNSID = 1, 10
 _RTA_MULTIPATH, _RTA_VIA, _FRA_PROTOCOL = 9, 18, 21
 _IFLA_LINK, _IFLA_MASTER, _IFLA_IFALIAS, _IFLA_INFO_SLAVE_KIND = 5, 10, 20, 4
+_IFLA_TARGET_NETNSID = 46
 _NETNSA_NSID, _NETNSA_FD = 1, 3
 _RTGENMSG = bytes(4)
 _IFF_UP, _ARPHRD_ETHER = 1, 1
@@ -102,6 +103,15 @@ def links() -> dict[int, Link]:
         )
         for (hardware, index, flags), found in dump(RTM_GETLINK, IFINFOMSG)
     }
+
+
+def peer_mac(link: Link) -> str | None:
+    """Of a veth's other end, in another namespace."""
+    if link.peer_netns is None:
+        return None
+    target = pack_attribute(_IFLA_TARGET_NETNSID, struct.pack("=i", link.peer_netns))
+    answer = _ask(RTM_GETLINK, IFINFOMSG.pack(0, link.peer_index, 0) + target)
+    return attributes(answer[IFINFOMSG.size :])[_IFLA_ADDRESS].hex(":") if answer else None
 
 
 def netns_id(path: Path) -> int | None:

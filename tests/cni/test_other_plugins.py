@@ -81,6 +81,17 @@ def test_mac_that_a_chained_plugin_sets_is_followed(node, cnitool):
     assert all(map(node.reaches, addresses))
 
 
+def test_mac_that_changes_long_after_add_is_followed(node):
+    node.start_agent(V4, V6)
+    pod = node.add_pod()
+    for _ in range(5):
+        node.call(node.pods.maintain)
+    pod.ip("link set eth0 address 02:00:00:00:00:2b")
+    for _ in range(15):
+        node.call(node.pods.maintain)
+    assert all(map(node.reaches, pod.addresses))
+
+
 @pytest.fixture
 def add_old_pod(node, reference_plugins, monkeypatch):
     monkeypatch.setattr(previous, "HOST_LOCAL_DIRS", (node.folder / "networks",))
