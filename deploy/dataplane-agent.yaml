@@ -1,6 +1,7 @@
 # Rendered from deploy/chart by `make manifest`.
 ---
-# RBAC can grant the write to Nodes' status only for all Nodes and all fields. This narrows it.
+# RBAC can grant the write to Nodes' status only for all Nodes and all fields, and deletion only for all Pods.
+# This narrows both.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -12,10 +13,12 @@ spec:
   matchConstraints:
     resourceRules:
       - {apiGroups: [""], apiVersions: ["*"], operations: [UPDATE], resources: [nodes, nodes/status]}
+      - {apiGroups: [""], apiVersions: ["*"], operations: [DELETE], resources: [pods]}
   matchConditions:
     - name: by-the-agent
       expression: request.userInfo.username == 'system:serviceaccount:kube-system:dataplane-agent'
   variables:
+    - {name: deletesPod, expression: "request.operation == 'DELETE'"}
     - {name: before, expression: dyn(oldObject)}
     - {name: after, expression: dyn(object)}
     - {name: conditionsBefore, expression: "variables.before.status.?conditions.orValue([])"}
@@ -25,13 +28,21 @@ spec:
       expression: "{'metadata': ['managedFields'], 'spec': [], 'status': ['conditions']}"
   validations:
     - reason: Forbidden
-      message: dataplane-agent may write only to the Node that its token is bound to
+      message: dataplane-agent may write only to the Node that its token is bound to, and delete only its Pods
       expression: >-
         has(request.userInfo.extra) && 'authentication.kubernetes.io/node-name' in request.userInfo.extra &&
-        request.userInfo.extra['authentication.kubernetes.io/node-name'] == [request.name]
+        request.userInfo.extra['authentication.kubernetes.io/node-name'] ==
+        [variables.deletesPod ? variables.before.spec.?nodeName.orValue('') : request.name]
+    - reason: Forbidden
+      message: dataplane-agent may delete only Pods that have a controller and are on the pod network
+      expression: >-
+        !variables.deletesPod || !variables.before.spec.?hostNetwork.orValue(false) &&
+        variables.before.metadata.?ownerReferences.orValue([]).exists(owner,
+          owner.?controller.orValue(false) && owner.kind != 'Node')
     - reason: Forbidden
       message: dataplane-agent may change only the Node's conditions
       expression: >-
+        variables.deletesPod ||
         variables.writable.all(part, [variables.before[part], variables.after[part]].all(fields, fields.all(field,
           field in variables.writable[part] ||
           field in variables.before[part] && field in variables.after[part] &&
@@ -39,6 +50,7 @@ spec:
     - reason: Forbidden
       message: dataplane-agent may only set the condition NetworkUnavailable to False
       expression: >-
+        variables.deletesPod ||
         variables.conditionsAfter.filter(each, each.type != 'NetworkUnavailable') ==
         variables.conditionsBefore.filter(each, each.type != 'NetworkUnavailable') &&
         variables.conditionsAfter.all(each, each.status == 'False' || each in variables.conditionsBefore)
@@ -75,6 +87,10 @@ rules:
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
+  # For pods whose Node has come back with another pod CIDR. The same policy keeps this to the agent's own Node.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [delete]
   # A faulty policy's Events live in its namespace, and a Node's in `default`.
   - apiGroups: [""]
     resources: [events]

@@ -96,6 +96,7 @@ def test_the_manifest_has_all_of_the_chart_and_narrows_the_write_before_it_grant
     rules = shipped[kinds.index("ClusterRole")]["rules"]
     assert [rule for rule in rules if {*rule["verbs"]} - {"list", "watch"}] == [
         {"apiGroups": [""], "resources": ["nodes/status"], "verbs": ["patch"]},
+        {"apiGroups": [""], "resources": ["pods"], "verbs": ["delete"]},
         {"apiGroups": [""], "resources": ["events"], "verbs": ["create"]},
     ]
 

@@ -1,4 +1,4 @@
-"""The agent's one write to its Node, under the shipped role and admission policy, on a real API server."""
+"""The agent's writes, under the shipped role and admission policy, on a real API server."""
 
 import json
 import ssl
@@ -76,7 +76,12 @@ def refusal(server, bearer, path, patch):
     """Why the server refuses the patch, or None if it has applied it."""
     headers = {"Authorization": f"Bearer {bearer}", "Content-Type": "application/strategic-merge-patch+json"}
     url = f"{server.url}/api/v1/nodes/{path}"
-    request = urllib.request.Request(url, json.dumps(patch).encode(), headers, method="PATCH")
+    return _refusal_of(
+        server, urllib.request.Request(url, json.dumps(patch).encode(), headers, method="PATCH")
+    )
+
+
+def _refusal_of(server, request):
     trust = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=server.certificate))
     try:
         urllib.request.build_opener(urllib.request.ProxyHandler({}), trust).open(request, timeout=30).close()
@@ -109,6 +114,33 @@ def test_a_token_reaches_its_own_node_only(server, own_token):
     assert conditions_of(server, "own")["NetworkUnavailable"]["status"] == "False"
     assert "bound to" in refusal(server, own_token, "other/status", AVAILABLE)
     assert conditions_of(server, "other")["NetworkUnavailable"]["status"] == "True"
+
+
+def test_a_token_deletes_only_its_own_nodes_pods_that_would_come_back(server, own_token):
+    def refusal_to_delete(node_name, owner_kind=None, **spec):
+        owner = {
+            "apiVersion": "example.com/v1",
+            "kind": owner_kind,
+            "name": "a",
+            "uid": "1",
+            "controller": True,
+        }
+        metadata = {"generateName": "pod-", "ownerReferences": [owner] if owner_kind else []}
+        spec |= {"nodeName": node_name, "serviceAccountName": "dataplane-agent"}
+        spec["containers"] = [{"name": "main", "image": "none"}]
+        pods = "/api/v1/namespaces/kube-system/pods"
+        name = server.request("POST", pods, {"metadata": metadata, "spec": spec})["metadata"]["name"]
+        headers = {"Authorization": f"Bearer {own_token}"}
+        return _refusal_of(
+            server, urllib.request.Request(f"{server.url}{pods}/{name}", None, headers, method="DELETE")
+        )
+
+    assert refusal_to_delete("own", "ReplicaSet") is None
+    for elsewhere in ("other", ""):
+        assert "bound to" in refusal_to_delete(elsewhere, "ReplicaSet")
+    assert "have a controller" in refusal_to_delete("own")
+    assert "have a controller" in refusal_to_delete("own", "Node")
+    assert "pod network" in refusal_to_delete("own", "DaemonSet", hostNetwork=True)
 
 
 def test_a_token_without_a_node_reaches_none(server):

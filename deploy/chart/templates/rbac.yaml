@@ -17,6 +17,10 @@ rules:
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
+  # For pods whose Node has come back with another pod CIDR. The same policy keeps this to the agent's own Node.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [delete]
   # A faulty policy's Events live in its namespace, and a Node's in `default`.
   - apiGroups: [""]
     resources: [events]
