@@ -42,18 +42,22 @@ def test_only_the_pod_whose_rules_do_not_fit_is_cut_off_until_there_is_room(worl
     world.lab.delete(second)
 
 
-def test_addresses_too_many_leave_the_last_rules_in_force(world):
+def test_addresses_too_many_close_their_pod_and_hold_up_no_other_rules(world):
     with applied(world, admitting(world, world.client, on_ports(PORT))):
         world.settle()
         blocks = [{"ipBlock": {"cidr": f"172.16.{2 * n}.0/24"}} for n in range(41)]
         world.lab.apply(admitting(world, world.client, {"from": blocks}))
         told(world.n1, "not in force as it is written: the BPF map policy_classes is full at 40 entries")
         assert metric(world.n1, "ready") == 0
-        assert answers(world, world.client) and not answers(world, world.client, "udp")
-        assert answers(world, world.neighbour, "udp")
+        assert metric(world.n1, "policy_faults", cause="kernel") == 1
+        assert not answers(world, world.client) and answers(world, world.neighbour, "udp")
+        with applied(world, admitting(world, world.neighbour, on_ports(PORT))):
+            eventually(lambda: not answers(world, world.neighbour, "udp"))
+            assert answers(world, world.neighbour)
 
-        world.lab.apply(admitting(world, world.client, {"from": blocks[:30]}))
-        eventually(lambda: not answers(world, world.client))
+        remote = {"ipBlock": {"cidr": f"{world.remote.address(4)}/32"}}
+        world.lab.apply(admitting(world, world.client, {"from": [remote, *blocks[:20]]}))
+        eventually(lambda: answers(world, world.client))
 
 
 def test_rules_past_the_counters_of_denials_still_deny(world):
