@@ -2,6 +2,7 @@
 
 import json
 import socket
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from signal import SIGKILL
 
@@ -199,9 +200,13 @@ def test_a_faulty_policy_gets_an_event_and_counts_in_a_metric(cluster):
             return True
 
     assert is_counted(0)
+    began = time.time()
     eventually(is_applied, PATIENCE)
     eventually(lambda: is_counted(1), PATIENCE)
     found = eventually(events, PATIENCE)
+    assert len(events()) <= 1 + time.time() // 1800 - began // 1800, (
+        "one for each half hour, not for each node"
+    )
     about = found[0]["involvedObject"]
     assert (about["kind"], about["uid"]) == (
         "MultiNetworkPolicy",

@@ -8,6 +8,7 @@ import pytest
 from control.agent.prepare_pod import kubelet_server
 from control.lab.traffic import eventually
 from control.sources.api import ApiSource
+from dataplane.state import Endpoint
 from tests.sources.recorder import recording
 from tests.sources.test_api import QUICK
 
@@ -83,3 +84,14 @@ def test_one_address_that_works_is_enough(in_a_pod, control_plane, working):
 def test_without_one_the_setting_is_named(in_a_pod, kubelet):
     with in_a_pod(service=NOWHERE, kubelet=kubelet) as seen:
         seen.problem("--api-server")
+
+
+@pytest.mark.parametrize(("host", "is_certified"), [("127.0.0.1", True), ("127.0.0.2", False)])
+def test_a_spare_address_serves_only_with_a_certificate_for_the_url(control_plane, host, is_certified):
+    source = ApiSource(control_plane.kubeconfig, f"https://{host}:1", QUICK)
+    source.credentials.reach.spares = [Endpoint(control_plane.address, control_plane.port)]
+    with recording(source) as seen:
+        if is_certified:
+            eventually(lambda: seen.service("kubernetes"))
+        else:
+            seen.problem("Connection refused")

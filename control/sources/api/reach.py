@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from urllib.parse import urlsplit
 
+from control.sources.api.backoff import Backoff
 from dataplane.addresses import parse_address
 from dataplane.state import Endpoint
 
@@ -59,8 +60,11 @@ class Reach:
         self._stopped.set()
 
     def _keep_resolving(self) -> None:
-        while not self._stopped.wait(_RESOLVE_SECONDS if self._resolve() else _RETRY_SECONDS):
-            pass
+        backoff = Backoff(_RETRY_SECONDS, _RESOLVE_SECONDS)
+        while not self._stopped.is_set():
+            if is_resolved := self._resolve():
+                backoff.reset()
+            self._stopped.wait(_RESOLVE_SECONDS if is_resolved else backoff.next_pause())
 
     def _resolve(self, flags: int = 0) -> bool:
         """False if a name gave no answer. Then nothing is forgotten."""
