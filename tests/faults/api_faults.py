@@ -44,9 +44,7 @@ def wreck_and_start_in_blackhole(storm, chance):
     """The one fault here that costs packets. The agents must mend it from what they last knew."""
     lab = storm.scene.lab
     with _blackhole(lab):
-        at_once(
-            lambda site: damage.wreck_while_agent_is_down(storm, site, chance, wait=False), storm.scene.sites
-        )
+        at_once(lambda site: damage.wreck_while_agent_is_down(storm, site, chance), storm.scene.sites)
         assert not any(status(node)["ready"] for node in lab.nodes)
     for node in lab.nodes:
         node.wait_until_ready(PATIENCE)

@@ -8,7 +8,6 @@ from control.lab.topology import UPLINK
 from dataplane.node.tags import ROUTE_PROTOCOL, TUNNEL_NAME
 from dataplane.node.veth import link_name
 from tests.faults.kills import start
-from tests.faults.scene import PATIENCE
 from tests.node.kernel import link_names
 
 _NETWORK = ("links", "addresses", "routes", "neighbours")
@@ -95,15 +94,14 @@ def _strip(site):
         site.node.run("tc", "-force", "-batch", "-", stdin=commands, check=False)
 
 
-def wreck_while_agent_is_down(storm, site, chance, *, wait=True):
+def wreck_while_agent_is_down(storm, site, chance):
+    """It ends when the node is whole again, for which the agent need not be ready."""
     with storm.repair_of(site, *_NETWORK, "filters", "nftables", resets=True, exposes=lambda attempt: True):
         site.node.stop_agent(SIGKILL)
         _strip(site)
         _flush_routes(site.node)
         site.node.ip([f"link set {_link_of(chance.choice(site.pods))} down"])
         site.node.start_agent(wait=False)
-        if wait:
-            site.node.wait_until_ready(PATIENCE)
 
 
 def start_from_nothing(site):

@@ -32,7 +32,6 @@ DEADLY = (
     kills.kill_during_sync,
     api_faults.start_agents_in_blackhole,
     api_faults.wreck_and_start_in_blackhole,
-    damage.wreck_while_agent_is_down,
 )
 SURVIVABLE = (
     api_faults.restart_api_server,
