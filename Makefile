@@ -7,10 +7,12 @@ PACKAGE_INPUTS := pyproject.toml hatch_build.py $(wildcard dataplane/cni/*.[ch])
 IMAGE = $(DEFAULT_IMAGE)
 DEFAULT_IMAGE := $(shell sed -n 's/^image: //p' deploy/chart/values.yaml)
 C_FILES = $(shell find bench bpf control dataplane tests -name '*.[ch]')
-# These build many clusters, or need the sandbox to themselves.
+# These build many clusters.
 LONG_TESTS := tests/cni tests/deploy tests/doctor tests/faults tests/lab tests/migration tests/nftables tests/node \
 	tests/limits tests/malformed tests/policy tests/secondary tests/services tests/shapes tests/test_package.py \
 	tests/kernel/test_backports.py
+# Each worker has a sandbox, and takes the next group of tests when it is free: see tests/conftest.py.
+IN_GROUPS := --dist=loadgroup --no-loadscope-reorder
 
 .NOTPARALLEL:  # apt and pip each want to be alone
 .PHONY: setup demo test test-long test-faults test-cluster test-arm64 test-tools lint bench image manifest \
@@ -22,13 +24,14 @@ demo: setup
 	@scripts/as-root $(BIN)/dpctl demo
 
 test: test-tools
-	scripts/as-root $(BIN)/python -m pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder \
+	scripts/as-root $(BIN)/python -m pytest --numprocesses=2 $(IN_GROUPS) \
 		$(addprefix --ignore=,$(LONG_TESTS) tests/cluster tests/kernel/test_arm64.py) $(ARGS)
 
+# Three workers keep two cores busy, since these tests wait much.
 test-long: test-tools
 	@scripts/install-test-kernel 6.12
 	@scripts/install-test-nft
-	scripts/as-root $(BIN)/python -m pytest $(LONG_TESTS) $(ARGS)
+	scripts/as-root $(BIN)/python -m pytest --numprocesses=3 $(IN_GROUPS) $(LONG_TESTS) $(ARGS)
 
 # By default a new seed each time. It is printed, with the command that replays it.
 SEED ?= $(strip $(shell od -An -N2 -tu2 /dev/urandom))

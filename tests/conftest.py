@@ -1,9 +1,12 @@
 """As root, the whole test run moves into a lab sandbox, away from the machine's network."""
 
 import os
+import shlex
 import signal
 import sys
+from collections import Counter
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -30,21 +33,45 @@ def pytest_configure(config):
         os.execvp(command[0], command)
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(specs):
+    """Each worker has a sandbox of its own, since some tests count a sandbox's processes or mounts."""
+    if sandbox.is_inside():
+        for spec in specs:
+            spec.python = shlex.join(sandbox.wrap([sys.executable]))
+
+
 # Slow ones first, so that the workers finish together.
-FIRST = ("kernel", "traffic")
+FIRST = ("kernel", "traffic", "faults", "node", "shapes", "services", "lab", "nftables")
+# Folders that are shared out among workers, by the parameter that decides which cluster a test needs.
+SPLIT_BY = {"traffic": "running_world", "node": "backend", "shapes": "backend"}
 
 
 def _group_of(item):
     """Tests of one group run on one worker."""
     folder = item.path.parent.name
-    cluster = getattr(item, "callspec", None) and item.callspec.params.get("running_world")
-    return f"traffic-{cluster or 'own'}" if folder == "traffic" else folder
+    if folder not in SPLIT_BY:
+        return folder
+    cluster = getattr(item, "callspec", None) and item.callspec.params.get(SPLIT_BY[folder])
+    return f"{folder}-{cluster or 'own'}"
+
+
+def pytest_terminal_summary(terminalreporter):
+    """For keeping FIRST in order."""
+    seconds = Counter()
+    for report in chain(*terminalreporter.stats.values()):
+        if hasattr(report, "worker_id") and isinstance(report, pytest.TestReport):
+            seconds[dict(report.user_properties).get("group")] += report.duration
+    if seconds:
+        groups = ", ".join(f"{group} {taken:.0f}" for group, taken in seconds.most_common())
+        terminalreporter.write_line(f"Seconds by group: {groups}")
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(_group_of(item)))
+        item.add_marker(pytest.mark.xdist_group(group := _group_of(item)))
+        item.user_properties.append(("group", group))
     result = yield
     folders = {item: item.path.parent.name for item in items}
     items.sort(key=lambda item: FIRST.index(folders[item]) if folders[item] in FIRST else len(FIRST))
@@ -57,7 +84,7 @@ def pytest_runtest_makereport():
     report = yield
     if report.failed and sandbox.is_inside():
         for log in sorted(Path("/run").glob("lab-*/*/agent.log")):
-            with suppress(OSError):  # another worker's lab may go at any moment
+            with suppress(OSError):  # a lab may be on its way out
                 lines = log.read_text(errors="replace").splitlines()
                 report.sections.append((str(log), "\n".join(lines[-40:])))
     return report
