@@ -5,7 +5,9 @@ import os
 import select
 import struct
 import threading
+from collections.abc import Callable
 from contextlib import suppress
+from ipaddress import ip_address
 
 from control.lab.host import Host
 
@@ -15,10 +17,23 @@ _TUNSETIFF, _TUN_WITHOUT_HEADER = 0x400454CA, 0x1001
 
 
 class Vpn:
-    """The links are up and have no address. They go with `close`."""
+    """The links are up and have no address. They go with `close`.
 
-    def __init__(self, one: Host, its_link: str, other: Host, others_link: str) -> None:
-        self._ends = (_open_tun(one, its_link), _open_tun(other, others_link))
+    Like WireGuard's, they pass only packets whose source address `carries` allows.
+    """
+
+    def __init__(
+        self,
+        one: Host,
+        its_link: str,
+        other: Host,
+        others_link: str,
+        carries: Callable[[str], bool] | None = None,
+    ) -> None:
+        self._carries = carries
+        self._ends = (open_tun(one, its_link), open_tun(other, others_link))
+        for host, link in ((one, its_link), (other, others_link)):
+            host.ip([f"link set {link} mtu {MTU} txqueuelen 5000 up"])
         self._stop = os.eventfd(0)
         self._thread = threading.Thread(target=self._carry, daemon=True)
         self._thread.start()
@@ -39,12 +54,18 @@ class Vpn:
                 if descriptor == self._stop or events & select.POLLERR:  # its link was deleted
                     return
                 with suppress(OSError):  # a link that is down takes nothing
-                    os.write(far_end[descriptor], os.read(descriptor, 1 << 16))
+                    packet = os.read(descriptor, 1 << 16)
+                    if not self._carries or self._carries(_source_of(packet)):
+                        os.write(far_end[descriptor], packet)
 
 
-def _open_tun(host: Host, name: str) -> int:
+def _source_of(packet: bytes) -> str:
+    return str(ip_address(packet[12:16] if packet[0] >> 4 == 4 else packet[8:24]))
+
+
+def open_tun(host: Host, name: str) -> int:
+    """A link that is down, and goes when the descriptor is closed."""
     with host.entered():
         descriptor = os.open("/dev/net/tun", os.O_RDWR)
     fcntl.ioctl(descriptor, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _TUN_WITHOUT_HEADER))
-    host.ip([f"link set {name} mtu {MTU} txqueuelen 5000 up"])
     return descriptor

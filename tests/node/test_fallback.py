@@ -1,6 +1,7 @@
 """Real faults make `--backend auto` fall back, and a change of backend keeps pods connected."""
 
 import fcntl
+import os
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 from control.lab import objects
 from control.lab.cluster import Lab
 from control.lab.traffic import EchoServer
+from control.lab.vpn import open_tun
 from dataplane.ebpf.compilation import find_bcc_python
 from tests.node.agents import (
     ON_AN_OLD_KERNEL,
@@ -27,7 +29,6 @@ from tests.node.agents import (
 from tests.node.kernel import filters, pins, snapshot, tables
 from tests.node.old_kernel import without_command
 from tests.node.steady import check_both_ways, reached, steady_traffic, untranslated_paths
-from tests.node.test_subnets import tun
 from tests.traffic.world import PORT, World
 
 READS_PAST_THE_PACKET = "int unsafe(struct __sk_buff *skb) { return *(char *)(long)skb->data; }"
@@ -126,7 +127,7 @@ def ingress_qdisc(lab, tmp_path):
 @contextmanager
 def infiniband_between_nodes(lab, tmp_path):
     (node,) = lab.nodes
-    with tun(node, "ib0") as device:
+    with os.fdopen(open_tun(node, "ib0"), "rb") as device:
         fcntl.ioctl(device, TUNSETLINK, ARPHRD_INFINIBAND)
         node.ip(["link set ib0 up", "address add 172.31.0.1/24 dev ib0"])
         lab.apply(objects.node(node.name, ["172.31.0.1"], [node.pod_cidr(4)]))

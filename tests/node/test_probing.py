@@ -1,16 +1,14 @@
 """`--routing auto` between a node of each backend, on networks that drop pod addresses and on others."""
 
 import ipaddress
-import os
-import select
-import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from signal import SIGKILL
 
 import pytest
 
 from control.lab.cluster import Lab
 from control.lab.traffic import Connection, EchoServer, ask
+from control.lab.vpn import Vpn
 from dataplane.node.tags import ROUTE_METRIC, ROUTE_PROTOCOL
 from tests.metrics.prometheus import samples, total
 from tests.node.agents import restart, status
@@ -27,7 +25,6 @@ from tests.node.networks import (
     without_icmp,
 )
 from tests.node.steady import check_both_ways, reached, steady_traffic, untranslated_paths
-from tests.node.test_subnets import tun
 from tests.traffic.probes import check_large_messages
 from tests.traffic.world import PORT, World
 
@@ -193,29 +190,12 @@ def test_a_path_that_flannel_still_carries_is_ready_for_its_removal(pair, networ
 
 @contextmanager
 def joined_by_a_vpn(nodes, carries):
-    """Links without Ethernet headers. Like WireGuard's, they pass only what `carries` allows."""
-    with tun(nodes[0], "vpn0") as one, tun(nodes[1], "vpn0") as other:
-        stop = threading.Event()
-
-        def relay():
-            while not stop.is_set():
-                for end in select.select([one, other], [], [], 0.1)[0]:
-                    packet = end.read(2000)
-                    source = ipaddress.ip_address(packet[12:16] if packet[0] >> 4 == 4 else packet[8:24])
-                    if carries(str(source)):
-                        os.write((other if end is one else one).fileno(), packet)
-
+    with closing(Vpn(nodes[0], "vpn0", nodes[1], "vpn0", carries)):
         for node in nodes:
             node.addresses = {4: f"172.31.0.{node.number}", 6: f"fd31::{node.number}"}
             addresses = (f"{node.address(4)}/24 dev vpn0", f"{node.address(6)}/64 dev vpn0 nodad")
-            node.ip(["link set vpn0 up", *(f"address add {address}" for address in addresses)])
-        thread = threading.Thread(target=relay)
-        thread.start()
-        try:
-            yield
-        finally:
-            stop.set()
-            thread.join()
+            node.ip(f"address add {address}" for address in addresses)
+        yield
 
 
 def test_probes_cross_a_link_without_ethernet_headers(in_sandbox):

@@ -1,24 +1,17 @@
 """Nodes on different subnets, one on each backend, and nodes with several uplinks."""
 
-import fcntl
-import select
-import struct
-from functools import partial
-from pathlib import Path
+from contextlib import closing
 
 import pytest
-from scapy.layers.inet import IP, UDP
-from scapy.layers.inet6 import IPv6
 
 from control.lab import objects
-from control.lab.traffic import Connection, EchoServer, eventually
+from control.lab.traffic import EchoServer, eventually
+from control.lab.vpn import Vpn
 from tests.node.agents import paths, problem, restart, status
 from tests.node.kernel import link_names, snapshot, tables
 from tests.node.steady import check_both_ways, reached
 from tests.traffic.probes import check_large_messages
 from tests.traffic.world import PORT, World
-
-_TUNSETIFF, _TUN_WITHOUT_HEADER = 0x400454CA, 0x1001
 
 
 @pytest.fixture(scope="module")
@@ -79,38 +72,13 @@ def test_pods_are_masqueraded_on_a_link_without_ethernet_headers(apart, pod_name
     node, own = pod.node, {"172.31.0.9": "172.31.0.1", "fd31::9": "fd31::1"}
     restart([node], "--non-masquerade-cidr=172.31.0.8/32,fd31::8/128")
     before = tables(node)
-    with tun(node, "tun0") as vpn:
-        node.ip(
-            [
-                "link set tun0 up",
-                "address add 172.31.0.1/24 dev tun0",
-                "address add fd31::1/64 dev tun0 nodad",
-            ]
-        )
+    sources = own | {"172.31.0.8": pod.address(4), "fd31::8": pod.address(6)}
+    far_end = apart.outside
+    with closing(Vpn(node, "tun0", far_end, "tun0")):
+        node.ip(["address add 172.31.0.1/24 dev tun0", "address add fd31::1/64 dev tun0 nodad"])
+        far_end.ip(f"address add {each}/{64 if ':' in each else 24} dev tun0 nodad" for each in sources)
+        far_end.ip(f"route add {address} dev tun0" for address in pod.addresses.values())
         eventually(lambda: "tun0" in status(node)["uplinks"])
-        for address, source in (own | {"172.31.0.8": pod.address(4), "fd31::8": pod.address(6)}).items():
-            eventually(partial(is_seen_as, source, pod, address, vpn))
+        for address, source in sources.items():
+            eventually(lambda address=address, source=source: reached(pod, address).source == source)
     eventually(lambda: tables(node) == before)
-
-
-def tun(node, name):
-    """It goes when the file is closed."""
-    with node.entered():
-        device = Path("/dev/net/tun").open("r+b", buffering=0)  # noqa: SIM115
-    fcntl.ioctl(device, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _TUN_WITHOUT_HEADER))
-    return device
-
-
-def is_seen_as(source, pod, address, vpn):
-    """Plays the far end of the VPN."""
-    layer = IPv6 if ":" in address else IP
-    with Connection(pod, address, PORT, "udp") as connection:
-        connection.socket.send(b"question")
-        while select.select([vpn], [], [], 1)[0]:
-            if (data := vpn.read(2000)).endswith(b"question"):
-                asked = layer(data)
-                vpn.write(
-                    bytes(layer(src=address, dst=asked.src) / UDP(sport=PORT, dport=asked.sport) / b"answer")
-                )
-                return asked.src == source and connection.socket.recv(10) == b"answer"
-    return False

@@ -1,7 +1,6 @@
 import pytest
 
-from tests.traffic.conftest import UNLIMITED_ICMP
-from tests.traffic.world import World
+from tests.traffic.conftest import shared_world, world  # noqa: F401
 
 
 @pytest.fixture(scope="package", params=["ebpf", "netlink"])
@@ -12,14 +11,6 @@ def backend(request, in_sandbox):
 @pytest.fixture(scope="package")
 def running_world(backend):
     """Both nodes have a second NIC, and n2 has the other backend."""
-    with World((backend, "netlink" if backend == "ebpf" else "ebpf"), shapes=["second-nic"]) as world:
-        for host in (*world.nodes, world.outside, *world.lab.pods):
-            host.set_sysctls(UNLIMITED_ICMP)
-        yield world
-
-
-@pytest.fixture
-def world(running_world):
-    """Shared by many tests, so leave its nodes as they were."""
-    yield running_world
-    running_world.withdraw_services()
+    backends = (backend, "netlink" if backend == "ebpf" else "ebpf")
+    with shared_world(backends, shapes=["second-nic"]) as running:
+        yield running

@@ -106,8 +106,23 @@ def test_untracked_traffic_reaches_no_service(world, family):
         assert ask(world.outside, *other).server == "neighbour"
 
 
+@contextmanager
+def client_behind_second_nic(node, family, selector):
+    """The default route leads to the first NIC. Only what `selector` picks is routed back to the client."""
+    gateway, client, near = node.beside, FAR_CLIENT[family], SECOND_ADDRESS[family]
+    node.set_sysctls({f"ipv4/conf/{SECOND_UPLINK}/rp_filter": "2"})
+    with (
+        configured(gateway, f"address add {client} dev lo nodad", f"route add {near} dev eth0 src {client}"),
+        configured(
+            node,
+            f"-{family} rule add {selector} table 7",
+            f"route add default via {gateway.address(family)} table 7",
+        ),
+    ):
+        yield
+
+
 def test_replies_follow_the_connections_mark(world, family, protocol):
-    """The client is behind the second NIC, and the default route leads to the first."""
     node, gateway, client = world.n1, world.n1.beside, FAR_CLIENT[family]
     marking = (
         f"-t mangle -A PREROUTING -i {SECOND_UPLINK} -m conntrack --ctstate NEW -j CONNMARK --set-mark 7",
@@ -117,16 +132,7 @@ def test_replies_follow_the_connections_mark(world, family, protocol):
     near = SECOND_ADDRESS[family]
     services = {backend.name: world.service(backend) for backend in (world.neighbour, world.remote, world.n1)}
     services |= {"refused": world.service(world.neighbour, target_ports=[9])}
-    node.set_sysctls({f"ipv4/conf/{SECOND_UPLINK}/rp_filter": "2"})
-    with (
-        configured(gateway, f"address add {client} dev lo nodad", f"route add {near} dev eth0 src {client}"),
-        configured(
-            node,
-            f"-{family} rule add fwmark 7 table 7",
-            f"route add default via {gateway.address(family)} table 7",
-        ),
-        iptables(node, family, *marking),
-    ):
+    with client_behind_second_nic(node, family, "fwmark 7"), iptables(node, family, *marking):
         wait_for_slow_path(node, family)
         for name, service in services.items():
             assert outcome(gateway, near, service.node_port, protocol, timeout=2) == name
@@ -135,19 +141,10 @@ def test_replies_follow_the_connections_mark(world, family, protocol):
 
 def test_replies_follow_a_rule_for_the_address_that_was_dialled(world, ebpf, family, protocol):
     """The fast path does so by itself, and a first rule must not end that."""
-    gateway, client, near = ebpf.beside, FAR_CLIENT[family], SECOND_ADDRESS[family]
+    gateway, near = ebpf.beside, SECOND_ADDRESS[family]
     services = {backend.name: world.service(backend) for backend in (world.neighbour, world.remote)}
     services |= {"refused": world.service()}
-    ebpf.set_sysctls({f"ipv4/conf/{SECOND_UPLINK}/rp_filter": "2"})
-    with (
-        configured(gateway, f"address add {client} dev lo nodad", f"route add {near} dev eth0 src {client}"),
-        configured(
-            ebpf,
-            f"-{family} rule add from {near} table 7",
-            f"route add default via {gateway.address(family)} table 7",
-        ),
-        nft_table(ebpf, BLOCKLIST),
-    ):
+    with client_behind_second_nic(ebpf, family, f"from {near}"), nft_table(ebpf, BLOCKLIST):
         wait_for_slow_path(ebpf, family)
         for name, service in services.items():
             ebpf.ip([f"neighbour flush dev {SECOND_UPLINK}"])

@@ -4,9 +4,9 @@ import pytest
 
 from control.lab.traffic import Connection, ask
 from tests.node.agents import wait_until_healthy
-from tests.traffic.conftest import UNLIMITED_ICMP
+from tests.traffic.conftest import shared_world
 from tests.traffic.probes import check_large_messages, every_path, outcome, servers
-from tests.traffic.world import PORT, World, query
+from tests.traffic.world import PORT, query
 
 MACHINES = (
     "bridge+firewall",
@@ -23,9 +23,7 @@ def running_world(request, backend):
     """Most paths start on n1. Its peer has the other backend."""
     backends = (backend, "netlink" if backend == "ebpf" else "ebpf")
     tunnelled = ["--routing=vxlan"] if request.param == "tun+firewall+blocklist" else []
-    with World(backends, *tunnelled, shapes=request.param.split("+")) as world:
-        for host in (*world.nodes, world.outside, *world.lab.pods):
-            host.set_sysctls(UNLIMITED_ICMP)
+    with shared_world(backends, *tunnelled, shapes=request.param.split("+")) as world:
         yield world
 
 

@@ -1,5 +1,7 @@
 """The traffic suite knows a cluster only by its packets and by dpctl, so every backend runs all of it."""
 
+from contextlib import contextmanager
+
 import pytest
 
 from tests.traffic.world import World
@@ -19,12 +21,19 @@ CLUSTERS = {
 UNLIMITED_ICMP = {"ipv4/icmp_ratelimit": "0", "ipv6/icmp/ratelimit": "0"}
 
 
-@pytest.fixture(scope="session", params=CLUSTERS)
-def running_world(request, in_sandbox):
-    with World(*CLUSTERS[request.param]) as world:
-        world.tunnelled = "--routing=vxlan" in CLUSTERS[request.param]
+@contextmanager
+def shared_world(*arguments, **options):
+    """For a `running_world`, which the fixture `world` then lends to each test."""
+    with World(*arguments, **options) as world:
         for host in (*world.nodes, world.outside, *world.lab.pods):
             host.set_sysctls(UNLIMITED_ICMP)
+        yield world
+
+
+@pytest.fixture(scope="session", params=CLUSTERS)
+def running_world(request, in_sandbox):
+    with shared_world(*CLUSTERS[request.param]) as world:
+        world.tunnelled = "--routing=vxlan" in CLUSTERS[request.param]
         yield world
 
 
