@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Set
 from pathlib import Path
 
-from dataplane.ebpf import bpffs, syscall
+from dataplane.ebpf import bpffs, on_link, syscall
 from dataplane.ebpf.layout import MAPS
 from dataplane.nftables import readback
 from dataplane.nftables.command import run_nft
@@ -14,6 +14,7 @@ from dataplane.state import FrontendKey
 
 def withdraw_frontends(keys: Set[FrontendKey], bpffs_dir: Path) -> set[FrontendKey]:
     """New connections to them then pass untranslated. Returns those that were there."""
+    on_link.withdraw(keys)
     return {*_withdraw_from_maps(keys, bpffs_dir), *_withdraw_from_table(keys)}
 
 

@@ -81,6 +81,13 @@ def remnants(netlink: IPRoute) -> list[Remnant]:
     return [Remnant("routing table", str(ROUTE_TABLE), partial(_write, netlink, {}))] if is_present else []
 
 
+def withdraw(keys: Collection[FrontendKey]) -> None:
+    """For frontends that have been taken out of the map: the made-up gateway would swallow their packets."""
+    with IPRoute() as netlink, explained("stop routing a Service address", tolerate=_GONE):
+        for key in _rules(netlink).intersection(keys):
+            netlink.rule("del", **_rule(key))
+
+
 def _write(netlink: IPRoute, wanted: Mapping[FrontendKey, Uplink]) -> None:
     """A rule never leads to a route or a gateway that is missing."""
     links = {key.address: link for key, link in wanted.items()}

@@ -6,9 +6,13 @@ import pytest
 
 from control.lab import objects
 from control.lab.traffic import ask
+from dataplane.addresses import parse_address
+from dataplane.state import FrontendKey, Protocol
+from dataplane.withdrawal import withdraw_frontends
 from tests.node.agents import PATIENCE, OtherRelease, http_get, is_running, paths, problem, restart, status
 from tests.node.kernel import filters, routes, snapshot, tables, writes_heard
 from tests.node.steady import check_basics, steady_traffic, translated_paths, untranslated_paths
+from tests.traffic.probes import outcome
 from tests.traffic.world import PORT, SERVICE_PORT, query
 
 
@@ -86,3 +90,32 @@ def test_the_api_servers_service_keeps_its_endpoints_across_a_restart(world):
         world.lab.delete(gone)
         world.n1.start_agent()
         assert ask(world.n1, "10.96.0.1", 443).server == "outside"
+
+
+def test_a_frontend_can_be_withdrawn_from_a_datapath_that_no_agent_has_opened(world):
+    """In the node's own subnet, as the API server often is."""
+    addresses = list(world.outside.addresses.values())
+    world.service(ports=objects.tcp_and_udp(PORT), externalIPs=addresses)
+    world.n1.stop_agent()
+    assert {outcome(world.n1, address, PORT) for address in addresses} == {"refused"}
+    keys = {FrontendKey(parse_address(address), PORT, Protocol.TCP) for address in addresses}
+    with world.n1.entered():
+        assert withdraw_frontends(keys, world.n1.bpffs_dir) == keys
+    assert {outcome(world.n1, address, PORT) for address in addresses} == {"outside"}
+
+
+def test_the_older_service_keeps_its_external_ip_also_across_a_restart(world):
+    older = world.service(world.neighbour)
+    older.manifest["metadata"]["creationTimestamp"] = "2026-01-01T00:00:00Z"
+    world.edit(older)
+    addresses = list(older.external_ips.values())
+    newer = objects.service("a", ["10.96.7.7", "fd00:10:96::777"], [SERVICE_PORT], externalIPs=addresses)
+    newer["metadata"]["creationTimestamp"] = "2026-02-01T00:00:00Z"
+    world.lab.apply(newer)
+    problem(world.n2, "and not to default/a")
+    restart([world.n1])
+    served = {
+        outcome(client, ip, SERVICE_PORT) for client in (world.outside, world.remote) for ip in addresses
+    }
+    world.lab.delete(newer)
+    assert served == {"neighbour"}
