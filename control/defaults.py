@@ -13,6 +13,8 @@ API_SERVICE_FILE = "api-service.json"
 FLOW_LOSSES_FILE = "flow-losses.json"
 NETWORK_JOURNAL, POLICY_JOURNAL, PODS_JOURNAL = "network.journal", "policy.journal", "pods.journal"
 HANDOVER_FILE = "handover.lock"
+HEALTH_FILE = "health.json"
+PORTS_SOCKET = "ports.sock"
 
 # In the pod's folder.
 BIRTH_FILE = "birth"

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import select
 import socket
 import socketserver
 import threading
@@ -31,7 +32,7 @@ class Slots:
 
     def __init__(self, limit: Limit, clients: str) -> None:
         self._limit, self._clients = limit, clients
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
         self._asking: dict[socket.socket, None] = {}  # oldest first
         self._answered: set[socket.socket] = set()
 
@@ -62,6 +63,11 @@ class Slots:
         with self._lock:
             self._asking.pop(connection, None)
             self._answered.discard(connection)
+            self._lock.notify_all()
+
+    def await_none_taken(self, seconds: float) -> None:
+        with self._lock:
+            self._lock.wait_for(lambda: not (self._asking or self._answered), seconds)
 
     def _shortage(self) -> RequestError:
         message = f"too many {self._clients} at once, so some are turned away; raise {self._limit}"
@@ -98,11 +104,21 @@ class BoundedServer(socketserver.ThreadingTCPServer):
         raise NotImplementedError
 
     def serve_in_background(self, name: str) -> None:
-        threading.Thread(target=self._accept, name=name, daemon=True).start()
+        self.socket.setblocking(False)  # another process may be quicker to accept
+        self._stop: int | None = os.eventfd(0)
+        self._acceptor = threading.Thread(target=self._accept, args=(self._stop,), name=name, daemon=True)
+        self._acceptor.start()
+
+    def stop_accepting(self) -> None:
+        """The socket goes on listening. Those that are being served get their reply."""
+        stop, self._stop = self._stop, None
+        if stop is not None:
+            os.eventfd_write(stop, 1)
+            self._acceptor.join()
+            os.close(stop)
 
     def close(self) -> None:
-        """Those that are being served get their reply."""
-        self.socket.shutdown(socket.SHUT_RDWR)  # unlike close, this wakes the thread
+        self.stop_accepting()
         self.server_close()
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
@@ -132,11 +148,14 @@ class BoundedServer(socketserver.ThreadingTCPServer):
         with suppress(OSError):
             connection.send(self.refusal(error), socket.MSG_DONTWAIT)
 
-    def _accept(self) -> None:
+    def _accept(self, stop: int) -> None:
         # Unlike serve_forever, this does not wake twice a second.
-        with suppress(ValueError, OSError):
-            while True:
-                self.handle_request()
+        with suppress(ValueError):  # closed already
+            poll, has_client = select.poll(), [(self.fileno(), select.POLLIN)]
+            poll.register(self, select.POLLIN)
+            poll.register(stop, select.POLLIN)
+            while poll.poll() == has_client:
+                self._handle_request_noblock()  # type: ignore[attr-defined]
 
 
 class PrivateServer(BoundedServer):

@@ -166,7 +166,7 @@ spec:
       hostNetwork: true
       dnsPolicy: Default # the cluster's DNS waits for this pod
       enableServiceLinks: false
-      terminationGracePeriodSeconds: 10
+      terminationGracePeriodSeconds: 25 # the agent waits up to 15 s for the pod that replaces it
       nodeSelector:
         kubernetes.io/os: linux
       affinity:

@@ -15,6 +15,7 @@ from control.agent.backend_choice import BackendChoice
 from control.agent.dns import Dns
 from control.agent.flows import Flows
 from control.agent.health.ports import HealthPorts
+from control.agent.health.servers import HealthServers
 from control.agent.inputs import Inputs
 from control.agent.last_known import LastKnown
 from control.agent.loop import Loop, Priority
@@ -66,7 +67,9 @@ class Agent:
     It is `synced` once the source has given the Nodes and Services. Before, it may act on the last known.
     """
 
-    def __init__(self, options: Options, loop: Loop, inputs: Inputs, netlink: IPRoute) -> None:
+    def __init__(
+        self, options: Options, loop: Loop, inputs: Inputs, netlink: IPRoute, health: HealthServers
+    ) -> None:
         origin = inputs.origin
         self.options, self.loop, self.source = options, loop, origin.source
         self._exemptions, self._netlink = inputs.exemptions, netlink
@@ -89,7 +92,7 @@ class Agent:
             problems,
         )
         self.reachability = Reachability(loop, self.network, problems, self._pass_on_paths)
-        self._health = HealthPorts(options, self.cluster, loop, problems)
+        self._health = HealthPorts(options, self.cluster, loop, problems, health)
         self.progress, self.events = self._health.progress, EventMetrics()
         self.pods = Pods(options.state_dir, self)
         self._cni = CniServer(options.state_dir, self._serve_cni)

@@ -17,10 +17,12 @@ from control.defaults import (
     BPFFS_LINK,
     FLOW_LOSSES_FILE,
     HANDOVER_FILE,
+    HEALTH_FILE,
     LOCK_FILE,
     NETWORK_JOURNAL,
     PODS_JOURNAL,
     POLICY_JOURNAL,
+    PORTS_SOCKET,
     QUERY_SOCKET,
 )
 from dataplane.addresses import Address
@@ -47,6 +49,8 @@ _STATE_FILES = (
     NETWORK_JOURNAL,
     POLICY_JOURNAL,
     PODS_JOURNAL,
+    HEALTH_FILE,
+    PORTS_SOCKET,
     LOCK_FILE,
 )
 _PODS_NAMED = 3

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import resource
 import sys
 
 import click
@@ -10,6 +11,7 @@ from control.agent.head_start import begin_head_start
 from control.agent.inputs import open_inputs
 from control.agent.logs import configure_logging
 from control.agent.options import Options, parse_options
+from control.agent.ports import Ports
 from dataplane.errors import DataplaneError
 from dataplane.limits import set_limits
 from dataplane.problems import printable
@@ -22,11 +24,17 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 def main() -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # runtimes give as few as 1,024 to start with
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
         options = parse_options(sys.argv[1:])
         configure_logging(options.log_level, options.log_format)
         set_limits(options.limits)
-        _run(options)
+        ports = Ports(options)
+        try:
+            _run(options, ports)
+        finally:
+            ports.finish()
     except click.exceptions.Exit:
         return
     except click.UsageError as error:
@@ -37,7 +45,9 @@ def main() -> None:
         sys.exit(1)
 
 
-def _run(options: Options) -> None:
+def _run(options: Options, ports: Ports) -> None:
+    if options.pod_dir:
+        ports.stand_by()  # first: after a hand-over, this process may be the only one that holds them
     inputs = open_inputs(options)
     head_start = begin_head_start(options)
     # These take half a second, which the compiler is using.
@@ -45,7 +55,7 @@ def _run(options: Options) -> None:
     from control.agent.process import run
 
     try:
-        run(options, inputs, head_start)
+        run(options, inputs, head_start, ports)
     except NoBackendError as error:
         raise DataplaneError(str(error)) from None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from control.agent.listeners import BindAddress, Listeners
 from control.agent.loop import Loop
 from control.agent.web import WebServer
 from dataplane.addresses import with_port
@@ -15,7 +16,10 @@ _SUBJECT = "metrics on the Node's address"
 class NodeListener:
     """A second listener, while the Node's first address is not the one that `bound` has."""
 
-    def __init__(self, bound: WebServer, own_node: Callable[[], Peer | None], problems: Problems) -> None:
+    def __init__(
+        self, bound: WebServer, listeners: Listeners, own_node: Callable[[], Peer | None], problems: Problems
+    ) -> None:
+        self._listeners = listeners
         self._bound, self._own_node, self._problems = bound, own_node, problems
         self._server: WebServer | None = None
 
@@ -32,11 +36,13 @@ class NodeListener:
             return
         address = own.addresses[0]
         if self._server and not self._server.listens_on(address):
-            self._server.close()
+            self._server.stop_accepting()
+            self._listeners.release(BindAddress.of(*self._server.socket.getsockname()[:2]))
             self._server = None
         try:
             if not (self._server or bound.listens_on(address)):
-                self._server = WebServer(str(address), bound.port, bound.respond, bound.slots)
+                listener = self._listeners.claim(BindAddress.of(str(address), bound.port))
+                self._server = WebServer(listener, bound.respond, bound.slots)
         except OSError as error:
             where = with_port(address, bound.port)
             self._problems.set(_SUBJECT, f"cannot serve metrics on {where}: {error.strerror}")

@@ -1,76 +1,73 @@
 """Starting and stopping the agent."""
 
-import errno
 import logging
 import os
-import resource
 import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import BinaryIO
 
 from pyroute2 import IPRoute
 
 from control.agent.agent import Agent
-from control.agent.flag_types import FlagError
 from control.agent.handover import Handover
 from control.agent.head_start import HeadStart
+from control.agent.health.ports import inherited_report
 from control.agent.inputs import Inputs
 from control.agent.loop import Loop
 from control.agent.node_listener import NodeListener
 from control.agent.options import Options
+from control.agent.ports import Ports
 from control.agent.probes import Probes
 from control.agent.queries import queries_of
 from control.agent.query_server import QueryServer
 from control.agent.state_dir import lock_state_dir, point_to_pins
-from control.agent.web import WebServer
 from control.defaults import QUERY_SOCKET
 from dataplane.cni.install import install_plugin, installed_plugins
 from dataplane.errors import DataplaneError
-from dataplane.limits import HTTP_CONNECTIONS
 from dataplane.node import sysctl
-from dataplane.serving import Slots
 
 log = logging.getLogger(__name__)
 
-_PORT_SECONDS = 10
 
-
-def run(options: Options, inputs: Inputs, head_start: HeadStart | None) -> None:
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # runtimes give as few as 1,024 to start with
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+def run(options: Options, inputs: Inputs, head_start: HeadStart | None, ports: Ports) -> None:
     loop = Loop()
-    stopping = _stop_on_signal(loop)
-    handover = Handover(options.state_dir, options.pod_dir) if options.pod_dir else None
+    stopping = threading.Event()
+    handover = Handover(options, options.pod_dir, ports, stopping) if options.pod_dir else None
+    _on_signal(stopping.set if handover else loop.stop)
     lock: BinaryIO | None
     if head_start:
         lock = head_start.lock
     else:
-        lock = handover.wait_for_turn(stopping) if handover else lock_state_dir(options.state_dir)
+        lock = handover.wait_for_turn() if handover else lock_state_dir(options.state_dir)
     if lock is None:
         return
     with lock, IPRoute() as netlink:
         loop.last_turn = time.monotonic()
         probes = Probes(loop)
+        web = ports.take_charge(probes.respond, inherited_report(options, ports.health.last_report()))
         if handover:
             handover.take_charge(probes.respond, step_down=loop.stop)
-        web = _serve_probes(options, probes)
         _update_plugin(options)
         point_to_pins(options.state_dir, options.bpffs_dir)
         sysctl.open_ledger(options.state_dir)
-        agent = Agent(options, loop, inputs, netlink)
+        agent = Agent(options, loop, inputs, netlink, ports.health)
         probes.watch(agent)
         QueryServer(options.state_dir / QUERY_SOCKET, queries_of(agent))
         if options.metrics_on_node_address:
-            NodeListener(web, lambda: agent.cluster.own_node, inputs.problems).follow(loop)
+            NodeListener(web, ports.listeners, lambda: agent.cluster.own_node, inputs.problems).follow(loop)
         agent.start(head_start.wait if head_start else None)
         loop.run()
         agent.stop()
         (options.state_dir / QUERY_SOCKET).unlink(missing_ok=True)
+        ports.finish()
         log.info("stopped; the kernel goes on forwarding")
-        if not stopping.is_set():  # handed over; starting afresh frees the ports, the lock and the memory
+        if handover and not stopping.is_set():  # starting afresh frees the lock, the memory and all else
+            if handover.shares_ports:
+                ports.listeners.keep_across_exec()
             os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 
@@ -81,28 +78,7 @@ def _update_plugin(options: Options) -> None:
             install_plugin(options.cni_bin_dir)
 
 
-def _serve_probes(options: Options, probes: Probes) -> WebServer:
-    """An agent that is ending gives up the lock a moment before its ports."""
-    deadline = time.monotonic() + (_PORT_SECONDS if options.pod_dir else 0)
-    while True:
-        try:
-            return WebServer(
-                *options.metrics_bind_address, probes.respond, Slots(HTTP_CONNECTIONS, "clients of /metrics")
-            )
-        except OSError as error:
-            if error.errno != errno.EADDRINUSE or time.monotonic() >= deadline:
-                raise FlagError(f"--metrics-bind-address: cannot listen: {error.strerror}") from None
-        time.sleep(0.02)
-
-
-def _stop_on_signal(loop: Loop) -> threading.Event:
-    stopping = threading.Event()
-
-    def stop() -> None:
-        stopping.set()
-        loop.stop()
-
+def _on_signal(stop: Callable[[], None]) -> None:
     # From another thread: the handler may interrupt the loop while it holds its queue's lock.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: threading.Thread(target=stop).start())
-    return stopping

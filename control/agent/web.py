@@ -2,7 +2,7 @@
 
 import io
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ class Response(NamedTuple):
 NOT_FOUND = Response(HTTPStatus.NOT_FOUND, b"not found\n")
 
 _ENDS_OF_HEAD = (b"\n\r\n", b"\n\n")
+_FINISHING_SECONDS = 1.0
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -57,33 +58,31 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class WebServer(BoundedServer):
-    """Serves from threads of its own. An empty host is every address of both families."""
+    """Serves from threads of its own, on a socket that stays its caller's and that other agents may share."""
 
-    allow_reuse_address = True
-
-    def __init__(
-        self, host: str, port: int, respond: Callable[[str], Response], slots: Slots, *, v6_only: bool = False
-    ) -> None:
-        self.respond, self.slots, self._v6_only = respond, slots, v6_only
-        self.port = port
-        if ":" in host or (not host and socket.has_dualstack_ipv6()):
-            self.address_family = socket.AF_INET6
-        super().__init__((host, port), _Handler)
-        self.serve_in_background(f"http-{port}")
-
-    def server_bind(self) -> None:
-        if self.address_family == socket.AF_INET6:
-            self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, self._v6_only)
-        super().server_bind()
+    def __init__(self, listener: socket.socket, respond: Callable[[str], Response], slots: Slots) -> None:
+        self.respond, self.slots = respond, slots
+        super().__init__(listener.getsockname(), _Handler, bind_and_activate=False)
+        self.socket.close()
+        self.socket, self.port = listener, listener.getsockname()[1]
+        self.serve_in_background(f"http-{self.port}")
 
     def listens_on(self, address: Address) -> bool:
         own = parse_address(self.socket.getsockname()[0])
         if not own.is_unspecified:
             return own == address
-        return own.version == address.version or (own.version == 6 and not self._v6_only)
+        takes_both = own.version == 6 and not self.socket.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY)
+        return own.version == address.version or takes_both
 
     def refusal(self, error: RequestError) -> bytes:
         status = error.status
         return (
             f"HTTP/1.0 {status.value} {status.phrase}\r\nContent-Type: text/plain\r\n\r\n{error}\n".encode()
         )
+
+
+def finish(servers: Iterable[WebServer], slots: Slots) -> None:
+    """Before the process ends: accept no more, and give the present clients a moment."""
+    for server in servers:
+        server.stop_accepting()
+    slots.await_none_taken(_FINISHING_SECONDS)

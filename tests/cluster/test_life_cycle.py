@@ -15,6 +15,7 @@ from control.lab.traffic import EchoServer, ask
 from control.lab.workload_image import WORKLOAD_IMAGE
 from tests.cluster.cluster import DIST, IMAGE_ARCHIVE, conditions_of, is_ready, name_of, until
 from tests.node import kernel
+from tests.node.load_balancer import Probe, all_pass, health_checked, probes_of
 from tests.node.steady import steady_traffic
 
 WORKLOADS = Path(__file__).with_name("workloads.yaml")
@@ -22,7 +23,8 @@ AGENTS = "app.kubernetes.io/name=dataplane-agent"
 DAEMON_SET = ("--namespace=kube-system", "daemonset/dataplane-agent")
 SERVICE = {4: "10.96.0.80", 6: "fd00:10:96::80"}
 STEADY = {"dialled": ("tcp", "udp"), "longest": 900, "pause": 0.1}
-ECHO_PORT, HOST_PORT, NODE_PORT, METRICS_PORT, HEALTHZ_PORT = 8080, 8000, 30080, 19249, 10256
+ECHO_PORT, HOST_PORT, NODE_PORT, METRICS_PORT = 8080, 8000, 30080, 19249
+WEB_CHECK_PORT, CLIENT_CHECK_PORT = 32701, 32702
 OUR_FILES = ("/opt/cni/bin/dataplane", "/etc/cni/net.d/10-dataplane.conflist")
 CALICO_IS_DOWN = {"type": "NetworkUnavailable", "status": "True", "reason": "CalicoIsDown"}
 UNINITIALIZED = "node.cloudprovider.kubernetes.io/uninitialized"
@@ -121,6 +123,29 @@ def echoing(cluster, workloads):
         for path in paths:
             until(lambda path=path: ask(*path), f"an answer on {path}")
         yield paths
+
+
+@contextmanager
+def load_balancers_content(cluster):
+    """No probe may fail, nor a request to the metrics port. Yields the seconds that each probe took."""
+    n1, n2 = cluster.nodes
+    probes = probes_of(n1, {WEB_CHECK_PORT: 200, CLIENT_CHECK_PORT: 200})
+    probes += probes_of(n2, {WEB_CHECK_PORT: 200, CLIENT_CHECK_PORT: 503})
+    monitors = [Probe(node.address(4), METRICS_PORT, "/livez") for node in cluster.nodes]
+    until(lambda: all_pass(cluster.outside, probes + monitors), "the health checks to pass")
+    with health_checked(cluster.outside, monitors), health_checked(cluster.outside, probes) as seconds:
+        yield seconds
+
+
+@contextmanager
+def nobody_notices(cluster, workloads):
+    with (
+        nodes_stay_ready(cluster),
+        echoing(cluster, workloads) as paths,
+        steady_traffic(paths, **STEADY),
+        load_balancers_content(cluster) as seconds,
+    ):
+        yield seconds
 
 
 def test_the_image_is_small():
@@ -289,8 +314,8 @@ def test_a_node_stays_ready_and_restarts_containers_while_its_agent_is_away(clus
         until(lambda: not cluster.taints(n1), "the condition to be cleared")
 
 
-def test_deleting_an_agent_and_rolling_them_all_cost_no_traffic(cluster, workloads):
-    with nodes_stay_ready(cluster), echoing(cluster, workloads) as paths, steady_traffic(paths, **STEADY):
+def test_deleting_an_agent_and_rolling_them_all_cost_no_traffic_and_no_probe(cluster, workloads, capsys):
+    with nobody_notices(cluster, workloads) as seconds:
         deleted = cluster.ready_pods(AGENTS, 2)[0]
         cluster.kubectl("delete", "pod", "--namespace=kube-system", name_of(deleted))
         old = set(map(name_of, cluster.ready_pods(AGENTS, 2)))
@@ -300,11 +325,9 @@ def test_deleting_an_agent_and_rolling_them_all_cost_no_traffic(cluster, workloa
         cluster.kubectl("rollout", "status", *DAEMON_SET)
         new = cluster.ready_pods(AGENTS, 2)
     assert old.isdisjoint(map(name_of, new))
-    for agent, node in zip(new, cluster.nodes, strict=True):
-        assert agent["status"]["containerStatuses"][0]["restartCount"] == 0
-        until(
-            lambda node=node: http_get(cluster.outside, node.address(4), HEALTHZ_PORT, "/healthz"), "/healthz"
-        )
+    assert [agent["status"]["containerStatuses"][0]["restartCount"] for agent in new] == [0, 0]
+    with capsys.disabled():
+        print(f"\nthe slowest of {len(seconds)} health checks took {max(seconds):.2f} s")
 
 
 def test_a_release_that_never_gets_ready_stays_on_one_node_and_can_be_undone(cluster, workloads):
@@ -313,7 +336,7 @@ def test_a_release_that_never_gets_ready_stays_on_one_node_and_can_be_undone(clu
     def probe(pod):
         return cluster.exec(pod, "probe", "/run/pod/probe.sock", "/readyz")
 
-    with nodes_stay_ready(cluster), echoing(cluster, workloads) as paths, steady_traffic(paths, **STEADY):
+    with nobody_notices(cluster, workloads):
         lost = "DATAPLANE_API_SERVER=https://127.0.0.1:1"
         cluster.kubectl("set", "env", *DAEMON_SET, "--containers=agent", lost)
         (bad,) = until(lambda: [pod for pod in cluster.pods(AGENTS) if name_of(pod) not in good], "a new pod")
@@ -337,9 +360,11 @@ def test_a_release_that_never_gets_ready_stays_on_one_node_and_can_be_undone(clu
 
 @pytest.mark.parametrize("backend", ["netlink", "ebpf"])
 def test_the_image_and_its_capabilities_suffice_to_change_backend(cluster, workloads, backend):
-    cluster.kubectl("set", "env", *DAEMON_SET, "--containers=agent", f"DATAPLANE_BACKEND={backend}")
-    cluster.kubectl("rollout", "status", *DAEMON_SET)
-    for agent in cluster.ready_pods(AGENTS, 2):
+    with load_balancers_content(cluster):
+        cluster.kubectl("set", "env", *DAEMON_SET, "--containers=agent", f"DATAPLANE_BACKEND={backend}")
+        cluster.kubectl("rollout", "status", *DAEMON_SET)
+        agents = cluster.ready_pods(AGENTS, 2)
+    for agent in agents:
         wait_until_healthy(cluster, agent, backend)
     with echoing(cluster, workloads) as paths:
         for path in paths:

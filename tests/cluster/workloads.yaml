@@ -35,6 +35,29 @@ spec:
     - {name: tcp, port: 8080, nodePort: 30080}
     - {name: udp, port: 8080, nodePort: 30080, protocol: UDP}
 ---
+# For their health checks. The second has an endpoint on only one node.
+apiVersion: v1
+kind: Service
+metadata: {name: web-balanced, namespace: default}
+spec:
+  type: LoadBalancer
+  ipFamilyPolicy: RequireDualStack
+  externalTrafficPolicy: Local
+  healthCheckNodePort: 32701
+  selector: {app: web}
+  ports: [{port: 80, nodePort: 30081}]
+---
+apiVersion: v1
+kind: Service
+metadata: {name: client-balanced, namespace: default}
+spec:
+  type: LoadBalancer
+  ipFamilyPolicy: RequireDualStack
+  externalTrafficPolicy: Local
+  healthCheckNodePort: 32702
+  selector: {app: client}
+  ports: [{port: 80, nodePort: 30082}]
+---
 apiVersion: v1
 kind: Pod
 metadata: {name: client, namespace: default, labels: {app: client}}

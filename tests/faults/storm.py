@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 from control.lab.host import LabError
 from control.lab.traffic import eventually
-from tests.faults import api_faults, damage, kills, pressure, state
+from tests.faults import api_faults, damage, kills, pressure, rolls, state
 from tests.faults.allowed import AllowedTraffic
 from tests.faults.background import at_once
 from tests.faults.churn import Churn
@@ -30,6 +30,7 @@ DEADLY = (
     kills.kill_at_any_moment,
     kills.kill_during_add,
     kills.kill_during_sync,
+    rolls.roll_and_perhaps_undo,
     api_faults.start_agents_in_blackhole,
     api_faults.wreck_and_start_in_blackhole,
 )

@@ -10,6 +10,7 @@ from control.agent.inputs import Inputs, Origin
 from control.agent.loop import Loop
 from control.agent.masquerade import Exemptions
 from control.agent.options import parse_options
+from control.agent.ports import Ports
 from control.agent.probes import Probes
 from control.agent.state_dir import point_to_pins
 from control.sources.manifests import ManifestSource
@@ -23,7 +24,7 @@ def test_a_scrape_tells_of_a_stuck_loop_without_waiting_for_it(in_sandbox, tmp_p
     point_to_pins(tmp_path, options.bpffs_dir)
     with IPRoute() as netlink:
         inputs = Inputs(problems, Exemptions(options, problems), Origin(ManifestSource(tmp_path), bool))
-        agent, probes = Agent(options, loop, inputs, netlink), Probes(loop)
+        agent, probes = Agent(options, loop, inputs, netlink, Ports(options).health), Probes(loop)
         probes.watch(agent)
         agent.deliver({}, is_current=True)
         body = probes.respond("/metrics").body.decode()

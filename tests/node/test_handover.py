@@ -1,55 +1,24 @@
 """Two pods' agents on one node, and going back to an earlier release."""
 
 import json
-import subprocess
-import sys
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import ExitStack
+from signal import SIGKILL
 
 import pytest
 
-from control.defaults import PROBE_SOCKET
+from control.agent.health.report import ReportFile
+from control.defaults import HEALTH_FILE
 from control.lab.cluster import Lab
 from control.lab.traffic import eventually
+from tests.node.agent_pod import AgentPod
 from tests.node.agents import PATIENCE, OtherRelease, restart, status
+from tests.node.load_balancer import Probe, all_pass, health_checked, probes_of
 from tests.node.steady import check_basics
 from tests.node.test_restart import all_traffic
+from tests.node.test_upgrade import last_release, running_from  # noqa: F401
 from tests.traffic.world import query
 
-PROBE = Path(__file__).parents[2] / "deploy/image/bin/probe"
-
-
-class AgentPod:
-    def __init__(self, node, folder):
-        self._node, self._folder, self._log = node, folder, folder / "log"
-        folder.mkdir()
-
-    @contextmanager
-    def running(self, *flags):
-        node = self._node
-        command = [
-            sys.executable,
-            "-m",
-            "control.agent.main",
-            f"--node-name={node.name}",
-            *node.folder_flags(),
-        ]
-        command += [*node.agent_args, f"--pod-dir={self._folder}", *flags]
-        with node.entered(), self._log.open("wb") as log:
-            process = subprocess.Popen(command, stdout=log, stderr=log)
-        try:
-            yield process
-        finally:
-            process.kill()
-            process.wait()
-
-    def wait_for(self, words, times=1):
-        eventually(lambda: self._log.read_text().count(words) == times, PATIENCE)
-
-    def complaint(self, path="/readyz"):
-        done = subprocess.run([sys.executable, PROBE, self._folder / PROBE_SOCKET, path], capture_output=True)
-        assert bool(done.returncode) == bool(done.stderr)
-        return done.stderr.decode()
+HERE, ELSEWHERE, ADDED = 32701, 32702, 32703
 
 
 def test_the_newer_pod_runs_the_node_for_as_long_as_it_lives(world, tmp_path_factory):
@@ -77,6 +46,78 @@ def test_the_newer_pod_runs_the_node_for_as_long_as_it_lives(world, tmp_path_fac
             restarted.terminate()
             assert restarted.wait(PATIENCE) == 0
             new.wait_for("handing", times=0)
+
+
+def checked_service(world, port, endpoint):
+    return world.service(endpoint, externalTrafficPolicy="Local", healthCheckNodePort=port)
+
+
+def test_no_health_check_fails_in_a_roll_a_take_back_or_a_pods_replacement(world, tmp_path_factory):
+    node, outside, folder = world.n1, world.outside, tmp_path_factory.mktemp("pods")
+    old, new, replacement = (AgentPod(node, folder / name) for name in ("old", "new", "replacement"))
+    moving = checked_service(world, HERE, world.client)
+    removed = checked_service(world, ELSEWHERE, world.remote)
+    before, after = probes_of(node, {HERE: 200, ELSEWHERE: 503}), probes_of(node, {HERE: 503, ADDED: 200})
+    (folder / "empty").mkdir()
+    # It reads no Node, so it can only answer what the last agent did.
+    lost = f"--manifests={folder / 'empty'}"
+
+    node.stop_agent(SIGKILL)
+    with old.running(lost):
+        eventually(lambda: all_pass(outside, before), PATIENCE)
+
+    with old.running() as first, ExitStack() as stack:
+        old.wait_for("serving pods")
+        with health_checked(outside, before), health_checked(node, [Probe("127.0.0.1", 19249, "/livez")]):
+            with new.running(lost) as bad:
+                old.wait_for("standing by")
+                bad.terminate()
+                assert bad.wait(PATIENCE) == 0
+            old.wait_for("serving pods", times=2)
+            second = stack.enter_context(new.running())
+            new.wait_for("serving pods")
+            old.wait_for("standing by", times=2)
+
+        # The one that stands by must follow, since the other may crash.
+        checked_service(world, ADDED, world.client)
+        world.set_endpoints(moving, world.remote)
+        world.edit(removed, externalTrafficPolicy="Cluster", healthCheckNodePort=None)
+        eventually(lambda: all_pass(outside, after))
+        eventually(lambda: Probe(node.address(4), ELSEWHERE).send(outside) == "ConnectionRefusedError")
+        eventually(lambda: node.run("ss", "-Hltnp", f"sport = {ADDED}").count(f"pid={first.pid},") == 2)
+        second.kill()
+        second.wait()
+        with health_checked(outside, after):
+            old.wait_for("serving pods", times=3)
+            first.terminate()
+            old.wait_for("asked to stop")
+            stack.enter_context(replacement.running())
+            assert first.wait(PATIENCE) == 0
+            replacement.wait_for("serving pods")
+
+
+def test_the_last_release_is_answered_for_and_gets_its_ports_back(world, last_release, tmp_path_factory):  # noqa: F811
+    node, folder = world.n1, tmp_path_factory.mktemp("pods")
+    old, new, back = (AgentPod(node, folder / name) for name in ("old", "new", "back"))
+    checked_service(world, HERE, world.client)
+    checked_service(world, ELSEWHERE, world.remote)
+    probes = probes_of(node, {HERE: 200, ELSEWHERE: 503})
+    node.stop_agent()
+    (node.state_dir / HEALTH_FILE).unlink()
+    with ExitStack() as stack:
+        released = stack.enter_context(old.running(wrapper=running_from(last_release)))
+        old.wait_for("serving pods")
+        stack.enter_context(new.running())
+        new.wait_for("waiting for the running agent")
+        assert HERE in {check.address.port for check in ReportFile(node.state_dir).read()[0].checks}
+        old.wait_for("stopped")
+        eventually(lambda: all_pass(world.outside, probes))
+        with health_checked(world.outside, probes):
+            new.wait_for("serving pods")
+        released.kill()
+        stack.enter_context(back.running(wrapper=running_from(last_release)))
+        back.wait_for("serving pods")
+        eventually(lambda: all_pass(world.outside, probes))
 
 
 @pytest.mark.parametrize("compiles", [True, False])

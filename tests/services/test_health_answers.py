@@ -1,11 +1,15 @@
 """When the node counts as stalled, and what load balancers then hear."""
 
 import json
+import os
+import time
 
 import pytest
 
 from control.agent.health.answers import node_answer, service_answer
 from control.agent.health.progress import STALL_SECONDS, Progress
+from control.agent.health.report import Report, ReportFile
+from control.defaults import HEALTH_FILE
 
 
 class Clock:
@@ -56,13 +60,26 @@ def test_work_that_keeps_failing_stalls_though_changes_get_through(clock):
     ("stalled", "leaving", "healthz", "livez", "service"),
     [(False, False, 200, 200, 200), (False, True, 503, 200, 200), (True, False, 503, 503, 503)],
 )
-def test_statuses(clock, stalled, leaving, healthz, livez, service):
-    progress = Progress(clock)
-    progress.undone("a change")
-    clock.now += STALL_SECONDS * stalled
-    answers = [node_answer(path, progress, leaving) for path in ("/healthz", "/livez", "/")]
+def test_statuses(stalled, leaving, healthz, livez, service):
+    report = Report(is_stalled=stalled, is_leaving=leaving)
+    answers = [node_answer(path, report, 0) for path in ("/healthz", "/livez", "/")]
     assert [answer.status for answer in answers] == [healthz, livez, 404]
     body = json.loads(answers[0].body)
     assert (body["healthy"], body["nodeEligible"]) == (not stalled, not leaving)
-    answer = service_answer("shop/web", 2, progress)
+    answer = service_answer("shop/web", 2, report)
     assert (answer.status, json.loads(answer.body)["serviceProxyHealthy"]) == (service, not stalled)
+
+
+def test_a_report_that_nobody_vouches_for_stalls_and_one_from_before_the_boot_is_void(tmp_path):
+    def read_at_age(seconds):
+        os.utime(tmp_path / HEALTH_FILE, (time.time() - seconds,) * 2)
+        found = ReportFile(tmp_path).read()
+        return found and found[0]
+
+    file = ReportFile(tmp_path)
+    file.keep(Report(is_leaving=True))
+    assert read_at_age(0) == Report(is_leaving=True)
+    assert read_at_age(time.clock_gettime(time.CLOCK_BOOTTIME) + 1) is None
+    assert read_at_age(STALL_SECONDS) == Report(is_leaving=True, is_stalled=True)
+    file.keep(Report(is_leaving=True))
+    assert not file.read()[0].is_stalled

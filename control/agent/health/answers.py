@@ -6,19 +6,19 @@ from datetime import datetime, timezone
 from http import HTTPStatus
 from typing import Any
 
-from control.agent.health.progress import Progress
+from control.agent.health.report import Report
 from control.agent.web import NOT_FOUND, Response
 
 _JSON = {"Content-Type": "application/json", "X-Content-Type-Options": "nosniff"}
 
 
-def node_answer(path: str, progress: Progress, is_leaving: bool) -> Response:
+def node_answer(path: str, report: Report, updated: float) -> Response:
     if path not in ("/healthz", "/livez"):
         return NOT_FOUND
-    healthy, now = not progress.is_stalled, time.time()
+    healthy, is_leaving = not report.is_stalled, report.is_leaving
     body: dict[str, Any] = {
-        "lastUpdated": _timestamp(progress.last_done or now),
-        "currentTime": _timestamp(now),
+        "lastUpdated": _timestamp(updated),
+        "currentTime": _timestamp(time.time()),
         "healthy": healthy,
     }
     if path == "/livez":
@@ -26,10 +26,10 @@ def node_answer(path: str, progress: Progress, is_leaving: bool) -> Response:
     return _response(healthy and not is_leaving, {**body, "nodeEligible": not is_leaving})
 
 
-def service_answer(service: str, local_endpoints: int, progress: Progress) -> Response:
+def service_answer(service: str, local_endpoints: int, report: Report) -> Response:
     """`service` is namespace/name."""
     namespace, _, name = service.partition("/")
-    healthy = not progress.is_stalled
+    healthy = not report.is_stalled
     body = {
         "service": {"namespace": namespace, "name": name},
         "localEndpoints": local_endpoints,

@@ -1,139 +1,108 @@
 """The ports on which load balancers ask whether to send to this node."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import NamedTuple
 
-from control.agent.health.answers import node_answer, service_answer
+from msgspec.structs import replace
+
 from control.agent.health.firewall import health_needs
-from control.agent.health.progress import Progress
+from control.agent.health.report import Check, Report
+from control.agent.health.servers import HealthServers
+from control.agent.listeners import BindAddress
 from control.agent.loop import Loop, Priority
 from control.agent.options import Options
-from control.agent.web import Response, WebServer
 from control.model.cluster import Cluster
+from control.model.exposure import Here
 from control.model.services import HealthCheck
-from dataplane.addresses import with_port
-from dataplane.limits import HTTP_CONNECTIONS
 from dataplane.netfilter.rules import BaseChain
 from dataplane.node.firewall import FirewallCheck
 from dataplane.node.firewall_needs import Blockage, health_blockages
 from dataplane.problems import Problems
-from dataplane.serving import Slots
 
 RETRY_SECONDS = 1.0
 
-_NODE = "--healthz-bind-address"
 _EVERY_ADDRESS = {4: "0.0.0.0", 6: "::"}
 
 
-class _Socket(NamedTuple):
-    """`version` is the family whose endpoints a Service's port counts."""
-
-    host: str
-    port: int
-    version: int | None = None
-
-    def __str__(self) -> str:
-        return with_port(self.host, self.port)
-
-
 class HealthPorts:
-    """Serves the node's own health and each Service's health check node port. Call it on the loop's thread.
+    """Decides what the node's port and each Service's health check node port say. For the loop's thread.
 
-    Sockets belong to owners: a Service, as namespace/name, or the node.
+    Until this agent has programmed the node, the datapath is the last agent's, and so are the answers.
     """
 
-    def __init__(self, options: Options, cluster: Cluster, loop: Loop, problems: Problems) -> None:
+    def __init__(
+        self, options: Options, cluster: Cluster, loop: Loop, problems: Problems, servers: HealthServers
+    ) -> None:
         self._options, self._cluster, self._loop, self._problems = options, cluster, loop, problems
-        self.progress = Progress()
-        self._checks: dict[str, HealthCheck] = {}
-        self._here = cluster.here
-        self._servers: dict[str, dict[_Socket, WebServer]] = {}
-        self._slots = Slots(HTTP_CONNECTIONS, "health checks")
-        self._unserved: set[str] = set()
+        self._servers, self.progress = servers, servers.progress
+        self._inherited = inherited_report(options, servers.last_report())
+        self._followed = (cluster.here, cluster.is_leaving)
+        self._has_started = False
 
     def start(self) -> None:
         if self._options.services:  # otherwise the port is kube-proxy's
-            self._open(_NODE)
+            self._has_started = True
+            self._serve()
             FirewallCheck(self._problems, self._blockages).run()
 
     def update(self, changes: Mapping[str, HealthCheck | None]) -> None:
-        """Also follows the node-port addresses."""
-        for service, check in changes.items():
-            if check:
-                self._checks[service] = check
-            else:
-                self._checks.pop(service, None)
-        owners = set(changes)
-        if self._here is not self._cluster.here:
-            self._here = self._cluster.here
-            owners.update(self._checks)
-        for owner in owners:  # first, since a port may pass from one Service to another
-            self._close_unwanted(owner)
-        for owner in owners:
-            self._open(owner)
+        """Also follows the Node and the node-port addresses."""
+        followed, self._followed = self._followed, (self._cluster.here, self._cluster.is_leaving)
+        if self._has_started and (changes or followed != self._followed):
+            self._serve()
 
     def _blockages(self, chains: list[BaseChain]) -> Iterator[Blockage]:
         """On the check's thread."""
         needs = self._loop.call(partial(health_needs, self._options, self._cluster), Priority.CHANGE)
         return health_blockages(chains, *needs)
 
-    def _wanted(self, owner: str) -> list[_Socket]:
-        if owner == _NODE:
-            return [_Socket(*self._options.healthz_bind_address)]
-        if (check := self._checks.get(owner)) is None:
-            return []
-        # Some clouds probe the load balancer's own address, which only a local route gives the node.
-        everywhere = self._here.unrestricted_families
-        hosts = {
-            (
-                _EVERY_ADDRESS[address.version] if address.version in everywhere else str(address),
-                address.version,
-            )
-            for address in self._here.node_port_addresses
-            if address.version in check.local_endpoints
-        }
-        return [_Socket(host, check.port, version) for host, version in hosts]
-
-    def _close_unwanted(self, owner: str) -> None:
-        servers = self._servers.get(owner, {})
-        for socket in servers.keys() - self._wanted(owner):
-            servers.pop(socket).close()
-
-    def _open(self, owner: str) -> None:
-        servers, failures = self._servers.pop(owner, {}), []
-        for socket in self._wanted(owner) - servers.keys():
-            try:
-                servers[socket] = WebServer(
-                    socket.host,
-                    socket.port,
-                    self._responder(owner, socket),
-                    self._slots,
-                    v6_only=socket.version == 6,
-                )
-            except OSError as error:
-                failures.append(f"{_title(owner)} waits for {socket}: {error.strerror}")
-        if servers:
-            self._servers[owner] = servers
-        self._problems.set(("health port", owner), *failures)
+    def _serve(self) -> None:
+        if self._cluster.here.addresses:
+            report = report_of(self._options, self._cluster)
+        else:
+            checks = (_node_check(self._options), *self._inherited.checks)
+            is_leaving = self._inherited.is_leaving or self._cluster.is_leaving
+            report = replace(self._inherited, checks=checks, is_leaving=is_leaving)
+        first: dict[BindAddress, Check] = {}
+        reasons = {}
+        for check in report.checks:
+            if first.setdefault(check.address, check) != check:
+                reasons[check] = f"it serves {_title(first[check.address])}"
+        failures = self._servers.serve(replace(report, checks=tuple(first.values())))
+        reasons |= {check: str(error.strerror) for check, error in failures.items()}
+        lines = (f"{_title(check)} waits for {check.address}: {reason}" for check, reason in reasons.items())
+        self._problems.set("health ports", *lines)
         if failures:
-            self._unserved.add(owner)
-            self._loop.after(RETRY_SECONDS, self._retry)
-
-    def _retry(self) -> None:
-        owners, self._unserved = self._unserved, set()
-        for owner in owners:
-            self._open(owner)
-
-    def _responder(self, owner: str, socket: _Socket) -> Callable[[str], Response]:
-        if socket.version is None:
-            return lambda path: node_answer(path, self.progress, self._cluster.is_leaving)
-        return partial(self._answer_for_service, owner, socket.version)
-
-    def _answer_for_service(self, service: str, version: int, _path: str) -> Response:
-        check = self._checks.get(service)  # a request may outlast its Service
-        return service_answer(service, check.local_endpoints.get(version, 0) if check else 0, self.progress)
+            self._loop.after(RETRY_SECONDS, self._serve)
 
 
-def _title(owner: str) -> str:
-    return owner if owner == _NODE else f"the health check of Service {owner}"
+def report_of(options: Options, cluster: Cluster) -> Report:
+    checks = [
+        Check(address, service, count)
+        for service, check in sorted(cluster.health_checks.items())
+        for version, count in check.local_endpoints.items()
+        for address in _addresses(cluster.here, version, check.port)
+    ]
+    return Report(checks=(_node_check(options), *checks), is_leaving=cluster.is_leaving)
+
+
+def inherited_report(options: Options, last: Report) -> Report:
+    """The last agent's report, less the ports that this one's flags leave to others."""
+    checks = (check for check in last.checks if check.service or check == _node_check(options))
+    return replace(last, checks=tuple(checks) if options.services else ())
+
+
+def _node_check(options: Options) -> Check:
+    return Check(BindAddress.of(*options.healthz_bind_address))
+
+
+def _addresses(here: Here, version: int, port: int) -> list[BindAddress]:
+    hosts = sorted(str(address) for address in here.node_port_addresses if address.version == version)
+    # Some clouds probe the load balancer's own address, which only a local route gives the node.
+    if hosts and version in here.unrestricted_families:
+        hosts = [_EVERY_ADDRESS[version]]
+    return [BindAddress.of(host, port, v6_only=True) for host in hosts]
+
+
+def _title(check: Check) -> str:
+    return f"the health check of Service {check.service}" if check.service else "--healthz-bind-address"

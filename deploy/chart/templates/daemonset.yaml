@@ -25,7 +25,7 @@ spec:
       hostNetwork: true
       dnsPolicy: Default # the cluster's DNS waits for this pod
       enableServiceLinks: false
-      terminationGracePeriodSeconds: 10
+      terminationGracePeriodSeconds: 25 # the agent waits up to 15 s for the pod that replaces it
       {{- with .Values.imagePullSecrets }}
       imagePullSecrets:
         {{- toYaml . | nindent 8 }}

@@ -1,0 +1,45 @@
+"""Working out the answers of a running agent that has written none down."""
+
+import logging
+import queue
+import threading
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from control.agent.health.ports import report_of
+from control.agent.health.report import ReportFile
+from control.agent.inputs import open_inputs
+from control.agent.options import Options
+from control.model.cluster import Cluster
+from control.model.objects import Changes
+
+log = logging.getLogger(__name__)
+
+_PATIENCE_SECONDS = 60.0
+
+
+def write_forecast(options: Options, stopping: threading.Event) -> None:
+    """Reads the cluster once, while that agent still answers. Else its ports would close for seconds."""
+    if not options.services:
+        return
+    log.info("the running agent does not lend its health check ports, so reading the Services first")
+    cluster = Cluster(options.node_name)
+    cluster.apply(_objects(options, stopping))
+    if own := cluster.own_node:
+        cluster.set_addresses(own.addresses, options.node_port_ranges(own))
+        ReportFile(options.state_dir).keep(report_of(options, cluster))
+
+
+def _objects(options: Options, stopping: threading.Event) -> Changes:
+    source = open_inputs(replace(options, network_policy="off")).origin.source
+    deliveries: queue.SimpleQueue[Changes] = queue.SimpleQueue()
+    source.start(deliveries.put, lambda: None)
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    try:
+        while time.monotonic() < deadline and not stopping.is_set():
+            with suppress(queue.Empty):
+                return deliveries.get(timeout=0.2)
+        return {}
+    finally:
+        source.stop()

@@ -1,0 +1,69 @@
+"""What load balancers are to hear, and the file from which the node's other agents learn it."""
+
+import logging
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from control.agent.health.progress import STALL_SECONDS
+from control.agent.listeners import BindAddress
+from control.defaults import HEALTH_FILE
+from dataplane import state_file
+from dataplane.files import write_atomically
+
+log = logging.getLogger(__name__)
+
+_VERSION = 1
+
+
+class Check(msgspec.Struct, frozen=True, rename="camel"):
+    """One port. `service` is namespace/name, or None for the node's own health."""
+
+    address: BindAddress
+    service: str | None = None
+    local_endpoints: int = 0
+
+
+class Report(state_file.Versioned, rename="camel", kw_only=True):
+    version: int = _VERSION
+    checks: tuple[Check, ...] = ()
+    is_leaving: bool = False
+    is_stalled: bool = False
+
+
+class ReportFile:
+    """Its writer touches it all the time, so its age tells for how long no agent has followed the cluster."""
+
+    def __init__(self, state_dir: Path) -> None:
+        self._path = state_dir / HEALTH_FILE
+        self._written: Report | None = None
+
+    def read(self) -> tuple[Report, float] | None:
+        """The report, and when it was last vouched for."""
+        try:
+            with self._path.open("rb") as file:
+                touched = os.fstat(file.fileno()).st_mtime
+                report = state_file.decode(file.read(), Report, _VERSION)
+        except (OSError, ValueError, msgspec.DecodeError):
+            return None
+        age = time.time() - touched
+        if age > time.clock_gettime(time.CLOCK_BOOTTIME):  # the datapath that it describes is gone
+            return None
+        report.is_stalled |= age >= STALL_SECONDS
+        return report, touched
+
+    def keep(self, report: Report) -> None:
+        try:
+            if report == self._written:
+                os.utime(self._path)
+            else:
+                write_atomically(self._path, msgspec.json.encode(report), 0o600)
+            self._written = report
+        except OSError as error:
+            log.debug("cannot write %s: %s", self._path, error.strerror)
+            self._written = None
+            with suppress(OSError):  # no answer is better than an outdated one
+                self._path.unlink()

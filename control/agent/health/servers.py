@@ -1,0 +1,103 @@
+"""Answering load balancers, from the process's start to its end, whichever agent runs the node."""
+
+import socket
+import threading
+import time
+from functools import partial
+from http import HTTPStatus
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from control.agent.health.answers import node_answer, service_answer
+from control.agent.health.progress import Progress
+from control.agent.health.report import Check, Report, ReportFile
+from control.agent.listeners import BindAddress, Listeners
+from control.agent.web import Response, WebServer, finish
+from dataplane.limits import HTTP_CONNECTIONS
+from dataplane.serving import Slots
+
+_VOUCHING_SECONDS = 2.0
+_UNKNOWN = Response(HTTPStatus.SERVICE_UNAVAILABLE, b"this port is being closed\n")
+
+
+class HealthServers:
+    """The agent that runs the node answers for itself. Any other answers what that one has last written.
+
+    Both accept on the same sockets, so either may go at any moment.
+    """
+
+    def __init__(self, state_dir: Path, listeners: Listeners) -> None:
+        self.progress = Progress()
+        self._listeners, self._file = listeners, ReportFile(state_dir)
+        self._slots = Slots(HTTP_CONNECTIONS, "health checks")
+        self._servers: dict[BindAddress, WebServer] = {}
+        self._own: Report | None = None
+        self._writing = threading.Lock()
+
+    def last_report(self) -> Report:
+        found = self._file.read()
+        return found[0] if found else Report()
+
+    def stand_in(self) -> None:
+        """Answer on the sockets that are borrowed now."""
+        wanted = {check.address: self._listeners.held(check.address) for check in self.last_report().checks}
+        for address, server in list(self._servers.items()):
+            if wanted.get(address) is not server.socket:
+                self._servers.pop(address).stop_accepting()
+        for address, listener in wanted.items():
+            if listener:
+                self._start_server(address, listener)
+
+    def serve(self, report: Report) -> dict[Check, OSError]:
+        """As the agent that runs the node. Returns the checks whose ports cannot be had."""
+        is_first, failures = self._own is None, {}
+        wanted = {check.address for check in report.checks}
+        for address, server in list(self._servers.items()):
+            if address not in wanted or self._listeners.held(address) is not server.socket:
+                self._servers.pop(address).stop_accepting()
+                if self._listeners.held(address):
+                    self._listeners.release(address)
+        self._own = report
+        for check in report.checks:
+            try:
+                self._start_server(check.address, self._listeners.claim(check.address))
+            except OSError as error:
+                failures[check] = error
+        self._own = replace(report, checks=tuple(each for each in report.checks if each not in failures))
+        self._vouch()
+        if is_first:
+            threading.Thread(target=self._keep_vouching, name="health", daemon=True).start()
+        return failures
+
+    def finish(self) -> None:
+        finish(list(self._servers.values()), self._slots)
+
+    def _keep_vouching(self) -> None:
+        while True:
+            time.sleep(_VOUCHING_SECONDS)
+            self._vouch()
+
+    def _vouch(self) -> None:
+        with self._writing:
+            if found := self._current():
+                self._file.keep(found[0])
+
+    def _current(self) -> tuple[Report, float] | None:
+        if (own := self._own) is None:
+            return self._file.read()
+        is_stalled = own.is_stalled or self.progress.is_stalled
+        return replace(own, is_stalled=is_stalled), self.progress.last_done or time.time()
+
+    def _start_server(self, address: BindAddress, listener: socket.socket) -> None:
+        if address not in self._servers:
+            self._servers[address] = WebServer(listener, partial(self._answer, address), self._slots)
+
+    def _answer(self, address: BindAddress, path: str) -> Response:
+        report, updated = self._current() or (Report(), 0.0)
+        check = next((each for each in report.checks if each.address == address), None)
+        if check is None:  # a request may outlast its Service
+            return _UNKNOWN
+        if check.service is None:
+            return node_answer(path, report, updated)
+        return service_answer(check.service, check.local_endpoints, report)
