@@ -21,11 +21,13 @@ from control.agent.last_known import LastKnown
 from control.agent.loop import Loop, Priority
 from control.agent.metrics.events import EventMetrics
 from control.agent.options import Options
+from control.agent.pod_recovery import PodRecovery
 from control.agent.pods import Pods
 from control.agent.policy import Policy
 from control.agent.reachability import Reachability
+from control.agent.state_dir import has_lock_and_sockets
 from control.model.cluster import Cluster, Delta
-from control.model.names import Name
+from control.model.names import UNKNOWN_NAMESPACE, Name
 from control.model.objects import Changes, Object, ObjectKey
 from dataplane import overflows
 from dataplane.backend import Backend
@@ -33,6 +35,7 @@ from dataplane.cni.install import install_plugin, write_conflist
 from dataplane.cni.protocol import Command, ErrorCode, Reply, Request
 from dataplane.cni.server import CniServer
 from dataplane.errors import DataplaneError
+from dataplane.node import sysctl
 from dataplane.node.firewall import FirewallCheck
 from dataplane.node.monitor import OTHERS_ROUTES, WHOLE_NODE, Monitor
 from dataplane.node.netlink import link_exists
@@ -95,6 +98,8 @@ class Agent:
         self._health = HealthPorts(options, self.cluster, loop, problems, health)
         self.progress, self.events = self._health.progress, EventMetrics()
         self.pods = Pods(options.state_dir, self)
+        self._recovery = PodRecovery(options, self.pods, self.source, problems)
+        self.has_lost_state_dir = False
         self._cni = CniServer(options.state_dir, self._serve_cni)
         self._pending: dict[ObjectKey, Object | None] | None = None
         self._pending_lock = threading.Lock()
@@ -165,6 +170,8 @@ class Agent:
         self.backend.add_pod(port)
         if pod := self.pods.attachment_on(port.name):
             name = Name(pod.pod_namespace, pod.pod_name)
+            if not pod.is_identified:
+                name = Name(UNKNOWN_NAMESPACE, port.name)
             self.cluster.names.set_local_pod(port.name, name, port.addresses, pod.pod_uid)
             self._keep_local_pods()
             self.policy.add_pod(port.name, pod.veth.netns)
@@ -212,6 +219,7 @@ class Agent:
             return
         self._inform_backend()
         self.pods.adopt()
+        self._recovery.identify()
         self.cluster.names.forget_recalled()
         self._keep_local_pods()
         self.policy.note_pods_adopted()
@@ -268,6 +276,7 @@ class Agent:
         self._program(self.cluster.apply(changes))
         self._keep_local_pods()
         self.policy.apply(changes)
+        self._recovery.apply(changes)
         self._api.remember()
         self.synced, self._knows_cluster = is_current, True
         self._report_own_node()
@@ -407,6 +416,7 @@ class Agent:
         self.loop.after(MAINTENANCE_SECONDS, self._maintain)
         with self._attempt("maintain the datapath"):
             self.pods.maintain()
+            self._recovery.maintain(self.network.peers.values())
             self.backend.maintain()
             if denials := self.policy.maintain():
                 self.flows.deliver(denials)
@@ -417,6 +427,11 @@ class Agent:
         if self._serves_pods:
             with self._attempt("keep the CNI files in place"):
                 self._offer_cni()
+        sysctl.keep_ledger()
+        if not has_lock_and_sockets(self.options.state_dir):
+            log.warning("starting afresh, as someone has emptied %s", self.options.state_dir)
+            self.has_lost_state_dir = True
+            self.loop.stop()
 
     @contextmanager
     def _attempt(self, action: str) -> Iterator[None]:

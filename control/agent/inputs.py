@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from control.agent.flag_types import FlagError
 from control.agent.masquerade import Exemptions
 from control.agent.options import Options
-from control.defaults import KUBELET_SERVER_FILE
+from control.defaults import KUBELET_SERVER_FILE, MANIFESTS_FILE
 from control.model.objects import ObjectKey
 from control.model.policy.policies import Policy
 from control.sources.source import Source
@@ -55,7 +55,7 @@ def _open_origin(options: Options) -> Origin:
         if options.manifests:
             from control.sources.manifests import ManifestSource
 
-            files = ManifestSource(options.manifests)
+            files = ManifestSource(options.manifests, memory=options.state_dir / MANIFESTS_FILE)
             return Origin(files, lambda: bool(files.problems()))
         from control.sources.api import ApiSource
 

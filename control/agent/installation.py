@@ -19,6 +19,7 @@ from control.defaults import (
     HANDOVER_FILE,
     HEALTH_FILE,
     LOCK_FILE,
+    MANIFESTS_FILE,
     NETWORK_JOURNAL,
     PODS_JOURNAL,
     POLICY_JOURNAL,
@@ -27,8 +28,9 @@ from control.defaults import (
 )
 from dataplane.addresses import Address
 from dataplane.cni.install import CONFLIST_NAME, installed_plugins
-from dataplane.cni.ipam import STATE_FILE, Assignments
+from dataplane.cni.ipam import STATE_FILE, Assignments, Attachment
 from dataplane.cni.notes import NOTES_FOLDER
+from dataplane.cni.rebuild import with_unrecorded
 from dataplane.cni.server import SOCKET_NAME
 from dataplane.errors import DataplaneError, require_root
 from dataplane.files import draft_of
@@ -42,6 +44,7 @@ _STATE_FILES = (
     SOCKET_NAME,
     STATE_FILE,
     sysctl.LEDGER_FILE,
+    MANIFESTS_FILE,
     API_SERVICE_FILE,
     BPFFS_LINK,
     FLOW_LOSSES_FILE,
@@ -78,13 +81,13 @@ def remove_installation(folders: Folders, *, dry_run: bool, force: bool) -> Repo
     """A failure stops nothing else, but keeps the state folder, which a second run needs."""
     require_root("look at and remove what the agent made")
     with ExitStack() as stack:
-        netlink, assignments = stack.enter_context(IPRoute()), _assignments(folders.state)
-        obstacles = [*_lock_out_agents(stack, folders.state), *_remaining_pods(assignments)]
+        netlink, pods = stack.enter_context(IPRoute()), _attachments(folders.state)
+        obstacles = [*_lock_out_agents(stack, folders.state), *_remaining_pods(pods)]
         if obstacles and not (force or dry_run):
             raise DataplaneError(f"{'; '.join(obstacles)}. --force goes on regardless")
         act = _pass_over if dry_run else _remove
         try:
-            items = list(map(act, _on_the_node(folders, netlink, assignments)))
+            items = list(map(act, _on_the_node(folders, netlink, pods)))
         except OSError as error:
             raise DataplaneError(f"cannot find what the agent made: {error}") from None
         if not any(item.error for item in items):
@@ -104,11 +107,11 @@ def _remove(remnant: Remnant) -> Item:
     return Item(remnant.kind, remnant.name)
 
 
-def _assignments(state_dir: Path) -> Assignments:
+def _attachments(state_dir: Path) -> list[Attachment]:
     assignments = Assignments(state_dir)
-    with suppress(DataplaneError):  # pods' links are known by their names too
+    with suppress(DataplaneError):
         assignments.load()
-    return assignments
+    return with_unrecorded(assignments.attachments.values())
 
 
 def _lock_out_agents(stack: ExitStack, state_dir: Path) -> list[str]:
@@ -120,23 +123,23 @@ def _lock_out_agents(stack: ExitStack, state_dir: Path) -> list[str]:
     return []
 
 
-def _remaining_pods(assignments: Assignments) -> list[str]:
-    names = {item.veth.name: str(item) for item in assignments.attachments.values()}
+def _remaining_pods(attachments: list[Attachment]) -> list[str]:
+    names = {item.veth.name: str(item) for item in attachments}
     if not (pods := sorted(names.get(link, link) for link in removal.pod_links())):
         return []
     listed = ", ".join([*pods[:_PODS_NAMED], "..."] if len(pods) > _PODS_NAMED else pods)
     return [f"{len(pods)} pod(s) would lose their network ({listed}): drain the node first"]
 
 
-def _on_the_node(folders: Folders, netlink: IPRoute, assignments: Assignments) -> list[Remnant]:
+def _on_the_node(folders: Folders, netlink: IPRoute, attachments: list[Attachment]) -> list[Remnant]:
     """The conflist goes first, so that the runtime stops sending pods."""
     sysctl.open_ledger(folders.state)
-    held: set[Address] = {a for item in assignments.attachments.values() for a in item.port.addresses}
+    held: set[Address] = {a for item in attachments for a in item.port.addresses}
     return [
         *_files(folders.cni_conf / CONFLIST_NAME),
         *ebpf_remnants(netlink, (folders.bpffs or last_pin_folder(folders.state)).resolve()),
         *netlink_remnants(),
-        *secondary.remnants(item.veth.netns for item in assignments.attachments.values()),
+        *secondary.remnants(item.veth.netns for item in attachments),
         *removal.remnants(netlink, held),
         *sysctl.remnants("node"),
         *_files(*installed_plugins(folders.cni_bin)),

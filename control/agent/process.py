@@ -37,7 +37,13 @@ def run(options: Options, inputs: Inputs, head_start: HeadStart | None, ports: P
     loop = Loop()
     stopping = threading.Event()
     handover = Handover(options, options.pod_dir, ports, stopping) if options.pod_dir else None
-    _on_signal(stopping.set if handover else loop.stop)
+
+    def stop() -> None:
+        stopping.set()
+        if not handover:  # which stops the loop itself
+            loop.stop()
+
+    _on_signal(stop)
     lock: BinaryIO | None
     if head_start:
         lock = head_start.lock
@@ -65,8 +71,8 @@ def run(options: Options, inputs: Inputs, head_start: HeadStart | None, ports: P
         (options.state_dir / QUERY_SOCKET).unlink(missing_ok=True)
         ports.finish()
         log.info("stopped; the kernel goes on forwarding")
-        if handover and not stopping.is_set():  # starting afresh frees the lock, the memory and all else
-            if handover.shares_ports:
+        if not stopping.is_set():  # starting afresh frees the lock, the memory and all else
+            if agent.has_lost_state_dir or (handover and handover.shares_ports):
                 ports.listeners.keep_across_exec()
             os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 

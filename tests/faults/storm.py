@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 from control.lab.host import LabError
 from control.lab.traffic import eventually
-from tests.faults import api_faults, damage, kills, pressure, rolls, state
+from tests.faults import api_faults, damage, kills, lost_state, pressure, rolls, state
 from tests.faults.allowed import AllowedTraffic
 from tests.faults.background import at_once
 from tests.faults.churn import Churn
@@ -27,6 +27,7 @@ OF_THE_CLUSTER = (
     pressure.fill_every_map,
 )
 DEADLY = (
+    lost_state.spoil_assignments_while_agent_is_down,
     kills.kill_at_any_moment,
     kills.kill_during_add,
     kills.kill_during_sync,
@@ -44,6 +45,7 @@ SURVIVABLE = (
     damage.delete_tunnel,
     damage.delete_routes,
     damage.turn_off_forwarding,
+    lost_state.spoil_assignments,
     damage.delete_one_hook_or_table,
     damage.delete_all_hooks_and_tables,
     pressure.fill_every_map,
