@@ -332,7 +332,7 @@ class Pods:
         return attachment
 
     def _set_alias(self, attachment: Attachment) -> None:
-        veth.set_alias(self._node, attachment.veth, alias_of(attachment))
+        veth.set_alias(attachment.veth, alias_of(attachment))
 
     def _find(self, request: Request) -> Attachment | None:
         attachment = self.attachment_on(_link_of(request.key))

@@ -29,7 +29,7 @@ RTMSG = struct.Struct("=BB2xBBxB4x")  # family, prefix length, table, protocol, 
 NDMSG = struct.Struct("=B3xiH2x")  # family, index, state
 _NEXT_HOP = struct.Struct("=H2xi")  # length, index
 
-IFLA_IFNAME = 3
+IFLA_IFNAME, IFLA_IFALIAS = 3, 20
 IFA_LOCAL = 2
 RTA_DST, RTA_OIF, RTA_GATEWAY, RTA_PRIORITY, RTA_PREFSRC = 1, 4, 5, 6, 7
 RTN_UNICAST = 1
@@ -37,7 +37,7 @@ NDA_DST, NDA_LLADDR = 1, 2
 _IFLA_ADDRESS, _IFLA_MTU, _IFLA_LINKINFO, _IFLA_LINK_NETNSID, _IFLA_INFO_KIND = 1, 4, 18, 37, 1
 _IFA_ADDRESS, _IFA_TARGET_NETNSID = 1, 10
 _RTA_MULTIPATH, _RTA_VIA, _FRA_PROTOCOL = 9, 18, 21
-_IFLA_LINK, _IFLA_MASTER, _IFLA_IFALIAS, _IFLA_INFO_SLAVE_KIND = 5, 10, 20, 4
+_IFLA_LINK, _IFLA_MASTER, _IFLA_INFO_SLAVE_KIND = 5, 10, 4
 _IFLA_TARGET_NETNSID = 46
 _NETNSA_NSID, _NETNSA_FD = 1, 3
 _RTGENMSG = bytes(4)
@@ -99,7 +99,7 @@ def links() -> dict[int, Link]:
             master=integer(found.get(_IFLA_MASTER)),
             master_kind=text(attributes(found.get(_IFLA_LINKINFO, b"")).get(_IFLA_INFO_SLAVE_KIND)),
             peer_index=integer(found.get(_IFLA_LINK)),
-            alias=text(found.get(_IFLA_IFALIAS)),
+            alias=text(found.get(IFLA_IFALIAS)),
         )
         for (hardware, index, flags), found in dump(RTM_GETLINK, IFINFOMSG)
     }

@@ -9,7 +9,14 @@ from ipaddress import ip_network
 
 from pyroute2 import NetlinkError
 from pyroute2.netlink import NLM_F_ACK, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE
-from pyroute2.netlink.rtnl import RTM_DELNEIGH, RTM_DELROUTE, RTM_NEWADDR, RTM_NEWNEIGH, RTM_NEWROUTE
+from pyroute2.netlink.rtnl import (
+    RTM_DELNEIGH,
+    RTM_DELROUTE,
+    RTM_NEWADDR,
+    RTM_NEWNEIGH,
+    RTM_NEWROUTE,
+    RTM_SETLINK,
+)
 from pyroute2.netlink.rtnl.ifaddrmsg import IFA_F_NODAD, IFA_F_NOPREFIXROUTE
 from pyroute2.netlink.rtnl.ndmsg import NTF_SELF, NUD_PERMANENT
 
@@ -20,6 +27,8 @@ from dataplane.node.nlmsg import pack_attribute
 from dataplane.node.paths import Route
 from dataplane.node.rtnl_dump import (
     IFA_LOCAL,
+    IFINFOMSG,
+    IFLA_IFALIAS,
     NDA_DST,
     NDA_LLADDR,
     RTA_DST,
@@ -52,6 +61,11 @@ class Writer:
 
     def close(self) -> None:
         self._socket.close()
+
+    def put_alias(self, ifindex: int, alias: str) -> None:
+        self._request(
+            RTM_SETLINK, 0, IFINFOMSG.pack(0, ifindex, 0) + pack_attribute(IFLA_IFALIAS, alias.encode())
+        )
 
     def put_address(self, ifindex: int, address: Address, *, deprecated: bool = False) -> None:
         """A /32 or /128. The kernel picks a deprecated address as a source only where a route names it."""

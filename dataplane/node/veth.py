@@ -381,9 +381,9 @@ def withdraw_leases(node: IPRoute, veth: Veth, leases: Iterable[Lease]) -> None:
                 _delete_address(node, veth.ifindex, lease.gateway)
 
 
-def set_alias(node: IPRoute, veth: Veth, alias: str) -> None:
-    with explained(f"set the alias of {veth.name}"):
-        node.link("set", index=veth.ifindex, ifalias=alias)
+def set_alias(veth: Veth, alias: str) -> None:
+    with explained(f"set the alias of {veth.name}"), closing(Writer()) as writer:
+        writer.put_alias(veth.ifindex, alias)
 
 
 def delete(node: IPRoute, veth: Veth) -> None:

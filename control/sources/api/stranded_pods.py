@@ -72,28 +72,32 @@ class StrandedPods:
         backoff, names = Backoff(_FIRST_PAUSE, _LONGEST_PAUSE), self._news.get()
         while True:
             try:
-                self._delete(names)
+                refusals = self._delete(names)
             except (ApiError, msgspec.DecodeError, ValueError) as error:
-                self._problems.set(self, f"cannot have the stranded pods made again: {error}")
-            else:
-                self._problems.clear(self)
+                refusals = [str(error)]
+            self._problems.set(
+                self, *(f"cannot have stranded pods made again: {each}" for each in refusals[:1])
+            )
             with suppress(queue.Empty):
                 names = self._news.get(timeout=backoff.next_pause() if names else None)
                 backoff.reset()
 
-    def _delete(self, names: Set[Name]) -> None:
+    def _delete(self, names: Set[Name]) -> list[str]:
+        """Returns the server's refusals. One pod's holds up no other."""
         if not names:
-            return
+            return []
         with closing(Connection(self._credentials.current(), _SILENCE)) as connection:
             nodes = connection.get("/api/v1/nodes", {"fieldSelector": f"metadata.name={self._node_name}"})
             listed = msgspec.json.decode(nodes, type=_Nodes).items or ()
             if not (cidrs := [cidr for node in listed for cidr in peer_of(node).pod_cidrs]):
-                return
+                return []
+            refusals: list[str] = []
             pods = connection.get("/api/v1/pods", {"fieldSelector": f"spec.nodeName={self._node_name}"})
             for pod in msgspec.json.decode(pods, type=_Pods).items or ():
                 name = Name(pod.metadata.namespace, pod.metadata.name)
                 if name in names and _would_come_back(pod) and _lies_outside(pod, cidrs):
-                    _delete_pod(connection, name, pod.metadata.uid)
+                    refusals += _delete_pod(connection, name, pod.metadata.uid)
+        return refusals
 
 
 def _would_come_back(pod: _Pod) -> bool:
@@ -108,11 +112,11 @@ def _lies_outside(pod: _Pod, cidrs: list[Network]) -> bool:
     return is_running and any(all(address not in cidr for cidr in cidrs) for address in addresses)
 
 
-def _delete_pod(connection: Connection, name: Name, uid: str) -> None:
+def _delete_pod(connection: Connection, name: Name, uid: str) -> list[str]:
     try:
         connection.delete(f"/api/v1/namespaces/{name.namespace}/pods/{name.name}", uid)
     except ApiError as error:
-        if error.code not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):  # it has gone, or been replaced
-            raise
-    else:
-        log.warning("deleted pod %s, whose address is not of this Node's pod CIDRs", name)
+        has_gone = error.code in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT)
+        return [] if has_gone else [str(error)]
+    log.warning("deleted pod %s, whose address is not of this Node's pod CIDRs", name)
+    return []
