@@ -17,11 +17,11 @@ from dataplane.nftables.peers import PeerElements
 from dataplane.nftables.policy import content as policy_content
 from dataplane.nftables.policy.node_table import PolicyTable, read_links
 from dataplane.nftables.rerouted import end_rerouted_flows
-from dataplane.nftables.ruleset import BACKEND_NAME, TABLE
+from dataplane.nftables.ruleset import BACKEND_NAME, TABLE, tcp_policy
 from dataplane.nftables.source_ports import SourcePorts
 from dataplane.nftables.table import Table, supported_policy
 from dataplane.nftables.watch import Watch
-from dataplane.node import sysctl
+from dataplane.node import conntrack_size, sysctl
 from dataplane.node.listeners import listening_ports
 from dataplane.node.veth import index_of
 from dataplane.policy.changes import PolicyChanges
@@ -31,8 +31,7 @@ from dataplane.state import Frontend, FrontendKey, LocalNode, PeerPath, PodPort,
 _WRITE_TABLE, _END_FLOWS, _SET_SYSCTLS = f"write the table {TABLE}", "end stale flows", "set sysctls"
 _WRITE_POLICY = f"write the table {policy_content.TABLE}"
 _WRITE_BRIDGES = f"write the table {bridges.TABLE}"
-_ROUTE_LOCALNET = "ipv4/conf/all/route_localnet"
-_TCP_IDLE_TIMEOUT = "netfilter/nf_conntrack_tcp_timeout_established"
+_ROUTE_LOCALNET = "ipv4/conf/all/route_localnet"  # the last release set it
 _LONGEST_TIMEOUT = 2**31 // 1000  # seconds; the kernel keeps it as an int of jiffies
 
 
@@ -56,7 +55,10 @@ class NetlinkBackend:
         self.dns_tap = NflogTap(problems)
         self._watch = watch = Watch()
         self._table, self._bridges = Table(policy, watch), bridges.BridgeTable(watch)
-        self._sysctls = {_TCP_IDLE_TIMEOUT: str(idle_seconds), **SYSCTLS}
+        self._sysctls = SYSCTLS | {
+            f"netfilter/nf_conntrack_tcp_timeout_{state}": str(tcp_policy(idle_seconds)[state])
+            for state in ("established", "close_wait")  # the two that kube-proxy sets
+        }
         self._node = LocalNode((), frozenset(), (), None, frozenset())
         self.observer = NetlinkObserver(problems, self._node, policy)
         self._policy = PolicyTable(watch, problems, self.observer.refresh)
@@ -92,8 +94,6 @@ class NetlinkBackend:
         new = {key: frontend for key, frontend in changes.items() if frontend}
         self._frontends.update(new)
         self.observer.update_frontends(changes)
-        if any(key.address.version == 4 and key.address.is_loopback for key in new):
-            self._sysctls[_ROUTE_LOCALNET] = "1"
         port_commands = self._source_ports.update_frontends(changes)
         if self._active:
             for key in changes:
@@ -127,7 +127,10 @@ class NetlinkBackend:
         # Their clients wait a second before they ask again, so these need not hold up each change.
         self._changed |= self._changed_streams
         self._changed_streams.clear()
-        self._commit(self._source_ports.set_listening(listening_ports()))
+        self._commit(
+            self._source_ports.set_listening(listening_ports()) + self.observer.shares.take_commands()
+        )
+        conntrack_size.make_room(self._problems)
         with self._writing_policy():
             self._policy.maintain()
         self._insist_on_table()
@@ -138,11 +141,12 @@ class NetlinkBackend:
 
     def watch_tables(self, alert: Callable[[], None]) -> None:
         self._watch.alert(alert)
+        self.observer.shares.alert = alert
 
     def repair_tables(self) -> None:
         with self._writing_policy():
             self._policy.maintain()
-        self._commit("")
+        self._commit(self.observer.shares.take_commands())
 
     def repair_hooks(self, ifindex: int) -> None:
         pass
@@ -190,11 +194,13 @@ class NetlinkBackend:
             affinity.current(),
         )
         self.observer.refresh()
-        self._table.replace(elements.chains_for(self._frontends.values()), "".join(map(additions, parts)))
+        commands = "".join(map(additions, parts)) + self.observer.shares.take_commands(for_new_table=True)
+        self._table.replace(elements.chains_for(self._frontends.values()), commands)
         self._suspects_all_flows = self._lost_address = self._suspects_routes = True
 
     def _set_sysctls(self) -> None:
-        """Only under an intact table, which guards 127.0.0.1 and has loaded conntrack."""
+        """Only under an intact table, which has loaded conntrack."""
+        sysctl.give_back(_ROUTE_LOCALNET, self.name)
         for name, value in self._sysctls.items():
             sysctl.borrow(name, value, self.name)
 

@@ -69,7 +69,9 @@ def _table(places: list[tuple[Family, Uplink]]) -> str:
             hide = f"{ip} daddr set ct {direction} {ip} daddr"
             turns_round = f"ether daddr {link.mac} fib daddr . mark oif {link.ifindex}"
             hiding.append(f"{ours} {turns_round} {hide}\n")
-            restoring.append(f"{ours} {ip} daddr set ct {opposite} {ip} saddr\n")
+            # The table proper has a rule of its own for a client at 127.0.0.1.
+            routable = "ct original ip saddr != 127.0.0.0/8" if version == 4 else ""
+            restoring.append(f"{ours} {routable} {ip} daddr set ct {opposite} {ip} saddr\n")
     return f"""table {TABLE} {{
     chain hide_destination {{
         type filter hook prerouting priority 1000

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from ipaddress import ip_address
 
 from dataplane.limits import NETLINK_COUNTED_FLOWS
-from dataplane.nftables.conntrack import DESTINATION_NAT
+from dataplane.nftables.conntrack import DESTINATION_NAT, SOURCE_NAT
 from dataplane.nftables.entries import Entry
-from dataplane.nftables.places import CLIENT_AT, POD, Dialled, KnownFrontends, Places
+from dataplane.nftables.places import CLIENT_AT, NODE, POD, Dialled, KnownFrontends, Places
 from dataplane.nftables.timeouts import TCP_CLOSE, TCP_TIME_WAIT, Timeouts
 from dataplane.observation import CLIENTS, END_REASONS, RECORD, Histogram, Traffic, TrafficKey
 from dataplane.state import FrontendKey, Protocol
@@ -43,29 +43,34 @@ class Connections:
         self._ended_in_census: set[int] | None = None
         self._durations, self._microseconds = [0] * 64, 0
 
-    def end(self, entry: Entry, reason: int) -> bytes:
-        """Sum a deleted entry, and give its record. `reason` is 0 unless the backend deleted it."""
+    def end(self, entry: Entry, reason: int, stop: int, last: int | None = None) -> bytes:
+        """Sum an entry that was over at the time `stop`, and give its record.
+
+        `reason` is 0 unless the backend deleted it. `last` is the time of its last packet, if that is known.
+        """
         if not (key := self._sum_key(entry)):
             return b""
-        protocol, state, status, identifier, left, start, stop = entry[8:15]
+        protocol, state, status, identifier, left, start = entry[8:14]
         identity = identifier ^ start
         if self._ended_in_census is not None:
             self._ended_in_census.add(identity)
         self._add(key, entry, self._summed.pop(identity, None))
-        last = self.timeouts.last_packet(protocol, state, status, start, stop, left)
-        microseconds = max(last - start, 0) // 1000
+        holds_port = bool(status & SOURCE_NAT) and self.places[entry[0]] != NODE
+        last = max(last or self.timeouts.last_packet(entry, stop, holds_port), start)
+        microseconds = (last - start) // 1000
         self._durations[microseconds.bit_length()] += 1
         self._microseconds += microseconds
         natural = _TCP_ENDS.get(state) if protocol == socket.IPPROTO_TCP else None
         return self._record(entry, key, last, natural or reason or (EVICTED if left else TIMEOUT))
 
     def describe_open(self, entry: Entry, now: int) -> bytes:
-        protocol, state, status, _, left, start = entry[8:14]
         if _is_closed(entry) or not (key := self._sum_key(entry)):
             return b""
-        return self._record(
-            entry, key, self.timeouts.last_packet(protocol, state, status, start, now, left), OPEN
-        )
+        return self._record(entry, key, self.timeouts.last_packet(entry, now), OPEN)
+
+    def is_of_client(self, entry: Entry) -> bool:
+        """Whether it is a reported flow that the node itself did not open."""
+        return self.places[entry[0]] != NODE and self._sum_key(entry) is not None
 
     def begin_census(self) -> None:
         self._unseen, self._ended_in_census = set(self._summed), set()

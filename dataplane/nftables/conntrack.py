@@ -27,9 +27,12 @@ _BY_SOURCE, _BY_PROTOCOL, _BY_DESTINATION_PORT = 1 << 0, 1 << 3, 1 << 5
 _NFNLGRP_CONNTRACK_DESTROY = 3
 _RESERVED_PROTOCOL = 255
 
-SEEN_REPLY, ASSURED, _CONFIRMED, _SOURCE_NAT, DESTINATION_NAT = 1 << 1, 1 << 2, 1 << 3, 1 << 4, 1 << 5
+SEEN_REPLY, ASSURED, _CONFIRMED, SOURCE_NAT, DESTINATION_NAT = 1 << 1, 1 << 2, 1 << 3, 1 << 4, 1 << 5
 
 _ONLY_IF_NEW = NLM_F_CREATE | NLM_F_EXCL
+_MASQUERADED = b"".join(
+    pack_attribute(kind, struct.pack("!I", SOURCE_NAT)) for kind in (_STATUS, _STATUS_MASK)
+)
 _FIRST_TIMEOUTS: dict[int, int] = {Protocol.TCP: 5 * 86400, Protocol.UDP: 120}  # the kernel's defaults
 
 # An event names the netlink port that asked for the deletion, so there is a port for each reason.
@@ -75,10 +78,7 @@ def all_flows(version: int) -> Iterator[Flow]:
 
 def masqueraded_flows(version: int) -> Iterator[Flow]:
     """Those whose source anyone translated."""
-    request = b"".join(
-        pack_attribute(kind, struct.pack("!I", _SOURCE_NAT)) for kind in (_STATUS, _STATUS_MASK)
-    )
-    return (_decode(version, message) for message in _dump(version, request))
+    return (_decode(version, message) for message in _dump(version, _MASQUERADED))
 
 
 def udp_flows(version: int, port: int | None = None) -> Iterator[Flow]:
@@ -156,6 +156,11 @@ def listen_to_ends(buffer_size: int) -> nfnetlink.Listener:
 def all_messages() -> Iterator[bytes]:
     """The attributes of each entry, of both families."""
     return (message.body for message in nfnetlink.dump(_GET, socket.AF_UNSPEC))
+
+
+def masqueraded_messages() -> Iterator[bytes]:
+    """The same, of those whose source anyone translated."""
+    return (message.body for message in nfnetlink.dump(_GET, socket.AF_UNSPEC, _MASQUERADED))
 
 
 def reap() -> None:

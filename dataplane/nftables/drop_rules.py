@@ -23,7 +23,14 @@ _ENDINGS = {
     "redirected": ("rejected", "meta l4proto udp redirect to :0"),
 }
 _REASONS = {
-    "dropped": ("spoofed_source", "tunnel_stranger", "source_range", "no_local_endpoint", "no_flow"),
+    "dropped": (
+        "spoofed_source",
+        "tunnel_stranger",
+        "source_range",
+        "no_local_endpoint",
+        "no_flow",
+        "flow_table_full",
+    ),
     "rejected": ("no_flow", "no_endpoint"),
     "redirected": ("no_endpoint",),
 }

@@ -12,11 +12,13 @@ from dataplane.limits import NETLINK_AFFINITIES, NETLINK_EVENTS_BYTES
 from dataplane.nftables import conntrack, drops, nfnetlink
 from dataplane.nftables.connections import Connections
 from dataplane.nftables.drop_rules import RATE_LIMITED
-from dataplane.nftables.entries import Decoder
+from dataplane.nftables.entries import Decoder, Entry
 from dataplane.nftables.places import Places, Shape
 from dataplane.nftables.policy import content as policy_content
 from dataplane.nftables.reaper import Pace, Reaper
 from dataplane.nftables.ruleset import NO_AFFINITY, TABLE_NAME
+from dataplane.nftables.shares import Shares
+from dataplane.nftables.time_wait import TimeWait
 from dataplane.nftables.timeouts import Timeouts
 from dataplane.observation import DROP_REASONS, Fill, Histogram, Totals, Traffic, TrafficKey
 from dataplane.problems import Problems
@@ -42,7 +44,8 @@ class NetlinkObserver:
         self._problems, self._tcp_policy = problems, tcp_policy
         self._connections = Connections(Places(node, {}), Timeouts(tcp_policy), time.time_ns())
         self._counters = [drops.Counters(table) for table in (TABLE_NAME, policy_content.TABLE_NAME)]
-        self._reaper = Reaper()
+        self._reaper, self._time_wait = Reaper(), TimeWait()
+        self.shares = Shares()
         self._drop_log = drops.DropLog(problems)
         self._clients_without_affinity = overflows.Watched(
             NETLINK_AFFINITIES.name,
@@ -74,6 +77,8 @@ class NetlinkObserver:
 
     def start(self, deliver: Callable[[bytes], None]) -> None:
         self._deliver = deliver
+        with suppress(OSError):  # `_listen` tells of a kernel that will not answer
+            self._time_wait.skip_present()
         self._listen()
         self._thread = threading.Thread(target=self._run, name="flows", daemon=True)
         self._thread.start()
@@ -84,6 +89,7 @@ class NetlinkObserver:
             self._thread.join()
         with suppress(OSError):
             self.collect()
+            self._report_closed(self._time_wait.take_all)
         with self._lock:
             self._drop_log.close()
             if self._events:
@@ -96,6 +102,8 @@ class NetlinkObserver:
         self._read()
         self._reaper.reap()
         self._read()
+        if not self._census_lock.locked():
+            self._report_closed(self._time_wait.take_recent)
 
     def open_flows(self) -> bytes:
         now = self._set_clock()
@@ -129,7 +137,8 @@ class NetlinkObserver:
 
     def _run(self) -> None:
         pace, refresh_due, events_noted = Pace(), 0.0, 0
-        while not self._stopping.wait(_CALM_POLL_SECONDS if pace.is_calm else _POLL_SECONDS):
+        is_roomy = True
+        while not self._stopping.wait(_CALM_POLL_SECONDS if pace.is_calm and is_roomy else _POLL_SECONDS):
             try:
                 self._read()
                 now, ended, events_noted = (
@@ -138,8 +147,7 @@ class NetlinkObserver:
                     self._events_read,
                 )
                 flows = conntrack.count()
-                if 0 < self._conntrack_capacity <= flows:
-                    overflows.note("conntrack", _CONNTRACK_IS_FULL)
+                is_roomy = self._check_room(flows)
                 if pace.is_due(now, flows, ended):
                     self.collect()
                 if now >= refresh_due:
@@ -148,6 +156,16 @@ class NetlinkObserver:
                     self._listen()
             except OSError as error:
                 self._problems.set(_OBSERVE, f"cannot {_OBSERVE}: {error}")
+
+    def _check_room(self, flows: int) -> bool:
+        """False once conntrack is half full."""
+        if is_half_full := 0 < self._conntrack_capacity < 2 * flows:
+            self._conntrack_capacity = conntrack.capacity()  # it may just have been raised
+        if 0 < self._conntrack_capacity <= flows:
+            overflows.note("conntrack", _CONNTRACK_IS_FULL)
+        if self._knows_cluster.is_set():
+            self.shares.review(flows, self._conntrack_capacity, self._connections.is_of_client)
+        return not is_half_full
 
     def _listen(self) -> None:
         """Open whichever socket is not open yet."""
@@ -171,8 +189,28 @@ class NetlinkObserver:
 
     def _records_of(self, ends: list[bytes]) -> bytes:
         self._set_clock()
-        end, decode, reason_of = self._connections.end, self._ended.decode, conntrack.reason_of_deletion
-        return b"".join([end(decode(message), reason_of(message)) for message in ends])
+        end, reason_of, was_reported = (
+            self._connections.end,
+            conntrack.reason_of_deletion,
+            self._time_wait.forget,
+        )
+        entries = zip(ends, map(self._ended.decode, ends), strict=True)
+        return b"".join(
+            [
+                end(entry, reason_of(message), entry[14])
+                for message, entry in entries
+                if not was_reported(entry)
+            ]
+        )
+
+    def _report_closed(self, take: Callable[[], list[tuple[Entry, int | None]]]) -> None:
+        """Not during a census, which could read the end of an entry that is just being taken."""
+        with self._census_lock:
+            closed = take() if self._knows_cluster.is_set() else []
+            with self._lock:
+                now = self._set_clock()
+                if records := b"".join([self._connections.end(entry, 0, now, fin) for entry, fin in closed]):
+                    self._deliver(records)
 
     def _count_open_flows(self) -> None:
         """A part at a time, so that events are read meanwhile."""

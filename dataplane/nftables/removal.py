@@ -30,7 +30,7 @@ def policy_remnants() -> list[Remnant]:
 def remove() -> None:
     """The sysctls come back from the ledger, which must be open. Without a table, nft is not needed."""
     try:
-        for loan in sysctl.remnants(BACKEND_NAME):  # first, since only the table makes route_localnet safe
+        for loan in sysctl.remnants(BACKEND_NAME):  # first: the last release's route_localnet needs the table
             loan.remove()
         if not is_present():
             return

@@ -29,6 +29,13 @@ FIRST_TOKEN = 1 << 30
 NO_AFFINITY = "no_affinity"  # the counter of clients for whom the map had no room
 DNS_LOG_GROUP = 25713
 CLOSED_SECONDS = 2  # for stragglers; a connection's record waits that long
+# Clients that share an address must not get a port that the server still has in TIME_WAIT. Linux keeps
+# that for 60 s, and its timers may run 5 s late.
+HELD_PORT_SECONDS = 65
+HALF_CLOSED_SECONDS = 3600  # kube-proxy's, where the kernel's own is 60
+
+# The ids of entries with a translated source that have lately seen a FIN. `time_wait` reads it.
+CLOSING_SET, CLOSING_SECONDS, _MOST_CLOSING = "closing", 6, 16_384
 
 
 # nft mishandles deleting and adding neighbouring ranges in one transaction, so these are filled anew.
@@ -41,17 +48,28 @@ RANGE_SETS = frozenset(
 
 def tcp_policy(idle_seconds: int) -> dict[str, int]:
     """Seconds by state, for the flows that are reported. The node's own keep the node's timeouts."""
-    return {"established": idle_seconds, "time_wait": CLOSED_SECONDS, "close": CLOSED_SECONDS}
+    return {
+        "established": idle_seconds,
+        "close_wait": min(idle_seconds, HALF_CLOSED_SECONDS),
+        "time_wait": CLOSED_SECONDS,
+        "close": CLOSED_SECONDS,
+    }
 
 
 def skeleton(policy: dict[str, int]) -> str:
     """The table without elements."""
-    # A policy cannot be changed, so its name tells its content.
-    name = "_".join(["tcp", *map(str, policy.values())])
-    timeouts = ", ".join(f"{state}: {seconds}" for state, seconds in policy.items())
-    declaration = f"\nct timeout {name} {{ protocol tcp; l3proto ip; policy = {{ {timeouts} }}; }}\n"
-    follow = f'ct timeout set "{name}"' if policy else ""
-    parts = [declaration if policy else "", _shared_sets(), *map(_sets, FAMILIES), _hooks(), drop_chains()]
+    brief, follow = _timeout_policy(policy)
+    lasting, hold_port = _timeout_policy(policy and {**policy, "time_wait": HELD_PORT_SECONDS})
+    parts = [
+        brief,
+        lasting,
+        _shared_sets(),
+        *map(_sets, FAMILIES),
+        _hooks(),
+        _loopback_chains(),
+        _timeout_chains(follow, hold_port),
+        drop_chains(),
+    ]
     for family in FAMILIES:
         parts += [
             _service_chains(family),
@@ -61,6 +79,16 @@ def skeleton(policy: dict[str, int]) -> str:
         ]
         parts += [_choice_chains(family, audience) for audience in (EVERYONE, OUTSIDERS)]
     return f"table {TABLE} {{{''.join(parts)}}}\n"
+
+
+def _timeout_policy(policy: dict[str, int]) -> tuple[str, str]:
+    """Its declaration, and the statement that gives it to a flow."""
+    if not policy:
+        return "", ""
+    name = "_".join(["tcp", *map(str, policy.values())])  # it cannot be changed, so this tells its content
+    timeouts = ", ".join(f"{state}: {seconds}" for state, seconds in policy.items())
+    declaration = f"\nct timeout {name} {{ protocol tcp; l3proto ip; policy = {{ {timeouts} }}; }}\n"
+    return declaration, f'ct timeout set "{name}"'
 
 
 def picker(size: int) -> str:
@@ -97,6 +125,13 @@ def _shared_sets() -> str:
     map pickers {{ typeof meta priority : verdict; }}
     map keepers {{ typeof meta priority : verdict; }}
     set logged {{ {LOGGED_SET} }}
+    set {CLOSING_SET} {{
+        typeof ct id
+        flags dynamic, timeout
+        timeout {CLOSING_SECONDS}s
+        size {_MOST_CLOSING}
+    }}
+    set clashed {{ typeof numgen inc mod 1; flags dynamic, timeout; timeout 2s; size 4096; }}
     set links {{ typeof iif; }}
     set taken_ports {{ type inet_proto . inet_service; }}
     set tunnel_link {{ typeof iif; }}
@@ -127,7 +162,13 @@ def _hooks() -> str:
         type filter hook forward priority filter - 10
         ct state invalid jump stray4
         ct state invalid jump stray6
+        tcp flags fin ct status snat update @{CLOSING_SET} {{ ct id }}
+        ct status & (snat | assured) == snat tcp flags == ack ct direction reply jump note_clash
         udp sport 53 goto copy_dns_reply
+    }}
+    chain note_clash {{
+        jump note_clash4
+        jump note_clash6
     }}
     # The agent names flows by these.
     chain copy_dns_reply {{
@@ -136,6 +177,7 @@ def _hooks() -> str:
     }}
     chain check_input {{
         type filter hook input priority filter - 10
+        ct original ip saddr 127.0.0.0/8 jump restore_loopback_destination
         udp dport @tunnel_port goto to_tunnel
     }}
     chain to_tunnel {{
@@ -148,6 +190,7 @@ def _hooks() -> str:
     # that answers it would end the real connection.
     chain check_output {{
         type filter hook output priority filter - 10
+        ip saddr 0.0.0.0 jump restore_loopback_source
         ct state invalid tcp flags rst counter name no_flow drop
         udp sport 53 goto copy_dns_reply
     }}
@@ -156,6 +199,8 @@ def _hooks() -> str:
         ct direction reply accept
         ip saddr @local_pods4 iif @links goto dropped_spoofed_source
         ip6 saddr @local_pods6 iif @links goto dropped_spoofed_source
+        ip saddr @over_share4 jump no_room4
+        ip6 saddr @over_share6 jump no_room6
         meta priority set {FAMILIES[0].frontend} map @sizes4 goto arriving4
         meta priority set {FAMILIES[1].frontend} map @sizes6 goto arriving6
     }}
@@ -191,6 +236,54 @@ def _hooks() -> str:
 """
 
 
+def _loopback_chains() -> str:
+    """Routing never sees the 127.0.0.1 of a client whose Service leads elsewhere.
+
+    So `route_localnet` is not needed, which would open the node's loopback whenever the table is gone.
+    """
+    ours = f"ct label {SERVICE_LABEL}"
+    return f"""
+    chain hide_loopback_source {{
+        type filter hook output priority -101
+        ip saddr 127.0.0.0/8 {ours} ct status dnat ct direction original ip saddr set 0.0.0.0
+    }}
+    chain restore_loopback_source {{
+        {ours} ip saddr 0.0.0.0 ip saddr set ct original ip saddr
+    }}
+    chain hide_loopback_destination {{
+        type filter hook prerouting priority -99
+        ip daddr 127.0.0.0/8 {ours} ct status snat ct direction reply ip daddr set ct reply ip daddr
+    }}
+    chain restore_loopback_destination {{
+        {ours} ct direction reply ip daddr set ct original ip saddr
+    }}
+"""
+
+
+def _timeout_chains(follow: str, hold_port: str) -> str:
+    """After everyone's translation, since a flow gets its timeouts once. `entering` has the node's input."""
+    if not follow:
+        return ""
+    return f"""
+    chain check_leaving {{
+        type filter hook postrouting priority 200
+        ct status ! confirmed goto leaving_first
+    }}
+    chain leaving_first {{
+        ct direction reply accept
+        ct label {SERVICE_LABEL} goto set_timeouts
+        ip daddr @local_pods4 oif != lo goto set_timeouts
+        ip6 daddr @local_pods6 oif != lo goto set_timeouts
+        iif != 0 ct original ip saddr @local_pods4 goto set_timeouts
+        iif != 0 ct original ip6 saddr @local_pods6 goto set_timeouts
+    }}
+    chain set_timeouts {{
+        iif != 0 ct status snat {hold_port} accept
+        {follow}
+    }}
+"""
+
+
 def _sets(family: Family) -> str:
     v, ip, address, frontend = family.version, family.ip, family.address, family.frontend_type
     to_number = f"typeof {ip} daddr . meta l4proto . udp dport : meta priority"
@@ -201,6 +294,7 @@ def _sets(family: Family) -> str:
     set peer_addresses{v} {{ typeof {ip} saddr; }}
     set tunnelled_addresses{v} {{ typeof {ip} saddr; }}
     set unmasqueraded{v} {{ typeof {ip} saddr; flags interval; }}
+    set over_share{v} {{ typeof {ip} saddr; flags timeout; }}
     set tunnel_address{v} {{ typeof {ip} saddr; }}
     set tunnel_peers{v} {{ typeof {ip} saddr; }}
     map sources{v} {{ typeof iif : {ip} saddr; }}
@@ -220,6 +314,7 @@ def _sets(family: Family) -> str:
 
 def _service_chains(family: Family) -> str:
     v, ip, frontend = family.version, family.ip, family.frontend
+    hide_loopback = "ip saddr 127.0.0.0/8 ip saddr set 0.0.0.0" if v == 4 else ""
     return f"""
     chain arriving{v} {{
         jump admit{v}
@@ -233,7 +328,9 @@ def _service_chains(family: Family) -> str:
     }}
     chain own{v} {{
         jump admit{v}
+        {hide_loopback}
         jump choose{v}
+        jump restore_loopback_source
         meta l4proto udp {frontend} != @dropping{v} goto redirected_no_endpoint
         goto empty{v}
     }}
@@ -286,9 +383,8 @@ def _source_chains(family: Family, follow: str) -> str:
         iif != lo {ip} saddr @local_pods{v} {follow} accept
     }}
     chain leaving{v} {{
-        ct label {SERVICE_LABEL} {follow} goto to_backend{v}
-        {ip} daddr @local_pods{v} oif != lo {follow} accept
-        iif != 0 {ip} saddr @local_pods{v} {follow} goto guard_tunnel{v}
+        ct label {SERVICE_LABEL} goto to_backend{v}
+        {ip} daddr @local_pods{v} oif != lo accept
         {ip} saddr @local_pods{v} goto guard_tunnel{v}
         # Only replies to our pod CIDR come back through the tunnel.
         oif @tunnel_link goto masquerade{v}
@@ -332,6 +428,12 @@ def _guard_chains(family: Family) -> str:
         {ip} saddr @local_pods{v} goto dropped_no_flow
         {ip} daddr @local_pods{v} goto dropped_no_flow
         meta priority set {family.frontend} map @sizes{v} goto dropped_no_flow
+    }}
+    # What a stranger sends to the node's own servers is the node's affair.
+    chain no_room{v} {{
+        {ip} saddr @local_pods{v} iif != lo goto dropped_flow_table_full
+        {ip} daddr @local_pods{v} goto dropped_flow_table_full
+        meta priority set {family.frontend} map @sizes{v} goto dropped_flow_table_full
     }}
     # Masquerade lends a known node's address, and with that, the tunnel port lets one send as any pod.
     chain only_to_pods{v} {{

@@ -36,7 +36,7 @@ class Family(NamedTuple):
     @property
     def affinity_key(self) -> str:
         """The client, hashed since nft 1.0.6 cannot write a key of over 16 bytes, and the affinity's id."""
-        return f"jhash {self.ip} saddr mod {CLIENT_HASHES} seed 0 . meta priority"
+        return f"jhash ct original {self.ip} saddr mod {CLIENT_HASHES} seed 0 . meta priority"
 
 
 FAMILIES = (Family(4, "ip", "ipv4_addr"), Family(6, "ip6", "ipv6_addr"))

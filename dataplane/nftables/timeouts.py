@@ -4,6 +4,8 @@ import socket
 from contextlib import suppress
 
 from dataplane.nftables.conntrack import ASSURED, SEEN_REPLY
+from dataplane.nftables.entries import Entry
+from dataplane.nftables.ruleset import HELD_PORT_SECONDS
 from dataplane.node import sysctl
 
 SECOND = 10**9
@@ -40,18 +42,22 @@ class Timeouts:
         self._by_state = {key: _read(name) for key, name in _NAMES.items()}
         for name, seconds in tcp_policy.items():
             self._by_state[6, _TCP_STATES.index(name) + 1] = seconds * SECOND
+        self._held_port = HELD_PORT_SECONDS * SECOND if tcp_policy else self._by_state[6, TCP_TIME_WAIT]
         self._generic = _read("generic_timeout")
         self._stream = _read("udp_timeout_stream")
         self._unacknowledged = _read("tcp_timeout_unacknowledged")
 
-    def last_packet(self, protocol: int, state: int, status: int, start: int, stop: int, left: int) -> int:
-        """For an entry that had `left` whole seconds to live at the time `stop`."""
+    def last_packet(self, entry: Entry, stop: int, holds_port: bool = False) -> int:
+        """For an entry as it was at the time `stop`."""
+        protocol, state, status, _, left, start = entry[8:14]
         expiry = stop + left * SECOND
         last = expiry - self._by_state.get((protocol, state), self._generic)
         if protocol == socket.IPPROTO_TCP:
             if state == TCP_CLOSE and not status & SEEN_REPLY:  # a refusal deletes the entry at once
                 return stop
-            if state == _TCP_ESTABLISHED and last < start - 2 * SECOND:
+            if state == TCP_TIME_WAIT and holds_port:
+                last = expiry - self._held_port
+            elif state == _TCP_ESTABLISHED and last < start - 2 * SECOND:
                 last = expiry - self._unacknowledged
         elif protocol == socket.IPPROTO_UDP and status & ASSURED and expiry - self._stream > start:
             last = expiry - self._stream  # older kernels also assure flows too short to be streams

@@ -5,6 +5,7 @@ with `borrow`, so that a change of backend or an uninstall can give it back.
 """
 
 import logging
+import stat
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -78,6 +79,17 @@ def borrow(name: str, value: str, borrower: str = "node") -> bool:
         _loans[name] = Loan(loan.original, value, loan.borrowers | {borrower})
         _save()
     return ensure(name, value)
+
+
+def give_back(name: str, borrower: str) -> None:
+    """Nothing happens unless `borrower` has it."""
+    if name in _loans and borrower in _loans[name].borrowers:
+        _give_back(name, borrower)
+
+
+def is_writable(name: str) -> bool:
+    """Outside the machine's first namespace, the kernel shows a setting of the whole machine as read-only."""
+    return bool((_ROOT / name).stat().st_mode & stat.S_IWUSR)
 
 
 def is_borrowed(name: str) -> bool:

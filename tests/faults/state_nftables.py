@@ -10,7 +10,7 @@ _BLOCK = re.compile(r"^\t(\S[^\n]*) \{\n(.*?)^\t\}", re.MULTILINE | re.DOTALL)
 _ELEMENTS = re.compile(r"elements = \{(.*?)\}", re.DOTALL)
 _PASSING = re.compile(
     # Packets fill these, with entries that expire.
-    r"(set logged|map affinity): element"
+    r"(set (logged|closing|clashed)|map affinity): element"
     # This one follows the node's sockets, whose ports differ from one start to the next.
     r"|set taken_ports: element"
     # These are shared by all Services of one size or timeout, and stay until the table is next replaced.

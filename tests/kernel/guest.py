@@ -65,6 +65,10 @@ def observe_traffic(lab):
             for origin in (lab.outside, client.node):
                 door = client.node.address(family), example.NODE_PORT
                 exchanges[f"{origin.name} {family} {protocol}"] = exchange(origin, *door, protocol)
+        for node, protocol in product(lab.nodes, ("tcp", "udp")):
+            exchanges[f"localhost {node.name} {protocol}"] = exchange(
+                node, "127.0.0.1", example.NODE_PORT, protocol
+            )
     return {"exchanges": exchanges, "client": client.addresses, "node": client.node.addresses}
 
 

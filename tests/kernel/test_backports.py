@@ -1,5 +1,8 @@
 """The tests of in_guest/, under the 6.12 kernel of Debian 12's backports."""
 
+import json
+import sys
+
 from tests.kernel.vm import Guest
 from tests.prerequisites import require
 
@@ -14,3 +17,17 @@ def test_bonds_vlans_wireguard_and_sctp_work_on_6_12(in_sandbox, tmp_path):
     outcome = GUEST.run(["env", *ENVIRONMENT, *tests], tmp_path)
     print(outcome.console, outcome.output, sep="\n")
     assert outcome.status == 0
+
+
+def test_conntrack_gets_kube_proxy_s_size_and_never_a_smaller(tmp_path):
+    """Only a machine's first namespace may set it, so this cannot be tried in the lab."""
+    require(GUEST.is_available(), GUEST.needs)
+    outcome = GUEST.run([sys.executable, "-m", "tests.kernel.conntrack_size"], tmp_path)
+    assert outcome.status == 0, outcome.console
+    assert json.loads(outcome.output) == {
+        "loads conntrack": False,
+        "raised": [131_072, 32_768],
+        "restored": [4096, 4096],
+        "larger": 1_000_000,
+        "unlimited": 0,
+    }

@@ -82,3 +82,9 @@ def test_a_node_port_leads_to_another_node(seen, origin, family, protocol):
     assert seen["status"]["xdp"]["links"] == ["eth0"]
     expected = {"server": "web-1", "source": seen["node"][family]}
     assert seen["exchanges"][f"{origin} {family} {protocol}"] == expected
+
+
+@protocols
+@pytest.mark.parametrize("node", ["n1", "n2", "n3"])
+def test_a_node_port_answers_on_localhost(seen, node, protocol):
+    assert seen["exchanges"][f"localhost {node} {protocol}"].get("server") == "web-1"

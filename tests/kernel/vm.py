@@ -25,6 +25,7 @@ ARCHITECTURES = {
 }
 BOOT_MODULES = ("virtio_pci", "9pnet_virtio", "9p")  # what mounting the machine's files takes
 GIVE_UP_SECONDS = 1800
+GUEST_MARK = "dataplane.guest=1"  # on the kernel's command line
 
 
 class Outcome(NamedTuple):
@@ -70,7 +71,7 @@ class Guest(NamedTuple):
                 *("-accel", "tcg", "-smp", "2", "-m", "2048"),
                 *("-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"),
                 *("-kernel", image, "-initrd", self._build_initramfs(command, directory)),
-                *("-append", f"console={serial_port} quiet panic=-1 mitigations=off"),
+                *("-append", f"console={serial_port} quiet panic=-1 mitigations=off {GUEST_MARK}"),
                 *("-serial", f"file:{console}"),
                 *(
                     "-virtfs",

@@ -2,6 +2,7 @@
 
 import socket
 import threading
+from contextlib import contextmanager, nullcontext
 from signal import SIGKILL
 
 import pytest
@@ -50,11 +51,32 @@ def test_our_services_win_over_rules_left_behind(world):
         assert {ask(client, service.ips[4], 80).server for client in (world.client, world.n1)} == {"remote"}
 
 
-def test_node_ports_on_localhost_do_not_expose_localhost(world):
+@contextmanager
+def without_agent_and_table(node):
+    node.stop_agent()
+    node.run("nft", "flush ruleset")
+    try:
+        yield
+    finally:
+        node.start_agent()
+
+
+def test_a_client_on_localhost_has_affinity_and_is_refused_by_an_empty_service(world):
+    sticky = world.service(world.neighbour, world.remote, sessionAffinity="ClientIP")
+    empty = world.service()
+    assert len({ask(world.n1, "127.0.0.1", sticky.node_port).server for _ in range(12)}) == 1
+    for protocol in ("tcp", "udp"):
+        with pytest.raises(ConnectionRefusedError):
+            ask(world.n1, "127.0.0.1", empty.node_port, protocol)
+    assert len(ask(world.n1, "127.0.0.1", sticky.node_port, "udp", bytes(4000)).payload) == 4000
+
+
+@pytest.mark.parametrize("state", [nullcontext, without_agent_and_table])
+def test_node_ports_on_localhost_do_not_expose_localhost(world, state):
     service = world.service(world.remote)
     assert ask(world.n1, "127.0.0.1", service.node_port).server == "remote"
     pod_link = world.n1.run("ip", "route", "get", world.client.address(4)).split()[2]
-    with world.n1.socket(4, socket.SOCK_DGRAM) as listener:
+    with state(world.n1), world.n1.socket(4, socket.SOCK_DGRAM) as listener:
         listener.bind(("", 7))
         listener.settimeout(2)
         for sender, link in ((world.outside, "eth0"), (world.client, pod_link)):

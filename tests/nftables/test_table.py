@@ -192,10 +192,15 @@ def test_removal_leaves_the_node_as_it_was(node, start):
     backend.activate()
     assert state()[1:] == ("0", "3600")
     backend.update_frontends({key("127.0.0.1", 30000): frontend()})
-    assert sysctl.read(ROUTE_LOCALNET) == "1"
     assert removal.is_present()
     removal.remove()
     assert state() == before
+
+
+def test_the_last_release_s_route_localnet_is_given_back(start):
+    sysctl.borrow(ROUTE_LOCALNET, "1", "netlink")
+    start({key("127.0.0.1", 30000): frontend()}).activate()
+    assert sysctl.read(ROUTE_LOCALNET) == "0"
 
 
 def test_many_services_add_no_rule_and_no_work_to_a_change(node, start, scripts):
