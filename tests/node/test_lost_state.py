@@ -117,7 +117,7 @@ def test_pods_start_on_a_full_folder_and_outlive_a_kill(world):
         run("umount", node.state_dir)
 
 
-def test_pods_of_a_node_with_other_cidrs_reach_everything_and_are_reported(world):
+def test_pods_of_a_node_with_other_cidrs_reach_everything_and_are_reported(world, guarded):
     node, client, service = world.n1, world.client, world.service(world.remote)
     targets = [
         target
@@ -139,6 +139,9 @@ def test_pods_of_a_node_with_other_cidrs_reach_everything_and_are_reported(world
     assert ip_address(ask(client, *targets[0]).source) in ip_network(OTHER_CIDRS[0])
     for address in client.addresses.values():  # as the kubelet's probes do
         assert ask(node, address, PORT).server == client.name
+    for address in node.addresses.values():
+        assert ask(node, address, HOST_PORT).server == guarded.name
+        assert outcome(world.outside, address, HOST_PORT) == "dropped"
 
     world.lab.apply(node.manifest())
     wait_until_healthy(node)
