@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from pyroute2 import IPRoute
@@ -20,6 +21,7 @@ from dataplane.nftables.rerouted import end_rerouted_flows
 from dataplane.nftables.ruleset import BACKEND_NAME, TABLE, tcp_policy
 from dataplane.nftables.source_ports import SourcePorts
 from dataplane.nftables.table import Table, supported_policy
+from dataplane.nftables.tally import TALLY_FILE, Tally
 from dataplane.nftables.watch import Watch
 from dataplane.node import conntrack_size, sysctl
 from dataplane.node.listeners import listening_ports
@@ -42,7 +44,9 @@ class NetlinkBackend:
     dns_cache = None
     awaits_policy = False  # eBPF programs go on judging until they are removed
 
-    def __init__(self, netlink: IPRoute, problems: Problems, tcp_idle_timeout: float) -> None:
+    def __init__(
+        self, netlink: IPRoute, problems: Problems, tcp_idle_timeout: float, state_dir: Path | None = None
+    ) -> None:
         idle_seconds = min(math.ceil(tcp_idle_timeout), _LONGEST_TIMEOUT)
         try:
             policy = supported_policy(idle_seconds)
@@ -60,7 +64,9 @@ class NetlinkBackend:
             for state in ("established", "close_wait")  # the two that kube-proxy sets
         }
         self._node = LocalNode((), frozenset(), (), None, frozenset())
-        self.observer = NetlinkObserver(problems, self._node, policy)
+        self.observer = NetlinkObserver(
+            problems, self._node, policy, Tally(state_dir and state_dir / TALLY_FILE)
+        )
         self._policy = PolicyTable(watch, problems, self.observer.refresh)
         self._peers = PeerElements()
         self._source_ports = SourcePorts(self._node)

@@ -68,9 +68,12 @@ class Connections:
             return b""
         return self._record(entry, key, self.timeouts.last_packet(entry, now), OPEN)
 
+    def is_reported(self, entry: Entry) -> bool:
+        return self._sum_key(entry) is not None
+
     def is_of_client(self, entry: Entry) -> bool:
         """Whether it is a reported flow that the node itself did not open."""
-        return self.places[entry[0]] != NODE and self._sum_key(entry) is not None
+        return self.places[entry[0]] != NODE and self.is_reported(entry)
 
     def begin_census(self) -> None:
         self._unseen, self._ended_in_census = set(self._summed), set()

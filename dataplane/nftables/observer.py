@@ -9,15 +9,16 @@ from itertools import islice
 
 from dataplane import overflows
 from dataplane.limits import NETLINK_AFFINITIES, NETLINK_EVENTS_BYTES
-from dataplane.nftables import conntrack, drops, nfnetlink
+from dataplane.nftables import conntrack, drops, nfnetlink, readback
 from dataplane.nftables.connections import Connections
 from dataplane.nftables.drop_rules import RATE_LIMITED
 from dataplane.nftables.entries import Decoder, Entry
 from dataplane.nftables.places import Places, Shape
 from dataplane.nftables.policy import content as policy_content
 from dataplane.nftables.reaper import Pace, Reaper
-from dataplane.nftables.ruleset import NO_AFFINITY, TABLE_NAME
+from dataplane.nftables.ruleset import BEGUN, NO_AFFINITY, TABLE_NAME
 from dataplane.nftables.shares import Shares
+from dataplane.nftables.tally import Tally
 from dataplane.nftables.time_wait import TimeWait
 from dataplane.nftables.timeouts import Timeouts
 from dataplane.observation import DROP_REASONS, Fill, Histogram, Totals, Traffic, TrafficKey
@@ -27,7 +28,7 @@ from dataplane.state import Frontend, FrontendKey, LocalNode
 SYSCTLS = {f"netfilter/nf_conntrack_{name}": "1" for name in ("acct", "timestamp", "events")}
 
 _POLL_SECONDS, _CALM_POLL_SECONDS = 0.1, 0.5
-_REFRESH_SECONDS = 5.0
+_REFRESH_SECONDS, _RECOUNT_SECONDS = 5.0, 300.0
 _BATCH = 2048
 _MOST_BATCHES = 32  # more than a full socket holds, yet an end to reading in a flood
 _CONNTRACK_IS_FULL = (
@@ -40,8 +41,8 @@ _OBSERVE = "observe flows"
 class NetlinkObserver:
     """Its thread polls, since being woken for each event would cost the packet that caused it."""
 
-    def __init__(self, problems: Problems, node: LocalNode, tcp_policy: dict[str, int]) -> None:
-        self._problems, self._tcp_policy = problems, tcp_policy
+    def __init__(self, problems: Problems, node: LocalNode, tcp_policy: dict[str, int], tally: Tally) -> None:
+        self._problems, self._tcp_policy, self._tally = problems, tcp_policy, tally
         self._connections = Connections(Places(node, {}), Timeouts(tcp_policy), time.time_ns())
         self._counters = [drops.Counters(table) for table in (TABLE_NAME, policy_content.TABLE_NAME)]
         self._reaper, self._time_wait = Reaper(), TimeWait()
@@ -90,6 +91,7 @@ class NetlinkObserver:
         with suppress(OSError):
             self.collect()
             self._report_closed(self._time_wait.take_all)
+        self._tally.save(self._accounted())
         with self._lock:
             self._drop_log.close()
             if self._events:
@@ -123,7 +125,11 @@ class NetlinkObserver:
             counts = self._read_counters()
             return Totals(
                 drops={reason: counts.get(reason, 0) for reason in DROP_REASONS},
-                lost={"buffer_full": self._lost(), "rate_limit": counts.get(RATE_LIMITED, 0)},
+                lost={
+                    "buffer_full": self._lost(),
+                    "rate_limit": counts.get(RATE_LIMITED, 0),
+                    "agent_down": self._tally.missed,
+                },
                 durations=self._connections.durations(),
                 handshakes=Histogram([0] * 64, 0),
                 denials=drops.denials_among(counts),
@@ -137,7 +143,7 @@ class NetlinkObserver:
 
     def _run(self) -> None:
         pace, refresh_due, events_noted = Pace(), 0.0, 0
-        is_roomy = True
+        is_roomy, recount_due = True, 0.0
         while not self._stopping.wait(_CALM_POLL_SECONDS if pace.is_calm and is_roomy else _POLL_SECONDS):
             try:
                 self._read()
@@ -150,12 +156,30 @@ class NetlinkObserver:
                 is_roomy = self._check_room(flows)
                 if pace.is_due(now, flows, ended):
                     self.collect()
+                self._tally.save(self._accounted())
+                if now >= recount_due and self._knows_cluster.is_set():
+                    recount_due = now + _RECOUNT_SECONDS
+                    self._recount()
                 if now >= refresh_due:
                     refresh_due = now + _REFRESH_SECONDS
                     self.refresh()
                     self._listen()
             except OSError as error:
                 self._problems.set(_OBSERVE, f"cannot {_OBSERVE}: {error}")
+
+    def _recount(self) -> None:
+        begun, now = readback.counters().get(BEGUN, 0), time.time_ns()
+        still_open = sum(
+            entry[13] <= now and self._connections.is_reported(entry) and not self._time_wait.was_taken(entry)
+            for entry in map(self._listed.decode, conntrack.all_messages())
+        )
+        self._read()
+        self._tally.recount(begun, still_open, self._accounted())
+
+    def _accounted(self) -> int:
+        with self._lock:
+            overflowed = self._events.overflows() if self._events else 0
+            return sum(self._connections.durations().buckets) + overflowed
 
     def _check_room(self, flows: int) -> bool:
         """False once conntrack is half full."""

@@ -27,6 +27,7 @@ EVERYONE, OUTSIDERS = "", "outsider_"
 FIRST_TOKEN = 1 << 30
 
 NO_AFFINITY = "no_affinity"  # the counter of clients for whom the map had no room
+BEGUN = "begun"  # the counter of the flows that are reported
 DNS_LOG_GROUP = 25713
 CLOSED_SECONDS = 2  # for stragglers; a connection's record waits that long
 # Clients that share an address must not get a port that the server still has in TIME_WAIT. Linux keeps
@@ -82,13 +83,14 @@ def skeleton(policy: dict[str, int]) -> str:
 
 
 def _timeout_policy(policy: dict[str, int]) -> tuple[str, str]:
-    """Its declaration, and the statement that gives it to a flow."""
+    """Its declaration, and the statements that count a new flow and give it the policy."""
+    count = f"counter name {BEGUN}"
     if not policy:
-        return "", ""
+        return "", count
     name = "_".join(["tcp", *map(str, policy.values())])  # it cannot be changed, so this tells its content
     timeouts = ", ".join(f"{state}: {seconds}" for state, seconds in policy.items())
     declaration = f"\nct timeout {name} {{ protocol tcp; l3proto ip; policy = {{ {timeouts} }}; }}\n"
-    return declaration, f'ct timeout set "{name}"'
+    return declaration, f'{count} ct timeout set "{name}"'
 
 
 def picker(size: int) -> str:
@@ -122,6 +124,7 @@ def _shared_sets() -> str:
         size {NETLINK_AFFINITIES.value}
     }}
     counter {NO_AFFINITY} {{ }}
+    counter {BEGUN} {{ }}
     map pickers {{ typeof meta priority : verdict; }}
     map keepers {{ typeof meta priority : verdict; }}
     set logged {{ {LOGGED_SET} }}
@@ -262,8 +265,6 @@ def _loopback_chains() -> str:
 
 def _timeout_chains(follow: str, hold_port: str) -> str:
     """After everyone's translation, since a flow gets its timeouts once. `entering` has the node's input."""
-    if not follow:
-        return ""
     return f"""
     chain check_leaving {{
         type filter hook postrouting priority 200
@@ -369,7 +370,7 @@ def _choice_chains(family: Family, audience: str) -> str:
 
 
 def _source_chains(family: Family, follow: str) -> str:
-    """`follow` is the statement that gives a flow our timeouts."""
+    """`follow` counts a new flow, and gives it our timeouts."""
     v, ip = family.version, family.ip
     keep = "\n".join(
         f"meta l4proto {protocol} meta priority set {family.dialled} map @affinity_seconds{v} "

@@ -49,6 +49,9 @@ class TimeWait:
         fins = _recent_fins()
         return [(entry, fins.get(entry[11])) for entry in self._entries() if self._note(entry)]
 
+    def was_taken(self, entry: Entry) -> bool:
+        return entry[11] ^ entry[13] in self._reported
+
     def forget(self, deleted: Entry) -> bool:
         """True if it was taken before."""
         return self._reported.pop(deleted[11] ^ deleted[13], None) is not None

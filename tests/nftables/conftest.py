@@ -44,12 +44,12 @@ def problems():
 
 
 @pytest.fixture
-def start(node, problems):
+def start(node, problems, tmp_path):
     """Makes a backend as a starting agent does, short of activating it."""
     with IPRoute() as netlink:
 
         def start(frontends=None):
-            backend = NetlinkBackend(netlink, problems, 3600)
+            backend = NetlinkBackend(netlink, problems, 3600, tmp_path)
             addresses = frozenset(map(ip_address, NODE_ADDRESSES.values()))
             backend.set_node(LocalNode(tuple(map(ip_network, POD_CIDRS)), addresses, (), None, frozenset()))
             backend.update_frontends(frontends or {})

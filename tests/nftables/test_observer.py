@@ -1,9 +1,11 @@
 """Records and sums of real connections, between a pod and a server behind the node."""
 
+import json
 import socket
 import struct
 import time
 from ipaddress import ip_address
+from itertools import product
 
 import pytest
 from scapy.layers.inet import ICMP, TCP
@@ -14,6 +16,7 @@ from dataplane import overflows
 from dataplane.limits import DROP_RECORD_RATE, NETLINK_EVENTS_BYTES
 from dataplane.nftables import conntrack, nfnetlink, observer, table
 from dataplane.nftables.entries import Decoder
+from dataplane.nftables.tally import TALLY_FILE
 from dataplane.node import sysctl
 from dataplane.observation import CLIENTS, DROP_REASONS, END_REASONS, OUTCOMES, RECORD, TrafficKey
 from dataplane.state import PeerPath, Protocol
@@ -199,6 +202,33 @@ def test_logged_and_lost_add_up_when_the_socket_overflows(scene, monkeypatch):
     assert lost > 0 and len(scene.records(1)) + lost == 1000
     assert sum(traffic.flows for traffic in backend.observer.take_traffic().values()) == 0
     assert not backend.observer._connections._summed
+
+
+def test_connections_that_end_while_no_agent_runs_are_counted_as_lost(scene, tmp_path, monkeypatch):
+    def ended_so_far():
+        return json.loads((tmp_path / TALLY_FILE).read_text())["ended"]
+
+    def refused(times):
+        for family, _ in product(FAR, range(times)):
+            with pytest.raises(ConnectionRefusedError):
+                ask(scene.pod, FAR[family], 1)
+
+    first = scene.restart().observer
+    eventually(lambda: ended_so_far() == 0)
+    refused(times=2)
+    with Connection(scene.pod, FAR[4], PORT) as outlasting, Connection(scene.pod, FAR[6], PORT) as ending:
+        eventually(lambda: ended_so_far() == 4)
+        monkeypatch.setattr(first._tally, "save", lambda _: None)  # as if it were killed
+        first.stop()
+        monkeypatch.setattr(first, "stop", lambda: None)
+        refused(times=3)
+        ending.close()
+        eventually(lambda: len(decoded(first.open_flows())) == 1)
+        second = scene.restart().observer
+        eventually(lambda: ended_so_far() > 4)
+        assert second.totals().lost["agent_down"] == 7
+        assert outlasting.ask()
+    assert len(scene.records(5)) == 5
 
 
 def test_a_full_conntrack_table_is_told(scene, monkeypatch):
