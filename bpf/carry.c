@@ -9,6 +9,20 @@ struct previous_flow {
 BPF_TABLE_PINNED("array", u32, struct previous_flow, previous_flows, PREVIOUS_FLOWS,
                  PIN_FOLDER "/previous_flows");
 
+#if PREVIOUS_EXTRA_FLOWS
+BPF_TABLE_PINNED("hash", u32, struct previous_flow, previous_flows_extra, PREVIOUS_EXTRA_FLOWS,
+                 PIN_FOLDER "/previous_flows_extra", BPF_F_NO_PREALLOC);
+#endif
+
+INLINE struct previous_flow *previous_flow_at(u32 slot)
+{
+#if PREVIOUS_EXTRA_FLOWS
+    if (slot >= PREVIOUS_FLOWS)
+        return previous_flows_extra.lookup(&slot);
+#endif
+    return previous_flows.lookup(&slot);
+}
+
 #define COPY(to, from, size) __builtin_memcpy((u8 *)flow + to, previous->bytes + from, size);
 #define ZERO(to, size) __builtin_memset((u8 *)flow + to, 0, size);
 
@@ -18,7 +32,7 @@ INLINE bool publish_carried(struct work *work, struct flow *flow)
     bool won = add_key(&flow->sides[0].key, &work->flow, 0);
     if (find_flow(&flow->sides[0].key, &work->victim))
         add_key(&flow->sides[1].key, &work->victim, 1);
-    void *index = get_previous_index();
+    void *index = work->previous_slot < PREVIOUS_FLOWS ? get_previous_index() : get_previous_extra_index();
     if (index) {
         bpf_map_delete_elem(index, &flow->sides[0].key);
         bpf_map_delete_elem(index, &flow->sides[1].key);
@@ -29,16 +43,20 @@ INLINE bool publish_carried(struct work *work, struct flow *flow)
 // False if there is no room for it.
 INLINE bool carry(struct work *work, const struct settings *settings)
 {
-    u32 slot = work->previous_slot;
-    struct previous_flow *previous = previous_flows.lookup(&slot);
+    struct previous_flow *previous = previous_flow_at(work->previous_slot);
     u8 state = previous ? READ_ONCE(previous->bytes[PREVIOUS_STATE_OFFSET]) : SLOT_FREE;
     if (state != SLOT_LIVE && state != SLOT_ENDED)
         return true;
+    work->search.share = NO_SHARE;
     struct flow *flow = make_room(work, settings) ? flow_at(work->flow.slot) : NULL;
     if (!flow)
         return false;
     CARRIED_FIELDS
-    set_state(flow, state == SLOT_ENDED || publish_carried(work, flow) ? state : SLOT_FREE);
+    count_slot(flow, READ_ONCE(work->flow.slot), 1);
+    if (state == SLOT_ENDED || publish_carried(work, flow))
+        set_state(flow, state);
+    else
+        free_slot(flow, READ_ONCE(work->flow.slot));
     previous->bytes[PREVIOUS_STATE_OFFSET] = SLOT_FREE;
     return true;
 }

@@ -7,6 +7,8 @@
 #include "lib/open.h"
 #include "lib/policy.h"
 
+#define RESEND_PAUSE (2 * SECOND) // TCP has waited for some six seconds when its pauses get this long
+
 // What we cannot read never reaches or leaves a pod. Elsewhere it is the node's own affair.
 INLINE int give_up(const struct work *work, enum drop_reason reason)
 {
@@ -102,6 +104,18 @@ INLINE enum end_reason reason_to_end(struct __sk_buff *skb, struct work *work,
     return may_move && !follows_service(skb, flow) ? END_BACKEND_CHANGED : END_OPEN;
 }
 
+// A connection that might have predated its frontend resends in vain. So it was the Service's after all.
+INLINE bool has_no_server(const struct work *work, const struct flow *flow)
+{
+    const struct side *client = &flow->sides[0];
+    if (flow->to_service | flow->saw_syn | flow->sides[1].packets | work->flow.side ||
+        client->key.protocol != IPPROTO_TCP)
+        return false;
+    u32 end = sequence_end(&work->headers);
+    return end != work->headers.sequence && (s32)(end - client->next_sequence) <= 0 &&
+           (s64)(work->now - flow->last_seen) > (s64)RESEND_PAUSE && find_frontend(&client->key);
+}
+
 // Checks that a known flow is still right, once an epoch and direction.
 int stage_review(struct __sk_buff *skb)
 {
@@ -117,6 +131,8 @@ int stage_review(struct __sk_buff *skb)
         end_flow(flow, &work->flow, reason);
         return go_to(skb, STAGE_DECIDE);
     }
+    if (has_no_server(work, flow))
+        return refuse(skb, work, DROP_NO_FLOW);
     if (flow->to_service && flow->translated && !work->flow.side && has_yet_to_detour(skb, work, settings))
         return begin_detour(skb, work);
     refresh_hop_to_pod(own_side(flow, &work->flow), other_side(flow, &work->flow));
@@ -150,7 +166,7 @@ int stage_decide(struct __sk_buff *skb)
     struct plan *plan = &work->plan;
     if (skb->tc_index != TRACED)
         try_previous(skb, work, &work->headers.tuple);
-    work->failed_searches = 0;
+    work->search.failures = 0;
     decide(skb, work, settings);
     if (skb->tc_index != TRACED && has_yet_to_detour(skb, work, settings) && would_skip_rules(work))
         return begin_detour(skb, work);
@@ -185,26 +201,29 @@ int stage_judge(struct __sk_buff *skb)
         return discard(DROP_INTERNAL);
     struct plan *plan = &work->plan;
     bool audits = settings->audits;
-    struct ruling *denial = judge(work, settings->policy_edition);
+    judge(work, settings->policy_edition, audits);
+    bool denied =
+        !audits && (plan->rulings[DIRECTION_EGRESS].denies | plan->rulings[DIRECTION_INGRESS].denies);
     if (skb->tc_index == TRACED) {
-        if (denial && !audits)
+        if (denied)
             conclude(plan, VERDICT_DROP, DROP_POLICY_DENIED);
         return finish_trace(skb, plan);
     }
-    if (denial && (!audits || plan->standing != STANDING_AUDITED))
-        report_denial(work, denial->rule, audits);
-    if (denial && !audits)
+    report_ruling(work, DIRECTION_EGRESS, audits);
+    report_ruling(work, DIRECTION_INGRESS, audits);
+    if (denied)
         return discard(DROP_POLICY_DENIED);
-    plan->standing = denial ? STANDING_AUDITED : STANDING_JUDGED;
     if (!work->reviewing)
         return go_to(skb, STAGE_MAKE_ROOM);
     struct flow *flow = flow_at(work->flow.slot);
-    if (flow && flow->standing != plan->standing && still_holds(flow, &work->flow))
-        flow->standing = plan->standing;
+    if (flow && still_holds(flow, &work->flow)) {
+        flow->sides[0].audited = plan->audited[DIRECTION_EGRESS];
+        flow->sides[1].audited = plan->audited[DIRECTION_INGRESS];
+    }
     return go_to(skb, STAGE_DELIVER);
 }
 
-// Opening a flow takes three stages. As one, older verifiers would walk each once for every way
+// Opening a flow takes four stages. As one, older verifiers would walk each once for every way
 // through the one before.
 int stage_make_room(struct __sk_buff *skb)
 {
@@ -212,11 +231,28 @@ int stage_make_room(struct __sk_buff *skb)
     struct settings *settings = get_settings();
     if (!work || !settings)
         return discard(DROP_INTERNAL);
+    struct search *search = &work->search;
+    search->share = share_of(work->plan.client_pod, &work->headers.tuple.source);
     if (make_room(work, settings))
-        return go_to(skb, STAGE_COMMIT);
-    if (++work->failed_searches < SLOT_SEARCHES)
+        return go_to(skb, STAGE_FILL);
+    bool is_past_share = !(READ_ONCE(search->is_within_share) | READ_ONCE(search->is_crowded));
+    if (!is_past_share && ++search->failures < SLOT_SEARCHES)
         return go_to(skb, STAGE_MAKE_ROOM);
-    return is_nodes_own(work) ? PASS : drop(skb, work, DROP_FLOW_TABLE_FULL);
+    if (is_nodes_own(work))
+        return PASS;
+    if (is_past_share)
+        note_past_share(&work->headers.tuple.source);
+    return drop(skb, work, DROP_FLOW_TABLE_FULL);
+}
+
+int stage_fill(struct __sk_buff *skb)
+{
+    struct work *work = get_work();
+    struct flow *flow = work ? flow_at(work->flow.slot) : NULL;
+    if (!flow)
+        return discard(DROP_INTERNAL);
+    fill_slot(work, flow);
+    return go_to(skb, STAGE_COMMIT);
 }
 
 int stage_commit(struct __sk_buff *skb)
@@ -226,7 +262,10 @@ int stage_commit(struct __sk_buff *skb)
     struct flow *flow = work ? flow_at(work->flow.slot) : NULL;
     if (!flow || !settings)
         return discard(DROP_INTERNAL);
-    if (commit(skb, work, settings, flow))
+    enum attempt attempt = reserve_port(skb, work, settings, flow);
+    if (attempt == KEY_TAKEN && has_ports_to_try(work))
+        return go_to(skb, STAGE_COMMIT);
+    if (commit(skb, work, flow, attempt))
         return go_to(skb, STAGE_DELIVER);
     return is_nodes_own(work) ? PASS : drop(skb, work, DROP_PORTS_EXHAUSTED);
 }

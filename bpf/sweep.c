@@ -2,6 +2,7 @@
 // Accounts for live flows, and reports and frees those that have ended. The agent runs this; while it
 // is down, new flows still reclaim the slots that they need.
 #include "lib/report.h"
+#include "lib/slots.h"
 
 // True if the slot's flow goes on.
 INLINE bool sweep_slot(u32 slot, const struct settings *settings, u64 now)
@@ -25,9 +26,12 @@ INLINE bool sweep_slot(u32 slot, const struct settings *settings, u64 now)
     state = seize(flow, &reference, reason);
     if (state == SLOT_BUSY)
         return false;
-    if (state != SLOT_FREE)
-        report_end(flow, &reference);
-    set_state(flow, SLOT_FREE);
+    if (state == SLOT_FREE) {
+        set_state(flow, SLOT_FREE);
+        return false;
+    }
+    report_end(flow, &reference);
+    free_slot(flow, reference.slot);
     return false;
 }
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
+from dataplane.addresses import Address
 from dataplane.dns.interface import KernelCache, Tap
 from dataplane.observation import Observer
 from dataplane.policy.changes import PolicyChanges
@@ -44,8 +45,10 @@ class Backend(PodBackend, Protocol):
     def update_peers(self, changes: Mapping[str, PeerPath | None]) -> None:
         """Apply changes by node name; None removes."""
 
-    def update_frontends(self, changes: Mapping[FrontendKey, Frontend | None]) -> None:
-        """Apply changes; None removes."""
+    def update_frontends(
+        self, changes: Mapping[FrontendKey, Frontend | None], cluster_ips: Mapping[Address, bool] = {}
+    ) -> None:
+        """Apply changes; None and False remove. What no frontend serves at a ClusterIP is refused."""
 
     def update_policy(self, changes: PolicyChanges) -> None:
         """The first call gives all of it. Until then, what an earlier agent left stays in force.

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
 // What becomes of a new flow. This only reads the maps; open.h writes the outcome down.
 #include "detour.h"
+#include "flow.h"
 #include "previous.h"
 #include "route.h"
 #include "service.h"
@@ -60,15 +61,39 @@ INLINE void send_on_masqueraded(struct __sk_buff *skb, struct work *work)
         masquerade(plan, work->route.ifindex);
 }
 
+// For a packet from mid-connection, with no flow. Its connection may have begun under kube-proxy, or while
+// the address was only a machine's. A pod's would have a flow.
+INLINE bool may_predate_frontend(struct __sk_buff *skb, struct work *work)
+{
+    const struct tuple *tuple = &work->headers.tuple;
+    u32 only = 0;
+    u8 *has_foreign_nat = foreign_nat.lookup(&only);
+    if (work->hook == HOOK_FROM_UPLINK && has_foreign_nat && *has_foreign_nat)
+        return true;
+    if (work->hook == HOOK_FROM_POD || is_cluster_ip(&tuple->destination))
+        return false;
+    if (work->hook != HOOK_FROM_UPLINK)
+        return true;
+    // Else the node was its router, and so it leaves by another link.
+    return look_up_route(skb, work, &tuple->source, &tuple->destination) != ROUTE_NONE &&
+           work->route.ifindex != skb->ifindex;
+}
+
 INLINE void choose_backend(struct __sk_buff *skb, struct work *work)
 {
     struct plan *plan = &work->plan;
     struct frontend *frontend = find_serving_frontend(skb, &work->headers.tuple);
-    if (!frontend)
+    if (!frontend) {
+        if (is_missing_port(&work->headers.tuple))
+            conclude(plan, VERDICT_REFUSE, DROP_NO_ENDPOINT);
         return;
+    }
     bool midway = !may_open(&work->headers);
     // It may be kube-proxy's connection, which conntrack knows. If not, the stack resets it.
     if (midway && place_of(&work->headers.tuple.destination, work->headers.tuple.ipv6) == PLACE_THIS_NODE)
+        return;
+    plan->may_predate_frontend = midway && may_predate_frontend(skb, work);
+    if (READ_ONCE(plan->may_predate_frontend))
         return;
     plan->to_service = true;
     if (!admits(frontend, &work->headers.tuple)) {
@@ -115,7 +140,7 @@ INLINE bool would_lose_replies(struct work *work, enum origin replies_from)
     struct tuple reply;
     reverse(&reply, &work->headers.tuple, replies_from);
     return work->headers.content == CONTENT_PORTS &&
-           (find_previous(&reply) || flow_index.lookup(&reply) || find_frontend(&reply));
+           (find_previous(&reply) || find_key(&reply) || find_frontend(&reply));
 }
 
 // No socket speaks for its port, so masquerade could only avoid that port if it has an entry.
@@ -271,6 +296,21 @@ INLINE void decide_to_uplink(struct __sk_buff *skb, struct work *work, struct se
     }
 }
 
+// A connection that may predate its frontend gets a flow, so that a review can reset it if nobody answers.
+INLINE void watch_for_answer(struct __sk_buff *skb, struct work *work)
+{
+    struct plan *plan = &work->plan;
+    plan->verdict = VERDICT_TRACK;
+    if (work->hook != HOOK_TO_UPLINK) {
+        send_by(plan, HOP_CONTINUE, ORIGIN_STACK);
+        return;
+    }
+    // In the node's subnets, the stack sends a frontend's packets to a made-up gateway with the link's MAC.
+    struct link *link = find_link(skb->ifindex);
+    if (link && work->headers.network_offset == ETH_HLEN && is_sent_to(skb, &link->mac))
+        plan->hop = (struct hop){.kind = HOP_NETWORK};
+}
+
 // Whoever gets a packet to a node's tunnel port can send as any pod. Masquerade would lend a pod or
 // a Service's client a known node's address, so they may use that port on pods only.
 INLINE bool intrudes_on_tunnel(struct work *work, const struct settings *settings)
@@ -317,6 +357,8 @@ INLINE void decide(struct __sk_buff *skb, struct work *work, struct settings *se
     default:
         decide_to_uplink(skb, work, settings);
     }
+    if (READ_ONCE(plan->may_predate_frontend) && READ_ONCE(plan->verdict) == VERDICT_IGNORE)
+        watch_for_answer(skb, work);
     if (work->headers.content == CONTENT_LATER_FRAGMENT && READ_ONCE(plan->verdict) == VERDICT_TRACK)
         conclude(plan, VERDICT_DROP, DROP_ORPHAN_FRAGMENT);
 }

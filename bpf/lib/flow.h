@@ -1,27 +1,41 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
-// The flow table: an array of slots, and an index that leads from either direction's tuple to the
-// slot. Whoever marks a slot busy owns it and both of its keys, so they come and go together.
-#include "tcp.h"
+// The flow table: slots, and an index that leads from either direction's tuple to the slot. Whoever marks
+// a slot busy owns it and both of its keys, so they come and go together.
+//
+// The first slots are an array, which is quickest. The extra ones beyond it, and their own index, are
+// hashes that take memory only for the flows in them.
+#include "timeout.h"
 #include "work.h"
 
-#define CLOSED_TIMEOUT (2 * SECOND) // for stragglers; its record waits that long
-#define HANDSHAKE_TIMEOUT (120 * SECOND)
-#define HALF_CLOSED_TIMEOUT (3600 * SECOND)
-#define EXCHANGE_TIMEOUT (30 * SECOND)
-#define STREAM_TIMEOUT (120 * SECOND)
-#define SCTP_TIMEOUT (210 * SECOND) // several of its heartbeats
 // An answered flow without TCP's handshake counts as a conversation once it has lasted this long.
 #define STREAM_AGE (2 * SECOND)
 
-// Older verifiers bound one search. Four miss the room in a table that is 95% full once in 500,000.
-#define SLOT_SEARCHES 4
-#define SLOT_PROBES 64
-#define PROBES_BEFORE_EVICTING 8
-#define PROBES_BEFORE_SKIPPING 3
+INLINE bool is_extra(u32 slot)
+{
+    return slot >= FLOW_ARRAY_SLOTS;
+}
 
 INLINE struct flow *flow_at(u32 slot)
 {
-    return flows.lookup(&slot);
+    return is_extra(slot) ? flows_extra.lookup(&slot) : flows.lookup(&slot);
+}
+
+INLINE struct extra_usage *get_extra_usage(void)
+{
+    u32 only = 0;
+    return extra_usage.lookup(&only);
+}
+
+INLINE struct flow_reference *find_extra_key(struct tuple *key)
+{
+    struct extra_usage *usage = get_extra_usage();
+    return usage && READ_ONCE(usage->flows) ? flow_index_extra.lookup(key) : NULL;
+}
+
+INLINE struct flow_reference *find_key(struct tuple *key)
+{
+    struct flow_reference *found = flow_index.lookup(key);
+    return found ? found : find_extra_key(key);
 }
 
 INLINE bool still_holds(struct flow *flow, const struct flow_reference *reference)
@@ -31,7 +45,7 @@ INLINE bool still_holds(struct flow *flow, const struct flow_reference *referenc
 
 INLINE struct flow *find_flow(struct tuple *key, struct flow_reference *reference)
 {
-    struct flow_reference *found = flow_index.lookup(key);
+    struct flow_reference *found = find_key(key);
     if (!found)
         return NULL;
     *reference = *found;
@@ -49,42 +63,31 @@ INLINE struct side *other_side(struct flow *flow, const struct flow_reference *r
     return &flow->sides[~reference->side & 1];
 }
 
+INLINE void remove_key(struct tuple *key, u32 slot)
+{
+    if (is_extra(slot))
+        flow_index_extra.delete(key);
+    else
+        flow_index.delete(key);
+}
+
+INLINE bool is_in_other_index(struct tuple *key, u32 slot)
+{
+    return is_extra(slot) ? flow_index.lookup(key) : find_extra_key(key);
+}
+
+// False if either index has the key. The second look is for a CPU that adds it to the other meanwhile.
 INLINE bool add_key(struct tuple *key, const struct flow_reference *flow, u16 side)
 {
     struct flow_reference reference = {flow->slot, flow->serial, side};
-    return flow_index.insert(key, &reference) == 0;
-}
-
-INLINE void remove_key(struct tuple *key)
-{
-    flow_index.delete(key);
-}
-
-INLINE u64 idle_timeout(const struct flow *flow, const struct settings *settings)
-{
-    if (flow->sides[0].key.protocol == IPPROTO_SCTP)
-        return SCTP_TIMEOUT;
-    if (flow->sides[0].key.protocol != IPPROTO_TCP)
-        return flow->confirmed ? STREAM_TIMEOUT : EXCHANGE_TIMEOUT;
-    if (is_closed(flow))
-        return CLOSED_TIMEOUT;
-    if (!flow->confirmed)
-        return HANDSHAKE_TIMEOUT;
-    if (is_half_closed(flow) && settings->tcp_idle_timeout > HALF_CLOSED_TIMEOUT)
-        return HALF_CLOSED_TIMEOUT;
-    return settings->tcp_idle_timeout;
-}
-
-INLINE bool has_expired(const struct flow *flow, const struct settings *settings, u64 now)
-{
-    // Signed, as another CPU may have read the clock later.
-    return (s64)(now - flow->last_seen) > (s64)idle_timeout(flow, settings);
-}
-
-// Whether its slot and its ports may go to a new flow at no loss.
-INLINE bool is_over(const struct flow *flow, const struct settings *settings, u64 now)
-{
-    return is_closed(flow) || has_expired(flow, settings, now);
+    if (is_in_other_index(key, reference.slot) ||
+        (is_extra(reference.slot) ? flow_index_extra.insert(key, &reference)
+                                  : flow_index.insert(key, &reference)))
+        return false;
+    if (!is_in_other_index(key, READ_ONCE(flow->slot)))
+        return true;
+    remove_key(key, READ_ONCE(flow->slot));
+    return false;
 }
 
 // A pod at either end has gone, or its address has a new owner.
@@ -121,8 +124,8 @@ INLINE enum slot_state seize(struct flow *flow, const struct flow_reference *ref
     }
     bpf_spin_unlock(&flow->lock);
     if (before == SLOT_LIVE) {
-        remove_key(&flow->sides[0].key);
-        remove_key(&flow->sides[1].key);
+        remove_key(&flow->sides[0].key, reference->slot);
+        remove_key(&flow->sides[1].key, reference->slot);
         flow->end_reason = reason;
     }
     return before;
@@ -134,60 +137,6 @@ INLINE void end_flow(struct flow *flow, const struct flow_reference *reference, 
     enum slot_state before = seize(flow, reference, reason);
     if (before != SLOT_BUSY)
         set_state(flow, before == SLOT_FREE ? SLOT_FREE : SLOT_ENDED);
-}
-
-INLINE u32 slot_after(u32 slot)
-{
-    return slot + 1 < MAX_FLOWS ? slot + 1 : 0;
-}
-
-// Looks at one slot for `claim_slot`. True if the slot is as good as free.
-INLINE bool consider_victim(struct work *work, const struct settings *settings, u32 slot)
-{
-    struct flow *flow = flow_at(slot);
-    if (!flow)
-        return false;
-    u16 serial = READ_ONCE(flow->serial);
-    u8 state = READ_ONCE(flow->state);
-    if (state == SLOT_BUSY)
-        return false;
-    bool vacant = state != SLOT_LIVE || is_over(flow, settings, work->now);
-    if (vacant || (!flow->confirmed && flow->last_seen < READ_ONCE(work->victim_last_seen))) {
-        work->victim = (struct flow_reference){.slot = slot, .serial = serial};
-        work->victim_last_seen = flow->last_seen;
-    }
-    return vacant;
-}
-
-// Finds a slot for a new flow and marks it busy. Its reference and former state are `work->victim`'s.
-//
-// Slots are taken in turn, so the one tried first is the oldest. Further tries are random, to get
-// past runs of long-lived flows; where that is hard, the turn skips to the slot that was found. Failing
-// a vacant slot, the idlest unconfirmed flow makes room.
-INLINE struct flow *claim_slot(struct work *work, const struct settings *settings)
-{
-    const u64 no_victim = ~0ULL;
-    u32 only = 0;
-    u32 *turn = flow_cursor.lookup(&only);
-    if (!turn)
-        return NULL;
-    work->victim_last_seen = no_victim;
-    LOOP (int probe = 0; probe < SLOT_PROBES; probe++) {
-        u32 slot = probe ? bpf_get_prandom_u32() % MAX_FLOWS : *turn;
-        if (!probe || probe >= PROBES_BEFORE_SKIPPING)
-            *turn = slot_after(slot);
-        if (!consider_victim(work, settings, slot) &&
-            (probe < PROBES_BEFORE_EVICTING || READ_ONCE(work->victim_last_seen) == no_victim))
-            continue;
-        struct flow *flow = flow_at(READ_ONCE(work->victim.slot));
-        if (!flow)
-            break;
-        work->victim_state = seize(flow, &work->victim, END_EVICTED);
-        if (READ_ONCE(work->victim_state) != SLOT_BUSY)
-            return flow;
-        work->victim_last_seen = no_victim;
-    }
-    return NULL;
 }
 
 // The end of a handshake or of a connection is worth the precise clock, which costs 20 times more.

@@ -88,8 +88,10 @@ struct side {
     u8 sent_fin;
     u8 acknowledged_fin;
     u8 sent_reset;
-    u8 detoured; // of the client's side: its last packet came by the detour
-    u8 pad[4];
+    u8 detoured;   // of the client's side: its last packet came by the detour
+    u8 unanswered; // what it has sent since the other side's last packet, as tcp.h counts it
+    u8 audited;    // the policy of this side's pod denies the flow, and that has been reported
+    u8 pad[2];
 };
 
 enum slot_state {
@@ -122,7 +124,7 @@ enum end_reason {
 enum standing {
     STANDING_JUDGED,
     STANDING_EXEMPT,  // no pod of this node is at either end, or the client is a socket of the node's
-    STANDING_AUDITED, // policy denies it, and that has been reported
+    STANDING_AUDITED, // judged, in a flow that was stored without `audited`
 };
 
 struct flow {
@@ -157,6 +159,17 @@ struct flow_reference {
     u32 slot;
     u16 serial;
     u16 side;
+};
+
+#define FLOW_SHARES 32768
+#define LEAST_EXTRA_SPREAD 1024
+
+// Of the slots beyond the flow table's array.
+struct extra_usage {
+    u32 flows;
+    u32 pad;
+    u64 refusals; // of new flows whose client was past its share
+    address_t refused_client;
 };
 
 struct fragment_key {
@@ -509,8 +522,9 @@ struct plan {
     u8 new_source;   // the source address is replaced
     u8 shares_ports; // the source address is one that the node's sockets use too
     u8 masqueraded;
-    u8 standing; // enum standing
-    u8 pad[3];
+    u8 standing;             // enum standing
+    u8 audited[2];           // by direction
+    u8 may_predate_frontend; // it is from the middle of a connection, and is left untranslated
 };
 
 enum hook {

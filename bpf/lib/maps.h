@@ -16,6 +16,8 @@ MAP(networks, "lpm_trie", struct prefix, struct network, MAX_NETWORKS, BPF_F_NO_
 MAP(unmasqueraded, "lpm_trie", struct prefix, u8, MAX_UNMASQUERADED, BPF_F_NO_PREALLOC);
 MAP(tunnel_peers, "hash", address_t, u8, MAX_TUNNEL_PEERS, BPF_F_NO_PREALLOC);
 MAP(frontends, "hash", struct frontend_key, struct frontend, MAX_FRONTENDS, BPF_F_NO_PREALLOC);
+MAP(cluster_ips, "hash", address_t, u8, MAX_FRONTENDS, BPF_F_NO_PREALLOC);
+MAP(foreign_nat, "array", u32, u8, 1, 0);
 MAP(untracked, "hash", struct frontend_key, u8, MAX_UNTRACKED, BPF_F_NO_PREALLOC);
 MAP(source_ranges, "lpm_trie", struct source_range, u8, MAX_SOURCE_RANGES, BPF_F_NO_PREALLOC);
 MAP(backends, "array", u32, struct backend, MAX_BACKENDS, 0);
@@ -26,9 +28,13 @@ MAP(policy_classes, "lpm_trie", struct class_key, u32, MAX_POLICY_ENTRIES, BPF_F
 MAP(policy_tables, "lpm_trie", struct table_key, u32, MAX_POLICY_ENTRIES, BPF_F_NO_PREALLOC);
 MAP(policy_rulings, "lpm_trie", struct ruling_key, struct ruling, MAX_POLICY_ENTRIES, BPF_F_NO_PREALLOC);
 
-// The programs write these. The index has room for both keys of every slot, so it never fills.
-MAP(flows, "array", u32, struct flow, MAX_FLOWS, 0);
+// The programs write these. An index has room for both keys of every slot, so it never fills.
+MAP(flows, "array", u32, struct flow, FLOW_ARRAY_SLOTS, 0);
 MAP(flow_index, "hash", struct tuple, struct flow_reference, MAX_FLOW_KEYS, 0);
+MAP(flows_extra, "hash", u32, struct flow, MAX_EXTRA_FLOWS, BPF_F_NO_PREALLOC);
+MAP(flow_index_extra, "hash", struct tuple, struct flow_reference, MAX_EXTRA_KEYS, BPF_F_NO_PREALLOC);
+MAP(extra_usage, "array", u32, struct extra_usage, 1, 0);
+MAP(flow_shares, "array", u32, u32, FLOW_SHARES, 0);
 MAP(flow_cursor, "array", u32, u32, 1, 0);
 MAP(affinities, "lru_hash", struct affinity_key, struct affinity, MAX_AFFINITIES, 0);
 MAP(fragments, "lru_hash", struct fragment_key, struct fragment_ports, MAX_FRAGMENTS, 0);

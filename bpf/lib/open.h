@@ -3,8 +3,11 @@
 #include "decide.h"
 #include "report.h"
 #include "shortcut.h"
+#include "slots.h"
 
+// Older verifiers bound the attempts of one stage.
 #define PORT_ATTEMPTS 64
+#define PORT_ATTEMPTS_AT_ONCE 16
 #define FIRST_UNPRIVILEGED_PORT 1024
 
 enum attempt {
@@ -67,6 +70,8 @@ INLINE void fill_flow(struct flow *flow, const struct work *work)
     flow->confirmed = false;
     flow->sides[0] = (struct side){.key = work->headers.tuple, .hop = plan->hop, .pod = plan->client_pod};
     flow->sides[1] = (struct side){.hop = plan->reply_hop, .pod = plan->server_pod};
+    flow->sides[0].audited = plan->audited[DIRECTION_EGRESS];
+    flow->sides[1].audited = plan->audited[DIRECTION_INGRESS];
     reverse(&flow->sides[1].key, &plan->translated, plan->translated.origin);
     // A way through the network is looked up by the first packet to take it, and DNS replies are copied.
     flow->sides[0].reviewed = work->epoch - (plan->hop.kind == HOP_NETWORK);
@@ -95,12 +100,12 @@ INLINE enum attempt reserve_port(struct __sk_buff *skb, struct work *work, const
 {
     struct plan *plan = &work->plan;
     struct tuple *reply = &flow->sides[1].key;
-    work->keeps_port = may_keep_port(work, reply);
-    LOOP (int tried = 0; tried < PORT_ATTEMPTS; tried++) {
+    LOOP (int tried = 0; tried < PORT_ATTEMPTS_AT_ONCE; tried++) {
+        work->port_attempts++;
         if (READ_ONCE(work->headers.content) != CONTENT_PORTS) {
             if (tried)
                 break;
-        } else if (tried || !READ_ONCE(work->keeps_port)) {
+        } else if (READ_ONCE(work->port_attempts) > READ_ONCE(work->keeps_port)) {
             reply->destination_port = plan->translated.source_port = random_nat_port(&work->headers.tuple);
             if (find_frontend(reply))
                 continue;
@@ -123,10 +128,11 @@ INLINE bool make_room(struct work *work, const struct settings *settings)
     struct flow *flow = flow_at(READ_ONCE(work->victim.slot));
     if (!flow)
         return false;
-    if (READ_ONCE(work->victim_state) != SLOT_FREE) {
+    if (READ_ONCE(work->search.victim_state) != SLOT_FREE) {
         if (flow->end_reason == END_EVICTED && has_expired(flow, settings, work->now))
             flow->end_reason = END_TIMEOUT;
         report_end(flow, &work->victim);
+        count_slot(flow, READ_ONCE(work->victim.slot), -1);
     }
     work->flow = (struct flow_reference){.slot = work->victim.slot, .serial = ++flow->serial};
     return true;
@@ -144,14 +150,25 @@ INLINE void note_masquerade(struct __sk_buff *skb, struct work *work)
     }
 }
 
-// Fills the slot. Leaves the reference of the flow to follow in `work->flow`. False if no port is free.
-INLINE bool commit(struct __sk_buff *skb, struct work *work, const struct settings *settings,
-                   struct flow *flow)
+INLINE bool has_ports_to_try(const struct work *work)
+{
+    return work->headers.content == CONTENT_PORTS && work->port_attempts < PORT_ATTEMPTS;
+}
+
+INLINE void fill_slot(struct work *work, struct flow *flow)
 {
     fill_flow(flow, work);
+    count_slot(flow, READ_ONCE(work->flow.slot), 1);
     if (work->plan.affinity_seconds)
         remember_backend(work);
-    enum attempt attempt = reserve_port(skb, work, settings, flow);
+    work->keeps_port = may_keep_port(work, &flow->sides[1].key);
+    work->port_attempts = 0;
+}
+
+// Puts a filled slot in force after the last attempt at a port, or else frees it. Leaves the reference of
+// the flow to follow in `work->flow`. False if no port is free.
+INLINE bool commit(struct __sk_buff *skb, struct work *work, struct flow *flow, enum attempt attempt)
+{
     if (attempt == KEY_ADDED && add_key(&flow->sides[0].key, &work->flow, 0)) {
         set_state(flow, SLOT_LIVE);
         put_shortcut(hash_tuple(&flow->sides[0].key), &work->flow, 0);
@@ -161,11 +178,12 @@ INLINE bool commit(struct __sk_buff *skb, struct work *work, const struct settin
         return true;
     }
     if (attempt == KEY_ADDED)
-        remove_key(&flow->sides[1].key);
-    set_state(flow, SLOT_FREE);
+        remove_key(&flow->sides[1].key, READ_ONCE(work->flow.slot));
+    free_slot(flow, READ_ONCE(work->flow.slot));
     if (attempt == KEY_TAKEN)
         return false;
-    // The loser of a race follows the winner. Should that be gone too, our own copy serves once.
+    // The loser of a race follows the winner. If that is gone too, the freed slot still describes this
+    // packet's way.
     if (attempt == RACE_LOST) {
         work->flow = work->victim;
         work->flow.side ^= 1;

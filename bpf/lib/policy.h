@@ -36,7 +36,8 @@ INLINE void put_flow_on_trial(struct work *work, const struct flow *flow)
     plan->client_pod = flow->sides[0].pod;
     plan->server_pod = flow->sides[1].pod;
     plan->to_service = flow->to_service;
-    plan->standing = flow->standing;
+    plan->audited[DIRECTION_EGRESS] = flow->sides[0].audited;
+    plan->audited[DIRECTION_INGRESS] = flow->sides[1].audited;
 }
 
 INLINE struct subject *find_subject(u32 ifindex, u32 edition)
@@ -77,15 +78,13 @@ INLINE void rule_on(struct work *work, u32 edition, enum direction direction, u3
         *result = *ruling;
 }
 
-// The ruling that denies the flow, if any.
-INLINE struct ruling *judge(struct work *work, u32 edition)
+// Leaves both rulings in the plan. What egress drops never meets the server's rules.
+INLINE void judge(struct work *work, u32 edition, bool audits)
 {
     struct plan *plan = &work->plan;
     rule_on(work, edition, DIRECTION_EGRESS, plan->client_pod, &plan->translated.destination);
-    if (READ_ONCE(plan->rulings[DIRECTION_EGRESS].denies))
-        return &plan->rulings[DIRECTION_EGRESS];
-    rule_on(work, edition, DIRECTION_INGRESS, plan->server_pod, &work->dialled.source);
-    return READ_ONCE(plan->rulings[DIRECTION_INGRESS].denies) ? &plan->rulings[DIRECTION_INGRESS] : NULL;
+    bool is_dropped = !audits && READ_ONCE(plan->rulings[DIRECTION_EGRESS].denies);
+    rule_on(work, edition, DIRECTION_INGRESS, is_dropped ? 0 : plan->server_pod, &work->dialled.source);
 }
 
 INLINE void count_denial(u32 rule)
@@ -99,11 +98,18 @@ INLINE void count_denial(u32 rule)
         __sync_fetch_and_add(count, 1);
 }
 
-INLINE void report_denial(struct work *work, u32 rule, bool audits)
+// Tells of a denial: under audit, once for each flow and direction.
+INLINE void report_ruling(struct work *work, enum direction direction, bool audits)
 {
-    const struct plan *plan = &work->plan;
+    struct plan *plan = &work->plan;
+    bool denies = READ_ONCE(plan->rulings[direction].denies), is_known = audits && plan->audited[direction];
+    plan->audited[direction] = denies;
+    if (!denies || is_known)
+        return;
+    u32 rule = plan->rulings[direction].rule;
     work->reason = DROP_POLICY_DENIED;
-    work->dialled.origin = 0; // the flows on the two sides of the stack are one connection
+    // The flows on the two sides of the stack are one connection, but each direction gets its record.
+    work->dialled.origin = direction;
     bool repeated = was_just_dropped(work, &work->dialled);
     if (!(audits && repeated))
         count_denial(rule);

@@ -2,8 +2,9 @@
 // The flow table that this one replaces, for as long as its flows are being carried across.
 #include "stage.h"
 
-// Its index. Held this way, it can go without a new load.
+// Its indexes. Held this way, they can go without a new load.
 BPF_ARRAY_OF_MAPS(previous_index, "flow_index", 1);
+BPF_ARRAY_OF_MAPS(previous_extra_index, "flow_index_extra", 1);
 
 INLINE void *get_previous_index(void)
 {
@@ -11,9 +12,21 @@ INLINE void *get_previous_index(void)
     return previous_index.lookup(&only);
 }
 
+INLINE void *get_previous_extra_index(void)
+{
+    int only = 0;
+    return previous_extra_index.lookup(&only);
+}
+
 INLINE struct flow_reference *find_previous(struct tuple *key)
 {
     void *index = get_previous_index();
+    if (!index)
+        return NULL;
+    struct flow_reference *found = bpf_map_lookup_elem(index, key);
+    if (found)
+        return found;
+    index = get_previous_extra_index();
     return index ? bpf_map_lookup_elem(index, key) : NULL;
 }
 

@@ -32,6 +32,18 @@ INLINE struct frontend *find_serving_frontend(struct __sk_buff *skb, const struc
     return gives_way ? NULL : frontend;
 }
 
+INLINE bool is_cluster_ip(const address_t *address)
+{
+    address_t key = *address;
+    return cluster_ips.lookup(&key) != NULL;
+}
+
+// For a tuple without a frontend. A ClusterIP may also be the node's, as node-local-dns makes it.
+INLINE bool is_missing_port(const struct tuple *tuple)
+{
+    return is_cluster_ip(&tuple->destination) && place_of(&tuple->destination, tuple->ipv6) == PLACE_OUTSIDE;
+}
+
 INLINE bool admits(const struct frontend *frontend, const struct tuple *tuple)
 {
     if (!frontend->has_source_ranges)
@@ -77,13 +89,6 @@ INLINE struct backend *find_in_run(struct run run, u32 hash, const address_t *ad
 {
     struct backend *backend = run.count ? backend_at(search_run(run, hash)) : NULL;
     return backend && same_address(&backend->address, address) && backend->port == port ? backend : NULL;
-}
-
-INLINE u64 scramble(u64 value)
-{
-    value = (value ^ value >> 32) * 0x9e3779b97f4a7c15ULL;
-    value = (value ^ value >> 29) * 0xbf58476d1ce4e5b9ULL;
-    return value ^ value >> 32;
 }
 
 // Rendezvous hashing: the backend that scores highest with this client wins, so every node picks
@@ -173,6 +178,6 @@ INLINE bool follows_service(struct __sk_buff *skb, const struct flow *flow)
     const struct tuple *client = &flow->sides[0].key, *server = &flow->sides[1].key;
     struct frontend *frontend = find_serving_frontend(skb, client);
     if (!frontend || !flow->to_service)
-        return !frontend && !flow->to_service;
+        return !frontend && !flow->to_service && !is_missing_port(client);
     return find_in_run(run_for(frontend, client), flow->backend_hash, &server->source, server->source_port);
 }

@@ -21,6 +21,7 @@ enum stage {
     STAGE_DECIDE,
     STAGE_JUDGE,
     STAGE_MAKE_ROOM,
+    STAGE_FILL,
     STAGE_COMMIT,
     STAGE_DELIVER,
     STAGE_DROP,

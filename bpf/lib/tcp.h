@@ -6,6 +6,9 @@
 // How far a sender may be ahead of the last acknowledgement for its reset to be believed.
 #define MAX_IN_FLIGHT (1 << 25)
 
+// In `unanswered`. Data and a FIN set it at once, and probes count up to it.
+#define AWAITS_ANSWER 4
+
 INLINE u32 sequence_end(const struct headers *headers)
 {
     return headers->sequence + payload_length(headers) + (headers->tcp_flags & (TCP_SYN | TCP_FIN) ? 1 : 0);
@@ -22,6 +25,20 @@ INLINE bool is_real_reset(const struct headers *headers, const struct side *side
            (!other->packets || headers->sequence - other->acknowledged < MAX_IN_FLIGHT);
 }
 
+// Notes a segment that a live peer would answer: the next in order, the oldest that is unacknowledged, or
+// a probe for a keepalive or a closed window.
+INLINE void expect_answer(const struct headers *headers, struct side *side, const struct side *other)
+{
+    u32 ahead = headers->sequence - other->acknowledged;
+    if (side->unanswered & AWAITS_ANSWER)
+        return;
+    if (ahead == ~0U)
+        side->unanswered++;
+    else if (sequence_end(headers) != headers->sequence &&
+             (!ahead || (headers->sequence == side->next_sequence && ahead < MAX_IN_FLIGHT)))
+        side->unanswered = AWAITS_ANSWER;
+}
+
 // True if this packet completes the handshake or ends the connection.
 INLINE bool follow_tcp(const struct headers *headers, struct flow *flow, struct side *side,
                        struct side *other)
@@ -34,6 +51,9 @@ INLINE bool follow_tcp(const struct headers *headers, struct flow *flow, struct 
         return true;
     }
     side->sent_reset = false;
+    other->unanswered = 0;
+    if (!(flags & TCP_SYN))
+        expect_answer(headers, side, other);
 
     u32 end = sequence_end(headers);
     // After a FIN, a retransmission must not move the number that its acknowledgement will carry.

@@ -3,6 +3,13 @@
 #include "base.h"
 #include "layout.h"
 
+INLINE u64 scramble(u64 value)
+{
+    value = (value ^ value >> 32) * 0x9e3779b97f4a7c15ULL;
+    value = (value ^ value >> 29) * 0xbf58476d1ce4e5b9ULL;
+    return value ^ value >> 32;
+}
+
 INLINE void set_ipv4(address_t *address, __be32 ipv4)
 {
     *address = (address_t){{0, 0, bpf_htonl(0xffff), ipv4}};

@@ -13,6 +13,20 @@ struct allowance {
     u32 used;
 };
 
+// A search for a slot.
+struct search {
+    u64 victim_last_seen;
+    u32 share; // of the new flow's client
+    u32 first; // these two are the slots to try after the array
+    u32 count;
+    u8 is_within_share;
+    u8 is_full;
+    u8 is_crowded;
+    u8 victim_state; // before it was seized
+    u8 failures;
+    u32 blank[sizeof(struct flow) / sizeof(u32)]; // a free slot; a per-CPU map may not hold its lock
+};
+
 struct work {
     struct headers headers;
     struct plan plan __attribute__((aligned(8)));
@@ -24,23 +38,22 @@ struct work {
     u32 previous_slot; // for STAGE_CARRY
     u32 epoch;
     u8 hook;
-    u8 bridged;    // it came in through a bridge, so netfilter may have seen it before this hook
-    u8 reason;     // for STAGE_DROP
-    u8 answers;    // likewise
-    u8 reviewing;  // for STAGE_JUDGE: the flow exists already
-    u8 keeps_port; // for STAGE_COMMIT: the client's source port is tried first
-    u8 lacks_mac;  // of the next hop in `route`
+    u8 bridged;       // it came in through a bridge, so netfilter may have seen it before this hook
+    u8 reason;        // for STAGE_DROP
+    u8 answers;       // likewise
+    u8 reviewing;     // for STAGE_JUDGE: the flow exists already
+    u8 keeps_port;    // for STAGE_COMMIT: the client's source port is tried first
+    u8 port_attempts; // likewise
+    u8 lacks_mac;     // of the next hop in `route`
     u8 traced_from_socket;
     u16 mtu; // for STAGE_ANSWER
     struct flow_reference victim;
-    u64 victim_last_seen;
     struct run contest;
     u64 best_score;
     u32 best_backend;
-    u8 victim_state;
-    u8 failed_searches;           // for STAGE_MAKE_ROOM
     struct allowance icmp_errors; // these two outlast the packet
     struct allowance drop_records;
+    struct search search;
     struct headers quoted;
     struct bpf_fib_lookup route;
     u32 quote[MAX_QUOTE / 4];

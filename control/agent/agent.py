@@ -196,7 +196,7 @@ class Agent:
 
     def _follow_api(self) -> None:
         delta = self._api.follow()
-        if delta.frontends or delta.problems:
+        if delta != Delta():
             self._program(delta)
 
     def _begin(self) -> None:
@@ -240,7 +240,8 @@ class Agent:
         backend.watch_tables(partial(self._repair_at_once, lambda backend: backend.repair_tables()))
         for attachment in self.pods.attachments():
             backend.add_pod(attachment.port)
-        backend.update_frontends({key: won.frontend for key, won in self.cluster.exposures.winners().items()})
+        frontends = {key: won.frontend for key, won in self.cluster.exposures.winners().items()}
+        backend.update_frontends(frontends, dict.fromkeys(self.cluster.cluster_ips(), True))
         backend.update_peers(self.network.paths)
         self.policy.use(backend)
         self._informed, self._local_node, self._active = backend, None, False
@@ -295,8 +296,8 @@ class Agent:
         for subject, problem in delta.problems.items():
             self._problems.set(subject, *filter(None, [problem]))
         backend = self.choice.backend  # one that opens later is told everything then
-        if backend and delta.frontends:
-            backend.update_frontends(delta.frontends)
+        if backend and (delta.frontends or delta.cluster_ips):
+            backend.update_frontends(delta.frontends, delta.cluster_ips)
         if self._knows_cluster:
             self.dns.set_cluster_servers(self.cluster.dns_servers)
         self._health.update(delta.health_checks)

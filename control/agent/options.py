@@ -24,7 +24,7 @@ from control.agent.flag_types import (
 )
 from control.defaults import BPFFS_DIR, CNI_BIN_DIR, CNI_CONF_DIR, STATE_DIR
 from dataplane.addresses import LARGEST_MTU, SMALLEST_IPV6_MTU, Address, Network, host_network
-from dataplane.ebpf.limits import Limits
+from dataplane.ebpf.limits import Limits, default_flows
 from dataplane.state import Peer
 
 
@@ -119,7 +119,7 @@ def _default_node_name() -> str:
 
 _FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 _FILE = click.Path(dir_okay=False, path_type=Path)
-_CAPACITY = click.IntRange(16, 8_000_000)
+_CAPACITY, _FLOWS = click.IntRange(16, 8_000_000), click.IntRange(16, 2**26)
 
 _FLAGS: list[click.Parameter] = [
     _flag(
@@ -215,7 +215,7 @@ _FLAGS: list[click.Parameter] = [
         multiple=True,
         show_default="those of Service kube-system/kube-dns",
     ),
-    _flag("--max-flows", _CAPACITY, 110_000, "Connections that the eBPF backend can track."),
+    _flag("--max-flows", _FLOWS, default_flows(), "Flows that the eBPF backend can track."),
     _flag("--max-frontends", _CAPACITY, 131_072, "Service addresses times ports, on the eBPF backend."),
     _flag("--max-backends", _CAPACITY, 220_000, "Endpoints of all Service ports, on the eBPF backend."),
     _flag("--limit", LIMITS, (), "Set another capacity, such as pods=16384. Repeatable.", multiple=True),

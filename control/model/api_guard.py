@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from control.model.exposure import Exposure, Here, Kind
-from dataplane.addresses import host_network
+from dataplane.addresses import Address, host_network
 from dataplane.state import Endpoint, Frontend, FrontendKey, Protocol
 
 API_SERVICE = "default/kubernetes"
@@ -33,6 +33,11 @@ class ApiGuard:
     @cached_property
     def keys(self) -> frozenset[FrontendKey]:
         return self.cluster_ips | {FrontendKey(*each, Protocol.TCP) for each in self.servers | self.dialled}
+
+    @cached_property
+    def hosts(self) -> frozenset[Address]:
+        """The addresses that a machine may have, even if some Service names one as its ClusterIP."""
+        return frozenset(key.address for key in self.keys - self.cluster_ips)
 
     @cached_property
     def _ports(self) -> set[int]:

@@ -1,13 +1,13 @@
 """The cluster as last heard of, and what each change to it means for the desired state."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from ipaddress import IPv4Address
 
 from control.model.api_guard import API_SERVICE, ApiGuard
 from control.model.endpoints import check_slice
-from control.model.exposure import Exposure, Here, host_port_exposures
+from control.model.exposure import Exposure, Here, Kind, host_port_exposures
 from control.model.names import Name, Names
 from control.model.nodes import is_leaving, peer_of, zone_of
 from control.model.objects import (
@@ -36,6 +36,7 @@ class Delta:
 
     peers: dict[str, Peer | None] = field(default_factory=dict)
     frontends: dict[FrontendKey, Frontend | None] = field(default_factory=dict)
+    cluster_ips: dict[Address, bool] = field(default_factory=dict)
     health_checks: dict[str, HealthCheck | None] = field(default_factory=dict)
     problems: dict[ObjectKey | FrontendKey | str, str | None] = field(default_factory=dict)
 
@@ -64,6 +65,7 @@ class Cluster:
         self._guarded_owners: set[str] = set()
         self._recalled: set[str] = set()
         self.exposures: Claims[FrontendKey, Exposure] = Claims(Exposure.rank)
+        self._ports_by_cluster_ip: Counter[Address] = Counter()
         self.own_node: Peer | None = None
         self.is_leaving = False
         self.dns_servers: list[Address] = []
@@ -116,6 +118,13 @@ class Cluster:
         delta = Delta()
         self._claim(link, host_port_exposures(port, self.here) if port else {}, delta)
         return delta
+
+    def is_cluster_ip(self, address: Address) -> bool:
+        """Whether the address is a Service's alone, so that its other ports are to be refused."""
+        return address in self._ports_by_cluster_ip and address not in self.api_guard.hosts
+
+    def cluster_ips(self) -> Iterator[Address]:
+        return filter(self.is_cluster_ip, self._ports_by_cluster_ip)
 
     def exposure_on(
         self, node_name: str, peer: Peer, node_port_ranges: Iterable[Network] | None, key: FrontendKey
@@ -215,7 +224,9 @@ class Cluster:
     def _set_guard(self, guard: ApiGuard, delta: Delta) -> None:
         if guard == self.api_guard:
             return
-        self.api_guard = guard
+        former, self.api_guard = self.api_guard, guard
+        for address in (former.hosts ^ guard.hosts) & self._ports_by_cluster_ip.keys():
+            delta.cluster_ips[address] = self.is_cluster_ip(address)
         for owner in self._guarded_owners.union(*map(self.exposures.owners, guard.keys)):
             if port := self._host_ports.get(owner):
                 self._claim(owner, host_port_exposures(port, self.here), delta)
@@ -242,8 +253,14 @@ class Cluster:
     def _claim(self, owner: str, exposures: Mapping[FrontendKey, Exposure], delta: Delta) -> None:
         exposures = self._spare_api(owner, exposures, delta)
         claimed = self.exposures.keys_of(owner) | exposures.keys()
+        former_ports = self._cluster_ip_ports(claimed)
         for key, exposure in self.exposures.set(owner, exposures).items():
             delta.frontends[key] = exposure.frontend if exposure else None
+        for key in former_ports ^ self._cluster_ip_ports(claimed):
+            self._ports_by_cluster_ip[key.address] += -1 if key in former_ports else 1
+            if not self._ports_by_cluster_ip[key.address]:
+                del self._ports_by_cluster_ip[key.address]
+            delta.cluster_ips[key.address] = self.is_cluster_ip(key.address)
         for key in claimed:
             winner, *losers = self.exposures.owners(key) or ("",)
             namespace, _, service = winner.partition("/")  # a link's name has no slash
@@ -251,6 +268,9 @@ class Cluster:
             delta.problems[key] = (
                 f"{key} goes to {winner}, and not to {', '.join(losers)}" if losers else None
             )
+
+    def _cluster_ip_ports(self, keys: Iterable[FrontendKey]) -> set[FrontendKey]:
+        return {key for key in keys if (won := self.exposures.get(key)) and won.kind is Kind.CLUSTER_IP}
 
 
 def _with_addresses(

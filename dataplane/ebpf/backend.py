@@ -9,11 +9,11 @@ from typing import Any
 from pyroute2 import IPRoute
 
 from dataplane.addresses import Address, Network, gateway_of, host_network
-from dataplane.ebpf import attach, former_masquerade
+from dataplane.ebpf import attach, flow_table, former_masquerade
 from dataplane.ebpf.attach import Hook
 from dataplane.ebpf.claimed import THIS_NODE, ClaimedMap
+from dataplane.ebpf.cluster_ips import ClusterIpMap
 from dataplane.ebpf.dns import KernelAnswers
-from dataplane.ebpf.dump import count
 from dataplane.ebpf.hooks import (
     LOOPBACK,
     Attachment,
@@ -29,7 +29,7 @@ from dataplane.ebpf.on_link import OnLinkFrontends
 from dataplane.ebpf.planning import Plan, Question, plan_flow, read_candidates
 from dataplane.ebpf.policy import PolicyMaps
 from dataplane.ebpf.services import ServiceMaps
-from dataplane.ebpf.shield import Shield
+from dataplane.ebpf.shield import Shield, may_have_kube_proxys_rules
 from dataplane.ebpf.slow_path import SlowPath
 from dataplane.ebpf.stack_policy import StackPolicy
 from dataplane.ebpf.sweep import drop_expired
@@ -74,6 +74,7 @@ class EbpfBackend:
         self._datapath, self._netlink, self._problems = datapath, netlink, problems
         self._maps = {name: ClaimedMap(datapath.maps[name]) for name in _WHEN_FULL}
         self._services = ServiceMaps(datapath.maps, problems)
+        self._cluster_ips = ClusterIpMap(datapath.maps["cluster_ips"])
         self._policy = PolicyMaps(datapath.maps, self._switch_policy, problems)
         self._node = LocalNode((), frozenset(), (), None, frozenset())
         self._stack_policy = StackPolicy(self._node, problems) if beside_proxy else None
@@ -136,9 +137,11 @@ class EbpfBackend:
             self._maps["tunnel_peers"].set(name, [(path.tunnel_address, 1)] if path.tunnel_address else [])
         self._have_flows_reviewed()
 
-    def update_frontends(self, changes: Mapping[FrontendKey, Frontend | None]) -> None:
+    def update_frontends(
+        self, changes: Mapping[FrontendKey, Frontend | None], cluster_ips: Mapping[Address, bool] = {}
+    ) -> None:
         self._slow_path.note_frontends(changes)
-        if self._services.update(changes):
+        if self._services.update(changes) | self._cluster_ips.update(cluster_ips):
             self._have_flows_reviewed()
         self._slow_path.end_stale_flows()
         self._shield.update(changes)
@@ -174,6 +177,8 @@ class EbpfBackend:
 
     def activate(self) -> None:
         self._services.prune()
+        self._cluster_ips.prune()
+        self._note_foreign_nat()
         self._datapath.take_over()
         self._follow_host_rules()
         for claimed in self._maps.values():
@@ -191,6 +196,7 @@ class EbpfBackend:
 
     def maintain(self) -> None:
         self._datapath.restore_pins()
+        self._cluster_ips.update({})
         if any([self._services.tidy(), *(claimed.retry() for claimed in self._maps.values())]):
             self._have_flows_reviewed()
         full = [claimed.map for claimed in self._maps.values() if claimed.unplaced]
@@ -201,6 +207,7 @@ class EbpfBackend:
         if self._active:
             let_loopback_take_replies()
             self._shield.maintain()
+            self._note_foreign_nat()
         self._policy.maintain()
         self.repair_tables()
 
@@ -250,8 +257,8 @@ class EbpfBackend:
     def describe(self) -> dict[str, Any]:
         return {
             "flows": {
-                "live": count(self._datapath.maps, "flows"),
-                "capacity": self._datapath.maps["flows"].capacity,
+                "live": flow_table.count(self._datapath.maps),
+                "capacity": flow_table.capacity(self._datapath.maps),
             },
             "mapMemoryBytes": sum(self.observer.memory().values()) or None,
             "xdp": self._xdp.describe(),
@@ -281,6 +288,9 @@ class EbpfBackend:
         self._settings |= {"policy_edition": edition, "audits": audits, "knows_policy": True}
         self._settings["stack_judges"] = bool(self._stack_policy and self._stack_policy.is_in_force)
         self._have_flows_reviewed()
+
+    def _note_foreign_nat(self) -> None:
+        self._datapath.maps["foreign_nat"].put(0, may_have_kube_proxys_rules())
 
     def _have_flows_reviewed(self) -> None:
         self._settings["generation"] = (self._settings["generation"] + 1) % 2**32

@@ -35,7 +35,8 @@ def main() -> None:
                 stages[ctypes.c_int(index)] = programs[name]
         # The kernel empties a program array once no pin or descriptor holds it.
         pin(stages.map_fd, f"{job['folder']}/stages")
-        pin(module["previous_index"].map_fd, f"{job['folder']}/previous_index")
+        for holder in ("previous_index", "previous_extra_index"):
+            pin(module[holder].map_fd, f"{job['folder']}/{holder}")
     for name, program in programs.items():
         pin(program.fd, f"{job['folder']}/{name}")
 

@@ -1,10 +1,11 @@
 """The maps, decoded for people. It needs no agent."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from dataplane.ebpf import flow_table
 from dataplane.ebpf.layout import ENUMS, MAPS
 from dataplane.ebpf.maps import Map
 from dataplane.ebpf.services import runs_of
@@ -22,8 +23,10 @@ def entries(root: Path, name: str) -> Iterator[tuple[Any, Any]]:
             }
             yield from ((index, pinned.get(index)) for index in sorted(used))
         elif name == "flows":
-            slots = {reference["slot"] for _, reference in entries(root, "flow_index")}
-            yield from ((slot, pinned.get(slot)) for slot in sorted(slots))
+            with opened_maps(root) as maps:
+                yield from flow_table.entries(maps)
+        elif name == "flow_shares":
+            yield from ((share, held) for share, held in pinned.items() if held)
         elif name == "drops":
             yield from ((reason, pinned.get(index)) for index, reason in enumerate(ENUMS["drop_reason"]))
         else:
@@ -38,19 +41,28 @@ def count(pinned: Mapping[str, Map], name: str) -> int:
             map(len, {run for value in values for run in runs_of(MAPS["frontends"].value.decode(value))})
         )
     if name == "flows":
-        return count(pinned, "flow_index") // 2
+        return flow_table.count(pinned)
     return len(ENUMS["drop_reason"]) if name == "drops" else sum(1 for _ in pinned[name].raw_items())
 
 
-def summaries(root: Path) -> list[dict[str, Any]]:
+def limit(pinned: Mapping[str, Map], name: str) -> int:
+    return flow_table.capacity(pinned) if name == "flows" else pinned[name].limit
+
+
+@contextmanager
+def opened_maps(root: Path) -> Iterator[dict[str, Map]]:
     with ExitStack() as stack:
-        pinned = {name: stack.enter_context(closing(Map(root, name))) for name in MAPS}
+        yield {name: stack.enter_context(closing(Map(root, name))) for name in MAPS}
+
+
+def summaries(root: Path) -> list[dict[str, Any]]:
+    with opened_maps(root) as pinned:
         return [
             {
                 "name": name,
                 "type": found.spec.type,
                 "entries": count(pinned, name),
-                "capacity": found.limit,
+                "capacity": limit(pinned, name),
             }
             for name, found in pinned.items()
         ]

@@ -1,5 +1,6 @@
 """How much the maps hold."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -41,7 +42,8 @@ SIZES = {
 RINGS = {"records": SIZES["records_bytes"].constant, "dns_replies": SIZES["dns_replies_bytes"].constant}
 
 _OWN_FLAGS = {
-    "MAX_FLOWS": "--max-flows",
+    "FLOW_ARRAY_SLOTS": "--max-flows",
+    "MAX_EXTRA_FLOWS": "--max-flows",
     "MAX_FRONTENDS": "--max-frontends",
     "MAX_BACKENDS": "--max-backends",
 }
@@ -52,6 +54,18 @@ FLAGS["MAX_POLICY_SUBJECTS"] = FLAGS["MAX_POD_ADDRESSES"]
 # A new edition of policy must always fit beside the one in force, and beside what that has yet to delete.
 # Only what is in use takes memory.
 SPARE_FACTORS = {"MAX_POLICY_SUBJECTS": 2, "MAX_POLICY_ENTRIES": 4}
+
+_MOST_ARRAY_SLOTS = 110_000
+
+
+def default_flows() -> int:
+    """The extra slots alone hold as many masqueraded connections as kube-proxy would on this machine."""
+    return _MOST_ARRAY_SLOTS + 2 * max(32_768 * (os.cpu_count() or 1), 131_072)
+
+
+def extra_slots_for(flows: int) -> int:
+    """More numbers than flows, so that a random one is often free until the last has been taken."""
+    return flows + flows // 8 + 1
 
 
 @dataclass(frozen=True)
@@ -65,9 +79,14 @@ class Limits:
         """What the C sources leave to be defined."""
         sizes = {size.constant: self.others.get(name, size.default) for name, size in SIZES.items()}
         sizes["MAX_POLICY_SUBJECTS"] = sizes["MAX_POD_ADDRESSES"]
+        in_array = min(self.flows // 2, _MOST_ARRAY_SLOTS)
+        extra = self.flows - in_array
         return {
-            "MAX_FLOWS": self.flows,
-            "MAX_FLOW_KEYS": 2 * self.flows,
+            "FLOW_ARRAY_SLOTS": in_array,
+            "MAX_FLOW_KEYS": 2 * in_array,
+            "MAX_EXTRA_FLOWS": extra,
+            "MAX_EXTRA_KEYS": 2 * extra,
+            "EXTRA_SLOTS": extra_slots_for(extra),
             "MAX_FRONTENDS": self.frontends,
             "MAX_BACKENDS": self.backends,
             "MAX_DROP_REASONS": 64,

@@ -43,7 +43,7 @@ class Datapath:
         self._pins: dict[Path, int] = {}
         self.programs: dict[str, Program] = {}
         self._resized = resizing.unpin_resized(root, self._constants)
-        self._previous = previous.set_aside(root, limits.flows)
+        self._previous = previous.set_aside(root, self._constants)
         self._load = self.load_unit("datapath.c")
         maps = {name: self._pins[root / spec.pin] for name, spec in MAPS.items()}
         require_commands(maps, self.programs["describe_slot"].descriptor)
@@ -124,7 +124,7 @@ def try_loading() -> None:
     with TemporaryDirectory() as folder:
         bpffs.prepare(root := Path(folder))
         try:
-            Datapath(root, Limits(1, 1, 1, {name: size.least for name, size in SIZES.items()}))
+            Datapath(root, Limits(2, 1, 1, {name: size.least for name, size in SIZES.items()}))
         finally:
             if bpffs.own_mount(root):
                 bpffs.unmount(root)

@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable
 from functools import lru_cache
 
-from dataplane import overflows
-from dataplane.ebpf import syscall
-from dataplane.ebpf.dump import count
+from dataplane.ebpf import flow_table, syscall
+from dataplane.ebpf.dump import count, limit
 from dataplane.ebpf.layout import ENUMS, MAPS, TYPES
 from dataplane.ebpf.loader import Datapath
 from dataplane.ebpf.maps import fullness_of
+from dataplane.ebpf.shortages import Shortages
 from dataplane.ebpf.stack_policy import StackPolicy
 from dataplane.ebpf.sweep import Sweeper
 from dataplane.observation import CLIENTS, DROP_REASONS, RECORD, Fill, Histogram, Totals, Traffic, TrafficKey
@@ -18,9 +18,6 @@ from dataplane.problems import Problems
 from dataplane.state import FrontendKey, Protocol
 
 _SWEEP = "sweep the flow table"
-_NO_SOURCE_PORT = (
-    "masquerade has run out of source ports for some destination, so new connections to it are dropped"
-)
 _POLL_SECONDS, _CALM_POLL_SECONDS = 0.1, 0.5  # waking is half of what an idle agent does
 _BUSY_SECONDS = 5.0
 _SWEEP_SECONDS = 1.0
@@ -28,6 +25,7 @@ _FIXED_MAPS = (
     "settings",
     "flow_layout",
     "flow_cursor",
+    "foreign_nat",
     "drops",
     "timings",
     "lost_records",
@@ -55,13 +53,7 @@ class EbpfObserver:
         for client in CLIENTS[1:]:  # for what does not fit
             if self._maps["traffic"].get({"client": client}) is None:
                 self._maps["traffic"].put({"client": client}, {})
-        self._shortages = {
-            "flow_table_full": overflows.Watched(
-                "flows", fullness_of(self._maps["flows"], "new connections are dropped")
-            ),
-            "ports_exhausted": overflows.Watched("source_ports", _NO_SOURCE_PORT),
-        }
-        self._note_shortages()
+        self._shortages = Shortages(self._maps, problems)
         self._taken = dict(self._maps["traffic"].raw_items())
 
     def start(self, deliver: Callable[[bytes], None]) -> None:
@@ -80,8 +72,10 @@ class EbpfObserver:
         self._sweeper.run(lambda: self._read(deliver), everything=everything)
 
     def open_flows(self) -> bytes:
-        program, reference = self._datapath.programs["describe_slot"].descriptor, MAPS["flow_index"].value
-        slots = {reference.decode(value)["slot"] for _, value in self._maps["flow_index"].raw_items()}
+        program, slots = (
+            self._datapath.programs["describe_slot"].descriptor,
+            flow_table.live_slots(self._maps),
+        )
         results = (syscall.test_run(program, _DESCRIBE.encode({"slot": slot})) for slot in slots)
         return b"".join(result.packet[-RECORD.size :] for result in results if result.verdict == 0)
 
@@ -114,9 +108,10 @@ class EbpfObserver:
 
     def fill(self) -> dict[str, Fill]:
         return {
-            name: Fill(count(self._maps, name), pinned.limit)
+            name: Fill(count(self._maps, name), limit(self._maps, name))
             for name, pinned in self._maps.items()
-            if name not in (*_FIXED_MAPS, "flow_index") and pinned.spec.type != _SELF_EVICTING
+            if name not in (*_FIXED_MAPS, "flow_index", *flow_table.EXTRA_PARTS)
+            and pinned.spec.type != _SELF_EVICTING
         }
 
     def memory(self) -> dict[str, int]:
@@ -128,7 +123,7 @@ class EbpfObserver:
             self._read(deliver)
             if time.monotonic() >= due:
                 due = time.monotonic() + _SWEEP_SECONDS
-                self._note_shortages()
+                self._shortages.check()
                 try:
                     self.collect(deliver, everything=False)
                 except OSError as error:
@@ -136,10 +131,6 @@ class EbpfObserver:
                 else:
                     self._problems.clear(_SWEEP)
         self._read(deliver)
-
-    def _note_shortages(self) -> None:
-        for reason, watched in self._shortages.items():
-            watched.update(self._maps["drops"].get(DROP_REASONS.index(reason)))
 
     def _read(self, deliver: Callable[[bytes], None]) -> None:
         if batch := self._ring.take() + (self._stack.take_records() if self._stack else b""):

@@ -89,7 +89,7 @@ def _rulings(plan: dict[str, Any]) -> dict[str, Ruling]:
     for direction, pod, ruling in zip(ENUMS["direction"], pods, plan["rulings"], strict=True):
         if pod and plan["standing"] != "exempt":
             rulings[direction] = Ruling(ruling["rule"], bool(ruling["denies"]))
-            if ruling["denies"]:
+            if ruling["denies"] and plan["verdict"] == "drop":
                 break
     return rulings
 

@@ -5,20 +5,23 @@ Each table is pinned beside a description of its fields, so any release can read
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from dataplane.ebpf import syscall
-from dataplane.ebpf.layout import MAPS, PIN_SUFFIX, TYPES, Layout
+from dataplane.ebpf.flow_table import EXTRA_PARTS
+from dataplane.ebpf.layout import PIN_SUFFIX, TYPES, Layout
+from dataplane.ebpf.limits import extra_slots_for
 
 log = logging.getLogger(__name__)
 
 CARRY_PROGRAMS = ("stage_carry", "carry_next")
 
-_PARTS = ("flows", "flow_index", "flow_layout")
+_HOLDERS = {"previous_index": "previous_flow_index", "previous_extra_index": "previous_flow_index_extra"}
 _INDEX_TYPES = ("struct tuple", "struct flow_reference")  # these are read as they are
+_EXTRA_TYPE = "struct extra_usage"  # a release that does not describe it has not kept the extra slots
 _OF_THE_SLOT = ("lock", "serial", "state")
 _ONLY = bytes(4)
 
@@ -28,35 +31,48 @@ Fields = dict[str, list[int]]  # offset and size, by path
 class PreviousTable(NamedTuple):
     """`constants` are those that bpf/carry.c needs."""
 
-    capacity: int
+    slots: int
     constants: dict[str, int | str]
+
+
+class _Pins(NamedTuple):
+    """Of one table, by the names of its maps. The last two may be missing."""
+
+    flows: Path
+    flow_index: Path
+    flow_layout: Path
+    flows_extra: Path
+    flow_index_extra: Path
 
 
 def description() -> bytes:
     """Of our own table, for the map `flow_layout`."""
-    fields = {name: fields_of(TYPES[name]) for name in ("struct flow", *_INDEX_TYPES)}
+    fields = {name: fields_of(TYPES[name]) for name in ("struct flow", *_INDEX_TYPES, _EXTRA_TYPE)}
     return json.dumps(fields, separators=(",", ":")).encode()
 
 
-def set_aside(root: Path, capacity: int) -> PreviousTable | None:
+def set_aside(root: Path, constants: Mapping[str, int]) -> PreviousTable | None:
     """Leave under our names only a table that fits. Of the others, the one in use becomes the previous."""
     others = [_pins(root, suffix=pin.name.removeprefix("flows")) for pin in root.glob("flows_v*")]
     ours, previous = _pins(root, suffix=PIN_SUFFIX), _pins(root, "previous_")
-    if _is_whole(ours) and syscall.pinned_map_info(ours[0]).capacity == capacity:
+    if not (_is_readable(ours) and _EXTRA_TYPE in _read_description(ours)):
+        _unlink(root / f"{name}{PIN_SUFFIX}" for name in EXTRA_PARTS)
+    if _fits(ours, constants):
         others.remove(ours)
     elif ours not in others:
         others.append(ours)
     readable = [pins for pins in (previous, *others) if _is_readable(pins)]
-    kept = max(readable, key=lambda pins: _count(pins[1]), default=None)
+    kept = max(readable, key=lambda pins: _count(pins.flow_index), default=None)
     for pins in (previous, *others):
         if pins != kept:
             _unlink(pins)
     if ours in others:
-        (root / MAPS["flow_cursor"].pin).unlink(missing_ok=True)
+        _unlink(root / f"{name}{PIN_SUFFIX}" for name in ("flow_cursor", "extra_usage", "flow_shares"))
     if kept is None:
         return None
     for pin, name in zip(kept, previous, strict=True):
-        pin.rename(name)
+        if pin.exists():
+            pin.rename(name)
     return _describe(previous)
 
 
@@ -64,50 +80,65 @@ def carry_all(root: Path, load: Path, table: PreviousTable) -> None:
     """Only once no program writes the previous table but those of `load`."""
     request = TYPES["struct sweep_request"]
     with syscall.opened(load / "carry_next") as program:
-        result = syscall.test_run(program, request.encode({}), repeat=table.capacity)
+        result = syscall.test_run(program, request.encode({}), repeat=table.slots)
     if lost := request.decode(result.packet)["live"]:
         log.warning("%d flows of the previous table did not fit the new one, and have ended", lost)
     log.info("carried the flows of the previous table across")
 
 
 def show_index(root: Path, load: Path) -> None:
-    with (
-        syscall.opened(load / "previous_index") as holder,
-        syscall.opened(root / "previous_flow_index") as index,
-    ):
-        syscall.update(holder, _ONLY, TYPES["u32"].encode(index))
+    for holder, name in _HOLDERS.items():
+        with (
+            suppress(FileNotFoundError),
+            syscall.opened(root / name) as index,
+            syscall.opened(load / holder) as array,
+        ):
+            syscall.update(array, _ONLY, TYPES["u32"].encode(index))
 
 
 def release(root: Path, load: Path, carry_stage: int) -> None:
     """Drop all that holds the previous table's memory."""
-    for pin, key in (("previous_index", 0), ("stages", carry_stage)):
+    for pin, key in {**dict.fromkeys(_HOLDERS, 0), "stages": carry_stage}.items():
         with syscall.opened(load / pin) as array:
             syscall.delete(array, TYPES["u32"].encode(key))
     _unlink([*(load / name for name in CARRY_PROGRAMS), *_pins(root, "previous_")])
 
 
-def _pins(root: Path, prefix: str = "", suffix: str = "") -> list[Path]:
-    return [root / f"{prefix}{part}{suffix}" for part in _PARTS]
+def _pins(root: Path, prefix: str = "", suffix: str = "") -> _Pins:
+    return _Pins(*(root / f"{prefix}{part}{suffix}" for part in _Pins._fields))
 
 
-def _unlink(pins: list[Path]) -> None:
+def _unlink(pins: Iterable[Path]) -> None:
     for pin in pins:
         pin.unlink(missing_ok=True)
 
 
-def _is_whole(pins: list[Path]) -> bool:
-    return all(pin.exists() for pin in pins)
+def _capacity(pin: Path) -> int:
+    return syscall.pinned_map_info(pin).capacity if pin.exists() else 0
 
 
-def _is_readable(pins: list[Path]) -> bool:
+def _is_whole(pins: _Pins) -> bool:
+    return pins.flows.exists() and pins.flow_index.exists() and pins.flow_layout.exists()
+
+
+def _fits(pins: _Pins, constants: Mapping[str, int]) -> bool:
+    """Extra slots can be added to a table that has none."""
+    return (
+        _is_whole(pins)
+        and _capacity(pins.flows) == constants["FLOW_ARRAY_SLOTS"]
+        and _capacity(pins.flows_extra) in (0, constants["MAX_EXTRA_FLOWS"])
+    )
+
+
+def _is_readable(pins: _Pins) -> bool:
     with suppress(FileNotFoundError, ValueError):  # a table that was never used has no description yet
-        found = _read_description(pins[2])
+        found = _read_description(pins)
         return _is_whole(pins) and all(found[name] == fields_of(TYPES[name]) for name in _INDEX_TYPES)
     return False
 
 
-def _read_description(pin: Path) -> dict[str, Fields]:
-    with syscall.opened(pin) as descriptor:
+def _read_description(pins: _Pins) -> dict[str, Fields]:
+    with syscall.opened(pins.flow_layout) as descriptor:
         text = syscall.lookup(descriptor, _ONLY, syscall.map_info(descriptor).value_size) or b""
     return dict(json.loads(text.rstrip(b"\0")))
 
@@ -119,9 +150,9 @@ def _count(index: Path) -> int:
     return len(keys)
 
 
-def _describe(pins: list[Path]) -> PreviousTable:
+def _describe(pins: _Pins) -> PreviousTable:
     """A field that is new, or has another size, starts from zero."""
-    theirs = _read_description(pins[2])["struct flow"]
+    theirs = _read_description(pins)["struct flow"]
     statements = [
         f"COPY({offset},{theirs[path][0]},{size})"
         if path in theirs and theirs[path][1] == size
@@ -129,11 +160,12 @@ def _describe(pins: list[Path]) -> PreviousTable:
         for path, (offset, size) in fields_of(TYPES["struct flow"]).items()
         if path not in _OF_THE_SLOT
     ]
-    capacity = syscall.pinned_map_info(pins[0]).capacity
+    in_array, extra = _capacity(pins.flows), _capacity(pins.flows_extra)
     return PreviousTable(
-        capacity,
+        in_array + extra_slots_for(extra),
         {
-            "PREVIOUS_FLOWS": capacity,
+            "PREVIOUS_FLOWS": in_array,
+            "PREVIOUS_EXTRA_FLOWS": extra,
             "PREVIOUS_FLOW_SIZE": max(offset + size for offset, size in theirs.values()),
             "PREVIOUS_STATE_OFFSET": theirs["state"][0],
             "CARRIED_FIELDS": "".join(statements),

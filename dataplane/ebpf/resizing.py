@@ -17,12 +17,13 @@ _GROUPS = (
     {"frontends", "backends", "source_ranges"},
     {"settings", "policy_subjects", "policy_classes", "policy_tables", "policy_rulings"},
 )
+_FLOW_SLOTS = ("flows", "flows_extra")
 _WORTH_COPYING = {"affinities", "fragments"}
 
 
 def unpin_resized(root: Path, constants: Mapping[str, int]) -> list[Map]:
     """Returns those whose entries are for `copy_entries`."""
-    sized_by = {name: spec.capacity for name, spec in MAPS.items() if name != "flows"} | RINGS
+    sized_by = {name: spec.capacity for name, spec in MAPS.items() if name not in _FLOW_SLOTS} | RINGS
     found = {name: _capacity(root, name) for name in sized_by}
     replaced = {
         name

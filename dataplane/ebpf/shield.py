@@ -51,7 +51,7 @@ class Shield:
 
     def maintain(self) -> None:
         would_refuse = bool(self._keys) and _has_chain(_CLUSTER_IP_CHECK)
-        if would_refuse or not (self._keys and _may_have_kube_proxys_rules()):
+        if would_refuse or not (self._keys and may_have_kube_proxys_rules()):
             self._is_up = False
             self._problems.set(TABLE, *([_LEFT_TO_KUBE_PROXY] if would_refuse else []))
             if is_present(TABLE_NAME):
@@ -70,7 +70,7 @@ class Shield:
             self._problems.clear(TABLE)
 
 
-def _may_have_kube_proxys_rules() -> bool:
+def may_have_kube_proxys_rules() -> bool:
     """Legacy iptables is too costly to read every few seconds, so there any nat table counts."""
     if any(map(_has_chain, _ENTRY_CHAINS)):
         return True

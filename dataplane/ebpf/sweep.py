@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from dataplane.ebpf import syscall
+from dataplane.ebpf import flow_table, syscall
 from dataplane.ebpf.layout import CONSTANTS, TYPES
 from dataplane.ebpf.loader import Datapath
 from dataplane.ebpf.maps import Map
@@ -16,7 +16,7 @@ _ROUNDS_BETWEEN_WHOLE_SWEEPS = 20  # two CPUs can read the same cursor, and the 
 
 def sweep(datapath: Datapath, slots: range | None = None) -> int:
     """Returns how many flows remain in these slots, or in all."""
-    slots = slots or range(datapath.maps["flows"].capacity)
+    slots = slots or flow_table.all_slots(datapath.maps)
     rounds = -(-len(slots) // _BATCH)
     request = _REQUEST.encode({"next_slot": slots.start})
     result = syscall.test_run(datapath.programs["sweep"].descriptor, request, repeat=rounds)
@@ -36,6 +36,8 @@ class Sweeper:
         self._free = range(0)
         self._last_used: dict[int, int] = {}  # the round, by the part's first slot
         self._round = 0
+        self._extra = flow_table.all_slots(datapath.maps)[len(self._slots) :]
+        self._end_of_used_extra = self._extra.stop
 
     def run(self, make_room: Callable[[], None], *, everything: bool = False) -> None:
         """`make_room` is called between any `most_records`."""
@@ -44,8 +46,10 @@ class Sweeper:
         is_predictable, taken = cursor in self._free, range(self._free.start, cursor)
         if is_predictable:
             self._last_used |= {slot - slot % self._size: self._round for slot in taken}
-        everything |= not is_predictable or self._round % _ROUNDS_BETWEEN_WHOLE_SWEEPS == 0
+        everything |= self._round % _ROUNDS_BETWEEN_WHOLE_SWEEPS == 0
         self._free = range(0)  # in case a sweep fails
+        self._sweep_extra(make_room, everything)
+        everything |= not is_predictable
         for start in self._slots[:: self._size]:
             # Once more after it was last in use, since a slot that is being filled does not count.
             if everything or self._last_used.get(start, -1) >= self._round - 1:
@@ -55,6 +59,17 @@ class Sweeper:
         ahead = self._slots[cursor : cursor + min(_SLOTS_AHEAD, self._size)]
         self._free = range(0) if sweep(self._datapath, ahead) else ahead
         make_room()
+
+    def _sweep_extra(self, make_room: Callable[[], None], everything: bool) -> None:
+        drawn = flow_table.drawn_extra_slots(self._datapath.maps)
+        if not drawn:
+            return
+        end = self._extra.stop if everything else max(drawn.stop, self._end_of_used_extra)
+        self._end_of_used_extra = drawn.stop
+        for start in range(drawn.start, end, self._size):
+            if sweep(self._datapath, range(start, start + self._size)):
+                self._end_of_used_extra = max(drawn.stop, start + self._size)
+            make_room()
 
 
 def drop_expired(timed: Map) -> None:

@@ -71,6 +71,7 @@ class NetlinkBackend:
         self._peers = PeerElements()
         self._source_ports = SourcePorts(self._node)
         self._frontends: dict[FrontendKey, Frontend] = {}
+        self._cluster_ips: set[Address] = set()
         self._ports: dict[str, PodPort] = {}
         # Flows that are yet to be checked, once the table is right.
         self._changed: set[FrontendKey] = set()
@@ -95,7 +96,12 @@ class NetlinkBackend:
         if commands:
             self._commit(commands)
 
-    def update_frontends(self, changes: Mapping[FrontendKey, Frontend | None]) -> None:
+    def update_frontends(
+        self, changes: Mapping[FrontendKey, Frontend | None], cluster_ips: Mapping[Address, bool] = {}
+    ) -> None:
+        gone = {address for address, exists in cluster_ips.items() if not exists} & self._cluster_ips
+        come = {address for address, exists in cluster_ips.items() if exists} - self._cluster_ips
+        self._cluster_ips ^= gone | come
         old = {key: self._frontends.pop(key) for key in changes if key in self._frontends}
         new = {key: frontend for key, frontend in changes.items() if frontend}
         self._frontends.update(new)
@@ -106,6 +112,7 @@ class NetlinkBackend:
                 if stale.may_strand_flows(old.get(key), new.get(key)):
                     (self._changed if key.protocol is Protocol.UDP else self._changed_streams).add(key)
             commands = difference(elements.of_frontends(old.items()), elements.of_frontends(new.items()))
+            commands += difference(elements.of_cluster_ips(gone), elements.of_cluster_ips(come))
             self._commit(commands + port_commands, new.values())
 
     def add_pod(self, port: PodPort) -> None:
@@ -197,6 +204,7 @@ class NetlinkBackend:
             self._source_ports.all(),
             elements.of_pods(self._ports.values()),
             elements.of_frontends(self._frontends.items()),
+            elements.of_cluster_ips(self._cluster_ips),
             affinity.current(),
         )
         self.observer.refresh()

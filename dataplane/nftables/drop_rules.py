@@ -54,10 +54,11 @@ def drop_chains() -> str:
     return "".join(parts)
 
 
-def sifting_rules(ending: str, by_connection: bool = False) -> tuple[str, ...]:
+def sifting_rules(ending: str, by_connection: bool = False, variant: int = 0) -> tuple[str, ...]:
     """They return only for a packet to log. A client that asks again is still the same connection.
 
     `by_connection` takes the packets of both directions for the same, where conntrack knows them.
+    A connection is logged once for each `variant`.
     """
     views = {"": ("", "th sport . th dport")}
     if by_connection:
@@ -74,7 +75,7 @@ def sifting_rules(ending: str, by_connection: bool = False) -> tuple[str, ...]:
             ),
             (f"{guard} meta l4proto != {{ tcp, udp, sctp }}", ends, 0),
         ):
-            connection = f"jhash {fields} mod {CLIENT_HASHES} seed {seed}"
+            connection = f"jhash {fields} mod {CLIENT_HASHES} seed {4 * variant + seed}"
             rules += [f"{match} {connection} @logged {ending}", f"{match} add @logged {{ {connection} }}"]
     rate = f"{DROP_RECORD_RATE.value}/second burst {DROP_RECORD_RATE.value} packets"
     return (*rules, f"limit rate over {rate} counter name {RATE_LIMITED} {ending}")

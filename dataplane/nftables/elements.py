@@ -41,6 +41,12 @@ def of_frontends(frontends: Iterable[tuple[FrontendKey, Frontend]]) -> Elements:
     return elements
 
 
+def of_cluster_ips(addresses: Iterable[Address]) -> Elements:
+    elements = no_elements()
+    _add_addresses(elements, "cluster_ips", addresses)
+    return elements
+
+
 def chains_for(frontends: Collection[Frontend]) -> set[str]:
     """The declarations of the shared chains that these frontends lead to."""
     sizes = {len(listed or ()) for each in frontends for listed in (each.backends, each.outsider_backends)}
@@ -61,6 +67,7 @@ def of_node(node: LocalNode) -> Elements:
     elements = no_elements()
     _add_ranges(elements, "local_pods", node.pod_cidrs)
     _add_ranges(elements, "unmasqueraded", node.unmasqueraded)
+    _add_addresses(elements, "own_addresses", node.addresses)
     for link in node.links:
         elements["links"][str(link.ifindex)] = ""
         for source in link.sources:

@@ -10,7 +10,7 @@ No map that grows with the Services holds a jump, since adding one makes the ker
 from dataplane.limits import NETLINK_AFFINITIES, NETLINK_DNS_REPLY_RATE
 from dataplane.nftables.drop_rules import LOGGED_SET, drop_chains
 from dataplane.nftables.masquerade_rules import masquerade_chains
-from dataplane.nftables.syntax import FAMILIES, HAS_PORTS, PROTOCOLS, Family
+from dataplane.nftables.syntax import CLIENT_HASHES, FAMILIES, HAS_PORTS, PROTOCOLS, Family
 from dataplane.node.tags import POD_LINK_PREFIX
 
 BACKEND_NAME = "netlink"
@@ -37,6 +37,8 @@ HALF_CLOSED_SECONDS = 3600  # kube-proxy's, where the kernel's own is 60
 
 # The ids of entries with a translated source that have lately seen a FIN. `time_wait` reads it.
 CLOSING_SET, CLOSING_SECONDS, _MOST_CLOSING = "closing", 6, 16_384
+
+_ANSWER_SECONDS = 5  # for a connection that conntrack has met midway
 
 
 # nft mishandles deleting and adding neighbouring ranges in one transaction, so these are filled anew.
@@ -135,6 +137,8 @@ def _shared_sets() -> str:
         size {_MOST_CLOSING}
     }}
     set clashed {{ typeof numgen inc mod 1; flags dynamic, timeout; timeout 2s; size 4096; }}
+    set awaited {{ typeof numgen inc mod 1; flags dynamic, timeout; timeout {_ANSWER_SECONDS}s; size 16384; }}
+    set unanswered {{ typeof numgen inc mod 1; flags dynamic, timeout; timeout 120s; size 16384; }}
     set links {{ typeof iif; }}
     set taken_ports {{ type inet_proto . inet_service; }}
     set tunnel_link {{ typeof iif; }}
@@ -163,11 +167,16 @@ def _hooks() -> str:
     }}
     chain check_forwarded {{
         type filter hook forward priority filter - 10
-        ct state invalid jump stray4
-        ct state invalid jump stray6
+        ct state invalid,new jump check_unanswered
         tcp flags fin ct status snat update @{CLOSING_SET} {{ ct id }}
         ct status & (snat | assured) == snat tcp flags == ack ct direction reply jump note_clash
         udp sport 53 goto copy_dns_reply
+    }}
+    chain check_unanswered {{
+        ct state invalid jump stray4
+        ct state invalid jump stray6
+        ct state new ip daddr @cluster_ips4 goto missing_port4
+        ct state new ip6 daddr @cluster_ips6 goto missing_port6
     }}
     chain note_clash {{
         jump note_clash4
@@ -195,7 +204,12 @@ def _hooks() -> str:
         type filter hook output priority filter - 10
         ip saddr 0.0.0.0 jump restore_loopback_source
         ct state invalid tcp flags rst counter name no_flow drop
+        ct state new tcp flags & (syn | ack) != syn jump await_answer
         udp sport 53 goto copy_dns_reply
+    }}
+    chain await_answer {{
+        meta priority set {FAMILIES[0].frontend} map @sizes4 goto await_answer4
+        meta priority set {FAMILIES[1].frontend} map @sizes6 goto await_answer6
     }}
     chain translate_arriving {{
         type nat hook prerouting priority -110
@@ -212,6 +226,8 @@ def _hooks() -> str:
         ct direction reply accept
         meta priority set {FAMILIES[0].frontend} map @sizes4 goto own4
         meta priority set {FAMILIES[1].frontend} map @sizes6 goto own6
+        oif != lo ip daddr @cluster_ips4 goto own_missing_port4
+        oif != lo ip6 daddr @cluster_ips6 goto own_missing_port6
     }}
     chain translate_input {{
         type nat hook input priority 90
@@ -300,6 +316,8 @@ def _sets(family: Family) -> str:
     set tunnel_peers{v} {{ typeof {ip} saddr; }}
     map sources{v} {{ typeof iif : {ip} saddr; }}
     map route_sources{v} {{ typeof iif . {ip} daddr : {ip} saddr; flags interval; }}
+    set own_addresses{v} {{ typeof {ip} saddr; }}
+    set cluster_ips{v} {{ typeof {ip} saddr; }}
     set published{v} {{ type {frontend}; }}
     map sizes{v} {{ {to_number}; }}
     map backends{v} {{ type {frontend} . classid : {address} . inet_service; }}
@@ -316,8 +334,13 @@ def _sets(family: Family) -> str:
 def _service_chains(family: Family) -> str:
     v, ip, frontend = family.version, family.ip, family.frontend
     hide_loopback = "ip saddr 127.0.0.0/8 ip saddr set 0.0.0.0" if v == 4 else ""
+    connection = f"jhash {ip} daddr . tcp dport . tcp sport mod {CLIENT_HASHES} seed 0"
+    inside = ("local_pods", "peer_pods", "peer_addresses")
+    outside = " ".join(f"{ip} daddr != @{name}{v}" for name in inside)
     return f"""
+    # A connection that conntrack meets midway may have begun before its destination was a frontend.
     chain arriving{v} {{
+        tcp flags & (syn | ack) != syn {ip} daddr @own_addresses{v} meta priority set 0 accept
         jump admit{v}
         {ip} saddr != @local_pods{v} meta priority set {frontend} map @{OUTSIDERS}sizes{v} goto outsider{v}
         jump choose{v}
@@ -328,6 +351,7 @@ def _service_chains(family: Family) -> str:
         goto empty{v}
     }}
     chain own{v} {{
+        tcp flags & (syn | ack) != syn {ip} daddr != @cluster_ips{v} meta priority set 0 accept
         jump admit{v}
         {hide_loopback}
         jump choose{v}
@@ -341,6 +365,19 @@ def _service_chains(family: Family) -> str:
             goto dropped_source_range
         tcp flags & (syn | ack) != syn goto rejected_no_flow
         ct label set {SERVICE_LABEL}
+    }}
+    # If such a connection gets no answer, it was the Service's after all.
+    chain await_answer{v} {{
+        meta priority set 0
+        {connection} @unanswered {connection} != @awaited goto rejected_no_flow
+        tcp flags & (psh | fin) != 0 add @awaited {{ {connection} }} add @unanswered {{ {connection} }}
+    }}
+    chain missing_port{v} {{
+        {outside} goto rejected_no_endpoint
+    }}
+    chain own_missing_port{v} {{
+        meta l4proto udp {outside} goto redirected_no_endpoint
+        goto missing_port{v}
     }}
     chain empty{v} {{
         {frontend} @dropping{v} goto dropped_no_local_endpoint

@@ -12,6 +12,7 @@ from dataplane.ebpf.limits import Limits
 from dataplane.ebpf.loader import load
 from dataplane.problems import Problems
 from tests.bpf.rig import ADDRESSES, Rig, wire
+from tests.bpf.senders import Conversation
 
 LIMITS = Limits(flows=256, frontends=64, backends=1024)
 
@@ -63,3 +64,9 @@ def a(request):
 def transport(request):
     """scapy's TCP is a SYN unless told otherwise."""
     return request.param
+
+
+@pytest.fixture
+def talk(rig, a):
+    rig.serve(a.service, 80, (a.remote, 8080))
+    return Conversation(rig, a)

@@ -10,7 +10,7 @@ from scapy.layers.inet6 import IPv6
 from scapy.layers.l2 import Ether
 
 from dataplane.addresses import parse_address
-from dataplane.ebpf import dump, syscall
+from dataplane.ebpf import dump, flow_table, syscall
 from dataplane.ebpf.sweep import sweep
 from dataplane.state import Endpoint, Frontend, FrontendKey, LocalNode, PeerPath, PodPort, Protocol, Uplink
 
@@ -125,6 +125,9 @@ class Rig:
     def entries(self, name):
         return list(dump.entries(self.root, name))
 
+    def flow_keys(self):
+        return [key for name in flow_table.INDEXES for key, _ in self.entries(name)]
+
     def drops(self):
         """Since this rig was made."""
         counts = {reason: count - self._drops_before[reason] for reason, count in self.entries("drops")}
@@ -132,7 +135,7 @@ class Rig:
 
     def age(self, slot, seconds):
         """Make a flow look as if all of it had happened earlier."""
-        flows = self.datapath.maps["flows"]
+        flows = flow_table.holder_of(self.datapath.maps, slot)
         flow = flows.get(slot)
         for moment in ("started", "last_seen"):
             flow[moment] = (flow[moment] - int(seconds * 1e9)) % 2**64

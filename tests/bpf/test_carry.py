@@ -6,6 +6,7 @@ from scapy.layers.inet import ICMP, TCP, UDP
 
 from tests.bpf.conftest import LIMITS
 from tests.bpf.rig import ADDRESSES, ip
+from tests.bpf.senders import Conversation
 
 
 def test_a_miss_looks_in_the_previous_table_until_the_copy_ends(start):
@@ -42,3 +43,20 @@ def test_a_miss_looks_in_the_previous_table_until_the_copy_ends(start):
     assert list(new.root.glob("previous*")) == []
     assert [flow["sides"][0]["packets"] for _, flow in new.entries("flows")] == [1] * 7
     assert [reply(new, family, 1002).packet.src for family in (4, 6)] == [a.service, ADDRESSES[6].service]
+
+
+def test_flows_in_extra_slots_are_carried_past_any_share(start):
+    a = ADDRESSES[4]
+    old = start(replace(LIMITS, flows=400))
+    old.serve(a.service, 80, (a.remote, 8080))
+    ports = range(1, 301)
+    assert all(Conversation(old, a, port).open() for port in ports)
+    assert len(old.entries("flows_extra")) >= 100
+
+    new = start(replace(LIMITS, flows=330))
+    new.datapath.take_over()
+    assert all(Conversation(new, a, port).is_translated() for port in ports[::3])
+    new.datapath.drop_other_loads()
+    assert list(new.root.glob("previous*")) == []
+    assert all(Conversation(new, a, port).is_translated() for port in ports)
+    assert sum(held for _, held in new.entries("flow_shares")) == len(new.entries("flows_extra"))

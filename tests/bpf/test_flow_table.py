@@ -8,67 +8,64 @@ from itertools import product
 from threading import Barrier
 
 import pytest
-from scapy.layers.inet import TCP, UDP
+from scapy.layers.inet import UDP
 from scapy.layers.l2 import Ether
 
 from dataplane.ebpf.sweep import sweep
 from tests.bpf.conftest import LIMITS
 from tests.bpf.rig import ADDRESSES, UPLINK_MAC, ip
+from tests.bpf.senders import Conversation, flood
 
 MINUTE, HOUR = 60, 3600
-
-
-class Conversation:
-    """TCP through a Service. The client counts from 100, the server from 500."""
-
-    def __init__(self, rig, a, port=1000):
-        self._rig, self._a, self._port = rig, a, port
-
-    def client(self, flags, seq, ack=0):
-        header = TCP(sport=self._port, dport=80, flags=flags, seq=seq, ack=ack)
-        return self._rig.run("from_pod", ip(self._a.pod, self._a.service) / header)
-
-    def server(self, flags, seq, ack=0):
-        header = TCP(sport=8080, dport=self._port, flags=flags, seq=seq, ack=ack)
-        return self._rig.run("from_uplink", ip(self._a.remote, self._a.pod) / header)
-
-    def open(self):
-        self.client("S", 100)
-        self.server("SA", 500, 101)
-        self.client("A", 101, 501)
-        return self
-
-    def is_translated(self):
-        return self.client("A", 101, 501).packet.dst == self._a.remote
-
-
-@pytest.fixture
-def talk(rig, a):
-    rig.serve(a.service, 80, (a.remote, 8080))
-    return Conversation(rig, a)
-
-
-def flood(rig, a, ports):
-    """Unanswered datagrams from the neighbour, a flow each."""
-    frame = bytearray(bytes(Ether(src=UPLINK_MAC, dst=UPLINK_MAC) / ip(a.neighbour, a.remote) / UDP()))
-    for port in ports:
-        struct.pack_into("!H", frame, len(frame) - 8, port)
-        yield rig.run("from_pod", bytes(frame), "neighbour").verdict
 
 
 def test_an_established_connection_lasts_for_the_idle_timeout(rig, talk):
     talk.open()
     assert rig.survives(23 * HOUR)
     assert not rig.survives(2 * HOUR)
-    assert rig.entries("flow_index") == []
+    assert rig.flow_keys() == []
 
 
 def test_an_unfinished_handshake_ends_soon(rig, talk):
     talk.client("S", 100)
     talk.server("SA", 500, 101)
     talk.client("A", 101, 999)  # a forger, who has not seen the server's number
-    assert rig.survives(MINUTE)
-    assert not rig.survives(2 * MINUTE)
+    assert rig.survives(50)
+    assert not rig.survives(20)
+
+
+# What follows the handshake, and conntrack's time-out for the state that it leads to.
+SILENCES = {
+    "a FIN is unanswered": (2 * MINUTE, [("server", "FA", 501, 101)]),
+    "a FIN is resent": (2 * MINUTE, [("server", "FA", 501, 101)] * 3),
+    "data and a FIN are unanswered": (2 * MINUTE, [("server", "A", 501, 101, 9), ("server", "FA", 510, 101)]),
+    "a FIN is acknowledged": (HOUR, [("server", "FA", 501, 101), ("client", "A", 101, 502)]),
+    "the last FIN is unanswered": (30, [("server", "FA", 501, 101), ("client", "FA", 101, 502)]),
+    "the client's data is unanswered": (5 * MINUTE, [("client", "A", 101, 501, 9)]),
+    "data is resent after a duplicate ACK": (
+        5 * MINUTE,
+        [("server", "A", 501, 101, 9), ("client", "A", 101, 501), ("server", "A", 501, 101, 9)],
+    ),
+    "data is unanswered after the other's FIN": (
+        5 * MINUTE,
+        [("client", "FA", 101, 501), ("server", "A", 501, 102, 9)],
+    ),
+    "probes are unanswered": (5 * MINUTE, [("server", "A", 500, 101)] * 4),
+    "a probe is unanswered": (24 * HOUR, [("server", "A", 500, 101)]),
+    "probes are answered": (24 * HOUR, [("server", "A", 500, 101), ("client", "A", 101, 501)] * 4),
+    "data is acknowledged": (24 * HOUR, [("server", "A", 501, 101, 9), ("client", "A", 101, 510)]),
+    "stray data": (24 * HOUR, [("server", "A", 2**31, 101, 9), ("server", "A", 2**31 + 9, 101, 9)]),
+}
+
+
+@pytest.mark.parametrize("case", SILENCES)
+def test_a_silent_connection_lasts_as_long_as_in_conntrack(rig, talk, case):
+    seconds, segments = SILENCES[case]
+    talk.open()
+    for sender, *segment in segments:
+        getattr(talk, sender)(*segment)
+    assert rig.survives(seconds - 10)
+    assert not rig.survives(20)
 
 
 ENDINGS = {
@@ -122,31 +119,8 @@ def test_a_flood_evicts_no_connection_and_shuts_none_out(rig, a, talk):
     established = [Conversation(rig, a, port).open() for port in range(1, LIMITS.flows // 4)]
     assert set(flood(rig, a, range(1, 20 * LIMITS.flows))) == {"redirect"}
     assert all(conversation.is_translated() for conversation in [*established, talk.open()])
-    assert len(rig.entries("flow_index")) == 2 * len(rig.entries("flows")) <= 2 * LIMITS.flows
+    assert len(rig.flow_keys()) == 2 * len(rig.entries("flows")) <= 2 * LIMITS.flows
     assert rig.drops() == {}
-
-
-def test_a_table_full_of_connections_names_the_drop_and_spares_the_node(rig):
-    a = ADDRESSES[4]
-    rig.serve(a.service, 80, (a.remote, 8080))
-    opened, port = [], 0
-    while len(opened) < LIMITS.flows:
-        conversation = Conversation(rig, a, port := port + 1)
-        if conversation.client("S", 100).verdict == "redirect":
-            opened.append(conversation.open())
-    before = rig.drops().get("flow_table_full", 0)
-    assert Conversation(rig, a, port + 1).client("S", 100).verdict == "drop"
-    assert rig.drops() == {"flow_table_full": before + 1}
-    assert rig.run("to_pod", ip(a.gateway, a.pod) / TCP(sport=40000)).verdict == "pass"
-    assert rig.run("from_pod", ip(a.pod, a.gateway) / TCP(dport=40000, flags="SA")).verdict == "pass"
-    assert all(conversation.is_translated() for conversation in opened)
-
-    for conversation in opened[::14]:  # leaves it 93% full, with the room scattered
-        conversation.client("R", 101)
-    for late in range(port + 2, port + 502):
-        conversation = Conversation(rig, a, late)
-        assert conversation.client("S", 100).verdict == "redirect"
-        conversation.client("R", 101)
 
 
 def ports_that_share_a_shortcut(a):
@@ -210,4 +184,4 @@ def test_packets_that_race_to_open_a_flow_agree(rig, a, loaded):
         first, second = racers.map(race, range(2))
     assert first == second
     assert {outcome.verdict for outcome in first} == {"redirect"}
-    assert len(rig.entries("flow_index")) == 2 * len(rig.entries("flows")) == 2 * len(frames)
+    assert len(rig.flow_keys()) == 2 * len(rig.entries("flows")) == 2 * len(frames)

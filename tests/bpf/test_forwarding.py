@@ -207,7 +207,7 @@ def test_mangled_packets_leave_the_table_whole(rig, a, program):
             )
         rig.run(program, bytes(frame[: chance.randrange(54, 200)]))
     assert "internal" not in rig.drops()
-    assert len(rig.entries("flow_index")) == 2 * len(rig.entries("flows"))
+    assert len(rig.flow_keys()) == 2 * len(rig.entries("flows"))
 
 
 @pytest.fixture

@@ -6,9 +6,8 @@ import pytest
 
 from dataplane.ebpf import sweep as module
 from dataplane.ebpf.sweep import Sweeper
-from tests.bpf.conftest import LIMITS
 from tests.bpf.rig import ADDRESSES
-from tests.bpf.test_flow_table import flood
+from tests.bpf.senders import flood
 
 PART = 16
 
@@ -26,7 +25,7 @@ def sweep_once(rig, monkeypatch):
         sweeper.run(lambda: None)
         return sum(sizes)
 
-    assert run() > LIMITS.flows
+    assert run() > rig.datapath.maps["flows"].capacity
     return run
 
 
@@ -36,11 +35,12 @@ def test_only_the_parts_in_use_are_swept(rig, sweep_once):
     assert [sweep_once() for _ in range(3)] == [2 * PART] * 3
 
 
-def test_each_ended_flow_goes_in_the_next_sweep(rig, sweep_once):
-    """The cursor goes round several times, and meets flows that last."""
+@pytest.mark.parametrize("burst", [PART, 9 * PART])
+def test_each_ended_flow_goes_in_the_next_sweep(rig, sweep_once, burst):
+    """The cursor goes round several times, and meets flows that last. A large burst takes extra slots."""
     chance, ports = random.Random(1), iter(range(1000, 60000))
-    for _ in range(200):
-        list(flood(rig, ADDRESSES[4], [next(ports) for _ in range(chance.choice([0, 1, 3, PART]))]))
+    for _ in range(3200 // burst):
+        list(flood(rig, ADDRESSES[4], [next(ports) for _ in range(chance.choice([0, 1, 3, burst]))]))
         slots = {slot for slot, _ in rig.entries("flows")}
         ended = {slot for slot in slots if slot % 37 and chance.random() < 0.7}
         for slot in ended:

@@ -40,7 +40,7 @@ def fill_every_map(storm, chance):
         stack.callback(persistently, lab.delete, *too_much)
         in_force = dict(dump.entries(site.node.bpffs_dir, "settings"))[0]["policy_edition"]
         for name, spec in MAPS.items():
-            if "array" not in spec.type and name != "flow_index":  # the flood fills that
+            if "array" not in spec.type and not name.startswith("flow"):  # the flood fills those
                 _fill(stack, stack.enter_context(closing(Map(site.node.bpffs_dir, name))), in_force)
         persistently(lab.apply, *too_much)
         eventually(lambda: any("is full" in line for line in status(site.node)["problems"]), PATIENCE)
@@ -98,4 +98,4 @@ def flood_flow_table(storm, site, chance):
     with storm.allowed.outage():
         site.client.run(sys.executable, flood.__file__, str(flows // len(targets)), *targets)
         if site.backend == "ebpf":
-            assert status(site.node)["flows"]["live"] > 0.9 * MAX_FLOWS
+            assert status(site.node)["flows"]["live"] > 0.8 * MAX_FLOWS

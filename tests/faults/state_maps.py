@@ -4,7 +4,7 @@ from collections import defaultdict
 from contextlib import closing
 from itertools import takewhile
 
-from dataplane.ebpf import dump
+from dataplane.ebpf import dump, flow_table
 from dataplane.ebpf.layout import ENUMS, MAPS, TYPES, decode_address
 from dataplane.ebpf.maps import Map
 from dataplane.ebpf.services import runs_of
@@ -17,6 +17,7 @@ _TAKEN = [bytes([ENUMS["slot_state"].index(state)]) for state in ("live", "busy"
 _HISTORY = ("generation", "policy_edition")
 # Counters, and what packets write and time removes. `stray_flows` looks at the flow table.
 _PASSING = {
+    *flow_table.EXTRA_PARTS,
     *("flows", "flow_index", "flow_cursor", "flow_layout", "affinities", "fragments"),
     *("drops", "denials", "traffic", "timings", "lost_records", "dns_questions", "dns_hits", "dns_results"),
 }
@@ -53,9 +54,8 @@ def _stray_flows(node, is_departed):
     """On raw bytes, since decoding every flow would take seconds."""
     state, number = _span(_FLOW, "state"), _span(MAPS["flow_index"].value, "slot")
     halves = [_span(_FLOW, "sides", side) for side in "01"]
-    with closing(Map(node.bpffs_dir, "flows")) as slots, closing(Map(node.bpffs_dir, "flow_index")) as index:
-        flows = [(slot, flow) for slot, flow in slots.raw_items() if flow[state] in _TAKEN]
-        keys = {(reference[number], key) for key, reference in index.raw_items()}
+    flows = [(slot, flow) for slot, flow in _raw(node, "flows", "flows_extra") if flow[state] in _TAKEN]
+    keys = {(reference[number], key) for key, reference in _raw(node, *flow_table.INDEXES)}
     sides = [(slot, flow[half]) for slot, flow in flows for half in halves]
     key, pod, source = _span(_SIDE, "key"), _span(_SIDE, "pod"), _span(_SIDE, "key", "source")
     needed = {(slot, side[key]) for slot, side in sides}
@@ -63,12 +63,18 @@ def _stray_flows(node, is_departed):
     pods = {decode_address(each) for each in {side[source] for _, side in sides if any(side[pod])}}
     return {
         *(
-            f"{fault} key {index.spec.key.decode(raw)} of slot {slot.hex()}"
+            f"{fault} key {TYPES['struct tuple'].decode(raw)} of slot {slot.hex()}"
             for fault, pairs in unmatched.items()
             for slot, raw in pairs
         ),
         *(f"flow of {address}" for address in pods if is_departed(address)),
     }
+
+
+def _raw(node, *names):
+    for name in names:
+        with closing(Map(node.bpffs_dir, name)) as pinned:
+            yield from pinned.raw_items()
 
 
 def _span(layout, *path):

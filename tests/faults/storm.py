@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 from control.lab.host import LabError
 from control.lab.traffic import eventually
-from tests.faults import api_faults, damage, kills, lost_state, pressure, rolls, state
+from tests.faults import api_faults, damage, greed, kills, lost_state, pressure, rolls, state
 from tests.faults.allowed import AllowedTraffic
 from tests.faults.background import at_once
 from tests.faults.churn import Churn
@@ -25,6 +25,8 @@ OF_THE_CLUSTER = (
     api_faults.blackhole_api_server,
     api_faults.start_agents_in_blackhole,
     pressure.fill_every_map,
+    greed.hoard_connections,
+    greed.claim_open_connections,
 )
 DEADLY = (
     lost_state.spoil_assignments_while_agent_is_down,
@@ -50,6 +52,8 @@ SURVIVABLE = (
     damage.delete_all_hooks_and_tables,
     pressure.fill_every_map,
     pressure.flood_flow_table,
+    greed.hoard_connections,
+    greed.claim_open_connections,
 )
 
 _OF_ABSENT_NODES = re.compile(r"pods on Nodes? (absent-\d+,? )+are unreachable")

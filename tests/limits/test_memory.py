@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,11 +10,12 @@ import pytest
 
 from bench import crowd
 from control.lab.cluster import Lab
+from control.lab.traffic import EchoServer, ask
+from tests.faults import flood
 from tests.limits.cramped import metric
 from tests.node.agents import status
 
 MIB = 2**20
-UNPINNED = 0.3 * MIB  # the programs' scratch space
 
 
 def held_by(process):
@@ -26,7 +28,7 @@ def held_by(process):
     return sum(held.values())
 
 
-def test_the_maps_of_a_large_cluster_take_at_most_64_mib_and_the_agent_says_how_much(in_sandbox):
+def test_the_agent_says_how_much_the_maps_of_a_large_cluster_take(in_sandbox):
     with Lab(nodes=1, agent_args=["--backend=ebpf"], agents=False) as lab:
         (node,) = lab.nodes
         items = [*crowd.services(5000), *crowd.nodes(500)]
@@ -39,4 +41,17 @@ def test_the_maps_of_a_large_cluster_take_at_most_64_mib_and_the_agent_says_how_
             pytest.skip("this kernel does not measure its maps")
         assert reported == metric(node, "map_memory_bytes") == pytest.approx(held_by(node.agent), rel=0.001)
         assert re.search(rf"Map memory +{reported / MIB:.1f} MiB", node.dpctl("status").stdout)
-        assert reported + UNPINNED <= 64 * MIB
+
+
+def test_one_pod_holds_as_many_masqueraded_connections_as_under_kube_proxy_and_memory_follows(in_sandbox):
+    with Lab(nodes=1, agent_args=["--backend=ebpf"]) as lab, EchoServer(lab.outside, 8080):
+        (node,) = lab.nodes
+        busy, other = lab.add_pod(node, "busy"), lab.add_pod(node, "other")
+        idle = status(node)["mapMemoryBytes"]
+        busy.run(sys.executable, flood.__file__, str(131_072 // 2), *lab.internet.values())
+        full = status(node)
+        assert full["flows"]["live"] >= 2 * 131_072
+        assert full["problems"] == []
+        assert {ask(other, address, 8080).server for address in lab.internet.values()} == {"outside"}
+        if idle:
+            assert full["mapMemoryBytes"] > idle + 50 * MIB

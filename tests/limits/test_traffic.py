@@ -1,6 +1,7 @@
 """Passing the limits of what packets fill."""
 
 import socket
+import time
 from contextlib import ExitStack, suppress
 
 import dns.message
@@ -9,11 +10,11 @@ from control.agent.flag_types import KNOWN_LIMITS
 from control.dpctl.client import ask_agent
 from control.lab import objects
 from control.lab.traffic import Connection, EchoServer, ask, eventually
-from dataplane.ebpf import dump
+from dataplane.ebpf import dump, flow_table
 from tests.limits.cramped import LIMITS, applied, check_full, check_still_works, metric, told
 from tests.node.agents import restart, status
 from tests.node.steady import steady_traffic, translated_paths, untranslated_paths
-from tests.traffic.probes import servers
+from tests.traffic.probes import nft_table, servers
 from tests.traffic.world import PORT, SERVICE_PORT
 
 
@@ -23,18 +24,60 @@ def send_datagrams(host, address, ports):
             sender.sendto(b"?", (address, port))
 
 
-def test_a_full_flow_table_keeps_open_connections_and_takes_new_ones_when_some_end(world):
+def dial_until_dropped(stack, client, address):
+    held = []
+    with suppress(TimeoutError):
+        while len(held) <= 512:
+            held.append(stack.enter_context(Connection(client, address, PORT, timeout=0.9)))
+    return held
+
+
+def test_one_client_leaves_room_and_several_fill_the_flow_table(world):
     with ExitStack() as stack:
-        held = []
-        with suppress(TimeoutError):
-            while len(held) <= 512:
-                held.append(stack.enter_context(Connection(world.client, world.remote.address(4), PORT)))
-        assert 256 < len(held) <= 512
+        held = dial_until_dropped(stack, world.client, world.remote.address(4))
+        assert 384 < len(held) <= 460
+        assert told(world.n1, "more than its share").startswith(world.client.address(4))
+        assert ask(world.neighbour, world.internet[6], PORT).server == "outside"
+        assert ask(world.outside, world.n1.address(4), world.fitting.node_port).server == "remote"
+
+        for client in (world.neighbour, world.remote, world.n2):
+            for family in world.families:
+                held += dial_until_dropped(stack, client, world.client.address(family))
         assert "raise --max-flows" in told(world.n1, "the BPF map flows is full at 512 entries")
         assert metric(world.n1, "limit_overflows_total", limit="flows") >= 1
         assert metric(world.n1, "drops_total", reason="flow_table_full") >= 1
-        assert {connection.ask().server for connection in held} == {"remote"}
+        assert {connection.ask().server for connection in held} == {"remote", "client"}
         assert ask(world.n1, world.client.address(4), PORT).server == "client"  # as the kubelet's probes do
+
+
+def test_the_flows_of_clients_that_vanish_go_two_minutes_after_their_server_closes(world):
+    node_port = world.service(world.neighbour, target_ports=[PORT + 1], externalIPs=[]).node_port
+
+    def connect():
+        return [
+            stack.enter_context(Connection(world.outside, world.n1.address(family), node_port))
+            for family in world.families * 20
+        ]
+
+    def left_after_two_minutes():
+        slots = dict(flow_table.entries(maps))
+        ours = {
+            slot: flow for slot, flow in slots.items() if flow["sides"][1]["key"]["source_port"] == PORT + 1
+        }
+        long_ago = time.monotonic_ns() - 121 * 10**9
+        for slot, flow in ours.items():
+            if flow["last_seen"] > long_ago:
+                flow_table.holder_of(maps, slot).put(slot, {**flow, "last_seen": long_ago})
+        return len(ours)
+
+    with ExitStack() as stack:
+        maps = stack.enter_context(dump.opened_maps(world.n1.bpffs_dir))
+        with EchoServer(world.neighbour, PORT + 1):
+            assert {each.ask().server for each in connect()} == {"neighbour"}
+            vanish = f"chain gone {{ type filter hook input priority 0; tcp sport {node_port} drop; }}"
+            stack.enter_context(nft_table(world.outside, vanish))
+            assert left_after_two_minutes() == 40
+        eventually(lambda: left_after_two_minutes() == 0, 60)
 
 
 def test_clients_past_the_affinities_are_served_without(world):

@@ -73,11 +73,11 @@ def check_nothing_is_left(rig):
     """Each flow has both of its keys, and no slot or key outlasts them."""
     flows = dict(rig.entries("flows"))
     keys = [side["key"] for flow in flows.values() for side in flow["sides"]]
-    assert sorted(map(str, keys)) == sorted(str(key) for key, _ in rig.entries("flow_index"))
+    assert sorted(map(str, keys)) == sorted(str(key) for key in rig.flow_keys())
     for slot in flows:
         rig.age(slot, seconds=10**7)
     assert sweep(rig.datapath) == 0
-    assert rig.entries("flow_index") == []
+    assert rig.flow_keys() == rig.entries("flows_extra") == rig.entries("flow_shares") == []
     assert {flow["state"] for _, flow in rig.datapath.maps["flows"].items()} == {"free"}
 
 
@@ -219,7 +219,7 @@ def test_the_nodes_own_packets_are_changed_only_if_they_are_for_a_service(guarde
         seen = read(frame)
         if not seen or (seen.source == a.node and seen.destination not in (a.node, a.service)):
             assert result == ("pass", frame, None), frame.hex()
-        elif result.verdict == "redirect" and not result.reason:
+        elif result.verdict == "redirect" and not result.reason and read(result.frame) != seen:
             assert read(result.frame).destination in (a.neighbour, a.remote, a.node), frame.hex()
             translated += 1
     assert translated > ROUNDS / 50

@@ -62,6 +62,7 @@ class Programmed:
     def __init__(self, *manifests, ranges=None, **options):
         self.cluster = Cluster("n1", **options)
         self.frontends, self.peers, self.health_checks, self.problems = {}, {}, {}, {}
+        self.cluster_ips = set()
         self.apply(put(own_node(), *manifests))
         self.set_addresses([*NODE_ADDRESSES, SECOND_ADDRESS], ranges)
 
@@ -79,7 +80,11 @@ class Programmed:
                     held.pop(str(key), None)
                 else:
                     held[str(key)] = value
+        self.cluster_ips = {
+            each for each in self.cluster_ips | {*delta.cluster_ips} if delta.cluster_ips.get(each, True)
+        }
+        assert self.cluster_ips == set(self.cluster.cluster_ips())
         return delta
 
     def state(self):
-        return self.frontends, self.peers, self.health_checks, self.problems
+        return self.frontends, self.cluster_ips, self.peers, self.health_checks, self.problems

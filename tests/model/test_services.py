@@ -6,7 +6,7 @@ from ipaddress import ip_address, ip_network
 import pytest
 
 from control.model.services import HealthCheck
-from dataplane.state import HostPort, PodPort, Protocol
+from dataplane.state import Endpoint, HostPort, PodPort, Protocol
 from tests.model.builders import (
     CLUSTER_IP,
     HTTP,
@@ -275,3 +275,12 @@ def test_a_host_port_that_names_an_address_wins_it_once_the_node_has_it():
         "10.0.0.1:8000/TCP": ["10.244.1.2:81"],
         "127.0.0.1:8000/TCP": ["10.244.1.2:80"],
     }
+
+
+def test_a_cluster_ip_that_the_agent_dials_keeps_its_other_ports_open():
+    model, address = Programmed(service("mistake", ["192.0.2.1"])), ip_address("192.0.2.1")
+    assert model.cluster_ips == {address}
+    model.add(model.cluster.set_api_access(frozenset([Endpoint(address, 6443)]), is_cut_off=False))
+    assert model.cluster_ips == set()
+    model.add(model.cluster.set_api_access(frozenset(), is_cut_off=False))
+    assert model.cluster_ips == {address}

@@ -1,6 +1,7 @@
 """What random policies do not reach: time, translation, odd packets, restarts, and being told."""
 
 import json
+from collections import Counter
 from contextlib import ExitStack
 from signal import SIGKILL
 
@@ -186,6 +187,30 @@ def test_a_denial_is_told_by_flows_trace_and_metrics(world, here):
     assert step["rule"] == "ingress[0]"
 
 
+def check_both_ends_are_audited(world, pairs):
+    world.enforce(
+        *(isolate(client, f"from-{client.name}", egress=[]) for client, _ in pairs),
+        *(isolate(server, f"to-{server.name}", ingress=[]) for _, server in pairs),
+    )
+    for client, server in pairs:
+        check(allowed=probes(client, server.addresses))
+
+        def has_both(node=client.node):
+            counts = Counter(each["policy"] for each in denials(node) if each.get("audit"))
+            assert counts[egress] == counts[ingress] == 4, counts  # noqa: B023
+            return True
+
+        egress, ingress = (
+            f"NetworkPolicy default/{name}" for name in (f"from-{client.name}", f"to-{server.name}")
+        )
+        eventually(has_both)
+        found = trace(client.node, client.address(6), server.address(6), PORT)
+        assert [(step["direction"], step["action"]) for step in steps(found, "policy")] == [
+            ("egress", "audit"),
+            ("ingress", "audit"),
+        ]
+
+
 def test_policy_holds_without_an_agent_and_follows_the_flag(world):
     pairs = [(world.client, world.neighbour), (world.remote, world.pods[3])]
     knocks = [probe for client, server in pairs for probe in probes(client, server.addresses)]
@@ -210,6 +235,7 @@ def test_policy_holds_without_an_agent_and_follows_the_flag(world):
             assert total(samples(client.node, "policy_denials_total", policy=policy, mode="audit")) >= 4
             found = trace(client.node, client.address(6), server.address(6), PORT)
             assert (found["verdict"], steps(found, "policy")[0]["action"]) == ("forwarded", "audit")
+        check_both_ends_are_audited(world, pairs)
         restart(world.nodes, "--network-policy=off")
         check(allowed=knocks)
         assert "policy" not in world.n2.run("nft", "list tables")

@@ -30,15 +30,14 @@ def check_that_all_follow(world, services, clients):
 
 @in_stages(Stage.NO_SERVICES)
 def test_the_agent_takes_over(world):
-    """docs/services.md gives the exceptions on eBPF."""
+    """docs/services.md gives the exception on eBPF."""
     everyone = [world.client, world.n1, world.outside]
-    undisturbed = [world.client, world.n1] if world.backend == "ebpf" else everyone
     immune_to_stale_refusals = [world.client, world.outside] if world.backend == "ebpf" else everyone
     moved, filled = world.service(world.remote), world.service()
     checked, health_port = checked_service(world, world.client)
 
     with ExitStack() as stack:
-        connections = [stack.enter_context(Connection(*way)) for way in ways_to(world, moved, undisturbed)]
+        connections = [stack.enter_context(Connection(*way)) for way in ways_to(world, moved, everyone)]
         before = [connection.ask() for connection in connections]
         world.move_to(Stage.BOTH)
         assert [connection.ask() for connection in connections] == before

@@ -41,6 +41,15 @@ def test_without_endpoints_it_is_refused(world, family, protocol):
             assert outcome(client, service.ips[family], 80, protocol, timeout=2) == "refused"
 
 
+def test_a_port_that_it_lacks_is_refused_and_leaves_no_node(world, family, protocol):
+    address = world.service(world.remote).ips[family]
+    with capture(world.outside) as tap:
+        for client in (world.client, world.n1):
+            assert outcome(client, address, 81, protocol) == "refused"
+        assert tap.next(lambda packet: getattr(packet, "dst", None) == address, 0.05) is None
+    assert outcome(world.outside, address, 81, protocol) == "refused"
+
+
 def test_terminating_endpoints_serve_only_when_none_is_ready(world, family):
     draining = endpoint(world.remote, ready=False, serving=True, terminating=True)
     service = world.service(draining, world.third)
@@ -123,7 +132,7 @@ def test_a_udp_flow_follows_the_endpoints(world, family, client):
 def test_a_udp_flow_that_began_before_its_service_starts_to_work(world, family):
     service = world.service(world.remote)
     ports = service.manifest["spec"]["ports"]
-    with Connection(world.client, service.ips[family], 81, "udp") as flow:
+    with Connection(world.client, service.external_ips[family], 81, "udp") as flow:
         with nft_table(
             world.outside, "chain c { type filter hook prerouting priority 0; udp dport 81 drop; }"
         ):

@@ -1,3 +1,4 @@
+import os
 import re
 from pathlib import Path
 
@@ -7,15 +8,17 @@ import pytest
 from control.agent.flag_types import KNOWN_LIMITS
 from control.agent.options import parse_options
 from dataplane.ebpf.layout import MAPS
-from dataplane.ebpf.limits import FLAGS
+from dataplane.ebpf.limits import FLAGS, default_flows
 
 DOCS = Path(__file__).resolve().parents[2] / "docs/limits.md"
 
 
-def test_the_docs_give_every_limit_with_its_default():
+def test_the_docs_give_every_limit_with_its_default(monkeypatch):
     options = parse_options([])
-    flags = ("--max-flows", "--max-frontends", "--max-backends", "--max-service-series")
+    flags = ("--max-frontends", "--max-backends", "--max-service-series")
     defaults = {flag: getattr(options, flag[2:].replace("-", "_")) for flag in flags}
+    monkeypatch.setattr(os, "cpu_count", lambda: 4)
+    defaults["--max-flows"] = default_flows()
     defaults |= {name: limit.default for name, limit in KNOWN_LIMITS.items()}
     rows = re.findall(r"^\| `([a-z_-]+)`(?: †)? \| ([\d,]+) \|", DOCS.read_text(), re.MULTILINE)
     assert {name: int(default.replace(",", "")) for name, default in rows} == defaults
@@ -23,7 +26,7 @@ def test_the_docs_give_every_limit_with_its_default():
 
 def test_a_flag_sizes_every_map_that_can_fill():
     unsized = {spec.capacity for spec in MAPS.values() if not spec.capacity.isdecimal()} - FLAGS.keys()
-    assert unsized <= {"MAX_FLOW_KEYS", "MAX_DROP_REASONS"}
+    assert unsized <= {"MAX_FLOW_KEYS", "MAX_EXTRA_KEYS", "FLOW_SHARES", "MAX_DROP_REASONS"}
 
 
 def test_limits_are_read_as_people_write_them(monkeypatch):

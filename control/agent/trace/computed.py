@@ -29,6 +29,7 @@ class NodeView:
     hairpin_sources: Mapping[int, Address]
     owns: Callable[[Address], bool]
     service_at: Callable[[FrontendKey], tuple[str, Exposure] | None]
+    is_cluster_ip: Callable[[Address], bool]
     way_to: Callable[[Packet], Way | Outcome]
     keeps_pod_source: Callable[[Address], bool]
     is_pod: Callable[[Address], bool]
@@ -52,6 +53,8 @@ def cross(node: NodeView, packet: Packet, origin: Origin, journal: Journal) -> D
         packet = packet._replace(destination=chosen)
     elif not journal.steps:
         journal.no_service(packet.frontend)
+    if not found and node.is_cluster_ip(packet.destination.address):
+        return journal.stop("no_endpoint", answered=True)
     if _intrudes_on_tunnel(node, packet, origin, to_service=bool(found)):
         return journal.stop("tunnel_stranger")
     if origin is not Origin.NODE and _is_denied(node, packet, origin, journal):
@@ -85,8 +88,8 @@ def _is_denied(node: NodeView, packet: Packet, origin: Origin, journal: Journal)
     for direction, is_pod in ends.items():
         if is_pod and (rule := node.deciding_rule(direction, packet)):
             journal.policy(direction, rule, denies=rule.action is Action.DENY, audits=node.audits)
-            if rule.action is Action.DENY:
-                return not node.audits
+            if rule.action is Action.DENY and not node.audits:
+                return True
     return False
 
 

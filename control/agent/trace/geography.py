@@ -98,6 +98,7 @@ class Geography:
             hairpin_sources=self._hairpin_sources(node),
             owns=partial(self.is_own, node),
             service_at=partial(self.service_at, node),
+            is_cluster_ip=lambda each: self._agent.cluster.is_cluster_ip(each) and not self.node_of(each),
             way_to=partial(self._real_way, arrival) if node == self.name else partial(self._likely_way, node),
             keeps_pod_source=partial(self._keeps_pod_source, node),
             is_pod=self._is_pod,

@@ -2,7 +2,8 @@
 
 from dataplane.nftables.policy.content import Content
 
-AUDITED_LABEL = 117  # on a connection that has been counted
+INGRESS, EGRESS = SIDES = ("ingress", "egress")
+AUDITED_LABELS = {INGRESS: 116, EGRESS: 117}  # on a connection whose denial has been counted
 POLICY_DENIED, STRAY = "policy_denied", "no_flow"  # reasons of drops, and their counters
 PORT_PROTOCOLS = "{ tcp, udp, sctp }"
 
@@ -21,6 +22,6 @@ def screening(stray: str) -> Content:
     return Content(chains={"screen": rules})
 
 
-def once_under_audit(audit: bool) -> tuple[str, ...]:
-    """How a denial's chain begins."""
-    return (f"ct label {AUDITED_LABEL} return", f"ct label set {AUDITED_LABEL}") if audit else ()
+def once_under_audit(side: str) -> tuple[str, ...]:
+    """How a denial's chain begins under audit."""
+    return f"ct label {AUDITED_LABELS[side]} return", f"ct label set {AUDITED_LABELS[side]}"

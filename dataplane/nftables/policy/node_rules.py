@@ -12,7 +12,16 @@ from dataplane.nftables.drop_rules import LOG, LOGGED_SET, RATE_LIMITED, sifting
 from dataplane.nftables.elements import disjoint, quoted_link
 from dataplane.nftables.policy import tiers
 from dataplane.nftables.policy.content import Content
-from dataplane.nftables.policy.frame import POLICY_DENIED, SCREEN, STRAY, once_under_audit, screening
+from dataplane.nftables.policy.frame import (
+    EGRESS,
+    INGRESS,
+    POLICY_DENIED,
+    SCREEN,
+    SIDES,
+    STRAY,
+    once_under_audit,
+    screening,
+)
 from dataplane.nftables.policy.tiers import Rendered, denial_name, denial_token
 from dataplane.nftables.syntax import FAMILIES
 from dataplane.node.tags import POD_LINK_PREFIX
@@ -26,6 +35,7 @@ _EGRESS_MAPS = {"egress": tiers.SERVER_AS_PEER, "untracked_egress": tiers.RECEIV
 _INGRESS_MAPS = {"ingress": tiers.CLIENT_AS_PEER, "untracked_ingress": tiers.SENDER_AS_PEER}
 
 _SCREENS = (SCREEN, "ct state invalid goto stray")
+_UNLOGGED = 1  # a priority that says so, for a moment
 _DENY = "meta priority vmap @denials"
 _JUDGES = {
     "judge_forwarded": (
@@ -74,17 +84,17 @@ class NodeRules:
     def of_subjects(self, subjects: Mapping[str, Subject], audit: bool) -> Content:
         """All but what `of_generation` gives."""
         self._rendered = {link: (subject, self._render(link, subject)) for link, subject in subjects.items()}
-        content, denying = Content(), set[int]()
+        content, denying = Content(), dict[int, str]()
         content.include(_frame(audit))
         for link, (_, by_map) in self._rendered.items():
             content.elements[LINKS][key := quoted_link(link)] = ""
             for name, rendered in by_map.items():
                 content.elements[name][key] = f"jump {rendered.entry}"
                 content.include(rendered.content)
-                denying |= rendered.denying
-        for rule_id in sorted(denying):
+                denying |= dict.fromkeys(rendered.denying, EGRESS if name in _EGRESS_MAPS else INGRESS)
+        for rule_id, side in sorted(denying.items()):
             content.objects["counter", name := denial_name(rule_id)] = ""
-            content.chains[name] = _denial(rule_id, audit)
+            content.chains[name] = _audit(rule_id, side) if audit else _denial(rule_id)
             content.elements["denials"][str(denial_token(rule_id))] = f"jump {name}"
         return content
 
@@ -125,13 +135,28 @@ def of_generation(label: int | None, pod_cidrs: Collection[Network]) -> Content:
     return Content(chains, hooks)
 
 
-def _denial(rule_id: int, audit: bool) -> tuple[str, ...]:
-    prefix = f"{'audited' if audit else 'dropped'} {POLICY_DENIED} {rule_id}"
-    ending = "return" if audit else "drop"
+def _denial(rule_id: int) -> tuple[str, ...]:
     return (
         "meta priority set 0",
-        *once_under_audit(audit),
-        f"counter name {denial_name(rule_id)} jump denial",
+        f"counter name {denial_name(rule_id)} counter name {POLICY_DENIED} jump sift",
+        *_logging(f"dropped {POLICY_DENIED} {rule_id}", "drop"),
+    )
+
+
+def _audit(rule_id: int, side: str) -> tuple[str, ...]:
+    """It always returns, so that the other end's rules get their turn."""
+    return (
+        "meta priority set 0",
+        *once_under_audit(side),
+        f"counter name {denial_name(rule_id)} jump sift_{side}",
+        f"meta priority {_UNLOGGED} meta priority set 0 return",
+        *_logging(f"audited {POLICY_DENIED} {rule_id}", "return"),
+    )
+
+
+def _logging(prefix: str, ending: str) -> tuple[str, ...]:
+    return (
+        "ct status dnat jump log_dialled",
         f'ct direction reply log prefix "{prefix} {REPLY}" {LOG} {ending}',
         f'log prefix "{prefix}" {LOG} {ending}',
     )
@@ -149,20 +174,20 @@ def _frame(audit: bool) -> Content:
     }
     content.chains |= {
         **_JUDGES,
-        "stray": (
-            "accept" if audit else f"iifname != @{LINKS} oifname != @{LINKS} accept",
-            f"counter name {STRAY} jump sift",
-            f'log prefix "dropped {STRAY}" {LOG} drop',
-        ),
-        # These two return only for a packet to log.
-        "sift": sifting_rules("accept" if audit else "drop", by_connection=True),
-        "denial": (
-            *(() if audit else (f"counter name {POLICY_DENIED}",)),
-            "jump sift",
-            "ct status dnat goto log_dialled",
-        ),
         "log_dialled": _dialled_rules(),
     }
+    if audit:
+        content.chains["stray"] = ("accept",)
+        for variant, side in enumerate(SIDES):
+            ending = f"meta priority set {_UNLOGGED} return"
+            content.chains[f"sift_{side}"] = sifting_rules(ending, by_connection=True, variant=variant)
+    else:
+        content.chains["stray"] = (
+            f"iifname != @{LINKS} oifname != @{LINKS} accept",
+            f"counter name {STRAY} jump sift",
+            f'log prefix "dropped {STRAY}" {LOG} drop',
+        )
+        content.chains["sift"] = sifting_rules("drop", by_connection=True)
     return content
 
 

@@ -10,8 +10,8 @@ from dataplane.nftables.connections import PREFIX_BY_SIZE
 from dataplane.nftables.drop_rules import DROP_MEMORY_SECONDS
 from dataplane.nftables.drops import denials_among
 from dataplane.nftables.policy.content import TABLE_NAME
-from dataplane.nftables.policy.frame import POLICY_DENIED
-from dataplane.nftables.policy.pod_rules import EGRESS, SIDES, notes_name
+from dataplane.nftables.policy.frame import EGRESS, POLICY_DENIED, SIDES
+from dataplane.nftables.policy.pod_rules import notes_name
 from dataplane.nftables.timeouts import SECOND
 from dataplane.observation import CLIENTS, DROP_REASONS, OUTCOMES, RECORD, Record
 

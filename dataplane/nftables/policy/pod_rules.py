@@ -14,6 +14,8 @@ from dataplane.nftables.elements import PLAIN_LINK_NAME
 from dataplane.nftables.policy import tiers
 from dataplane.nftables.policy.content import Content
 from dataplane.nftables.policy.frame import (
+    EGRESS,
+    INGRESS,
     POLICY_DENIED,
     PORT_PROTOCOLS,
     SCREEN,
@@ -24,8 +26,6 @@ from dataplane.nftables.policy.frame import (
 from dataplane.nftables.policy.tiers import Rendered, View, denial_name
 from dataplane.nftables.syntax import FAMILIES
 from dataplane.policy.rules import Ruleset, Subject
-
-INGRESS, EGRESS = SIDES = ("ingress", "egress")
 
 _PACKET_TOO_BIG, _MULTICAST_LISTENERS, _NEIGHBOUR_DISCOVERY = 2, (130, 131, 132, 143), range(133, 138)
 _ANSWERS = {"icmp": {8: 0, 13: 14, 15: 16, 17: 18}, "icmpv6": {128: 129, 139: 140}}
@@ -140,7 +140,7 @@ def _denial(rule_id: int, side: str, view: View, audit: bool) -> tuple[str, ...]
     return (
         # A late packet of an allowed connection looks like this too, so it is no denial.
         f"ct state invalid {'' if audit else f'counter name {STRAY} '}{ending}",
-        *once_under_audit(audit),
+        *(once_under_audit(side) if audit else ()),
         # Connections that are older than the table have no room for a label.
         *(f"{match} {key} @{name} accept" for match, key, name in notes if audit and ports in key),
         f"counter name {denial_name(rule_id)}{'' if audit else f' counter name {POLICY_DENIED}'}",
