@@ -37,9 +37,12 @@ class AgentPod:
             process.kill()
             process.wait()
 
+    def log(self):
+        return self._log.read_text()
+
     def wait_for(self, words, times=1):
         def check():
-            log = self._log.read_text()
+            log = self.log()
             assert log.count(words) == times, f"{words!r} is not {times} times in:\n{log[-4000:]}"
             return True
 

@@ -74,9 +74,12 @@ def test_no_health_check_fails_in_a_roll_a_take_back_or_a_pods_replacement(world
                 bad.terminate()
                 assert bad.wait(PATIENCE) == 0
             old.wait_for("serving pods", times=2)
+            with new.running("--metrics-bind-address=192.0.2.1:19249") as failing:  # once it has the node
+                assert failing.wait(PATIENCE) == 2
+            old.wait_for("serving pods", times=3)
             second = stack.enter_context(new.running())
             new.wait_for("serving pods")
-            old.wait_for("standing by", times=2)
+            eventually(lambda: old.log().rpartition("serving pods")[2].count("standing by"), PATIENCE)
 
         # The one that stands by must follow, since the other may crash.
         checked_service(world, ADDED, world.client)
@@ -88,7 +91,7 @@ def test_no_health_check_fails_in_a_roll_a_take_back_or_a_pods_replacement(world
         second.kill()
         second.wait()
         with health_checked(outside, after):
-            old.wait_for("serving pods", times=3)
+            old.wait_for("serving pods", times=4)
             first.terminate()
             old.wait_for("asked to stop")
             stack.enter_context(replacement.running())
