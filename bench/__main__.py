@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from bench import cni, dns_cache, flow_log, forwarding, growth, policy, report, scrape, services
+from bench import cni, dns_cache, flow_log, forwarding, growth, memory, policy, report, scrape, services
 from bench.load import WORKLOADS
 from bench.methods import METHODS
 from bench.paths import PATHS
@@ -43,6 +43,7 @@ def _subset(flag: str, parameter: str, rows: Mapping[str, object]) -> Callable[[
         "scrape": scrape.run_suite,
         "services": services.run_suite,
         "growth": growth.run_suite,
+        "memory": memory.run_suite,
         "cni": cni.run_suite,
     },
 )
@@ -60,7 +61,7 @@ def main(output: str, suites: list[Callable[[Plan], list[Result]]], **choices: A
     The suite `flow-log` takes only --family, and measures seven rounds of a second.
     The suite `dns` takes --family, --method and up to nine --rounds.
     The suite `policy` takes --family, --method, --workload and --rounds.
-    The suite `cni` takes --rounds, and `scrape`, `services` and `growth` nothing.
+    The suite `cni` takes --rounds, and `scrape`, `services`, `growth` and `memory` nothing.
 
     \b
     Example:

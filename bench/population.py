@@ -43,12 +43,12 @@ def policy(team: int, app: int, port: int) -> Manifest:
     )
 
 
-def population(port: int) -> Iterator[Manifest]:
+def population(port: int, replicas: int = REPLICAS) -> Iterator[Manifest]:
     """The pods are on nodes that the lab does not run."""
     yield from map(namespace, range(NAMESPACES))
     for team, app in product(range(NAMESPACES), range(APPS)):
         yield policy(team, app, port)
-        for replica in range(REPLICAS):
-            node, host = 100 + (team + replica * APPS) % NAMESPACES, 2 + app * REPLICAS + replica
+        for replica in range(replicas):
+            node, host = 100 + (team + replica * APPS) % NAMESPACES, 2 + app * replicas + replica
             addresses = [f"10.244.{node}.{host}", f"fd00:10:244:{node}::{host}"]
             yield objects.pod(f"app-{app}-{replica}", f"far-{node}", addresses, f"team-{team}", labels(app))

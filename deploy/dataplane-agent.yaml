@@ -189,7 +189,7 @@ spec:
           resources:
             requests:
               cpu: 100m
-              memory: 200Mi
+              memory: 320Mi
           securityContext:
             privileged: true # Kubernetes lets no other container's mount reach the node
             readOnlyRootFilesystem: true
@@ -226,7 +226,7 @@ spec:
           resources:
             requests:
               cpu: 100m
-              memory: 200Mi
+              memory: 320Mi
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
             capabilities:

@@ -32,11 +32,11 @@ dashboard:
   labels:
     grafana_dashboard: "1"
 
-# No limits: compiling and nft need far more for a moment than the agent does for good.
+# Enough for 20,000 Pods and 5,000 Services. No limits: the kernel charges the node's connections to this pod too.
 resources:
   requests:
     cpu: 100m
-    memory: 200Mi
+    memory: 320Mi
 priorityClassName: system-node-critical
 nodeSelector:
   kubernetes.io/os: linux

@@ -11,6 +11,7 @@ import click
 import pytest
 import yaml
 
+from control.agent.handover import REPLACEMENT_SECONDS
 from control.agent.options import COMMAND, parse_options
 from control.lab import binaries
 from control.lab.kubernetes import ControlPlane
@@ -99,6 +100,14 @@ def test_the_manifest_has_all_of_the_chart_and_narrows_the_write_before_it_grant
         {"apiGroups": [""], "resources": ["pods"], "verbs": ["delete"]},
         {"apiGroups": [""], "resources": ["events"], "verbs": ["create"]},
     ]
+
+
+def test_no_limit_and_no_grace_period_kills_the_agent():
+    """The kernel charges the flow table's growth to the agent's container."""
+    pod = render()["DaemonSet"]["spec"]["template"]["spec"]
+    assert [list(each["resources"]) for each in pod["containers"]] == [["requests"]]
+    assert pod["priorityClassName"] == "system-node-critical"
+    assert pod["terminationGracePeriodSeconds"] >= REPLACEMENT_SECONDS + 5
 
 
 def test_the_uninstaller_has_the_agents_privileges():

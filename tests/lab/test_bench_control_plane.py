@@ -2,9 +2,9 @@
 
 import pytest
 
-from bench import cni, growth, services, usage
+from bench import cni, growth, memory, population, services, usage
 from bench.suite import Plan
-from tests.prerequisites import require_incumbent
+from tests.prerequisites import require_incumbent, require_kubernetes
 
 PLAN = Plan(**dict.fromkeys(Plan._fields, ()) | {"rounds": 3})
 
@@ -36,6 +36,15 @@ def test_growth(monkeypatch):
     monkeypatch.setattr(growth, "_BACKENDS", ["netlink"])
     dimensions = [each._replace(sizes=(10,)) for each in growth.DIMENSIONS]
     assert contenders_of(growth.run_suite(PLAN, dimensions)) == {("10",)}
+
+
+def test_memory(monkeypatch):
+    require_kubernetes()
+    monkeypatch.setattr(population, "NAMESPACES", 1)
+    for name, value in {"_BACKENDS": ["netlink"], "SERVICES": 2, "NODES": 2, "LOCAL_PODS": 2}.items():
+        monkeypatch.setattr(memory, name, value)
+    at_rest, peak, own, _ = (each.scores["Pods"].rate.median for each in memory.run_suite(PLAN))
+    assert peak >= at_rest > own / 2 > 0
 
 
 def test_cni(monkeypatch):
