@@ -12,7 +12,7 @@ from dataplane.problems import Problems
 
 
 def open_netlink(options: Options, netlink: IPRoute, problems: Problems) -> Backend:
-    return NetlinkBackend(netlink, problems, options.tcp_idle_timeout)
+    return NetlinkBackend(netlink, problems, options.tcp_idle_timeout, options.state_dir)
 
 
 def open_ebpf(options: Options, netlink: IPRoute, problems: Problems) -> Backend:

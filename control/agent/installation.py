@@ -34,6 +34,7 @@ from dataplane.cni.rebuild import with_unrecorded
 from dataplane.cni.server import SOCKET_NAME
 from dataplane.errors import DataplaneError, require_root
 from dataplane.files import draft_of
+from dataplane.nftables.tally import TALLY_FILE
 from dataplane.node import removal, sysctl
 from dataplane.policy import secondary
 from dataplane.remnant import Remnant, emptied_folder
@@ -48,6 +49,7 @@ _STATE_FILES = (
     API_SERVICE_FILE,
     BPFFS_LINK,
     FLOW_LOSSES_FILE,
+    TALLY_FILE,
     HANDOVER_FILE,
     NETWORK_JOURNAL,
     POLICY_JOURNAL,

@@ -36,6 +36,7 @@ from dataplane.ebpf.sweep import drop_expired
 from dataplane.ebpf.xdp import Xdp, XdpMode
 from dataplane.errors import DataplaneError
 from dataplane.netfilter.nft import has_bridge_tables
+from dataplane.node import conntrack_size
 from dataplane.observation import Observer
 from dataplane.policy.changes import PolicyChanges
 from dataplane.problems import Problems
@@ -196,6 +197,7 @@ class EbpfBackend:
 
     def maintain(self) -> None:
         self._datapath.restore_pins()
+        conntrack_size.make_room(self._problems)  # pods' traffic to the outside passes it
         self._cluster_ips.update({})
         if any([self._services.tidy(), *(claimed.retry() for claimed in self._maps.values())]):
             self._have_flows_reviewed()

@@ -1,11 +1,11 @@
 """How much the maps hold."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dataplane.limits import DNS_REPLY_RATE, DROP_RECORD_RATE, ICMP_ERROR_RATE
+from dataplane.node.conntrack_size import kube_proxy_connections
 
 
 class Size(NamedTuple):
@@ -60,7 +60,7 @@ _MOST_ARRAY_SLOTS = 110_000
 
 def default_flows() -> int:
     """The extra slots alone hold as many masqueraded connections as kube-proxy would on this machine."""
-    return _MOST_ARRAY_SLOTS + 2 * max(32_768 * (os.cpu_count() or 1), 131_072)
+    return _MOST_ARRAY_SLOTS + 2 * kube_proxy_connections()
 
 
 def extra_slots_for(flows: int) -> int:

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 from control.lab.host import LabError
 from control.lab.traffic import eventually
-from tests.faults import api_faults, damage, greed, kills, lost_state, pressure, rolls, state
+from tests.faults import api_faults, damage, greed, kills, lost_state, pressure, rolls, sharing, state
 from tests.faults.allowed import AllowedTraffic
 from tests.faults.background import at_once
 from tests.faults.churn import Churn
@@ -19,6 +19,7 @@ from tests.faults.vitals import Vitals
 from tests.node.agents import status
 
 OF_THE_CLUSTER = (
+    sharing.ask_dns_in_turn,
     api_faults.claim_api_servers_address,
     api_faults.wreck_and_start_in_blackhole,
     api_faults.restart_api_server,
@@ -52,6 +53,8 @@ SURVIVABLE = (
     damage.delete_all_hooks_and_tables,
     pressure.fill_every_map,
     pressure.flood_flow_table,
+    sharing.ask_dns_in_turn,
+    sharing.redial_a_server_that_closed_first,
     greed.hoard_connections,
     greed.claim_open_connections,
 )

@@ -63,6 +63,11 @@ def test_the_local_policy_holds(world, family, protocol):
     assert outcome(world.outside, far.balancer_ips[family], 80, protocol) == "dropped"
 
 
+def test_the_node_reaches_its_node_port_on_localhost(world, protocol):
+    for server in (world.neighbour, world.remote, world.n2):
+        assert ask(world.n1, "127.0.0.1", world.service(server).node_port, protocol).server == server.name
+
+
 def test_refusals_arrive(world, family, protocol):
     closed = [world.service(backend, target_ports=[9]) for backend in (world.neighbour, world.remote)]
     for service in (world.service(), *closed):
