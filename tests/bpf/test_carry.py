@@ -1,9 +1,12 @@
 """The time between a new flow table's start and the end of the copy, which real traffic seldom meets."""
 
+import json
 from dataclasses import replace
 
 from scapy.layers.inet import ICMP, TCP, UDP
 
+from dataplane.ebpf import flow_table, previous
+from dataplane.ebpf.loader import load
 from tests.bpf.conftest import LIMITS
 from tests.bpf.rig import ADDRESSES, ip
 from tests.bpf.senders import Conversation
@@ -60,3 +63,19 @@ def test_flows_in_extra_slots_are_carried_past_any_share(start):
     assert list(new.root.glob("previous*")) == []
     assert all(Conversation(new, a, port).is_translated() for port in ports)
     assert sum(held for _, held in new.entries("flow_shares")) == len(new.entries("flows_extra"))
+
+
+def test_extra_slots_outlive_a_restart_but_not_a_release_that_ignores_them(start):
+    a, limits = ADDRESSES[4], replace(LIMITS, flows=64)
+    old = start(limits)
+    old.serve(a.service, 80, (a.remote, 8080))
+    assert all(Conversation(old, a, port).open() for port in range(1, 45))
+
+    def flows_after_a_restart():
+        return flow_table.count(load(old.root, limits).maps)
+
+    assert flows_after_a_restart() == 44
+    described = json.loads(previous.description())
+    del described["struct extra_usage"]
+    old.datapath.maps["flow_layout"].put(0, {"text": json.dumps(described).encode()})
+    assert flows_after_a_restart() == len(old.entries("flow_index")) // 2 <= 32

@@ -1,4 +1,3 @@
-import os
 import re
 from pathlib import Path
 
@@ -17,7 +16,7 @@ def test_the_docs_give_every_limit_with_its_default(monkeypatch):
     options = parse_options([])
     flags = ("--max-frontends", "--max-backends", "--max-service-series")
     defaults = {flag: getattr(options, flag[2:].replace("-", "_")) for flag in flags}
-    monkeypatch.setattr(os, "cpu_count", lambda: 4)
+    monkeypatch.setattr("dataplane.ebpf.limits.kube_proxy_connections", lambda: 131_072)
     defaults["--max-flows"] = default_flows()
     defaults |= {name: limit.default for name, limit in KNOWN_LIMITS.items()}
     rows = re.findall(r"^\| `([a-z_-]+)`(?: †)? \| ([\d,]+) \|", DOCS.read_text(), re.MULTILINE)
