@@ -192,7 +192,7 @@ int stage_decide(struct __sk_buff *skb)
 }
 
 // Applies policy to a planned flow, or again to a known one. A known flow that is denied stays in the
-// table, or its server's next packet would open it the other way round.
+// table while it has packets, or its server's next packet would open it the other way round.
 int stage_judge(struct __sk_buff *skb)
 {
     struct work *work = skb->tc_index == TRACED ? get_trace_work() : get_work();
@@ -211,16 +211,16 @@ int stage_judge(struct __sk_buff *skb)
     }
     report_ruling(work, DIRECTION_EGRESS, audits);
     report_ruling(work, DIRECTION_INGRESS, audits);
+    struct flow *flow = work->reviewing ? flow_at(work->flow.slot) : NULL;
+    if (flow && still_holds(flow, &work->flow)) {
+        flow->sides[0].audited = audits && plan->audited[DIRECTION_EGRESS];
+        flow->sides[1].audited = audits && plan->audited[DIRECTION_INGRESS];
+        if (denied)
+            flow->last_seen = work->now;
+    }
     if (denied)
         return discard(DROP_POLICY_DENIED);
-    if (!work->reviewing)
-        return go_to(skb, STAGE_MAKE_ROOM);
-    struct flow *flow = flow_at(work->flow.slot);
-    if (flow && still_holds(flow, &work->flow)) {
-        flow->sides[0].audited = plan->audited[DIRECTION_EGRESS];
-        flow->sides[1].audited = plan->audited[DIRECTION_INGRESS];
-    }
-    return go_to(skb, STAGE_DELIVER);
+    return go_to(skb, work->reviewing ? STAGE_DELIVER : STAGE_MAKE_ROOM);
 }
 
 // Opening a flow takes four stages. As one, older verifiers would walk each once for every way

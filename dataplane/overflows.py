@@ -41,4 +41,4 @@ class Watched:
     def update(self, total: int) -> None:
         if self._last is not None and total > self._last:
             note(self._limit, self._message, total - self._last)
-        self._last = max(total, self._last or total)
+        self._last = total if self._last is None else max(total, self._last)

@@ -21,9 +21,9 @@ CARRY_PROGRAMS = ("stage_carry", "carry_next")
 
 _HOLDERS = {"previous_index": "previous_flow_index", "previous_extra_index": "previous_flow_index_extra"}
 _INDEX_TYPES = ("struct tuple", "struct flow_reference")  # these are read as they are
-_EXTRA_TYPE = "struct extra_usage"  # a release that does not describe it has not kept the extra slots
 _OF_THE_SLOT = ("lock", "serial", "state")
 _ONLY = bytes(4)
+_PASSES = 5  # each searches once for a slot, which in a nearly full table may miss
 
 Fields = dict[str, list[int]]  # offset and size, by path
 
@@ -47,7 +47,7 @@ class _Pins(NamedTuple):
 
 def description() -> bytes:
     """Of our own table, for the map `flow_layout`."""
-    fields = {name: fields_of(TYPES[name]) for name in ("struct flow", *_INDEX_TYPES, _EXTRA_TYPE)}
+    fields = {name: fields_of(TYPES[name]) for name in ("struct flow", *_INDEX_TYPES)}
     return json.dumps(fields, separators=(",", ":")).encode()
 
 
@@ -55,9 +55,11 @@ def set_aside(root: Path, constants: Mapping[str, int]) -> PreviousTable | None:
     """Leave under our names only a table that fits. Of the others, the one in use becomes the previous."""
     others = [_pins(root, suffix=pin.name.removeprefix("flows")) for pin in root.glob("flows_v*")]
     ours, previous = _pins(root, suffix=PIN_SUFFIX), _pins(root, "previous_")
-    if not (_is_readable(ours) and _EXTRA_TYPE in _read_description(ours)):
+    # A release without extra slots has run since. It has kept neither them nor a flow's newer fields.
+    is_outdated = ours.flows_extra.exists() and not any(root.glob("programs/*/previous_extra_index"))
+    if is_outdated:
         _unlink(root / f"{name}{PIN_SUFFIX}" for name in EXTRA_PARTS)
-    if _fits(ours, constants):
+    if _fits(ours, constants) and not is_outdated:
         others.remove(ours)
     elif ours not in others:
         others.append(ours)
@@ -80,8 +82,11 @@ def carry_all(root: Path, load: Path, table: PreviousTable) -> None:
     """Only once no program writes the previous table but those of `load`."""
     request = TYPES["struct sweep_request"]
     with syscall.opened(load / "carry_next") as program:
-        result = syscall.test_run(program, request.encode({}), repeat=table.slots)
-    if lost := request.decode(result.packet)["live"]:
+        for _ in range(_PASSES):
+            result = syscall.test_run(program, request.encode({}), repeat=table.slots)
+            if not (lost := request.decode(result.packet)["live"]):
+                break
+    if lost:
         log.warning("%d flows of the previous table did not fit the new one, and have ended", lost)
     log.info("carried the flows of the previous table across")
 

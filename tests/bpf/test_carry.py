@@ -1,6 +1,6 @@
 """The time between a new flow table's start and the end of the copy, which real traffic seldom meets."""
 
-import json
+import shutil
 from dataclasses import replace
 
 from scapy.layers.inet import ICMP, TCP, UDP
@@ -71,11 +71,16 @@ def test_extra_slots_outlive_a_restart_but_not_a_release_that_ignores_them(start
     old.serve(a.service, 80, (a.remote, 8080))
     assert all(Conversation(old, a, port).open() for port in range(1, 45))
 
-    def flows_after_a_restart():
-        return flow_table.count(load(old.root, limits).maps)
+    assert flow_table.count(load(old.root, limits).maps) == 44
 
-    assert flows_after_a_restart() == 44
-    described = json.loads(previous.description())
-    del described["struct extra_usage"]
-    old.datapath.maps["flow_layout"].put(0, {"text": json.dumps(described).encode()})
-    assert flows_after_a_restart() == len(old.entries("flow_index")) // 2 <= 32
+    # What such a release leaves: its own programs, and its own description of the array.
+    in_array = len(old.entries("flow_index")) // 2
+    Conversation(old, a, 1).client("A", 101, 501, size=9)
+    shutil.rmtree(old.root / "programs")
+    described = previous.description().replace(b"unanswered", b"padding")
+    old.datapath.maps["flow_layout"].put(0, {"text": described})
+    new = load(old.root, limits)
+    new.drop_other_loads()
+    flows = dict(flow_table.entries(new.maps))
+    assert len(flows) == in_array <= 32
+    assert not any(side["unanswered"] for flow in flows.values() for side in flow["sides"])

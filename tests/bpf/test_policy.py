@@ -188,3 +188,19 @@ def test_an_isolated_pod_may_send_neighbour_discovery_only_to_its_node(rig, mess
 
     assert verdicts(a.gateway, a.node, "fe80::1", "ff02::1:ff00:1") == {"pass"}
     assert verdicts(a.stranger, a.remote, a.peer, a.neighbour) == {"drop"}
+
+
+def test_a_denied_connection_that_keeps_resending_never_opens_the_other_way_round(rig, a):
+    def segment(source, destination, ports, *numbers):
+        flags, seq, ack = numbers
+        return ip(source, destination) / TCP(sport=ports[0], dport=ports[1], flags=flags, seq=seq, ack=ack)
+
+    rig.run("from_uplink", segment(a.remote, a.pod, (999, 80), "S", 100, 0))
+    rig.run("from_pod", segment(a.pod, a.remote, (80, 999), "SA", 500, 101))
+    rig.run("from_uplink", segment(a.remote, a.pod, (999, 80), "A", 101, 501))
+    data = segment(a.pod, a.remote, (80, 999), "A", 501, 101) / b"unanswered"
+    assert rig.run("from_pod", data).verdict == "redirect"
+    deny_ingress(rig)
+    for _ in range(7):
+        assert rig.survives(120)
+        assert rig.run("from_pod", data).verdict == "drop"

@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from dataplane import overflows
 from dataplane.claims import Claims
 from dataplane.ebpf.runs import RunAllocator
 
@@ -41,3 +42,10 @@ def test_claims_depend_on_no_order_and_report_every_change(seed):
             (value // 2, name, key, value) for name, own in asked.items() for key, value in own.items()
         )
         assert mirrored == claims.winners() == {key: value for *_, key, value in reversed(ranked)}
+
+
+def test_a_watched_counter_that_dips_is_no_overflow():
+    watched = overflows.Watched("dipping", "never said")
+    for total in (0, -1, 0):
+        watched.update(total)
+    assert overflows.counts()["dipping"] == 0
