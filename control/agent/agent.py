@@ -431,6 +431,7 @@ class Agent:
         sysctl.keep_ledger()
         if not has_lock_and_sockets(self.options.state_dir):
             log.warning("starting afresh, as someone has emptied %s", self.options.state_dir)
+            self._last_known.save_anew()
             self.has_lost_state_dir = True
             self.loop.stop()
 

@@ -6,6 +6,7 @@ Both hold the node's ports meanwhile, and both answer its health checks.
 
 import fcntl
 import logging
+import os
 import socketserver
 import threading
 import time
@@ -22,6 +23,7 @@ from control.agent.ports import Ports
 from control.agent.state_dir import AgentRunsError, lock_state_dir, open_in_state_dir
 from control.agent.web import Response
 from control.defaults import BIRTH_FILE, HANDOVER_FILE, PROBE_SOCKET
+from dataplane.errors import DataplaneError
 from dataplane.files import write_atomically
 from dataplane.limits import HTTP_CONNECTIONS, REQUEST_BYTES
 from dataplane.serving import PrivateServer, RequestError, Slots
@@ -42,7 +44,7 @@ class Handover:
     def __init__(self, options: Options, pod_dir: Path, ports: Ports, stopping: threading.Event) -> None:
         self._options, self._ports, self._stopping = options, ports, stopping
         self._respond: Callable[[str], Response] = self._respond_while_waiting
-        self.shares_ports = False
+        self.shares_ports = self._has_announced = False
         try:
             self._birth = _birth_of(pod_dir)
             self._file = open_in_state_dir(options.state_dir, HANDOVER_FILE)
@@ -51,6 +53,7 @@ class Handover:
             raise FlagError(f"--pod-dir: cannot use {pod_dir}: {error}") from None
 
     def has_successor(self) -> bool:
+        self._reopen_if_removed()
         try:
             fcntl.lockf(self._file, fcntl.LOCK_SH | fcntl.LOCK_NB, 0, self._birth + 1)
         except BlockingIOError:
@@ -104,6 +107,16 @@ class Handover:
     def _announce(self) -> None:
         """From now on an older pod's agent makes way."""
         fcntl.lockf(self._file, fcntl.LOCK_EX, 1, self._birth)
+        self._has_announced = True
+
+    def _reopen_if_removed(self) -> None:
+        """The other agent opens the file by its name."""
+        if os.fstat(self._file.fileno()).st_nlink:
+            return
+        with suppress(DataplaneError):  # the folder itself is gone, until the container starts again
+            self._file = open_in_state_dir(self._options.state_dir, HANDOVER_FILE)
+            if self._has_announced:
+                self._announce()
 
     def _try_lock(self) -> BinaryIO | None:
         with suppress(AgentRunsError):

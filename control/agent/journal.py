@@ -48,7 +48,7 @@ class Journal:
     """
 
     def __init__(self, path: Path, stamp: str, problems: Problems) -> None:
-        self._path, self._stamp, self._problems = path, f"{_VERSION} {stamp}".encode(), problems
+        self._path, self._stamp, self._problems = path, _versioned(stamp), problems
         self._objects: Objects | None = None
         self._descriptor: int | None = None
         self._length = self._compact_length = 0
@@ -78,6 +78,17 @@ class Journal:
         with self._rewriting:
             self._objects = objects
             self._rewrite()
+
+    def adopt(self, objects: Objects) -> None:
+        """Look after the file that `read` has given these from."""
+        with self._rewriting:
+            self._objects = objects
+
+    def restamp(self, stamp: str) -> None:
+        with self._rewriting:
+            self._stamp = _versioned(stamp)
+            if self._objects is not None:
+                self._rewrite()
 
     def append(self, changes: Changes) -> None:
         with self._lock:
@@ -167,6 +178,10 @@ def apply_to(objects: Objects, changes: Changes) -> None:
             objects.pop(key, None)
         else:
             objects[key] = item
+
+
+def _versioned(stamp: str) -> bytes:
+    return f"{_VERSION} {stamp}".encode()
 
 
 def _encode(changes: Iterable[tuple[ObjectKey, Object | None]]) -> bytes:

@@ -5,11 +5,13 @@ Each change is in a journal before the agent gets it, so a journal is never behi
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
 from control.agent.journal import Journal, Objects, apply_to
 from control.agent.options import Options
+from control.agent.state_dir import point_to_pins
 from control.defaults import BPFFS_LINK, NETWORK_JOURNAL, PODS_JOURNAL, POLICY_JOURNAL
 from control.model.objects import Changes, Object, ObjectKey, Pod
 from control.sources.resources import RESOURCES
@@ -55,6 +57,7 @@ class _Part:
 
     def recall(self, objects: Objects) -> Changes:
         self.recalled = list(objects)
+        self.journal.adopt(objects)
         return {**dict.fromkeys(self.listed or ()), **objects}
 
 
@@ -68,16 +71,13 @@ class LastKnown:
         self, options: Options, source: Source, is_stalled: Callable[[], bool], problems: Problems
     ) -> None:
         self._source, self._is_stalled, self._problems = source, is_stalled, problems
-        stamp = f"{_tenure(options.state_dir)} {options.node_name!a}"
-
-        def journal(name: str, flag: bool | None = None) -> Journal:
-            return Journal(options.state_dir / name, f"{stamp} {flag}", problems)
-
-        # Those flags decide which objects are watched.
-        self._network = _Part(journal(NETWORK_JOURNAL, options.services))
-        self._policy = _Part(journal(POLICY_JOURNAL, options.network_policy != "off"))
-        self._pods = journal(PODS_JOURNAL)
-        self._journals = (self._network.journal, self._policy.journal, self._pods)
+        self._options = options
+        journals = {
+            name: Journal(options.state_dir / name, stamp, problems)
+            for name, stamp in _stamps(options).items()
+        }
+        self._network, self._policy = _Part(journals[NETWORK_JOURNAL]), _Part(journals[POLICY_JOURNAL])
+        self._pods, self._journals = journals[PODS_JOURNAL], journals
         self._lock, self._stopped = threading.Lock(), threading.Event()
 
     def start(self, consumer: Consumer) -> None:
@@ -88,8 +88,15 @@ class LastKnown:
     def stop(self) -> None:
         self._source.stop()
         self._stopped.set()
-        for journal in self._journals:
+        for journal in self._journals.values():
             journal.close()
+
+    def save_anew(self) -> None:
+        """Into a state folder that has been emptied."""
+        with suppress(OSError):  # the folder itself is gone
+            point_to_pins(self._options.state_dir, self._options.bpffs_dir)
+            for name, stamp in _stamps(self._options).items():
+                self._journals[name].restamp(stamp)
 
     def recall_local_pods(self) -> dict[str, Pod]:
         """By link. Call it once, before the next."""
@@ -125,7 +132,7 @@ class LastKnown:
                 self._recall(self._network)
                 if self._network.listed is None or self._network.recalled is not None:
                     self._recall(self._policy)
-            for journal in self._journals:
+            for journal in self._journals.values():
                 journal.maintain()
 
     def _may_recall(self) -> bool:
@@ -142,6 +149,18 @@ class LastKnown:
             self._consumer.deliver(part.recall(objects), is_current=False)
             if part is self._policy:
                 self._consumer.note_complete(is_current=False)
+
+
+def _stamps(options: Options) -> dict[str, str]:
+    """By journal. Each has the flag that decides which of its objects are watched."""
+    flags = {
+        NETWORK_JOURNAL: options.services,
+        POLICY_JOURNAL: options.network_policy != "off",
+        PODS_JOURNAL: None,
+    }
+    return {
+        name: f"{_tenure(options.state_dir)} {options.node_name!a} {flag}" for name, flag in flags.items()
+    }
 
 
 def _tenure(state_dir: Path) -> str:

@@ -45,6 +45,7 @@ def point_to_pins(folder: Path, bpffs_dir: Path) -> None:
     """
     if (folder / BPFFS_LINK).is_symlink() and (folder / BPFFS_LINK).readlink() == bpffs_dir:
         return
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     (folder / BPFFS_LINK).unlink(missing_ok=True)
     (folder / BPFFS_LINK).symlink_to(bpffs_dir)
 

@@ -1,13 +1,17 @@
 """Two pods' agents on one node, and going back to an earlier release."""
 
 import json
+import subprocess
+import sys
 from contextlib import ExitStack
 from signal import SIGKILL
 
 import pytest
 
+from control.agent.handover import Handover
 from control.agent.health.report import ReportFile
-from control.defaults import HEALTH_FILE
+from control.agent.options import parse_options
+from control.defaults import HANDOVER_FILE, HEALTH_FILE
 from control.lab.cluster import Lab
 from control.lab.traffic import eventually
 from tests.node.agent_pod import AgentPod
@@ -184,3 +188,18 @@ def test_state_of_an_unknown_version_is_named_and_left_alone(world, name):
         assert file.read_text() == '{"version": 2}'
     finally:
         file.write_text(before)
+
+
+def test_an_older_pod_sees_its_successor_in_a_state_folder_that_was_emptied(tmp_path_factory):
+    state_dir, pod_dir = tmp_path_factory.mktemp("state"), tmp_path_factory.mktemp("pod")
+    old = Handover(parse_options([f"--state-dir={state_dir}"]), pod_dir, None, None)
+    (state_dir / HANDOVER_FILE).unlink()
+    announce = (
+        "import fcntl, sys; fcntl.lockf(f := open(sys.argv[1], 'w'), fcntl.LOCK_EX, 1, 2**62); input('held')"
+    )
+    command = [sys.executable, "-c", announce, state_dir / HANDOVER_FILE]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as newer:
+        assert newer.stdout.read(4) == b"held"
+        assert old.has_successor()
+        newer.communicate(b"\n")
+    assert not old.has_successor()

@@ -1,6 +1,7 @@
 """No Service cuts a node off from the API server, and a node is kept in repair while that is away."""
 
 import json
+import shutil
 import socket
 import time
 from contextlib import ExitStack, contextmanager, suppress
@@ -169,6 +170,10 @@ def test_without_the_api_server_a_new_agent_repairs_the_node_and_answers_health_
             node.start_agent(wait=False)
         eventually(is_as_it_should_be, PATIENCE)
         for node in world.nodes:
+            problem(node, "last known state")
+            shutil.rmtree(node.state_dir.rename(node.directory / "removed"))  # the agent starts afresh
+        for node in world.nodes:
+            eventually(lambda: node.agent_log().count("last known state is kept") == 2, PATIENCE)  # noqa: B023
             problem(node, "last known state")
             assert not (status(node)["ready"] or status(node)["synced"])
             assert http_get(node, "/healthz", 10256)[0] == 200

@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import time
 
 import pytest
@@ -83,3 +84,19 @@ def test_a_report_that_nobody_vouches_for_stalls_and_one_from_before_the_boot_is
     assert read_at_age(STALL_SECONDS) == Report(is_leaving=True, is_stalled=True)
     file.keep(Report(is_leaving=True))
     assert not file.read()[0].is_stalled
+
+
+def test_a_report_follows_changes_on_a_full_file_system_and_is_back_at_once_when_removed(
+    tmp_path, in_sandbox
+):
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4k", "tmpfs", tmp_path], check=True)
+    try:
+        file = ReportFile(tmp_path)
+        for report in (Report(), Report(is_leaving=True), Report()):  # the first takes all the room
+            file.keep(report)
+            assert file.read()[0] == report
+        (tmp_path / HEALTH_FILE).unlink()
+        file.keep(Report())
+        assert file.read()[0] == Report()
+    finally:
+        subprocess.run(["umount", tmp_path], check=True)

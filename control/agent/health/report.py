@@ -57,13 +57,20 @@ class ReportFile:
 
     def keep(self, report: Report) -> None:
         try:
-            if report == self._written:
+            if report == self._written and self._path.exists():
                 os.utime(self._path)
             else:
-                write_atomically(self._path, msgspec.json.encode(report), 0o600)
+                self._write(msgspec.json.encode(report))
             self._written = report
         except OSError as error:
             log.debug("cannot write %s: %s", self._path, error.strerror)
             self._written = None
             with suppress(OSError):  # no answer is better than an outdated one
                 self._path.unlink()
+
+    def _write(self, content: bytes) -> None:
+        try:
+            write_atomically(self._path, content, 0o600)
+        except OSError:  # on a full file system, the file's own blocks still serve
+            with self._path.open("r+b") as file:
+                file.write(content.ljust(os.fstat(file.fileno()).st_size))

@@ -36,7 +36,7 @@ class HealthServers:
         self._writing = threading.Lock()
 
     def last_report(self) -> Report:
-        found = self._file.read()
+        found = self._current()
         return found[0] if found else Report()
 
     def stand_in(self) -> None:
@@ -71,6 +71,8 @@ class HealthServers:
         return failures
 
     def finish(self) -> None:
+        if self._own:
+            self._vouch()  # someone may just have removed the file
         finish(list(self._servers.values()), self._slots)
 
     def _keep_vouching(self) -> None:
