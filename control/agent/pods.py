@@ -11,7 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 from pyroute2 import IPRoute
 
-from dataplane.addresses import Network, gateway_of
+from dataplane.addresses import Network, gateway_of, parse_address
 from dataplane.backend import PodBackend
 from dataplane.cni.capabilities import parse_wishes
 from dataplane.cni.install import PLUGIN_TYPE
@@ -178,10 +178,10 @@ class Pods:
         return [attachments[key] for key in self._stranded if attachments[key].complete]
 
     def renumber(self, attachment: Attachment, others_cidrs: Collection[Network]) -> None:
-        """Add addresses of this node's pod CIDRs to a stranded pod, and drop those that are others' now."""
-        held = attachment.veth.leases
-        kept = leases_to_keep(held, self._pod_cidrs, others_cidrs)
-        metrics = {lease.version: lease.metric for lease in held}
+        """Give a stranded pod addresses of this node's pod CIDRs, and its first ones unless others'."""
+        held, firsts = attachment.veth.leases, attachment.known_by
+        kept = leases_to_keep(attachment, self._pod_cidrs, others_cidrs)
+        metrics = {lease.version: lease.metric for lease in firsts}
         lacking = [
             cidr
             for cidr in self._pod_cidrs
@@ -191,20 +191,22 @@ class Pods:
             return
         with closing(PodSide(attachment.veth.netns)) as pod:
             added = self._choose_leases(lacking, metrics)
-            # Each address is on record for as long as the pod may have it.
-            self._assignments.put(replace(attachment, veth=replace(attachment.veth, leases=(*held, *added))))
-            self._renumbered.discard(attachment.key)
             made = replace(attachment.veth, leases=(*kept, *added))
             dropped = [lease for lease in held if lease not in kept]
-            firsts = {lease.version: lease for lease in reversed(held)}.values()
-            changed = replace(
-                attachment, veth=made, is_renumbered=attachment.is_renumbered or not set(kept) >= set(firsts)
+            # Each address is on record for as long as the pod may have it.
+            meanwhile = replace(
+                attachment, veth=replace(made, leases=(*dropped, *made.leases)), first_leases=firsts
             )
+            self._assignments.put(meanwhile)
+            self._renumbered.discard(attachment.key)
+            self._set_alias(meanwhile)
             self._backend.add_pod(made.port)
             veth.configure_host_end(self._node, made)
             pod.renumber(made, dropped)
             veth.withdraw_leases(self._node, made, dropped)
+        changed = replace(attachment, veth=made, first_leases=() if made.leases == firsts else firsts)
         self._assignments.put(changed)
+        self._set_alias(changed)
         self._renumbered.add(changed.key)
         if not self._is_stranded(changed):
             self._stranded.discard(changed.key)
@@ -212,7 +214,7 @@ class Pods:
 
     def _is_stranded(self, attachment: Attachment) -> bool:
         leases = attachment.veth.leases if self._pod_cidrs else ()
-        return attachment.is_renumbered or not all(fits(lease, self._pod_cidrs) for lease in leases)
+        return bool(attachment.first_leases) or not all(fits(lease, self._pod_cidrs) for lease in leases)
 
     def attachments(self) -> list[Attachment]:
         return [attachment for attachment in self._assignments.attachments.values() if attachment.complete]
@@ -223,7 +225,8 @@ class Pods:
 
     def address_usage(self) -> dict[int, AddressUsage]:
         """By IP version. It counts our own pods only."""
-        held = [address for item in self._assignments.attachments.values() for address in item.port.addresses]
+        attachments = self._assignments.attachments.values()
+        held = [parse_address(lease.address) for item in attachments for lease in item.reserved]
         return {
             cidr.version: AddressUsage(sum(address in cidr for address in held), capacity(cidr))
             for cidr in self._pod_cidrs

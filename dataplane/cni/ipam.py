@@ -12,7 +12,7 @@ from dataplane.cni.protocol import AttachmentKey, CniError, ErrorCode
 from dataplane.errors import DataplaneError
 from dataplane.files import write_atomically
 from dataplane.limits import FREED_ADDRESSES
-from dataplane.node.veth import Veth
+from dataplane.node.veth import Lease, Veth
 from dataplane.problems import printable
 from dataplane.state import PodPort
 
@@ -29,7 +29,7 @@ class Attachment(msgspec.Struct, frozen=True, rename="camel"):
 
     One that was rebuilt from the kernel may lack its `network`, and then has its link's name as its
     `container_id`. If it `follows_pod`, its name and host ports are those of the Pod that has its address.
-    One that `is_renumbered` may no longer have the address that the runtime was told.
+    While it has other leases than those that the runtime was told, these are its `first_leases`.
     """
 
     network: str
@@ -40,7 +40,20 @@ class Attachment(msgspec.Struct, frozen=True, rename="camel"):
     complete: bool = False
     pod_uid: str = ""
     follows_pod: bool = False
-    is_renumbered: bool = False
+    first_leases: tuple[Lease, ...] = ()
+
+    @property
+    def known_by(self) -> tuple[Lease, ...]:
+        """The leases that its Pod's status shows for life."""
+        firsts: dict[int, Lease] = {}
+        for lease in self.reserved:
+            firsts.setdefault(lease.version, lease)
+        return tuple(firsts.values())
+
+    @property
+    def reserved(self) -> tuple[Lease, ...]:
+        """The leases that no other pod may get."""
+        return tuple(dict.fromkeys((*self.first_leases, *self.veth.leases)))
 
     @property
     def is_identified(self) -> bool:
@@ -123,9 +136,7 @@ class Assignments:
 
     def choose(self, cidr: Network, is_foreign: Callable[[Address], bool]) -> Address:
         """The address to give out next. It stays free until `put` records it."""
-        used = {
-            lease.address for attachment in self._attachments.values() for lease in attachment.veth.leases
-        }
+        used = {lease.address for attachment in self._attachments.values() for lease in attachment.reserved}
         history = self._history[cidr.version]
         recently_used = used.union(history.freed)
         unused = (address for address in _walk(cidr, history.last) if str(address) not in recently_used)
@@ -147,7 +158,7 @@ class Assignments:
         if restored == self._attachments:
             return
         new = (each for key, each in restored.items() if key not in self._attachments)
-        leases = (lease for each in new for lease in each.veth.leases)
+        leases = (lease for each in new for lease in each.reserved)
         for lease in sorted(leases, key=lambda lease: int(parse_address(lease.address))):
             history[lease.version] = history[lease.version].taking(lease.address)
         self._commit(restored, history)
@@ -162,14 +173,14 @@ class Assignments:
     def put(self, attachment: Attachment) -> None:
         history = dict(self._history)
         former = self._attachments.get(attachment.key)
-        for lease in attachment.veth.leases:
-            if not (former and lease in former.veth.leases):
+        for lease in attachment.reserved:
+            if not (former and lease in former.reserved):
                 history[lease.version] = history[lease.version].taking(lease.address)
         self._commit({**self._attachments, attachment.key: attachment}, history)
 
     def remove(self, key: AttachmentKey) -> None:
         attachments, history = dict(self._attachments), dict(self._history)
-        for lease in attachments.pop(key).veth.leases:
+        for lease in attachments.pop(key).reserved:
             before = history[lease.version]
             # A larger CIDR forgets the oldest; they come round again only after every other address has.
             history[lease.version] = _History(

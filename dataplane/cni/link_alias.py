@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from dataplane.cni.ipam import Attachment
-from dataplane.node.veth import PortMapping
+from dataplane.node.veth import Lease, PortMapping
 
 _MOST_BYTES = 255
 
@@ -24,9 +24,14 @@ class Alias(msgspec.Struct, frozen=True, array_like=True):
     host_ports: tuple[tuple[int, int, str, str], ...] | None = None
     network: str = ""
     container_id: str = ""
+    first: tuple[tuple[str, str, int], ...] = ()
 
     def __post_init__(self) -> None:
         self.port_mappings()  # so that a damaged alias is refused when it is read
+        self.first_leases()
+
+    def first_leases(self) -> tuple[Lease, ...]:
+        return tuple(Lease(*each) for each in self.first)
 
     def port_mappings(self) -> tuple[PortMapping, ...]:
         fields = PortMapping.__struct_encode_fields__
@@ -57,8 +62,9 @@ def _ever_shorter(attachment: Attachment) -> Iterator[Alias]:
         None if attachment.follows_pod else ports,
         attachment.network,
         attachment.container_id if attachment.network else "",
+        tuple(map(msgspec.structs.astuple, attachment.first_leases)),
     )
     yield whole
     yield (shorter := replace(whole, network="", container_id=""))  # the link's name stands for them
     yield replace(shorter, host_ports=None)
-    yield Alias(attachment.interface)
+    yield Alias(attachment.interface, first=whole.first)

@@ -78,6 +78,8 @@ class _Node:
         namespace = self._namespaces.get(link.peer_netns, UNKNOWN_NETNS)
         inside = _pod_end(namespace, link.peer_index)
         alias = parse_alias(link.alias) or Alias(inside.interface)
+        firsts = {lease.address: lease for lease in alias.first_leases()}
+        leases = tuple(firsts.get(lease.address, lease) for lease in self._leases(index, inside.leases))
         veth = Veth(
             link.name,
             alias.interface,
@@ -85,7 +87,7 @@ class _Node:
             host_mac=link.mac,
             pod_mac=self._pod_macs.get(index, inside.mac),
             mtu=link.mtu,
-            leases=tuple(self._leases(index, inside.leases)),
+            leases=leases,
             ifindex=index,
             port_mappings=alias.port_mappings(),
             ingress=self._limits.get(index),
@@ -98,16 +100,18 @@ class _Node:
             alias.namespace,
             alias.name,
             veth,
-            complete=bool(veth.leases and veth.pod_mac),
+            complete=bool((leases or firsts) and veth.pod_mac),
             pod_uid=alias.uid,
             follows_pod=alias.host_ports is None,
-            is_renumbered=len(veth.leases) > len({lease.version for lease in veth.leases}),
+            first_leases=alias.first_leases(),
         )
 
     def _leases(self, index: int, inside: Iterable[Lease]) -> Iterator[Lease]:
         """A pod may be able to change its own end, so that counts only where the node has lost its routes."""
         claimed = {lease.version: lease for lease in inside}
-        routed = [Lease(*each) for each in sorted(self._routes[index].items())]
+        in_use = {lease.gateway for lease in claimed.values()}
+        routed = [Lease(*each) for each in self._routes[index].items()]
+        routed.sort(key=lambda lease: lease.gateway in in_use)  # an added one has the default route
         for version in (4, 6):
             own = claimed.get(version)
             if found := [lease for lease in routed if lease.version == version]:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from dataplane.addresses import Network, parse_address
-from dataplane.cni.ipam import is_assignable
+from dataplane.cni.ipam import Attachment, is_assignable
 from dataplane.node.veth import Lease
 
 
@@ -12,20 +12,20 @@ def fits(lease: Lease, pod_cidrs: Iterable[Network]) -> bool:
 
 
 def leases_to_keep(
-    leases: Collection[Lease], pod_cidrs: Collection[Network], others_cidrs: Collection[Network]
+    attachment: Attachment, pod_cidrs: Collection[Network], others_cidrs: Collection[Network]
 ) -> list[Lease]:
     """Per family, the first and then one that fits.
 
-    The kubelet knows the pod by the first, so that stays for as long as it is no one else's to use.
+    The kubelet knows the pod by the first, so the pod has that whenever it is no one else's to use.
     """
     kept = []
-    for version in dict.fromkeys(lease.version for lease in leases):
-        first, *later = (lease for lease in leases if lease.version == version)
+    for first in attachment.known_by:
         if fits(first, pod_cidrs):
             kept.append(first)
             continue
         addresses = parse_address(first.address), parse_address(first.gateway)
         if not any(address in cidr for cidr in others_cidrs for address in addresses):
             kept.append(first)
-        kept += [lease for lease in later if fits(lease, pod_cidrs)][:1]
+        held = (lease for lease in attachment.veth.leases if lease.version == first.version)
+        kept += [lease for lease in held if fits(lease, pod_cidrs)][:1]
     return kept

@@ -270,9 +270,16 @@ class PodSide:
                 if lease.metric:
                     self._add_rule(index, lease)
             self.pin_gateways(veth, index)
-            for gateway, place in self._default_routes(index, gateways):
+            routes = self._default_routes(index, gateways)
+            for gateway, (table, metric) in routes:
                 if successor := preferred.get(gateway.version):
-                    writer.put_default_route(index, parse_address(successor.gateway), *place, veth.route_mtu)
+                    via = parse_address(successor.gateway)
+                    writer.put_default_route(index, via, table, metric, veth.route_mtu)
+                else:
+                    family = SOCKET_FAMILY[gateway.version]
+                    self._netlink.route("del", family=family, oif=index, table=table, priority=metric)
+            for version in preferred.keys() - {gateway.version for gateway, _ in routes}:
+                self._restore_default_routes(index, preferred[version], veth.route_mtu)
             for lease in set(veth.leases).difference(preferred.values()):
                 if lease.version == 4:  # it sends from the address that the link has had longest
                     _delete_address(self._netlink, index, lease.address)
@@ -283,6 +290,13 @@ class PodSide:
         for lease in preferred.values():
             if lease.version == 6:
                 self._await_local_route(parse_address(lease.address))
+
+    def _restore_default_routes(self, index: int, lease: Lease, mtu: int) -> None:
+        """For a family of which the pod had no address for a while. Another interface's route stays."""
+        route = {"family": SOCKET_FAMILY[lease.version], "oif": index, "gateway": lease.gateway}
+        for table in (MAIN_TABLE, _SOURCE_TABLE_BASE + index) if lease.metric else (MAIN_TABLE,):
+            with explained("add a default route in the pod", tolerate=(errno.EEXIST,)):
+                self._netlink.route("add", table=table, priority=lease.metric, metrics={"mtu": mtu}, **route)
 
     def remove_rules(self, leases: Iterable[Lease]) -> None:
         """All else in the pod goes with the link."""

@@ -5,6 +5,7 @@ from ipaddress import ip_network
 import pytest
 
 from tests.cni.node import V4, V6
+from tests.cni.test_lost_state import lose_state
 
 NEW = "10.244.0.0/24", "fd00:10:244:9::/64"
 GATEWAYS, ADDED = ["10.244.0.1", "fd00:10:244:9::1"], ["10.244.0.2", "fd00:10:244:9::2"]
@@ -73,3 +74,43 @@ def test_a_wider_cidr_or_a_second_family_strands_nobody(node, cidrs):
     node.add_pod()
     node.configure(*cidrs)
     assert node.call(node.pods.stranded) == []
+
+
+def lose_records(node, loss, *cidrs):
+    if loss != "nothing":
+        lose_state(node, aliases=loss == "file and aliases")
+    node.restart_agent(*cidrs)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "loss"), [(NEW, "nothing"), (NEW, "file"), (NEW[:1], "nothing"), (NEW[1:], "file")]
+)
+def test_a_pod_gets_its_addresses_back_when_a_wrong_cidr_is_corrected(node, wrong, loss):
+    node.start_agent(V4, V6)
+    departed, pod = node.add_pod(), node.add_pod()
+    assert node.cni("DEL", departed).code == 0
+    node.configure(*wrong)
+    renumber(node, V4, V6)
+    assert addresses(pod).isdisjoint(pod.addresses)
+    lose_records(node, loss, V4, V6)
+    newcomers = [address for _ in range(2) for address in node.add_pod().addresses]
+    assert set(newcomers).isdisjoint(pod.addresses)
+    renumber(node, *NEW)
+    assert (sources(pod), addresses(pod)) == (pod.addresses, set(pod.addresses))
+    assert (node.call(node.pods.stranded), node.cni("CHECK", pod).code) == ([], 0)
+    assert all(map(node.reaches, pod.addresses))
+    assert [len(pod.ip(f"-{family} route show default")) for family in "46"] == [1, 1]
+
+
+@pytest.mark.parametrize("loss", ["file", "file and aliases"])
+def test_a_rebuilt_pod_keeps_the_addresses_that_the_kubelet_probes(node, loss):
+    later = "10.244.0.0/24", "fd00:10:244:0::/64"  # they sort before the first
+    node.start_agent(V4, V6)
+    pod = node.add_pod()
+    node.configure(*later)
+    renumber(node)
+    before = addresses(pod), sources(pod)
+    lose_records(node, loss, *later)
+    renumber(node)
+    assert (addresses(pod), sources(pod)) == before
+    assert all(map(node.reaches, pod.addresses))
