@@ -1,6 +1,7 @@
 """Keeping the way to the API server open, whatever Services an earlier agent left in the kernel."""
 
 import logging
+import socket
 from typing import TYPE_CHECKING
 
 from control.agent.api_memory import ApiMemory
@@ -9,13 +10,15 @@ from control.model.cluster import Cluster, Delta
 from dataplane.backend import Backend
 from dataplane.errors import DataplaneError
 from dataplane.problems import Problems
-from dataplane.state import FrontendKey
+from dataplane.state import Endpoint, FrontendKey
 from dataplane.withdrawal import withdraw_frontends
 
 if TYPE_CHECKING:  # its package brings the Kubernetes client
     from control.sources.api.reach import Reach
 
 log = logging.getLogger(__name__)
+
+_PROBE_SECONDS = 0.3  # the loop waits
 
 
 class ApiAccess:
@@ -44,7 +47,7 @@ class ApiAccess:
         """Tell the model where the source dials, and whether that works."""
         if (reach := self._reach) is None:
             return Delta()
-        return self._cluster.set_api_access(reach.addresses, is_cut_off=reach.is_cut_off)
+        return self._cluster.set_api_access(reach.addresses, is_cut_off=reach.suspects_services)
 
     def clear_the_way(self, backend: Backend | None) -> None:
         """For as long as no backend has taken over, and so the kernel follows no model."""
@@ -53,7 +56,9 @@ class ApiAccess:
         if not (guard.is_cut_off and guard.cluster_ips):
             self._problems.clear(self)
             return
-        if not (keys := guard.keys - guard.cluster_ips - self._withdrawn):
+        if not (
+            keys := frozenset(filter(self._can_do_without, guard.keys - guard.cluster_ips - self._withdrawn))
+        ):
             return
         try:
             for key in withdraw_frontends(keys, self._bpffs_dir):
@@ -65,3 +70,22 @@ class ApiAccess:
         else:
             self._withdrawn |= keys
             self._problems.clear(self)
+
+    def _can_do_without(self, key: FrontendKey) -> bool:
+        """The model may not know the Service, and then only the API server's answer can bring it back."""
+        servers, endpoint = self._cluster.api_guard.servers, Endpoint(key.address, key.port)
+        if endpoint in servers or (self._reach and self._reach.may_use_spares):
+            return True
+        # If every server accepts connections, an address that refuses them does not lead to the servers.
+        if not servers or any(map(_connect_error, servers)):
+            return False
+        error = _connect_error(endpoint)
+        return error is not None and not isinstance(error, TimeoutError)
+
+
+def _connect_error(endpoint: Endpoint) -> OSError | None:
+    try:
+        socket.create_connection((str(endpoint.address), endpoint.port), _PROBE_SECONDS).close()
+    except OSError as error:
+        return error
+    return None

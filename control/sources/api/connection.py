@@ -181,11 +181,9 @@ class Connection:
             raise
 
     def _choose_spare(self) -> str | None:
-        """Only if the server must prove there that it is the URL's, since it gets our token."""
-        parts = urlsplit(self._url)
-        configuration = self._access.configuration
-        if parts.scheme != "https" or not configuration.verify_ssl or configuration.proxy:
+        if not self._access.may_use_spares:
             return None
+        parts = urlsplit(self._url)
         others = [spare for spare in map(str, self._access.reach.spares) if spare != parts.netloc]
         return random.choice(others) if others else None
 

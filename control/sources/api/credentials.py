@@ -28,6 +28,12 @@ class Access(NamedTuple):
     report: Callable[[bool], None]  # whether the server answered, and knew us
     reach: Reach
 
+    @property
+    def may_use_spares(self) -> bool:
+        """Only if the server must prove there that it is the URL's, since it gets our token."""
+        is_verified = urlsplit(self.url).scheme == "https" and self.configuration.verify_ssl
+        return is_verified and not self.configuration.proxy
+
 
 class Credentials:
     """Read again for every connection, so that rotated tokens and certificates are picked up.
@@ -48,6 +54,7 @@ class Credentials:
         self.reach = Reach(self._urls)
         self._lock = threading.Lock()
         self._access = self._read()
+        self.reach.may_use_spares = self._access.may_use_spares
 
     @property
     def url(self) -> str:
@@ -62,6 +69,7 @@ class Credentials:
         with self._lock:
             try:
                 self._access = self._read()
+                self.reach.may_use_spares = self._access.may_use_spares
             except DataplaneError as error:  # perhaps in the middle of being replaced
                 log.warning("%s; using the credentials read earlier", error)
             return self._access

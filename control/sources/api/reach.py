@@ -11,6 +11,7 @@ from dataplane.addresses import parse_address
 from dataplane.state import Endpoint
 
 _CUT_OFF_SECONDS = 3.0
+_TURN_SECONDS = 10.0
 _STALL_SECONDS = 2.0
 _RESOLVE_SECONDS, _RETRY_SECONDS = 30.0, 2.0
 # A name may give only some of its addresses at a time, and open connections keep the one they had.
@@ -20,12 +21,13 @@ _ADDRESS_MEMORY_SECONDS = 3600.0
 class Reach:
     """For any thread. `urls` gives all that the agent or the kubelet may dial, and `addresses` has theirs.
 
-    A request that gets no answer at its URL is tried at one of the `spares`.
+    A request that gets no answer at its URL is tried at one of the `spares`, if it `may_use_spares`.
     """
 
     def __init__(self, urls: Callable[[], Iterable[str]]) -> None:
         self.addresses: frozenset[Endpoint] = frozenset()
         self.spares: Collection[Endpoint] = ()
+        self.may_use_spares = False
         self._urls = urls
         self._last_seen: dict[Endpoint, float] = {}
         self._failing_since: float | None = None
@@ -33,10 +35,15 @@ class Reach:
         self._stopped = threading.Event()
 
     @property
-    def is_cut_off(self) -> bool:
-        """Whether requests have been failing without any answer."""
-        since = self._failing_since
-        return since is not None and time.monotonic() - since > _CUT_OFF_SECONDS
+    def suspects_services(self) -> bool:
+        """Whether to try without the Services at `addresses`, since requests get no answer.
+
+        It is so only every other turn, because such a Service may also be the only way to the server.
+        """
+        if (since := self._failing_since) is None:
+            return False
+        cut_off_for = time.monotonic() - since - _CUT_OFF_SECONDS
+        return cut_off_for > 0 and cut_off_for % (2 * _TURN_SECONDS) < _TURN_SECONDS
 
     def is_stalled(self) -> bool:
         """Whether no page of a list has come lately."""

@@ -1,0 +1,79 @@
+"""An agent that is cut off, and whose only way to the API server is a Service."""
+
+import json
+import socket
+from ipaddress import ip_address
+from types import SimpleNamespace
+
+import pytest
+
+from control.agent import api_access
+from control.model.exposure import Exposure, Kind
+from control.sources.api import reach
+from control.sources.api.credentials import Credentials
+from dataplane.problems import Problems
+from dataplane.state import Endpoint, Frontend, FrontendKey, Protocol
+from tests.model import test_api_guard as guard
+
+LOOPBACK = ip_address("127.0.0.1")
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=100.0)
+    monkeypatch.setattr(reach, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    return clock
+
+
+def cut_off(folder, cluster, dialled, is_verified=False):
+    server = {"server": f"https://{dialled}", "insecure-skip-tls-verify": not is_verified}
+    config = {
+        "current-context": "own",
+        "contexts": [{"name": "own", "context": {"cluster": "own"}}],
+        "clusters": [{"name": "own", "cluster": server}],
+    }
+    (folder / "kubeconfig").write_text(json.dumps(config))
+    way = Credentials(folder / "kubeconfig", None).reach
+    way.addresses = frozenset([dialled])
+    way.note_failure()
+    options = SimpleNamespace(bpffs_dir=folder, state_dir=folder, services=False)
+    return api_access.ApiAccess(options, cluster, way, Problems(api_access.log))
+
+
+def test_the_balancer_is_off_and_on_in_turns(tmp_path, clock):
+    balancer = guard.BALANCERS[4]
+    claim = guard.other(4, ingress=[{"ip": balancer}]), guard.endpoints("a", 4, guard.SERVERS[4])
+    model = guard.Programmed(*guard.api(4), *claim)
+    access = cut_off(tmp_path, model.cluster, Endpoint(ip_address(balancer), 6443))
+    carried = []
+    for seconds in (1, 4, 10, 10, 10):
+        clock.now += seconds
+        model.add(access.follow())
+        carried.append(guard.key(balancer) in model.frontends)
+    assert carried == [True, False, True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("listening", "is_verified", "is_removed"),
+    [("", False, False), ("server balancer", False, False), ("server", False, True), ("", True, True)],
+)
+def test_a_start_removes_the_balancer_only_if_the_agent_can_do_without(
+    tmp_path, clock, monkeypatch, listening, is_verified, is_removed
+):
+    removed = set()
+    monkeypatch.setattr(api_access, "withdraw_frontends", lambda keys, folder: removed.update(keys) or ())
+    with socket.socket() as first, socket.socket() as second:
+        for name, listener in (("server", first), ("balancer", second)):
+            listener.bind((str(LOOPBACK), 0))
+            if name in listening:
+                listener.listen()
+        server, balancer = (Endpoint(LOOPBACK, each.getsockname()[1]) for each in (first, second))
+        cluster, cluster_ip = guard.Programmed().cluster, ip_address(guard.CLUSTER_IPS[4])
+        exposure = Exposure(Kind.CLUSTER_IP, Frontend(frozenset([server])))
+        cluster.recall_api({FrontendKey(cluster_ip, 443, Protocol.TCP): exposure})
+        access = cut_off(tmp_path, cluster, balancer, is_verified)
+        clock.now += 4
+        access.follow()
+        access.clear_the_way(None)
+    assert FrontendKey(*server, Protocol.TCP) in removed
+    assert (FrontendKey(*balancer, Protocol.TCP) in removed) == is_removed
