@@ -1,7 +1,7 @@
 """Running pods whose record was lost, or whose addresses are no longer this node's."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import suppress
 
 import msgspec
@@ -33,7 +33,7 @@ class PodRecovery:
         self._node_name, self._cni_conf_dir = options.node_name, options.cni_conf_dir
         self._replace_pods = _replacer(options, source, problems)
         self._objects: dict[ObjectKey, Pod] = {}  # of this node
-        self._stranded: set[Name] = set()
+        self._stranded: dict[Name, set[Address]] = {}
 
     def apply(self, changes: Changes) -> None:
         is_concerned = False
@@ -54,7 +54,7 @@ class PodRecovery:
         owners = {address: pod for pod in by_age for address in _addresses_of(pod)}
         opens_host_ports = has_capability(self._cni_conf_dir, "portMappings")
         for attachment in following:
-            if pod := next(filter(None, map(owners.get, attachment.port.addresses)), None):
+            if pod := next(filter(None, map(owners.get, _known_addresses(attachment))), None):
                 ports = _host_ports(pod) if opens_host_ports else ()
                 self._pods.identify(
                     attachment, pod.metadata.namespace, pod.metadata.name, pod.metadata.uid or "", ports
@@ -94,22 +94,34 @@ class PodRecovery:
                 f"{len(stranded)} pod(s) are known by addresses of a pod CIDR that this Node no longer has, "
                 f"so other nodes cannot reach them until they are made again: {some_of(stranded)}"
             )
-        names = {Name(each.pod_namespace, each.pod_name) for each in stranded if each.pod_name}
-        if names != self._stranded:
-            self._stranded = names
-            self._replace_pods(names)
+        named: dict[Name, set[Address]] = {}
+        for each in stranded:
+            if each.pod_name:
+                named.setdefault(Name(each.pod_namespace, each.pod_name), set()).update(
+                    _known_addresses(each)
+                )
+        if named != self._stranded:
+            self._stranded = named
+            self._replace_pods(named)
 
 
-def _replacer(options: Options, source: Source, problems: Problems) -> Callable[[Set[Name]], None]:
+def _replacer(
+    options: Options, source: Source, problems: Problems
+) -> Callable[[Mapping[Name, Set[Address]]], None]:
     """What is told of all stranded pods whenever they change. Files have no controllers."""
     if options.manifests:
-        return lambda names: None
+        return lambda stranded: None
     # Imported here, since they bring libraries that files do not need.
     from control.sources.api import ApiSource
     from control.sources.api.stranded_pods import StrandedPods
 
     assert isinstance(source, ApiSource)
     return StrandedPods(options.node_name, source.credentials, problems).replace
+
+
+def _known_addresses(attachment: Attachment) -> list[Address]:
+    """Not those that were added, which may be other Pods' if the pod CIDR is wrong."""
+    return [parse_address(lease.address) for lease in attachment.known_by]
 
 
 def _first_address(attachment: Attachment) -> str:

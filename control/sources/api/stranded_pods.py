@@ -6,7 +6,7 @@ Nothing else gives a pod another address: neither the kubelet nor the runtime ev
 import logging
 import queue
 import threading
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from contextlib import closing, suppress
 from http import HTTPStatus
 from typing import Any
@@ -20,12 +20,14 @@ from control.model.objects import Fields, Node, PodStatus
 from control.sources.api.backoff import Backoff
 from control.sources.api.connection import ApiError, Connection
 from control.sources.api.credentials import Credentials
-from dataplane.addresses import Network
+from dataplane.addresses import Address, Network
 from dataplane.problems import Problems
 
 log = logging.getLogger(__name__)
 
 _FIRST_PAUSE, _LONGEST_PAUSE, _SILENCE = 2, 600, 30
+
+Stranded = Mapping[Name, Set[Address]]  # the addresses that each was given on this machine
 
 
 class _Owner(Fields, frozen=True):
@@ -59,10 +61,10 @@ class StrandedPods:
 
     def __init__(self, node_name: str, credentials: Credentials, problems: Problems) -> None:
         self._node_name, self._credentials, self._problems = node_name, credentials, problems
-        self._news: queue.SimpleQueue[Set[Name]] = queue.SimpleQueue()
+        self._news: queue.SimpleQueue[Stranded] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="stranded-pods", daemon=True)
 
-    def replace(self, names: Set[Name]) -> None:
+    def replace(self, names: Stranded) -> None:
         """All that are stranded now."""
         self._news.put(names)
         if self._thread.ident is None:
@@ -82,7 +84,7 @@ class StrandedPods:
                 names = self._news.get(timeout=backoff.next_pause() if names else None)
                 backoff.reset()
 
-    def _delete(self, names: Set[Name]) -> list[str]:
+    def _delete(self, names: Stranded) -> list[str]:
         """Returns the server's refusals. One pod's holds up no other."""
         if not names:
             return []
@@ -95,7 +97,7 @@ class StrandedPods:
             pods = connection.get("/api/v1/pods", {"fieldSelector": f"spec.nodeName={self._node_name}"})
             for pod in msgspec.json.decode(pods, type=_Pods).items or ():
                 name = Name(pod.metadata.namespace, pod.metadata.name)
-                if name in names and _would_come_back(pod) and _lies_outside(pod, cidrs):
+                if name in names and _would_come_back(pod) and _lies_outside(pod, names[name], cidrs):
                     refusals += _delete_pod(connection, name, pod.metadata.uid)
         return refusals
 
@@ -106,8 +108,9 @@ def _would_come_back(pod: _Pod) -> bool:
     return next(controllers, "Node") != "Node" and not pod.metadata.deletion_timestamp
 
 
-def _lies_outside(pod: _Pod, cidrs: list[Network]) -> bool:
-    addresses = (parse_ip(each.ip) for each in pod.status.pod_ips or ())
+def _lies_outside(pod: _Pod, given: Set[Address], cidrs: list[Network]) -> bool:
+    """Only an address that was given here counts: under a wrong node name, the Pod may be a namesake."""
+    addresses = given & {parse_ip(each.ip) for each in pod.status.pod_ips or ()}
     is_running = pod.status.phase not in ("Succeeded", "Failed")
     return is_running and any(all(address not in cidr for cidr in cidrs) for address in addresses)
 
