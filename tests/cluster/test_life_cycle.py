@@ -28,6 +28,8 @@ WEB_CHECK_PORT, CLIENT_CHECK_PORT = 32701, 32702
 OUR_FILES = ("/opt/cni/bin/dataplane", "/etc/cni/net.d/10-dataplane.conflist")
 CALICO_IS_DOWN = {"type": "NetworkUnavailable", "status": "True", "reason": "CalicoIsDown"}
 UNINITIALIZED = "node.cloudprovider.kubernetes.io/uninitialized"
+# The certificate does not name this address, so the agent cannot turn to the last known endpoints either.
+LOST = "DATAPLANE_API_SERVER=https://127.0.0.2:1"
 OUTAGE_SECONDS = 15  # the kubelet asks the runtime for the network's status every 5 s
 
 
@@ -293,13 +295,12 @@ def test_a_node_stays_ready_and_restarts_containers_while_its_agent_is_away(clus
         page = cluster.exec(workloads.client, "busybox", "wget", "-qO-", f"http://{SERVICE[4]}")
         assert page.strip() in map(name_of, workloads.web)
 
-        # It returns to a node that cannot reach the API server, and so never learns its pod CIDR.
+        # It returns to a node that cannot reach the API server, and so has only the last known state.
         cluster.patch_status(n1, conditions=[CALICO_IS_DOWN])
-        lost = "DATAPLANE_API_SERVER=https://127.0.0.1:1"
         cluster.kubectl(
             "patch", *DAEMON_SET, "--type=merge", '--patch={"spec":{"updateStrategy":{"type":"OnDelete"}}}'
         )
-        cluster.kubectl("set", "env", *DAEMON_SET, "--containers=agent", lost)
+        cluster.kubectl("set", "env", *DAEMON_SET, "--containers=agent", LOST)
         cluster.kubectl("label", "node", n1.name, "dataplane-agent-")
         (agent,) = until(lambda: cluster.pods(AGENTS, n1), "a new pod")
         until(lambda: "Connection refused" in cluster.log(agent), "the new agent to try")
@@ -337,8 +338,7 @@ def test_a_release_that_never_gets_ready_stays_on_one_node_and_can_be_undone(clu
         return cluster.exec(pod, "probe", "/run/pod/probe.sock", "/readyz")
 
     with nobody_notices(cluster, workloads):
-        lost = "DATAPLANE_API_SERVER=https://127.0.0.1:1"
-        cluster.kubectl("set", "env", *DAEMON_SET, "--containers=agent", lost)
+        cluster.kubectl("set", "env", *DAEMON_SET, "--containers=agent", LOST)
         (bad,) = until(lambda: [pod for pod in cluster.pods(AGENTS) if name_of(pod) not in good], "a new pod")
         until(lambda: "Connection refused" in cluster.log(bad), "the new agent to try")
         (standby,) = (
