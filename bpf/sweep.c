@@ -23,7 +23,9 @@ INLINE bool sweep_slot(u32 slot, const struct settings *settings, u64 now)
         }
         reason = END_POD_REMOVED;
     }
-    state = seize(flow, &reference, reason);
+    // Such a flow is reported like any other, and then stays on.
+    bool stays = reason == END_TIMEOUT && holds_port(flow) && flow->client != CLIENT_UNREPORTED;
+    state = stays ? mark_busy(flow, &reference) : seize(flow, &reference, reason);
     if (state == SLOT_BUSY)
         return false;
     if (state == SLOT_FREE) {
@@ -31,6 +33,11 @@ INLINE bool sweep_slot(u32 slot, const struct settings *settings, u64 now)
         return false;
     }
     report_end(flow, &reference);
+    if (READ_ONCE(flow->end_reason) == END_OPEN) {
+        flow->client = CLIENT_UNREPORTED;
+        set_state(flow, SLOT_LIVE);
+        return true;
+    }
     free_slot(flow, reference.slot);
     return false;
 }

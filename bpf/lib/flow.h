@@ -111,10 +111,8 @@ INLINE enum end_reason natural_end(const struct flow *flow, enum end_reason othe
     return flow->sides[0].sent_reset | flow->sides[1].sent_reset ? END_RESET : otherwise;
 }
 
-// Marks the slot busy and takes its flow, if any, out of the index. Returns the state that it had,
-// which is busy if another CPU was first.
-INLINE enum slot_state seize(struct flow *flow, const struct flow_reference *reference,
-                             enum end_reason reason)
+// Marks the slot busy. Returns the state that it had, which is busy if another CPU was first.
+INLINE enum slot_state mark_busy(struct flow *flow, const struct flow_reference *reference)
 {
     u8 before = SLOT_BUSY;
     bpf_spin_lock(&flow->lock);
@@ -123,6 +121,14 @@ INLINE enum slot_state seize(struct flow *flow, const struct flow_reference *ref
         flow->state = SLOT_BUSY;
     }
     bpf_spin_unlock(&flow->lock);
+    return before;
+}
+
+// Likewise, and takes its flow, if any, out of the index.
+INLINE enum slot_state seize(struct flow *flow, const struct flow_reference *reference,
+                             enum end_reason reason)
+{
+    u8 before = mark_busy(flow, reference);
     if (before == SLOT_LIVE) {
         remove_key(&flow->sides[0].key, reference->slot);
         remove_key(&flow->sides[1].key, reference->slot);

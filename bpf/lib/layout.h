@@ -88,10 +88,11 @@ struct side {
     u8 sent_fin;
     u8 acknowledged_fin;
     u8 sent_reset;
-    u8 detoured;   // of the client's side: its last packet came by the detour
-    u8 unanswered; // what it has sent since the other side's last packet, as tcp.h counts it
-    u8 audited;    // the policy of this side's pod denies the flow, and that has been reported
-    u8 pad[2];
+    u8 detoured;     // of the client's side: its last packet came by the detour
+    u8 unanswered;   // what it has sent since the other side's last packet, as tcp.h counts it
+    u8 audited;      // the policy of this side's pod denies the flow, and that has been reported
+    u8 closed_first; // its FIN did not answer the other side's, so it ends in TIME_WAIT
+    u8 pad;
 };
 
 enum slot_state {

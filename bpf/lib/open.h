@@ -89,6 +89,10 @@ INLINE enum attempt try_reply_key(struct work *work, const struct settings *sett
     if (holder && !is_over(holder, settings, work->now))
         return same_ends(&other_side(holder, &work->victim)->key, &work->headers.tuple) ? RACE_LOST
                                                                                         : KEY_TAKEN;
+    // Where ports are scarce, a retried SYN is the lesser evil.
+    if (holder && holds_port(holder) && (s64)(work->now - holder->last_seen) < (s64)HELD_PORT_TIMEOUT &&
+        READ_ONCE(work->port_attempts) <= PORT_ATTEMPTS_AT_ONCE)
+        return KEY_TAKEN;
     if (holder)
         end_flow(holder, &work->victim, END_TIMEOUT);
     return add_key(key, &work->flow, 1) ? KEY_ADDED : KEY_TAKEN;

@@ -62,6 +62,9 @@ INLINE bool follow_tcp(const struct headers *headers, struct flow *flow, struct 
         side->sent_fin = flags & TCP_FIN;
     }
 
+    if (flags & TCP_FIN && !side->acknowledged_fin)
+        side->closed_first = !other->sent_fin || headers->acknowledgement != other->next_sequence;
+
     if (!(flags & TCP_ACK))
         return false;
     side->acknowledged = headers->acknowledgement;
@@ -85,4 +88,12 @@ INLINE bool is_closed(const struct flow *flow)
 INLINE bool is_half_closed(const struct flow *flow)
 {
     return flow->sides[0].acknowledged_fin | flow->sides[1].acknowledged_fin;
+}
+
+// A server that has closed first remembers the client's address and port, and takes another client's SYN from
+// them for an old one. So a masqueraded connection keeps its port for a while.
+INLINE bool holds_port(const struct flow *flow)
+{
+    const struct side *client = &flow->sides[0], *server = &flow->sides[1];
+    return flow->masqueraded & server->closed_first & client->acknowledged_fin & server->acknowledged_fin;
 }

@@ -1,8 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
-// How long a silent flow is kept. TCP's times are conntrack's on a node with kube-proxy, but for the first.
+// How long a silent flow is kept. TCP's times are conntrack's on a node with kube-proxy, but for the first
+// two.
 #include "tcp.h"
 
-#define CLOSED_TIMEOUT (2 * SECOND) // for stragglers; its record waits that long
+#define CLOSED_TIMEOUT (2 * SECOND)     // for stragglers; its record waits that long
+#define HELD_PORT_TIMEOUT (65 * SECOND) // Linux's TIME_WAIT, whose timers may run late
 #define SYN_SENT_TIMEOUT (120 * SECOND)
 #define SYN_RECEIVED_TIMEOUT (60 * SECOND)
 #define UNACKNOWLEDGED_TIMEOUT (300 * SECOND)
@@ -18,7 +20,7 @@ INLINE u64 tcp_timeout(const struct flow *flow)
 {
     const struct side *client = &flow->sides[0], *server = &flow->sides[1];
     if (is_closed(flow))
-        return CLOSED_TIMEOUT;
+        return holds_port(flow) && flow->client == CLIENT_UNREPORTED ? HELD_PORT_TIMEOUT : CLOSED_TIMEOUT;
     if (!flow->confirmed)
         return flow->saw_syn && server->packets ? SYN_RECEIVED_TIMEOUT : SYN_SENT_TIMEOUT;
     if (!((client->unanswered | server->unanswered) & AWAITS_ANSWER))
@@ -45,7 +47,7 @@ INLINE bool has_expired(const struct flow *flow, const struct settings *settings
     return (s64)(now - flow->last_seen) > (s64)idle_timeout(flow, settings);
 }
 
-// Whether its slot and its ports may go to a new flow at no loss.
+// Whether its slot may go to a new flow at no loss.
 INLINE bool is_over(const struct flow *flow, const struct settings *settings, u64 now)
 {
     return is_closed(flow) || has_expired(flow, settings, now);

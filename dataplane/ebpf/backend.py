@@ -197,7 +197,8 @@ class EbpfBackend:
 
     def maintain(self) -> None:
         self._datapath.restore_pins()
-        conntrack_size.make_room(self._problems)  # pods' traffic to the outside passes it
+        # Pods' traffic to the outside passes conntrack, which must not fill before a client's share does.
+        conntrack_size.make_room(self._problems, flow_table.capacity(self._datapath.maps))
         self._cluster_ips.update({})
         if any([self._services.tidy(), *(claimed.retry() for claimed in self._maps.values())]):
             self._have_flows_reviewed()

@@ -21,9 +21,9 @@ def kube_proxy_connections() -> int:
     return max(_PER_CORE * (os.cpu_count() or 1), _LEAST)
 
 
-def make_room(problems: Problems) -> None:
-    """Raise what is below kube-proxy's size. It lowers nothing, and does not load conntrack."""
-    connections = kube_proxy_connections()
+def make_room(problems: Problems, connections: int = 0) -> None:
+    """For these, and at least for kube-proxy's number. It lowers nothing, and does not load conntrack."""
+    connections = max(connections, kube_proxy_connections())
     try:
         _raise_to(_BUCKETS, connections // _PER_BUCKET)
         _raise_to(_MAX, connections)

@@ -8,10 +8,11 @@ from itertools import product
 from threading import Barrier
 
 import pytest
-from scapy.layers.inet import UDP
+from scapy.layers.inet import TCP, UDP
 from scapy.layers.l2 import Ether
 
 from dataplane.ebpf.sweep import sweep
+from dataplane.observation import RECORD
 from tests.bpf.conftest import LIMITS
 from tests.bpf.rig import ADDRESSES, UPLINK_MAC, ip
 from tests.bpf.senders import Conversation, flood
@@ -185,3 +186,42 @@ def test_packets_that_race_to_open_a_flow_agree(rig, a, loaded):
     assert first == second
     assert {outcome.verdict for outcome in first} == {"redirect"}
     assert len(rig.flow_keys()) == 2 * len(rig.entries("flows")) == 2 * len(frames)
+
+
+@pytest.mark.parametrize("closes_first", ["server", "client"])
+def test_a_port_that_the_server_has_in_time_wait_goes_to_no_other_client(rig, a, closes_first):
+    def from_outside(client, *segment):
+        flags, seq, ack = segment
+        header = TCP(sport=40000, dport=80, flags=flags, seq=seq, ack=ack)
+        return rig.run("from_uplink", ip(client, a.service) / header).packet.sport
+
+    def from_server(flags, seq, ack):
+        rig.run(
+            "from_uplink", ip(a.remote, a.node) / TCP(sport=8080, dport=40000, flags=flags, seq=seq, ack=ack)
+        )
+
+    rig.serve(a.service, 80, (a.remote, 8080))
+    assert from_outside(a.stranger, "S", 100, 0) == 40000
+    from_server("SA", 500, 101)
+    from_outside(a.stranger, "A", 101, 501)
+    if closes_first == "server":
+        from_server("FA", 501, 101)
+        from_outside(a.stranger, "FA", 101, 502)
+        from_server("A", 502, 102)
+    else:
+        from_outside(a.stranger, "FA", 101, 501)
+        from_server("FA", 501, 102)
+        from_outside(a.stranger, "A", 102, 502)
+    ((slot, _),) = rig.entries("flows")
+    rig.backend.observer.collect(lambda _: None)
+
+    records = []
+    for _ in range(2):
+        if rig.entries("flows"):
+            rig.age(slot, seconds=25)
+        rig.backend.observer.collect(records.append)
+        assert len(b"".join(records)) == RECORD.size
+    assert (from_outside(a.router, "S", 9, 0) == 40000) == (closes_first == "client")
+    if closes_first == "server":
+        rig.age(slot, seconds=20)
+        assert sweep(rig.datapath) == 1

@@ -59,14 +59,12 @@ def _is_a_hit(pod, family, server, told):
 
 
 def redial_a_server_that_closed_first(storm, site, chance):
-    """On netlink, the second pod must not be given the port that the server has in TIME_WAIT."""
-    if site.backend != "netlink":
-        return
+    """The second pod must not be given the port that the server has in TIME_WAIT."""
     lab, port = storm.scene.lab, chance.randrange(61_000, 65_000)  # above the pods' ephemeral ones
     family = chance.choice(lab.families)
     with lab.outside.socket(family, socket.SOCK_STREAM) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind((lab.internet[family], _CLOSING_PORT))
+        listener.bind((lab.internet[family], _CLOSING_PORT + site.node.number))
         listener.listen()
 
         def port_seen_of(pod):
