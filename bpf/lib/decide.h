@@ -83,12 +83,13 @@ INLINE void choose_backend(struct __sk_buff *skb, struct work *work)
 {
     struct plan *plan = &work->plan;
     struct frontend *frontend = find_serving_frontend(skb, &work->headers.tuple);
+    bool midway = !may_open(&work->headers);
     if (!frontend) {
-        if (is_missing_port(&work->headers.tuple))
+        // That spares what the node itself receives a lookup. The rest is refused on its way out.
+        if (!(midway && work->hook == HOOK_FROM_UPLINK) && is_missing_port(&work->headers.tuple))
             conclude(plan, VERDICT_REFUSE, DROP_NO_ENDPOINT);
         return;
     }
-    bool midway = !may_open(&work->headers);
     // It may be kube-proxy's connection, which conntrack knows. If not, the stack resets it.
     if (midway && place_of(&work->headers.tuple.destination, work->headers.tuple.ipv6) == PLACE_THIS_NODE)
         return;

@@ -12,12 +12,17 @@
 
 INLINE bool is_extra(u32 slot)
 {
-    return slot >= FLOW_ARRAY_SLOTS;
+    return __builtin_expect(slot >= FLOW_ARRAY_SLOTS, false);
 }
 
 INLINE struct flow *flow_at(u32 slot)
 {
-    return is_extra(slot) ? flows_extra.lookup(&slot) : flows.lookup(&slot);
+    if (!is_extra(slot))
+        return flows.lookup(&slot);
+    struct flow *flow = flows_extra.lookup(&slot);
+    // Or LLVM makes one call of the two, which the kernel cannot turn into a plain load from the array.
+    asm volatile("" : "+r"(flow));
+    return flow;
 }
 
 INLINE struct extra_usage *get_extra_usage(void)

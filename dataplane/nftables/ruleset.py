@@ -168,9 +168,12 @@ def _hooks() -> str:
     chain check_forwarded {{
         type filter hook forward priority filter - 10
         ct state invalid,new jump check_unanswered
-        tcp flags fin ct status snat update @{CLOSING_SET} {{ ct id }}
-        ct status & (snat | assured) == snat tcp flags == ack ct direction reply jump note_clash
+        ct status snat meta l4proto tcp goto check_masqueraded
         udp sport 53 goto copy_dns_reply
+    }}
+    chain check_masqueraded {{
+        tcp flags fin update @{CLOSING_SET} {{ ct id }}
+        ct status ! assured tcp flags == ack ct direction reply goto note_clash
     }}
     chain check_unanswered {{
         ct state invalid jump stray4
