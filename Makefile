@@ -7,10 +7,10 @@ PACKAGE_INPUTS := pyproject.toml hatch_build.py $(wildcard dataplane/cni/*.[ch])
 IMAGE = $(DEFAULT_IMAGE)
 DEFAULT_IMAGE := $(shell sed -n 's/^image: //p' deploy/chart/values.yaml)
 C_FILES = $(shell find bench bpf control dataplane tests -name '*.[ch]')
-# These build many clusters.
+# These build many clusters, or run in an emulator.
 LONG_TESTS := tests/cni tests/deploy tests/doctor tests/faults tests/lab tests/migration tests/nftables tests/node \
 	tests/limits tests/malformed tests/policy tests/secondary tests/services tests/shapes tests/test_package.py \
-	tests/kernel/test_backports.py
+	tests/kernel/test_backports.py tests/kernel/test_debian_12.py
 # Each worker has a sandbox, and takes the next group of tests when it is free: see tests/conftest.py.
 IN_GROUPS := --dist=loadgroup --no-loadscope-reorder
 
@@ -29,6 +29,7 @@ test: test-tools
 
 # Three workers keep two cores busy, since these tests wait much.
 test-long: test-tools
+	@scripts/install-test-kernel 6.1
 	@scripts/install-test-kernel 6.12
 	@scripts/install-test-nft
 	scripts/as-root $(BIN)/python -m pytest --numprocesses=3 $(IN_GROUPS) $(LONG_TESTS) $(ARGS)
@@ -55,7 +56,6 @@ test-tools: .venv/installed-dev .tools/wheelhouse kubernetes
 	@$(BIN)/python -m control.lab.binaries helm
 	@scripts/install-firewalls
 	@scripts/install-prometheus
-	@scripts/install-test-kernel 6.1
 
 lint: .venv/installed-dev
 	@scripts/install-packages clang-format

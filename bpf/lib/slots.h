@@ -5,9 +5,9 @@
 // it holds less than three times as many as are free, so the busiest leaves a quarter to the rest.
 #include "flow.h"
 
-// Older verifiers bound one search. Together they miss the last extra slot once in 100 million times.
-#define SLOT_SEARCHES 5
-#define SLOT_PROBES 48
+// Older verifiers bound one search. Together they miss the last extra slot once in 20 million times.
+#define SLOT_SEARCHES 6
+#define SLOT_PROBES 40
 #define ARRAY_PROBES 16
 #define PROBES_BEFORE_SKIPPING 3
 #define PROBES_BEFORE_EVICTING (ARRAY_PROBES + 8)

@@ -1,12 +1,13 @@
 """Pods and Services that take what is others'. No allowed traffic may suffer."""
 
 import socket
+import time
 from contextlib import ExitStack, suppress
 
 from control.lab import objects
 from control.lab.traffic import Connection, EchoServer, eventually
 from tests.faults.churn import persistently
-from tests.faults.scene import MAX_FLOWS, PATIENCE, service
+from tests.faults.scene import MAX_FLOWS, PATIENCE, PORT, cluster_ips, service, slices
 from tests.node.agents import status
 from tests.traffic.probes import outcome
 
@@ -57,5 +58,22 @@ def claim_open_connections(storm, chance):
         assert [each.ask() for each in held] == before
 
 
-def _wait_for(answer, sites, address):
-    eventually(lambda: all(outcome(site.client, address, _PORT) == answer for site in sites), PATIENCE)
+def claim_an_older_services_address(storm, chance):
+    """The newer Service has the earlier name. Its ClusterIP's other ports are refused meanwhile."""
+    lab, sites = storm.scene.lab, storm.scene.sites
+    server, addresses = chance.choice(sites).server, ["198.51.100.250", "2001:db8:e::250"]
+    older = (service("older", 62, [PORT], externalIPs=addresses), *slices("older", [server]))
+    newer = service("newer", 63, [PORT], externalIPs=addresses)
+    with ExitStack() as stack:
+        stack.callback(persistently, lab.delete, *older, newer)
+        persistently(lab.apply, *older)
+        time.sleep(1)  # a timestamp has whole seconds
+        persistently(lab.apply, newer)
+        for address in cluster_ips(63).values():
+            _wait_for("refused", sites, address)
+        for address in addresses:
+            _wait_for(server.name, sites, address, PORT)
+
+
+def _wait_for(answer, sites, address, port=_PORT):
+    eventually(lambda: all(outcome(site.client, address, port) == answer for site in sites), PATIENCE)

@@ -8,7 +8,18 @@ from contextlib import ExitStack, contextmanager
 
 from control.lab.host import LabError
 from control.lab.traffic import eventually
-from tests.faults import api_faults, damage, greed, kills, lost_state, pressure, rolls, sharing, state
+from tests.faults import (
+    api_faults,
+    damage,
+    greed,
+    kills,
+    lost_state,
+    pressure,
+    rolls,
+    sharing,
+    state,
+    vanishing,
+)
 from tests.faults.allowed import AllowedTraffic
 from tests.faults.background import at_once
 from tests.faults.churn import Churn
@@ -28,6 +39,8 @@ OF_THE_CLUSTER = (
     pressure.fill_every_map,
     greed.hoard_connections,
     greed.claim_open_connections,
+    greed.claim_an_older_services_address,
+    vanishing.vanish_clients,
 )
 DEADLY = (
     lost_state.spoil_assignments_while_agent_is_down,
@@ -57,6 +70,8 @@ SURVIVABLE = (
     sharing.redial_a_server_that_closed_first,
     greed.hoard_connections,
     greed.claim_open_connections,
+    greed.claim_an_older_services_address,
+    vanishing.vanish_clients,
 )
 
 _OF_ABSENT_NODES = re.compile(r"pods on Nodes? (absent-\d+,? )+are unreachable")

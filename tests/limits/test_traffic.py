@@ -1,7 +1,6 @@
 """Passing the limits of what packets fill."""
 
 import socket
-import time
 from contextlib import ExitStack, suppress
 
 import dns.message
@@ -10,11 +9,12 @@ from control.agent.flag_types import KNOWN_LIMITS
 from control.dpctl.client import ask_agent
 from control.lab import objects
 from control.lab.traffic import Connection, EchoServer, ask, eventually
-from dataplane.ebpf import dump, flow_table
+from dataplane.ebpf import dump
+from tests.faults.vanishing import check_flows_go
 from tests.limits.cramped import LIMITS, applied, check_full, check_still_works, metric, told
 from tests.node.agents import restart, status
 from tests.node.steady import steady_traffic, translated_paths, untranslated_paths
-from tests.traffic.probes import nft_table, servers
+from tests.traffic.probes import servers
 from tests.traffic.world import PORT, SERVICE_PORT
 
 
@@ -52,32 +52,8 @@ def test_one_client_leaves_room_and_several_fill_the_flow_table(world):
 
 def test_the_flows_of_clients_that_vanish_go_two_minutes_after_their_server_closes(world):
     node_port = world.service(world.neighbour, target_ports=[PORT + 1], externalIPs=[]).node_port
-
-    def connect():
-        return [
-            stack.enter_context(Connection(world.outside, world.n1.address(family), node_port))
-            for family in world.families * 20
-        ]
-
-    def left_after_two_minutes():
-        slots = dict(flow_table.entries(maps))
-        ours = {
-            slot: flow for slot, flow in slots.items() if flow["sides"][1]["key"]["source_port"] == PORT + 1
-        }
-        long_ago = time.monotonic_ns() - 121 * 10**9
-        for slot, flow in ours.items():
-            if flow["last_seen"] > long_ago:
-                flow_table.holder_of(maps, slot).put(slot, {**flow, "last_seen": long_ago})
-        return len(ours)
-
-    with ExitStack() as stack:
-        maps = stack.enter_context(dump.opened_maps(world.n1.bpffs_dir))
-        with EchoServer(world.neighbour, PORT + 1):
-            assert {each.ask().server for each in connect()} == {"neighbour"}
-            vanish = f"chain gone {{ type filter hook input priority 0; tcp sport {node_port} drop; }}"
-            stack.enter_context(nft_table(world.outside, vanish))
-            assert left_after_two_minutes() == 40
-        eventually(lambda: left_after_two_minutes() == 0, 60)
+    addresses = [*world.n1.addresses.values()] * 20
+    check_flows_go(world.n1, world.outside, world.neighbour, PORT + 1, addresses, node_port)
 
 
 def test_clients_past_the_affinities_are_served_without(world):
