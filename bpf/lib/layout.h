@@ -487,7 +487,7 @@ enum dns_result {
     DNS_MISS,
 };
 
-#define SWEEP_BATCH 16
+#define SWEEP_BATCH 8
 
 // The "packet" that `sweep` runs on. It advances `next_slot`, so one system call can repeat it over
 // the whole table.

@@ -83,11 +83,12 @@ class Pods:
         self._assignments.restore(found)
         self._adopted = True
         self._release_departed()
+        ends = HostEnds()
         for attachment in self.attachments():
             with _unless_vanished(attachment):
                 self._backend.add_pod(attachment.port)
                 self._mac_checks_left[attachment.key] = 1
-                self._set_alias(attachment)
+                self._repair_alias(attachment, ends)
 
     def configure(self, pod_cidrs: tuple[Network, ...], mtu: int, route_mtu: int = 0) -> None:
         """Pods keep the addresses that they have. Their links get `mtu`, and their routes a smaller one."""
@@ -151,8 +152,7 @@ class Pods:
                     if (fault := ends.find_fault(attachment.veth)) and _is_present(attachment):
                         veth.configure_host_end(self._node, attachment.veth)
                         log.warning("repaired %s: %s", attachment, fault)
-                    if ends.alias_of(attachment.veth) not in (None, alias_of(attachment)):
-                        self._set_alias(attachment)
+                    self._repair_alias(attachment, ends)
 
     @property
     def file_fault(self) -> str | None:
@@ -333,6 +333,10 @@ class Pods:
             "added %s: %s on %s", attachment, ", ".join(lease.address for lease in made.leases), made.name
         )
         return attachment
+
+    def _repair_alias(self, attachment: Attachment, ends: HostEnds) -> None:
+        if ends.alias_of(attachment.veth) not in (None, alias_of(attachment)):
+            self._set_alias(attachment)
 
     def _set_alias(self, attachment: Attachment) -> None:
         veth.set_alias(attachment.veth, alias_of(attachment))

@@ -137,6 +137,7 @@ def load_balancers_content(cluster):
     until(lambda: all_pass(cluster.outside, probes + monitors), "the health checks to pass")
     with health_checked(cluster.outside, monitors), health_checked(cluster.outside, probes) as seconds:
         yield seconds
+    assert max(seconds) < 5, "most clouds' load balancers would have given up"
 
 
 @contextmanager

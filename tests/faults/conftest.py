@@ -5,7 +5,7 @@ from tests.faults.storm import Storm
 from tests.prerequisites import require_kubernetes
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def storm(in_sandbox, pytestconfig, tmp_path_factory):
     require_kubernetes()
     seed, seconds = pytestconfig.getoption("fault_seed"), pytestconfig.getoption("fault_seconds")

@@ -146,7 +146,8 @@ def test_a_change_reads_only_the_flows_to_its_port(backend, monkeypatch, a_and_b
 
 
 def test_a_connection_that_conntrack_forgot_is_reset(node, backend, family, a_and_b):
-    backend.update_frontends({key(SERVICE[family], protocol=Protocol.TCP): frontend(a_and_b[0])})
+    dialled = key(SERVICE[family], protocol=Protocol.TCP)
+    backend.update_frontends({dialled: frontend(a_and_b[0])}, {dialled.address: True})
     with EchoServer(node, PORT), Connection(node, SERVICE[family], 80) as connection:
         connection.ask()
         conntrack.delete(conntrack.all_flows(family))

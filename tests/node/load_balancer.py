@@ -8,7 +8,7 @@ from http.client import HTTPConnection, HTTPException
 from typing import NamedTuple
 
 HEALTHZ_PORT = 10256
-TIMEOUT = 5  # what most clouds allow by default
+TIMEOUT = 60  # on a busy machine; a caller that has it to itself may also judge the times
 _INTERVAL, _LONGEST_RUN = 0.1, 900
 
 

@@ -5,7 +5,7 @@ from signal import SIGKILL
 import pytest
 
 from control.lab import objects
-from control.lab.traffic import ask
+from control.lab.traffic import EchoServer, ask
 from dataplane.addresses import parse_address
 from dataplane.state import FrontendKey, Protocol
 from dataplane.withdrawal import withdraw_frontends
@@ -94,14 +94,15 @@ def test_the_api_servers_service_keeps_its_endpoints_across_a_restart(world):
 
 def test_a_frontend_can_be_withdrawn_from_a_datapath_that_no_agent_has_opened(world):
     """In the node's own subnet, as the API server often is."""
-    addresses = list(world.outside.addresses.values())
-    world.service(ports=objects.tcp_and_udp(PORT), externalIPs=addresses)
+    addresses, port = list(world.outside.addresses.values()), 6443
+    world.service(ports=objects.tcp_and_udp(port), externalIPs=addresses)
     world.n1.stop_agent()
-    assert {outcome(world.n1, address, PORT) for address in addresses} == {"refused"}
-    keys = {FrontendKey(parse_address(address), PORT, Protocol.TCP) for address in addresses}
-    with world.n1.entered():
-        assert withdraw_frontends(keys, world.n1.bpffs_dir) == keys
-    assert {outcome(world.n1, address, PORT) for address in addresses} == {"outside"}
+    keys = {FrontendKey(parse_address(address), port, Protocol.TCP) for address in addresses}
+    with EchoServer(world.outside, port):
+        assert {outcome(world.n1, address, port) for address in addresses} == {"refused"}
+        with world.n1.entered():
+            assert withdraw_frontends(keys, world.n1.bpffs_dir) == keys
+        assert {outcome(world.n1, address, port) for address in addresses} == {"outside"}
 
 
 def test_the_older_service_keeps_its_external_ip_also_across_a_restart(world):
