@@ -23,7 +23,7 @@ from dataplane.ebpf.source import joined_source
 READY_SECONDS = 1200
 ANSWER_SECONDS = 20
 
-VERIFIER_BUDGET = 150_000  # of the 1,000,000 steps that a kernel allows
+VERIFIER_BUDGET = 200_000  # of the 1,000,000 steps that a kernel allows
 
 
 def progress(step):
