@@ -9,6 +9,7 @@ from dataplane.ebpf.maps import Map
 from dataplane.observation import DROP_REASONS
 from dataplane.problems import Problems
 
+_REASONS = ("flow_table_full", "ports_exhausted")
 _NO_SOURCE_PORT = (
     "masquerade has run out of source ports for some destination, so new connections to it are dropped"
 )
@@ -25,7 +26,7 @@ class Shortages:
 
     def check(self) -> None:
         # The refusals are read last, or one that came in between would pass for a full table.
-        drops = {reason: self._maps["drops"].get(index) for index, reason in enumerate(DROP_REASONS)}
+        drops = {reason: self._maps["drops"].get(DROP_REASONS.index(reason)) for reason in _REASONS}
         usage = self._maps["extra_usage"].get(0)
         self._ports.update(drops["ports_exhausted"])
         if usage["refusals"] != self._refusals:

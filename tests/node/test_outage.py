@@ -4,7 +4,7 @@ import json
 import shutil
 import socket
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from signal import SIGKILL
 
 import pytest
@@ -14,6 +14,7 @@ from control.lab.traffic import eventually
 from dataplane.addresses import with_port
 from dataplane.errors import DataplaneError
 from dataplane.node.tags import ROUTE_PROTOCOL, TUNNEL_NAME
+from tests.limits.cramped import applied
 from tests.node.agents import PATIENCE, http_get, problem, restart, status, wait_until_healthy, with_mounts
 from tests.node.kernel import link_names
 from tests.node.test_upgrade import last_release, running_from  # noqa: F401
@@ -29,15 +30,6 @@ BALANCER = {4: "203.0.113.77", 6: "2001:db8::77"}
 def cluster(kubernetes):
     with World(("ebpf", "netlink"), "--routing=vxlan", source="api") as world:
         yield world
-
-
-@contextmanager
-def published(world, *manifests):
-    world.lab.apply(*manifests)
-    try:
-        yield
-    finally:
-        world.lab.delete(*manifests)
 
 
 def claiming(addresses, port):
@@ -69,7 +61,7 @@ def dialling(world, folder, host):
 def test_a_service_on_the_api_servers_address_is_left_out_and_named(cluster):
     control_plane = cluster.lab.control_plane
     address, port = str(control_plane.address), control_plane.port
-    with published(cluster, claiming([address], port)):
+    with applied(cluster, claiming([address], port)):
         for node, pod in ((cluster.n1, cluster.client), (cluster.n2, cluster.remote)):
             problem(node, f"default/claim does not get {address}:{port}/TCP")
             assert holds(node, "10.96.7.7") and not holds(node, address)
@@ -82,7 +74,7 @@ def test_a_node_that_the_last_release_stranded_recovers(cluster, last_release): 
     control_plane = cluster.lab.control_plane
     address, port = str(control_plane.address), control_plane.port
     restart(cluster.nodes, wrapper=running_from(last_release))
-    with published(cluster, claiming([address], port)):
+    with applied(cluster, claiming([address], port)):
         for node in cluster.nodes:
             eventually(lambda node=node: not connects(node, address, port), PATIENCE)
         restart(cluster.nodes)
@@ -105,10 +97,10 @@ def test_a_balancer_for_the_api_server_works_while_it_leads_there(cluster, tmp_p
             assert connects(node, BALANCER[4], port) == is_carried
 
     refusing = f"chain c {{ type filter hook prerouting priority 0; ip daddr {BALANCER[4]} reject; }}"
-    with nft_table(cluster.outside, refusing), published(cluster, claiming([BALANCER[4]], port)):
+    with nft_table(cluster.outside, refusing), applied(cluster, claiming([BALANCER[4]], port)):
         restart(cluster.nodes, dialling(cluster, tmp_path, BALANCER[4]))
         wait_until(False)
-        with published(cluster, servers):
+        with applied(cluster, servers):
             wait_until(True)
             cluster.lab.apply(strangers)
             wait_until(False)
@@ -122,7 +114,7 @@ def test_the_addresses_of_the_servers_name_are_spared_in_both_families(cluster, 
     addresses = [*BALANCER.values()]
     hosts.write_text("".join(f"{address} api.test\n" for address in (cluster.outside.address(4), *addresses)))
     refusing = f"chain c {{ type filter hook prerouting priority 0; tcp dport {port} ip6 version 6 reject; }}"
-    with nft_table(cluster.outside, refusing), published(cluster, claiming(addresses, port)):
+    with nft_table(cluster.outside, refusing), applied(cluster, claiming(addresses, port)):
         for node in cluster.nodes:
             wrapper = with_mounts(node, ("--bind", hosts, "/etc/hosts"))
             restart([node], dialling(cluster, tmp_path, "api.test"), wrapper=wrapper, wait=False)
@@ -160,7 +152,7 @@ def test_without_the_api_server_a_new_agent_repairs_the_node_and_answers_health_
         return True
 
     with ExitStack() as stack:
-        stack.enter_context(published(world, policy))
+        stack.enter_context(applied(world, policy))
         eventually(is_as_it_should_be, PATIENCE)
         control_plane.stop_api_server()
         stack.callback(control_plane.start_api_server)
