@@ -28,9 +28,10 @@ from control.lab.cluster import Lab
 from control.lab.host import LabError
 from control.lab.topology import UPLINK
 from control.lab.traffic import Connection, EchoServer, ask, eventually
-from dataplane.ebpf import bpffs, syscall, xdp
-from dataplane.ebpf.compilation import compile_and_pin
-from dataplane.ebpf.loader import open_program
+from dataplane.ebpf import syscall, xdp
+from dataplane.ebpf.load import bpffs
+from dataplane.ebpf.load.compilation import compile_and_pin
+from dataplane.ebpf.load.loader import open_program
 
 CONTENDERS: dict[str, Callable[[], AbstractContextManager[Lab]]] = {
     BASELINE: incumbent.cluster,

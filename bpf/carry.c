@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
 // Moves flows out of a table of another size or layout. It is compiled, after datapath.c, only when there
-// is one. dataplane/ebpf/previous.py defines what is known of that table, and CARRIED_FIELDS.
+// is one. dataplane/ebpf/load/migration.py defines what is known of that table, and CARRIED_FIELDS.
 
 struct previous_flow {
     u8 bytes[PREVIOUS_FLOW_SIZE];

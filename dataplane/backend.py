@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from dataplane.addresses import Address
-from dataplane.dns.interface import KernelCache, Tap
+from dataplane.backend_dns import KernelCache, Tap
 from dataplane.observation import Observer
-from dataplane.policy.changes import PolicyChanges
+from dataplane.policy_state import PolicyChanges
 from dataplane.state import Frontend, FrontendKey, LocalNode, PeerPath, PodPort
 
 

@@ -2,6 +2,9 @@
 
 import os
 from pathlib import Path
+from typing import TypeVar
+
+import msgspec
 
 
 def draft_of(path: Path) -> Path:
@@ -25,3 +28,21 @@ def write_atomically(path: Path, content: bytes, mode: int, *, replace: bool = T
             path.hardlink_to(draft)
     finally:
         draft.unlink(missing_ok=True)
+
+
+class Versioned(msgspec.Struct):
+    version: int
+
+
+class OtherVersionError(msgspec.ValidationError):
+    """The file is another release's, and not damaged."""
+
+
+T = TypeVar("T", bound=Versioned)
+
+
+def decode(content: bytes, kind: type[T], version: int) -> T:
+    """Raises msgspec's DecodeError."""
+    if (found := msgspec.json.decode(content, type=Versioned).version) != version:
+        raise OtherVersionError(f"it has version {found}, and this agent reads only version {version}")
+    return msgspec.json.decode(content, type=kind)

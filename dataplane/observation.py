@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
-from dataplane.ebpf.layout import ENUMS, TYPES
+from dataplane.layout import ENUMS, TYPES
 from dataplane.state import FrontendKey
 
 # A record holds an index into each of these.

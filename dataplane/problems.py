@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 _LONGEST_LINE = 500
 
@@ -52,3 +52,13 @@ class Problems:
     def lines(self) -> list[str]:
         with self._lock:
             return sorted({line for lines in self._lines.values() for line in lines})
+
+
+_NAMED = 5
+
+
+def some_of(names: Iterable[object]) -> str:
+    """One fault may touch thousands of entries, and should still be one line."""
+    ordered = sorted(map(str, names))
+    rest = f" and {len(ordered) - _NAMED} more" if len(ordered) > _NAMED else ""
+    return ", ".join(ordered[:_NAMED]) + rest

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
-// What the maps hold. dataplane/ebpf/layout.py reads this file, so keep to plain fields and write
+// What the maps hold. dataplane/layout.py reads this file, so keep to plain fields and write
 // all padding out. New maps may be added, and padding may become a field for which zero means "as
 // before". Any other change to what a pinned map holds needs a new LAYOUT_VERSION.
 

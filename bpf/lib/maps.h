@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
-// The pinned maps, which outlive programs and agents. dataplane/ebpf/layout.py reads this file.
+// The pinned maps, which outlive programs and agents. dataplane/layout.py reads this file.
 #include "tuple.h"
 
 #define MAP(name, type, key, value, capacity, flags) \

@@ -10,39 +10,39 @@ from functools import partial
 
 from pyroute2 import IPRoute, NetlinkError
 
-from control.agent.api_access import ApiAccess
 from control.agent.backend_choice import BackendChoice
 from control.agent.dns import Dns
 from control.agent.flows import Flows
 from control.agent.health.ports import HealthPorts
 from control.agent.health.servers import HealthServers
-from control.agent.inputs import Inputs
-from control.agent.last_known import LastKnown
 from control.agent.loop import Loop, Priority
 from control.agent.metrics.events import EventMetrics
-from control.agent.options import Options
+from control.agent.outage.api_access import ApiAccess
+from control.agent.outage.last_known import LastKnown
 from control.agent.pod_recovery import PodRecovery
-from control.agent.pods import Pods
-from control.agent.policy import Policy
+from control.agent.policy import PolicyEnforcer
 from control.agent.reachability import Reachability
-from control.agent.state_dir import has_lock_and_sockets
+from control.agent.startup.inputs import Inputs
+from control.agent.startup.options import Options
 from control.model.cluster import Cluster, Delta
 from control.model.names import UNKNOWN_NAMESPACE, Name
 from control.model.objects import Changes, Object, ObjectKey
+from control.state_dir import has_lock_and_sockets
 from dataplane import overflows
 from dataplane.backend import Backend
 from dataplane.cni.install import install_plugin, write_conflist
+from dataplane.cni.pods import Pods
 from dataplane.cni.protocol import Command, ErrorCode, Reply, Request
 from dataplane.cni.server import CniServer
 from dataplane.errors import DataplaneError
-from dataplane.node import sysctl
-from dataplane.node.firewall import FirewallCheck
+from dataplane.kernel import sysctl
+from dataplane.kernel.iproute import link_exists
+from dataplane.node.firewall.check import FirewallCheck
+from dataplane.node.host_links import read_host_links
 from dataplane.node.monitor import OTHERS_ROUTES, WHOLE_NODE, Monitor
-from dataplane.node.netlink import link_exists
-from dataplane.node.network import NetworkOptions, NodeNetwork, Surroundings
+from dataplane.node.network import NetworkOptions, NodeConfig, NodeNetwork
 from dataplane.node.paths import Routing
 from dataplane.node.removal import pod_links
-from dataplane.node.survey import take_survey
 from dataplane.state import LocalNode, Peer, PodPort
 
 log = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ class Agent:
         self._api = ApiAccess(options, self.cluster, origin.reach, problems)
         self._last_known = LastKnown(options, origin.source, origin.is_stalled, problems)
         self.cluster.names.recall_local_pods(self._last_known.recall_local_pods())
-        self.policy = Policy(options, self.cluster, problems, origin.announce_faults)
+        self.policy = PolicyEnforcer(options, self.cluster, problems, origin.announce_faults)
         self.flows = Flows(options, self.cluster.names, problems)
         self.dns = Dns(options)
         self.flows.formatter.dns_names = self.dns.name_for
@@ -358,20 +358,20 @@ class Agent:
             return
         started = time.thread_time()
         with self._attempt("set up the node's network"):
-            survey = take_survey(self._own, self.options.uplink)
+            host_links = read_host_links(self._own, self.options.uplink)
             with self._attempt("use the node's links"):
-                self.choice.check_links(survey)
-            self.network.reconcile(self._own, survey)
+                self.choice.check_links(host_links)
+            self.network.reconcile(self._own, host_links)
         self._ensure_forwarding()
-        if surroundings := self.network.surroundings:
+        if node_config := self.network.node_config:
             with self._attempt("program the datapath"):
-                self._drive_backend(surroundings)
+                self._drive_backend(node_config)
             self.pods.repair()
             if self._active:
                 self.reachability.follow_network()
                 with self._attempt("serve pods"):
                     self.pods.configure(
-                        surroundings.own.pod_cidrs, surroundings.pod_link_mtu, surroundings.pod_mtu
+                        node_config.own.pod_cidrs, node_config.pod_link_mtu, node_config.pod_mtu
                     )
                     self._offer_cni()
         log.debug("looked the node over")
@@ -379,10 +379,10 @@ class Agent:
         is_unfinished = self._failing or self.network.is_incomplete or self.policy.is_failing
         self.loop.after(RETRY_SECONDS if is_unfinished else AUDIT_SECONDS, self._reconcile)
 
-    def _drive_backend(self, surroundings: Surroundings) -> None:
+    def _drive_backend(self, node_config: NodeConfig) -> None:
         self._inform_backend()
-        node = surroundings.local_node(self._exemptions.networks)
-        ranges = self.options.node_port_ranges(surroundings.own)
+        node = node_config.local_node(self._exemptions.networks)
+        ranges = self.options.node_port_ranges(node_config.own)
         self._program(self.cluster.set_addresses(node.addresses, ranges))
         if node != self._local_node:
             self.backend.set_node(node)
@@ -394,7 +394,7 @@ class Agent:
         elif self.choice.activate(self.backend):
             self._active = True
         else:
-            self._drive_backend(surroundings)
+            self._drive_backend(node_config)
         if self.policy.is_in_force:  # until then, the other backend's rules are the only ones
             self.choice.clear_other()
 

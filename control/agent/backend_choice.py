@@ -5,15 +5,18 @@ from collections.abc import Callable
 
 from pyroute2 import IPRoute, NetlinkError
 
-from control.agent.backends import open_ebpf, open_netlink
-from control.agent.options import Options
-from control.agent.remnants import ebpf_remnants, netlink_remnants
+from control.agent.startup.options import Options
+from control.leftovers import ebpf_remnants, netlink_remnants
 from dataplane.backend import Backend
-from dataplane.ebpf import obstacles
-from dataplane.ebpf.obstacles import Cause, ObstacleError
+from dataplane.ebpf.backend import EbpfBackend
+from dataplane.ebpf.load import preflight
+from dataplane.ebpf.load.loader import load
+from dataplane.ebpf.load.preflight import Cause, PreflightError
 from dataplane.ebpf.removal import programs_run
+from dataplane.ebpf.xdp import XdpMode
 from dataplane.errors import DataplaneError
-from dataplane.node.survey import Survey
+from dataplane.nftables.backend import NetlinkBackend
+from dataplane.node.host_links import HostLinks
 from dataplane.problems import Problems, one_line
 
 log = logging.getLogger(__name__)
@@ -37,7 +40,7 @@ class BackendChoice:
     ) -> None:
         self._options, self._netlink, self._problems, self._announce = options, netlink, problems, announce
         self.backend: Backend | None = None
-        self.fallback: ObstacleError | None = None
+        self.fallback: PreflightError | None = None
         self._programs_run = self._has_cleared_other = False
 
     @property
@@ -52,16 +55,16 @@ class BackendChoice:
         try:
             self.backend = open_ebpf(self._options, self._netlink, self._problems)
         except _FAILURES as error:
-            self._give_up_ebpf(obstacles.explain_failed_load(error))
+            self._give_up_ebpf(preflight.explain_failed_load(error))
 
-    def check_links(self, survey: Survey) -> None:
+    def check_links(self, host_links: HostLinks) -> None:
         if self.name != "ebpf":
             return
         try:
-            obstacles.require_known_header(survey)
+            preflight.require_known_header(host_links)
             if not self._programs_run:
-                obstacles.require_free_hooks(self._netlink, survey)
-        except ObstacleError as obstacle:
+                preflight.require_free_hooks(self._netlink, host_links)
+        except PreflightError as obstacle:
             self._give_up_ebpf(obstacle)
 
     def activate(self, backend: Backend) -> bool:
@@ -71,7 +74,7 @@ class BackendChoice:
         except _FAILURES as error:
             if self.name != "ebpf":
                 raise
-            self._give_up_ebpf(ObstacleError(Cause.ATTACH, str(error)))
+            self._give_up_ebpf(PreflightError(Cause.ATTACH, str(error)))
             return False
         self._programs_run = self.name == "ebpf"
         return True
@@ -91,7 +94,7 @@ class BackendChoice:
             log.info("removed what the %s backend left", "netlink" if is_ebpf else "eBPF")
         self._has_cleared_other = True
 
-    def _give_up_ebpf(self, obstacle: ObstacleError) -> None:
+    def _give_up_ebpf(self, obstacle: PreflightError) -> None:
         if self._programs_run:
             raise DataplaneError(f"{obstacle}; the programs that already run stay in force")
         self.backend = None
@@ -113,3 +116,19 @@ class BackendChoice:
             self.backend = open_netlink(self._options, self._netlink, self._problems)
         except _FAILURES as error:
             raise NoBackendError(str(error)) from None
+
+
+def open_netlink(options: Options, netlink: IPRoute, problems: Problems) -> Backend:
+    return NetlinkBackend(netlink, problems, options.tcp_idle_timeout, options.state_dir)
+
+
+def open_ebpf(options: Options, netlink: IPRoute, problems: Problems) -> Backend:
+    return EbpfBackend(
+        load(options.bpffs_dir, options.map_limits),
+        netlink,
+        problems,
+        options.tcp_idle_timeout,
+        XdpMode(options.xdp),
+        beside_proxy=not options.services,
+        skips_host_rules=options.host_rules == "skip",
+    )

@@ -4,15 +4,15 @@ import time
 from collections.abc import Collection
 from typing import Any
 
-from control.agent.options import Options
+from control.agent.startup.options import Options
 from dataplane.addresses import Address
 from dataplane.backend import Backend
+from dataplane.backend_dns import Statistics
 from dataplane.dns.cache import Cache
-from dataplane.dns.interface import Statistics
 from dataplane.dns.learner import Learner
-from dataplane.dns.names import Names
-from dataplane.ebpf.layout import encode_address
+from dataplane.dns.names import ResolvedNames
 from dataplane.errors import DataplaneError
+from dataplane.layout import encode_address
 from dataplane.observation import Histogram
 
 
@@ -28,7 +28,7 @@ class Dns:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._cache: Cache | None = None
-        self._names = Names(None)
+        self._names = ResolvedNames(None)
         self._backend: Backend | None = None
 
     def use(self, backend: Backend) -> None:
@@ -40,7 +40,7 @@ class Dns:
         if self._cache and not self._options.dns_cache:
             self._cache.set_servers(())
             self._cache = None
-        self._names = Names(kernel)
+        self._names = ResolvedNames(kernel)
         backend.dns_tap.start(Learner(self._names, self._cache).take)
         self._backend = backend
 

@@ -7,11 +7,11 @@ import sys
 
 import click
 
-from control.agent.head_start import begin_head_start
-from control.agent.inputs import open_inputs
-from control.agent.logs import configure_logging
-from control.agent.options import Options, parse_options
-from control.agent.ports import Ports
+from control.agent.http.ports import ServedPorts
+from control.agent.startup.inputs import open_inputs
+from control.agent.startup.logs import configure_logging
+from control.agent.startup.options import Options, parse_options
+from control.agent.startup.precompile import start_precompile
 from dataplane.errors import DataplaneError
 from dataplane.limits import set_limits
 from dataplane.problems import printable
@@ -30,7 +30,7 @@ def main() -> None:
         options = parse_options(sys.argv[1:])
         configure_logging(options.log_level, options.log_format)
         set_limits(options.limits)
-        ports = Ports(options)
+        ports = ServedPorts(options)
         try:
             _run(options, ports)
         finally:
@@ -45,17 +45,17 @@ def main() -> None:
         sys.exit(1)
 
 
-def _run(options: Options, ports: Ports) -> None:
+def _run(options: Options, ports: ServedPorts) -> None:
     if options.pod_dir:
         ports.stand_by()  # first: after a hand-over, this process may be the only one that holds them
     inputs = open_inputs(options)
-    head_start = begin_head_start(options)
+    precompile = start_precompile(options)
     # These take half a second, which the compiler is using.
     from control.agent.backend_choice import NoBackendError
-    from control.agent.process import run
+    from control.agent.startup.process import run
 
     try:
-        run(options, inputs, head_start, ports)
+        run(options, inputs, precompile, ports)
     except NoBackendError as error:
         raise DataplaneError(str(error)) from None
 

@@ -5,9 +5,9 @@ from functools import lru_cache
 from ipaddress import ip_network
 from pathlib import Path
 
-from control.agent.flag_types import FlagError
 from control.agent.masquerade_config import MasqueradeConfig, parse_masquerade_config
-from control.agent.options import Options
+from control.agent.startup.flag_types import FlagError
+from control.agent.startup.options import Options
 from control.sources.manifests.documents import BrokenFileError
 from dataplane.addresses import DEFAULT_ROUTE, Network
 from dataplane.problems import Problems, one_line
@@ -20,7 +20,7 @@ _NAMES_IN_FOLDER = ("ip-masq-agent", "config")
 _LARGEST_FILE = 1 << 20  # as much as a ConfigMap holds
 
 
-class Exemptions:
+class NonMasqueradeCidrs:
     """What the flags and the file exempt from masquerade. Raises FlagError if the file is broken."""
 
     def __init__(self, options: Options, problems: Problems) -> None:

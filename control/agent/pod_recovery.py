@@ -6,9 +6,7 @@ from contextlib import suppress
 
 import msgspec
 
-from control.agent.options import Options
-from control.agent.pods import Pods
-from control.doctor.findings import some_of
+from control.agent.startup.options import Options
 from control.model.names import Name
 from control.model.objects import Changes, ObjectKey, Pod
 from control.sources.source import Source
@@ -16,10 +14,11 @@ from dataplane.addresses import Address, parse_address
 from dataplane.cni.capabilities import parse_wishes
 from dataplane.cni.install import has_capability
 from dataplane.cni.ipam import Attachment
+from dataplane.cni.pods import Pods
 from dataplane.cni.protocol import CniError
 from dataplane.errors import DataplaneError
 from dataplane.node.veth import PortMapping
-from dataplane.problems import Problems
+from dataplane.problems import Problems, some_of
 from dataplane.state import Peer
 
 log = logging.getLogger(__name__)

@@ -4,33 +4,31 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 
 from control.agent.dns import servers_to_cache
-from control.agent.options import Options
 from control.agent.policy_refusals import CLOSED, Refusal
+from control.agent.startup.options import Options
 from control.model.cluster import Cluster
 from control.model.names import Name, Names
 from control.model.objects import Changes, EndpointSlice, ObjectKey, Service
 from control.model.policy.compiler import Compiler
 from control.model.policy.dns import dns_backends
-from control.model.policy.policies import Direction
-from control.model.policy.policies import Policy as ReadPolicy
+from control.model.policy.policies import Direction, Policy
 from dataplane.addresses import Address
 from dataplane.backend import Backend
 from dataplane.cni.protocol import Request
 from dataplane.errors import DataplaneError
 from dataplane.node.veth import Netns
-from dataplane.policy.changes import PolicyChanges
-from dataplane.policy.rules import Rule, Subject
-from dataplane.policy.secondary import SecondaryPolicy
+from dataplane.policy.secondary.enforcer import SecondaryPolicy
+from dataplane.policy_state import PolicyChanges, Rule, Subject
 from dataplane.problems import Problems
 
 _RULE_MEMORY_SECONDS = 600
 _NOT_IN_FORCE = "network policy"
 _FULL_MAPS = "full policy maps"  # the eBPF backend's subject
 
-AnnounceFaults = Callable[[Mapping[ObjectKey, ReadPolicy]], None]
+AnnounceFaults = Callable[[Mapping[ObjectKey, Policy]], None]
 
 
-class Policy:
+class PolicyEnforcer:
     """All but `rule_named` and the flags is for the loop's thread.
 
     Until it has all objects, current or last known, nothing is sent, so what an earlier agent left stays.
@@ -55,7 +53,7 @@ class Policy:
         self._has_objects = self._is_current = self.mode == "off"
         self._has_pods = False
         self._announce = announce
-        self._announced: dict[ObjectKey, ReadPolicy] = {}
+        self._announced: dict[ObjectKey, Policy] = {}
         self._faulty_links: set[str] = set()
         self._refusal: Refusal | None = None
         self._backend: Backend | None = None

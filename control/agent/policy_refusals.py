@@ -5,8 +5,7 @@ from collections.abc import Iterator, Set
 
 from dataplane.backend import Backend
 from dataplane.errors import DataplaneError
-from dataplane.policy.changes import Membership, PolicyChanges, PolicyState
-from dataplane.policy.rules import Action, Group, Rule, Subject
+from dataplane.policy_state import Action, Group, Membership, PolicyChanges, PolicyState, Rule, Subject
 
 CLOSED = Rule(Action.DENY, "rules that the kernel refused", "failing closed")
 

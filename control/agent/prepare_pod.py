@@ -8,7 +8,7 @@ import click
 
 from control.defaults import KUBELET_SERVER_FILE
 from control.sources.manifests.documents import BrokenFileError, yaml_documents
-from dataplane.ebpf import bpffs
+from dataplane.ebpf.load import bpffs
 from dataplane.errors import DataplaneError
 
 log = logging.getLogger(__name__)

@@ -5,12 +5,11 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from control.agent.loop import Loop, Priority
-from control.doctor.findings import some_of
 from dataplane.addresses import Network
 from dataplane.node.network import NodeNetwork
-from dataplane.probing.findings import Finding, Findings
-from dataplane.probing.prober import Prober
-from dataplane.problems import Problems
+from dataplane.node.probing.findings import Finding, Findings
+from dataplane.node.probing.prober import Prober
+from dataplane.problems import Problems, some_of
 
 log = logging.getLogger(__name__)
 

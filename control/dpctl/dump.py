@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import click
 
-from control.dpctl.doctor import cni_conf_dir_option
+from control.dpctl.doctor.command import cni_conf_dir_option
 from control.dpctl.output import output_option, print_json
 from dataplane.errors import DataplaneError, require_root
 from dataplane.problems import printable
@@ -31,8 +31,8 @@ def dump(state_dir: Path, file: str | None, cni_conf_dir: Path | None, output: s
       dpctl dump
       kubectl -n kube-system exec AGENT_POD -- dpctl dump - > node.tar.gz
     """
-    from control.doctor.archive import write_archive
-    from control.doctor.patient import admit
+    from control.dpctl.doctor.archive import write_archive
+    from control.dpctl.doctor.context import admit
 
     if file == "-" and (sys.stdout.isatty() or output == "json"):
         raise click.UsageError("`-` writes the archive to standard output: redirect that, and leave out -o")

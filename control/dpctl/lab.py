@@ -9,7 +9,7 @@ import click
 
 def _require_lab_machine() -> None:
     from control.lab import machine
-    from dataplane.ebpf.compilation import find_bcc_python
+    from dataplane.ebpf.load.compilation import find_bcc_python
 
     machine.require_namespaces()
     find_bcc_python()

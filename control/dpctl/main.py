@@ -6,7 +6,8 @@ from pathlib import Path
 import click
 
 from control.defaults import STATE_DIR
-from control.dpctl import dns, doctor, dump, flows, lab, listings, maps, policies, status, trace, uninstall
+from control.dpctl import dns, dump, flows, lab, listings, maps, policies, status, trace, uninstall
+from control.dpctl.doctor.command import doctor
 from dataplane.errors import DataplaneError
 from dataplane.problems import printable
 
@@ -20,7 +21,7 @@ from dataplane.problems import printable
         policies.policies,
         flows.flows,
         trace.trace,
-        doctor.doctor,
+        doctor,
         dump.dump,
         maps.map_group,
         dns.dns,

@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from control.agent.state_dir import last_pin_folder
 from control.dpctl.output import output_option, print_records
+from control.state_dir import last_pin_folder
 from dataplane.errors import DataplaneError, require_root
 
 
@@ -62,7 +62,7 @@ def list_maps(root: Path, output: str) -> None:
 
 
 def _map_names(_context: click.Context, _parameter: click.Parameter, start: str) -> list[str]:
-    from dataplane.ebpf.layout import MAPS
+    from dataplane.layout import MAPS
 
     return [name for name in MAPS if name.startswith(start)]
 
@@ -80,7 +80,7 @@ def dump(root: Path, name: str, output: str) -> None:
       dpctl map dump flows -o json
     """
     from dataplane.ebpf.dump import entries
-    from dataplane.ebpf.layout import MAPS
+    from dataplane.layout import MAPS
 
     if name not in MAPS:
         raise click.BadParameter(f"{name!r} is none of {', '.join(MAPS)}", param_hint="NAME")

@@ -44,7 +44,7 @@ def uninstall(
     Example:
       dpctl uninstall --dry-run
     """
-    from control.agent.installation import Folders, remove_installation
+    from control.dpctl.installation import Folders, remove_installation
 
     folders = Folders(state_dir or usual_state_dir, bpffs_dir, cni_conf_dir, cni_bin_dir)
     report = remove_installation(folders, dry_run=dry_run, force=force)

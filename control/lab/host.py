@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dataplane.addresses import SOCKET_FAMILY
 from dataplane.errors import DataplaneError
-from dataplane.node import netns, sysctl
+from dataplane.kernel import netns, sysctl
 
 # A new namespace copies these from the machine, whose settings must not decide a test.
 _KERNEL_DEFAULTS = {

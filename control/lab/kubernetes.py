@@ -16,7 +16,7 @@ from typing import Any
 from control.lab import binaries, sandbox
 from dataplane.addresses import SOCKET_FAMILY, parse_address, with_port
 from dataplane.errors import DataplaneError
-from dataplane.node import netns
+from dataplane.kernel import netns
 
 Json = dict[str, Any]
 

@@ -10,7 +10,7 @@ from control.model.objects import NamedPort, Pod
 from control.model.timeline import Timeline
 from dataplane.addresses import Address
 from dataplane.limits import FORMER_NAMES
-from dataplane.policy.rules import Prefix, host_prefix
+from dataplane.policy_state import Prefix, host_prefix
 from dataplane.state import FrontendKey
 
 UNKNOWN_NAMESPACE = "?"  # of a local pod whose record was lost, until its Pod is found

@@ -6,7 +6,7 @@ import msgspec
 
 from dataplane.addresses import parse_address
 from dataplane.cni.protocol import CniError, ErrorCode
-from dataplane.node.shaping import Limit
+from dataplane.kernel.shaping import RateLimit
 from dataplane.node.veth import PortMapping, PortNumber
 from dataplane.state import Protocol
 
@@ -45,19 +45,19 @@ _SPELLINGS = {
 }
 
 
-class Wishes(NamedTuple):
+class RuntimeConfig(NamedTuple):
     """`ingress` limits the traffic to the pod."""
 
     port_mappings: tuple[PortMapping, ...]
-    ingress: Limit | None
-    egress: Limit | None
+    ingress: RateLimit | None
+    egress: RateLimit | None
 
 
-def parse_wishes(runtime_config: Any) -> Wishes:
+def parse_wishes(runtime_config: Any) -> RuntimeConfig:
     try:
         config = msgspec.convert(_respelled(runtime_config), _RuntimeConfig | None) or _RuntimeConfig()
         bandwidth = config.bandwidth or _Bandwidth()
-        return Wishes(
+        return RuntimeConfig(
             _port_mappings(config.port_mappings or []),
             _limit("ingressRate", bandwidth.ingress_rate, bandwidth.ingress_burst),
             _limit("egressRate", bandwidth.egress_rate, bandwidth.egress_burst),
@@ -88,9 +88,9 @@ def _port_mappings(listed: list[_Mapping]) -> tuple[PortMapping, ...]:
     return tuple(mappings.values())
 
 
-def _limit(name: str, rate: int, burst: int) -> Limit | None:
+def _limit(name: str, rate: int, burst: int) -> RateLimit | None:
     if not rate:
         return None
     if not _LOWEST_RATE <= rate <= _HIGHEST_RATE:
         raise ValueError(f"{name} must be between 1 kbit/s and 1 Pbit/s, not {rate} bit/s")
-    return Limit(rate, burst if 0 < burst < _PLACEHOLDER_BURST else None)
+    return RateLimit(rate, burst if 0 < burst < _PLACEHOLDER_BURST else None)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from dataplane import state_file
+from dataplane import files
 from dataplane.addresses import Address, Network, gateway_of, parse_address
 from dataplane.cni.protocol import AttachmentKey, CniError, ErrorCode
 from dataplane.errors import DataplaneError
@@ -90,7 +90,7 @@ class _History(msgspec.Struct):
         return _History(address, [each for each in self.freed if each != address])
 
 
-class _State(state_file.Versioned):
+class _State(files.Versioned):
     attachments: list[Attachment]
     ipv4: _History
     ipv6: _History
@@ -123,7 +123,7 @@ class Assignments:
             state = _decode(self._path.read_bytes())
         except FileNotFoundError:
             return
-        except state_file.OtherVersionError as error:
+        except files.OtherVersionError as error:
             raise DataplaneError(
                 f"{complaint}: {error}. Run the release that wrote it, or remove it, "
                 "and the agent rebuilds it from the pods' links"
@@ -208,7 +208,7 @@ class Assignments:
 
 
 def _decode(content: bytes) -> _State:
-    state = state_file.decode(content, _State, STATE_VERSION)
+    state = files.decode(content, _State, STATE_VERSION)
     for history in (state.ipv4, state.ipv6):
         for text in history.freed if history.last is None else [history.last, *history.freed]:
             parse_address(text)

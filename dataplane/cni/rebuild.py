@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from dataplane.cni.ipam import Attachment
 from dataplane.cni.link_alias import Alias, parse_alias
 from dataplane.errors import DataplaneError
-from dataplane.node import rtnl_dump, shaping
-from dataplane.node.netlink import MAIN_TABLE
+from dataplane.kernel import rtnl_dump, shaping
+from dataplane.kernel.iproute import MAIN_TABLE
+from dataplane.kernel.tags import ROUTE_PROTOCOL
 from dataplane.node.removal import is_pod_link
-from dataplane.node.tags import ROUTE_PROTOCOL
 from dataplane.node.veth import UNKNOWN_NETNS, Lease, Netns, PodEnd, PodSide, Veth
 
 _NAMESPACE_MOUNT = re.compile(rb"^\d+ \d+ \S+ net:\[\d+\] (\S+)", re.MULTILINE)
@@ -60,7 +60,7 @@ class _Node:
         return {index: mac for index, _, mac in rtnl_dump.permanent_entries(self.links.__contains__)}
 
     @cached_property
-    def _limits(self) -> dict[int, shaping.Limit]:
+    def _limits(self) -> dict[int, shaping.RateLimit]:
         return shaping.read_limits()
 
     @cached_property

@@ -11,8 +11,8 @@ import dns.rdatatype
 from cachetools import TLRUCache
 
 from dataplane.addresses import Address
-from dataplane.dns.interface import Answer, KernelCache, Reply, Stored
-from dataplane.ebpf.layout import decode_address
+from dataplane.backend_dns import Answer, KernelCache, Reply, Stored
+from dataplane.layout import decode_address
 
 _SECOND = 10**9
 _POD_SHARE = 4  # one pod's questions fill a quarter at most

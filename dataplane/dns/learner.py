@@ -5,11 +5,11 @@ import time
 
 from cachetools import LRUCache
 
+from dataplane.backend_dns import Reply
 from dataplane.dns import messages
 from dataplane.dns.cache import Cache
-from dataplane.dns.interface import Reply
 from dataplane.dns.messages import Reading
-from dataplane.dns.names import Names
+from dataplane.dns.names import ResolvedNames
 from dataplane.limits import DNS_CLIENTS, DNS_CPU_PERCENT, DNS_POD_CPU_PERCENT
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class _Budget:
 class Learner:
     """For the tap's thread."""
 
-    def __init__(self, names: Names, cache: Cache | None) -> None:
+    def __init__(self, names: ResolvedNames, cache: Cache | None) -> None:
         self._names, self._cache = names, cache
         self._readings: LRUCache[tuple[bytes, bytes], Reading] = LRUCache(_REMEMBERED_REPLIES)
         self._node = _Budget(DNS_CPU_PERCENT.value / 100)

@@ -13,7 +13,7 @@ from dns.rdataclass import RdataClass
 from dns.rdatatype import RdataType
 
 from dataplane.addresses import Address, parse_address
-from dataplane.dns.interface import Answer
+from dataplane.backend_dns import Answer
 
 _HEADER_SIZE = 12
 _PLAIN_SIZE_LIMIT = 512

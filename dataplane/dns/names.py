@@ -5,9 +5,9 @@ import time
 
 from cachetools import LRUCache
 
-from dataplane.dns.interface import KernelCache, Span
+from dataplane.backend_dns import KernelCache, Span
 from dataplane.dns.messages import Resolution, name_id
-from dataplane.ebpf.layout import encode_address
+from dataplane.layout import encode_address
 from dataplane.limits import DNS_ADDRESS_NAMES, DNS_CACHED_ADDRESSES, DNS_CLIENT_ADDRESSES, DNS_CLIENTS
 
 _MEMO_NANOSECONDS = 10**8
@@ -15,7 +15,7 @@ _MEMO_NANOSECONDS = 10**8
 _Lookups = LRUCache[bytes, dict[str, Span]]
 
 
-class Names:
+class ResolvedNames:
     """For any thread. A pod is only ever credited with names that it has looked up itself.
 
     What a pod saw in replies is kept apart from other pods', so that none can displace it. Hits do

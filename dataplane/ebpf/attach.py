@@ -6,10 +6,10 @@ from enum import IntEnum
 
 from pyroute2 import IPRoute
 
-from dataplane.ebpf.loader import Program
+from dataplane.ebpf.load.loader import Program
 from dataplane.errors import DataplaneError
-from dataplane.node.netlink import explained
-from dataplane.node.tags import FILTER_HANDLE, FILTER_NAME_PREFIX, FILTER_PRIORITY
+from dataplane.kernel.iproute import explained
+from dataplane.kernel.tags import FILTER_HANDLE, FILTER_NAME_PREFIX, FILTER_PRIORITY
 
 _CLSACT_PARENT = 0xFFFFFFF1
 

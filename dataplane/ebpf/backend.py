@@ -16,29 +16,29 @@ from dataplane.ebpf.cluster_ips import ClusterIpMap
 from dataplane.ebpf.dns import KernelAnswers
 from dataplane.ebpf.hooks import (
     LOOPBACK,
-    Attachment,
+    HookedProgram,
     NodeHooks,
     Role,
     attach_programs,
     let_loopback_take_replies,
 )
-from dataplane.ebpf.loader import Datapath
+from dataplane.ebpf.kube_proxy_bypass import KubeProxyBypass, may_have_kube_proxys_rules
+from dataplane.ebpf.load.loader import Datapath
 from dataplane.ebpf.maps import MapFullError, fullness_of
 from dataplane.ebpf.observer import EbpfObserver
 from dataplane.ebpf.on_link import OnLinkFrontends
-from dataplane.ebpf.planning import Plan, Question, plan_flow, read_candidates
-from dataplane.ebpf.policy import PolicyMaps
+from dataplane.ebpf.policy.maps import PolicyMaps
+from dataplane.ebpf.policy.stack import StackPolicy
 from dataplane.ebpf.services import ServiceMaps
-from dataplane.ebpf.shield import Shield, may_have_kube_proxys_rules
 from dataplane.ebpf.slow_path import SlowPath
-from dataplane.ebpf.stack_policy import StackPolicy
 from dataplane.ebpf.sweep import drop_expired
+from dataplane.ebpf.trace import Plan, Question, plan_flow, read_candidates
 from dataplane.ebpf.xdp import Xdp, XdpMode
 from dataplane.errors import DataplaneError
-from dataplane.netfilter.nft import has_bridge_tables
-from dataplane.node import conntrack_size
+from dataplane.kernel import conntrack_size
+from dataplane.node.firewall.nft import has_bridge_tables
 from dataplane.observation import Observer
-from dataplane.policy.changes import PolicyChanges
+from dataplane.policy_state import PolicyChanges
 from dataplane.problems import Problems
 from dataplane.state import Endpoint, Frontend, FrontendKey, LocalNode, PeerPath, PodPort, Uplink
 
@@ -81,7 +81,7 @@ class EbpfBackend:
         self._stack_policy = StackPolicy(self._node, problems) if beside_proxy else None
         self.observer: Observer = EbpfObserver(datapath, problems, self._stack_policy)
         self.dns_cache = self.dns_tap = KernelAnswers(datapath, problems)
-        self._shield = Shield(problems)
+        self._shield = KubeProxyBypass(problems)
         self._slow_path = SlowPath(
             netlink, self._maps["untracked"], self._services.keys, problems, skips_rules=skips_host_rules
         )
@@ -323,7 +323,7 @@ class EbpfBackend:
         return attached
 
     def _attach_to_pods(self, ports: Iterable[PodPort]) -> list[str]:
-        wanted = [Attachment(port.ifindex, port.name, Role.POD) for port in ports]
+        wanted = [HookedProgram(port.ifindex, port.name, Role.POD) for port in ports]
         return attach_programs(self._netlink, self._datapath, wanted)
 
 

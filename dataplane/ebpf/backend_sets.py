@@ -9,9 +9,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
-from dataplane.ebpf.layout import MAPS
 from dataplane.ebpf.maps import Map, MapFullError
 from dataplane.ebpf.runs import RunAllocator
+from dataplane.layout import MAPS
 from dataplane.state import Endpoint
 
 _BACKEND = MAPS["backends"].value

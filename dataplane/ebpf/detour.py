@@ -12,20 +12,20 @@ from ipaddress import ip_address
 from pyroute2 import IPRoute
 
 from dataplane.addresses import SOCKET_FAMILY, Address
-from dataplane.ebpf.layout import CONSTANTS
-from dataplane.nftables import conntrack
-from dataplane.nftables.command import run_nft
-from dataplane.nftables.conntrack import Flow
+from dataplane.kernel import sysctl
+from dataplane.kernel.iproute import explained
+from dataplane.kernel.netfilter import conntrack
+from dataplane.kernel.netfilter.command import run_nft
+from dataplane.kernel.netfilter.conntrack import Flow
+from dataplane.kernel.netfilter.syntax import FAMILIES, deletion_of
+from dataplane.kernel.netfilter.table_monitor import TableMonitor
+from dataplane.kernel.route_lookup import FoundRoute, look_up_route
+from dataplane.kernel.rtnl_write import Writer
+from dataplane.kernel.tags import DETOUR_NAME, DETOUR_TABLE_NAME, ROUTE_PROTOCOL
+from dataplane.layout import CONSTANTS
+from dataplane.leftover import Leftover
 from dataplane.nftables.removal import is_present
-from dataplane.nftables.syntax import FAMILIES, deletion_of
-from dataplane.nftables.watch import Watch
-from dataplane.node import sysctl
-from dataplane.node.netlink import explained
-from dataplane.node.route_lookup import FoundRoute, look_up_route
-from dataplane.node.rtnl_write import Writer
-from dataplane.node.tags import DETOUR_NAME, DETOUR_TABLE_NAME, ROUTE_PROTOCOL
 from dataplane.node.veth import index_of
-from dataplane.remnant import Remnant
 from dataplane.state import FrontendKey, LocalNode, Protocol, Uplink
 
 TABLE = f"inet {DETOUR_TABLE_NAME}"
@@ -50,7 +50,7 @@ def addresses_for(node: LocalNode, versions: Container[int]) -> tuple[Address, .
 
 class Detour:
     def __init__(self, netlink: IPRoute) -> None:
-        self._netlink, self._watch = netlink, Watch()
+        self._netlink, self._watch = netlink, TableMonitor()
         self._written_for: tuple[Address, ...] = ()
         self._may_exist = True  # an earlier agent's
 
@@ -112,14 +112,16 @@ def end_udp_flows(
     )
 
 
-def remnants(netlink: IPRoute) -> list[Remnant]:
+def remnants(netlink: IPRoute) -> list[Leftover]:
     found = (
-        [Remnant("nftables table", TABLE, partial(run_nft, deletion_of(TABLE)))]
+        [Leftover("nftables table", TABLE, partial(run_nft, deletion_of(TABLE)))]
         if is_present(DETOUR_TABLE_NAME)
         else []
     )
     return (
-        [*found, Remnant("link", STACK_END, partial(_delete_link, netlink))] if index_of(STACK_END) else found
+        [*found, Leftover("link", STACK_END, partial(_delete_link, netlink))]
+        if index_of(STACK_END)
+        else found
     )
 
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection
 from itertools import pairwise
 
 from dataplane.addresses import Address
-from dataplane.dns.interface import Answer, Query, Reply, Span, Statistics, Stored
-from dataplane.ebpf.layout import CONSTANTS, ENUMS, TYPES, decode_address
-from dataplane.ebpf.loader import Datapath
+from dataplane.backend_dns import Answer, Query, Reply, Span, Statistics, Stored
+from dataplane.ebpf.load.loader import Datapath
 from dataplane.ebpf.maps import MapFullError, fullness_of
 from dataplane.ebpf.ring import HEADER_SIZE
+from dataplane.layout import CONSTANTS, ENUMS, TYPES, decode_address
 from dataplane.observation import Histogram
 from dataplane.problems import Problems
 

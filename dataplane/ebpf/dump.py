@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from dataplane.ebpf import flow_table
-from dataplane.ebpf.layout import ENUMS, MAPS
 from dataplane.ebpf.maps import Map
 from dataplane.ebpf.services import runs_of
+from dataplane.layout import ENUMS, MAPS
 
 
 def entries(root: Path, name: str) -> Iterator[tuple[Any, Any]]:

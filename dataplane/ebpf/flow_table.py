@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dataplane.ebpf.layout import CONSTANTS, MAPS
 from dataplane.ebpf.limits import extra_slots_for
 from dataplane.ebpf.maps import Map
+from dataplane.layout import CONSTANTS, MAPS
 
 INDEXES = ("flow_index", "flow_index_extra")
 EXTRA_PARTS = ("flows_extra", "flow_index_extra", "extra_usage", "flow_shares")

@@ -8,10 +8,10 @@ from contextlib import suppress
 from functools import partial
 
 from dataplane.errors import DataplaneError
-from dataplane.nftables.command import run_nft
+from dataplane.kernel.netfilter.command import run_nft
+from dataplane.kernel.netfilter.syntax import deletion_of
+from dataplane.leftover import Leftover
 from dataplane.nftables.removal import is_present
-from dataplane.nftables.syntax import deletion_of
-from dataplane.remnant import Remnant
 
 _TABLE_NAME = "dataplane_masquerade"
 _TABLE = f"inet {_TABLE_NAME}"
@@ -23,6 +23,6 @@ def retire() -> None:
             run_nft(f"add table {_TABLE}\nflush set {_TABLE} local_pods4\nflush set {_TABLE} local_pods6\n")
 
 
-def remnants() -> list[Remnant]:
+def remnants() -> list[Leftover]:
     removal = partial(run_nft, deletion_of(_TABLE))
-    return [Remnant("nftables table", _TABLE, removal)] if is_present(_TABLE_NAME) else []
+    return [Leftover("nftables table", _TABLE, removal)] if is_present(_TABLE_NAME) else []

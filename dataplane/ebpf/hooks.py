@@ -10,10 +10,10 @@ from pyroute2 import IPRoute
 
 from dataplane.ebpf import attach, xdp
 from dataplane.ebpf.attach import Hook
-from dataplane.ebpf.loader import Datapath
+from dataplane.ebpf.load.loader import Datapath
 from dataplane.errors import DataplaneError
-from dataplane.node import sysctl
-from dataplane.node.netlink import link_exists
+from dataplane.kernel import sysctl
+from dataplane.kernel.iproute import link_exists
 from dataplane.state import LocalNode, Uplink
 
 log = logging.getLogger(__name__)
@@ -35,31 +35,31 @@ class Role(Enum):
     LOOPBACK = ((Hook.EGRESS, "to_loopback"),)
 
 
-class Attachment(NamedTuple):
+class HookedProgram(NamedTuple):
     ifindex: int
     name: str
     role: Role
 
 
-def required_attachments(node: LocalNode) -> list[Attachment]:
+def required_attachments(node: LocalNode) -> list[HookedProgram]:
     """Without one of these, traffic is lost or leaves with a pod's address."""
     links = (
-        Attachment(
+        HookedProgram(
             link.ifindex,
             link.name,
             Role.BRIDGE if link.is_bridge else Role.UPLINK if link.mac else Role.IP_UPLINK,
         )
         for link in node.links
     )
-    return [*links, Attachment(LOOPBACK.ifindex, LOOPBACK.name, Role.LOOPBACK)]
+    return [*links, HookedProgram(LOOPBACK.ifindex, LOOPBACK.name, Role.LOOPBACK)]
 
 
-def _optional_attachments(node: LocalNode) -> list[Attachment]:
+def _optional_attachments(node: LocalNode) -> list[HookedProgram]:
     """Such a link may be another program's, with a qdisc in our way. Its traffic then takes the stack."""
     return [
-        *(Attachment(port.ifindex, port.name, Role.BRIDGE_PORT) for port in node.bridge_ports),
+        *(HookedProgram(port.ifindex, port.name, Role.BRIDGE_PORT) for port in node.bridge_ports),
         *(
-            Attachment(link.ifindex, link.name, Role.INBOUND if link.mac else Role.IP_INBOUND)
+            HookedProgram(link.ifindex, link.name, Role.INBOUND if link.mac else Role.IP_INBOUND)
             for link in node.inbound_links
         ),
     ]
@@ -70,15 +70,15 @@ class NodeHooks:
 
     def __init__(self, netlink: IPRoute, datapath: Datapath) -> None:
         self._netlink, self._datapath = netlink, datapath
-        self._detour: list[Attachment] = []
-        self._required: list[Attachment] = []
+        self._detour: list[HookedProgram] = []
+        self._required: list[HookedProgram] = []
         self._roles: dict[int, Role] = {}
 
     def is_required(self, ifindex: int) -> bool:
         return any(each.ifindex == ifindex for each in (*self._detour, *self._required))
 
     def attach_to_detour(self, link: Uplink | None) -> None:
-        self._detour = [Attachment(link.ifindex, link.name, Role.INBOUND)] if link else []
+        self._detour = [HookedProgram(link.ifindex, link.name, Role.INBOUND)] if link else []
         attach_programs(self._netlink, self._datapath, self._detour)
 
     def attach(self, node: LocalNode) -> list[str]:
@@ -110,7 +110,7 @@ class NodeHooks:
             attach.detach(self._netlink, ifindex)
 
 
-def attach_programs(netlink: IPRoute, datapath: Datapath, wanted: Iterable[Attachment]) -> list[str]:
+def attach_programs(netlink: IPRoute, datapath: Datapath, wanted: Iterable[HookedProgram]) -> list[str]:
     """Attach what is missing, in order. Returns the links that lacked something; raises after trying all."""
     attached, failures = [], []
     for ifindex, name, role in wanted:

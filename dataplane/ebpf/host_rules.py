@@ -8,12 +8,12 @@ from ipaddress import ip_address
 from typing import NamedTuple
 
 from dataplane.addresses import Address
-from dataplane.netfilter.packet import Link, Packet
-from dataplane.netfilter.prerouting import LEGACY_TABLES, Action, actions_of, early_chains
-from dataplane.netfilter.rules import BaseChain, Hook
-from dataplane.netfilter.traversal import Traversal
-from dataplane.node.firewall import ChainReader
-from dataplane.node.tags import POD_LINK_PREFIX
+from dataplane.kernel.tags import POD_LINK_PREFIX
+from dataplane.node.firewall.check import ChainReader
+from dataplane.node.firewall.packet import Link, Packet
+from dataplane.node.firewall.prerouting import LEGACY_TABLES, Action, actions_of, early_chains
+from dataplane.node.firewall.rules import BaseChain, Hook
+from dataplane.node.firewall.traversal import Traversal
 from dataplane.state import NODE_PORTS, FrontendKey, LocalNode
 
 _SHARE_OF_A_CORE = 0.01

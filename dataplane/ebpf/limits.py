@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from dataplane.kernel.conntrack_size import kube_proxy_connections
 from dataplane.limits import DNS_REPLY_RATE, DROP_RECORD_RATE, ICMP_ERROR_RATE
-from dataplane.node.conntrack_size import kube_proxy_connections
 
 
 class Size(NamedTuple):

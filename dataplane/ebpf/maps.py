@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from dataplane.ebpf import syscall
-from dataplane.ebpf.layout import MAPS
 from dataplane.ebpf.limits import FLAGS, SPARE_FACTORS
 from dataplane.errors import DataplaneError
+from dataplane.layout import MAPS
 
 _BATCH = 4096
 

@@ -7,12 +7,12 @@ from functools import lru_cache
 
 from dataplane.ebpf import flow_table, syscall
 from dataplane.ebpf.dump import count, limit
-from dataplane.ebpf.layout import ENUMS, MAPS, TYPES
-from dataplane.ebpf.loader import Datapath
+from dataplane.ebpf.load.loader import Datapath
 from dataplane.ebpf.maps import fullness_of
+from dataplane.ebpf.policy.stack import StackPolicy
 from dataplane.ebpf.shortages import Shortages
-from dataplane.ebpf.stack_policy import StackPolicy
 from dataplane.ebpf.sweep import Sweeper
+from dataplane.layout import ENUMS, MAPS, TYPES
 from dataplane.observation import CLIENTS, DROP_REASONS, RECORD, Fill, Histogram, Totals, Traffic, TrafficKey
 from dataplane.problems import Problems
 from dataplane.state import FrontendKey, Protocol

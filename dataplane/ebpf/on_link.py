@@ -15,14 +15,14 @@ from pyroute2 import IPRoute
 
 from dataplane.addresses import SOCKET_FAMILY, Address, parse_address
 from dataplane.errors import DataplaneError
+from dataplane.kernel import rtnl_dump
+from dataplane.kernel.iproute import explained
+from dataplane.kernel.rtnl_write import Writer
+from dataplane.kernel.tags import ROUTE_PROTOCOL, ROUTE_TABLE, RULE_PRIORITY, TUNNEL_NAME
+from dataplane.leftover import Leftover
 from dataplane.limits import ON_LINK_FRONTENDS
-from dataplane.node import rtnl_dump
-from dataplane.node.netlink import explained
-from dataplane.node.rtnl_write import Writer
-from dataplane.node.tags import ROUTE_PROTOCOL, ROUTE_TABLE, RULE_PRIORITY, TUNNEL_NAME
 from dataplane.node.veth import index_of
 from dataplane.problems import Problems
-from dataplane.remnant import Remnant
 from dataplane.state import Frontend, FrontendKey, LocalNode, Protocol, Uplink
 
 _GATEWAYS = {4: ip_address("169.254.219.1"), 6: ip_address("fe80::db:db")}
@@ -76,9 +76,9 @@ class OnLinkFrontends:
         }
 
 
-def remnants(netlink: IPRoute) -> list[Remnant]:
+def remnants(netlink: IPRoute) -> list[Leftover]:
     is_present = _rules(netlink) or _routes() or _gateways()
-    return [Remnant("routing table", str(ROUTE_TABLE), partial(_write, netlink, {}))] if is_present else []
+    return [Leftover("routing table", str(ROUTE_TABLE), partial(_write, netlink, {}))] if is_present else []
 
 
 def withdraw(keys: Collection[FrontendKey]) -> None:

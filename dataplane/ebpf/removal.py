@@ -9,11 +9,12 @@ from pathlib import Path
 
 from pyroute2 import IPRoute
 
-from dataplane.ebpf import attach, bpffs, detour, former_masquerade, on_link, shield, xdp
-from dataplane.ebpf.layout import MAP_PIN
+from dataplane.ebpf import attach, detour, former_masquerade, kube_proxy_bypass, on_link, xdp
+from dataplane.ebpf.load import bpffs
+from dataplane.kernel.tags import POD_LINK_PREFIX
+from dataplane.layout import MAP_PIN
+from dataplane.leftover import Leftover, emptied_folder
 from dataplane.nftables.removal import is_present
-from dataplane.node.tags import POD_LINK_PREFIX
-from dataplane.remnant import Remnant, emptied_folder
 
 
 def programs_run(netlink: IPRoute) -> bool:
@@ -21,9 +22,13 @@ def programs_run(netlink: IPRoute) -> bool:
     return any(attach.is_attached(netlink, ifindex) for ifindex, _ in socket.if_nameindex())
 
 
-def remnants(netlink: IPRoute, root: Path) -> list[Remnant]:
+def remnants(netlink: IPRoute, root: Path) -> list[Leftover]:
     """Hooks come before pins, without which they would lose their tail calls and drop packets."""
-    tables = [Remnant("nftables table", shield.TABLE, shield.remove)] if is_present(shield.TABLE_NAME) else []
+    tables = (
+        [Leftover("nftables table", kube_proxy_bypass.TABLE, kube_proxy_bypass.remove)]
+        if is_present(kube_proxy_bypass.TABLE_NAME)
+        else []
+    )
     return [
         *tables,
         *former_masquerade.remnants(),
@@ -34,31 +39,31 @@ def remnants(netlink: IPRoute, root: Path) -> list[Remnant]:
     ]
 
 
-def _attachments(netlink: IPRoute) -> Iterator[Remnant]:
+def _attachments(netlink: IPRoute) -> Iterator[Leftover]:
     # Pods' links first: while their packets take our way, the replies must too.
     for ifindex, name in sorted(socket.if_nameindex(), key=lambda link: not _is_pods(link[1])):
         with suppress(PermissionError):  # who may not use bpf(2) has attached nothing
             if not _is_pods(name) and xdp.is_attached(netlink, ifindex):
-                yield Remnant("XDP program", name, partial(xdp.detach, netlink, ifindex))
+                yield Leftover("XDP program", name, partial(xdp.detach, netlink, ifindex))
         if attach.is_attached(netlink, ifindex):
-            yield Remnant("tc filters", name, partial(attach.detach, netlink, ifindex))
+            yield Leftover("tc filters", name, partial(attach.detach, netlink, ifindex))
 
 
 def _is_pods(link_name: str) -> bool:
     return link_name.startswith(POD_LINK_PREFIX)
 
 
-def _pins(root: Path) -> list[Remnant]:
+def _pins(root: Path) -> list[Leftover]:
     found = []
     if bpffs.is_on_bpffs(root):
         for path in sorted(root.iterdir()):
             if path.name == "programs":
-                found.append(Remnant("pins", str(path), partial(shutil.rmtree, path)))
+                found.append(Leftover("pins", str(path), partial(shutil.rmtree, path)))
             elif MAP_PIN.fullmatch(path.name) and not path.is_dir():
-                found.append(Remnant("pin", str(path), path.unlink))
+                found.append(Leftover("pin", str(path), path.unlink))
         found += emptied_folder(root, found)
     point = bpffs.own_mount(root)
     # Others may have begun to pin there.
     if point and {remnant.name for remnant in found}.issuperset(map(str, bpffs.contents(point))):
-        found.append(Remnant("mount", str(point), partial(bpffs.unmount, point)))
+        found.append(Leftover("mount", str(point), partial(bpffs.unmount, point)))
     return found

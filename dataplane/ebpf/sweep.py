@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable
 
 from dataplane.ebpf import flow_table, syscall
-from dataplane.ebpf.layout import CONSTANTS, TYPES
-from dataplane.ebpf.loader import Datapath
+from dataplane.ebpf.load.loader import Datapath
 from dataplane.ebpf.maps import Map
+from dataplane.layout import CONSTANTS, TYPES
 
 _REQUEST = TYPES["struct sweep_request"]
 _BATCH = CONSTANTS["SWEEP_BATCH"]

@@ -9,9 +9,9 @@ from typing import Any
 from pyroute2 import IPRoute
 
 from dataplane.ebpf import syscall
-from dataplane.ebpf.loader import Datapath
+from dataplane.ebpf.load.loader import Datapath
 from dataplane.errors import DataplaneError
-from dataplane.node.netlink import explained
+from dataplane.kernel.iproute import explained
 from dataplane.state import Uplink
 
 PROGRAM = "dataplane_xdp"

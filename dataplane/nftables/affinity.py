@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from itertools import islice
 
 from dataplane.addresses import Address
+from dataplane.kernel.netfilter.readback import Element, elements_of, number_in
 from dataplane.limits import NETLINK_AFFINITIES
 from dataplane.nftables.elements import Elements, additions, difference, no_elements
-from dataplane.nftables.readback import Element, elements_of, number_in
 from dataplane.nftables.tokens import hash_of
 
 _MAP = "affinity"

@@ -10,23 +10,25 @@ from pyroute2 import IPRoute
 
 from dataplane.addresses import Address
 from dataplane.errors import DataplaneError
-from dataplane.nftables import affinity, bridges, conntrack, elements, readback, stale
+from dataplane.kernel import conntrack_size, sysctl
+from dataplane.kernel.listening_ports import listening_ports
+from dataplane.kernel.netfilter import conntrack, readback
+from dataplane.kernel.netfilter.table_monitor import TableMonitor
+from dataplane.nftables import affinity, bridges, elements
+from dataplane.nftables.conntrack import stale
+from dataplane.nftables.conntrack.observer import SYSCTLS, NetlinkObserver
+from dataplane.nftables.conntrack.rerouted import end_rerouted_flows
+from dataplane.nftables.conntrack.tally import TALLY_FILE, Tally
 from dataplane.nftables.dns import NflogTap
 from dataplane.nftables.elements import additions, difference
-from dataplane.nftables.observer import SYSCTLS, NetlinkObserver
 from dataplane.nftables.peers import PeerElements
-from dataplane.nftables.policy import content as policy_content
-from dataplane.nftables.policy.node_table import PolicyTable, read_links
-from dataplane.nftables.rerouted import end_rerouted_flows
 from dataplane.nftables.ruleset import BACKEND_NAME, TABLE, tcp_policy
 from dataplane.nftables.source_ports import SourcePorts
 from dataplane.nftables.table import Table, supported_policy
-from dataplane.nftables.tally import TALLY_FILE, Tally
-from dataplane.nftables.watch import Watch
-from dataplane.node import conntrack_size, sysctl
-from dataplane.node.listeners import listening_ports
 from dataplane.node.veth import index_of
-from dataplane.policy.changes import PolicyChanges
+from dataplane.policy import content as policy_content
+from dataplane.policy.node_table import PolicyTable, read_links
+from dataplane.policy_state import PolicyChanges
 from dataplane.problems import Problems
 from dataplane.state import Frontend, FrontendKey, LocalNode, PeerPath, PodPort, Protocol
 
@@ -57,7 +59,7 @@ class NetlinkBackend:
             ) from error
         self._problems = problems
         self.dns_tap = NflogTap(problems)
-        self._watch = watch = Watch()
+        self._watch = watch = TableMonitor()
         self._table, self._bridges = Table(policy, watch), bridges.BridgeTable(watch)
         self._sysctls = SYSCTLS | {
             f"netfilter/nf_conntrack_tcp_timeout_{state}": str(tcp_policy(idle_seconds)[state])

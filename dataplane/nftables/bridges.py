@@ -8,13 +8,13 @@ the new destination from the bridge, and another puts it back when the packet re
 from contextlib import suppress
 from functools import partial
 
-from dataplane.nftables.command import run_nft
-from dataplane.nftables.readback import table_exists
+from dataplane.kernel import sysctl
+from dataplane.kernel.netfilter.command import run_nft
+from dataplane.kernel.netfilter.readback import table_exists
+from dataplane.kernel.netfilter.syntax import FAMILIES, Family, deletion_of
+from dataplane.kernel.netfilter.table_monitor import TableMonitor
+from dataplane.leftover import Leftover
 from dataplane.nftables.ruleset import SERVICE_LABEL
-from dataplane.nftables.syntax import FAMILIES, Family, deletion_of
-from dataplane.nftables.watch import Watch
-from dataplane.node import sysctl
-from dataplane.remnant import Remnant
 from dataplane.state import LocalNode, Uplink
 
 TABLE_NAME = "dataplane_bridges"
@@ -27,7 +27,7 @@ _FIRST_PRIORITY = -(2**31)
 class BridgeTable:
     """It exists only while an uplink is a bridge that calls netfilter."""
 
-    def __init__(self, watch: Watch) -> None:
+    def __init__(self, watch: TableMonitor) -> None:
         self._watch = watch
         self._written: str | None = None
 
@@ -47,10 +47,10 @@ class BridgeTable:
         self._written = script
 
 
-def remnants() -> list[Remnant]:
+def remnants() -> list[Leftover]:
     with suppress(OSError):  # a kernel without nftables
         if table_exists(TABLE_NAME):
-            return [Remnant("nftables table", TABLE, partial(run_nft, deletion_of(TABLE)))]
+            return [Leftover("nftables table", TABLE, partial(run_nft, deletion_of(TABLE)))]
     return []
 
 

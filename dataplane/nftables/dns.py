@@ -4,9 +4,9 @@ import threading
 import time
 from collections.abc import Callable
 
-from dataplane.dns.interface import Reply
-from dataplane.nftables import nflog, nfnetlink
-from dataplane.nftables.connections import PREFIX_BY_SIZE
+from dataplane.backend_dns import Reply
+from dataplane.kernel.netfilter import nflog, nfnetlink
+from dataplane.nftables.conntrack.connections import PREFIX_BY_SIZE
 from dataplane.nftables.ruleset import DNS_LOG_GROUP
 from dataplane.problems import Problems
 

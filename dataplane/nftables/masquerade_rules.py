@@ -1,6 +1,6 @@
 """The chains that choose a masqueraded flow's source address and port."""
 
-from dataplane.nftables.syntax import CLIENT_HASHES, HAS_PORTS, Family
+from dataplane.kernel.netfilter.syntax import CLIENT_HASHES, HAS_PORTS, Family
 from dataplane.state import NODE_PORTS
 
 # How a masqueraded flow gets its source port, by the name of the chain. Without `fully-random` it keeps

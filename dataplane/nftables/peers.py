@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from dataplane.addresses import host_network
 from dataplane.nftables.elements import Elements, difference, no_elements, of_peer_addresses, text_of
-from dataplane.nftables.places import Shape, prefix_of
+from dataplane.policy.places import Shape, prefix_of
 from dataplane.state import PeerPath
 
 K = TypeVar("K")

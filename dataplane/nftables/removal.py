@@ -4,14 +4,14 @@ from functools import partial
 
 from dataplane.addresses import SOCKET_FAMILY
 from dataplane.errors import DataplaneError
-from dataplane.nftables import conntrack
-from dataplane.nftables.command import run_nft
-from dataplane.nftables.policy import content as policy
-from dataplane.nftables.readback import table_exists
+from dataplane.kernel import sysctl
+from dataplane.kernel.netfilter import conntrack
+from dataplane.kernel.netfilter.command import run_nft
+from dataplane.kernel.netfilter.readback import table_exists
+from dataplane.leftover import Leftover
 from dataplane.nftables.ruleset import BACKEND_NAME, MASQUERADE_LABEL, SERVICE_LABEL, TABLE, TABLE_NAME
 from dataplane.nftables.table import DELETION
-from dataplane.node import sysctl
-from dataplane.remnant import Remnant
+from dataplane.policy import content as policy
 
 
 def is_present(table: str = TABLE_NAME) -> bool:
@@ -21,9 +21,9 @@ def is_present(table: str = TABLE_NAME) -> bool:
         return False
 
 
-def policy_remnants() -> list[Remnant]:
+def policy_remnants() -> list[Leftover]:
     """Its labels can stay: whoever uses them next clears them first."""
-    remnant = Remnant("nftables table", policy.TABLE, partial(run_nft, policy.DELETION))
+    remnant = Leftover("nftables table", policy.TABLE, partial(run_nft, policy.DELETION))
     return [remnant] if is_present(policy.TABLE_NAME) else []
 
 

@@ -7,11 +7,11 @@ forwarded packet belongs to nobody.
 No map that grows with the Services holds a jump, since adding one makes the kernel check all others.
 """
 
+from dataplane.kernel.netfilter.syntax import CLIENT_HASHES, FAMILIES, HAS_PORTS, PROTOCOLS, Family
+from dataplane.kernel.tags import POD_LINK_PREFIX
 from dataplane.limits import NETLINK_AFFINITIES, NETLINK_DNS_REPLY_RATE
-from dataplane.nftables.drop_rules import LOGGED_SET, drop_chains
 from dataplane.nftables.masquerade_rules import masquerade_chains
-from dataplane.nftables.syntax import CLIENT_HASHES, FAMILIES, HAS_PORTS, PROTOCOLS, Family
-from dataplane.node.tags import POD_LINK_PREFIX
+from dataplane.policy.drop_rules import LOGGED_SET, drop_chains
 
 BACKEND_NAME = "netlink"
 TABLE_NAME = "dataplane"

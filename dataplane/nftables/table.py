@@ -5,11 +5,11 @@ import re
 from contextlib import suppress
 
 from dataplane.errors import DataplaneError
-from dataplane.nftables import readback
-from dataplane.nftables.command import run_nft
+from dataplane.kernel.netfilter import readback
+from dataplane.kernel.netfilter.command import run_nft
+from dataplane.kernel.netfilter.syntax import deletion_of
+from dataplane.kernel.netfilter.table_monitor import TableMonitor
 from dataplane.nftables.ruleset import TABLE, TABLE_NAME, keeper, picker, skeleton, tcp_policy
-from dataplane.nftables.syntax import deletion_of
-from dataplane.nftables.watch import Watch
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ def _clearing() -> str:
 class Table:
     """`chains` are declarations of shared chains. Each stays until the table is next replaced."""
 
-    def __init__(self, policy: dict[str, int], watch: Watch) -> None:
+    def __init__(self, policy: dict[str, int], watch: TableMonitor) -> None:
         self._skeleton, self._watch = skeleton(policy), watch
         self._chains: set[str] = set()
 

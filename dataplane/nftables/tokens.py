@@ -6,8 +6,8 @@ The rules make them with nft's `jhash`, so this computes the kernel's Jenkins ha
 import struct
 
 from dataplane.addresses import Address
+from dataplane.kernel.netfilter.syntax import CLIENT_HASHES
 from dataplane.nftables.ruleset import FIRST_TOKEN
-from dataplane.nftables.syntax import CLIENT_HASHES
 from dataplane.state import Endpoint
 
 _WORD = 0xFFFFFFFF

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 
 from dataplane.errors import DataplaneError
-from dataplane.node import sysctl
+from dataplane.kernel import sysctl
 
 _Setting = tuple[Callable[[str, str], bool], str, str]
 

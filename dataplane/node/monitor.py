@@ -11,13 +11,13 @@ from pyroute2.netlink import NLM_F_REPLACE, rtnl
 from pyroute2.netlink.rtnl.ndmsg import NUD_NOARP, NUD_STALE
 
 from dataplane.addresses import Address
-from dataplane.node import nlmsg, rtnl_dump
-from dataplane.node.netlink import LOCAL_TABLE, MAIN_TABLE, link_name
+from dataplane.kernel import nlmsg, rtnl_dump
+from dataplane.kernel.iproute import LOCAL_TABLE, MAIN_TABLE, link_name
+from dataplane.kernel.nlmsg import Message
+from dataplane.kernel.rtnl_dump import IFADDRMSG, IFINFOMSG, NDA_DST, NDA_LLADDR, NDMSG, RTMSG
+from dataplane.kernel.tags import FILTER_PRIORITY, POD_LINK_PREFIX, ROUTE_METRIC, ROUTE_PROTOCOL, TUNNEL_NAME
 from dataplane.node.network import NodeNetwork
-from dataplane.node.nlmsg import Message
 from dataplane.node.paths import tunnel_mac
-from dataplane.node.rtnl_dump import IFADDRMSG, IFINFOMSG, NDA_DST, NDA_LLADDR, NDMSG, RTMSG
-from dataplane.node.tags import FILTER_PRIORITY, POD_LINK_PREFIX, ROUTE_METRIC, ROUTE_PROTOCOL, TUNNEL_NAME
 
 WHOLE_NODE, OTHERS_ROUTES = 0, -1
 
@@ -81,11 +81,11 @@ class Monitor:
         _, _, table, protocol, kind = RTMSG.unpack_from(route.body)
         if protocol == ROUTE_PROTOCOL or table == LOCAL_TABLE or kind != rtnl_dump.RTN_UNICAST:
             return False
-        found, now = nlmsg.attributes(route.body[RTMSG.size :]), self._network.surroundings
+        found, now = nlmsg.attributes(route.body[RTMSG.size :]), self._network.node_config
         index = nlmsg.integer(found.get(rtnl_dump.RTA_OIF))
         if index and _is_pod_link(link_name(index)):
             return False
-        return rtnl_dump.RTA_PREFSRC in found or not now or index not in now.survey.settled_links
+        return rtnl_dump.RTA_PREFSRC in found or not now or index not in now.host_links.settled_links
 
     def _is_own_doing(self, event: Message) -> bool:
         """The end of a neighbour names no sender, so a peer that leaves would look like damage."""

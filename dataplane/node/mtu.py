@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from dataplane.addresses import LARGEST_MTU, SMALLEST_IPV6_MTU
+from dataplane.node.host_links import HostLinks
 from dataplane.node.paths import Routing, underlay_of
-from dataplane.node.survey import Survey
 from dataplane.state import Peer, Uplink
 
 # Outer IP, UDP and VXLAN headers and the inner Ethernet header, by the underlay's family.
@@ -34,7 +34,7 @@ def choose_mtu(given: int | None, routing: Routing, own: Peer, uplink: Uplink) -
     return MtuChoice(room)
 
 
-def choose_link_mtu(given: int | None, pod_mtu: int, survey: Survey) -> int:
+def choose_link_mtu(given: int | None, pod_mtu: int, host_links: HostLinks) -> int:
     """A pod's link takes whatever comes from outside, whose sender may never hear of a smaller MTU."""
-    widest = max(link.mtu for link in survey.uplinks if link.has_default_route or link == survey.main)
+    widest = max(link.mtu for link in host_links.uplinks if link.has_default_route or link == host_links.main)
     return given or max(pod_mtu, min(widest, LARGEST_MTU))

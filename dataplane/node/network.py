@@ -9,15 +9,15 @@ from pyroute2 import IPRoute
 
 from dataplane.addresses import Address, Network, gateway_of
 from dataplane.errors import DataplaneError
-from dataplane.node import sysctl
+from dataplane.kernel import sysctl
+from dataplane.kernel.rtnl_write import Writer
 from dataplane.node.forwarding import ensure_forwarding
+from dataplane.node.host_links import HostLinks
 from dataplane.node.mtu import choose_link_mtu, choose_mtu
 from dataplane.node.paths import PeerPlan, Route, Routing, plan_peer, underlay_of
-from dataplane.node.rtnl_write import Writer
-from dataplane.node.survey import Survey
+from dataplane.node.probing.targets import Origin, Target
 from dataplane.node.tables import Neighbours, Remotes, Routes
 from dataplane.node.tunnel import TunnelSpec, ensure_tunnel, remove_tunnel
-from dataplane.probing.targets import Origin, Target
 from dataplane.problems import Problems
 from dataplane.state import LocalNode, Peer, PeerPath, Tunnel
 
@@ -36,11 +36,11 @@ class NetworkOptions:
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class NodeConfig:
     """All that decides how peers are reached. Pods send up to `pod_mtu`, and take up to `pod_link_mtu`."""
 
     own: Peer
-    survey: Survey
+    host_links: HostLinks
     tunnel: Tunnel | None
     pod_mtu: int
     pod_link_mtu: int
@@ -48,14 +48,14 @@ class Surroundings:
     def local_node(self, unmasqueraded: frozenset[Network]) -> LocalNode:
         return LocalNode(
             self.own.pod_cidrs,
-            self.survey.addresses,
-            self.survey.uplinks,
+            self.host_links.addresses,
+            self.host_links.uplinks,
             self.tunnel,
             unmasqueraded,
             self.pod_link_mtu,
-            self.survey.inbound_links,
-            self.survey.bridge_ports,
-            tuple(self.survey.on_link.items()),
+            self.host_links.inbound_links,
+            self.host_links.bridge_ports,
+            tuple(self.host_links.on_link.items()),
         )
 
 
@@ -75,7 +75,7 @@ class NodeNetwork:
         self._changed_targets: dict[str, Target | None] = {}
         self.filtered: set[Network] = set()  # pod CIDRs that are tunnelled because of what probes found
         self.unroutable: set[str] = set()
-        self.surroundings: Surroundings | None = None
+        self.node_config: NodeConfig | None = None
         self._lacks_tunnel = False
 
     @property
@@ -86,9 +86,9 @@ class NodeNetwork:
 
     @property
     def probe_origin(self) -> Origin | None:
-        if (now := self.surroundings) is None:
+        if (now := self.node_config) is None:
             return None
-        uplinks = frozenset(now.survey.on_link.values())
+        uplinks = frozenset(now.host_links.on_link.values())
         return Origin(now.own.pod_cidrs, now.tunnel, self._options.vxlan_id, now.pod_mtu, uplinks)
 
     def needs_tunnel_entry(self, key: Address | str) -> bool:
@@ -105,9 +105,9 @@ class NodeNetwork:
                 self.peers[name] = peer
             else:
                 self.peers.pop(name, None)
-        if self.surroundings is None:
+        if self.node_config is None:
             return
-        plans = {name: self._plan(name, self.surroundings) for name in changes}
+        plans = {name: self._plan(name, self.node_config) for name in changes}
         for name, plan in plans.items():
             self._remotes.set(name, plan.remotes)
             self._neighbours.set(name, plan.neighbours)
@@ -123,10 +123,10 @@ class NodeNetwork:
             self.update_peers({name: peer})
         return switched
 
-    def reconcile(self, own: Peer, survey: Survey) -> Surroundings:
+    def reconcile(self, own: Peer, host_links: HostLinks) -> NodeConfig:
         """Mend what differs from what `own` and the peers need."""
-        before, now = self.surroundings, self._adapt_to(own, survey)
-        self.surroundings = now
+        before, now = self.node_config, self._adapt_to(own, host_links)
+        self.node_config = now
         self._neighbours.ifindex = self._remotes.ifindex = now.tunnel.link.ifindex if now.tunnel else 0
         plans = {name: self._plan(name, now) for name in self.peers} if now != before else {}
         if before is None:
@@ -154,9 +154,11 @@ class NodeNetwork:
 
     def ensure_sysctls(self, api_versions: Collection[int]) -> None:
         """The API's Service comes before any pod CIDR, and BPF looks up no route without forwarding."""
-        if now := self.surroundings:
+        if now := self.node_config:
             versions = {*api_versions, *(cidr.version for cidr in now.own.pod_cidrs)}
-            links = [link.name for link in (*now.survey.uplinks, *([now.tunnel.link] if now.tunnel else []))]
+            links = [
+                link.name for link in (*now.host_links.uplinks, *([now.tunnel.link] if now.tunnel else []))
+            ]
             for name in ensure_forwarding(versions, links):
                 log.info("set net/%s", name)
             if now.tunnel and self._options.routing is Routing.AUTO:
@@ -164,7 +166,7 @@ class NodeNetwork:
                 with suppress(FileNotFoundError):
                     sysctl.ensure(f"ipv4/conf/{now.tunnel.link.name}/rp_filter", _LOOSE)
 
-    def _adopt_tunnelled(self, plans: Mapping[str, PeerPlan], now: Surroundings) -> set[str]:
+    def _adopt_tunnelled(self, plans: Mapping[str, PeerPlan], now: NodeConfig) -> set[str]:
         """The kernel's routes are the record of what an earlier agent found. Returns the peers concerned."""
         switchable = {
             path.cidr: name
@@ -178,11 +180,11 @@ class NodeNetwork:
             self.filtered = found.intersection(switchable)
         return {switchable[cidr] for cidr in self.filtered}
 
-    def _plan(self, name: str, now: Surroundings) -> PeerPlan:
+    def _plan(self, name: str, now: NodeConfig) -> PeerPlan:
         peer = self.peers.get(name)
         plan = PeerPlan()
         if peer:
-            plan = plan_peer(peer, now.own, self._options.routing, now.survey, now.tunnel, self.filtered)
+            plan = plan_peer(peer, now.own, self._options.routing, now.host_links, now.tunnel, self.filtered)
         self._changed_targets[name] = plan.target
         if any(route.via is None for route in plan.routes.values()):
             self.unroutable.add(name)
@@ -195,12 +197,12 @@ class NodeNetwork:
             self.paths.pop(name, None)
         return plan
 
-    def _adapt_to(self, own: Peer, survey: Survey) -> Surroundings:
-        mtu, problem = choose_mtu(self._options.mtu, self._options.routing, own, survey.main)
+    def _adapt_to(self, own: Peer, host_links: HostLinks) -> NodeConfig:
+        mtu, problem = choose_mtu(self._options.mtu, self._options.routing, own, host_links.main)
         self._problems.set("MTU", *filter(None, [problem]))
-        link_mtu = choose_link_mtu(self._options.mtu, mtu, survey)
-        self._problems.set("own addresses", *_address_faults(own, survey))
-        return Surroundings(own, survey, self._settle_tunnel(own, mtu), mtu, link_mtu)
+        link_mtu = choose_link_mtu(self._options.mtu, mtu, host_links)
+        self._problems.set("own addresses", *_address_faults(own, host_links))
+        return NodeConfig(own, host_links, self._settle_tunnel(own, mtu), mtu, link_mtu)
 
     def _settle_tunnel(self, own: Peer, mtu: int) -> Tunnel | None:
         """Without the tunnel, peers on the node's own links are still reached."""
@@ -221,10 +223,10 @@ class NodeNetwork:
         return tunnel
 
 
-def _address_faults(own: Peer, survey: Survey) -> list[str]:
+def _address_faults(own: Peer, host_links: HostLinks) -> list[str]:
     underlay = underlay_of(own)
     if underlay is None:
         return ["this Node has no InternalIP yet, so other nodes cannot reach its pods"]
-    if underlay not in survey.addresses:
+    if underlay not in host_links.addresses:
         return [f"this Node's address {underlay} is on none of its links; see the kubelet's --node-ip"]
     return []

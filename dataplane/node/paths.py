@@ -8,8 +8,8 @@ from ipaddress import IPv6Address
 from typing import NamedTuple
 
 from dataplane.addresses import Address, Network, gateway_of, host_network
-from dataplane.node.survey import Survey
-from dataplane.probing.targets import Path, Target, spare_address_of
+from dataplane.node.host_links import HostLinks
+from dataplane.node.probing.targets import Path, Target, spare_address_of
 from dataplane.state import Peer, PeerPath, Tunnel
 
 
@@ -62,13 +62,13 @@ def plan_peer(
     peer: Peer,
     own: Peer,
     routing: Routing,
-    survey: Survey,
+    host_links: HostLinks,
     tunnel: Tunnel | None,
     filtered: Container[Network] = (),
 ) -> PeerPlan:
     """`filtered` are the pod CIDRs to which the network does not carry pod addresses."""
     plan = PeerPlan()
-    if shared := survey.addresses.intersection(peer.addresses):
+    if shared := host_links.addresses.intersection(peer.addresses):
         plan.problems.append(f"its address {next(iter(shared))} is this node's")
         return plan
     underlay = underlay_of(peer)
@@ -80,7 +80,7 @@ def plan_peer(
             continue
         cidrs.append(cidr)
         address = address_of(peer, cidr.version)
-        link = survey.link_to(address) if address else None
+        link = host_links.link_to(address) if address else None
         on_link = Route(address, link) if link and _may_go_direct(peer, own, routing, cidr.version) else None
         switchable = bool(on_link and remote)
         if routing is Routing.NATIVE:

@@ -11,12 +11,12 @@ from pyroute2 import IPRoute
 from pyroute2.netlink.rtnl.ndmsg import NTF_PROXY
 
 from dataplane.addresses import Address, Network
-from dataplane.node import rtnl_dump
-from dataplane.node.netlink import explained
-from dataplane.node.rtnl_write import Writer
+from dataplane.kernel import rtnl_dump
+from dataplane.kernel.iproute import explained
+from dataplane.kernel.rtnl_write import Writer
+from dataplane.kernel.tags import POD_LINK_PREFIX, TUNNEL_NAME
+from dataplane.leftover import Leftover
 from dataplane.node.tables import read_routes
-from dataplane.node.tags import POD_LINK_PREFIX, TUNNEL_NAME
-from dataplane.remnant import Remnant
 
 _POD_LINK = re.compile(f"{POD_LINK_PREFIX}[0-9a-f]{{12}}")
 
@@ -29,15 +29,15 @@ def pod_links() -> list[str]:
     return [name for _, name in socket.if_nameindex() if is_pod_link(name)]
 
 
-def remnants(netlink: IPRoute, pod_addresses: Collection[Address]) -> list[Remnant]:
+def remnants(netlink: IPRoute, pod_addresses: Collection[Address]) -> list[Leftover]:
     """Addresses, neighbours and the routes to single pods go with their links."""
     tunnel = [name for _, name in socket.if_nameindex() if name == TUNNEL_NAME]
     return [
-        *(Remnant("route", str(cidr), partial(_delete_route, cidr)) for cidr in read_routes()),
-        *(Remnant("link", name, partial(_delete_link, netlink, name)) for name in (*pod_links(), *tunnel)),
+        *(Leftover("route", str(cidr), partial(_delete_route, cidr)) for cidr in read_routes()),
+        *(Leftover("link", name, partial(_delete_link, netlink, name)) for name in (*pod_links(), *tunnel)),
         # On a previous CNI's bridge.
         *(
-            Remnant("proxy neighbour", str(address), partial(_delete_proxy, netlink, ifindex, address))
+            Leftover("proxy neighbour", str(address), partial(_delete_proxy, netlink, ifindex, address))
             for ifindex, address in rtnl_dump.proxy_neighbours()
             if address in pod_addresses
         ),

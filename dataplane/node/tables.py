@@ -11,11 +11,11 @@ from pyroute2 import NetlinkError
 
 from dataplane.addresses import Address, Network
 from dataplane.claims import Claims
-from dataplane.node import rtnl_dump
-from dataplane.node.netlink import MAIN_TABLE
+from dataplane.kernel import rtnl_dump
+from dataplane.kernel.iproute import MAIN_TABLE
+from dataplane.kernel.rtnl_write import Writer
+from dataplane.kernel.tags import ROUTE_METRIC, ROUTE_PROTOCOL
 from dataplane.node.paths import Route
-from dataplane.node.rtnl_write import Writer
-from dataplane.node.tags import ROUTE_METRIC, ROUTE_PROTOCOL
 from dataplane.problems import Problems
 
 K = TypeVar("K", bound=Hashable)

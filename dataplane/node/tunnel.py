@@ -7,11 +7,11 @@ from typing import Any
 from pyroute2 import IPRoute
 
 from dataplane.addresses import Address, parse_address
-from dataplane.node import sysctl
-from dataplane.node.netlink import explained
+from dataplane.kernel import sysctl
+from dataplane.kernel.iproute import explained
+from dataplane.kernel.rtnl_write import Writer
+from dataplane.kernel.tags import TUNNEL_NAME
 from dataplane.node.paths import tunnel_mac
-from dataplane.node.rtnl_write import Writer
-from dataplane.node.tags import TUNNEL_NAME
 from dataplane.state import Tunnel, Uplink
 
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 from pyroute2.netlink.rtnl import RTM_GETLINK
 
 from dataplane.addresses import Address
-from dataplane.node.nlmsg import attributes, dump, pack_attribute, text
-from dataplane.node.rtnl_dump import IFINFOMSG, IFLA_IFNAME, unpack_address
-from dataplane.node.tags import TUNNEL_NAME
+from dataplane.kernel.nlmsg import attributes, dump, pack_attribute, text
+from dataplane.kernel.rtnl_dump import IFINFOMSG, IFLA_IFNAME, unpack_address
+from dataplane.kernel.tags import TUNNEL_NAME
 
 _LINK_INFO, _INFO_KIND, _INFO_DATA = 18, 1, 2
 _VXLAN_LOCAL, _VXLAN_PORT, _VXLAN_LOCAL6 = 4, 15, 17

@@ -17,12 +17,12 @@ from pyroute2 import IPRoute
 
 from dataplane.addresses import SOCKET_FAMILY, Address, parse_address
 from dataplane.errors import DataplaneError
-from dataplane.node import netns, sysctl
-from dataplane.node.netlink import MAIN_TABLE, explained
-from dataplane.node.route_lookup import FoundRoute, look_up_route
-from dataplane.node.rtnl_write import Writer
-from dataplane.node.shaping import Limit, put_limit, read_limits
-from dataplane.node.tags import POD_LINK_PREFIX
+from dataplane.kernel import netns, sysctl
+from dataplane.kernel.iproute import MAIN_TABLE, explained
+from dataplane.kernel.route_lookup import FoundRoute, look_up_route
+from dataplane.kernel.rtnl_write import Writer
+from dataplane.kernel.shaping import RateLimit, put_limit, read_limits
+from dataplane.kernel.tags import POD_LINK_PREFIX
 from dataplane.state import HostPort, PodPort, Protocol
 
 PortNumber = Annotated[int, msgspec.Meta(ge=1, le=65535)]
@@ -124,8 +124,8 @@ class Veth(msgspec.Struct, frozen=True, rename="camel"):
     leases: tuple[Lease, ...]
     ifindex: int = 0
     port_mappings: tuple[PortMapping, ...] = ()
-    ingress: Limit | None = None
-    egress: Limit | None = None
+    ingress: RateLimit | None = None
+    egress: RateLimit | None = None
     route_mtu: int = 0
 
     @property
@@ -152,7 +152,7 @@ class PodEnd(NamedTuple):
     mac: str = ""
     leases: tuple[Lease, ...] = ()
     route_mtu: int = 0
-    limit: Limit | None = None
+    limit: RateLimit | None = None
 
 
 def link_name(container_id: str, interface: str) -> str:

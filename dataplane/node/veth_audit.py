@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from functools import cached_property
 
-from dataplane.node import rtnl_dump, shaping, sysctl
-from dataplane.node.netlink import MAIN_TABLE
-from dataplane.node.tags import ROUTE_PROTOCOL, TUNNEL_NAME
+from dataplane.kernel import rtnl_dump, shaping, sysctl
+from dataplane.kernel.iproute import MAIN_TABLE
+from dataplane.kernel.tags import ROUTE_PROTOCOL, TUNNEL_NAME
 from dataplane.node.veth import Veth, host_sysctls, index_of
 
 

@@ -9,7 +9,7 @@ from control.lab.host import Host
 from control.lab.topology import Topology
 from dataplane.ebpf.backend import EbpfBackend
 from dataplane.ebpf.limits import Limits
-from dataplane.ebpf.loader import load
+from dataplane.ebpf.load.loader import load
 from dataplane.problems import Problems
 from tests.bpf.rig import ADDRESSES, Rig, wire
 from tests.bpf.senders import Conversation

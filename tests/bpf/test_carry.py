@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from scapy.layers.inet import ICMP, TCP, UDP
 
-from dataplane.ebpf import flow_table, previous
-from dataplane.ebpf.loader import load
+from dataplane.ebpf import flow_table
+from dataplane.ebpf.load import migration
+from dataplane.ebpf.load.loader import load
 from tests.bpf.conftest import LIMITS
 from tests.bpf.rig import ADDRESSES, ip
 from tests.bpf.senders import Conversation
@@ -77,7 +78,7 @@ def test_extra_slots_outlive_a_restart_but_not_a_release_that_ignores_them(start
     in_array = len(old.entries("flow_index")) // 2
     Conversation(old, a, 1).client("A", 101, 501, size=9)
     shutil.rmtree(old.root / "programs")
-    described = previous.description().replace(b"unanswered", b"padding")
+    described = migration.description().replace(b"unanswered", b"padding")
     old.datapath.maps["flow_layout"].put(0, {"text": described})
     new = load(old.root, limits)
     new.drop_other_loads()

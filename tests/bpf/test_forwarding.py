@@ -7,9 +7,9 @@ from scapy.layers.inet import TCP, UDP, IPOption_NOP, fragment
 from scapy.layers.inet6 import ICMPv6ND_NS, ICMPv6ND_RA, IPv6ExtHdrDestOpt, IPv6ExtHdrFragment, fragment6
 from scapy.layers.l2 import ARP, Ether
 
+from dataplane.c_sources import joined_source
 from dataplane.ebpf import syscall
-from dataplane.ebpf.layout import TYPES, parse_enums
-from dataplane.ebpf.source import joined_source
+from dataplane.layout import TYPES, parse_enums
 from tests.bpf.rig import ADDRESSES, PEER_MAC, ROUTER_MAC, UPLINK_MAC, ip
 
 CHECKSUM_COMPLETE = 4  # has the kernel check the sum of the whole packet, as real NICs provide it

@@ -10,11 +10,22 @@ from scapy.layers.inet6 import ICMPv6ND_NA, ICMPv6ND_NS
 
 from dataplane.ebpf import syscall
 from dataplane.ebpf.backend import EbpfBackend
-from dataplane.ebpf.edition import NAMES
-from dataplane.ebpf.planning import Question
+from dataplane.ebpf.policy.version import NAMES
+from dataplane.ebpf.trace import Question
 from dataplane.errors import DataplaneError
-from dataplane.policy.changes import Membership, PolicyChanges, PolicyState
-from dataplane.policy.rules import Action, Group, Peers, Ports, Rule, Subject, network_of, prefix_of
+from dataplane.policy_state import (
+    Action,
+    Group,
+    Membership,
+    Peers,
+    PolicyChanges,
+    PolicyState,
+    Ports,
+    Rule,
+    Subject,
+    network_of,
+    prefix_of,
+)
 from dataplane.state import Endpoint, Protocol
 from tests.bpf.rig import ADDRESSES, ip
 

@@ -8,8 +8,8 @@ from scapy.layers.inet import TCP, UDP
 from control.lab.traffic import eventually
 from dataplane.addresses import parse_address
 from dataplane.ebpf import syscall
-from dataplane.ebpf.layout import MAPS, TYPES, decode_address
-from dataplane.ebpf.planning import Question
+from dataplane.ebpf.trace import Question
+from dataplane.layout import MAPS, TYPES, decode_address
 from dataplane.observation import (
     CLIENTS,
     DROP_REASONS,

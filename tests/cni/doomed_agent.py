@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from ipaddress import ip_network
 from pathlib import Path
 
-from control.agent.pods import Pods
 from dataplane.cni.ipam import Assignments
+from dataplane.cni.pods import Pods
 from dataplane.cni.server import CniServer
 from dataplane.node import veth
 from tests.cni.node import V4, V6, RecordingBackend

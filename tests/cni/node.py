@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from ipaddress import ip_network
 from pathlib import Path
 
-from control.agent.pods import Pods
 from control.lab.traffic import eventually
 from dataplane.cni.install import install_plugin
+from dataplane.cni.pods import Pods
 from dataplane.cni.server import CniServer
-from dataplane.node import netns
+from dataplane.kernel import netns
 from tests.prerequisites import REFERENCE_PLUGINS
 
 V4, V6 = "10.244.1.0/24", "fd00:10:244:1::/64"

@@ -7,7 +7,7 @@ import pytest
 
 from dataplane.cni.capabilities import parse_wishes
 from dataplane.cni.protocol import CniError
-from dataplane.node.shaping import Limit
+from dataplane.kernel.shaping import RateLimit
 from dataplane.state import HostPort, Protocol
 from tests.cni.node import V4, V6
 
@@ -68,7 +68,7 @@ def test_a_mapping_given_twice_counts_once(fields, expected):
 )
 def test_only_a_meant_burst_is_kept(given, kept):
     wishes = parse_wishes({"bandwidth": {"egressRate": 1_000_000, "egressBurst": given}})
-    assert (wishes.ingress, wishes.egress) == (None, Limit(1_000_000, kept))
+    assert (wishes.ingress, wishes.egress) == (None, RateLimit(1_000_000, kept))
 
 
 @pytest.mark.parametrize(

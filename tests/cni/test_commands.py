@@ -201,7 +201,7 @@ def test_gc_removes_what_this_network_does_not_list(node, key):
 
 
 def test_agent_without_a_pod_cidr_lets_add_wait_for_one(node, caplog):
-    caplog.set_level("DEBUG", "control.agent.pods")
+    caplog.set_level("DEBUG", "dataplane.cni.pods")
     node.start_agent()
     assert node.cni("ADD", node.new_pod(), config={"agentWaitSeconds": 0.2}).code == 11
     pod = node.new_pod()

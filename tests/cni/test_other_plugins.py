@@ -6,7 +6,7 @@ import os
 import pytest
 
 from control.lab import binaries
-from dataplane.cni import previous
+from dataplane.cni import previous_cni
 from dataplane.cni.install import CONFLIST_NAME, write_conflist
 from tests.cni.node import V4, V6
 from tests.prerequisites import require
@@ -94,7 +94,7 @@ def test_mac_that_changes_long_after_add_is_followed(node):
 
 @pytest.fixture
 def add_old_pod(node, reference_plugins, monkeypatch):
-    monkeypatch.setattr(previous, "HOST_LOCAL_DIRS", (node.folder / "networks",))
+    monkeypatch.setattr(previous_cni, "HOST_LOCAL_DIRS", (node.folder / "networks",))
     node.sysctl("ipv6/conf/default/accept_dad", "0")
     ipam = {
         "type": "host-local",

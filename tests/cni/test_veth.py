@@ -2,8 +2,8 @@
 
 import pytest
 
+from dataplane.kernel.tags import POD_LINK_PREFIX, ROUTE_PROTOCOL
 from dataplane.node import veth
-from dataplane.node.tags import POD_LINK_PREFIX, ROUTE_PROTOCOL
 from tests.cni.node import V4, V6
 
 GATEWAYS = {V4: "10.244.1.1", V6: "fd00:10:244:1::1"}

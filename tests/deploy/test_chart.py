@@ -11,8 +11,8 @@ import click
 import pytest
 import yaml
 
-from control.agent.handover import REPLACEMENT_SECONDS
-from control.agent.options import COMMAND, parse_options
+from control.agent.startup.handover import REPLACEMENT_SECONDS
+from control.agent.startup.options import COMMAND, parse_options
 from control.lab import binaries
 from control.lab.kubernetes import ControlPlane
 from control.sources.resources import RESOURCES

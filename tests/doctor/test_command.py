@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from control.doctor.examination import CHECKS
-from control.doctor.findings import shell
+from control.dpctl.doctor.findings import shell
+from control.dpctl.doctor.run import CHECKS
 from control.lab import objects
 from tests.doctor.visits import problems, report
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from control.doctor import leftovers
+from control.dpctl.doctor import leftovers
 from control.lab.cluster import Lab
 from tests.doctor.visits import findings, mend, problems
 from tests.prerequisites import require

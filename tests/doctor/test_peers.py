@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from control.doctor import echo, peers
+from control.dpctl.doctor import echo, peers
 from control.lab.topology import SECOND_UPLINK
 from tests.doctor.visits import findings, problems, report
 

@@ -2,7 +2,7 @@
 
 from contextlib import closing
 
-from control.doctor import capacity
+from control.dpctl.doctor import capacity
 from control.lab import objects
 from control.lab.traffic import eventually
 from dataplane.addresses import parse_address

@@ -4,9 +4,9 @@ from contextlib import contextmanager
 from signal import SIGCONT, SIGSTOP
 from unittest.mock import patch
 
-from control.doctor import drift
-from control.doctor.examination import CHECKS, examine
-from control.doctor.patient import admit
+from control.dpctl.doctor import drift
+from control.dpctl.doctor.context import admit
+from control.dpctl.doctor.run import CHECKS, examine
 
 
 def report(node, *checks, peers=()):

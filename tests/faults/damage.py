@@ -5,7 +5,7 @@ import time
 from signal import SIGKILL
 
 from control.lab.topology import UPLINK
-from dataplane.node.tags import ROUTE_PROTOCOL, TUNNEL_NAME
+from dataplane.kernel.tags import ROUTE_PROTOCOL, TUNNEL_NAME
 from dataplane.node.veth import link_name
 from tests.faults.kills import start
 from tests.node.kernel import link_names

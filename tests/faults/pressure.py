@@ -11,9 +11,9 @@ from ipaddress import IPv4Address, IPv6Address, IPv6Network
 from control.lab import objects
 from control.lab.traffic import eventually
 from dataplane.ebpf import dump
-from dataplane.ebpf.layout import MAPS
 from dataplane.ebpf.maps import Map, MapFullError
-from dataplane.nftables import conntrack
+from dataplane.kernel.netfilter import conntrack
+from dataplane.layout import MAPS
 from tests.faults import flood
 from tests.faults.churn import absent_node, persistently
 from tests.faults.scene import AFFINITIES, MAX_FLOWS, PATIENCE, PORT, allowing, service

@@ -5,9 +5,9 @@ from contextlib import closing
 from itertools import takewhile
 
 from dataplane.ebpf import dump, flow_table
-from dataplane.ebpf.layout import ENUMS, MAPS, TYPES, decode_address
 from dataplane.ebpf.maps import Map
 from dataplane.ebpf.services import runs_of
+from dataplane.layout import ENUMS, MAPS, TYPES, decode_address
 from tests.faults.departed import departed
 from tests.node.kernel import listed
 

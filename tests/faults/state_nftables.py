@@ -3,7 +3,7 @@
 import re
 from ipaddress import ip_address
 
-from dataplane.nftables import conntrack
+from dataplane.kernel.netfilter import conntrack
 from tests.faults.departed import departed
 
 _BLOCK = re.compile(r"^\t(\S[^\n]*) \{\n(.*?)^\t\}", re.MULTILINE | re.DOTALL)

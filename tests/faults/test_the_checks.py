@@ -11,7 +11,7 @@ import pytest
 from control.lab import objects
 from control.lab.traffic import eventually
 from dataplane.ebpf.maps import Map
-from dataplane.nftables import conntrack
+from dataplane.kernel.netfilter import conntrack
 from dataplane.state import Protocol
 from tests.faults import state
 from tests.faults.scene import PATIENCE

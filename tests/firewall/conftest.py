@@ -1,7 +1,7 @@
 import pytest
 
 from control.lab.host import Host
-from dataplane.nftables.command import find_tool
+from dataplane.kernel.netfilter.command import find_tool
 from tests.prerequisites import require
 
 

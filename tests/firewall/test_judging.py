@@ -6,9 +6,9 @@ from ipaddress import ip_address
 import pytest
 
 from control.lab.host import Host
-from dataplane.netfilter import nft
-from dataplane.node.firewall import ChainReader
-from dataplane.node.firewall_needs import HealthPort, health_blockages
+from dataplane.node.firewall import nft
+from dataplane.node.firewall.check import ChainReader
+from dataplane.node.firewall.needs import HealthPort, health_blockages
 
 PORT = 31000
 WORDS = {

@@ -1,7 +1,7 @@
 """Rules that the real programs wrote, read back from the kernel."""
 
-from dataplane.netfilter import legacy, nft
-from dataplane.netfilter.rules import Code, Element, Hook, Verdict
+from dataplane.node.firewall import legacy, nft
+from dataplane.node.firewall.rules import Code, Element, Hook, Verdict
 
 RAW_RULES = """*raw
 :PREROUTING DROP [0:0]

@@ -5,7 +5,7 @@ import logging
 from ipaddress import ip_address
 
 from control.agent.flows import Flows
-from control.agent.options import parse_options
+from control.agent.startup.options import parse_options
 from control.model.names import Names
 from dataplane.observation import CLIENTS, END_REASONS, RECORD, Record, Totals
 from dataplane.problems import Problems

@@ -8,7 +8,7 @@ from ipaddress import ip_address
 import pytest
 from click.testing import CliRunner
 
-from control.agent.query_server import QueryServer
+from control.agent.api.server import QueryServer
 from control.defaults import QUERY_SOCKET
 from control.dpctl.flow_table import FlowTable
 from control.dpctl.main import dpctl

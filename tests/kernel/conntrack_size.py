@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pyroute2 import IPRoute
 
+from dataplane.kernel import conntrack_size, sysctl
 from dataplane.nftables.backend import NetlinkBackend
-from dataplane.node import conntrack_size, sysctl
 from dataplane.problems import Problems
 from tests.kernel.vm import GUEST_MARK
 

@@ -12,12 +12,12 @@ from control.dpctl.client import ask_agent
 from control.lab import example, xdp
 from control.lab.cluster import Lab
 from control.lab.traffic import EchoServer, ask, eventually
-from dataplane.ebpf import previous
-from dataplane.ebpf.compilation import compile_and_pin
-from dataplane.ebpf.layout import PIN_SUFFIX
+from dataplane.c_sources import joined_source
 from dataplane.ebpf.limits import Limits
+from dataplane.ebpf.load import migration
+from dataplane.ebpf.load.compilation import compile_and_pin
 from dataplane.ebpf.maps import Map
-from dataplane.ebpf.source import joined_source
+from dataplane.layout import PIN_SUFFIX
 
 # Emulation is tens of times slower than the machine.
 READY_SECONDS = 1200
@@ -80,7 +80,7 @@ def leave_flow_table(node):
     source = joined_source("lib/maps.h") + "\nint nothing(struct __sk_buff *skb) { return 0; }"
     compile_and_pin(source, constants, node.bpffs_dir, programs)
     with closing(Map(node.bpffs_dir, "flow_layout")) as layout:
-        layout.put(0, {"text": previous.description()})
+        layout.put(0, {"text": migration.description()})
 
 
 def main():

@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 
 import dns.message
 
-from control.agent.flag_types import KNOWN_LIMITS
+from control.agent.startup.flag_types import KNOWN_LIMITS
 from control.dpctl.client import ask_agent
 from control.lab import objects
 from control.lab.traffic import Connection, EchoServer, ask, eventually

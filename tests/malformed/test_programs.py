@@ -17,12 +17,11 @@ from scapy.layers.l2 import Ether
 
 from dataplane.dns.cache import Cache
 from dataplane.dns.learner import Learner
-from dataplane.dns.names import Names
+from dataplane.dns.names import ResolvedNames
 from dataplane.ebpf import syscall
-from dataplane.ebpf.layout import ENUMS, TYPES
 from dataplane.ebpf.sweep import sweep
-from dataplane.policy.changes import PolicyChanges
-from dataplane.policy.rules import Action, Ports, Rule, Subject
+from dataplane.layout import ENUMS, TYPES
+from dataplane.policy_state import Action, PolicyChanges, Ports, Rule, Subject
 from dataplane.state import Protocol
 from tests.bpf.conftest import LIMITS, a, loaded, problems, rig, start  # noqa: F401
 from tests.bpf.rig import ROUTER_MAC, UPLINK_MAC, VERDICTS, ip
@@ -300,7 +299,7 @@ def test_the_cache_answers_only_the_question_that_it_has_learned(guarded, a, cac
     query, reply = exchange(a, "known.example.", 1, port=1053)
     run(guarded, "from_pod", query, "pod")
     run(guarded, "from_uplink", reply, "eth0")
-    Learner(Names(None), cache).take(guarded.backend.dns_tap.take_replies())
+    Learner(ResolvedNames(None), cache).take(guarded.backend.dns_tap.take_replies())
     rng, hits, question = random.Random(6), 0, read(query).transport[10:]
     for _ in range(ROUNDS):
         result = run(guarded, "from_pod", frame := damaged(rng, query), "pod")
@@ -331,7 +330,7 @@ def test_only_the_servers_reply_to_a_real_question_is_offered_to_the_cache(guard
                 assert each.message == seen.transport[8:]
                 asked = dns.message.from_wire(cache.kernel.query_of(each.query).message).question[0].name
                 assert str(asked) == f"name-{int.from_bytes(each.message[:2], 'big')}.example."
-                Learner(Names(None), cache).take([each])
+                Learner(ResolvedNames(None), cache).take([each])
                 offered += 1
     assert offered > 40
     assert all(re.fullmatch(r"name-\d+\.example", entry["name"]) for entry in cache.describe())

@@ -6,14 +6,14 @@ from prometheus_client.parser import text_string_to_metric_families
 from pyroute2 import IPRoute
 
 from control.agent.agent import Agent
-from control.agent.inputs import Inputs, Origin
+from control.agent.http.ports import ServedPorts
+from control.agent.http.probes import Probes
 from control.agent.loop import Loop
-from control.agent.masquerade import Exemptions
-from control.agent.options import parse_options
-from control.agent.ports import Ports
-from control.agent.probes import Probes
-from control.agent.state_dir import point_to_pins
+from control.agent.masquerade import NonMasqueradeCidrs
+from control.agent.startup.inputs import Inputs, Origin
+from control.agent.startup.options import parse_options
 from control.sources.manifests import ManifestSource
+from control.state_dir import point_to_pins
 from dataplane.problems import Problems
 from tests.metrics.prometheus import select, total
 
@@ -23,8 +23,10 @@ def test_a_scrape_tells_of_a_stuck_loop_without_waiting_for_it(in_sandbox, tmp_p
     loop, problems = Loop(), Problems(logging.getLogger(__name__))
     point_to_pins(tmp_path, options.bpffs_dir)
     with IPRoute() as netlink:
-        inputs = Inputs(problems, Exemptions(options, problems), Origin(ManifestSource(tmp_path), bool))
-        agent, probes = Agent(options, loop, inputs, netlink, Ports(options).health), Probes(loop)
+        inputs = Inputs(
+            problems, NonMasqueradeCidrs(options, problems), Origin(ManifestSource(tmp_path), bool)
+        )
+        agent, probes = Agent(options, loop, inputs, netlink, ServedPorts(options).health), Probes(loop)
         probes.watch(agent)
         agent.deliver({}, is_current=True)
         body = probes.respond("/metrics").body.decode()

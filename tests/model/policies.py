@@ -7,8 +7,7 @@ from control.lab import objects
 from control.model.cluster import Cluster
 from control.model.names import Name
 from control.model.policy.compiler import Compiler
-from dataplane.policy.changes import PolicyState
-from dataplane.policy.rules import Action, Subject, network_of
+from dataplane.policy_state import Action, PolicyState, Subject, network_of
 from dataplane.state import Protocol
 from tests.model.builders import drop, put
 

@@ -9,11 +9,11 @@ from pyroute2 import IPRoute
 
 from control.lab.host import Host
 from control.lab.traffic import EchoServer, eventually
+from dataplane.kernel import sysctl
 from dataplane.nftables import table
 from dataplane.nftables.backend import NetlinkBackend
-from dataplane.nftables.policy import node_table
-from dataplane.node import sysctl
 from dataplane.observation import RECORD
+from dataplane.policy import node_table
 from dataplane.problems import Problems
 from dataplane.state import LocalNode
 from tests.nftables.scene import FAR, POD, decoded, local_node, plug, uplink

@@ -2,8 +2,7 @@
 
 from ipaddress import ip_network
 
-from dataplane.policy.changes import Membership, PolicyChanges
-from dataplane.policy.rules import Action, Group, Peers, Ports, Rule, prefix_of
+from dataplane.policy_state import Action, Group, Membership, Peers, PolicyChanges, Ports, Rule, prefix_of
 from dataplane.state import Protocol
 
 FRIENDS = Group("friends")

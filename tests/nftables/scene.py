@@ -2,7 +2,7 @@
 
 from ipaddress import ip_address, ip_network
 
-from dataplane.ebpf.layout import decode_address
+from dataplane.layout import decode_address
 from dataplane.node.veth import index_of
 from dataplane.observation import RECORD, Record
 from dataplane.state import LocalNode, Uplink

@@ -6,7 +6,7 @@ import pytest
 
 from dataplane.errors import DataplaneError
 from dataplane.nftables import elements
-from dataplane.nftables.stale import may_strand_flows
+from dataplane.nftables.conntrack.stale import may_strand_flows
 from dataplane.state import PeerPath
 from tests.nftables.values import endpoints, frontend, key, pod_port
 

@@ -8,7 +8,8 @@ import pytest
 
 from control.lab.traffic import Connection, EchoServer
 from dataplane.addresses import SOCKET_FAMILY
-from dataplane.nftables import affinity, conntrack, removal
+from dataplane.kernel.netfilter import conntrack
+from dataplane.nftables import affinity, removal
 from dataplane.nftables.tokens import hash_of, token_of
 from dataplane.state import Affinity, Protocol
 from tests.nftables.values import NODE_ADDRESSES, PORT, SERVERS, SERVICE, endpoints, frontend, key, pod_port

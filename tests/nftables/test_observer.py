@@ -13,11 +13,13 @@ from scapy.layers.inet6 import ICMPv6EchoRequest
 
 from control.lab.traffic import Connection, ask, eventually
 from dataplane import overflows
+from dataplane.kernel import sysctl
+from dataplane.kernel.netfilter import conntrack, nfnetlink
+from dataplane.kernel.netfilter.conntrack_events import Decoder
 from dataplane.limits import DROP_RECORD_RATE, NETLINK_EVENTS_BYTES
-from dataplane.nftables import conntrack, nfnetlink, observer, table
-from dataplane.nftables.entries import Decoder
-from dataplane.nftables.tally import TALLY_FILE
-from dataplane.node import sysctl
+from dataplane.nftables import table
+from dataplane.nftables.conntrack import observer
+from dataplane.nftables.conntrack.tally import TALLY_FILE
 from dataplane.observation import CLIENTS, DROP_REASONS, END_REASONS, OUTCOMES, RECORD, TrafficKey
 from dataplane.state import PeerPath, Protocol
 from tests.nftables.scene import FAR, POD, decoded, end, local_node, uplink

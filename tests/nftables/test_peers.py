@@ -4,10 +4,10 @@ import random
 from ipaddress import ip_address, ip_network
 from itertools import pairwise
 
-from dataplane.nftables.command import run_nft
+from dataplane.kernel.netfilter.command import run_nft
 from dataplane.nftables.peers import PeerElements
-from dataplane.nftables.places import OUTSIDE, PEER, Places
 from dataplane.nftables.table import DELETION
+from dataplane.policy.places import OUTSIDE, PEER, Places
 from dataplane.state import LocalNode, PeerPath
 
 NO_NODE = LocalNode((), frozenset(), (), None, frozenset())

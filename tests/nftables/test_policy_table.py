@@ -5,13 +5,13 @@ from ipaddress import ip_address
 
 import pytest
 
-from control.agent.remnants import netlink_remnants
 from control.lab.traffic import eventually
+from control.leftovers import netlink_remnants
 from dataplane.errors import DataplaneError
-from dataplane.nftables import command, table
-from dataplane.nftables.policy import generations, node_table
-from dataplane.policy.changes import Membership, PolicyState
-from dataplane.policy.rules import Action, Group, Peers, Ports, Rule, Subject
+from dataplane.kernel.netfilter import command
+from dataplane.nftables import table
+from dataplane.policy import generations, node_table
+from dataplane.policy_state import Action, Group, Membership, Peers, PolicyState, Ports, Rule, Subject
 from dataplane.state import Protocol
 from tests.nftables.rules import (
     CLOSED,

@@ -4,10 +4,10 @@ import weakref
 
 import pytest
 
-from dataplane.nftables.policy import tiers
-from dataplane.nftables.policy.node_rules import NodeRules
-from dataplane.nftables.policy.pod_rules import Exemptions, of_interfaces
-from dataplane.policy.rules import Action, Rule, Subject
+from dataplane.policy import tiers
+from dataplane.policy.node_rules import NodeRules
+from dataplane.policy.secondary.pod_rules import AlwaysAllowed, of_interfaces
+from dataplane.policy_state import Action, Rule, Subject
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def test_on_the_node(renderings):
 
 
 def test_in_pods(renderings):
-    exemptions = Exemptions(set(), set())
+    exemptions = AlwaysAllowed(set(), set())
     tables = [of_interfaces({"net1": subject("common", own)}, exemptions, False) for own in ("a", "b")]
     assert [name for name, _ in renderings].count("common") == 2
     del tables[0]

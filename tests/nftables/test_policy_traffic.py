@@ -11,11 +11,11 @@ from scapy.layers.ipsec import AH
 
 from control.lab.host import Host
 from control.lab.traffic import Connection, EchoServer, ask, eventually
-from dataplane.nftables import conntrack
-from dataplane.nftables.policy import generations
+from dataplane.kernel.netfilter import conntrack
 from dataplane.nftables.ruleset import SERVICE_LABEL
 from dataplane.observation import DROP_REASONS, OUTCOMES
-from dataplane.policy.rules import Action, Group, Ports, Subject
+from dataplane.policy import generations
+from dataplane.policy_state import Action, Group, Ports, Subject
 from dataplane.state import Protocol
 from tests.nftables.rules import CLOSED, DENY_ALL, FRIENDS, changes, joining, leaving, only, ports, rule
 from tests.nftables.scene import FAR, POD, end, plug

@@ -5,8 +5,8 @@ import socket
 import pytest
 
 from control.lab.traffic import eventually
-from dataplane.nftables import conntrack, nfnetlink
-from dataplane.nftables.reaper import Pace, Reaper
+from dataplane.kernel.netfilter import conntrack, nfnetlink
+from dataplane.nftables.conntrack.reaper import Pace, Reaper
 
 
 def rounds(pace, seconds, entries, ended_per_second=0):

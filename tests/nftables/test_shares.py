@@ -8,9 +8,9 @@ import pytest
 
 from control.lab.traffic import Connection, ask, eventually
 from dataplane import overflows
-from dataplane.nftables import conntrack, readback
-from dataplane.nftables.shares import over_their_share
-from dataplane.node import conntrack_size, sysctl
+from dataplane.kernel import conntrack_size, sysctl
+from dataplane.kernel.netfilter import conntrack, readback
+from dataplane.nftables.conntrack.shares import over_their_share
 from dataplane.observation import DROP_REASONS
 from dataplane.state import Endpoint, Frontend, Protocol
 from tests.nftables.scene import FAR, POD, end

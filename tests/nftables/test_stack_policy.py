@@ -4,10 +4,10 @@ import socket
 from contextlib import closing
 
 from control.lab.traffic import eventually
-from dataplane.ebpf.stack_policy import StackPolicy
-from dataplane.nftables import nflog
+from dataplane.ebpf.policy.stack import StackPolicy
+from dataplane.kernel.netfilter import nflog
 from dataplane.observation import Histogram, Totals
-from dataplane.policy.rules import Subject
+from dataplane.policy_state import Subject
 from tests.nftables.rules import CLOSED, changes
 from tests.nftables.scene import FAR, decoded, local_node
 

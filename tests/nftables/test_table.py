@@ -7,8 +7,9 @@ from ipaddress import ip_address, ip_network
 import pytest
 
 from dataplane.errors import DataplaneError
-from dataplane.nftables import command, readback, removal, table
-from dataplane.node import sysctl
+from dataplane.kernel import sysctl
+from dataplane.kernel.netfilter import command, readback
+from dataplane.nftables import removal, table
 from dataplane.node.veth import index_of
 from dataplane.state import Affinity, PeerPath, Protocol
 from tests.nftables.values import SERVERS, SERVICE, endpoints, frontend, key, listing, pod_port

@@ -8,9 +8,11 @@ import pytest
 
 from control.lab.host import Host
 from control.lab.traffic import Connection, eventually
-from dataplane.nftables import conntrack, ruleset, timeouts
-from dataplane.nftables.entries import Decoder
-from dataplane.nftables.time_wait import TimeWait
+from dataplane.kernel.netfilter import conntrack
+from dataplane.kernel.netfilter.conntrack_events import Decoder
+from dataplane.nftables import ruleset
+from dataplane.nftables.conntrack import timeouts
+from dataplane.nftables.conntrack.time_wait import TimeWait
 from dataplane.observation import END_REASONS
 from tests.nftables.scene import FAR, POD, end, plug
 from tests.nftables.test_observer import PRECISION

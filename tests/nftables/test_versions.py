@@ -16,14 +16,13 @@ from pyroute2 import IPRoute
 from control.lab import example, objects
 from control.lab.cluster import Lab
 from control.lab.traffic import EchoServer, ask, eventually
-from dataplane.ebpf import shield
+from dataplane.ebpf import kube_proxy_bypass
 from dataplane.ebpf.detour import Detour
 from dataplane.nftables import removal
-from dataplane.nftables.policy.pod_rules import Exemptions
-from dataplane.nftables.policy.pod_table import PodTable
 from dataplane.node.veth import index_of
-from dataplane.policy.changes import PolicyState
-from dataplane.policy.rules import Subject
+from dataplane.policy.secondary.pod_rules import AlwaysAllowed
+from dataplane.policy.secondary.pod_table import PodTable
+from dataplane.policy_state import PolicyState, Subject
 from dataplane.state import LocalNode, Uplink
 from tests.doctor.test_dump import unpack
 from tests.nftables.rules import CLOSED, FRIENDS, changes, joining, only, ports
@@ -112,14 +111,14 @@ def write_node_policy(start, problems):
 
 
 def write_pod_policy(start, problems):
-    table = PodTable(Exemptions({8}, {128}), lambda *_: None)
+    table = PodTable(AlwaysAllowed({8}, {128}), lambda *_: None)
     for state, step in policy_states():
         table.write(state.subjects, state, step.groups)
 
 
 def write_shield(start, problems):
     subprocess.run([NEW, "add table ip nat; add chain ip nat KUBE-SERVICES"], check=True)
-    table = shield.Shield(problems)
+    table = kube_proxy_bypass.KubeProxyBypass(problems)
     table.update(WEB)
     table.maintain()
     table.update({key(SERVICE[6]): WEB[key(SERVICE[4])], key(SERVICE[4]): None})
@@ -174,7 +173,7 @@ def test_tables_are_removed_beside_foreign_sets(node, start, problems, use):
     for write in (write_services, write_node_policy, write_shield):
         write(start, problems)
     node.run(NEW, "--file", FOREIGN)
-    shield.remove()
+    kube_proxy_bypass.remove()
     for remnant in removal.policy_remnants():
         remnant.remove()
     removal.remove()

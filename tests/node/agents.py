@@ -8,7 +8,7 @@ from signal import SIGTERM
 
 from control.lab.host import LabError, run
 from control.lab.traffic import eventually
-from dataplane.ebpf.source import SOURCE_FOLDER
+from dataplane.c_sources import SOURCE_FOLDER
 from dataplane.errors import DataplaneError
 from tests.node.old_kernel import without_command
 from tests.traffic.world import query

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pyroute2.netlink import rtnl
 
-from dataplane.node import nlmsg
+from dataplane.kernel import nlmsg
 
 _SYSCTL_FOLDERS = ("ipv4/conf", "ipv6/conf", "netfilter")
 _FOLLOWS_FORWARDING = Path("/proc/sys/net/ipv4/conf/all/accept_redirects")

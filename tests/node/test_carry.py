@@ -4,8 +4,8 @@ import pytest
 
 from control.lab.traffic import eventually
 from dataplane.ebpf.dump import summaries
-from dataplane.ebpf.layout import CONSTANTS, PIN_SUFFIX
 from dataplane.ebpf.limits import SIZES
+from dataplane.layout import CONSTANTS, PIN_SUFFIX
 from tests.node.agents import OtherRelease, restart, status
 from tests.node.steady import steady_traffic, translated_paths, untranslated_paths
 

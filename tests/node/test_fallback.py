@@ -13,7 +13,7 @@ from control.lab import objects
 from control.lab.cluster import Lab
 from control.lab.traffic import EchoServer
 from control.lab.vpn import open_tun
-from dataplane.ebpf.compilation import find_bcc_python
+from dataplane.ebpf.load.compilation import find_bcc_python
 from tests.node.agents import (
     ON_AN_OLD_KERNEL,
     PATIENCE,

@@ -3,7 +3,7 @@
 import click
 import pytest
 
-from control.agent.options import parse_options
+from control.agent.startup.options import parse_options
 from control.lab.cluster import Lab
 from tests.node.agents import PATIENCE
 from tests.node.kernel import snapshot

@@ -8,9 +8,9 @@ from signal import SIGKILL
 
 import pytest
 
-from control.agent.handover import Handover
 from control.agent.health.report import ReportFile
-from control.agent.options import parse_options
+from control.agent.startup.handover import Handover
+from control.agent.startup.options import parse_options
 from control.defaults import HANDOVER_FILE, HEALTH_FILE
 from control.lab.cluster import Lab
 from control.lab.traffic import eventually

@@ -6,9 +6,9 @@ from ipaddress import ip_network
 
 import pytest
 
-from control.agent.flag_types import FlagError
-from control.agent.masquerade import Exemptions
-from control.agent.options import parse_options
+from control.agent.masquerade import NonMasqueradeCidrs
+from control.agent.startup.flag_types import FlagError
+from control.agent.startup.options import parse_options
 from dataplane.problems import Problems
 
 LINK_LOCAL = "169.254.0.0/16 fe80::/10"
@@ -30,7 +30,7 @@ def problems():
 
 
 def exemptions(path, problems, *flags):
-    return Exemptions(parse_options([f"--masquerade-config={path}", *flags]), problems)
+    return NonMasqueradeCidrs(parse_options([f"--masquerade-config={path}", *flags]), problems)
 
 
 @pytest.mark.parametrize(

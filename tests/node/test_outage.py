@@ -13,7 +13,7 @@ from control.lab import objects
 from control.lab.traffic import eventually
 from dataplane.addresses import with_port
 from dataplane.errors import DataplaneError
-from dataplane.node.tags import ROUTE_PROTOCOL, TUNNEL_NAME
+from dataplane.kernel.tags import ROUTE_PROTOCOL, TUNNEL_NAME
 from tests.limits.cramped import applied
 from tests.node.agents import PATIENCE, http_get, problem, restart, status, wait_until_healthy, with_mounts
 from tests.node.kernel import link_names

@@ -5,9 +5,9 @@ from ipaddress import ip_address, ip_network
 
 import pytest
 
+from dataplane.node.host_links import HostLinks
 from dataplane.node.mtu import choose_mtu
 from dataplane.node.paths import Route, Routing, plan_peer, tunnel_mac
-from dataplane.node.survey import Survey
 from dataplane.state import Peer, Tunnel, Uplink
 
 
@@ -19,7 +19,7 @@ CIDRS = "10.244.2.0/24 fd00:244:2::/64"
 OWN = node("192.168.0.1 fd00::1", "10.244.1.0/24 fd00:244:1::/64")
 NEAR, FAR = node("192.168.0.2 fd00::2", CIDRS), node("192.168.9.2 fd09::2", CIDRS)
 ETH0 = Uplink("eth0", 2, "02:00:00:00:00:01", 1500, OWN.addresses)
-SURVEY = Survey(
+SURVEY = HostLinks(
     ETH0, (ETH0,), frozenset(OWN.addresses), {ip_network("192.168.0.0/24"): 2, ip_network("fd00::/64"): 2}
 )
 GATEWAYS = (ip_address("10.244.1.1"), ip_address("fd00:244:1::1"))

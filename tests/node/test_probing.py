@@ -9,7 +9,7 @@ import pytest
 from control.lab.cluster import Lab
 from control.lab.traffic import Connection, EchoServer, ask
 from control.lab.vpn import Vpn
-from dataplane.node.tags import ROUTE_METRIC, ROUTE_PROTOCOL
+from dataplane.kernel.tags import ROUTE_METRIC, ROUTE_PROTOCOL
 from tests.metrics.prometheus import samples, total
 from tests.node.agents import restart, status
 from tests.node.kernel import routes

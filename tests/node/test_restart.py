@@ -4,11 +4,11 @@ from signal import SIGKILL
 
 import pytest
 
+from control.agent.outage.withdrawal import withdraw_frontends
 from control.lab import objects
 from control.lab.traffic import EchoServer, ask
 from dataplane.addresses import parse_address
 from dataplane.state import FrontendKey, Protocol
-from dataplane.withdrawal import withdraw_frontends
 from tests.node.agents import PATIENCE, OtherRelease, http_get, is_running, paths, problem, restart, status
 from tests.node.kernel import filters, routes, snapshot, tables, writes_heard
 from tests.node.steady import check_basics, steady_traffic, translated_paths, untranslated_paths

@@ -12,12 +12,12 @@ from scapy.layers.inet6 import ICMPv6PacketTooBig, IPv6
 from control.lab.host import Host
 from control.lab.traffic import Connection, EchoServer, ask, eventually
 from dataplane.errors import DataplaneError
-from dataplane.nftables import command
+from dataplane.kernel.netfilter import command
 from dataplane.node.veth import Netns
 from dataplane.observation import CLIENTS, OUTCOMES, Histogram, Totals
-from dataplane.policy import secondary
-from dataplane.policy.rules import Subject
-from dataplane.policy.secondary import SecondaryPolicy
+from dataplane.policy.secondary import enforcer
+from dataplane.policy.secondary.enforcer import SecondaryPolicy
+from dataplane.policy_state import Subject
 from dataplane.problems import Problems
 from tests.nftables.rules import CLOSED, DENY_ALL, FRIENDS, changes, joining, leaving, only, ports
 from tests.nftables.scene import decoded, end
@@ -229,7 +229,7 @@ def test_a_successor_and_uninstalling_clear_what_was_left(here):
     here.update()
     assert tables(here.pod) == []
     here.update(Subject(CLOSED))
-    (remnant,) = secondary.remnants(here.namespaces.values())
+    (remnant,) = enforcer.remnants(here.namespaces.values())
     remnant.remove()
     assert tables(here.pod) == []
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from control.agent import api_access
+from control.agent.outage import api_access
 from control.model.exposure import Exposure, Kind
 from control.sources.api import reach
 from control.sources.api.credentials import Credentials

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from control.agent.query_server import QueryServer
+from control.agent.api.server import QueryServer
 from control.defaults import QUERY_SOCKET
 from control.dpctl.main import dpctl, main
 

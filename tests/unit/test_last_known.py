@@ -6,14 +6,14 @@ from contextlib import closing
 
 import pytest
 
-from control.agent import last_known
-from control.agent.journal import Journal, apply_to
-from control.agent.last_known import LastKnown
-from control.agent.options import parse_options
-from control.agent.state_dir import point_to_pins
+from control.agent.outage import last_known
+from control.agent.outage.journal import Journal, apply_to
+from control.agent.outage.last_known import LastKnown
+from control.agent.startup.options import parse_options
 from control.defaults import BPFFS_LINK
 from control.lab import objects
 from control.lab.traffic import eventually
+from control.state_dir import point_to_pins
 from dataplane.problems import Problems
 from tests.model.builders import drop, endpoint, endpoint_slice, own_node, put, service
 
@@ -81,7 +81,7 @@ def test_a_damaged_journal_never_gives_an_older_state(journal, path):
 
 
 def test_without_room_the_file_goes_until_there_is_some(journal, path, problems, monkeypatch):
-    monkeypatch.setattr("control.agent.journal._RETRY_SECONDS", 0)
+    monkeypatch.setattr("control.agent.outage.journal._RETRY_SECONDS", 0)
     usage = shutil.disk_usage(path.parent)
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda folder: usage._replace(free=4096))

@@ -4,10 +4,10 @@ from pathlib import Path
 import click
 import pytest
 
-from control.agent.flag_types import KNOWN_LIMITS
-from control.agent.options import parse_options
-from dataplane.ebpf.layout import MAPS
+from control.agent.startup.flag_types import KNOWN_LIMITS
+from control.agent.startup.options import parse_options
 from dataplane.ebpf.limits import FLAGS, default_flows
+from dataplane.layout import MAPS
 
 DOCS = Path(__file__).resolve().parents[2] / "docs/limits.md"
 

@@ -3,8 +3,7 @@
 from control.agent.policy_refusals import CLOSED, Refusal
 from control.sources.api.policy_events import REPORTERS, reporters
 from dataplane.errors import DataplaneError
-from dataplane.policy.changes import Membership, PolicyChanges, PolicyState
-from dataplane.policy.rules import Action, Group, Peers, Rule, Subject
+from dataplane.policy_state import Action, Group, Membership, Peers, PolicyChanges, PolicyState, Rule, Subject
 
 
 def test_a_few_nodes_report_each_policy_however_many_there_are():

@@ -6,10 +6,10 @@ import pytest
 from scapy.layers.inet import IP
 from scapy.layers.inet6 import IPv6
 
-from dataplane.probing import packets
-from dataplane.probing.findings import FAULT_SECONDS, NEW_PEER_SECONDS, Finding, Findings
-from dataplane.probing.packets import Kind, Message
-from dataplane.probing.schedule import Schedule
+from dataplane.node.probing import packets
+from dataplane.node.probing.findings import FAULT_SECONDS, NEW_PEER_SECONDS, Finding, Findings
+from dataplane.node.probing.packets import Kind, Message
+from dataplane.node.probing.schedule import Schedule
 
 CIDR = ip_network("10.244.2.0/24")
 

@@ -5,9 +5,9 @@ from ipaddress import IPv4Address, IPv4Network, ip_address, ip_network
 
 import pytest
 
+from dataplane.kernel.rtnl_dump import RouteEntry
 from dataplane.nftables import elements
 from dataplane.node.route_sources import route_sources
-from dataplane.node.rtnl_dump import RouteEntry
 from dataplane.state import LocalNode, Uplink
 
 ADDRESSES = [IPv4Address(f"192.0.2.{number}") for number in (1, 2, 3)]

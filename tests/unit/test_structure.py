@@ -7,9 +7,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from control.agent.options import COMMAND
-from dataplane.ebpf.layout import CONSTANTS, ENUMS, MAPS
-from dataplane.ebpf.previous import fields_of
+from control.agent.startup.options import COMMAND
+from dataplane.ebpf.load.migration import fields_of
+from dataplane.layout import CONSTANTS, ENUMS, MAPS
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 PURE = {
@@ -51,8 +51,7 @@ def test_the_model_imports_nothing_that_does_io():
         "dataplane.addresses",
         "dataplane.claims",
         "dataplane.limits",
-        "dataplane.policy.changes",
-        "dataplane.policy.rules",
+        "dataplane.policy_state",
         "dataplane.state",
     }
     assert {name.partition(".")[0] for name in outside - ours} <= PURE

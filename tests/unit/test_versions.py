@@ -10,7 +10,7 @@ import pytest
 import tomllib
 from packaging.requirements import Requirement
 
-from dataplane.ebpf import compilation
+from dataplane.ebpf.load import compilation
 from dataplane.errors import DataplaneError
 
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -31,7 +31,7 @@ def test_the_client_that_sends_no_token_is_excluded():
 
 def test_what_runs_under_bccs_interpreter_keeps_to_its_syntax():
     oldest = tuple(map(int, compilation.OLDEST_BCC_PYTHON.split(".")))
-    for source in ((CHECKOUT / "dataplane/ebpf/compiler.py").read_text(), compilation._PROBE):
+    for source in ((CHECKOUT / "dataplane/ebpf/load/compiler.py").read_text(), compilation._PROBE):
         ast.parse(source, feature_version=oldest)
 
 

@@ -8,9 +8,9 @@ from functools import lru_cache
 from ipaddress import IPv6Address
 
 from control.model.names import Name, Names
-from dataplane.ebpf.layout import decode_address
+from dataplane.layout import decode_address
 from dataplane.observation import CLIENTS, DROP_REASONS, END_REASONS, OUTCOMES, RECORD
-from dataplane.policy.rules import Rule
+from dataplane.policy_state import Rule
 from dataplane.state import FrontendKey, Protocol
 
 DnsNames = Callable[[bytes, bytes, int], str | None]

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from control.agent.flag_types import FlagError
 from control.agent.flows.backlog import Backlog
 from control.agent.flows.formatter import Formatter
 from control.agent.flows.kernel_losses import KernelLosses
 from control.agent.flows.log import BEHIND, IDLE_SECONDS, RECORDS_AT_ONCE, UNWRITABLE, FlowLog
 from control.agent.flows.sinks import open_sink
-from control.agent.options import Options
+from control.agent.startup.flag_types import FlagError
+from control.agent.startup.options import Options
 from control.defaults import FLOW_LOSSES_FILE
 from control.model.names import Names
 from dataplane.errors import DataplaneError

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import msgspec
 
-from dataplane import state_file
+from dataplane import files
 
 BOOKMARK_VERSION = 1
 
 
-class _Bookmark(state_file.Versioned):
+class _Bookmark(files.Versioned):
     told: dict[str, int]
 
 
@@ -23,7 +23,7 @@ class KernelLosses:
         self._told = dict(totals)
         if bookmark:
             with suppress(OSError, msgspec.DecodeError):
-                told = state_file.decode(bookmark.read_bytes(), _Bookmark, BOOKMARK_VERSION).told
+                told = files.decode(bookmark.read_bytes(), _Bookmark, BOOKMARK_VERSION).told
                 self._told = {cause: count for cause, count in told.items() if count <= totals.get(cause, 0)}
             self._save()
 

@@ -7,7 +7,7 @@ from http import HTTPStatus
 from typing import Any
 
 from control.agent.health.report import Report
-from control.agent.web import NOT_FOUND, Response
+from control.agent.http.server import NOT_FOUND, Response
 
 _JSON = {"Content-Type": "application/json", "X-Content-Type-Options": "nosniff"}
 

@@ -3,10 +3,10 @@
 from ipaddress import ip_address
 from typing import NamedTuple
 
-from control.agent.options import Options
+from control.agent.startup.options import Options
 from control.model.cluster import Cluster
 from dataplane.addresses import Address, gateway_of
-from dataplane.node.firewall_needs import HealthPort
+from dataplane.node.firewall.needs import HealthPort
 
 
 class HealthNeeds(NamedTuple):

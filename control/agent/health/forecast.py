@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from control.agent.health.ports import report_of
 from control.agent.health.report import ReportFile
-from control.agent.inputs import open_inputs
-from control.agent.options import Options
+from control.agent.startup.inputs import open_inputs
+from control.agent.startup.options import Options
 from control.model.cluster import Cluster
 from control.model.objects import Changes
 

@@ -8,15 +8,15 @@ from msgspec.structs import replace
 from control.agent.health.firewall import health_needs
 from control.agent.health.report import Check, Report
 from control.agent.health.servers import HealthServers
-from control.agent.listeners import BindAddress
+from control.agent.http.listeners import BindAddress
 from control.agent.loop import Loop, Priority
-from control.agent.options import Options
+from control.agent.startup.options import Options
 from control.model.cluster import Cluster
 from control.model.exposure import Here
 from control.model.services import HealthCheck
-from dataplane.netfilter.rules import BaseChain
-from dataplane.node.firewall import FirewallCheck
-from dataplane.node.firewall_needs import Blockage, health_blockages
+from dataplane.node.firewall.check import FirewallCheck
+from dataplane.node.firewall.needs import Blockage, health_blockages
+from dataplane.node.firewall.rules import BaseChain
 from dataplane.problems import Problems
 
 RETRY_SECONDS = 1.0

@@ -9,9 +9,9 @@ from pathlib import Path
 import msgspec
 
 from control.agent.health.progress import STALL_SECONDS
-from control.agent.listeners import BindAddress
+from control.agent.http.listeners import BindAddress
 from control.defaults import HEALTH_FILE
-from dataplane import state_file
+from dataplane import files
 from dataplane.files import write_atomically
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ class Check(msgspec.Struct, frozen=True, rename="camel"):
     local_endpoints: int = 0
 
 
-class Report(state_file.Versioned, rename="camel", kw_only=True):
+class Report(files.Versioned, rename="camel", kw_only=True):
     version: int = _VERSION
     checks: tuple[Check, ...] = ()
     is_leaving: bool = False
@@ -46,7 +46,7 @@ class ReportFile:
         try:
             with self._path.open("rb") as file:
                 touched = os.fstat(file.fileno()).st_mtime
-                report = state_file.decode(file.read(), Report, _VERSION)
+                report = files.decode(file.read(), Report, _VERSION)
         except (OSError, ValueError, msgspec.DecodeError):
             return None
         age = time.time() - touched

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from control.agent.health.answers import node_answer, service_answer
 from control.agent.health.progress import Progress
 from control.agent.health.report import Check, Report, ReportFile
-from control.agent.listeners import BindAddress, Listeners
-from control.agent.web import Response, WebServer, finish
+from control.agent.http.listeners import BindAddress, Listeners
+from control.agent.http.server import Response, WebServer, finish
 from dataplane.limits import HTTP_CONNECTIONS
 from dataplane.serving import Slots
 

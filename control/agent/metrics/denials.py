@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily
 
-from dataplane.policy.rules import Rule
+from dataplane.policy_state import Rule
 
 
 class Denials:

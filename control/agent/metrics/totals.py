@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
-from dataplane.dns.interface import Statistics
+from dataplane.backend_dns import Statistics
 from dataplane.observation import DROP_REASONS, Histogram, Totals
 
 # The kernel has a bucket for each power of two of microseconds. Every other one is fine enough.

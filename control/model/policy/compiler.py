@@ -6,17 +6,16 @@ from typing import NamedTuple
 
 from control.model.names import KnownPod, Name, Names
 from control.model.objects import POLICY_KINDS, Changes, Namespace, Node, ObjectKey, PolicyObject, Service
-from control.model.policy.census import Census, News
-from control.model.policy.feed import Feed
 from control.model.policy.groups import PodCidrs, covers
 from control.model.policy.multus import attached_interfaces, requested_interfaces
+from control.model.policy.output import Output
+from control.model.policy.peer_index import PeerChanges, PeerIndex
 from control.model.policy.policies import DIRECTIONS, Direction, Policy
+from control.model.policy.policy_index import DirectionRules, Match, PolicyIndex
 from control.model.policy.reading import read_policy
-from control.model.policy.rulebook import DirectionRules, Match, Rulebook
 from control.model.policy.selectors import Labels
 from dataplane.addresses import Address
-from dataplane.policy.changes import PolicyChanges
-from dataplane.policy.rules import Action, Prefix, Rule, Subject, host_prefix
+from dataplane.policy_state import Action, PolicyChanges, Prefix, Rule, Subject, host_prefix
 from dataplane.state import Endpoint, Protocol
 
 # The names that Multus gives, for a pod whose requests we cannot read.
@@ -62,10 +61,10 @@ class Compiler:
     def __init__(
         self, names: Names, *, audit: bool = False, services: bool = True, implies_namespaces: bool = False
     ) -> None:
-        self._census = Census(names, implies_namespaces)
-        self._rulebook = Rulebook(self._census, spares_cluster_ips=not services)
+        self._census = PeerIndex(names, implies_namespaces)
+        self._rulebook = PolicyIndex(self._census, spares_cluster_ips=not services)
         self._carries_services = services
-        self.primary, self.secondary = Feed(self._census, audit), Feed(self._census, audit)
+        self.primary, self.secondary = Output(self._census, audit), Output(self._census, audit)
         self.primary_rules: dict[str, InterfaceRules] = {}
         self.secondary_rules: dict[str, dict[str, InterfaceRules]] = {}  # by link, then by interface
         self.faulty_policies: dict[ObjectKey, Policy] = {}
@@ -129,7 +128,7 @@ class Compiler:
         """Only known where another proxy carries Services."""
         return host_prefix(address) in self._census.cluster_ips.names_at
 
-    def _affected_links(self, news: News) -> set[str]:
+    def _affected_links(self, news: PeerChanges) -> set[str]:
         policies, self._changed_policies = [*self._changed_policies, *self._rulebook.outdated_by(news)], []
         links = set(news.links)
         if policies or news.namespaces:
@@ -220,7 +219,7 @@ class Compiler:
         return rule is None or rule.action is Action.ALLOW
 
 
-def _publish(feed: Feed, key: str, rules: InterfaceRules | None, may_use_dns_cache: bool) -> None:
+def _publish(feed: Output, key: str, rules: InterfaceRules | None, may_use_dns_cache: bool) -> None:
     ingress, egress, _ = rules or NO_RULES
     subject = Subject(ingress.ruleset, egress.ruleset, may_use_dns_cache)
     feed.set_subject(key, subject, ingress.definitions | egress.definitions)

@@ -8,19 +8,19 @@ from urllib.parse import quote
 
 from control.model.names import KnownPod
 from control.model.objects import NamedPort
-from control.model.policy.census import Census
+from control.model.policy.peer_index import PeerIndex
 from control.model.policy.selectors import Selection, Selector, matches, text_of
 from control.model.policy.texts import abridged
-from dataplane.policy.rules import Group, Prefix, network_of
+from dataplane.policy_state import Group, Prefix, network_of
 
 
 class Definition(Protocol):
     @property
     def group(self) -> Group: ...
 
-    def members(self, census: Census) -> set[Prefix]: ...
+    def members(self, census: PeerIndex) -> set[Prefix]: ...
 
-    def has(self, prefix: Prefix, census: Census) -> bool:
+    def has(self, prefix: Prefix, census: PeerIndex) -> bool:
         """Whether it is one of `members`."""
 
 
@@ -64,10 +64,10 @@ class Fixed:
     def of_networks(cls, prefixes: tuple[Prefix, ...]) -> "Fixed":
         return cls(Group(_text_of(prefixes), of_networks=True), prefixes)
 
-    def members(self, census: Census) -> set[Prefix]:
+    def members(self, census: PeerIndex) -> set[Prefix]:
         return set(self.prefixes)
 
-    def has(self, prefix: Prefix, census: Census) -> bool:
+    def has(self, prefix: Prefix, census: PeerIndex) -> bool:
         return prefix in self.prefixes
 
 
@@ -91,7 +91,7 @@ class Pods:
             words.append(f"whose port {self.port.name} is {self.port.container_port}/{self.port.protocol}")
         return Group(" ".join(words))
 
-    def members(self, census: Census) -> set[Prefix]:
+    def members(self, census: PeerIndex) -> set[Prefix]:
         pods: Iterable[KnownPod] = census.select(self.selection)
         if self.port:
             pods = [pod for pod in pods if self.port in pod.ports]
@@ -106,14 +106,14 @@ class Pods:
         found -= {prefix for prefix in unsure if not self.has(prefix, census)}
         return found
 
-    def has(self, prefix: Prefix, census: Census) -> bool:
+    def has(self, prefix: Prefix, census: PeerIndex) -> bool:
         if self.block and not self.block.holds(prefix):
             return False
         if self.networks:
             return any(self._takes(census.secondary_owner(each, prefix), census) for each in self.networks)
         return self._takes(census.names.owner_of(prefix), census)
 
-    def _takes(self, pod: KnownPod | None, census: Census) -> bool:
+    def _takes(self, pod: KnownPod | None, census: PeerIndex) -> bool:
         return (
             pod is not None
             and census.selects(self.selection, pod)
@@ -129,10 +129,10 @@ class Nodes:
     def group(self) -> Group:
         return Group(f"nodes {text_of(self.selector)}" if self.selector else "all nodes")
 
-    def members(self, census: Census) -> set[Prefix]:
+    def members(self, census: PeerIndex) -> set[Prefix]:
         return {prefix for prefix in census.node_addresses.names_at if self.has(prefix, census)}
 
-    def has(self, prefix: Prefix, census: Census) -> bool:
+    def has(self, prefix: Prefix, census: PeerIndex) -> bool:
         names = census.node_addresses.names_at.get(prefix, ())
         return any(matches(self.selector, census.node_labels[name]) for name in names)
 
@@ -140,10 +140,10 @@ class Nodes:
 class PodCidrs:
     group = Group("pod CIDRs", of_networks=True)
 
-    def members(self, census: Census) -> set[Prefix]:
+    def members(self, census: PeerIndex) -> set[Prefix]:
         return set(census.pod_cidrs.names_at)
 
-    def has(self, prefix: Prefix, census: Census) -> bool:
+    def has(self, prefix: Prefix, census: PeerIndex) -> bool:
         return prefix in census.pod_cidrs.names_at
 
 
@@ -153,26 +153,26 @@ class Owned:
     group = Group("addresses with a known owner")
     _pods = Pods(Selection())
 
-    def members(self, census: Census) -> set[Prefix]:
+    def members(self, census: PeerIndex) -> set[Prefix]:
         found = self._pods.members(census)
         found.update(census.gateways.names_at)
         return found
 
-    def has(self, prefix: Prefix, census: Census) -> bool:
+    def has(self, prefix: Prefix, census: PeerIndex) -> bool:
         return prefix in census.gateways.names_at or self._pods.has(prefix, census)
 
 
 class ClusterIps:
     group = Group("ClusterIPs")
 
-    def members(self, census: Census) -> set[Prefix]:
+    def members(self, census: PeerIndex) -> set[Prefix]:
         return set(census.cluster_ips.names_at)
 
-    def has(self, prefix: Prefix, census: Census) -> bool:
+    def has(self, prefix: Prefix, census: PeerIndex) -> bool:
         return prefix in census.cluster_ips.names_at
 
 
-def covers(definition: Definition, address: Prefix, census: Census) -> bool:
+def covers(definition: Definition, address: Prefix, census: PeerIndex) -> bool:
     if isinstance(definition, PodCidrs):
         return is_within(address, census.pod_cidrs.names_at)
     if isinstance(definition, Fixed):

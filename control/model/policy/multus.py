@@ -7,7 +7,7 @@ import msgspec
 from control.model.addresses import parse_ip
 from control.model.objects import NetworkStatus, Pod
 from control.model.policy.texts import well_formed
-from dataplane.policy.rules import Prefix, host_prefix
+from dataplane.policy_state import Prefix, host_prefix
 
 T = TypeVar("T")
 

@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Set
 
 from control.model.objects import NamedPort
-from control.model.policy.census import Census, News
+from control.model.policy.peer_index import PeerChanges, PeerIndex
 from control.model.policy.selectors import Selection, SelectionIndex, matches
 
 
 class NamedPorts:
     """`follow` must have had the census' news before `of` is asked."""
 
-    def __init__(self, census: Census) -> None:
+    def __init__(self, census: PeerIndex) -> None:
         self._census = census
         self._counts: dict[Selection, Counter[NamedPort]] = {}
         self._index: SelectionIndex[Selection] = SelectionIndex()
@@ -27,7 +27,7 @@ class NamedPorts:
             del self._counts[selection]
             self._index.remove(selection, selection)
 
-    def follow(self, news: News) -> set[Selection]:
+    def follow(self, news: PeerChanges) -> set[Selection]:
         """Returns those whose pods have other ports now."""
         before: dict[Selection, set[NamedPort]] = {}
         for pod, step in news.pods_with_ports.items():

@@ -10,7 +10,7 @@ from control.model.policy import schemas
 from control.model.policy.groups import Block, Nodes
 from control.model.policy.policies import Peer, PortName
 from control.model.policy.selectors import Requirement, Selection, Selector, namespace_named
-from dataplane.policy.rules import Ports, Prefix, prefix_of
+from dataplane.policy_state import Ports, Prefix, prefix_of
 from dataplane.state import Protocol
 
 # No label can hold anything else, and a group's name stays unambiguous.

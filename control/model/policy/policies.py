@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from control.model.policy.groups import Block, Nodes
 from control.model.policy.selectors import Selection
-from dataplane.policy.rules import Action, Ports
+from dataplane.policy_state import Action, Ports
 from dataplane.state import Protocol
 
 Direction = Literal["ingress", "egress"]

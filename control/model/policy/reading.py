@@ -19,7 +19,7 @@ from control.model.policy.multus import qualified
 from control.model.policy.policies import DIRECTIONS, Clause, Direction, Policy, TierName
 from control.model.policy.selectors import Selection, Selector, namespace_named
 from control.model.policy.texts import well_formed
-from dataplane.policy.rules import Action
+from dataplane.policy_state import Action
 
 T = TypeVar("T")
 

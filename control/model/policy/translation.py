@@ -9,7 +9,7 @@ from control.model.policy.groups import Block, Definition, Fixed, Nodes, Owned, 
 from control.model.policy.named_ports import NamedPorts
 from control.model.policy.policies import Clause, Direction, Peer, Policy, PortName
 from control.model.policy.selectors import Selection
-from dataplane.policy.rules import Action, Group, Peers, Ports, Rule
+from dataplane.policy_state import Action, Group, Peers, Ports, Rule
 from dataplane.state import Protocol
 
 

@@ -6,8 +6,8 @@ from http import HTTPStatus
 
 import msgspec
 
-from control.doctor.facts import ForeignPolicies
 from control.model.objects import Fields
+from control.snapshot import ForeignPolicies
 from control.sources.api.connection import ApiError, Connection
 from control.sources.api.credentials import Credentials
 from dataplane.errors import DataplaneError

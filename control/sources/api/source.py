@@ -12,7 +12,7 @@ from control.sources.api.condition import NetworkCondition
 from control.sources.api.credentials import Credentials
 from control.sources.api.events import node_warning, publish
 from control.sources.api.policy_events import PolicyEvents
-from control.sources.api.watch import Tuning, Watch
+from control.sources.api.watch import ResourceWatch, Tuning
 from control.sources.resources import Resource, needed_resources
 from control.sources.source import Deliver
 from dataplane.problems import Problems
@@ -42,7 +42,9 @@ class ApiSource:
         self.credentials = credentials = Credentials(kubeconfig, api_server, kubelet_server)
         self._problems = Problems(log)
         self._watches = {
-            resource: Watch(resource, credentials, tuning, self._problems, partial(self._take, resource))
+            resource: ResourceWatch(
+                resource, credentials, tuning, self._problems, partial(self._take, resource)
+            )
             for resource in needed_resources(policies=policies, services=services)
         }
         self._own_key = ObjectKey(Node, "", node_name)

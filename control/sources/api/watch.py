@@ -50,7 +50,7 @@ class _Event(Fields, frozen=True):
 _EVENT = msgspec.json.Decoder(_Event)
 
 
-class Watch:
+class ResourceWatch:
     """Calls `deliver` after each list, even with nothing, and after events that changed something."""
 
     def __init__(

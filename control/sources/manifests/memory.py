@@ -7,13 +7,13 @@ from pathlib import Path
 
 import msgspec
 
-from dataplane import state_file
+from dataplane import files
 from dataplane.files import write_atomically
 
 _VERSION = 1
 
 
-class _Stored(state_file.Versioned):
+class _Stored(files.Versioned):
     paths: list[bytes]  # a name need not be UTF-8
 
 
@@ -27,9 +27,7 @@ class FileMemory:
     def recall(self) -> set[str]:
         with suppress(OSError, ValueError, msgspec.DecodeError):
             if self._file:
-                return set(
-                    map(os.fsdecode, state_file.decode(self._file.read_bytes(), _Stored, _VERSION).paths)
-                )
+                return set(map(os.fsdecode, files.decode(self._file.read_bytes(), _Stored, _VERSION).paths))
         return set()
 
     def keep(self, paths: Set[str]) -> None:

@@ -2,7 +2,7 @@
 
 from control.dpctl.client import ask_agent
 from control.lab.traffic import eventually
-from dataplane.ebpf.source import joined_source, program_types
+from dataplane.c_sources import joined_source, program_types
 from tests.kernel.guest import VERIFIER_BUDGET
 from tests.kernel.in_guest.values import PATIENCE
 

@@ -1,0 +1,1 @@
+"""What dpctl can ask the agent: the query socket, its answers, and traces."""

@@ -1,0 +1,69 @@
+"""The answer to `dpctl policies`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from control.agent.agent import Agent
+from control.model.policy.compiler import NO_RULES, InterfaceRules
+from control.model.policy.policy_index import DirectionRules
+from dataplane.cni.ipam import Attachment
+from dataplane.policy.secondary import enforcer
+from dataplane.policy_state import Peers, Ports, Rule
+
+Record = dict[str, Any]
+
+
+def policies(agent: Agent) -> list[Record]:
+    """`programmed` is whether the kernel has rules for the interface, if and only if any apply."""
+    agent.policy.require_synced()
+    held = agent.backend.read_policy_links()
+    records = [
+        {
+            "namespace": pod.pod_namespace or None,
+            "name": pod.pod_name or None,
+            "interface": interface,
+            "networks": sorted(rules.networks or ()),
+            "programmed": programmed,
+            "ingress": _rules(rules.ingress),
+            "egress": _rules(rules.egress),
+        }
+        for pod in agent.pods.attachments()
+        for interface, rules, programmed in _interfaces_of(agent, pod, held)
+    ]
+    return sorted(records, key=lambda each: (each["namespace"] or "", each["name"] or "", each["interface"]))
+
+
+def _interfaces_of(
+    agent: Agent, pod: Attachment, held: set[str]
+) -> Iterator[tuple[str, InterfaceRules, bool]]:
+    compiler, link = agent.policy.compiler, pod.port.name
+    own = compiler.primary_rules.get(link, NO_RULES)
+    yield pod.interface, own, (link in held) == own.has_rules
+    if by_interface := compiler.secondary_rules.get(link):
+        has_table = any(enforcer.remnants([pod.veth.netns]))
+        is_programmed = has_table == any(rules.has_rules for rules in by_interface.values())
+        yield from ((interface, rules, is_programmed) for interface, rules in by_interface.items())
+
+
+def _rules(rules: DirectionRules) -> list[Record]:
+    return [
+        {"tier": tier_name.value, **_rule(rule)} for tier_name, tier in rules.tiers.items() for rule in tier
+    ]
+
+
+def _rule(rule: Rule) -> Record:
+    return {
+        "policy": rule.policy,
+        "rule": rule.name,
+        "action": rule.action.value,
+        "peers": None if rule.peers is None else list(map(_peers, rule.peers)),
+        "ports": None if rule.ports is None else list(map(_ports, rule.ports)),
+    }
+
+
+def _peers(peers: Peers) -> str:
+    return f"{peers.group.name} except {peers.but.name}" if peers.but else peers.group.name
+
+
+def _ports(ports: Ports) -> Record:
+    return {"protocol": ports.protocol.name, "first": ports.first, "last": ports.last}

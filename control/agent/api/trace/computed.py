@@ -1,0 +1,131 @@
+"""A packet's way across one node, by the rules that both backends implement. Pure."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from control.agent.api.trace.steps import Departure, Origin, Outcome, Packet, StepLog
+from control.model.exposure import Exposure
+from control.model.policy.policies import Direction
+from dataplane.addresses import Address, Network
+from dataplane.policy_state import Action, Rule
+from dataplane.state import Endpoint, Frontend, FrontendKey, Protocol
+
+
+class NextHop(NamedTuple):
+    """`source` is what masquerade gives there. `link` is known only on the node that traces."""
+
+    tunnelled: bool
+    source: Address | None
+    link: str | None = None
+    via: Address | None = None
+
+
+@dataclass(frozen=True)
+class NodeView:
+    """`way_to` gives the verdict instead where there is no route. `hairpin_sources` has one per family."""
+
+    pod_cidrs: tuple[Network, ...]
+    hairpin_sources: Mapping[int, Address]
+    owns: Callable[[Address], bool]
+    service_at: Callable[[FrontendKey], tuple[str, Exposure] | None]
+    is_cluster_ip: Callable[[Address], bool]
+    way_to: Callable[[Packet], NextHop | Outcome]
+    keeps_pod_source: Callable[[Address], bool]
+    is_pod: Callable[[Address], bool]
+    is_node: Callable[[Address], bool]
+    tunnel_port: int | None
+    deciding_rule: Callable[[Direction, Packet], Rule | None]
+    audits: bool
+
+    def hosts(self, address: Address) -> bool:
+        """Whether it is the address of one of this node's pods."""
+        return any(address in cidr for cidr in self.pod_cidrs) and not self.owns(address)
+
+
+def cross(node: NodeView, packet: Packet, origin: Origin, journal: StepLog) -> Departure | Outcome:
+    if found := node.service_at(packet.frontend):
+        name, exposure = found
+        journal.service(packet.frontend, name, exposure.kind.value)
+        chosen = _choose_backend(exposure.frontend, packet, origin, journal)
+        if isinstance(chosen, Outcome):
+            return chosen
+        packet = packet._replace(destination=chosen)
+    elif not journal.steps:
+        journal.no_service(packet.frontend)
+    if not found and node.is_cluster_ip(packet.destination.address):
+        return journal.stop("no_endpoint", answered=True)
+    if _intrudes_on_tunnel(node, packet, origin, to_service=bool(found)):
+        return journal.stop("tunnel_stranger")
+    if origin is not Origin.NODE and _is_denied(node, packet, origin, journal):
+        return journal.stop("policy_denied")
+    if node.owns(packet.destination.address):
+        return journal.deliver(packet)
+    return _forward(node, packet, origin, journal, to_service=bool(found))
+
+
+def _choose_backend(
+    frontend: Frontend, packet: Packet, origin: Origin, journal: StepLog
+) -> Endpoint | Outcome:
+    ranges, backends = frontend.source_ranges, frontend.backends
+    if ranges is not None and not any(packet.source.address in network for network in ranges):
+        return journal.stop("source_range")
+    if origin in (Origin.NETWORK, Origin.TUNNEL) and frontend.outsider_backends is not None:
+        backends = frontend.outsider_backends
+    if not backends and frontend.drops_when_empty:
+        return journal.stop("no_local_endpoint")
+    if not backends:
+        return journal.stop("no_endpoint", answered=True)
+    journal.backend(min(backends), backends)
+    return min(backends)
+
+
+def _is_denied(node: NodeView, packet: Packet, origin: Origin, journal: StepLog) -> bool:
+    ends: dict[Direction, bool] = {
+        "egress": origin is Origin.POD,
+        "ingress": node.hosts(packet.destination.address),
+    }
+    for direction, is_pod in ends.items():
+        if is_pod and (rule := node.deciding_rule(direction, packet)):
+            journal.policy(direction, rule, denies=rule.action is Action.DENY, audits=node.audits)
+            if rule.action is Action.DENY and not node.audits:
+                return True
+    return False
+
+
+def _intrudes_on_tunnel(node: NodeView, packet: Packet, origin: Origin, *, to_service: bool) -> bool:
+    address, port = packet.destination
+    if (packet.protocol, port) != (Protocol.UDP, node.tunnel_port) or node.is_pod(address):
+        return False
+    return (
+        to_service or origin is Origin.POD or (node.owns(address) and not node.is_node(packet.source.address))
+    )
+
+
+def _forward(
+    node: NodeView, packet: Packet, origin: Origin, journal: StepLog, *, to_service: bool
+) -> Departure | Outcome:
+    source, destination = packet.source.address, packet.destination.address
+    way = node.way_to(packet)
+    if isinstance(way, Outcome):
+        return journal.no_route(answered=way.verdict == "rejected")
+    if node.hosts(destination):
+        # A pod would answer its own address, or 127.0.0.1, without sending anything.
+        masquerades = source == destination or source.is_loopback
+        new_source = node.hairpin_sources.get(source.version)
+    elif origin is Origin.POD:
+        masquerades, new_source = not node.keeps_pod_source(destination), way.source
+    else:
+        masquerades, new_source = to_service or way.tunnelled, way.source
+    if masquerades and new_source is None:
+        return journal.stop("no_source_address")
+    if masquerades and new_source and new_source != source:
+        journal.masquerade(new_source)
+        packet = packet._replace(source=packet.source._replace(address=new_source))
+    if way.link:
+        journal.route(way.link, way.via)
+    if node.hosts(destination):
+        return journal.deliver(packet)
+    if not way.link:
+        journal.assumed_route(destination, tunnelled=way.tunnelled)
+    return Departure(packet, way.tunnelled)

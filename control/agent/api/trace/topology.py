@@ -1,0 +1,160 @@
+"""What the agent knows of where addresses are, and of how each node would treat a packet."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+
+from pyroute2 import IPRoute
+
+from control.agent.agent import Agent
+from control.agent.api.trace.computed import NextHop, NodeView
+from control.agent.api.trace.steps import Origin, Outcome, Packet
+from control.model.exposure import Exposure
+from control.model.policy.policies import Direction
+from dataplane.addresses import Address, Network, gateway_of
+from dataplane.errors import DataplaneError
+from dataplane.kernel.iproute import link_name
+from dataplane.kernel.route_lookup import FoundRoute, NoRoute, look_up_route
+from dataplane.node.paths import address_of
+from dataplane.policy_state import Rule
+from dataplane.state import FrontendKey, PodPort
+
+
+class NodeTopology:
+    """For one trace, on the loop's thread. Other nodes are taken to run with this one's flags and backend."""
+
+    def __init__(self, agent: Agent, netlink: IPRoute) -> None:
+        if agent.local_node is None or agent.network.node_config is None:
+            raise DataplaneError("the agent has not set up this node yet; `dpctl status` says why")
+        self._agent, self._netlink = agent, netlink
+        self.name, self.local = agent.options.node_name, agent.local_node
+        self._nodes = {self.name: agent.network.node_config.own, **agent.network.peers}
+        self.rule_named = agent.policy.rule_named
+        self._main_link = agent.network.node_config.host_links.main.ifindex
+        self._attachments = {a: item for item in agent.pods.attachments() for a in item.port.addresses}
+
+    def node_of(self, address: Address) -> str | None:
+        """The node that has the address, or whose pod CIDR it is in."""
+        places = (
+            name
+            for name, node in self._nodes.items()
+            if self.is_own(name, address) or _within(address, node.pod_cidrs)
+        )
+        return next(places, None)
+
+    def is_own(self, node: str, address: Address) -> bool:
+        peer = self._nodes[node]
+        if node == self.name and (address in self.local.addresses or address.is_loopback):
+            return True
+        return address in peer.addresses or address in map(gateway_of, peer.pod_cidrs)
+
+    def name_of(self, address: Address) -> str | None:
+        if (node := self.node_of(address)) and self.is_own(node, address):
+            return f"node {node}"
+        pod = self._agent.cluster.names.pod_at(address)
+        return f"pod {pod}" if pod else None
+
+    def local_pod(self, address: Address) -> PodPort | None:
+        return self._attachments[address].port if address in self._attachments else None
+
+    def is_tunnel(self, ifindex: int) -> bool:
+        return self.local.tunnel is not None and ifindex == self.local.tunnel.link.ifindex
+
+    def arrival_link(self, source: Address, origin: Origin) -> int:
+        """The ifindex by which a packet comes into this node, or 0 for the node's own."""
+        if origin is Origin.NODE:
+            return 0
+        if origin is Origin.POD:
+            if pod := self.local_pod(source):
+                return pod.ifindex
+            raise DataplaneError(f"no pod of this agent has the address {source}; `dpctl pods` lists them")
+        if origin is Origin.TUNNEL and self.local.tunnel:
+            return self.local.tunnel.link.ifindex
+        back = look_up_route(self._netlink, source)
+        uplinks = {link.ifindex for link in self.local.uplinks}
+        return back.ifindex if isinstance(back, FoundRoute) and back.ifindex in uplinks else self._main_link
+
+    def route(self, packet: Packet, arrival: int = 0) -> FoundRoute | NoRoute:
+        source = packet.source.address
+        # The kernel routes nothing from an address of its own that comes in, or from 127.0.0.1 that goes out.
+        if source.is_loopback or (arrival and self.is_own(self.name, source)):
+            return look_up_route(self._netlink, packet.destination.address)
+        return look_up_route(self._netlink, packet.destination.address, source, arrival)
+
+    def service_at(self, node: str, key: FrontendKey) -> tuple[str, Exposure] | None:
+        cluster = self._agent.cluster
+        if node != self.name:
+            peer = self._nodes[node]
+            return cluster.exposure_on(node, peer, self._agent.options.node_port_ranges(peer), key)
+        if (exposure := cluster.exposures.get(key)) is None:
+            return None
+        owner = cluster.exposures.owners(key)[0]
+        pods = (item for item in self._attachments.values() if item.port.name == owner)
+        return next((f"{pod.pod_namespace}/{pod.pod_name}" for pod in pods), owner), exposure
+
+    def view_of(self, node: str, arrival: int) -> NodeView:
+        return NodeView(
+            pod_cidrs=self._nodes[node].pod_cidrs,
+            hairpin_sources=self._hairpin_sources(node),
+            owns=partial(self.is_own, node),
+            service_at=partial(self.service_at, node),
+            is_cluster_ip=lambda each: self._agent.cluster.is_cluster_ip(each) and not self.node_of(each),
+            way_to=partial(self._real_way, arrival) if node == self.name else partial(self._likely_way, node),
+            keeps_pod_source=partial(self._keeps_pod_source, node),
+            is_pod=self._is_pod,
+            is_node=lambda address: any(address in peer.addresses for peer in self._nodes.values()),
+            tunnel_port=self.local.tunnel.port if self.local.tunnel else None,
+            deciding_rule=self._deciding_rule,
+            audits=self._agent.policy.mode == "audit",
+        )
+
+    def _deciding_rule(self, direction: Direction, packet: Packet) -> Rule | None:
+        ends = (packet.source.address, packet.destination.address)
+        pod, peer = ends if direction == "egress" else ends[::-1]
+        return self._agent.policy.judge(direction, pod, peer, packet.protocol, packet.destination.port)
+
+    def _hairpin_sources(self, node: str) -> dict[int, Address]:
+        peer = self._nodes[node]
+        sources: dict[int, Address] = {cidr.version: gateway_of(cidr) for cidr in peer.pod_cidrs}
+        # nftables leaves the choice to the kernel, which passes over the deprecated IPv6 gateway.
+        if self._agent.choice.name == "netlink" and (address := address_of(peer, 6)):
+            sources[6] = address
+        return sources
+
+    def _is_pod(self, address: Address) -> bool:
+        return any(_within(address, node.pod_cidrs) for node in self._nodes.values())
+
+    def _keeps_pod_source(self, node: str, destination: Address) -> bool:
+        if other := self.node_of(destination):
+            return self._is_pod(destination) or not self._tunnels(node, other, destination.version)
+        return _within(destination, self.local.unmasqueraded)
+
+    def _tunnels(self, node: str, other: str, version: int) -> bool:
+        """Two other nodes are taken to need the tunnel if this one needs it for either."""
+        cidrs = [c for name in (node, other) for c in self._nodes[name].pod_cidrs if c.version == version]
+        routes = filter(None, map(self._agent.network.routes.claims.get, cidrs))
+        return any(self.is_tunnel(route.ifindex) for route in routes)
+
+    def _real_way(self, arrival: int, packet: Packet) -> NextHop | Outcome:
+        found = self.route(packet, arrival)
+        if isinstance(found, NoRoute):
+            return Outcome("rejected" if found.is_answered else "dropped")
+        destination = packet.destination.address
+        source: Address | None = packet.source.address  # nothing is masqueraded on other links
+        for link in self.local.links:
+            if link.ifindex == found.ifindex and link.sources:
+                usual = replace(link, route_sources=())
+                source = (usual if self._is_pod(destination) else link).source_towards(destination)
+        return NextHop(self.is_tunnel(found.ifindex), source, link_name(found.ifindex), found.via)
+
+    def _likely_way(self, node: str, packet: Packet) -> NextHop:
+        destination, peer = packet.destination.address, self._nodes[node]
+        other = self.node_of(destination) if self._is_pod(destination) else None
+        if other and other != node and self._tunnels(node, other, destination.version):
+            gateways = (gateway_of(cidr) for cidr in peer.pod_cidrs if cidr.version == destination.version)
+            return NextHop(True, next(gateways, None))
+        return NextHop(False, address_of(peer, destination.version))
+
+
+def _within(address: Address, networks: Iterable[Network]) -> bool:
+    return any(address in network for network in networks)

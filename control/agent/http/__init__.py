@@ -1,0 +1,1 @@
+"""The agent's TCP ports: the kubelet's probes and /metrics."""

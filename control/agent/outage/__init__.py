@@ -1,0 +1,1 @@
+"""Starting and keeping the node in repair while the API server is out of reach."""

@@ -1,0 +1,91 @@
+"""Keeping the way to the API server open, whatever Services an earlier agent left in the kernel."""
+
+import logging
+import socket
+from typing import TYPE_CHECKING
+
+from control.agent.outage.api_memory import ApiMemory
+from control.agent.outage.withdrawal import withdraw_frontends
+from control.agent.startup.options import Options
+from control.model.cluster import Cluster, Delta
+from dataplane.backend import Backend
+from dataplane.errors import DataplaneError
+from dataplane.problems import Problems
+from dataplane.state import Endpoint, FrontendKey
+
+if TYPE_CHECKING:  # its package brings the Kubernetes client
+    from control.sources.api.reach import Reach
+
+log = logging.getLogger(__name__)
+
+_PROBE_SECONDS = 0.3  # the loop waits
+
+
+class ApiAccess:
+    """Joins what the model knows of the API server with how the source fares. For the loop's thread.
+
+    `reach` is None if the objects come from files.
+    """
+
+    def __init__(self, options: Options, cluster: Cluster, reach: "Reach | None", problems: Problems) -> None:
+        self._cluster, self._reach, self._problems = cluster, reach, problems
+        self._bpffs_dir = options.bpffs_dir
+        self._memory = ApiMemory(options.state_dir)
+        self._withdrawn: frozenset[FrontendKey] = frozenset()
+        if options.services:
+            cluster.recall_api(self._memory.recall())
+        if reach:
+            reach.spares = cluster.api_guard.servers
+
+    def remember(self) -> None:
+        """After the model has changed."""
+        self._memory.keep(self._cluster.api_exposures)
+        if self._reach:
+            self._reach.spares = self._cluster.api_guard.servers
+
+    def follow(self) -> Delta:
+        """Tell the model where the source dials, and whether that works."""
+        if (reach := self._reach) is None:
+            return Delta()
+        return self._cluster.set_api_access(reach.addresses, is_cut_off=reach.suspects_services)
+
+    def clear_the_way(self, backend: Backend | None) -> None:
+        """For as long as no backend has taken over, and so the kernel follows no model."""
+        guard = self._cluster.api_guard
+        # Without the API's own Service, the address that is dialled might be that, and needed.
+        if not (guard.is_cut_off and guard.cluster_ips):
+            self._problems.clear(self)
+            return
+        if not (
+            keys := frozenset(filter(self._can_do_without, guard.keys - guard.cluster_ips - self._withdrawn))
+        ):
+            return
+        try:
+            for key in withdraw_frontends(keys, self._bpffs_dir):
+                log.warning("removed the Service at %s, which is the API server's address", key)
+            if backend:  # it may have adopted them
+                backend.update_frontends(dict.fromkeys(keys))
+        except (DataplaneError, OSError) as error:
+            self._problems.set(self, f"cannot look for a Service at the API server's address: {error}")
+        else:
+            self._withdrawn |= keys
+            self._problems.clear(self)
+
+    def _can_do_without(self, key: FrontendKey) -> bool:
+        """The model may not know the Service, and then only the API server's answer can bring it back."""
+        servers, endpoint = self._cluster.api_guard.servers, Endpoint(key.address, key.port)
+        if endpoint in servers or (self._reach and self._reach.may_use_spares):
+            return True
+        # If every server accepts connections, an address that refuses them does not lead to the servers.
+        if not servers or any(map(_connect_error, servers)):
+            return False
+        error = _connect_error(endpoint)
+        return error is not None and not isinstance(error, TimeoutError)
+
+
+def _connect_error(endpoint: Endpoint) -> OSError | None:
+    try:
+        socket.create_connection((str(endpoint.address), endpoint.port), _PROBE_SECONDS).close()
+    except OSError as error:
+        return error
+    return None

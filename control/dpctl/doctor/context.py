@@ -1,0 +1,81 @@
+"""The node under examination."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+
+from control.defaults import CNI_CONF_DIR
+from control.dpctl.client import ask_agent
+from control.snapshot import Desired, Facts, own_namespace
+from control.state_dir import last_pin_folder
+from dataplane.cni.ipam import Assignments, Attachment, DamagedFileError
+from dataplane.cni.rebuild import with_unrecorded
+from dataplane.errors import DataplaneError
+
+_PATIENCE_SECONDS = 15
+
+
+class CannotCheckError(Exception):
+    """A check needs what only a running agent knows."""
+
+
+@dataclass
+class CheckContext:
+    """Without `facts`, `silence` says why the agent gave none. Checks may add to `notes`."""
+
+    state_dir: Path
+    facts: Facts | None
+    silence: str = ""
+    given_cni_conf_dir: Path | None = None
+    named_peers: tuple[str, ...] = ()
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def agent(self) -> Facts:
+        if self.facts is None:
+            raise CannotCheckError("the agent does not answer")
+        return self.facts
+
+    @property
+    def desired(self) -> Desired:
+        if self.agent.desired is None:
+            raise CannotCheckError("the agent has not set this node up yet")
+        return self.agent.desired
+
+    @property
+    def cni_conf_dir(self) -> Path:
+        return self.given_cni_conf_dir or Path(self.facts.cni_conf_dir if self.facts else CNI_CONF_DIR)
+
+    @property
+    def pins(self) -> Path:
+        return last_pin_folder(self.state_dir)
+
+    @cached_property
+    def recorded(self) -> list[Attachment]:
+        """What the state file holds, if it is sound."""
+        assignments = Assignments(self.state_dir)
+        with suppress(DamagedFileError):
+            assignments.load()
+        return list(assignments.attachments.values())
+
+    @cached_property
+    def pods(self) -> list[Attachment]:
+        return [attachment for attachment in with_unrecorded(self.recorded) if attachment.complete]
+
+
+def admit(state_dir: Path, cni_conf_dir: Path | None = None, peers: tuple[str, ...] = ()) -> CheckContext:
+    try:
+        facts = msgspec.convert(ask_agent(state_dir, "facts", timeout=_PATIENCE_SECONDS), Facts)
+    except DataplaneError as error:
+        return CheckContext(state_dir, None, str(error), cni_conf_dir, peers)
+    except msgspec.ValidationError as error:
+        silence = f"the agent and dpctl are of different versions: {error}"
+        return CheckContext(state_dir, None, silence, cni_conf_dir, peers)
+    if facts.namespace != own_namespace():
+        raise DataplaneError(
+            f"the agent of {state_dir} runs in another network namespace: run dpctl on its node or in its pod"
+        )
+    return CheckContext(state_dir, facts, "", cni_conf_dir, peers)

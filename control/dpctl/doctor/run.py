@@ -1,0 +1,77 @@
+"""Running every check."""
+
+import subprocess
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from pyroute2 import NetlinkError
+
+from control.dpctl.doctor import (
+    agent,
+    capacity,
+    cni,
+    drift,
+    firewall,
+    kernel,
+    leftovers,
+    overlaps,
+    peers,
+    policies,
+    routes,
+)
+from control.dpctl.doctor.context import CannotCheckError, CheckContext
+from control.dpctl.doctor.findings import Finding
+from dataplane.errors import DataplaneError
+
+FAILURES = (DataplaneError, OSError, NetlinkError, subprocess.SubprocessError)
+
+# The names are a promise to scripts.
+CHECKS: dict[str, Callable[[CheckContext], Iterable[Finding]]] = {
+    "agent": agent.check_agent,
+    "kernel": kernel.check_features,
+    "state": drift.check_state,
+    "pods": drift.check_pods,
+    "maps": capacity.check_maps,
+    "addresses": capacity.check_addresses,
+    "overlaps": overlaps.check_overlaps,
+    "cni-config": cni.check_configuration,
+    "kube-proxy": leftovers.check_kube_proxy,
+    "previous-cni": leftovers.check_previous_cni,
+    "foreign-policies": policies.check_foreign_policies,
+    "hidden-routes": routes.check_hidden_routes,
+    "forward-drop": firewall.check_forwarding,
+    "input-drop": firewall.check_input,
+    "peers": peers.check_peers,
+}
+
+
+def examine(patient: CheckContext, checks: Iterable[str] = CHECKS) -> dict[str, Any]:
+    """What `dpctl doctor -o json` prints."""
+    findings, passed, skipped = [], [], []
+    for name in checks:
+        try:
+            found = _run(name, patient)
+        except CannotCheckError as reason:
+            skipped.append({"check": name, "reason": str(reason)})
+            continue
+        findings += [{"check": name, **finding._asdict()} for finding in found]
+        if not found:
+            passed.append(name)
+    return {
+        "node": patient.facts.node if patient.facts else None,
+        "findings": findings,
+        "passed": passed,
+        "skipped": skipped,
+        "notes": patient.notes,
+    }
+
+
+def _run(name: str, patient: CheckContext) -> list[Finding]:
+    """A check that breaks off is a finding, so that exit code 0 always means that all was looked at."""
+    found: list[Finding] = []
+    try:
+        found.extend(CHECKS[name](patient))
+    except FAILURES as error:
+        remedy = "Run it again, with the agent's privileges and folders, as in the agent's pod."
+        found.append(Finding(f"the check could not finish: {error}", remedy))
+    return found

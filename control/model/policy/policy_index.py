@@ -1,0 +1,200 @@
+"""Every policy, and the rules that they add up to for any one pod."""
+
+from collections.abc import Set
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
+
+from control.model.names import UNKNOWN_NAMESPACE, KnownPod
+from control.model.objects import NamedPort, ObjectKey
+from control.model.policy.groups import ClusterIps, Definition, Fixed, covers
+from control.model.policy.named_ports import NamedPorts
+from control.model.policy.peer_index import PeerChanges, PeerIndex
+from control.model.policy.policies import Direction, Policy, TierName
+from control.model.policy.selectors import NAME_LABEL, Selection, SelectionIndex, matches
+from control.model.policy.translation import Translation, pods_behind, translate
+from dataplane.policy_state import Action, Group, Peers, Prefix, Rule, Ruleset, Tier, network_of
+
+_TO_SERVICES = Rule(Action.ALLOW, "--no-services", "egress to kube-proxy", (Peers(ClusterIps.group),))
+
+_Variant = tuple[Direction, tuple[NamedPort, ...] | None, bool]
+
+
+class Match(NamedTuple):
+    """It is not `sure` while the pod's labels or its namespace's are unknown, or the policy is faulty."""
+
+    policy: Policy
+    sure: bool
+
+
+@dataclass
+class DirectionRules:
+    """One direction of one interface."""
+
+    tiers: dict[TierName, Tier] = field(default_factory=dict)
+    definitions: dict[Group, Definition] = field(default_factory=dict)
+
+    @property
+    def ruleset(self) -> Ruleset:
+        return tuple(self.tiers.values())
+
+    def judge(self, peer: Prefix, protocol: int, port: int, census: PeerIndex) -> Rule | None:
+        """The rule that decides, if any does."""
+        for tier in self.tiers.values():
+            for rule in tier:
+                if _has_port(rule, protocol, port) and self._has_peer(rule, peer, census):
+                    if rule.action is Action.PASS:
+                        break
+                    return rule
+        return None
+
+    def _has_peer(self, rule: Rule, peer: Prefix, census: PeerIndex) -> bool:
+        defined = self.definitions
+        return rule.peers is None or any(
+            not (but and covers(defined[but], peer, census)) and covers(defined[group], peer, census)
+            for group, but in rule.peers
+        )
+
+
+def _has_port(rule: Rule, protocol: int, port: int) -> bool:
+    if rule.ports is None:
+        return True
+    for listed, first, last in rule.ports:  # noqa: SIM110, three times as fast as `any`
+        if first <= port <= last and listed == protocol:
+            return True
+    return False
+
+
+class PolicyIndex:
+    """With `spares_cluster_ips`, egress is judged only once another proxy has translated it."""
+
+    def __init__(self, census: PeerIndex, spares_cluster_ips: bool) -> None:
+        self.policies: dict[ObjectKey, Policy] = {}
+        self._census = census
+        self._spares_cluster_ips = spares_cluster_ips
+        self._index: SelectionIndex[Policy] = SelectionIndex()
+        self._translations: dict[Policy, dict[_Variant, Translation]] = {}
+        self._naming_own_ports: set[Policy] = set()
+        self._naming_peer_ports: dict[Policy, set[Selection]] = {}
+        self._named_ports, self._has_fewer_names = NamedPorts(census), False
+
+    def set_policy(self, key: ObjectKey, policy: Policy | None) -> list[Policy]:
+        """Returns the old one and the new."""
+        if old := self.policies.pop(key, None):
+            self._index.remove(old.subject, old)
+            del self._translations[old]
+            self._naming_own_ports.discard(old)
+            self._has_fewer_names |= self._naming_peer_ports.pop(old, None) is not None
+        if policy:
+            self.policies[key] = policy
+            self._index.add(policy.subject, policy)
+            self._translations[policy] = {}
+            if any(clause.port_names for clause in policy.clauses.get("ingress", ())):
+                self._naming_own_ports.add(policy)
+            if naming := [clause for clause in policy.clauses.get("egress", ()) if clause.port_names]:
+                self._naming_peer_ports[policy] = {
+                    peer for clause in naming for peer, _ in pods_behind(clause)
+                }
+        return [each for each in (old, policy) if each]
+
+    def outdated_by(self, news: PeerChanges) -> list[Policy]:
+        """Those whose named ports may have other numbers now."""
+        if self._has_fewer_names:
+            self._named_ports.keep_only(set().union(*self._naming_peer_ports.values()))
+            self._has_fewer_names = False
+        changed = self._named_ports.follow(news)
+        outdated = (
+            [policy for policy, peers in self._naming_peer_ports.items() if changed & peers]
+            if changed
+            else []
+        )
+        for policy in outdated:
+            self._translations[policy].clear()
+        return outdated
+
+    def match(self, policy: Policy, pod: KnownPod) -> Match | None:
+        """Labels that are not known yet may be any, and so may a namespace."""
+        if pod.name.namespace == UNKNOWN_NAMESPACE:
+            return Match(policy, sure=False)
+        namespaces, pods = policy.subject
+        sure = not policy.is_doubtful
+        if pod.described is None:
+            sure = sure and not pods
+        elif not matches(pods, pod.labels):
+            return None
+        if (labels := self._census.labels_of(pod.name.namespace)) is None:
+            labels = {NAME_LABEL: pod.name.namespace}
+            by_name = tuple(each for each in namespaces if each.key == NAME_LABEL)
+            namespaces, sure = by_name, sure and by_name == namespaces
+        return Match(policy, sure) if matches(namespaces, labels) else None
+
+    def matching(self, pod: KnownPod) -> list[Match]:
+        """In order. A container that the runtime did not name is no pod, so it has none."""
+        if not pod.name.name:
+            return []
+        candidates = (
+            self._index.candidates(pod.name.namespace, pod.labels)
+            if pod.described
+            else self.policies.values()
+        )
+        found = (match for policy in candidates if (match := self.match(policy, pod)))
+        return sorted(found, key=lambda match: match.policy.order)
+
+    def rules_for(
+        self, pod: KnownPod, matching: list[Match], direction: Direction, networks: Set[str] | None = None
+    ) -> DirectionRules:
+        """For the pod's own interface, or else for a secondary one that is on `networks`."""
+        result = DirectionRules()
+        governing = [
+            match
+            for match in matching
+            if direction in match.policy.clauses and _is_for(match.policy, networks)
+        ]
+        if not governing:
+            return result
+        isolating = next(
+            (policy for policy, _ in governing if policy.tier_name is TierName.NETWORK_POLICY), None
+        )
+        for tier_name in (TierName.ADMIN, TierName.NETWORK_POLICY if isolating else TierName.BASELINE):
+            rules: list[Rule] = []
+            for policy, sure in governing:
+                if policy.tier_name is tier_name:
+                    translation = self._translation(policy, direction, pod, sure)
+                    rules += translation.rules
+                    result.definitions.update(translation.definitions)
+            if isolating and tier_name is TierName.NETWORK_POLICY:
+                if networks is None:
+                    rules.insert(0, _hairpin(result, pod, isolating, direction))
+                rules.append(Rule(Action.DENY, isolating.title, f"{direction} isolation"))
+            if rules:
+                result.tiers[tier_name] = tuple(rules)
+        if result.tiers and self._spares_cluster_ips and direction == "egress" and networks is None:
+            result.tiers = {TierName.SERVICES: (_TO_SERVICES,), **result.tiers}
+            result.definitions[ClusterIps.group] = ClusterIps()
+        return result
+
+    def _translation(self, policy: Policy, direction: Direction, pod: KnownPod, sure: bool) -> Translation:
+        own_ports: tuple[NamedPort, ...] | None = ()
+        if direction == "ingress" and policy in self._naming_own_ports:
+            own_ports = pod.ports if pod.described else None
+        known, variant = self._translations[policy], (direction, own_ports, sure)
+        if (translation := known.get(variant)) is None:
+            translation = known[variant] = translate(policy, direction, self._named_ports, own_ports, sure)
+        return translation
+
+
+def _is_for(policy: Policy, networks: Set[str] | None) -> bool:
+    if networks is None or policy.networks is None:
+        return networks is policy.networks
+    return not policy.networks.isdisjoint(networks)
+
+
+def _hairpin(result: DirectionRules, pod: KnownPod, isolating: Policy, direction: Direction) -> Rule:
+    own = _own_addresses(pod.prefixes)
+    result.definitions[own.group] = own
+    return Rule(Action.ALLOW, isolating.title, f"{direction} hairpin", (Peers(own.group),))
+
+
+@lru_cache(maxsize=1024)
+def _own_addresses(prefixes: tuple[Prefix, ...]) -> Fixed:
+    return Fixed(Group(",".join(str(network_of(each).network_address) for each in prefixes)), prefixes)

@@ -1,0 +1,1 @@
+"""Compiling the programs, pinning them, and migrating the maps of an earlier load."""

@@ -1,0 +1,183 @@
+"""Gets the programs and maps into the kernel, or finds them there."""
+
+import hashlib
+import json
+import logging
+import mmap
+import shutil
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from dataplane.c_sources import SOURCE_FOLDER, joined_source, program_types
+from dataplane.ebpf import syscall
+from dataplane.ebpf.limits import RINGS, SIZES, Limits
+from dataplane.ebpf.load import bpffs, migration, resizing
+from dataplane.ebpf.load.compilation import compile_and_pin
+from dataplane.ebpf.load.kernel_commands import require_commands
+from dataplane.ebpf.load.migration import PreviousTable
+from dataplane.ebpf.maps import Map
+from dataplane.ebpf.ring import Ring
+from dataplane.errors import DataplaneError
+from dataplane.layout import MAP_PIN, MAPS, PIN_SUFFIX, TYPES, parse_enums
+
+log = logging.getLogger(__name__)
+
+_STAGES = parse_enums((SOURCE_FOLDER / "lib/stage.h").read_text())["stage"]
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    descriptor: int
+    id: int
+    verified_instructions: int
+
+
+class Datapath:
+    """Maps that are pinned under `root` are adopted. So are programs, if their source is the same."""
+
+    def __init__(self, root: Path, limits: Limits) -> None:
+        self._root, self._constants = root, limits.constants()
+        self._folders: set[Path] = set()
+        self._pins: dict[Path, int] = {}
+        self.programs: dict[str, Program] = {}
+        self._resized = resizing.unpin_resized(root, self._constants)
+        self._previous = migration.set_aside(root, self._constants)
+        self._load = self.load_unit("datapath.c")
+        maps = {name: self._pins[root / spec.pin] for name, spec in MAPS.items()}
+        require_commands(maps, self.programs["describe_slot"].descriptor)
+        self.maps = {name: Map(root, name) for name in MAPS}
+        self.maps["flow_layout"].put(0, {"text": migration.description()})
+        if self._previous and (self._load / "carry_next").exists():
+            migration.show_index(root, self._load)
+        else:
+            self._release_previous()
+
+    def open_ring(self, name: str, stride: int) -> Ring:
+        return Ring(self._root / f"{name}{PIN_SUFFIX}", stride)
+
+    def map_memory(self) -> dict[str, int]:
+        """In bytes, by name. Empty on kernels that would only estimate it from a map's capacity."""
+        pins = {name: self._pins[self._root / f"{name}{PIN_SUFFIX}"] for name in (*MAPS, *RINGS)}
+        sizes = {name: syscall.memory_of(descriptor) for name, descriptor in pins.items()}
+        return (
+            sizes if any(size % mmap.PAGESIZE for size in sizes.values()) else {}
+        )  # estimates are whole pages
+
+    def load_unit(self, unit: str) -> Path:
+        source = joined_source(unit)
+        folder = self._root / "programs" / _load_name(self._root, source, self._constants)
+        if not folder.exists():
+            carried = self._previous if unit == "datapath.c" else None
+            folder = _compile(self._root, source, self._constants, carried)
+        self._folders.add(folder)
+        pins = [*folder.iterdir(), *self._root.glob(f"*{PIN_SUFFIX}")]
+        lasting = (pin for pin in pins if pin.name not in migration.CARRY_PROGRAMS)
+        self._pins |= {pin: syscall.open_pin(pin) for pin in lasting if pin not in self._pins}
+        self.programs = self.programs | {name: open_program(folder, name) for name in program_types(source)}
+        return folder
+
+    def restore_pins(self) -> None:
+        """Our descriptors keep all alive for now, but only the pins outlast the agent."""
+        if lost := [pin for pin in self._pins if not pin.exists()]:
+            bpffs.prepare(self._root)
+            for pin in lost:
+                pin.parent.mkdir(parents=True, exist_ok=True)
+                syscall.pin(self._pins[pin], pin)
+            log.warning("pinned %d maps and programs in %s again", len(lost), self._root)
+
+    def take_over(self) -> None:
+        """Have the hooks of other loads hand their packets to this one, so that no two serve one flow."""
+        resized, self._resized = self._resized, []
+        resizing.copy_entries(resized, self.maps)
+        number, own = TYPES["u32"].encode, self._load / "stages"
+        syscall.delete(self._pins[own], number(_STAGES.index("successor")))
+        for pin in set(self._root.glob("programs/*/stages")) - {own}:
+            with syscall.opened(pin) as stages:
+                entry = number(self.programs["take_over"].descriptor)
+                syscall.update(stages, number(_STAGES.index("successor")), entry)
+
+    def drop_other_loads(self) -> None:
+        """Only once every hook has moved: a hook whose load is unpinned loses its tail calls."""
+        if self._previous:
+            migration.carry_all(self._root, self._load, self._previous)
+            self._release_previous()
+        for other in set((self._root / "programs").iterdir()) - self._folders:
+            shutil.rmtree(other)
+        for pin in self._root.iterdir():
+            if MAP_PIN.fullmatch(pin.name) and not pin.name.endswith(PIN_SUFFIX) and not pin.is_dir():
+                pin.unlink()
+
+    def _release_previous(self) -> None:
+        migration.release(self._root, self._load, _STAGES.index("carry"))
+        self._previous = None
+
+
+def load(root: Path, limits: Limits) -> Datapath:
+    bpffs.prepare(root)
+    return Datapath(root, limits)
+
+
+def try_loading() -> None:
+    """Load with the smallest maps, on a BPF file system that is gone afterwards."""
+    with TemporaryDirectory() as folder:
+        bpffs.prepare(root := Path(folder))
+        try:
+            Datapath(root, Limits(2, 1, 1, {name: size.least for name, size in SIZES.items()}))
+        finally:
+            if bpffs.own_mount(root):
+                bpffs.unmount(root)
+
+
+def _pinned(root: Path, name: str) -> tuple[int, int] | None:
+    """A map's id and capacity. Opening it checks its layout, which bcc does not."""
+    if not (root / MAPS[name].pin).exists():
+        return None
+    with closing(Map(root, name)) as pinned:
+        return pinned.id, pinned.capacity
+
+
+def _ring_ids(root: Path) -> list[int]:
+    ids = []
+    for name in RINGS:
+        with suppress(FileNotFoundError):
+            ids.append(syscall.pinned_map_info(root / f"{name}{PIN_SUFFIX}").id)
+    return ids
+
+
+def _load_name(root: Path, source: str, constants: dict[str, int]) -> str:
+    """Names all that a load depends on, down to the very maps that its programs use."""
+    identity = [source, constants, [_pinned(root, name) for name in MAPS], _ring_ids(root)]
+    return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
+
+
+def _compile(root: Path, source: str, constants: dict[str, int], carried: PreviousTable | None) -> Path:
+    unfinished = root / "programs/unfinished"
+    shutil.rmtree(unfinished, ignore_errors=True)
+    unfinished.mkdir(parents=True)
+    text = source + _size_assertions()
+    defined: dict[str, int | str] = {**constants, "PIN_SUFFIX": f'"{PIN_SUFFIX}"'}
+    if carried:  # it adds programs and changes none, so the load keeps its name
+        text, defined = f"{text}\n{joined_source('carry.c')}", defined | carried.constants
+    try:
+        compile_and_pin(text, defined, root, unfinished)
+    except DataplaneError:
+        shutil.rmtree(unfinished)
+        raise
+    return unfinished.rename(unfinished.with_name(_load_name(root, source, constants)))
+
+
+def _size_assertions() -> str:
+    """Has the compiler confirm that Python reads the structs as C does."""
+    return "".join(
+        f'\n_Static_assert(sizeof({name}) == {layout.size}, "{name} has hidden padding");'
+        for name, layout in TYPES.items()
+    )
+
+
+def open_program(folder: Path, name: str) -> Program:
+    descriptor = syscall.open_pin(folder / name)
+    info = syscall.program_info(descriptor)
+    return Program(name, descriptor, info.id, info.verified_instructions)

@@ -1,0 +1,1 @@
+"""Network policy, flattened into the eBPF backend's maps."""

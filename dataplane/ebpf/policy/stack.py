@@ -1,0 +1,79 @@
+"""Policy for the flows that pass the node's stack, where another proxy carries the Services.
+
+That proxy translates and masquerades between our hooks, so only netfilter sees both real ends.
+"""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from dataplane.errors import DataplaneError
+from dataplane.kernel.netfilter.table_monitor import TableMonitor
+from dataplane.observation import Totals
+from dataplane.policy import drops
+from dataplane.policy.content import TABLE, TABLE_NAME
+from dataplane.policy.node_table import PolicyTable
+from dataplane.policy.places import Places
+from dataplane.policy_state import PolicyChanges
+from dataplane.problems import Problems
+from dataplane.state import LocalNode
+
+_BATCH = 2048
+
+
+class StackPolicy:
+    """`take_records`, `add_to` and `close` are for any thread. Without rules it needs no nftables."""
+
+    def __init__(self, node: LocalNode, problems: Problems) -> None:
+        self._watch = TableMonitor()
+        self._table = PolicyTable(self._watch, problems, self._read_counters)
+        self._counters, self._drop_log = drops.Counters(TABLE_NAME), drops.DropLog(problems)
+        self._places = Places(node, {})
+        self._lock = threading.Lock()
+        self._has_had_rules = self.is_in_force = False
+
+    def set_node(self, node: LocalNode) -> None:
+        self._table.set_pod_cidrs(node.pod_cidrs)
+        self._places = Places(node, {})
+
+    def update(self, changes: PolicyChanges) -> None:
+        self._has_had_rules |= any(changes.subjects.values())
+        self.is_in_force = False
+        with self._writing():
+            self._table.update(changes)
+        self.is_in_force = True
+
+    def watch(self, alert: Callable[[], None]) -> None:
+        self._watch.alert(alert)
+
+    def maintain(self) -> None:
+        with self._writing():
+            self._table.maintain()
+
+    def take_records(self) -> bytes:
+        with self._lock:
+            return b"".join(self._drop_log.take(_BATCH, self._places))
+
+    def add_to(self, totals: Totals) -> Totals:
+        with self._lock:
+            overflows = self._drop_log.lost()
+        return drops.with_counts(totals, self._read_counters(), overflows)
+
+    def close(self) -> None:
+        with self._lock:
+            self._drop_log.close()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        if self._has_had_rules:
+            self._drop_log.listen()
+        try:
+            yield
+        except OSError as error:
+            if self._has_had_rules:  # else it is a kernel without nftables, which has no table to remove
+                raise DataplaneError(f"cannot write the table {TABLE}: {error}") from error
+
+    def _read_counters(self) -> Counter[str]:
+        with self._lock:
+            return Counter(self._counters.read() if self._has_had_rules else {})

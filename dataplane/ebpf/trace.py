@@ -1,0 +1,104 @@
+"""Asking the loaded programs what they would do with a new connection. It leaves no state behind."""
+
+import struct
+from typing import Any, Literal, NamedTuple
+
+from dataplane.ebpf import syscall
+from dataplane.ebpf.backend_sets import entries_of
+from dataplane.ebpf.load.loader import Datapath
+from dataplane.errors import DataplaneError
+from dataplane.layout import ENUMS, TYPES
+from dataplane.state import Endpoint, FrontendKey, Protocol
+
+_REQUEST = TYPES["struct trace_request"]
+_PLANNED = 2  # TC_ACT_SHOT, from the stage that decides
+
+HookName = Literal["from_pod", "to_pod", "from_uplink", "to_uplink", "to_loopback"]
+
+
+class Question(NamedTuple):
+    """A connection's first packet, at one hook of one link. `from_socket` says that the node sent it."""
+
+    hook: HookName
+    ifindex: int
+    source: Endpoint
+    destination: Endpoint
+    protocol: Protocol
+    from_socket: bool = False
+
+
+class PolicyVerdict(NamedTuple):
+    """`rule` is a rule's id, or 0 if none decides."""
+
+    rule: int
+    denies: bool
+
+
+class Plan(NamedTuple):
+    """`verdict`, `reason`, `hop` and `place` are members of the enums in bpf/lib/layout.h.
+
+    The source port may still change when the flow is opened. `rulings` are by direction, for the ends
+    that are local pods.
+    """
+
+    verdict: str
+    reason: str | None
+    to_service: bool
+    source: Endpoint
+    destination: Endpoint
+    hop: str
+    place: str
+    server_pod: int
+    rulings: dict[str, PolicyVerdict]
+
+
+def plan_flow(datapath: Datapath, question: Question) -> Plan:
+    """Only one thread may ask at a time."""
+    source, destination = question.source, question.destination
+    asked = {
+        "source": source.address,
+        "source_port": source.port,
+        "destination": destination.address,
+        "destination_port": destination.port,
+        "protocol": question.protocol,
+        "ipv6": source.address.version == 6,
+    }
+    request = _REQUEST.encode({"tuple": asked, "hook": question.hook, "from_socket": question.from_socket})
+    context = struct.pack("40xI148x", question.ifindex)  # struct __sk_buff
+    result = syscall.test_run(datapath.programs["trace"].descriptor, request, context=context)
+    if result.verdict != _PLANNED:
+        raise DataplaneError("the datapath did not run the trace")
+    plan = _REQUEST.decode(result.packet)["plan"]
+    translated = plan["translated"]
+    return Plan(
+        verdict=plan["verdict"],
+        reason=plan["reason"] if plan["verdict"] in ("drop", "refuse") else None,
+        to_service=bool(plan["to_service"]),
+        source=Endpoint(translated["source"], translated["source_port"]),
+        destination=Endpoint(translated["destination"], translated["destination_port"]),
+        hop=plan["hop"]["kind"],
+        place=plan["place"],
+        server_pod=plan["server_pod"],
+        rulings=_rulings(plan) if plan["verdict"] == "track" or plan["reason"] == "policy_denied" else {},
+    )
+
+
+def _rulings(plan: dict[str, Any]) -> dict[str, PolicyVerdict]:
+    rulings = {}
+    pods = (plan["client_pod"], plan["server_pod"])
+    for direction, pod, ruling in zip(ENUMS["direction"], pods, plan["rulings"], strict=True):
+        if pod and plan["standing"] != "exempt":
+            rulings[direction] = PolicyVerdict(ruling["rule"], bool(ruling["denies"]))
+            if ruling["denies"] and plan["verdict"] == "drop":
+                break
+    return rulings
+
+
+def read_candidates(datapath: Datapath, question: Question) -> list[Endpoint]:
+    """The backends in the maps among which the programs choose for this question."""
+    frontend = datapath.maps["frontends"].get(FrontendKey(*question.destination, question.protocol)._asdict())
+    if frontend is None:
+        return []
+    run = frontend["outsiders" if question.hook == "from_uplink" else "insiders"]
+    backends = map(datapath.maps["backends"].get, entries_of(run))
+    return [Endpoint(backend["address"], backend["port"]) for backend in backends]

@@ -1,0 +1,1 @@
+"""Netfilter's interfaces: nfnetlink, conntrack, nflog and the nft program."""

@@ -1,0 +1,157 @@
+"""The maps' layouts, read from the C headers so that they are defined once."""
+
+import re
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from ipaddress import IPv6Address, ip_network
+from typing import Any
+
+from dataplane.addresses import Address, Network
+from dataplane.c_sources import SOURCE_FOLDER
+
+_IPV4_PREFIX = bytes(10) + b"\xff\xff"
+_UNREAD_FIELDS = ("pad", "padding", "lock")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a C type's bytes relate to a Python value. A struct is a dict, an enum a lower-case name."""
+
+    size: int
+    encode: Callable[[Any], bytes]
+    decode: Callable[[bytes], Any]
+    fields: tuple[tuple[str, "Layout"], ...] = ()
+
+
+def _packed(code: str) -> Layout:
+    packer = struct.Struct(code)
+    return Layout(packer.size, packer.pack, lambda data: packer.unpack(data)[0])
+
+
+def encode_address(address: Address | None) -> bytes:
+    if address is None:
+        return bytes(16)
+    return _IPV4_PREFIX + address.packed if address.version == 4 else address.packed
+
+
+def decode_address(data: bytes) -> Address | None:
+    address = IPv6Address(data)
+    return address.ipv4_mapped or address if any(data) else None
+
+
+def _prefix(fields: Layout) -> Layout:
+    """The key of a trie, which ends in an address: `length` and `address` become one `network`."""
+    full_length = 8 * (fields.size - 4)
+
+    def encode(value: dict[str, Any]) -> bytes:
+        network: Network = value["network"]
+        length = full_length - network.max_prefixlen + network.prefixlen
+        return fields.encode({**value, "length": length, "address": network.network_address})
+
+    def decode(data: bytes) -> dict[str, Any]:
+        value = fields.decode(data)
+        address = value.pop("address") or IPv6Address(0)
+        length = value.pop("length") - full_length + address.max_prefixlen
+        return {**value, "network": ip_network((address, length))}
+
+    return Layout(fields.size, encode, decode)
+
+
+def _enum(names: list[str]) -> Layout:
+    return Layout(1, lambda name: bytes([names.index(name)]), lambda data: names[data[0]])
+
+
+def _array(item: Layout, count: int) -> Layout:
+    starts = range(0, item.size * count, item.size)
+    return Layout(
+        item.size * count,
+        lambda values: b"".join(map(item.encode, values)).ljust(item.size * count, b"\0"),
+        lambda data: [item.decode(data[start : start + item.size]) for start in starts],
+        tuple((str(index), item) for index in range(count) if item.fields),
+    )
+
+
+def _struct(fields: list[tuple[str, Layout]]) -> Layout:
+    """Fields that are left out when encoding are zero."""
+    spans, size = [], 0
+    for name, field in fields:
+        if name not in _UNREAD_FIELDS:
+            spans.append((name, field.decode, size, size + field.size))
+        size += field.size
+    encoders = [(name, field.encode, bytes(field.size)) for name, field in fields]
+    return Layout(
+        size,
+        lambda value: b"".join(
+            [encode(value[name]) if name in value else zero for name, encode, zero in encoders]
+        ),
+        lambda data: {name: decode(data[start:end]) for name, decode, start, end in spans},
+        tuple(fields),
+    )
+
+
+def parse_enums(text: str) -> dict[str, list[str]]:
+    """Members in order, without the first word that they share: DROP_NO_ROUTE is `no_route`."""
+    bare = re.sub(r"//.*", "", text)
+    return {
+        name: [member.lower() for member in re.findall(r"[A-Z0-9]+_(\w+),", body)]
+        for name, body in re.findall(r"^enum (\w+) \{(.*?)\};", bare, re.MULTILINE | re.DOTALL)
+    }
+
+
+def _parse_types(text: str) -> dict[str, Layout]:
+    types = {
+        "u8": _packed("=B"),
+        "u16": _packed("=H"),
+        "u32": _packed("=I"),
+        "u64": _packed("=Q"),
+        "__be16": _packed("!H"),
+        "__be32": _packed("!I"),
+        "struct bpf_spin_lock": _packed("=I"),
+        "address_t": Layout(16, encode_address, decode_address),
+        "mac_t": Layout(6, lambda mac: bytes.fromhex(mac.replace(":", "")), lambda data: data.hex(":")),
+    }
+    field = re.compile(r"^ +([\w ]+) (\w+)(?:\[(\d+)\])?;(?: +// enum (\w+))?", re.MULTILINE)
+    for name, body in re.findall(r"^(struct \w+) \{(.*?)^\};", text, re.MULTILINE | re.DOTALL):
+        fields = []
+        for type_name, field_name, count, enum in field.findall(body):
+            if type_name == "char":
+                fields.append((field_name, _packed(f"{count}s")))
+                continue
+            layout = _enum(ENUMS[enum]) if enum else types[type_name]
+            fields.append((field_name, _array(layout, int(count)) if count else layout))
+        types[name] = _prefix(_struct(fields)) if fields[0][0] == "length" else _struct(fields)
+    return types
+
+
+@dataclass(frozen=True)
+class MapSpec:
+    """`capacity` names the constant that sizes the map, or is a number."""
+
+    name: str
+    type: str
+    key: Layout
+    value: Layout
+    capacity: str
+
+    @property
+    def pin(self) -> str:
+        return self.name + PIN_SUFFIX
+
+
+def _parse_maps(text: str) -> dict[str, MapSpec]:
+    declarations = re.findall(r'^MAP\((\w+), "(\w+)", ([\w ]+), ([\w ]+), (\w+),', text, re.MULTILINE)
+    return {
+        name: MapSpec(name, kind, TYPES[key], TYPES[value], capacity)
+        for name, kind, key, value, capacity in declarations
+    }
+
+
+_HEADER = (SOURCE_FOLDER / "lib/layout.h").read_text()
+
+CONSTANTS = {name: int(value) for name, value in re.findall(r"^#define (\w+) (\d+)", _HEADER, re.MULTILINE)}
+PIN_SUFFIX = f"_v{CONSTANTS['LAYOUT_VERSION']}"
+MAP_PIN = re.compile(r"[a-z_]+_v\d+|previous_flow[a-z_]+")  # of any release
+ENUMS = parse_enums(_HEADER)
+TYPES = _parse_types(_HEADER)
+MAPS = _parse_maps((SOURCE_FOLDER / "lib/maps.h").read_text())

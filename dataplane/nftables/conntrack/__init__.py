@@ -1,0 +1,1 @@
+"""What the netlink backend does with conntrack: flow records, counters and ending stale flows."""

@@ -1,0 +1,167 @@
+"""From conntrack's entries to records and sums. No I/O, and no lock."""
+
+import socket
+import struct
+from collections import defaultdict
+from collections.abc import Iterable
+from ipaddress import ip_address
+
+from dataplane.kernel.netfilter.conntrack import DESTINATION_NAT, SOURCE_NAT
+from dataplane.kernel.netfilter.conntrack_events import Entry
+from dataplane.limits import NETLINK_COUNTED_FLOWS
+from dataplane.nftables.conntrack.timeouts import TCP_CLOSE, TCP_TIME_WAIT, Timeouts
+from dataplane.observation import CLIENTS, END_REASONS, RECORD, Histogram, Traffic, TrafficKey
+from dataplane.policy.places import CLIENT_AT, NODE, POD, Dialled, KnownFrontends, Places
+from dataplane.state import FrontendKey, Protocol
+
+OPEN, CLOSED, RESET, TIMEOUT, EVICTED = map(
+    END_REASONS.index, ("open", "closed", "reset", "timeout", "evicted")
+)
+PREFIX_BY_SIZE = {4: bytes(10) + b"\xff\xff", 16: b""}
+"""What makes a record's address of a packed one."""
+
+_TCP_ENDS = {TCP_TIME_WAIT: CLOSED, TCP_CLOSE: RESET}
+_COUNTS = struct.Struct("=4Q")
+
+_SumKey = tuple[Dialled | None, int, int]  # frontend, protocol, client
+
+
+class Connections:
+    """Conntrack's times are of the wall clock, and `to_monotonic` is what must be added to them.
+
+    What a flow carried before it is first seen is not summed if it began before `since`, as an earlier
+    agent may have summed it.
+    """
+
+    def __init__(self, places: Places, timeouts: Timeouts, since: int) -> None:
+        self._since = since
+        self.places, self.timeouts, self.frontends = places, timeouts, KnownFrontends()
+        self.to_monotonic = 0
+        self._sums: defaultdict[_SumKey, list[int]] = defaultdict(lambda: [0] * len(Traffic._fields))
+        self._summed: dict[int, bytes] = {}  # the counts of open flows that are in the sums already
+        self._unseen: set[int] = set()
+        self._ended_in_census: set[int] | None = None
+        self._durations, self._microseconds = [0] * 64, 0
+
+    def end(self, entry: Entry, reason: int, stop: int, last: int | None = None) -> bytes:
+        """Sum an entry that was over at the time `stop`, and give its record.
+
+        `reason` is 0 unless the backend deleted it. `last` is the time of its last packet, if that is known.
+        """
+        if not (key := self._sum_key(entry)):
+            return b""
+        protocol, state, status, identifier, left, start = entry[8:14]
+        identity = identifier ^ start
+        if self._ended_in_census is not None:
+            self._ended_in_census.add(identity)
+        self._add(key, entry, self._summed.pop(identity, None))
+        holds_port = bool(status & SOURCE_NAT) and self.places[entry[0]] != NODE
+        last = max(last or self.timeouts.last_packet(entry, stop, holds_port), start)
+        microseconds = (last - start) // 1000
+        self._durations[microseconds.bit_length()] += 1
+        self._microseconds += microseconds
+        natural = _TCP_ENDS.get(state) if protocol == socket.IPPROTO_TCP else None
+        return self._record(entry, key, last, natural or reason or (EVICTED if left else TIMEOUT))
+
+    def describe_open(self, entry: Entry, now: int) -> bytes:
+        if _is_closed(entry) or not (key := self._sum_key(entry)):
+            return b""
+        return self._record(entry, key, self.timeouts.last_packet(entry, now), OPEN)
+
+    def is_reported(self, entry: Entry) -> bool:
+        return self._sum_key(entry) is not None
+
+    def is_of_client(self, entry: Entry) -> bool:
+        """Whether it is a reported flow that the node itself did not open."""
+        return self.places[entry[0]] != NODE and self.is_reported(entry)
+
+    def begin_census(self) -> None:
+        self._unseen, self._ended_in_census = set(self._summed), set()
+
+    def count_open(self, entries: Iterable[Entry]) -> None:
+        """Sum what they have carried since the last census. Some may have ended since they were listed."""
+        for entry in entries:
+            identity = entry[11] ^ entry[13]
+            self._unseen.discard(identity)
+            if _is_closed(entry) or identity in (self._ended_in_census or ()):
+                continue
+            before = self._summed.get(identity)
+            if (before or len(self._summed) < NETLINK_COUNTED_FLOWS.value) and (key := self._sum_key(entry)):
+                counts = self._summed[identity] = _COUNTS.pack(*entry[15:])
+                if counts != before:
+                    self._add(key, entry, before)
+
+    def end_census(self, complete: bool) -> None:
+        """After the waiting events are read: the end of a flow that has gone without one was lost."""
+        for identity in self._unseen if complete else ():
+            self._summed.pop(identity, None)
+        self._unseen, self._ended_in_census = set(), None
+
+    def take_traffic(self) -> dict[TrafficKey, Traffic]:
+        traffic = {_traffic_key(*key): Traffic(*sums) for key, sums in self._sums.items()}
+        self._sums.clear()
+        return traffic
+
+    def durations(self) -> Histogram:
+        return Histogram(list(self._durations), self._microseconds)
+
+    def _sum_key(self, entry: Entry) -> _SumKey | None:
+        """None for a flow that is not reported."""
+        if not (entry[13] and entry[15]):  # it began before conntrack was told to keep times and counts
+            return None
+        places, protocol = self.places, entry[8]
+        place = places[entry[0]]
+        if entry[10] & DESTINATION_NAT and (dialled := (entry[1], entry[5], protocol)) in self.frontends:
+            # Port 0 is how the node's own datagram is refused, which has a record already.
+            return (dialled, protocol, CLIENT_AT[place]) if entry[6] else None
+        return (None, protocol, CLIENT_AT[place]) if place == POD or places[entry[2]] == POD else None
+
+    def _add(self, key: _SumKey, entry: Entry, before: bytes | None) -> None:
+        counts: Iterable[int] = entry[15:]
+        if before:  # someone may have zeroed the counters since
+            counts = (max(now - then, 0) for now, then in zip(counts, _COUNTS.unpack(before), strict=True))
+        elif entry[13] < self._since:
+            return
+        sent_packets, sent_bytes, received_packets, received_bytes = counts
+        sums = self._sums[key]
+        sums[0] += not before
+        sums[1] += sent_packets
+        sums[2] += received_packets
+        sums[3] += sent_bytes
+        sums[4] += received_bytes
+
+    def _record(self, entry: Entry, key: _SumKey, last: int, reason: int) -> bytes:
+        source, destination, server, seen_as, source_port, destination_port, server_port, seen_port = entry[
+            :8
+        ]
+        frontend, protocol, client = key
+        prefix, to_monotonic = PREFIX_BY_SIZE[len(source)], self.to_monotonic
+        translated = seen_as != source or seen_port != source_port
+        return RECORD.pack(
+            max(entry[13] + to_monotonic, 0),  # the wall clock may have been set since
+            max(last + to_monotonic, 0),
+            *entry[15:],
+            prefix + source,
+            prefix + destination,
+            prefix + server if frontend else b"",
+            prefix + seen_as if translated else b"",
+            source_port,
+            destination_port,
+            server_port if frontend else 0,
+            seen_port if translated else 0,
+            protocol,
+            client,
+            0,
+            reason,
+            0,
+            0,
+        )
+
+
+def _is_closed(entry: Entry) -> bool:
+    return entry[8] == socket.IPPROTO_TCP and entry[9] in _TCP_ENDS
+
+
+def _traffic_key(dialled: Dialled | None, protocol: int, client: int) -> TrafficKey:
+    frontend = FrontendKey(ip_address(dialled[0]), dialled[1], Protocol(protocol)) if dialled else None
+    return TrafficKey(frontend, protocol, CLIENTS[client])

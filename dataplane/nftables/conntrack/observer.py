@@ -1,0 +1,267 @@
+"""Flow records and counters, out of conntrack's events and nflog."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Container, Mapping
+from contextlib import suppress
+from itertools import islice
+
+from dataplane import overflows
+from dataplane.kernel.netfilter import conntrack, nfnetlink, readback
+from dataplane.kernel.netfilter.conntrack_events import Decoder, Entry
+from dataplane.limits import NETLINK_AFFINITIES, NETLINK_EVENTS_BYTES
+from dataplane.nftables.conntrack.connections import Connections
+from dataplane.nftables.conntrack.reaper import Pace, Reaper
+from dataplane.nftables.conntrack.shares import Shares
+from dataplane.nftables.conntrack.tally import Tally
+from dataplane.nftables.conntrack.time_wait import TimeWait
+from dataplane.nftables.conntrack.timeouts import Timeouts
+from dataplane.nftables.ruleset import BEGUN, NO_AFFINITY, TABLE_NAME
+from dataplane.observation import DROP_REASONS, Fill, Histogram, Totals, Traffic, TrafficKey
+from dataplane.policy import content as policy_content
+from dataplane.policy import drops
+from dataplane.policy.drop_rules import RATE_LIMITED
+from dataplane.policy.places import Places, Shape
+from dataplane.problems import Problems
+from dataplane.state import Frontend, FrontendKey, LocalNode
+
+SYSCTLS = {f"netfilter/nf_conntrack_{name}": "1" for name in ("acct", "timestamp", "events")}
+
+_POLL_SECONDS, _CALM_POLL_SECONDS = 0.1, 0.5
+_REFRESH_SECONDS, _RECOUNT_SECONDS = 5.0, 300.0
+_BATCH = 2048
+_MOST_BATCHES = 32  # more than a full socket holds, yet an end to reading in a flood
+_CONNTRACK_IS_FULL = (
+    "the kernel's conntrack table is full, so new connections may be dropped; "
+    "raise net.netfilter.nf_conntrack_max"
+)
+_OBSERVE = "observe flows"
+
+
+class NetlinkObserver:
+    """Its thread polls, since being woken for each event would cost the packet that caused it."""
+
+    def __init__(self, problems: Problems, node: LocalNode, tcp_policy: dict[str, int], tally: Tally) -> None:
+        self._problems, self._tcp_policy, self._tally = problems, tcp_policy, tally
+        self._connections = Connections(Places(node, {}), Timeouts(tcp_policy), time.time_ns())
+        self._counters = [drops.Counters(table) for table in (TABLE_NAME, policy_content.TABLE_NAME)]
+        self._reaper, self._time_wait = Reaper(), TimeWait()
+        self.shares = Shares()
+        self._drop_log = drops.DropLog(problems)
+        self._clients_without_affinity = overflows.Watched(
+            NETLINK_AFFINITIES.name,
+            f"too many clients have an affinity, so new ones get none; raise {NETLINK_AFFINITIES}",
+        )
+        self._ended, self._listed = Decoder(nfnetlink.HEADER_SIZE), Decoder(0)
+        self._events: nfnetlink.Listener | None = None
+        self._deliver: Callable[[bytes], None] = lambda records: None
+        self._conntrack_capacity = self._events_read = self._events_lost_before_closing = 0
+        self._lock, self._census_lock = threading.Lock(), threading.Lock()
+        self._stopping, self._knows_cluster = threading.Event(), threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def set_cluster(self, node: LocalNode, peers: Mapping[Shape, Container[int]]) -> None:
+        """Events wait in their sockets until the first call, when all frontends must be known too."""
+        self._connections.places = Places(node, peers)
+        self._knows_cluster.set()
+
+    def update_frontends(self, changes: Mapping[FrontendKey, Frontend | None]) -> None:
+        self._connections.frontends.update(changes)
+
+    def refresh(self) -> None:
+        """Note the node's timeouts, and the counters, lest someone delete them."""
+        self._connections.timeouts = Timeouts(self._tcp_policy)
+        with suppress(FileNotFoundError):  # until our table has loaded conntrack
+            self._conntrack_capacity = conntrack.capacity()
+        with self._lock:
+            self._clients_without_affinity.update(self._read_counters().get(NO_AFFINITY, 0))
+
+    def start(self, deliver: Callable[[bytes], None]) -> None:
+        self._deliver = deliver
+        with suppress(OSError):  # `_listen` tells of a kernel that will not answer
+            self._time_wait.skip_present()
+        self._listen()
+        self._thread = threading.Thread(target=self._run, name="flows", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        if self._thread:
+            self._thread.join()
+        with suppress(OSError):
+            self.collect()
+            self._report_closed(self._time_wait.take_all)
+        self._tally.save(self._accounted())
+        with self._lock:
+            self._drop_log.close()
+            if self._events:
+                self._events_lost_before_closing += self._events.overflows()
+                self._events.close()
+                self._events = None
+
+    def collect(self) -> None:
+        """Deliver the records of all that has ended or expired by now."""
+        self._read()
+        self._reaper.reap()
+        self._read()
+        if not self._census_lock.locked():
+            self._report_closed(self._time_wait.take_recent)
+
+    def open_flows(self) -> bytes:
+        now = self._set_clock()
+        entries = map(self._listed.decode, conntrack.all_messages())
+        return b"".join(self._connections.describe_open(entry, now) for entry in entries)
+
+    def take_traffic(self) -> dict[TrafficKey, Traffic]:
+        if not self._knows_cluster.is_set():
+            return {}
+        with self._census_lock:
+            self._count_open_flows()
+            with self._lock:
+                return self._connections.take_traffic()
+
+    def totals(self) -> Totals:
+        with self._lock:
+            counts = self._read_counters()
+            return Totals(
+                drops={reason: counts.get(reason, 0) for reason in DROP_REASONS},
+                lost={
+                    "buffer_full": self._lost(),
+                    "rate_limit": counts.get(RATE_LIMITED, 0),
+                    "agent_down": self._tally.missed,
+                },
+                durations=self._connections.durations(),
+                handshakes=Histogram([0] * 64, 0),
+                denials=drops.denials_among(counts),
+            )
+
+    def fill(self) -> dict[str, Fill]:
+        return {"conntrack": Fill(conntrack.count(), conntrack.capacity())}
+
+    def memory(self) -> dict[str, int]:
+        return {}
+
+    def _run(self) -> None:
+        pace, refresh_due, events_noted = Pace(), 0.0, 0
+        is_roomy, recount_due = True, 0.0
+        while not self._stopping.wait(_CALM_POLL_SECONDS if pace.is_calm and is_roomy else _POLL_SECONDS):
+            try:
+                self._read()
+                now, ended, events_noted = (
+                    time.monotonic(),
+                    self._events_read - events_noted,
+                    self._events_read,
+                )
+                flows = conntrack.count()
+                is_roomy = self._check_room(flows)
+                if pace.is_due(now, flows, ended):
+                    self.collect()
+                self._tally.save(self._accounted())
+                if now >= recount_due and self._knows_cluster.is_set():
+                    recount_due = now + _RECOUNT_SECONDS
+                    self._recount()
+                if now >= refresh_due:
+                    refresh_due = now + _REFRESH_SECONDS
+                    self.refresh()
+                    self._listen()
+            except OSError as error:
+                self._problems.set(_OBSERVE, f"cannot {_OBSERVE}: {error}")
+
+    def _recount(self) -> None:
+        begun, now = readback.counters().get(BEGUN, 0), time.time_ns()
+        still_open = sum(
+            entry[13] <= now and self._connections.is_reported(entry) and not self._time_wait.was_taken(entry)
+            for entry in map(self._listed.decode, conntrack.all_messages())
+        )
+        self._read()
+        self._tally.recount(begun, still_open, self._accounted())
+
+    def _accounted(self) -> int:
+        with self._lock:
+            overflowed = self._events.overflows() if self._events else 0
+            return sum(self._connections.durations().buckets) + overflowed
+
+    def _check_room(self, flows: int) -> bool:
+        """False once conntrack is half full."""
+        if is_half_full := 0 < self._conntrack_capacity < 2 * flows:
+            self._conntrack_capacity = conntrack.capacity()  # it may just have been raised
+        if 0 < self._conntrack_capacity <= flows:
+            overflows.note("conntrack", _CONNTRACK_IS_FULL)
+        if self._knows_cluster.is_set():
+            self.shares.review(flows, self._conntrack_capacity, self._connections.is_of_client)
+        return not is_half_full
+
+    def _listen(self) -> None:
+        """Open whichever socket is not open yet."""
+        try:
+            self._events = self._events or conntrack.listen_to_ends(NETLINK_EVENTS_BYTES.value)
+            self._problems.clear(_OBSERVE)
+        except OSError as error:
+            self._problems.set(_OBSERVE, f"cannot {_OBSERVE}: {error}")
+        self._drop_log.listen()
+
+    def _read(self) -> None:
+        for _ in range(_MOST_BATCHES if self._knows_cluster.is_set() else 0):
+            with self._lock:
+                ends = self._events.take(_BATCH) if self._events else []
+                dropped = self._drop_log.take(_BATCH, self._connections.places)
+                if not ends and not dropped:
+                    return
+                self._events_read += len(ends)
+                if records := self._records_of(ends) + b"".join(dropped):
+                    self._deliver(records)
+
+    def _records_of(self, ends: list[bytes]) -> bytes:
+        self._set_clock()
+        end, reason_of, was_reported = (
+            self._connections.end,
+            conntrack.reason_of_deletion,
+            self._time_wait.forget,
+        )
+        entries = zip(ends, map(self._ended.decode, ends), strict=True)
+        return b"".join(
+            [
+                end(entry, reason_of(message), entry[14])
+                for message, entry in entries
+                if not was_reported(entry)
+            ]
+        )
+
+    def _report_closed(self, take: Callable[[], list[tuple[Entry, int | None]]]) -> None:
+        """Not during a census, which could read the end of an entry that is just being taken."""
+        with self._census_lock:
+            closed = take() if self._knows_cluster.is_set() else []
+            with self._lock:
+                now = self._set_clock()
+                if records := b"".join([self._connections.end(entry, 0, now, fin) for entry, fin in closed]):
+                    self._deliver(records)
+
+    def _count_open_flows(self) -> None:
+        """A part at a time, so that events are read meanwhile."""
+        complete = False
+        with self._lock:
+            self._connections.begin_census()
+        try:
+            messages = conntrack.all_messages()
+            while entries := list(map(self._listed.decode, islice(messages, _BATCH))):
+                with self._lock:
+                    self._connections.count_open(entries)
+            self._read()
+            complete = True
+        finally:
+            with self._lock:
+                self._connections.end_census(complete)
+
+    def _read_counters(self) -> Counter[str]:
+        return sum((Counter(table.read()) for table in self._counters), Counter())
+
+    def _set_clock(self) -> int:
+        """Gives the wall clock's time."""
+        now = time.time_ns()
+        self._connections.to_monotonic = time.monotonic_ns() - now
+        return now
+
+    def _lost(self) -> int:
+        events = self._events_lost_before_closing + (self._events.overflows() if self._events else 0)
+        return events + self._drop_log.lost()

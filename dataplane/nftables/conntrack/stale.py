@@ -1,0 +1,137 @@
+"""Ending flows that go where they no longer should. Conntrack keeps them as long as the client sends.
+
+Any UDP flow may move to another backend. One of TCP or SCTP only may until it is answered.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
+from ipaddress import ip_address
+
+from dataplane.addresses import SOCKET_FAMILY, Address
+from dataplane.kernel.netfilter import conntrack
+from dataplane.kernel.netfilter.conntrack import Flow
+from dataplane.nftables.ruleset import MASQUERADE_LABEL, SERVICE_LABEL
+from dataplane.state import Endpoint, Frontend, FrontendKey, LocalNode, Protocol
+
+# The kernel walks its whole table for each request, however few entries match.
+_MOST_REQUESTS = 8
+
+_Packed = tuple[bytes, int]
+
+
+def may_strand_flows(old: Frontend | None, new: Frontend | None) -> bool:
+    """False for the common change that only adds to a list of backends."""
+    if old == new:
+        return False
+    if old is None or new is None or old.source_ranges != new.source_ranges:
+        return True
+    lists = ((old.backends, new.backends), (_for_outsiders(old), _for_outsiders(new)))
+    return not all(before and before <= after for before, after in lists)
+
+
+def end_flows_to(frontends: Mapping[FrontendKey, Frontend | None], node: LocalNode) -> None:
+    """Check the flows to these frontends; None stands for one that is gone."""
+    for protocol in {key.protocol for key in frontends}:
+        keys = [key for key in frontends if key.protocol is protocol]
+        requests: set[tuple[int, int | None]] = {(key.address.version, key.port) for key in keys}
+        if len(requests) > _MOST_REQUESTS:
+            requests = {(version, None) for version, _ in requests}
+        judge_of = _judges(frontends, protocol, node)
+        flows = (flow for version, port in requests for flow in movable_flows(version, protocol, port))
+        stale = (flow for flow in flows if (judge := judge_of(flow)) and judge.is_stale(flow))
+        conntrack.delete(stale, "backend_changed")
+
+
+def end_all_stale_flows(frontends: Mapping[FrontendKey, Frontend], node: LocalNode) -> None:
+    """For when it is not known what the table held, or whether there was one."""
+
+    def is_stale(flow: Flow, judge: _Judge | None) -> bool:
+        if judge:
+            return judge.is_stale(flow)
+        if _answering(flow) != _dialled(flow):
+            return flow.has_label(SERVICE_LABEL)
+        return _may_have_missed_masquerade(flow, node)
+
+    for protocol in {Protocol.UDP, Protocol.TCP, *(key.protocol for key in frontends)}:
+        judge_of = _judges(frontends, protocol, node)
+        flows = (flow for version in SOCKET_FAMILY for flow in movable_flows(version, protocol))
+        conntrack.delete((flow for flow in flows if is_stale(flow, judge_of(flow))), "backend_changed")
+
+
+def own_addresses(node: LocalNode) -> set[Address]:
+    """Those that a flow may be masqueraded to."""
+    return {*node.addresses, *(source for link in node.links for source in link.all_sources)}
+
+
+def end_flows_from_lost_addresses(node: LocalNode) -> None:
+    """Of any protocol: no reply reaches an address that has left the node."""
+    owned = {address.packed for address in own_addresses(node)}
+    lost = (
+        flow
+        for version in SOCKET_FAMILY
+        for flow in conntrack.masqueraded_flows(version)
+        if flow.reply.destination not in owned and flow.has_label(MASQUERADE_LABEL)
+    )
+    conntrack.delete(lost, "address_changed")
+
+
+class _Judge:
+    def __init__(self, frontend: Frontend | None, node: LocalNode) -> None:
+        self._frontend, self._node = frontend, node
+        self._backends = _packed(frontend.backends if frontend else ())
+        self._outsider_backends = _packed(frontend.outsider_backends or () if frontend else ())
+
+    def is_stale(self, flow: Flow) -> bool:
+        if (frontend := self._frontend) is None:
+            return flow.has_label(SERVICE_LABEL)
+        if frontend.source_ranges is None and frontend.outsider_backends is None:
+            return _answering(flow) not in self._backends
+        client = ip_address(flow.original.source)
+        if frontend.source_ranges is not None and not any(client in each for each in frontend.source_ranges):
+            return True
+        is_insider = client in self._node.addresses or any(client in cidr for cidr in self._node.pod_cidrs)
+        if is_insider or client.is_loopback or frontend.outsider_backends is None:
+            return _answering(flow) not in self._backends
+        return _answering(flow) not in self._outsider_backends
+
+
+def _judges(
+    frontends: Mapping[FrontendKey, Frontend | None], protocol: Protocol, node: LocalNode
+) -> Callable[[Flow], _Judge | None]:
+    """Most frontends have no flow to judge, so each gets its judge when it does."""
+
+    @cache
+    def judge_of(address: bytes, port: int) -> _Judge | None:
+        key = FrontendKey(ip_address(address), port, protocol)
+        return _Judge(frontends[key], node) if key in frontends else None
+
+    return lambda flow: judge_of(*_dialled(flow))
+
+
+def movable_flows(version: int, protocol: Protocol, port: int | None = None) -> Iterator[Flow]:
+    if protocol is Protocol.UDP:
+        return conntrack.udp_flows(version, port)
+    return conntrack.unanswered_flows(version, protocol, port)
+
+
+def _may_have_missed_masquerade(flow: Flow, node: LocalNode) -> bool:
+    if flow.reply.destination != flow.original.source or flow.was_answered:
+        return False
+    client = ip_address(flow.original.source)
+    return any(client in cidr for cidr in node.pod_cidrs)
+
+
+def _for_outsiders(frontend: Frontend) -> frozenset[Endpoint]:
+    return frontend.backends if frontend.outsider_backends is None else frontend.outsider_backends
+
+
+def _packed(backends: Iterable[Endpoint]) -> set[_Packed]:
+    return {(backend.address.packed, backend.port) for backend in backends}
+
+
+def _dialled(flow: Flow) -> _Packed:
+    return flow.original.destination, flow.original.destination_port
+
+
+def _answering(flow: Flow) -> _Packed:
+    return flow.reply.source, flow.reply.source_port

@@ -1,0 +1,77 @@
+"""Finding closed connections whose entry stays on to hold their port, so that their records need not wait."""
+
+import socket
+import time
+from collections.abc import Iterator
+
+from dataplane.kernel.netfilter import conntrack, readback
+from dataplane.kernel.netfilter.conntrack_events import Decoder, Entry
+from dataplane.limits import NETLINK_COUNTED_FLOWS
+from dataplane.nftables.conntrack.timeouts import SECOND, TCP_TIME_WAIT
+from dataplane.nftables.ruleset import CLOSED_SECONDS, CLOSING_SECONDS, CLOSING_SET
+
+_SHARE_OF_A_CORE = 0.05
+_GRACE_SECONDS = 120  # for an expired entry's event, or a repeated FIN
+_MILLISECOND = SECOND // 1000
+
+
+class TimeWait:
+    """A connection that it misses, as under load, gets its record when the entry expires."""
+
+    def __init__(self) -> None:
+        self._decoder = Decoder(0)
+        self._reported: dict[int, float] = {}  # by identity, when to forget one whose event was lost
+        self._due = 0.0
+
+    def skip_present(self) -> None:
+        """For a starting agent: the one before it has reported these."""
+        for entry in self._entries():
+            if entry[12] > CLOSED_SECONDS:
+                self._note(entry)
+
+    def take_recent(self) -> list[tuple[Entry, int | None]]:
+        """Each with the wall clock's time of its last FIN. It gives nothing while it is over its budget."""
+        if (now := time.monotonic()) < self._due:
+            return []
+        started = time.thread_time()
+        self._reported = {identity: until for identity, until in self._reported.items() if until > now}
+        closed: list[tuple[Entry, int | None]] = []
+        if fins := _recent_fins():
+            for entry in self._entries():
+                is_wanted = entry[11] in fins and len(self._reported) < NETLINK_COUNTED_FLOWS.value
+                if is_wanted and self._note(entry):
+                    closed.append((entry, fins[entry[11]]))
+        self._due = now + (time.thread_time() - started) / _SHARE_OF_A_CORE
+        return closed
+
+    def take_all(self) -> list[tuple[Entry, int | None]]:
+        """For an agent that stops."""
+        fins = _recent_fins()
+        return [(entry, fins.get(entry[11])) for entry in self._entries() if self._note(entry)]
+
+    def was_taken(self, entry: Entry) -> bool:
+        return entry[11] ^ entry[13] in self._reported
+
+    def forget(self, deleted: Entry) -> bool:
+        """True if it was taken before."""
+        return self._reported.pop(deleted[11] ^ deleted[13], None) is not None
+
+    def _entries(self) -> Iterator[Entry]:
+        entries = map(self._decoder.decode, conntrack.masqueraded_messages())
+        return (entry for entry in entries if entry[9] == TCP_TIME_WAIT and entry[8] == socket.IPPROTO_TCP)
+
+    def _note(self, entry: Entry) -> bool:
+        """True the first time."""
+        is_new = (identity := entry[11] ^ entry[13]) not in self._reported
+        self._reported[identity] = time.monotonic() + entry[12] + _GRACE_SECONDS
+        return is_new
+
+
+def _recent_fins() -> dict[int, int]:
+    """By the entry's id. Conntrack itself tells a live entry's age only in whole seconds."""
+    return {
+        int.from_bytes(element.key, "big"): (
+            time.time_ns() + element.milliseconds_left * _MILLISECOND - CLOSING_SECONDS * SECOND
+        )
+        for element in readback.elements_of(CLOSING_SET)
+    }

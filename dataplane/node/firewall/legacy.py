@@ -1,0 +1,251 @@
+"""Reading legacy iptables from the kernel, which needs no iptables program. Layouts are ip_tables.h's."""
+
+import ctypes
+import os
+import socket
+import struct
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from dataplane.kernel.nlmsg import pack_attribute
+from dataplane.node.firewall.rules import (
+    DATA_VALUE,
+    DATA_VERDICT,
+    VERDICT_CHAIN,
+    VERDICT_CODE,
+    BaseChain,
+    Code,
+    Element,
+    Expression,
+    Hook,
+    Rule,
+    Verdict,
+)
+
+PRIORITIES = {"raw": -300, "mangle": -150, "nat": -100, "filter": 0, "security": 50}
+
+_GET_INFO, _GET_ENTRIES = 64, 65
+_INFO = struct.Struct("=32sI5I5I4xI")  # name; hooks; where each begins; where its policy is; size
+_ENTRIES = struct.Struct("=32sI4x")  # name, size
+_EXTENSION = struct.Struct("=H29sB")  # size, name, revision
+_CHAIN_NAME_SIZE = 32
+_NOT_IN, _NOT_OUT, _NOT_SOURCE, _NOT_DESTINATION, _NOT_FRAGMENT, _NOT_PROTOCOL = 1, 2, 8, 16, 32, 64
+_META_IIFNAME, _META_OIFNAME, _META_L4PROTO, _NETWORK_HEADER, _REGISTER = 6, 7, 16, 1, 1
+_STANDARD_VERDICTS = {-1: Code.DROP, -2: Code.ACCEPT, -4: Code.QUEUE, -5: Code.RETURN}
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class Family(NamedTuple):
+    """`entry` unpacks to `_Entry`. `goto` and `fragments` are bits of its flags."""
+
+    name: str
+    program: str
+    table_list: str
+    domain: int
+    level: int
+    entry: struct.Struct
+    source_offset: int
+    goto: int
+    fragments: int
+
+
+IPV4 = Family(
+    *("ip", "iptables-legacy", "ip_tables_names", socket.AF_INET, socket.IPPROTO_IP),
+    struct.Struct("=4s4s4s4s16s16s16s16sHBB4xHH20x"),
+    source_offset=12,
+    goto=2,
+    fragments=1,
+)
+IPV6 = Family(
+    *("ip6", "ip6tables-legacy", "ip6_tables_names", socket.AF_INET6, socket.IPPROTO_IPV6),
+    struct.Struct("=16s16s16s16s16s16s16s16sHxBB7xHH24x"),
+    source_offset=8,
+    goto=4,
+    fragments=0,
+)
+FAMILIES = (IPV4, IPV6)
+
+
+class _Entry(NamedTuple):
+    source: bytes
+    destination: bytes
+    source_mask: bytes
+    destination_mask: bytes
+    link_in: bytes
+    link_out: bytes
+    link_in_mask: bytes
+    link_out_mask: bytes
+    protocol: int
+    flags: int
+    inverted: int
+    target_offset: int
+    size: int
+
+
+class LegacyTable:
+    """The kernel hands a table over whole. Its rules are decoded when they are asked for."""
+
+    is_legacy = True
+
+    def __init__(self, family: Family, name: str) -> None:
+        self.family, self.name, self._family = family.name, name, family
+        _, hooks, *offsets, size = _INFO.unpack(_ask(family, _GET_INFO, name.encode(), _INFO.size))
+        request = _ENTRIES.pack(name.encode(), size)
+        self._entries = _ask(family, _GET_ENTRIES, request, _ENTRIES.size + size)[_ENTRIES.size :]
+        self._starts = {hook.name: offsets[hook] for hook in Hook if hooks >> hook & 1}
+        self._policies = {hook: offsets[len(Hook) + hook] for hook in Hook if hooks >> hook & 1}
+        self._rules: dict[str, list[Rule]] = {}
+
+    def base_chains(self) -> Iterator[BaseChain]:
+        kind = "nat" if self.name == "nat" else "filter"
+        for hook, offset in self._policies.items():
+            is_source_nat = kind == "nat" and hook in (Hook.INPUT, Hook.POSTROUTING)
+            priority = 100 if is_source_nat else PRIORITIES[self.name]
+            policy = self._verdict(offset, self._entry(offset)).code
+            yield BaseChain(self, hook.name, hook, priority, kind, policy)
+
+    def rules(self, chain: str) -> list[Rule]:
+        """`chain` is a base chain, or one that a rule which was read leads to."""
+        if chain not in self._rules:
+            self._rules[chain] = [
+                tuple(self._expressions(*each)) for each in self._chain(self._starts[chain])
+            ]
+        return self._rules[chain]
+
+    def elements(self, name: str) -> list[Element] | None:
+        return None
+
+    def chain_names(self) -> Iterator[str]:
+        """Those that users have made."""
+        offset = 0
+        while (end := offset + (entry := self._entry(offset)).size) < len(self._entries):
+            if self._is_head(offset, entry):
+                yield self._name_before(end)
+            offset = end
+
+    def _entry(self, offset: int) -> _Entry:
+        return _Entry(*self._family.entry.unpack_from(self._entries, offset))
+
+    def _extension(self, offset: int) -> tuple[bytes, int, bytes]:
+        """Its name, revision and data."""
+        size, name, revision = _EXTENSION.unpack_from(self._entries, offset)
+        return name.partition(b"\0")[0], revision, self._entries[offset + _EXTENSION.size : offset + size]
+
+    def _is_head(self, offset: int, entry: _Entry) -> bool:
+        """Such an entry names the user's chain that follows it, or ends the table."""
+        return self._extension(offset + entry.target_offset)[0] == b"ERROR"
+
+    def _name_before(self, start: int) -> str:
+        return os.fsdecode(self._entries[start - _CHAIN_NAME_SIZE : start].partition(b"\0")[0])
+
+    def _chain(self, offset: int) -> list[tuple[int, _Entry]]:
+        """Without the last entry, which is a base chain's policy or another's RETURN."""
+        entries = []
+        while not self._is_head(offset, entry := self._entry(offset)):
+            entries.append((offset, entry))
+            if offset in self._policies.values():
+                break
+            offset += entry.size
+        return entries[:-1]
+
+    def _expressions(self, offset: int, entry: _Entry) -> Iterator[Expression]:
+        yield from _header_tests(self._family, entry)
+        position, target = offset + self._family.entry.size, offset + entry.target_offset
+        while position <= target:
+            name, revision, info = self._extension(position)
+            if name:
+                yield _expression("match" if position < target else "target", name, revision, info)
+            elif (verdict := self._verdict(offset, entry)).code is not Code.CONTINUE:
+                yield _immediate(verdict)
+            position += _EXTENSION.size + len(info)
+
+    def _verdict(self, offset: int, entry: _Entry) -> Verdict:
+        (number,) = struct.unpack_from("=i", self._extension(offset + entry.target_offset)[2])
+        if number < 0:
+            return Verdict(_STANDARD_VERDICTS[number])
+        if number == offset + entry.size:  # a rule without a target
+            return Verdict(Code.CONTINUE)
+        self._starts[chain := self._name_before(number)] = number
+        return Verdict(Code.GOTO if entry.flags & self._family.goto else Code.JUMP, chain)
+
+
+def table_names(family: Family) -> list[str]:
+    """Asking the kernel for any other table would create it."""
+    with suppress(FileNotFoundError):
+        return Path("/proc/thread-self/net", family.table_list).read_text().split()
+    return []
+
+
+def base_chains(tables: Collection[str] = tuple(PRIORITIES)) -> list[BaseChain]:
+    """Those of the named tables. kube-proxy's nat table can take a hundred megabytes."""
+    return [
+        chain
+        for family in FAMILIES
+        for name in table_names(family)
+        if name in tables
+        for chain in LegacyTable(family, name).base_chains()
+    ]
+
+
+def _ask(family: Family, option: int, request: bytes, size: int) -> bytes:
+    """Python's own getsockopt cannot send a request."""
+    buffer, length = ctypes.create_string_buffer(request, size), ctypes.c_uint(size)
+    with socket.socket(family.domain, socket.SOCK_DGRAM) as any_socket:
+        if _libc.getsockopt(any_socket.fileno(), family.level, option, buffer, ctypes.byref(length)):
+            raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return buffer.raw
+
+
+def _header_tests(family: Family, entry: _Entry) -> Iterator[Expression]:
+    def meta(key: int) -> Expression:
+        return _expression("meta", _REGISTER, key)
+
+    def header(offset: int, size: int) -> Expression:
+        return _expression("payload", _REGISTER, _NETWORK_HEADER, offset, size)
+
+    at, size = family.source_offset, len(entry.source)
+    fragment_offset = b"\x1f\xff" if entry.flags & family.fragments else b""
+    for load, value, mask, is_inverted in (
+        (meta(_META_IIFNAME), entry.link_in, entry.link_in_mask, entry.inverted & _NOT_IN),
+        (meta(_META_OIFNAME), entry.link_out, entry.link_out_mask, entry.inverted & _NOT_OUT),
+        (
+            meta(_META_L4PROTO),
+            bytes([entry.protocol]),
+            b"\xff" * bool(entry.protocol),
+            entry.inverted & _NOT_PROTOCOL,
+        ),
+        (header(at, size), entry.source, entry.source_mask, entry.inverted & _NOT_SOURCE),
+        (
+            header(at + size, size),
+            entry.destination,
+            entry.destination_mask,
+            entry.inverted & _NOT_DESTINATION,
+        ),
+        (header(6, 2), bytes(2), fragment_offset, not entry.inverted & _NOT_FRAGMENT),
+    ):
+        if any(mask):
+            yield load
+            yield _expression(
+                "bitwise", _REGISTER, _REGISTER, len(mask), _nested(mask), _nested(bytes(len(mask)))
+            )
+            masked = bytes(byte & bits for byte, bits in zip(value, mask, strict=True))
+            yield _expression("cmp", _REGISTER, int(bool(is_inverted)), _nested(masked))
+
+
+def _immediate(verdict: Verdict) -> Expression:
+    code = pack_attribute(VERDICT_CODE, verdict.code.to_bytes(4, "big", signed=True))
+    chain = pack_attribute(VERDICT_CHAIN, os.fsencode(verdict.chain))
+    return _expression("immediate", 0, pack_attribute(DATA_VERDICT, code + chain))
+
+
+def _expression(name: str, *values: int | bytes) -> Expression:
+    """`values` are its attributes, in the order of their numbers."""
+    packed = (value.to_bytes(4, "big") if isinstance(value, int) else value for value in values)
+    return Expression(name, dict(enumerate(packed, 1)))
+
+
+def _nested(value: bytes) -> bytes:
+    return pack_attribute(DATA_VALUE, value)

@@ -1,0 +1,111 @@
+"""Chains and rules as plain values, in the terms of linux/netfilter/nf_tables.h.
+
+Legacy iptables is given in the same terms, as iptables-nft would have written its rules.
+"""
+
+from enum import IntEnum
+from typing import NamedTuple, Protocol
+
+from dataplane.kernel.nlmsg import Attributes, attributes, text
+
+IMMEDIATE_DATA, DATA_VALUE, DATA_VERDICT, VERDICT_CODE, VERDICT_CHAIN = 2, 1, 2, 1, 2
+EXTENSION_NAME, EXTENSION_REVISION, EXTENSION_INFO = 1, 2, 3
+
+
+class Hook(IntEnum):
+    PREROUTING = 0
+    INPUT = 1
+    FORWARD = 2
+    OUTPUT = 3
+    POSTROUTING = 4
+
+
+class Code(IntEnum):
+    RETURN = -5
+    GOTO = -4
+    JUMP = -3
+    BREAK = -2
+    CONTINUE = -1
+    DROP = 0
+    ACCEPT = 1
+    QUEUE = 3
+
+
+class Verdict(NamedTuple):
+    """`chain` is where a JUMP or a GOTO leads."""
+
+    code: Code
+    chain: str = ""
+
+
+class Expression(NamedTuple):
+    """`name` is the kernel's, such as "payload" or "cmp". iptables' extensions are "match" and "target"."""
+
+    name: str
+    attributes: Attributes
+
+    def number(self, kind: int) -> int:
+        return int.from_bytes(self.attributes.get(kind, b""), "big")
+
+    def text(self, kind: int) -> str:
+        return text(self.attributes.get(kind))
+
+    def value(self, kind: int) -> bytes:
+        """The bytes in an attribute that nests them."""
+        return attributes(self.attributes.get(kind, b"")).get(DATA_VALUE, b"")
+
+    @property
+    def extension(self) -> str | None:
+        """The name of an iptables match or target, such as "conntrack" or "MARK"."""
+        return self.text(EXTENSION_NAME) if self.name in ("match", "target") else None
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return verdict_in(self.attributes[IMMEDIATE_DATA]) if self.name == "immediate" else None
+
+
+Rule = tuple[Expression, ...]
+
+
+class Element(NamedTuple):
+    """The keys from `first` to `last`. In a verdict map, they have a `verdict`."""
+
+    first: bytes
+    last: bytes
+    verdict: Verdict | None = None
+
+
+class Table(Protocol):
+    """It reads only what it is asked for, since kube-proxy can leave 100,000 chains, and each part once."""
+
+    family: str  # "ip", "ip6", "inet" or "netdev"
+    name: str
+    is_legacy: bool
+
+    def rules(self, chain: str) -> list[Rule]: ...
+
+    def elements(self, name: str) -> list[Element] | None:
+        """Those of a set or a map, or None if it is too large to read."""
+
+
+class BaseChain(NamedTuple):
+    """`kind` is "filter", "nat" or "route"."""
+
+    table: Table
+    name: str
+    hook: Hook
+    priority: int
+    kind: str
+    policy: Code
+
+    def sees(self, version: int) -> bool:
+        return self.table.family in ("inet", "netdev", "ip" if version == 4 else "ip6")
+
+
+def verdict_in(data: bytes) -> Verdict | None:
+    if (packed := attributes(data).get(DATA_VERDICT)) is None:
+        return None
+    verdict = attributes(packed)
+    code = int.from_bytes(verdict[VERDICT_CODE], "big", signed=True)
+    # A queue's number is in the upper bits.
+    return Verdict(Code(code if code < 0 else code & 0xFF), text(verdict.get(VERDICT_CHAIN)))

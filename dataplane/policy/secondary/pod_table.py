@@ -1,0 +1,83 @@
+"""Keeping one pod's policy table equal to the desired state. It works in the calling thread's namespace."""
+
+import logging
+import socket
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+from dataplane.errors import DataplaneError
+from dataplane.kernel.netfilter import readback
+from dataplane.kernel.netfilter.command import run_nft
+from dataplane.nftables import removal
+from dataplane.policy.content import DELETION, TABLE, TABLE_NAME, Content, replacement, transition
+from dataplane.policy.secondary.open_sockets import track_open_connections
+from dataplane.policy.secondary.pod_denials import PodDenials
+from dataplane.policy.secondary.pod_rules import AlwaysAllowed, is_writable, of_interfaces
+from dataplane.policy_state import Group, Membership, PolicyState, Subject
+
+log = logging.getLogger(__name__)
+
+
+class PodTable:
+    """A change is one transaction. After anyone else's in the namespace, the table is replaced whole."""
+
+    def __init__(self, exemptions: AlwaysAllowed, report: Callable[[bytes, Counter[str]], None]) -> None:
+        self._exemptions, self._report = exemptions, report
+        self._written: Content | None = None
+        self._subjects: Mapping[str | int, Subject] = {}
+        self._audit = False
+        self._generation = 0
+        self._denials: PodDenials | None = None
+
+    def write(
+        self, subjects: Mapping[str, Subject], state: PolicyState, moves: Mapping[Group, Membership | None]
+    ) -> None:
+        """`subjects` go by the interface's name. Without any, there is no table."""
+        written = self._written
+        if self._denials:
+            self._report(*self._denials.take())
+        if not subjects:
+            self._denials = self._written = None
+            if removal.is_present(TABLE_NAME):
+                run_nft(DELETION)
+            return
+        identified = _identified(subjects)
+        if state.audit != self._audit or readback.generation() != self._generation:
+            written = None
+        is_same = identified == self._subjects
+        content = written if written and is_same else of_interfaces(identified, self._exemptions, state.audit)
+        if not (written and self._change(transition(written, content, state.groups, moves))):
+            self._replace(content, state)
+        self._written, self._subjects, self._audit = content, identified, state.audit
+
+    def distrust(self) -> None:
+        """For when a `write` has failed or was left out."""
+        self._written = None
+
+    def _change(self, script: str) -> bool:
+        try:
+            if script:
+                run_nft(script)
+                self._generation += 1
+        except DataplaneError as error:
+            log.warning("cannot change a pod's table %s, so it will be replaced: %s", TABLE, error)
+            return False
+        return True
+
+    def _replace(self, content: Content, state: PolicyState) -> None:
+        if not readback.table_exists(TABLE_NAME):
+            track_open_connections()
+        self._generation = readback.generation() + 1
+        run_nft(replacement(content, state.groups))
+        self._denials = PodDenials(state.audit)
+
+
+def _identified(subjects: Mapping[str, Subject]) -> dict[str | int, Subject]:
+    """An interface whose name nft cannot write goes by its index, once it has one."""
+    needs_indexes = not all(map(is_writable, subjects))
+    indexes = {name: index for index, name in socket.if_nameindex()} if needs_indexes else {}
+    return {
+        name if is_writable(name) else indexes[name]: subject
+        for name, subject in sorted(subjects.items())
+        if is_writable(name) or name in indexes
+    }

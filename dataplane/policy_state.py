@@ -1,0 +1,144 @@
+"""What every policy API is compiled into."""
+
+import zlib
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field
+from enum import Enum
+from ipaddress import IPv4Network, IPv6Network
+from typing import NamedTuple, NewType
+
+from dataplane.addresses import Address, Network
+from dataplane.state import Protocol
+
+Prefix = NewType("Prefix", bytes)
+"""A packed address, then the prefix's length. A large cluster has too many for `ipaddress` objects."""
+
+
+def prefix_of(network: Network) -> Prefix:
+    return Prefix(network.network_address.packed + bytes([network.prefixlen]))
+
+
+def host_prefix(address: Address) -> Prefix:
+    return Prefix(address.packed + bytes([address.max_prefixlen]))
+
+
+def network_of(prefix: Prefix) -> Network:
+    parts = (prefix[:-1], prefix[-1])
+    return IPv4Network(parts) if len(prefix) == 5 else IPv6Network(parts)
+
+
+class Group(NamedTuple):
+    """A set of addresses that may change while the rules stay. The name says what it selects.
+
+    Its members are single addresses, unless it is `of_networks`. Those may overlap.
+    """
+
+    name: str
+    of_networks: bool = False
+
+
+class Peers(NamedTuple):
+    """The addresses that are in one group, and not in another."""
+
+    group: Group
+    but: Group | None = None
+
+
+class Ports(NamedTuple):
+    protocol: Protocol
+    first: int = 0
+    last: int = 65535
+
+
+class Action(Enum):
+    ALLOW = "allow"
+    DENY = "deny"
+    PASS = "pass"  # on to the next tier
+
+
+class Rule(NamedTuple):
+    """It matches any of its `peers` on any of its `ports`, which are the server's in both directions.
+
+    None matches everything, ICMP included. `policy` and `name` are users' text, only for showing.
+    """
+
+    action: Action
+    policy: str
+    name: str
+    peers: tuple[Peers, ...] | None = None
+    ports: tuple[Ports, ...] | None = None
+
+    @property
+    def id(self) -> int:
+        """What the kernel knows it by: 32 bits, never 0, and the same for every agent."""
+        return zlib.crc32(f"{self.policy}\0{self.name}".encode()) or 1
+
+    @property
+    def groups(self) -> set[Group]:
+        return {group for peers in self.peers or () for group in peers if group}
+
+
+Tier = tuple[Rule, ...]
+Ruleset = tuple[Tier, ...]
+"""The first matching rule of a tier decides, unless it passes. What no tier decides is allowed."""
+
+
+class Subject(NamedTuple):
+    """The rules of one interface of a local pod. A cached DNS answer passes no rule, hence the flag."""
+
+    ingress: Ruleset = ()
+    egress: Ruleset = ()
+    may_use_dns_cache: bool = True
+
+    @property
+    def rules(self) -> list[Rule]:
+        return [rule for tier in (*self.ingress, *self.egress) for rule in tier]
+
+    @property
+    def groups(self) -> set[Group]:
+        return {group for rule in self.rules for group in rule.groups}
+
+
+class Membership(NamedTuple):
+    """Only members leave, and only others join."""
+
+    joined: Set[Prefix] = frozenset()
+    left: Set[Prefix] = frozenset()
+
+
+class PolicyChanges(NamedTuple):
+    """None removes. A group comes with the first rule that names it, even if empty, and goes with the last.
+
+    Subjects go by the name of their link. Under `audit`, what they deny is recorded and let through.
+    """
+
+    groups: Mapping[Group, Membership | None]
+    subjects: Mapping[str, Subject | None]
+    audit: bool = False
+
+
+@dataclass
+class PolicyState:
+    groups: dict[Group, set[Prefix]] = field(default_factory=dict)
+    subjects: dict[str, Subject] = field(default_factory=dict)
+    audit: bool = False
+
+    def apply(self, changes: PolicyChanges) -> None:
+        self.audit = changes.audit
+        for group, membership in changes.groups.items():
+            if membership is None:
+                self.groups.pop(group, None)
+            else:
+                members = self.groups.setdefault(group, set())
+                members -= membership.left
+                members |= membership.joined
+        for link, subject in changes.subjects.items():
+            if subject is None:
+                self.subjects.pop(link, None)
+            else:
+                self.subjects[link] = subject
+
+    def as_changes(self) -> PolicyChanges:
+        """For whoever knows nothing yet."""
+        groups = {group: Membership(frozenset(members)) for group, members in self.groups.items()}
+        return PolicyChanges(groups, dict(self.subjects), self.audit)
