@@ -236,7 +236,9 @@ int stage_make_room(struct __sk_buff *skb)
     if (make_room(work, settings))
         return go_to(skb, STAGE_FILL);
     bool is_past_share = !(READ_ONCE(search->is_within_share) | READ_ONCE(search->is_crowded));
-    if (!is_past_share && ++search->failures < SLOT_SEARCHES)
+    // A client's closed flows count until they are swept, and a small one's take long to find. The largest
+    // client's are everywhere, so it is refused after one search.
+    if (!(is_past_share & READ_ONCE(search->holds_most)) && ++search->failures < SLOT_SEARCHES)
         return go_to(skb, STAGE_MAKE_ROOM);
     if (is_nodes_own(work))
         return PASS;

@@ -65,6 +65,7 @@ INLINE void assess_room(struct search *search)
         return;
     u32 used = READ_ONCE(usage->flows), unused = used < MAX_EXTRA_FLOWS ? MAX_EXTRA_FLOWS - used : 0;
     search->is_within_share = *held < SHARE_OF_FREE * unused + LEAST_SHARE;
+    search->holds_most = *held > used / 2;
     search->is_full = !unused;
     search->is_crowded = unused <= MAX_EXTRA_FLOWS / 32;
     // Extra slots have low numbers while they are few, which keeps the sweep short.

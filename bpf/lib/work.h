@@ -20,6 +20,7 @@ struct search {
     u32 first; // these two are the slots to try after the array
     u32 count;
     u8 is_within_share;
+    u8 holds_most; // of the extra slots in use
     u8 is_full;
     u8 is_crowded;
     u8 victim_state; // before it was seized

@@ -66,7 +66,7 @@ def test_a_client_outside_leaves_room_too(rig, a):
 
 def test_a_pod_past_its_share_reuses_its_own_slots_and_gains_none_of_others(rig, a):
     held = dial(rig, a, LIMITS.flows + 100)
-    for _ in range(30):
+    for _ in range(80):  # enough for the neighbour's closed flows to fill its own share
         (brief,) = dial(rig, a, 1, "neighbour")
         brief.client("R", 101)
         held += dial(rig, a, 2)
