@@ -1,4 +1,4 @@
-"""The plot in docs/performance.md: `python -m bench.plot results.json docs/performance.svg`."""
+"""Draws the plot of docs/reference/performance.md: `python -m bench.plot results.json plot.svg`."""
 
 from pathlib import Path
 
@@ -10,12 +10,12 @@ from matplotlib.figure import Figure
 
 from bench.report import Result
 
-# Each path's title, and the multiple of kube-proxy that the eBPF backend aims at.
+# The title of each path's panel.
 _PANELS = {
-    "across-nodes": ("Across nodes", 1.45),
-    "same-node": ("On one node", 1.35),
-    "vxlan": ("Over VXLAN", 1.2),
-    "masquerade": ("Masquerade", 1.0),
+    "across-nodes": "Across nodes",
+    "same-node": "On one node",
+    "vxlan": "Over VXLAN",
+    "masquerade": "Masquerade",
 }
 _BARS = {"agent": ("eBPF", "#0b6bcb"), "fallback": ("Netlink", "#a9b4bf")}
 _THICKNESS = 0.38
@@ -37,10 +37,10 @@ def main(results: Path, picture: Path) -> None:
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
     figure = Figure(figsize=(9.5, 3), layout="constrained")
     panels = figure.subplots(ncols=len(_PANELS), sharex=True, sharey=True)
-    for axes, (path, (title, target)) in zip(panels, _PANELS.items(), strict=True):
+    for axes, (path, title) in zip(panels, _PANELS.items(), strict=True):
         rows = [row for row in run.results if (row.path, row.method, row.family) == (path, "cpu", 4)]
         _draw(axes, rows)
-        axes.axvline(target, color="#c2410c", linestyle="--", linewidth=1, label="Target")
+        axes.axvline(1, color="#c2410c", linestyle="--", linewidth=1, label="kube-proxy")
         axes.set_title(title)
     panels[0].invert_yaxis()
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)

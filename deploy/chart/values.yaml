@@ -1,4 +1,4 @@
-# docs/values.md describes each value.
+# docs/reference/helm-values.md describes each value.
 
 # No image is published: `make image IMAGE=...` builds one.
 image: localhost/dataplane-agent:0.1.0

@@ -145,7 +145,7 @@ def test_the_schema_and_the_docs_list_every_value():
     for name in VALUES:
         inner = {} if name in ("flags", "updateStrategy") else SCHEMA[name].get("properties", {})
         names |= {f"{name}.{each}" for each in inner} or {name}
-    rows = (CHECKOUT / "docs/values.md").read_text().splitlines()
+    rows = (CHECKOUT / "docs/reference/helm-values.md").read_text().splitlines()
     assert {name for row in rows if "|" in row for name in re.findall("`(.+?)`", row.split("|")[1])} == names
 
 

@@ -94,7 +94,7 @@ def test_a_fallback_changes_the_observer(rig):
 
 
 def test_the_docs_list_every_reason():
-    text = (Path(__file__).parents[2] / "docs/flows.md").read_text()
+    text = (Path(__file__).parents[2] / "docs/reference/flow-records.md").read_text()
     assert [
         name for name in (*DROP_REASONS, *END_REASONS[1:], *OUTCOMES[:-1], "audit") if f"`{name}`" not in text
     ] == []

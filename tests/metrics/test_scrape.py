@@ -14,7 +14,7 @@ from tests.metrics.prometheus import METRICS_PORT, MONITORING, fetch, running_pr
 from tests.traffic.probes import outcome
 from tests.traffic.world import PORT, World
 
-DOCS = MONITORING.parents[2] / "docs/metrics.md"
+DOCS = MONITORING.parents[2] / "docs/reference/metrics.md"
 ONCE = 'client=~"local|outside"'
 
 

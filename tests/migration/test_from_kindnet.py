@@ -1,4 +1,4 @@
-"""From ptp, host-local, routes and kube-proxy to the agent, a node at a time, as docs/migrate.md says."""
+"""From ptp, host-local, routes and kube-proxy to the agent, a node at a time, as in docs/guide/migrate.md."""
 
 import itertools
 from contextlib import ExitStack

@@ -30,7 +30,7 @@ def check_that_all_follow(world, services, clients):
 
 @in_stages(Stage.NO_SERVICES)
 def test_the_agent_takes_over(world):
-    """docs/services.md gives the exception on eBPF."""
+    """docs/guide/services.md gives the exception on eBPF."""
     everyone = [world.client, world.n1, world.outside]
     immune_to_stale_refusals = [world.client, world.outside] if world.backend == "ebpf" else everyone
     moved, filled = world.service(world.remote), world.service()

@@ -71,7 +71,7 @@ def affinity_faults(observation):
 
 
 def agree(probe, ours, theirs):
-    """But for the intended differences that docs/services.md lists."""
+    """But for the intended differences that docs/guide/services.md lists."""
     if (ours, theirs, probe.client) == (REFUSED, DROPPED, "n1") and probe.door in ("external", "balancer"):
         return not probe.usable  # kube-proxy lets the node's own packets to these addresses leave
     if isinstance(ours, str) or isinstance(theirs, str):

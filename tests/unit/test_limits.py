@@ -9,7 +9,7 @@ from control.agent.startup.options import parse_options
 from dataplane.ebpf.limits import FLAGS, default_flows
 from dataplane.layout import MAPS
 
-DOCS = Path(__file__).resolve().parents[2] / "docs/limits.md"
+DOCS = Path(__file__).resolve().parents[2] / "docs/reference/limits.md"
 
 
 def test_the_docs_give_every_limit_with_its_default(monkeypatch):

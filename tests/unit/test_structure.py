@@ -84,11 +84,11 @@ def anchors_of(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def test_the_docs_links_lead_somewhere_and_the_readme_lists_every_page():
-    readme, pages = CHECKOUT / "README.md", set(CHECKOUT.glob("docs/*.md"))
+def test_the_docs_links_lead_somewhere_and_an_index_lists_every_page():
+    readme, pages = CHECKOUT / "README.md", set(CHECKOUT.glob("docs/**/*.md"))
     links = [
         (page, (page.parent / (path or page.name)).resolve(), anchor)
-        for page in (readme, *pages)
+        for page in (readme, CHECKOUT / "CHANGELOG.md", *pages)
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text())
     ]
     broken = [
@@ -97,14 +97,14 @@ def test_the_docs_links_lead_somewhere_and_the_readme_lists_every_page():
         if not target.exists() or (anchor and anchor not in anchors_of(target))
     ]
     assert broken == []
-    assert pages - {target for page, target, _ in links if page == readme} == set()
+    assert pages - {target for page, target, _ in links if page.name == "README.md"} == set()
 
 
 def test_the_docs_list_every_flag():
     flags = {flag for option in COMMAND.params for flag in (*option.opts, *option.secondary_opts)}
     table = [
         line.split("|")[1]
-        for line in (CHECKOUT / "docs/configuration.md").read_text().splitlines()
+        for line in (CHECKOUT / "docs/reference/flags.md").read_text().splitlines()
         if "|" in line
     ]
     assert set(re.findall(r"--[a-z][a-z0-9-]+", "".join(table))) == flags - {"--version"}

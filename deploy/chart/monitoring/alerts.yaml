@@ -1,4 +1,4 @@
-# Prometheus alerting rules. docs/metrics.md says what to do about each.
+# Prometheus alerting rules. docs/reference/metrics.md says what to do about each.
 groups:
   - name: dataplane-agent
     rules:

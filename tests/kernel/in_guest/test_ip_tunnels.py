@@ -33,7 +33,7 @@ def test_pods_are_masqueraded_and_node_ports_are_served(lab, here, kind):
                 ask(here.client, FAR_END[family], PORT, protocol, payload, timeout=PATIENCE).payload
                 == payload
             )
-            if (kind, here.backend) != ("gre", "ebpf"):  # docs/backends.md has that limit
+            if (kind, here.backend) != ("gre", "ebpf"):  # docs/guide/backends.md has that limit
                 answer = ask(
                     lab.outside, NEAR_END[family], here.node_port, protocol, payload, timeout=PATIENCE
                 )
