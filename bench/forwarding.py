@@ -28,7 +28,8 @@ from control.lab.cluster import Lab
 from control.lab.host import LabError
 from control.lab.topology import UPLINK
 from control.lab.traffic import Connection, EchoServer, ask, eventually
-from dataplane.ebpf import syscall, xdp
+from dataplane.ebpf import syscall
+from dataplane.ebpf.hooks import xdp
 from dataplane.ebpf.load import bpffs
 from dataplane.ebpf.load.compilation import compile_and_pin
 from dataplane.ebpf.load.loader import open_program

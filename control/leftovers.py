@@ -9,19 +9,19 @@ from dataplane.kernel import sysctl
 from dataplane.leftover import Leftover
 from dataplane.nftables import bridges
 from dataplane.nftables import removal as nftables
-from dataplane.nftables.ruleset import TABLE
+from dataplane.nftables.ruleset.names import TABLE
 
 
-def ebpf_remnants(netlink: IPRoute, bpffs_dir: Path) -> list[Leftover]:
-    return [*ebpf.remnants(netlink, bpffs_dir), *sysctl.remnants("ebpf")]
+def ebpf_leftovers(netlink: IPRoute, bpffs_dir: Path) -> list[Leftover]:
+    return [*ebpf.leftovers(netlink, bpffs_dir), *sysctl.leftovers("ebpf")]
 
 
-def netlink_remnants(*, policy: bool = True) -> list[Leftover]:
+def netlink_leftovers(*, policy: bool = True) -> list[Leftover]:
     """Its sysctls go first, since the table is what makes them safe."""
     table = [Leftover("nftables table", TABLE, nftables.remove)] if nftables.is_present() else []
     return [
-        *sysctl.remnants("netlink"),
+        *sysctl.leftovers("netlink"),
         *table,
-        *bridges.remnants(),
-        *(nftables.policy_remnants() if policy else ()),
+        *bridges.leftovers(),
+        *(nftables.policy_leftovers() if policy else ()),
     ]

@@ -10,6 +10,7 @@ SOCKET_FAMILY = {4: socket.AF_INET, 6: socket.AF_INET6}
 DEFAULT_ROUTE = {4: "0.0.0.0/0", 6: "::/0"}
 # Maps and flow records keep every address in 16 bytes: an IPv4 address follows this prefix (::ffff:0:0/96).
 IPV4_MAPPED_PREFIX = bytes(10) + b"\xff\xff"
+PREFIX_BY_SIZE = {4: IPV4_MAPPED_PREFIX, 16: b""}  # what brings a packed address of that size to 16 bytes
 SMALLEST_IPV6_MTU = 1280
 LARGEST_MTU = 65000
 

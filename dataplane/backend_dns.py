@@ -7,7 +7,7 @@ from dataplane.addresses import Address
 from dataplane.observation import Histogram
 
 
-class Reply(NamedTuple):
+class DnsReply(NamedTuple):
     """A reply on its way to a local pod, whose address is in the form of a flow record's.
 
     `query` is the cache's key for the query that it answers, or empty if it must not be learned.
@@ -19,7 +19,7 @@ class Reply(NamedTuple):
     query: bytes = b""
 
 
-class Query(NamedTuple):
+class DnsQuery(NamedTuple):
     """`message` has the ID 0, and its name in lower case. A shared one's answer is for every pod."""
 
     server: Address
@@ -27,7 +27,7 @@ class Query(NamedTuple):
     is_shared: bool
 
 
-class Answer(NamedTuple):
+class CachedAnswer(NamedTuple):
     """A reply, taken apart. Offsets count from the start of `records`, which follow the question.
 
     `addresses` gives the offset of each address of the final set, and `address_size` their size.
@@ -41,14 +41,14 @@ class Answer(NamedTuple):
     name_id: int
 
 
-class Stored(NamedTuple):
+class StoredAnswer(NamedTuple):
     key: bytes
     header: bytes
     records: bytes
     expires: int
 
 
-class Span(NamedTuple):
+class LookupTimes(NamedTuple):
     """When a client first and last looked a name up."""
 
     first: int
@@ -62,7 +62,7 @@ class Statistics(NamedTuple):
 
 
 class Tap(Protocol):
-    def start(self, deliver: Callable[[list[Reply]], None]) -> None:
+    def start(self, deliver: Callable[[list[DnsReply]], None]) -> None:
         """Calls `deliver` from a thread of its own, which it may hold up: replies are then lost."""
 
 
@@ -71,16 +71,16 @@ class KernelCache(Protocol):
 
     def set_servers(self, servers: Collection[Address], is_shared: bool) -> None: ...
 
-    def query_of(self, key: bytes) -> Query: ...
+    def query_of(self, key: bytes) -> DnsQuery: ...
 
-    def put(self, key: bytes, answer: Answer, learned: int, expires: int) -> bool:
+    def put(self, key: bytes, answer: CachedAnswer, learned: int, expires: int) -> bool:
         """False if the answer does not fit."""
 
     def delete(self, key: bytes) -> None: ...
 
-    def stored(self) -> list[Stored]:
+    def stored(self) -> list[StoredAnswer]:
         """Expired ones too, which are no longer served."""
 
-    def hits(self, client: bytes, name_id: int) -> Span | None: ...
+    def hits(self, client: bytes, name_id: int) -> LookupTimes | None: ...
 
     def statistics(self) -> Statistics: ...

@@ -44,13 +44,13 @@ class Peers(NamedTuple):
     but: Group | None = None
 
 
-class Ports(NamedTuple):
+class PortRange(NamedTuple):
     protocol: Protocol
     first: int = 0
     last: int = 65535
 
 
-class Action(Enum):
+class RuleAction(Enum):
     ALLOW = "allow"
     DENY = "deny"
     PASS = "pass"  # on to the next tier
@@ -62,11 +62,11 @@ class Rule(NamedTuple):
     None matches everything, ICMP included. `policy` and `name` are users' text, only for showing.
     """
 
-    action: Action
+    action: RuleAction
     policy: str
     name: str
     peers: tuple[Peers, ...] | None = None
-    ports: tuple[Ports, ...] | None = None
+    ports: tuple[PortRange, ...] | None = None
 
     @property
     def id(self) -> int:

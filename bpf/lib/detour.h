@@ -4,7 +4,7 @@
 // Such a packet goes up to the stack untranslated, with a note. After the operator's rules, one of ours
 // has conntrack send it to the detour's address, which is routed into a veth pair. It gets its own
 // destination back on the way in, and at the far end it is handled as if it had just arrived. Replies go
-// back through the pair, from the detour's address. dataplane/ebpf/detour.py sets all of that up.
+// back through the pair, from the detour's address. dataplane/ebpf/coexistence/detour.py sets all of that up.
 #include "link.h"
 #include "rewrite.h"
 

@@ -32,11 +32,11 @@ from dataplane import overflows
 from dataplane.backend import Backend
 from dataplane.cni.install import install_plugin, write_conflist
 from dataplane.cni.pods import Pods
-from dataplane.cni.protocol import Command, ErrorCode, Reply, Request
+from dataplane.cni.protocol import CniReply, CniRequest, Command, ErrorCode
 from dataplane.cni.server import CniServer
 from dataplane.errors import DataplaneError
 from dataplane.kernel import sysctl
-from dataplane.kernel.iproute import link_exists
+from dataplane.kernel.links import link_exists
 from dataplane.node.firewall.check import FirewallCheck
 from dataplane.node.host_links import read_host_links
 from dataplane.node.monitor import OTHERS_ROUTES, WHOLE_NODE, Monitor
@@ -83,7 +83,7 @@ class Agent:
         self.cluster = Cluster(options.node_name, services=options.services, clock=time.monotonic_ns)
         self._api = ApiAccess(options, self.cluster, origin.reach, problems)
         self._last_known = LastKnown(options, origin.source, origin.is_stalled, problems)
-        self.cluster.names.recall_local_pods(self._last_known.recall_local_pods())
+        self.cluster.names.restore_local_pods(self._last_known.recall_local_pods())
         self.policy = PolicyEnforcer(options, self.cluster, problems, origin.announce_faults)
         self.flows = Flows(options, self.cluster.names, problems)
         self.dns = Dns(options)
@@ -220,7 +220,7 @@ class Agent:
         self._inform_backend()
         self.pods.adopt()
         self._recovery.identify()
-        self.cluster.names.forget_recalled()
+        self.cluster.names.forget_restored_pods()
         self._keep_local_pods()
         self.policy.note_pods_adopted()
         install_plugin(self.options.cni_bin_dir)
@@ -246,19 +246,19 @@ class Agent:
         self.policy.use(backend)
         self._informed, self._local_node, self._active = backend, None, False
 
-    def _serve_cni(self, request: Request) -> Reply:
+    def _serve_cni(self, request: CniRequest) -> CniReply:
         answer = partial(self._answer_cni, request, time.monotonic() + POD_OBJECT_SECONDS)
         while (reply := self.loop.call(answer, Priority.CNI)) is None:
             time.sleep(POD_OBJECT_POLL_SECONDS)
         self.events.count_cni(request.command, failed=reply.error is not None)
         return reply
 
-    def _answer_cni(self, request: Request, patient_until: float) -> Reply | None:
+    def _answer_cni(self, request: CniRequest, patient_until: float) -> CniReply | None:
         """None while the pod's object is worth waiting for."""
         is_add = request.command is Command.ADD
         if is_add and not (self.synced and self.policy.is_synced):
             message = "the agent has not read the cluster's policies yet; try again later"
-            return Reply.failure(ErrorCode.TRY_AGAIN_LATER, message)
+            return CniReply.failure(ErrorCode.TRY_AGAIN_LATER, message)
         if is_add and time.monotonic() < patient_until and self.policy.would_guess(request):
             return None
         return self.pods.handle(request)
@@ -428,7 +428,7 @@ class Agent:
         if self._serves_pods:
             with self._attempt("keep the CNI files in place"):
                 self._offer_cni()
-        sysctl.keep_ledger()
+        sysctl.ensure_overrides_saved()
         if not has_lock_and_sockets(self.options.state_dir):
             log.warning("starting afresh, as someone has emptied %s", self.options.state_dir)
             self._last_known.save_anew()

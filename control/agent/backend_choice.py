@@ -6,14 +6,14 @@ from collections.abc import Callable
 from pyroute2 import IPRoute, NetlinkError
 
 from control.agent.startup.options import Options
-from control.leftovers import ebpf_remnants, netlink_remnants
+from control.leftovers import ebpf_leftovers, netlink_leftovers
 from dataplane.backend import Backend
+from dataplane.ebpf import preflight
 from dataplane.ebpf.backend import EbpfBackend
-from dataplane.ebpf.load import preflight
+from dataplane.ebpf.hooks.xdp import XdpMode
 from dataplane.ebpf.load.loader import load
-from dataplane.ebpf.load.preflight import Cause, PreflightError
+from dataplane.ebpf.preflight import Cause, PreflightError
 from dataplane.ebpf.removal import programs_run
-from dataplane.ebpf.xdp import XdpMode
 from dataplane.errors import DataplaneError
 from dataplane.nftables.backend import NetlinkBackend
 from dataplane.node.host_links import HostLinks
@@ -85,9 +85,9 @@ class BackendChoice:
             return
         is_ebpf = self.name == "ebpf"
         if is_ebpf:  # beside another proxy, it uses the policy table itself
-            remnants = netlink_remnants(policy=self._options.services)
+            remnants = netlink_leftovers(policy=self._options.services)
         else:
-            remnants = ebpf_remnants(self._netlink, self._options.bpffs_dir)
+            remnants = ebpf_leftovers(self._netlink, self._options.bpffs_dir)
         for remnant in remnants:
             remnant.remove()
         if remnants:
@@ -99,7 +99,7 @@ class BackendChoice:
             raise DataplaneError(f"{obstacle}; the programs that already run stay in force")
         self.backend = None
         try:
-            for remnant in ebpf_remnants(self._netlink, self._options.bpffs_dir):
+            for remnant in ebpf_leftovers(self._netlink, self._options.bpffs_dir):
                 remnant.remove()
         except _FAILURES as error:  # `clear_other` tries again
             log.warning("cannot yet remove what the attempt at eBPF left: %s", error)

@@ -8,7 +8,7 @@ from pathlib import Path
 from control.agent.masquerade_config import MasqueradeConfig, parse_masquerade_config
 from control.agent.startup.flag_types import FlagError
 from control.agent.startup.options import Options
-from control.sources.manifests.documents import BrokenFileError
+from control.sources.documents import BrokenFileError
 from dataplane.addresses import DEFAULT_ROUTE, Network
 from dataplane.problems import Problems, one_line
 

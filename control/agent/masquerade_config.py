@@ -4,7 +4,7 @@ import re
 from ipaddress import ip_network
 from typing import Any, NamedTuple
 
-from control.sources.manifests.documents import BrokenFileError, yaml_documents
+from control.sources.documents import BrokenFileError, yaml_documents
 from dataplane.addresses import Network
 
 _PRIVATE_RANGES = ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16"]

@@ -11,7 +11,7 @@ from control.model.names import Name
 from control.model.objects import Changes, ObjectKey, Pod
 from control.sources.source import Source
 from dataplane.addresses import Address, parse_address
-from dataplane.cni.capabilities import parse_wishes
+from dataplane.cni.capabilities import parse_runtime_config
 from dataplane.cni.install import has_capability
 from dataplane.cni.ipam import Attachment
 from dataplane.cni.pods import Pods
@@ -111,7 +111,7 @@ def _replacer(
     if options.manifests:
         return lambda stranded: None
     # Imported here, since they bring libraries that files do not need.
-    from control.sources.api import ApiSource
+    from control.sources.api.source import ApiSource
     from control.sources.api.stranded_pods import StrandedPods
 
     assert isinstance(source, ApiSource)
@@ -138,7 +138,7 @@ def _host_ports(pod: Pod) -> tuple[PortMapping, ...]:
     ports = [port for each in pod.spec.containers or () for port in each.ports or () if port.host_port]
     listed = [{key: value for key, value in msgspec.to_builtins(port).items() if value} for port in ports]
     try:
-        return parse_wishes({"portMappings": listed}).port_mappings
+        return parse_runtime_config({"portMappings": listed}).port_mappings
     except CniError as error:
         log.warning(
             "the host ports of pod %s/%s stay closed: %s", pod.metadata.namespace, pod.metadata.name, error

@@ -9,12 +9,11 @@ from control.agent.startup.options import Options
 from control.model.cluster import Cluster
 from control.model.names import Name, Names
 from control.model.objects import Changes, EndpointSlice, ObjectKey, Service
-from control.model.policy.compiler import Compiler
-from control.model.policy.dns import dns_backends
+from control.model.policy.compiler import PolicyCompiler, dns_backends
 from control.model.policy.policies import Direction, Policy
 from dataplane.addresses import Address
 from dataplane.backend import Backend
-from dataplane.cni.protocol import Request
+from dataplane.cni.protocol import CniRequest
 from dataplane.errors import DataplaneError
 from dataplane.node.veth import Netns
 from dataplane.policy.secondary.enforcer import SecondaryPolicy
@@ -38,7 +37,7 @@ class PolicyEnforcer:
         self, options: Options, cluster: Cluster, problems: Problems, announce: AnnounceFaults
     ) -> None:
         self.mode = options.network_policy
-        self.compiler = Compiler(
+        self.compiler = PolicyCompiler(
             Names(options.node_name, lambda: 0) if self.mode == "off" else cluster.names,
             audit=self.mode == "audit",
             services=options.services,
@@ -140,8 +139,8 @@ class PolicyEnforcer:
         if not self.is_synced:
             raise DataplaneError("the agent has not read the cluster's policies yet; `dpctl status` says why")
 
-    def would_guess(self, request: Request) -> bool:
-        return self.compiler.would_guess(Name(request.pod_namespace, request.pod_name), request.pod_uid)
+    def would_guess(self, request: CniRequest) -> bool:
+        return self.compiler.lacks_objects_for(Name(request.pod_namespace, request.pod_name), request.pod_uid)
 
     def rule_named(self, rule_id: int) -> Rule | None:
         """Also one that was removed in the last minutes."""

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Set
 
 from dataplane.backend import Backend
 from dataplane.errors import DataplaneError
-from dataplane.policy_state import Action, Group, Membership, PolicyChanges, PolicyState, Rule, Subject
+from dataplane.policy_state import Group, Membership, PolicyChanges, PolicyState, Rule, RuleAction, Subject
 
-CLOSED = Rule(Action.DENY, "rules that the kernel refused", "failing closed")
+CLOSED = Rule(RuleAction.DENY, "rules that the kernel refused", "failing closed")
 
 _RETRY_SECONDS = 10.0
 _STEPS = 4  # and then every pod that has rules is closed

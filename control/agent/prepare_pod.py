@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from control.defaults import KUBELET_SERVER_FILE
-from control.sources.manifests.documents import BrokenFileError, yaml_documents
+from control.sources.documents import BrokenFileError, yaml_documents
 from dataplane.ebpf.load import bpffs
 from dataplane.errors import DataplaneError
 

@@ -7,21 +7,21 @@ from functools import partial
 from control.agent.loop import Loop, Priority
 from dataplane.addresses import Network
 from dataplane.node.network import NodeNetwork
-from dataplane.node.probing.findings import Finding, Findings
 from dataplane.node.probing.prober import Prober
+from dataplane.node.probing.results import PathStatus, ProbeResults
 from dataplane.problems import Problems, some_of
 
 log = logging.getLogger(__name__)
 
 _PORT = "the tunnel's UDP port (--vxlan-port)"
 _TEXTS = {
-    Finding.UNREACHABLE: "pods on {} are unreachable: no probe is answered. Check that the node and its "
+    PathStatus.UNREACHABLE: "pods on {} are unreachable: no probe is answered. Check that the node and its "
     f"agent run, and that ICMP and {_PORT} pass between nodes.",
-    Finding.PODS_BLOCKED: "pods on {} are unreachable: the node answers, but not to pod addresses. Check "
+    PathStatus.PODS_BLOCKED: "pods on {} are unreachable: the node answers, but not to pod addresses. Check "
     f"that its agent runs. A network that drops them needs --routing auto or vxlan, and {_PORT} open.",
-    Finding.TUNNEL_BLOCKED: "pods on {} are unreachable: the node answers, but not through the tunnel. "
+    PathStatus.TUNNEL_BLOCKED: "pods on {} are unreachable: the node answers, but not through the tunnel. "
     f"Check that its agent runs with the same --vxlan flags, and that {_PORT} is open between nodes.",
-    Finding.SMALL_MTU: "the path MTU to {} is too small: small packets arrive, and those of the pods' MTU "
+    PathStatus.SMALL_MTU: "the path MTU to {} is too small: small packets arrive, and those of the pods' MTU "
     "do not. `dpctl doctor --peer NAME` finds the --mtu that fits.",
 }
 
@@ -36,7 +36,7 @@ class Reachability:
         self, loop: Loop, network: NodeNetwork, problems: Problems, paths_changed: Callable[[], None]
     ) -> None:
         self._network, self._problems, self._paths_changed = network, problems, paths_changed
-        self.findings = Findings(self._report)
+        self.findings = ProbeResults(self._report)
         self.is_settled = False
         # Ahead of other changes, since the peer is switching too.
         post = partial(loop.post, priority=Priority.REPAIR)
@@ -54,7 +54,7 @@ class Reachability:
     def faulty_peers(self) -> dict[str, int]:
         """How many have each fault. Any thread may ask."""
         lasting = dict(self.findings.lasting())
-        small = lasting.pop(Finding.SMALL_MTU, set())
+        small = lasting.pop(PathStatus.SMALL_MTU, set())
         unreachable = self._network.unroutable.copy().union(*lasting.values())
         return {"unreachable": len(unreachable), "small_mtu": len(small)}
 
@@ -68,7 +68,7 @@ class Reachability:
             way = "through the tunnel: the direct way failed its probes" if verdicts[cidr] else "directly"
             log.info("now reaching %s on Node %s %s", cidr, name, way)
 
-    def _report(self, lasting: Mapping[Finding, set[str]]) -> None:
+    def _report(self, lasting: Mapping[PathStatus, set[str]]) -> None:
         """A line for each kind of fault, since one cause may cut off thousands of peers."""
         for fault, text in _TEXTS.items():
             names = lasting.get(fault, set())

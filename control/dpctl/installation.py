@@ -24,19 +24,18 @@ from control.defaults import (
     PORTS_SOCKET,
     QUERY_SOCKET,
 )
-from control.leftovers import ebpf_remnants, netlink_remnants
+from control.leftovers import ebpf_leftovers, netlink_leftovers
 from control.state_dir import AgentRunsError, last_pin_folder, lock_state_dir
 from dataplane.addresses import Address
 from dataplane.cni.install import CONFLIST_NAME, installed_plugins
 from dataplane.cni.ipam import STATE_FILE, Assignments, Attachment
-from dataplane.cni.pending_deletes import NOTES_FOLDER
 from dataplane.cni.rebuild import with_unrecorded
-from dataplane.cni.server import SOCKET_NAME
+from dataplane.cni.server import PENDING_DELETES_FOLDER, SOCKET_NAME
 from dataplane.errors import DataplaneError, require_root
 from dataplane.files import draft_of
 from dataplane.kernel import sysctl
 from dataplane.leftover import Leftover, emptied_folder
-from dataplane.nftables.conntrack.tally import TALLY_FILE
+from dataplane.nftables.conntrack.missed_flows import ENDED_FLOWS_FILE
 from dataplane.node import removal
 from dataplane.policy.secondary import enforcer
 
@@ -45,12 +44,12 @@ _STATE_FILES = (
     QUERY_SOCKET,
     SOCKET_NAME,
     STATE_FILE,
-    sysctl.LEDGER_FILE,
+    sysctl.OVERRIDES_FILE,
     MANIFESTS_FILE,
     API_SERVICE_FILE,
     BPFFS_LINK,
     FLOW_LOSSES_FILE,
-    TALLY_FILE,
+    ENDED_FLOWS_FILE,
     HANDOVER_FILE,
     NETWORK_JOURNAL,
     POLICY_JOURNAL,
@@ -69,18 +68,18 @@ class Folders(NamedTuple):
     cni_bin: Path
 
 
-class Item(NamedTuple):
+class RemovedItem(NamedTuple):
     kind: str
     name: str
     error: str | None = None
 
 
-class Report(NamedTuple):
+class UninstallReport(NamedTuple):
     obstacles: list[str]
-    items: list[Item]
+    items: list[RemovedItem]
 
 
-def remove_installation(folders: Folders, *, dry_run: bool, force: bool) -> Report:
+def remove_installation(folders: Folders, *, dry_run: bool, force: bool) -> UninstallReport:
     """A failure stops nothing else, but keeps the state folder, which a second run needs."""
     require_root("look at and remove what the agent made")
     with ExitStack() as stack:
@@ -95,19 +94,19 @@ def remove_installation(folders: Folders, *, dry_run: bool, force: bool) -> Repo
             raise DataplaneError(f"cannot find what the agent made: {error}") from None
         if not any(item.error for item in items):
             items += map(act, _in_state_folder(folders.state))
-    return Report(obstacles, items)
+    return UninstallReport(obstacles, items)
 
 
-def _pass_over(remnant: Leftover) -> Item:
-    return Item(remnant.kind, remnant.name)
+def _pass_over(remnant: Leftover) -> RemovedItem:
+    return RemovedItem(remnant.kind, remnant.name)
 
 
-def _remove(remnant: Leftover) -> Item:
+def _remove(remnant: Leftover) -> RemovedItem:
     try:
         remnant.remove()
     except (DataplaneError, OSError, NetlinkError) as error:
-        return Item(remnant.kind, remnant.name, str(error))
-    return Item(remnant.kind, remnant.name)
+        return RemovedItem(remnant.kind, remnant.name, str(error))
+    return RemovedItem(remnant.kind, remnant.name)
 
 
 def _attachments(state_dir: Path) -> list[Attachment]:
@@ -136,22 +135,22 @@ def _remaining_pods(attachments: list[Attachment]) -> list[str]:
 
 def _on_the_node(folders: Folders, netlink: IPRoute, attachments: list[Attachment]) -> list[Leftover]:
     """The conflist goes first, so that the runtime stops sending pods."""
-    sysctl.open_ledger(folders.state)
+    sysctl.load_overrides(folders.state)
     held: set[Address] = {a for item in attachments for a in item.port.addresses}
     return [
         *_files(folders.cni_conf / CONFLIST_NAME),
-        *ebpf_remnants(netlink, (folders.bpffs or last_pin_folder(folders.state)).resolve()),
-        *netlink_remnants(),
-        *enforcer.remnants(item.veth.netns for item in attachments),
-        *removal.remnants(netlink, held),
-        *sysctl.remnants("node"),
+        *ebpf_leftovers(netlink, (folders.bpffs or last_pin_folder(folders.state)).resolve()),
+        *netlink_leftovers(),
+        *enforcer.leftovers(item.veth.netns for item in attachments),
+        *removal.leftovers(netlink, held),
+        *sysctl.leftovers("node"),
         *_files(*installed_plugins(folders.cni_bin)),
     ]
 
 
 def _in_state_folder(folder: Path) -> list[Leftover]:
     found = list(_files(*(folder / name for name in _STATE_FILES)))
-    if (notes := folder / NOTES_FOLDER).is_dir():
+    if (notes := folder / PENDING_DELETES_FOLDER).is_dir():
         found.insert(0, Leftover("folder", str(notes), partial(shutil.rmtree, notes)))
     return [*found, *emptied_folder(folder, found)] if found else []
 

@@ -6,8 +6,9 @@ from pathlib import Path
 import click
 
 from control.defaults import STATE_DIR
-from control.dpctl import dns, dump, flows, lab, listings, maps, policies, status, trace, uninstall
-from control.dpctl.doctor.command import doctor
+from control.dpctl import dns, flows, lab, listings, maps, status, trace, uninstall
+from control.dpctl.doctor import commands
+from control.dpctl.doctor.commands import doctor
 from dataplane.errors import DataplaneError
 from dataplane.problems import printable
 
@@ -18,11 +19,11 @@ from dataplane.problems import printable
         listings.services,
         listings.pods,
         listings.nodes,
-        policies.policies,
+        listings.policies,
         flows.flows,
         trace.trace,
         doctor,
-        dump.dump,
+        commands.dump,
         maps.map_group,
         dns.dns,
         uninstall.uninstall,

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from control.model.exposure import Exposure, Here, Kind
+from control.model.exposure import Exposure, ExposureKind, NodeContext
 from dataplane.addresses import Address, host_network
 from dataplane.state import Endpoint, Frontend, FrontendKey, Protocol
 
@@ -26,7 +26,7 @@ class ApiGuard:
     is_cut_off: bool = False
 
     def with_service(self, exposures: Mapping[FrontendKey, Exposure]) -> "ApiGuard":
-        own = {key: each.frontend for key, each in exposures.items() if each.kind is Kind.CLUSTER_IP}
+        own = {key: each.frontend for key, each in exposures.items() if each.kind is ExposureKind.CLUSTER_IP}
         servers = frozenset(backend for frontend in own.values() for backend in frontend.backends)
         return replace(self, cluster_ips=frozenset(own), servers=servers)
 
@@ -47,13 +47,13 @@ class ApiGuard:
         return [key for key in keys if key.port in self._ports and key in self.keys]  # addresses hash slowly
 
     def admit(
-        self, owner: str, exposures: Mapping[FrontendKey, Exposure], here: Here
+        self, owner: str, exposures: Mapping[FrontendKey, Exposure], here: NodeContext
     ) -> tuple[dict[FrontendKey, Exposure], list[FrontendKey]]:
         """What is left of an owner's exposures, and those that would have led away from the API server."""
         admitted, refused = dict(exposures), []
         for key in self.guarded_among(exposures):
             exposure = exposures[key]
-            if owner == API_SERVICE and exposure.kind is Kind.CLUSTER_IP:
+            if owner == API_SERVICE and exposure.kind is ExposureKind.CLUSTER_IP:
                 continue
             del admitted[key]
             if key in self.cluster_ips or self.servers.isdisjoint(exposure.frontend.backends):
@@ -62,7 +62,7 @@ class ApiGuard:
                 admitted[key] = exposure._replace(frontend=self._only_to_servers(exposure.frontend, here))
         return admitted, refused
 
-    def _only_to_servers(self, frontend: Frontend, here: Here) -> Frontend:
+    def _only_to_servers(self, frontend: Frontend, here: NodeContext) -> Frontend:
         outsiders, ranges = frontend.outsider_backends, frontend.source_ranges
         if ranges:
             version = next(iter(ranges)).version

@@ -7,7 +7,7 @@ from ipaddress import IPv4Address
 
 from control.model.api_guard import API_SERVICE, ApiGuard
 from control.model.endpoints import check_slice
-from control.model.exposure import Exposure, Here, Kind, host_port_exposures
+from control.model.exposure import Exposure, ExposureKind, NodeContext, host_port_exposures
 from control.model.names import Name, Names
 from control.model.nodes import is_leaving, peer_of, zone_of
 from control.model.objects import (
@@ -52,7 +52,7 @@ class Cluster:
         self, node_name: str, *, services: bool = True, clock: Callable[[], int] = lambda: 0
     ) -> None:
         self.names = Names(node_name, clock)
-        self.here = Here(node_name)
+        self.here = NodeContext(node_name)
         self._carries_services = services
         self._services: dict[str, Service] = {}
         self._slices: defaultdict[str, dict[str, EndpointSlice]] = defaultdict(dict)
@@ -83,7 +83,7 @@ class Cluster:
             self._translate(name, delta)
         return delta
 
-    def recall_api(self, exposures: dict[FrontendKey, Exposure]) -> None:
+    def restore_api_exposures(self, exposures: dict[FrontendKey, Exposure]) -> None:
         """An earlier agent's `api_exposures`. They count from the next `apply`."""
         self.api_exposures, self._recalled = exposures, {API_SERVICE}
         self.api_guard = self.api_guard.with_service(exposures)
@@ -130,7 +130,7 @@ class Cluster:
         self, node_name: str, peer: Peer, node_port_ranges: Iterable[Network] | None, key: FrontendKey
     ) -> tuple[str, Exposure] | None:
         """The Service that another node has at `key`, and what that node makes of it."""
-        there = Here(node_name, self._zones.get(node_name), peer.addresses)
+        there = NodeContext(node_name, self._zones.get(node_name), peer.addresses)
         there = _with_addresses(there, peer.addresses, node_port_ranges)
         # Its node ports are at other addresses here.
         keys = (key, *(key._replace(address=address) for address in self.here.node_port_addresses))
@@ -270,12 +270,14 @@ class Cluster:
             )
 
     def _cluster_ip_ports(self, keys: Iterable[FrontendKey]) -> set[FrontendKey]:
-        return {key for key in keys if (won := self.exposures.get(key)) and won.kind is Kind.CLUSTER_IP}
+        return {
+            key for key in keys if (won := self.exposures.get(key)) and won.kind is ExposureKind.CLUSTER_IP
+        }
 
 
 def _with_addresses(
-    here: Here, addresses: Iterable[Address], node_port_ranges: Iterable[Network] | None
-) -> Here:
+    here: NodeContext, addresses: Iterable[Address], node_port_ranges: Iterable[Network] | None
+) -> NodeContext:
     """Node ports open on the addresses within the ranges.
 
     As in kube-proxy, a family for which no range is given is not restricted.

@@ -8,7 +8,7 @@ from dataplane.addresses import Address
 from dataplane.state import Endpoint, Frontend, FrontendKey, PodPort
 
 
-class Kind(Enum):
+class ExposureKind(Enum):
     CLUSTER_IP = "ClusterIP"
     LOAD_BALANCER = "LoadBalancer"
     EXTERNAL_IP = "ExternalIP"
@@ -18,28 +18,33 @@ class Kind(Enum):
 
 # An address that was allocated beats one that a Service merely names, whatever their ages.
 _PRECEDENCE = {
-    Kind.CLUSTER_IP: 0,
-    Kind.LOAD_BALANCER: 1,
-    Kind.EXTERNAL_IP: 2,
-    Kind.NODE_PORT: 2,
-    Kind.HOST_PORT: 3,
+    ExposureKind.CLUSTER_IP: 0,
+    ExposureKind.LOAD_BALANCER: 1,
+    ExposureKind.EXTERNAL_IP: 2,
+    ExposureKind.NODE_PORT: 2,
+    ExposureKind.HOST_PORT: 3,
 }
 
 
 class Exposure(NamedTuple):
     """`created` is when its Service was, in seconds."""
 
-    kind: Kind
+    kind: ExposureKind
     frontend: Frontend
     created: int | None = None
 
     def rank(self) -> tuple[int, bool, int, bool]:
         """The lowest wins a contested address and port. Only the objects decide, so all nodes agree."""
-        return _PRECEDENCE[self.kind], self.created is None, self.created or 0, self.kind is Kind.NODE_PORT
+        return (
+            _PRECEDENCE[self.kind],
+            self.created is None,
+            self.created or 0,
+            self.kind is ExposureKind.NODE_PORT,
+        )
 
 
 @dataclass(frozen=True)
-class Here:
+class NodeContext:
     """What the translation needs to know of this node.
 
     `primary_addresses` are those of its Node object. In the `unrestricted_families`, node ports are
@@ -54,7 +59,7 @@ class Here:
     unrestricted_families: frozenset[int] = frozenset()
 
 
-def host_port_exposures(port: PodPort, here: Here) -> dict[FrontendKey, Exposure]:
+def host_port_exposures(port: PodPort, here: NodeContext) -> dict[FrontendKey, Exposure]:
     exposures = {}
     # A mapping that names an address comes last, and so wins it.
     for mapping in sorted(port.host_ports, key=lambda mapping: int(mapping.host_address or 0)):
@@ -63,12 +68,12 @@ def host_port_exposures(port: PodPort, here: Here) -> dict[FrontendKey, Exposure
             for address in _host_addresses(mapping.host_address, here):
                 if address.version == pod_address.version:
                     exposures[FrontendKey(address, mapping.host_port, mapping.protocol)] = Exposure(
-                        Kind.HOST_PORT, frontend
+                        ExposureKind.HOST_PORT, frontend
                     )
     return exposures
 
 
-def _host_addresses(named: Address | None, here: Here) -> list[Address]:
+def _host_addresses(named: Address | None, here: NodeContext) -> list[Address]:
     if named is not None and not named.is_unspecified:
         # Whoever may create a pod must not capture the traffic to some other machine.
         return [named] if named in here.addresses or (named.version == 4 and named.is_loopback) else []

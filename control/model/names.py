@@ -34,14 +34,14 @@ class KnownPod:
     name: Name
     node: str | None
     prefixes: tuple[Prefix, ...]
-    described: Pod | None
+    api_object: Pod | None
     link: str = ""  # if this node's IPAM is the witness, and not the Pod object
     labels: Mapping[str, str] = field(init=False)
     ports: tuple[NamedPort, ...] = field(init=False)
     is_peer: bool = field(init=False)  # whether a policy's selector can mean it
 
     def __post_init__(self) -> None:
-        pod = self.described
+        pod = self.api_object
         self.labels = pod.metadata.labels if pod and pod.metadata.labels is not None else {}
         self.ports = pod.spec.named_ports if pod else ()
         self.is_peer = pod is not None and not self.host_network and pod.status.phase not in _FINISHED
@@ -52,12 +52,12 @@ class KnownPod:
 
     @property
     def host_network(self) -> bool:
-        return bool(self.described and self.described.spec.host_network and not self.link)
+        return bool(self.api_object and self.api_object.spec.host_network and not self.link)
 
     @property
     def created(self) -> str:
         """The API server's timestamps sort as text."""
-        return (self.described.metadata.creation_timestamp or "") if self.described else ""
+        return (self.api_object.metadata.creation_timestamp or "") if self.api_object else ""
 
 
 class Names:
@@ -105,12 +105,12 @@ class Names:
     def object_of(self, name: Name, uid: str, prefixes: Iterable[Prefix] = ()) -> Pod | None:
         """The Pod object of a local pod, and not that of an earlier or later pod of the same name."""
         known = self._pods.get(name)
-        if known is None or known.described is None or known.node not in (None, "", self._node_name):
+        if known is None or known.api_object is None or known.node not in (None, "", self._node_name):
             return None
-        metadata = known.described.metadata
+        metadata = known.api_object.metadata
         uids = (metadata.uid, metadata.annotations and metadata.annotations.mirror)
         is_same = not (uid and metadata.uid) or uid in uids or not set(prefixes).isdisjoint(known.prefixes)
-        return known.described if is_same else None
+        return known.api_object if is_same else None
 
     def set_pod(self, name: Name, pod: Pod | None) -> None:
         """Raises ValueError, and changes nothing, if the Pod has a bad address.
@@ -125,9 +125,9 @@ class Names:
             self._pods.pop(name, None)
         for link, uid in self._local_uids.get(name, {}).items():
             local = self._local_pods[link]
-            if described := self.object_of(name, uid, local.prefixes):
-                self._local_pods[link] = KnownPod(name, local.node, local.prefixes, described, link)
-                self._local_changes[link] = described
+            if api_object := self.object_of(name, uid, local.prefixes):
+                self._local_pods[link] = KnownPod(name, local.node, local.prefixes, api_object, link)
+                self._local_changes[link] = api_object
                 self._replace(local, self._local_pods[link])
 
     def set_local_pod(
@@ -150,14 +150,14 @@ class Names:
             )
             self._local_pods[link] = new
             self._local_uids.setdefault(name, {})[link] = uid
-        self._local_changes[link] = new.described if new else None
+        self._local_changes[link] = new.api_object if new else None
         self._replace(old, new)
 
-    def recall_local_pods(self, objects: dict[str, Pod]) -> None:
+    def restore_local_pods(self, objects: dict[str, Pod]) -> None:
         """An earlier agent's, by link. They stand in for objects that have been deleted since."""
         self._recalled = objects
 
-    def forget_recalled(self) -> None:
+    def forget_restored_pods(self) -> None:
         """Once the local pods are all known."""
         self._local_changes.update(dict.fromkeys(self._recalled.keys() - self._local_pods.keys()))
         self._recalled = {}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from control.model.addresses import parse_cidr, parse_ip
 from control.model.endpoints import Candidate, candidates_for, cluster_backends, local_backends
-from control.model.exposure import Exposure, Here, Kind
+from control.model.exposure import Exposure, ExposureKind, NodeContext
 from control.model.objects import EndpointSlice, Service, ServicePort
 from dataplane.addresses import Address, Network, host_network
 from dataplane.state import Affinity, Frontend, FrontendKey, Protocol
@@ -25,11 +25,11 @@ class HealthCheck:
 
 def check_service(service: Service) -> None:
     """Raises ValueError for a bad address, range or protocol."""
-    exposures_of(service, (), Here(""))
+    exposures_of(service, (), NodeContext(""))
 
 
 def exposures_of(
-    service: Service, slices: Collection[EndpointSlice], here: Here
+    service: Service, slices: Collection[EndpointSlice], here: NodeContext
 ) -> dict[FrontendKey, Exposure]:
     exposures: dict[FrontendKey, Exposure] = {}
     for cluster_ip in cluster_ips_of(service):
@@ -40,7 +40,9 @@ def exposures_of(
     return exposures
 
 
-def health_check_of(service: Service, slices: Collection[EndpointSlice], here: Here) -> HealthCheck | None:
+def health_check_of(
+    service: Service, slices: Collection[EndpointSlice], here: NodeContext
+) -> HealthCheck | None:
     spec = service.spec
     is_checked = (spec.type, spec.external_traffic_policy) == ("LoadBalancer", "Local")
     if not (is_checked and spec.health_check_node_port and cluster_ips_of(service)):
@@ -55,8 +57,8 @@ def health_check_of(service: Service, slices: Collection[EndpointSlice], here: H
 
 
 def _expose_port(
-    service: Service, cluster_ip: Address, port: ServicePort, candidates: list[Candidate], here: Here
-) -> Iterator[tuple[FrontendKey, Kind, Frontend]]:
+    service: Service, cluster_ip: Address, port: ServicePort, candidates: list[Candidate], here: NodeContext
+) -> Iterator[tuple[FrontendKey, ExposureKind, Frontend]]:
     """In their order of precedence."""
     spec, version, protocol = service.spec, cluster_ip.version, _protocol(port)
     cluster = Frontend(cluster_backends(candidates, here.name, here.zone), affinity=_affinity(service, port))
@@ -68,16 +70,16 @@ def _expose_port(
             cluster, outsider_backends=local_backends(candidates, here.name), drops_when_empty=True
         )
 
-    yield FrontendKey(cluster_ip, port.port, protocol), Kind.CLUSTER_IP, internal
+    yield FrontendKey(cluster_ip, port.port, protocol), ExposureKind.CLUSTER_IP, internal
     for address in _of_family(_load_balancer_ips(service), version):
         ranges = _source_ranges(service, address, here)
         guarded = replace(external, source_ranges=ranges) if cluster.backends else external
-        yield FrontendKey(address, port.port, protocol), Kind.LOAD_BALANCER, guarded
+        yield FrontendKey(address, port.port, protocol), ExposureKind.LOAD_BALANCER, guarded
     for address in _of_family(spec.external_ips or (), version):
-        yield FrontendKey(address, port.port, protocol), Kind.EXTERNAL_IP, external
+        yield FrontendKey(address, port.port, protocol), ExposureKind.EXTERNAL_IP, external
     for address in here.node_port_addresses:
         if port.node_port and address.version == version:
-            yield FrontendKey(address, port.node_port, protocol), Kind.NODE_PORT, external
+            yield FrontendKey(address, port.node_port, protocol), ExposureKind.NODE_PORT, external
 
 
 def cluster_ips_of(service: Service) -> list[Address]:
@@ -98,7 +100,7 @@ def _of_family(texts: Iterable[str], version: int) -> list[Address]:
     return [address for address in map(parse_ip, texts) if address.version == version]
 
 
-def _source_ranges(service: Service, balancer: Address, here: Here) -> frozenset[Network] | None:
+def _source_ranges(service: Service, balancer: Address, here: NodeContext) -> frozenset[Network] | None:
     """A family for which no range is listed is open to all."""
     listed = map(parse_cidr, service.spec.load_balancer_source_ranges or ())
     ranges = {network for network in listed if network.version == balancer.version}

@@ -53,7 +53,7 @@ class RuntimeConfig(NamedTuple):
     egress: RateLimit | None
 
 
-def parse_wishes(runtime_config: Any) -> RuntimeConfig:
+def parse_runtime_config(runtime_config: Any) -> RuntimeConfig:
     try:
         config = msgspec.convert(_respelled(runtime_config), _RuntimeConfig | None) or _RuntimeConfig()
         bandwidth = config.bandwidth or _Bandwidth()

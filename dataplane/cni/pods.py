@@ -13,21 +13,23 @@ from pyroute2 import IPRoute
 
 from dataplane.addresses import Network, gateway_of, parse_address
 from dataplane.backend import PodBackend
-from dataplane.cni.capabilities import parse_wishes
+from dataplane.cni.capabilities import parse_runtime_config
 from dataplane.cni.install import PLUGIN_TYPE
 from dataplane.cni.ipam import Assignments, Attachment, DamagedFileError, capacity
 from dataplane.cni.link_alias import alias_of
-from dataplane.cni.pending_deletes import apply_notes
 from dataplane.cni.previous_cni import PreviousPods
-from dataplane.cni.protocol import AttachmentKey, CniError, Command, ErrorCode, Reply, Request
+from dataplane.cni.protocol import AttachmentKey, CniError, CniReply, CniRequest, Command, ErrorCode
 from dataplane.cni.rebuild import with_unrecorded
 from dataplane.cni.renumbering import fits, leases_to_keep
 from dataplane.cni.result import add_result
+from dataplane.cni.server import apply_pending_deletes
 from dataplane.errors import DataplaneError
-from dataplane.kernel import rtnl_dump
-from dataplane.node import veth
-from dataplane.node.veth import UNKNOWN_NETNS, Lease, Netns, PodSide, PortMapping, Veth
-from dataplane.node.veth_audit import HostEnds
+from dataplane.kernel import rtnl_read
+from dataplane.kernel.links import index_of
+from dataplane.node import host_end, veth
+from dataplane.node.host_end import HostEnds
+from dataplane.node.pod_end import PodEnd
+from dataplane.node.veth import UNKNOWN_NETNS, Lease, Netns, PortMapping, Veth
 from dataplane.problems import printable
 
 log = logging.getLogger(__name__)
@@ -110,11 +112,11 @@ class Pods:
                 with _logged(f"change the MTU of {attachment}"):
                     self._change_mtu(attachment)
 
-    def handle(self, request: Request) -> Reply:
+    def handle(self, request: CniRequest) -> CniReply:
         try:
             return self._dispatch(request)
         except (DataplaneError, OSError) as error:
-            reply = Reply.failure(
+            reply = CniReply.failure(
                 error.code if isinstance(error, CniError) else ErrorCode.INTERNAL, str(error)
             )
         # The shim and the runtime repeat such a call many times while the agent starts.
@@ -151,7 +153,7 @@ class Pods:
             for attachment in attachments:
                 with _logged(f"repair {attachment}"), _unless_vanished(attachment):
                     if (fault := ends.find_fault(attachment.veth)) and _is_present(attachment):
-                        veth.configure_host_end(self._node, attachment.veth)
+                        host_end.configure_host_end(self._node, attachment.veth)
                         log.warning("repaired %s: %s", attachment, fault)
                     self._repair_alias(attachment, ends)
 
@@ -190,7 +192,7 @@ class Pods:
         ]
         if tuple(kept) == held and not lacking and attachment.key in self._renumbered:
             return
-        with closing(PodSide(attachment.veth.netns)) as pod:
+        with closing(PodEnd(attachment.veth.netns)) as pod:
             added = self._choose_leases(lacking, metrics)
             made = replace(attachment.veth, leases=(*kept, *added))
             dropped = [lease for lease in held if lease not in kept]
@@ -202,9 +204,9 @@ class Pods:
             self._renumbered.discard(attachment.key)
             self._set_alias(meanwhile)
             self._backend.add_pod(made.port)
-            veth.configure_host_end(self._node, made)
+            host_end.configure_host_end(self._node, made)
             pod.renumber(made, dropped)
-            veth.withdraw_leases(self._node, made, dropped)
+            host_end.withdraw_leases(self._node, made, dropped)
         changed = replace(attachment, veth=made, first_leases=() if made.leases == firsts else firsts)
         self._assignments.put(changed)
         self._set_alias(changed)
@@ -233,27 +235,29 @@ class Pods:
             for cidr in self._pod_cidrs
         }
 
-    def _dispatch(self, request: Request) -> Reply:
+    def _dispatch(self, request: CniRequest) -> CniReply:
         if not self._adopted:  # answering from empty state would lose a DEL, or overwrite the file
             message = "the agent has not read its address assignments; try again later"
             raise CniError(ErrorCode.TRY_AGAIN_LATER, message)
         match request.command:
             case Command.ADD:
-                return Reply(add_result(self._add(request).veth, request.config))
+                return CniReply(add_result(self._add(request).veth, request.config))
             case Command.DEL:
                 self._delete(request)
             case Command.CHECK:
                 self._check(request)
             case Command.GC:
                 self._collect(request)
-        return Reply()
+        return CniReply()
 
-    def _add(self, request: Request) -> Attachment:
+    def _add(self, request: CniRequest) -> Attachment:
         if not self._pod_cidrs:
             raise CniError(ErrorCode.TRY_AGAIN_LATER, _UNCONFIGURED)
         _require_listener(request)
         namespace = _namespace_of(request)
-        apply_notes(self._state_dir, self._condemn)  # applied later, an old note could undo this ADD
+        apply_pending_deletes(
+            self._state_dir, self._condemn
+        )  # applied later, an old note could undo this ADD
         if existing := self.attachment_on(_link_of(request.key)):
             inode = existing.veth.netns.inode
             if not (existing.complete and existing.network and inode and _is_present(existing)):
@@ -262,7 +266,7 @@ class Pods:
                 return existing  # the shim asks again when an agent died before it replied
             else:
                 raise CniError(ErrorCode.INVALID_ENVIRONMENT, f"{existing} is already attached; DEL it first")
-        with closing(PodSide(namespace)) as pod:
+        with closing(PodEnd(namespace)) as pod:
             attachment = self._plan(request, namespace, pod)
             self._assignments.put(attachment)  # first, so that the next agent cleans up after a kill
             try:
@@ -272,12 +276,12 @@ class Pods:
                     self._release(attachment)
                 raise
 
-    def _plan(self, request: Request, namespace: Netns, pod: PodSide) -> Attachment:
-        wishes = parse_wishes(request.config.runtime_config)
+    def _plan(self, request: CniRequest, namespace: Netns, pod: PodEnd) -> Attachment:
+        wishes = parse_runtime_config(request.config.runtime_config)
         if pod.index_of(request.interface):
             raise CniError(ErrorCode.INVALID_ENVIRONMENT, f"the pod already has a link {request.interface}")
         name = _link_of(request.key)
-        if veth.index_of(name):
+        if index_of(name):
             raise DataplaneError(f"the node already has a link {name}, of which the agent has no record")
         metrics = pod.spare_metrics()
         try:
@@ -309,9 +313,7 @@ class Pods:
         )
 
     def _choose_leases(self, cidrs: Collection[Network], metrics: dict[int, int]) -> tuple[Lease, ...]:
-        self._previous.host_links(
-            {attachment.veth.name for attachment in self._assignments.attachments.values()}
-        )
+        self._previous.scan({attachment.veth.name for attachment in self._assignments.attachments.values()})
         return tuple(
             Lease(
                 str(self._assignments.choose(cidr, self._previous.holds)),
@@ -321,11 +323,11 @@ class Pods:
             for cidr in cidrs
         )
 
-    def _build(self, request: Request, planned: Attachment, pod: PodSide) -> Attachment:
-        made = veth.create(self._node, planned.veth)
+    def _build(self, request: CniRequest, planned: Attachment, pod: PodEnd) -> Attachment:
+        made = host_end.create(self._node, planned.veth)
         self._backend.add_pod(made.port)  # while both ends are down, so no packet passes unseen
         self._previous.announce(made)
-        veth.configure_host_end(self._node, made)
+        host_end.configure_host_end(self._node, made)
         pod.configure(made)
         _require_listener(request)
         attachment = replace(planned, veth=made, complete=True)
@@ -342,34 +344,32 @@ class Pods:
             self._set_alias(attachment)
 
     def _set_alias(self, attachment: Attachment) -> None:
-        veth.set_alias(attachment.veth, alias_of(attachment))
+        host_end.set_alias(attachment.veth, alias_of(attachment))
 
-    def _find(self, request: Request) -> Attachment | None:
+    def _find(self, request: CniRequest) -> Attachment | None:
         attachment = self.attachment_on(_link_of(request.key))
         return attachment if attachment and attachment.network in (request.config.name, "") else None
 
-    def _delete(self, request: Request) -> None:
+    def _delete(self, request: CniRequest) -> None:
         if attachment := self._find(request):
             self._release(attachment)
 
-    def _condemn(self, request: Request) -> None:
+    def _condemn(self, request: CniRequest) -> None:
         """Mark for `_release_departed`, so that a release that fails cannot hold up the other notes."""
         if attachment := self._find(request):
             self._assignments.put(replace(attachment, complete=False))
 
     def _release(self, attachment: Attachment) -> None:
         """The record goes last: whatever fails or is killed before that is done again."""
-        made = replace(
-            attachment.veth, ifindex=attachment.veth.ifindex or veth.index_of(attachment.veth.name)
-        )
+        made = replace(attachment.veth, ifindex=attachment.veth.ifindex or index_of(attachment.veth.name))
         if made != attachment.veth:
             self._assignments.put(replace(attachment, veth=made))  # a second try could not look it up
-        veth.delete(self._node, made)
+        host_end.delete(self._node, made)
         if made.ifindex:
             self._backend.remove_pod(made.port)
         self._previous.withdraw(made)
         if any(lease.metric for lease in made.leases) and made.netns.is_reachable():
-            with closing(PodSide(made.netns)) as pod:
+            with closing(PodEnd(made.netns)) as pod:
                 pod.remove_rules(made.leases)
         self._assignments.remove(attachment.key)
         self._stranded.discard(attachment.key)
@@ -379,13 +379,13 @@ class Pods:
     def _release_departed(self) -> None:
         """A veth ends with its pod's namespace, so its absence shows a pod that vanished without DEL."""
         with _logged("apply the DEL notes"):
-            apply_notes(self._state_dir, self._condemn)
+            apply_pending_deletes(self._state_dir, self._condemn)
         for attachment in self._assignments.attachments.values():
             if not (attachment.complete and _is_present(attachment)):
                 with _logged(f"remove {attachment}"):
                     self._release(attachment)
 
-    def _check(self, request: Request) -> None:
+    def _check(self, request: CniRequest) -> None:
         attachment = self._find(request)
         if attachment is None or not attachment.complete:
             message = f"container {request.container_id} has no {request.interface} from this network"
@@ -393,14 +393,14 @@ class Pods:
         namespace = _namespace_of(request)
         if attachment.veth.netns != UNKNOWN_NETNS and namespace.inode != attachment.veth.netns.inode:
             raise CniError(ErrorCode.CHECK_FAILED, f"{attachment} is in another network namespace")
-        with closing(PodSide(namespace)) as pod:
+        with closing(PodEnd(namespace)) as pod:
             fault = pod.find_fault(attachment.veth) or HostEnds().find_fault(attachment.veth)
         if attachment.key in self._stranded:
             fault = f"{attachment} was given its address from a pod CIDR that this node no longer has"
         if fault:
             raise CniError(ErrorCode.CHECK_FAILED, fault)
 
-    def _collect(self, request: Request) -> None:
+    def _collect(self, request: CniRequest) -> None:
         self._release_departed()
         if (keep := request.config.keys_to_keep()) is None:
             return
@@ -418,25 +418,25 @@ class Pods:
         changed = replace(attachment.veth, mtu=self._mtu, route_mtu=self._route_mtu)
         if changed.has_ipv6 and changed.mtu < _MINIMUM_MTU[6]:
             raise DataplaneError(f"an MTU of {changed.mtu} would take away its IPv6 address")
-        with closing(PodSide(changed.netns)) as pod:
+        with closing(PodEnd(changed.netns)) as pod:
             pod.set_mtu(changed)
-        veth.configure_host_end(self._node, changed)
+        host_end.configure_host_end(self._node, changed)
         self._assignments.put(replace(attachment, veth=changed))
 
     def _with_other_macs(self) -> Iterator[AttachmentKey]:
-        links = rtnl_dump.links()
+        links = rtnl_read.links()
         for attachment in self.attachments():
             link = links.get(attachment.veth.ifindex)
-            if link and rtnl_dump.peer_mac(link) not in (None, attachment.veth.pod_mac):
+            if link and rtnl_read.peer_mac(link) not in (None, attachment.veth.pod_mac):
                 yield attachment.key
 
     def _follow_mac(self, attachment: Attachment) -> None:
-        with closing(PodSide(attachment.veth.netns)) as pod:
+        with closing(PodEnd(attachment.veth.netns)) as pod:
             changed = replace(attachment.veth, pod_mac=pod.read_mac(attachment.veth))
             if changed == attachment.veth:
                 return
             self._backend.add_pod(changed.port)
-            veth.configure_host_end(self._node, changed)
+            host_end.configure_host_end(self._node, changed)
             pod.pin_gateways(changed, pod.index_of(changed.interface))  # a new MAC flushed them
         self._assignments.put(replace(attachment, veth=changed))
         log.info("%s now has the MAC %s", attachment, changed.pod_mac)
@@ -444,7 +444,7 @@ class Pods:
 
 def _link_of(key: AttachmentKey) -> str:
     """It identifies an attachment also where the container's id was lost."""
-    return veth.link_name(key.container_id, key.interface)
+    return veth.veth_name(key.container_id, key.interface)
 
 
 def _network_of(attachment: Attachment) -> str | None:
@@ -453,21 +453,21 @@ def _network_of(attachment: Attachment) -> str | None:
     return attachment.network or (PLUGIN_TYPE if is_primary else None)
 
 
-def _namespace_of(request: Request) -> Netns:
+def _namespace_of(request: CniRequest) -> Netns:
     try:
         return Netns.of_pod(request.netns)
     except DataplaneError as error:
         raise CniError(ErrorCode.INVALID_ENVIRONMENT, f"CNI_NETNS: {error}") from error
 
 
-def _require_listener(request: Request) -> None:
+def _require_listener(request: CniRequest) -> None:
     """The runtime has counted an ADD that timed out as failed, so it must leave nothing."""
     if request.is_abandoned():
         raise CniError(ErrorCode.TRY_AGAIN_LATER, "the runtime stopped waiting")
 
 
 def _is_present(attachment: Attachment) -> bool:
-    return veth.index_of(attachment.veth.name) == attachment.veth.ifindex
+    return index_of(attachment.veth.name) == attachment.veth.ifindex
 
 
 @contextmanager

@@ -11,8 +11,8 @@ from pyroute2 import IPRoute
 from pyroute2.netlink.rtnl.ndmsg import NTF_PROXY
 
 from dataplane.addresses import Address, parse_address
-from dataplane.kernel import netns, rtnl_dump, sysctl
-from dataplane.kernel.iproute import explained
+from dataplane.kernel import netns, rtnl_read, sysctl
+from dataplane.kernel.nlmsg import explained
 from dataplane.node.veth import Veth
 
 # host-local's own folder, and the one that kindnet gives it.
@@ -33,15 +33,15 @@ class PreviousPods:
         self._has_bridge = False
 
     def expire(self) -> None:
-        """Have the next `host_links` look again, even if no link came or went."""
+        """Have the next `scan` look again, even if no link came or went."""
         self._links = None
 
-    def host_links(self, our_links: Collection[str]) -> None:
+    def scan(self, our_links: Collection[str]) -> None:
         """Find the addresses in other namespaces. A burst of ADDs shares one search."""
         links = frozenset(index for index, name in socket.if_nameindex() if name not in our_links)
         if links == self._links:
             return
-        others = [link for index, link in rtnl_dump.links().items() if index in links]
+        others = [link for index, link in rtnl_read.links().items() if index in links]
         held = {address for peer in {link.peer_netns for link in others} for address in _addresses_in(peer)}
         # Pods on macvlan or ipvlan have no link on the node. Only host-local's files hint at them.
         if unexplained := _host_local_addresses() - held:
@@ -60,13 +60,13 @@ class PreviousPods:
     def announce(self, veth: Veth) -> None:
         """Pods on a bridge take the whole CIDR for their link, so the node must answer for our pod there.
 
-        Call it after `host_links`, and before the pod's own routes exist, since they hide the bridge's.
+        Call it after `scan`, and before the pod's own routes exist, since they hide the bridge's.
         """
         if not self._has_bridge:
             return
         for address, bridge in self._bridges(veth):
             if address.version == 6:
-                sysctl.borrow(f"ipv6/conf/{socket.if_indextoname(bridge)}/proxy_ndp", "1")
+                sysctl.override(f"ipv6/conf/{socket.if_indextoname(bridge)}/proxy_ndp", "1")
             with explained(f"answer for {address} on the previous CNI's bridge"):
                 self._node.neigh("replace", ifindex=bridge, dst=str(address), flags=NTF_PROXY)
 
@@ -96,7 +96,7 @@ class PreviousPods:
 
 def _addresses_in(netns_id: int | None) -> set[str]:
     try:
-        return {address for _, address in rtnl_dump.addresses(netns_id)}
+        return {address for _, address in rtnl_read.addresses(netns_id)}
     except OSError as error:
         if error.errno != errno.EINVAL:  # which says that the namespace has just gone
             raise

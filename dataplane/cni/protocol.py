@@ -91,7 +91,7 @@ class NetworkConfig(msgspec.Struct, frozen=True, rename="camel"):
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class CniRequest:
     """`is_abandoned` tells whether the shim has stopped waiting for the reply."""
 
     command: Command
@@ -110,7 +110,7 @@ class Request:
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
+class CniReply:
     """Success, with a result for ADD; or else an error's code and message."""
 
     result: dict[str, Any] | None = None
@@ -118,7 +118,7 @@ class Reply:
     message: str = ""
 
     @classmethod
-    def failure(cls, error: ErrorCode, message: str) -> "Reply":
+    def failure(cls, error: ErrorCode, message: str) -> "CniReply":
         return cls(error=error, message=printable(message))
 
     def encode(self, cni_version: str) -> bytes:
@@ -127,7 +127,7 @@ class Reply:
         return b"%d\n%s\0" % (self.error or 0, output)
 
 
-def parse_request(message: bytes) -> Request:
+def parse_request(message: bytes) -> CniRequest:
     """Raises CniError unless the request has all that its command needs."""
     header, separator, document = message.partition(b"\0\0")
     if not separator:
@@ -136,9 +136,9 @@ def parse_request(message: bytes) -> Request:
     command = _parse_command(variables.get("CNI_COMMAND", ""))
     config = _parse_config(document, command)
     if command in (Command.STATUS, Command.GC):
-        return Request(command, config)
+        return CniRequest(command, config)
     arguments = _parse_pairs(variables.get("CNI_ARGS", ""), ";")
-    return Request(
+    return CniRequest(
         command,
         config,
         container_id=_require(variables, "CNI_CONTAINERID", _CONTAINER_ID, "letters, digits and _.-"),

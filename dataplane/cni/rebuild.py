@@ -13,11 +13,12 @@ from msgspec.structs import replace
 from dataplane.cni.ipam import Attachment
 from dataplane.cni.link_alias import Alias, parse_alias
 from dataplane.errors import DataplaneError
-from dataplane.kernel import rtnl_dump, shaping
-from dataplane.kernel.iproute import MAIN_TABLE
+from dataplane.kernel import rtnl_read, shaping
+from dataplane.kernel.rtnl_read import MAIN_TABLE
 from dataplane.kernel.tags import ROUTE_PROTOCOL
+from dataplane.node.pod_end import PodEnd, PodEndState
 from dataplane.node.removal import is_pod_link
-from dataplane.node.veth import UNKNOWN_NETNS, Lease, Netns, PodEnd, PodSide, Veth
+from dataplane.node.veth import UNKNOWN_NETNS, Lease, Netns, Veth
 
 _NAMESPACE_MOUNT = re.compile(rb"^\d+ \d+ \S+ net:\[\d+\] (\S+)", re.MULTILINE)
 _ESCAPE = re.compile(rb"\\([0-7]{3})")
@@ -40,9 +41,9 @@ def with_unrecorded(recorded: Collection[Attachment]) -> list[Attachment]:
 
 class _Node:
     def __init__(self) -> None:
-        self.links = {index: link for index, link in rtnl_dump.links().items() if is_pod_link(link.name)}
+        self.links = {index: link for index, link in rtnl_read.links().items() if is_pod_link(link.name)}
         self._routes = defaultdict[int, dict[str, str]](dict)  # by link: each address's gateway
-        for index, address, gateway in rtnl_dump.host_routes(MAIN_TABLE, ROUTE_PROTOCOL):
+        for index, address, gateway in rtnl_read.host_routes(MAIN_TABLE, ROUTE_PROTOCOL):
             if index in self.links and gateway:
                 self._routes[index][address] = gateway
 
@@ -57,7 +58,7 @@ class _Node:
 
     @cached_property
     def _pod_macs(self) -> dict[int, str]:
-        return {index: mac for index, _, mac in rtnl_dump.permanent_entries(self.links.__contains__)}
+        return {index: mac for index, _, mac in rtnl_read.permanent_entries(self.links.__contains__)}
 
     @cached_property
     def _limits(self) -> dict[int, shaping.RateLimit]:
@@ -69,7 +70,7 @@ class _Node:
         found: dict[int | None, Netns] = {}
         for path in _namespace_mounts():
             with suppress(DataplaneError, OSError):  # the node's own, or one that is going
-                if (known_as := rtnl_dump.netns_id(Path(path))) is not None:
+                if (known_as := rtnl_read.netns_id(Path(path))) is not None:
                     found.setdefault(known_as, Netns.of_pod(path))
         return found
 
@@ -120,12 +121,12 @@ class _Node:
                 yield own
 
 
-def _pod_end(namespace: Netns, index: int) -> PodEnd:
+def _pod_end(namespace: Netns, index: int) -> PodEndState:
     try:
-        with closing(PodSide(namespace)) as pod:
+        with closing(PodEnd(namespace)) as pod:
             return pod.read_end(index)
     except (DataplaneError, OSError):
-        return PodEnd(_USUAL_INTERFACE)
+        return PodEndState(_USUAL_INTERFACE)
 
 
 def _namespace_mounts() -> list[str]:

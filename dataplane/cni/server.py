@@ -14,13 +14,14 @@ from dataplane.cni.protocol import (
     MAX_REQUEST_BYTES,
     VERSIONS,
     CniError,
+    CniReply,
+    CniRequest,
     ErrorCode,
-    Reply,
-    Request,
     parse_request,
 )
 from dataplane.errors import DataplaneError
 from dataplane.limits import CNI_CONNECTIONS
+from dataplane.problems import printable
 from dataplane.serving import PrivateServer, RequestError, Slots
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ _CODES = {
 class CniServer:
     """Calls `handle` for each well-formed request, from that connection's own thread."""
 
-    def __init__(self, state_dir: Path, handle: Callable[[Request], Reply]) -> None:
+    def __init__(self, state_dir: Path, handle: Callable[[CniRequest], CniReply]) -> None:
         self._path, self._handle = state_dir.absolute() / SOCKET_NAME, handle
         self._listener: _Listener | None = None
 
@@ -58,13 +59,13 @@ class CniServer:
 
 
 class _Listener(PrivateServer):
-    def __init__(self, path: Path, answer: Callable[[Request], Reply]) -> None:
+    def __init__(self, path: Path, answer: Callable[[CniRequest], CniReply]) -> None:
         self.answer, self.slots = answer, Slots(CNI_CONNECTIONS, "CNI calls")
         super().__init__(path, _Handler)
         self.serve_in_background("cni")
 
     def refusal(self, error: RequestError) -> bytes:
-        return Reply.failure(_CODES[error.status], str(error)).encode(VERSIONS[-1])
+        return CniReply.failure(_CODES[error.status], str(error)).encode(VERSIONS[-1])
 
 
 class _Handler(socketserver.BaseRequestHandler):
@@ -77,14 +78,14 @@ class _Handler(socketserver.BaseRequestHandler):
         try:
             request = parse_request(self.server.slots.receive(self.request, MAX_REQUEST_BYTES))
         except CniError as error:
-            reply = Reply.failure(error.code, str(error))
+            reply = CniReply.failure(error.code, str(error))
             log.warning("refused a CNI request: %s", reply.message)
             return reply.encode(VERSIONS[-1])
         try:
             reply = self.server.answer(replace(request, is_abandoned=lambda: _is_closed(self.request)))
         except Exception as error:
             log.exception("CNI %s failed", request.command.value)
-            reply = Reply.failure(ErrorCode.INTERNAL, f"the agent failed: {error!r}")
+            reply = CniReply.failure(ErrorCode.INTERNAL, f"the agent failed: {error!r}")
         return reply.encode(request.config.cni_version)
 
 
@@ -103,3 +104,22 @@ def _is_closed(connection: socket.socket) -> bool:
     watch = select.poll()
     watch.register(connection, select.POLLHUP)
     return bool(watch.poll(0))
+
+
+log = logging.getLogger(__name__)
+
+PENDING_DELETES_FOLDER = "deleted"
+
+
+def apply_pending_deletes(state_dir: Path, delete: Callable[[CniRequest], None]) -> None:
+    """Pass each note to `delete`. A note stays until that has returned, so a kill loses none."""
+    for note in list(
+        (state_dir / PENDING_DELETES_FOLDER).glob("[!.]*")
+    ):  # hidden ones are still being written
+        try:
+            request = parse_request(note.read_bytes())
+        except CniError as error:
+            log.warning("dropping the DEL note %r: %s", note.name, printable(str(error)))
+        else:
+            delete(request)
+        note.unlink()

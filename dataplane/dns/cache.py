@@ -11,7 +11,7 @@ import dns.rdatatype
 from cachetools import TLRUCache
 
 from dataplane.addresses import Address
-from dataplane.backend_dns import Answer, KernelCache, Reply, Stored
+from dataplane.backend_dns import CachedAnswer, DnsReply, KernelCache, StoredAnswer
 from dataplane.layout import decode_address
 
 _SECOND = 10**9
@@ -79,7 +79,7 @@ class Cache:
             self.kernel.set_servers(servers, self.is_shared)
             self.flush()
 
-    def wanted_query(self, reply: Reply) -> bytes:
+    def wanted_query(self, reply: DnsReply) -> bytes:
         """The message that `reply` answers, or nothing if that is not to be cached."""
         with self._lock:
             self._entries.expire()
@@ -90,7 +90,7 @@ class Cache:
         # The programs or the scope of an earlier agent may still be in force.
         return query.message if query.is_shared == self.is_shared else b""
 
-    def learn(self, reply: Reply, answer: Answer, lifetime: int) -> bool:
+    def learn(self, reply: DnsReply, answer: CachedAnswer, lifetime: int) -> bool:
         """True if the kernel now serves it."""
         expires = reply.received + int(min(lifetime, self._max_ttl) * _SECOND)
         if expires <= time.monotonic_ns():
@@ -133,7 +133,7 @@ class Cache:
         records = [self._describe(entry, askers[entry.key], now) for entry in stored if entry.key in askers]
         return sorted(records, key=lambda r: (r["name"], r["type"], r["server"], r["client"] or ""))
 
-    def _describe(self, entry: Stored, asker: bytes, now: int) -> dict[str, Any]:
+    def _describe(self, entry: StoredAnswer, asker: bytes, now: int) -> dict[str, Any]:
         query = self.kernel.query_of(entry.key)
         asked = dns.message.from_wire(query.message)
         question = query.message[12 : 12 + len(asked.question[0].name.to_wire() or b"") + 4]

@@ -5,7 +5,7 @@ import time
 
 from cachetools import LRUCache
 
-from dataplane.backend_dns import Reply
+from dataplane.backend_dns import DnsReply
 from dataplane.dns import messages
 from dataplane.dns.cache import Cache
 from dataplane.dns.messages import Reading
@@ -47,7 +47,7 @@ class Learner:
         self._node = _Budget(DNS_CPU_PERCENT.value / 100)
         self._pods: LRUCache[bytes, _Budget] = LRUCache(DNS_CLIENTS.value)
 
-    def take(self, replies: list[Reply]) -> None:
+    def take(self, replies: list[DnsReply]) -> None:
         for reply in replies:
             if (pod := self._pods.get(reply.client)) is None:
                 pod = self._pods[reply.client] = _Budget(DNS_POD_CPU_PERCENT.value / 100)
@@ -62,7 +62,7 @@ class Learner:
             pod.charge(spent)
             self._node.charge(min(spent, _MOST_CHARGED_TO_THE_NODE))
 
-    def _learn(self, reply: Reply) -> None:
+    def _learn(self, reply: DnsReply) -> None:
         cache = self._cache
         query = cache.wanted_query(reply) if cache else b""
         if not query and not any(reply.message[_ANSWER_COUNT]):

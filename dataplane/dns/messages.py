@@ -13,7 +13,7 @@ from dns.rdataclass import RdataClass
 from dns.rdatatype import RdataType
 
 from dataplane.addresses import Address, parse_address
-from dataplane.backend_dns import Answer
+from dataplane.backend_dns import CachedAnswer
 
 _HEADER_SIZE = 12
 _PLAIN_SIZE_LIMIT = 512
@@ -31,7 +31,7 @@ class Reading(NamedTuple):
     """All that is learned from a reply. Without an `answer` it is not for the cache."""
 
     resolution: Resolution | None = None
-    answer: Answer | None = None
+    answer: CachedAnswer | None = None
     lifetime: int = 0
 
 
@@ -99,7 +99,7 @@ def lifetime_of(query: dns.message.QueryMessage, reply: dns.message.QueryMessage
     )
 
 
-def answer_of(query: dns.message.QueryMessage, reply: dns.message.QueryMessage) -> Answer | None:
+def answer_of(query: dns.message.QueryMessage, reply: dns.message.QueryMessage) -> CachedAnswer | None:
     """Written anew with compression, so that names point at the question and take its letter case."""
     try:
         wire = reply.to_wire(max_size=max(_PLAIN_SIZE_LIMIT, query.payload), want_shuffle=False)
@@ -122,4 +122,4 @@ def answer_of(query: dns.message.QueryMessage, reply: dns.message.QueryMessage) 
     if not resolution or len(addresses) != len(resolution.addresses):
         addresses = []
     identity = name_id(resolution.name) if resolution else 0
-    return Answer(wire[2:_HEADER_SIZE], wire[start:], ttl_offsets, addresses, size, identity)
+    return CachedAnswer(wire[2:_HEADER_SIZE], wire[start:], ttl_offsets, addresses, size, identity)

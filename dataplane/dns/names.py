@@ -5,14 +5,14 @@ import time
 
 from cachetools import LRUCache
 
-from dataplane.backend_dns import KernelCache, Span
+from dataplane.backend_dns import KernelCache, LookupTimes
 from dataplane.dns.messages import Resolution, name_id
 from dataplane.layout import encode_address
 from dataplane.limits import DNS_ADDRESS_NAMES, DNS_CACHED_ADDRESSES, DNS_CLIENT_ADDRESSES, DNS_CLIENTS
 
 _MEMO_NANOSECONDS = 10**8
 
-_Lookups = LRUCache[bytes, dict[str, Span]]
+_Lookups = LRUCache[bytes, dict[str, LookupTimes]]
 
 
 class ResolvedNames:
@@ -29,7 +29,7 @@ class ResolvedNames:
         self._replies: LRUCache[bytes, _Lookups] = LRUCache(DNS_CLIENTS.value)
         self._shared: LRUCache[bytes, tuple[str, ...]] = LRUCache(DNS_CACHED_ADDRESSES.value)
         self._departures: LRUCache[bytes, int] = LRUCache(DNS_CLIENTS.value)
-        self._memo: dict[tuple[bytes, bytes], list[tuple[str, Span]]] = {}
+        self._memo: dict[tuple[bytes, bytes], list[tuple[str, LookupTimes]]] = {}
         self._memo_expires = 0
 
     def note_reply(self, client: bytes, resolution: Resolution, when: int) -> None:
@@ -38,7 +38,7 @@ class ResolvedNames:
             for address in map(encode_address, resolution.addresses):
                 names = lookups.setdefault(address, {})
                 earlier = names.pop(resolution.name, None)
-                names[resolution.name] = Span(earlier.first if earlier else when, when)
+                names[resolution.name] = LookupTimes(earlier.first if earlier else when, when)
                 if len(names) > DNS_ADDRESS_NAMES.value:
                     del names[next(iter(names))]
 
@@ -71,7 +71,7 @@ class ResolvedNames:
         ]
         return min(ranked)[-1] if ranked else None
 
-    def _lookups(self, client: bytes, address: bytes) -> list[tuple[str, Span]]:
+    def _lookups(self, client: bytes, address: bytes) -> list[tuple[str, LookupTimes]]:
         with self._lock:
             spans = dict(self._replies[client].get(address, {})) if client in self._replies else {}
             shared = self._shared.get(address, ())
@@ -81,5 +81,5 @@ class ResolvedNames:
                 seen = spans.get(name, hits)
                 # The address's next owner may have been given another answer for that name.
                 if name in shared or not seen.last < departed < hits.last:
-                    spans[name] = Span(min(seen.first, hits.first), max(seen.last, hits.last))
+                    spans[name] = LookupTimes(min(seen.first, hits.first), max(seen.last, hits.last))
         return list(spans.items())

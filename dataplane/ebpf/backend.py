@@ -9,31 +9,32 @@ from typing import Any
 from pyroute2 import IPRoute
 
 from dataplane.addresses import Address, Network, gateway_of, host_network
-from dataplane.ebpf import attach, flow_table, former_masquerade
-from dataplane.ebpf.attach import Hook
-from dataplane.ebpf.claimed import THIS_NODE, ClaimedMap
+from dataplane.ebpf import flow_table
 from dataplane.ebpf.cluster_ips import ClusterIpMap
+from dataplane.ebpf.coexistence import former_masquerade
+from dataplane.ebpf.coexistence.kube_proxy_bypass import KubeProxyBypass, may_have_kube_proxys_rules
+from dataplane.ebpf.coexistence.on_link import OnLinkFrontends
+from dataplane.ebpf.coexistence.slow_path import SlowPath
 from dataplane.ebpf.dns import KernelAnswers
-from dataplane.ebpf.hooks import (
+from dataplane.ebpf.hooks import tc
+from dataplane.ebpf.hooks.links import (
     LOOPBACK,
-    HookedProgram,
+    HookedLink,
     NodeHooks,
     Role,
     attach_programs,
     let_loopback_take_replies,
 )
-from dataplane.ebpf.kube_proxy_bypass import KubeProxyBypass, may_have_kube_proxys_rules
+from dataplane.ebpf.hooks.tc import TcHook
+from dataplane.ebpf.hooks.xdp import Xdp, XdpMode
 from dataplane.ebpf.load.loader import Datapath
-from dataplane.ebpf.maps import MapFullError, fullness_of
+from dataplane.ebpf.maps import THIS_NODE, ClaimedMap, MapFullError, fullness_of
 from dataplane.ebpf.observer import EbpfObserver
-from dataplane.ebpf.on_link import OnLinkFrontends
 from dataplane.ebpf.policy.maps import PolicyMaps
 from dataplane.ebpf.policy.stack import StackPolicy
 from dataplane.ebpf.services import ServiceMaps
-from dataplane.ebpf.slow_path import SlowPath
 from dataplane.ebpf.sweep import drop_expired
-from dataplane.ebpf.trace import Plan, Question, plan_flow, read_candidates
-from dataplane.ebpf.xdp import Xdp, XdpMode
+from dataplane.ebpf.trace import Plan, TraceRequest, plan_flow, read_candidates
 from dataplane.errors import DataplaneError
 from dataplane.kernel import conntrack_size
 from dataplane.node.firewall.nft import has_bridge_tables
@@ -240,17 +241,17 @@ class EbpfBackend:
         return self._services.read()
 
     def read_pod_links(self) -> set[int]:
-        wanted = attach.name_of(self._datapath.programs["from_pod"])
+        wanted = tc.name_of(self._datapath.programs["from_pod"])
         known = {pod["ifindex"] for _, pod in self._datapath.maps["pods"].items()}
-        return {index for index in known if attach.filter_name(self._netlink, index, Hook.INGRESS) == wanted}
+        return {index for index in known if tc.filter_name(self._netlink, index, TcHook.INGRESS) == wanted}
 
     def read_policy_links(self) -> set[str]:
         return self._policy.read_links()
 
-    def plan(self, question: Question) -> Plan:
+    def plan(self, question: TraceRequest) -> Plan:
         return plan_flow(self._datapath, question)
 
-    def candidates(self, question: Question) -> list[Endpoint]:
+    def candidates(self, question: TraceRequest) -> list[Endpoint]:
         return read_candidates(self._datapath, question)
 
     def wanted_entries(self) -> dict[str, dict[bytes, bytes]]:
@@ -323,7 +324,7 @@ class EbpfBackend:
         return attached
 
     def _attach_to_pods(self, ports: Iterable[PodPort]) -> list[str]:
-        wanted = [HookedProgram(port.ifindex, port.name, Role.POD) for port in ports]
+        wanted = [HookedLink(port.ifindex, port.name, Role.POD) for port in ports]
         return attach_programs(self._netlink, self._datapath, wanted)
 
 

@@ -7,10 +7,9 @@ from collections.abc import Callable, Collection
 from itertools import pairwise
 
 from dataplane.addresses import Address
-from dataplane.backend_dns import Answer, Query, Reply, Span, Statistics, Stored
+from dataplane.backend_dns import CachedAnswer, DnsQuery, DnsReply, LookupTimes, Statistics, StoredAnswer
 from dataplane.ebpf.load.loader import Datapath
-from dataplane.ebpf.maps import MapFullError, fullness_of
-from dataplane.ebpf.ring import HEADER_SIZE
+from dataplane.ebpf.maps import HEADER_SIZE, MapFullError, fullness_of
 from dataplane.layout import CONSTANTS, ENUMS, TYPES, decode_address
 from dataplane.observation import Histogram
 from dataplane.problems import Problems
@@ -33,12 +32,12 @@ class KernelAnswers:
         self._ring = datapath.open_ring("dns_replies", _REPLY.size)
         self.capacity = self._answers.capacity
 
-    def start(self, deliver: Callable[[list[Reply]], None]) -> None:
+    def start(self, deliver: Callable[[list[DnsReply]], None]) -> None:
         threading.Thread(target=self._run, args=(deliver,), name="dns", daemon=True).start()
 
-    def take_replies(self) -> list[Reply]:
+    def take_replies(self) -> list[DnsReply]:
         return [
-            Reply(received, client, message[:length], query if query[_NAME_LENGTH] else b"")
+            DnsReply(received, client, message[:length], query if query[_NAME_LENGTH] else b"")
             for received, client, length, query, message in _REPLY.iter_unpack(self._ring.take())
         ]
 
@@ -54,13 +53,13 @@ class KernelAnswers:
         else:
             self._problems.clear(listed.spec.name)
 
-    def query_of(self, key: bytes) -> Query:
+    def query_of(self, key: bytes) -> DnsQuery:
         query = _QUERY.decode(key)
         trailer = query["trailer"] if query["header"][-1] else query["trailer"][:_TYPE_AND_CLASS_SIZE]
         message = bytes(2) + query["header"] + query["name"][: query["name_length"]] + trailer
-        return Query(query["server"], message, is_shared=not query["pod"])
+        return DnsQuery(query["server"], message, is_shared=not query["pod"])
 
-    def put(self, key: bytes, answer: Answer, learned: int, expires: int) -> bool:
+    def put(self, key: bytes, answer: CachedAnswer, learned: int, expires: int) -> bool:
         strides = {later - earlier for earlier, later in pairwise(answer.addresses)}
         if (
             len(answer.records) > _MAX_RECORDS
@@ -87,13 +86,15 @@ class KernelAnswers:
     def delete(self, key: bytes) -> None:
         self._answers.write_raw(key, None)
 
-    def stored(self) -> list[Stored]:
+    def stored(self) -> list[StoredAnswer]:
         values = ((key, _ANSWER.decode(value)) for key, value in self._answers.raw_items())
-        return [Stored(key, v["header"], v["records"][: v["length"]], v["expires"]) for key, v in values]
+        return [
+            StoredAnswer(key, v["header"], v["records"][: v["length"]], v["expires"]) for key, v in values
+        ]
 
-    def hits(self, client: bytes, name_id: int) -> Span | None:
+    def hits(self, client: bytes, name_id: int) -> LookupTimes | None:
         hit = self._maps["dns_hits"].get({"client": decode_address(client), "name_id": name_id})
-        return Span(hit["first"], hit["last"]) if hit else None
+        return LookupTimes(hit["first"], hit["last"]) if hit else None
 
     def statistics(self) -> Statistics:
         results = {
@@ -102,7 +103,7 @@ class KernelAnswers:
         upstream = Histogram(**self._maps["timings"].get(ENUMS["timing"].index("dns")))
         return Statistics(results["hit"], results["miss"], upstream)
 
-    def _run(self, deliver: Callable[[list[Reply]], None]) -> None:
+    def _run(self, deliver: Callable[[list[DnsReply]], None]) -> None:
         while True:
             self._ring.wait()
             deliver(self.take_replies())

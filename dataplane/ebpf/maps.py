@@ -1,12 +1,15 @@
 """Pinned maps."""
 
 import errno
+import mmap
 import os
-from collections.abc import Collection, Iterator, Mapping
+import select
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from dataplane.claims import Claims
 from dataplane.ebpf import syscall
 from dataplane.ebpf.limits import FLAGS, SPARE_FACTORS
 from dataplane.errors import DataplaneError
@@ -127,3 +130,101 @@ def fullness_of(full: Map, consequence: str = "") -> str:
     return (
         f"the BPF map {full.spec.name} is full at {full.limit} entries{so}; raise {FLAGS[full.spec.capacity]}"
     )
+
+
+THIS_NODE = ""  # as an owner it sorts first, so it wins; and in a full map, others make room for it
+
+
+class ClaimedMap:
+    """Entries that do not fit wait in `unplaced`. Each method says whether the kernel changed."""
+
+    def __init__(self, kernel_map: Map) -> None:
+        self.map = kernel_map
+        self._claims: Claims[bytes, bytes] = Claims()
+        self._adopted = dict(kernel_map.raw_items())
+        self.unplaced: set[bytes] = set()
+
+    def set(self, owner: str, entries: Iterable[tuple[Any, Any]]) -> bool:
+        """Replace all of an owner's entries. New ones are written before old ones go."""
+        spec = self.map.spec
+        changes = self._claims.set(
+            owner, {spec.key.encode(key): spec.value.encode(value) for key, value in entries}
+        )
+        return self._write(sorted(changes, key=lambda key: changes[key] is None))
+
+    def wanted(self) -> dict[bytes, bytes]:
+        return self._claims.winners()
+
+    def has_claims_of(self, owner: str) -> bool:
+        return bool(self._claims.keys_of(owner))
+
+    def holds_all_of(self, owner: str) -> bool:
+        return self.unplaced.isdisjoint(self._claims.keys_of(owner))
+
+    def prune(self) -> bool:
+        """Delete what an earlier agent left and nobody has claimed again."""
+        return self._write(list(self._adopted)) | self.retry()
+
+    def retry(self) -> bool:
+        return self._write(list(self.unplaced))
+
+    def _write(self, keys: Iterable[bytes]) -> bool:
+        changed = False
+        for key in keys:
+            self.unplaced.discard(key)
+            value, adopted = self._claims.get(key), self._adopted.pop(key, None)
+            try:
+                if value is None or value != adopted:
+                    self.map.write_raw(key, value)
+                    changed = True
+            except MapFullError:
+                if key in self._claims.keys_of(THIS_NODE) and self._make_room():
+                    changed |= self._write([key])
+                else:
+                    self.unplaced.add(key)
+        return changed
+
+    def _make_room(self) -> bool:
+        own = self._claims.keys_of(THIS_NODE)
+        evicted = next((key for key, _ in self.map.raw_items() if key not in own), None)
+        if evicted is None:
+            return False
+        self.map.write_raw(evicted, None)
+        self._adopted.pop(evicted, None)
+        self.unplaced.add(evicted)
+        return True
+
+
+HEADER_SIZE = 8
+
+
+class Ring:
+    def __init__(self, pin: Path, stride: int) -> None:
+        """`stride` is the size of a record with its header."""
+        self._stride, self._descriptor, page = stride, syscall.open_pin(pin), mmap.PAGESIZE
+        self._size = syscall.map_info(self._descriptor).capacity
+        self.capacity = self._size // stride
+        self._consumer = memoryview(mmap.mmap(self._descriptor, page)).cast("Q")
+        # The kernel maps the data twice in a row, so a stretch that wraps reads as one.
+        shared = memoryview(
+            mmap.mmap(self._descriptor, page + 2 * self._size, prot=mmap.PROT_READ, offset=page)
+        )
+        self._producer, self._data = shared[:page].cast("Q"), shared[page:]
+
+    def wait(self) -> None:
+        """Until there is a record."""
+        watch = select.poll()
+        watch.register(self._descriptor, select.POLLIN)
+        watch.poll()
+
+    def take(self) -> bytes:
+        position = self._consumer[0]
+        start = position % self._size
+        waiting = self._data[start : start + self._producer[0] - position]
+        # A header holds the record's length, with a flag on top while it is being written.
+        lengths = waiting.cast("I")[:: self._stride // 4].tolist()
+        if lengths and max(lengths) > self._stride - HEADER_SIZE:
+            waiting = waiting[: lengths.index(max(lengths)) * self._stride]
+        batch = bytes(waiting)
+        self._consumer[0] = position + len(batch)
+        return batch

@@ -9,32 +9,33 @@ from pathlib import Path
 
 from pyroute2 import IPRoute
 
-from dataplane.ebpf import attach, detour, former_masquerade, kube_proxy_bypass, on_link, xdp
+from dataplane.ebpf.coexistence import detour, former_masquerade, kube_proxy_bypass, on_link
+from dataplane.ebpf.hooks import tc, xdp
 from dataplane.ebpf.load import bpffs
+from dataplane.kernel.netfilter.readback import table_is_present
 from dataplane.kernel.tags import POD_LINK_PREFIX
 from dataplane.layout import MAP_PIN
 from dataplane.leftover import Leftover, emptied_folder
-from dataplane.nftables.removal import is_present
 
 
 def programs_run(netlink: IPRoute) -> bool:
     """Whether any link has a filter of ours. Asking needs neither bpf(2) nor the pins."""
-    return any(attach.is_attached(netlink, ifindex) for ifindex, _ in socket.if_nameindex())
+    return any(tc.is_attached(netlink, ifindex) for ifindex, _ in socket.if_nameindex())
 
 
-def remnants(netlink: IPRoute, root: Path) -> list[Leftover]:
+def leftovers(netlink: IPRoute, root: Path) -> list[Leftover]:
     """Hooks come before pins, without which they would lose their tail calls and drop packets."""
     tables = (
         [Leftover("nftables table", kube_proxy_bypass.TABLE, kube_proxy_bypass.remove)]
-        if is_present(kube_proxy_bypass.TABLE_NAME)
+        if table_is_present(kube_proxy_bypass.TABLE_NAME)
         else []
     )
     return [
         *tables,
-        *former_masquerade.remnants(),
-        *on_link.remnants(netlink),
+        *former_masquerade.leftovers(),
+        *on_link.leftovers(netlink),
         *_attachments(netlink),
-        *detour.remnants(netlink),
+        *detour.leftovers(netlink),
         *_pins(root),
     ]
 
@@ -45,8 +46,8 @@ def _attachments(netlink: IPRoute) -> Iterator[Leftover]:
         with suppress(PermissionError):  # who may not use bpf(2) has attached nothing
             if not _is_pods(name) and xdp.is_attached(netlink, ifindex):
                 yield Leftover("XDP program", name, partial(xdp.detach, netlink, ifindex))
-        if attach.is_attached(netlink, ifindex):
-            yield Leftover("tc filters", name, partial(attach.detach, netlink, ifindex))
+        if tc.is_attached(netlink, ifindex):
+            yield Leftover("tc filters", name, partial(tc.detach, netlink, ifindex))
 
 
 def _is_pods(link_name: str) -> bool:
@@ -64,6 +65,6 @@ def _pins(root: Path) -> list[Leftover]:
         found += emptied_folder(root, found)
     point = bpffs.own_mount(root)
     # Others may have begun to pin there.
-    if point and {remnant.name for remnant in found}.issuperset(map(str, bpffs.contents(point))):
+    if point and {leftover.name for leftover in found}.issuperset(map(str, bpffs.contents(point))):
         found.append(Leftover("mount", str(point), partial(bpffs.unmount, point)))
     return found

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from dataplane.addresses import Network
 from dataplane.ebpf.backend_sets import BackendSets, Run, entries_of, read_runs
-from dataplane.ebpf.claimed import ClaimedMap
-from dataplane.ebpf.maps import Map, MapFullError, fullness_of
+from dataplane.ebpf.maps import ClaimedMap, Map, MapFullError, fullness_of
 from dataplane.problems import Problems
 from dataplane.state import Affinity, Endpoint, Frontend, FrontendKey, Protocol
 
@@ -96,7 +95,7 @@ class ServiceMaps:
     def _supported(self, key: FrontendKey, frontend: Frontend) -> Frontend:
         if key.protocol is not Protocol.SCTP:
             return frontend
-        supported = carriable(key, frontend)
+        supported = supported_part(key, frontend)
         left_out = f"{key} leaves out endpoints with another port, since eBPF cannot change an SCTP port"
         self._problems.set(("sctp", key), *([left_out] if supported != frontend else []))
         return supported
@@ -148,7 +147,7 @@ class ServiceMaps:
         self._problems.set("full Service maps", *lines)
 
 
-def carriable(key: FrontendKey, frontend: Frontend) -> Frontend:
+def supported_part(key: FrontendKey, frontend: Frontend) -> Frontend:
     """SCTP's checksum is a CRC over the ports and all data, which BPF cannot patch."""
     if key.protocol is not Protocol.SCTP:
         return frontend

@@ -16,7 +16,7 @@ _PLANNED = 2  # TC_ACT_SHOT, from the stage that decides
 HookName = Literal["from_pod", "to_pod", "from_uplink", "to_uplink", "to_loopback"]
 
 
-class Question(NamedTuple):
+class TraceRequest(NamedTuple):
     """A connection's first packet, at one hook of one link. `from_socket` says that the node sent it."""
 
     hook: HookName
@@ -49,10 +49,10 @@ class Plan(NamedTuple):
     hop: str
     place: str
     server_pod: int
-    rulings: dict[str, PolicyVerdict]
+    policy_verdicts: dict[str, PolicyVerdict]
 
 
-def plan_flow(datapath: Datapath, question: Question) -> Plan:
+def plan_flow(datapath: Datapath, question: TraceRequest) -> Plan:
     """Only one thread may ask at a time."""
     source, destination = question.source, question.destination
     asked = {
@@ -79,7 +79,9 @@ def plan_flow(datapath: Datapath, question: Question) -> Plan:
         hop=plan["hop"]["kind"],
         place=plan["place"],
         server_pod=plan["server_pod"],
-        rulings=_rulings(plan) if plan["verdict"] == "track" or plan["reason"] == "policy_denied" else {},
+        policy_verdicts=_rulings(plan)
+        if plan["verdict"] == "track" or plan["reason"] == "policy_denied"
+        else {},
     )
 
 
@@ -94,7 +96,7 @@ def _rulings(plan: dict[str, Any]) -> dict[str, PolicyVerdict]:
     return rulings
 
 
-def read_candidates(datapath: Datapath, question: Question) -> list[Endpoint]:
+def read_candidates(datapath: Datapath, question: TraceRequest) -> list[Endpoint]:
     """The backends in the maps among which the programs choose for this question."""
     frontend = datapath.maps["frontends"].get(FrontendKey(*question.destination, question.protocol)._asdict())
     if frontend is None:

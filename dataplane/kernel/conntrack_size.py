@@ -39,7 +39,7 @@ def _raise_to(name: str, least: int) -> None:
     if not _UNLIMITED < (found := int(sysctl.read(name))) < least:
         return
     if sysctl.is_writable(name):
-        sysctl.borrow(name, str(least))
+        sysctl.override(name, str(least))
         log.info("raised net/%s from %d to %d", name, found, least)
     else:
         _tell_once(name, least)

@@ -9,10 +9,13 @@ import os
 import socket
 import struct
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
+from pyroute2 import NetlinkError
 from pyroute2.netlink import NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR
+
+from dataplane.errors import DataplaneError
 
 Header = tuple[int, ...]
 Attributes = dict[int, bytes]
@@ -26,7 +29,7 @@ _SO_RCVBUFFORCE = 33
 _ATTEMPTS = 5
 
 
-class Message(NamedTuple):
+class NetlinkMessage(NamedTuple):
     """In an event, `port` is that of the socket whose request caused it, where the kernel tells."""
 
     kind: int
@@ -71,7 +74,7 @@ def set_buffer_size(netlink: socket.socket, size: int) -> None:
         netlink.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, size)
 
 
-def answers(netlink: socket.socket) -> Iterator[Message]:
+def answers(netlink: socket.socket) -> Iterator[NetlinkMessage]:
     """Up to the end of a dump, or an acknowledgement."""
     while True:
         for message in receive(netlink):
@@ -82,12 +85,12 @@ def answers(netlink: socket.socket) -> Iterator[Message]:
             yield message
 
 
-def receive(netlink: socket.socket) -> Iterator[Message]:
+def receive(netlink: socket.socket) -> Iterator[NetlinkMessage]:
     """The messages of one datagram."""
     data, offset = netlink.recv(1 << 16), 0
     while offset < len(data):
         length, kind, flags, port = _MESSAGE.unpack_from(data, offset)
-        yield Message(kind, flags, port, data[offset + _MESSAGE.size : offset + length])
+        yield NetlinkMessage(kind, flags, port, data[offset + _MESSAGE.size : offset + length])
         offset += aligned(length)
 
 
@@ -119,3 +122,13 @@ def integer(data: bytes | None) -> int:
 
 def text(data: bytes | None) -> str:
     return os.fsdecode((data or b"").rstrip(b"\0"))
+
+
+@contextmanager
+def explained(action: str, *, tolerate: tuple[int, ...] = ()) -> Iterator[None]:
+    """pyroute2's errors are no OSError, and do not say what was tried."""
+    try:
+        yield
+    except NetlinkError as error:
+        if error.code not in tolerate:
+            raise DataplaneError(f"cannot {action}: {os.strerror(error.code)}") from error

@@ -22,12 +22,12 @@ from pyroute2.netlink.rtnl.ndmsg import NTF_SELF, NUD_PERMANENT
 
 from dataplane.addresses import DEFAULT_ROUTE, SOCKET_FAMILY, Address, Network, host_network
 from dataplane.kernel import nlmsg
-from dataplane.kernel.iproute import MAIN_TABLE
 from dataplane.kernel.nlmsg import pack_attribute
-from dataplane.kernel.rtnl_dump import (
+from dataplane.kernel.rtnl_read import (
     IFA_LOCAL,
     IFINFOMSG,
     IFLA_IFALIAS,
+    MAIN_TABLE,
     NDA_DST,
     NDA_LLADDR,
     RTA_DST,

@@ -9,8 +9,7 @@ from pyroute2.netlink import NLM_F_ACK, NLM_F_CREATE, NLM_F_REPLACE, NLM_F_REQUE
 from pyroute2.netlink.rtnl import RTM_GETQDISC, RTM_NEWQDISC, TC_H_ROOT
 from pyroute2.netlink.rtnl.tcmsg import sched_tbf, tcmsg
 
-from dataplane.kernel.iproute import explained
-from dataplane.kernel.nlmsg import attributes, dump, text
+from dataplane.kernel.nlmsg import attributes, dump, explained, text
 from dataplane.kernel.tags import ROUTE_PROTOCOL
 
 _HANDLE = ROUTE_PROTOCOL << 16

@@ -1,7 +1,7 @@
 """Network sysctls of the calling thread's namespace.
 
 `ensure` is for settings that end with a link of ours, or that are meant to stay. Any other is taken
-with `borrow`, so that a change of backend or an uninstall can give it back.
+with `override`, so that a change of backend or an uninstall can give it back.
 """
 
 import logging
@@ -19,7 +19,7 @@ from dataplane.leftover import Leftover
 
 log = logging.getLogger(__name__)
 
-LEDGER_FILE = "sysctls.json"
+OVERRIDES_FILE = "sysctls.json"
 LEDGER_VERSION = 1
 
 _ROOT = Path("/proc/sys/net")
@@ -54,10 +54,10 @@ def ensure(name: str, value: str) -> bool:
     return True
 
 
-def open_ledger(state_dir: Path) -> None:
+def load_overrides(state_dir: Path) -> None:
     """Take over the loans of earlier agents, and record this process's beside them."""
     global _ledger, _loans
-    _ledger = state_dir / LEDGER_FILE
+    _ledger = state_dir / OVERRIDES_FILE
     try:
         _loans = files.decode(_ledger.read_bytes(), _Ledger, LEDGER_VERSION).loans
     except FileNotFoundError:
@@ -69,7 +69,7 @@ def open_ledger(state_dir: Path) -> None:
         _loans = {}
 
 
-def borrow(name: str, value: str, borrower: str = "node") -> bool:
+def override(name: str, value: str, borrower: str = "node") -> bool:
     """`ensure`, once the original value is on record. A backend gives its own name as `borrower`."""
     found, loan = read(name), _loans.get(name)
     if loan is None and found == value:
@@ -81,7 +81,7 @@ def borrow(name: str, value: str, borrower: str = "node") -> bool:
     return ensure(name, value)
 
 
-def give_back(name: str, borrower: str) -> None:
+def restore(name: str, borrower: str) -> None:
     """Nothing happens unless `borrower` has it."""
     if name in _loans and borrower in _loans[name].borrowers:
         _give_back(name, borrower)
@@ -92,11 +92,11 @@ def is_writable(name: str) -> bool:
     return bool((_ROOT / name).stat().st_mode & stat.S_IWUSR)
 
 
-def is_borrowed(name: str) -> bool:
+def is_overridden(name: str) -> bool:
     return name in _loans
 
 
-def remnants(borrower: str) -> list[Leftover]:
+def leftovers(borrower: str) -> list[Leftover]:
     """What `borrower` has yet to give back."""
     return [
         Leftover("sysctl", f"net/{name}", partial(_give_back, name, borrower))
@@ -117,7 +117,7 @@ def _give_back(name: str, borrower: str) -> None:
     _save()
 
 
-def keep_ledger() -> None:
+def ensure_overrides_saved() -> None:
     """Write it again if that failed, or someone has removed it."""
     if _ledger and _loans and (_is_unsaved or not _ledger.exists()):
         _save()

@@ -11,3 +11,4 @@ POD_LINK_PREFIX = "dpv"
 # Named like a pod's link, so that a firewall which lets pods' traffic through lets the detour's through too.
 DETOUR_NAME = f"{POD_LINK_PREFIX}detour"
 DETOUR_TABLE_NAME = "dataplane_detour"
+SERVICE_TABLE_NAME = "dataplane"  # the nftables table of the netlink backend

@@ -11,23 +11,25 @@ from pyroute2 import IPRoute
 from dataplane.addresses import Address
 from dataplane.errors import DataplaneError
 from dataplane.kernel import conntrack_size, sysctl
+from dataplane.kernel.links import index_of
 from dataplane.kernel.listening_ports import listening_ports
-from dataplane.kernel.netfilter import conntrack, readback
+from dataplane.kernel.netfilter import conntrack
+from dataplane.kernel.netfilter.sets import no_elements
 from dataplane.kernel.netfilter.table_monitor import TableMonitor
-from dataplane.nftables import affinity, bridges, elements
+from dataplane.nftables import affinity, bridges, dump, elements
 from dataplane.nftables.conntrack import stale
+from dataplane.nftables.conntrack.missed_flows import ENDED_FLOWS_FILE, MissedFlows
 from dataplane.nftables.conntrack.observer import SYSCTLS, NetlinkObserver
-from dataplane.nftables.conntrack.rerouted import end_rerouted_flows
-from dataplane.nftables.conntrack.tally import TALLY_FILE, Tally
+from dataplane.nftables.conntrack.stale import end_rerouted_flows
 from dataplane.nftables.dns import NflogTap
 from dataplane.nftables.elements import additions, difference
 from dataplane.nftables.peers import PeerElements
-from dataplane.nftables.ruleset import BACKEND_NAME, TABLE, tcp_policy
+from dataplane.nftables.ruleset.names import BACKEND_NAME, TABLE
+from dataplane.nftables.ruleset.timeouts import tcp_timeouts
 from dataplane.nftables.source_ports import SourcePorts
-from dataplane.nftables.table import Table, supported_policy
-from dataplane.node.veth import index_of
-from dataplane.policy import content as policy_content
-from dataplane.policy.node_table import PolicyTable, read_links
+from dataplane.nftables.table import ServiceTable, supported_timeouts
+from dataplane.policy import spec as policy_content
+from dataplane.policy.primary.node_table import PolicyTable, read_links
 from dataplane.policy_state import PolicyChanges
 from dataplane.problems import Problems
 from dataplane.state import Frontend, FrontendKey, LocalNode, PeerPath, PodPort, Protocol
@@ -51,7 +53,7 @@ class NetlinkBackend:
     ) -> None:
         idle_seconds = min(math.ceil(tcp_idle_timeout), _LONGEST_TIMEOUT)
         try:
-            policy = supported_policy(idle_seconds)
+            policy = supported_timeouts(idle_seconds)
         except DataplaneError as error:
             raise DataplaneError(
                 "the netlink backend needs CAP_NET_ADMIN, the package nftables (1.0.6 or later) and a kernel "
@@ -60,14 +62,14 @@ class NetlinkBackend:
         self._problems = problems
         self.dns_tap = NflogTap(problems)
         self._watch = watch = TableMonitor()
-        self._table, self._bridges = Table(policy, watch), bridges.BridgeTable(watch)
+        self._table, self._bridges = ServiceTable(policy, watch), bridges.BridgeTable(watch)
         self._sysctls = SYSCTLS | {
-            f"netfilter/nf_conntrack_tcp_timeout_{state}": str(tcp_policy(idle_seconds)[state])
+            f"netfilter/nf_conntrack_tcp_timeout_{state}": str(tcp_timeouts(idle_seconds)[state])
             for state in ("established", "close_wait")  # the two that kube-proxy sets
         }
         self._node = LocalNode((), frozenset(), (), None, frozenset())
         self.observer = NetlinkObserver(
-            problems, self._node, policy, Tally(state_dir and state_dir / TALLY_FILE)
+            problems, self._node, policy, MissedFlows(state_dir and state_dir / ENDED_FLOWS_FILE)
         )
         self._policy = PolicyTable(watch, problems, self.observer.refresh)
         self._peers = PeerElements()
@@ -127,7 +129,7 @@ class NetlinkBackend:
     def remove_pod(self, port: PodPort) -> None:
         former = [self._ports.pop(port.name)] if port.name in self._ports else []
         self._departed.update(port.addresses)
-        self._commit(difference(elements.of_pods(former), elements.no_elements()))
+        self._commit(difference(elements.of_pods(former), no_elements()))
 
     def update_policy(self, changes: PolicyChanges) -> None:
         with self._writing_policy():
@@ -167,10 +169,10 @@ class NetlinkBackend:
         pass
 
     def read_frontends(self) -> dict[FrontendKey, Frontend]:
-        return readback.frontends()
+        return dump.frontends()
 
     def read_pod_links(self) -> set[int]:
-        return {index for name in readback.pod_link_names() if (index := index_of(name))}
+        return {index for name in dump.pod_link_names() if (index := index_of(name))}
 
     def read_policy_links(self) -> set[str]:
         return read_links()
@@ -216,9 +218,9 @@ class NetlinkBackend:
 
     def _set_sysctls(self) -> None:
         """Only under an intact table, which has loaded conntrack."""
-        sysctl.give_back(_ROUTE_LOCALNET, self.name)
+        sysctl.restore(_ROUTE_LOCALNET, self.name)
         for name, value in self._sysctls.items():
-            sysctl.borrow(name, value, self.name)
+            sysctl.override(name, value, self.name)
 
     def _end_stale_flows(self) -> None:
         if self._suspects_all_flows:

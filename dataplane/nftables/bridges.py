@@ -11,10 +11,10 @@ from functools import partial
 from dataplane.kernel import sysctl
 from dataplane.kernel.netfilter.command import run_nft
 from dataplane.kernel.netfilter.readback import table_exists
-from dataplane.kernel.netfilter.syntax import FAMILIES, Family, deletion_of
+from dataplane.kernel.netfilter.syntax import FAMILIES, IpFamily, deletion_of
 from dataplane.kernel.netfilter.table_monitor import TableMonitor
 from dataplane.leftover import Leftover
-from dataplane.nftables.ruleset import SERVICE_LABEL
+from dataplane.nftables.ruleset.names import SERVICE_LABEL
 from dataplane.state import LocalNode, Uplink
 
 TABLE_NAME = "dataplane_bridges"
@@ -42,25 +42,25 @@ class BridgeTable:
                 run_nft(deletion_of(TABLE) + script)
         elif script != self._written:
             self._watch.forget(TABLE_NAME)
-            for remnant in remnants():
+            for remnant in leftovers():
                 remnant.remove()
         self._written = script
 
 
-def remnants() -> list[Leftover]:
+def leftovers() -> list[Leftover]:
     with suppress(OSError):  # a kernel without nftables
         if table_exists(TABLE_NAME):
             return [Leftover("nftables table", TABLE, partial(run_nft, deletion_of(TABLE)))]
     return []
 
 
-def _calls_netfilter(family: Family) -> bool:
+def _calls_netfilter(family: IpFamily) -> bool:
     with suppress(FileNotFoundError):  # br_netfilter is not loaded
         return sysctl.read(f"bridge/bridge-nf-call-{family.ip}tables") == "1"
     return False
 
 
-def _table(places: list[tuple[Family, Uplink]]) -> str:
+def _table(places: list[tuple[IpFamily, Uplink]]) -> str:
     hiding, restoring = [], []
     for (version, ip, _), link in places:
         arriving = f"iif {link.ifindex} meta nfproto ipv{version}"

@@ -4,10 +4,10 @@ import threading
 import time
 from collections.abc import Callable
 
-from dataplane.backend_dns import Reply
+from dataplane.addresses import PREFIX_BY_SIZE
+from dataplane.backend_dns import DnsReply
 from dataplane.kernel.netfilter import nflog, nfnetlink
-from dataplane.nftables.conntrack.connections import PREFIX_BY_SIZE
-from dataplane.nftables.ruleset import DNS_LOG_GROUP
+from dataplane.nftables.ruleset.names import DNS_LOG_GROUP
 from dataplane.problems import Problems
 
 _UDP_HEADER_SIZE = 8
@@ -19,7 +19,7 @@ class NflogTap:
     def __init__(self, problems: Problems) -> None:
         self._problems = problems
 
-    def start(self, deliver: Callable[[list[Reply]], None]) -> None:
+    def start(self, deliver: Callable[[list[DnsReply]], None]) -> None:
         try:
             listener = nflog.listen(DNS_LOG_GROUP)
         except OSError as error:
@@ -28,7 +28,7 @@ class NflogTap:
         threading.Thread(target=_run, args=(listener, deliver), name="dns", daemon=True).start()
 
 
-def _run(listener: nfnetlink.Listener, deliver: Callable[[list[Reply]], None]) -> None:
+def _run(listener: nfnetlink.Listener, deliver: Callable[[list[DnsReply]], None]) -> None:
     while True:
         listener.wait()
         # nflog tells no time. Erring early keeps a reply ahead of the connection that follows it.
@@ -37,6 +37,6 @@ def _run(listener: nfnetlink.Listener, deliver: Callable[[list[Reply]], None]) -
         time.sleep(_BATCH_SECONDS)
 
 
-def _reply_of(message: bytes, received: int) -> Reply:
+def _reply_of(message: bytes, received: int) -> DnsReply:
     _, pod, _, _, datagram = nflog.split(nflog.parts_of(message).get(nflog.PAYLOAD, b""))
-    return Reply(received, PREFIX_BY_SIZE[len(pod)] + pod, datagram[_UDP_HEADER_SIZE:])
+    return DnsReply(received, PREFIX_BY_SIZE[len(pod)] + pod, datagram[_UDP_HEADER_SIZE:])

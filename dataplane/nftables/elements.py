@@ -1,37 +1,22 @@
 """The desired state as elements of the table's sets and maps. No I/O."""
 
-import re
-import socket
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from ipaddress import IPv4Network, IPv6Network, collapse_addresses
+from collections.abc import Collection, Iterable, Iterator
 from itertools import pairwise
 
 from dataplane.addresses import SOCKET_FAMILY, Address, Network
-from dataplane.errors import DataplaneError
-from dataplane.nftables.ruleset import EVERYONE, OUTSIDERS, RANGE_SETS, TABLE, keeper, picker
-from dataplane.nftables.tokens import token_of
+from dataplane.kernel.netfilter.sets import (
+    Elements,
+    disjoint,
+    element_additions,
+    element_changes,
+    no_elements,
+    quoted_link,
+    text_of,
+)
+from dataplane.nftables.affinity import backend_hash
+from dataplane.nftables.ruleset.names import EVERYONE, OUTSIDERS, RANGE_SETS, TABLE
+from dataplane.nftables.ruleset.skeleton import keeper, picker
 from dataplane.state import Endpoint, Frontend, FrontendKey, LocalNode, PeerPath, PodPort
-
-Elements = defaultdict[str, dict[str, str]]
-"""By the set's name and the key. A value is empty unless the set is a map."""
-
-PLAIN_LINK_NAME = re.compile(r"[\w.-]{1,15}", re.ASCII)
-
-
-def no_elements() -> Elements:
-    return defaultdict(dict)
-
-
-def text_of(address: Address) -> str:
-    """Faster than `str`, and without an IPv6 scope, which can be any text."""
-    return socket.inet_ntop(SOCKET_FAMILY[address.version], address.packed)
-
-
-def quoted_link(name: str) -> str:
-    if not PLAIN_LINK_NAME.fullmatch(name):  # nft's strings have no escapes
-        raise DataplaneError(f"{name!r} cannot be the name of a pod's link")
-    return f'"{name}"'
 
 
 def of_frontends(frontends: Iterable[tuple[FrontendKey, Frontend]]) -> Elements:
@@ -98,28 +83,11 @@ def of_peer_addresses(paths: Collection[PeerPath]) -> Elements:
 
 
 def additions(elements: Elements) -> str:
-    return "".join(_add(name, members) for name, members in elements.items())
+    return element_additions(TABLE, elements)
 
 
-def difference(old: Elements, new: Elements, table: str = TABLE) -> str:
-    """The commands that turn `old` into `new`."""
-    commands = []
-    for name in sorted(old.keys() | new.keys()):
-        before, after = old.get(name, {}), new.get(name, {})
-        if name in RANGE_SETS and before != after:
-            kind = "map" if any((before or after).values()) else "set"
-            commands += [f"flush {kind} {table} {name}\n", _add(name, after, table)]
-            continue
-        if gone := [key for key, value in before.items() if after.get(key) != value]:
-            commands.append(f"delete element {table} {name} {{ {', '.join(gone)} }}\n")
-        added = {key: value for key, value in after.items() if before.get(key) != value}
-        commands.append(_add(name, added, table))
-    return "".join(commands)
-
-
-def _add(name: str, members: Mapping[str, str], table: str = TABLE) -> str:
-    listed = ",\n".join(f"{key} : {value}" if value else key for key, value in members.items())
-    return f"add element {table} {name} {{ {listed} }}\n" if members else ""
+def difference(old: Elements, new: Elements) -> str:
+    return element_changes(TABLE, old, new, RANGE_SETS)
 
 
 def _add_frontend(elements: Elements, key: FrontendKey, frontend: Frontend) -> None:
@@ -131,7 +99,7 @@ def _add_frontend(elements: Elements, key: FrontendKey, frontend: Frontend) -> N
             for position, backend in enumerate(sorted(map(_backend_text, backends))):
                 indexed[f"{name} . {position}"] = backend
             for endpoint in backends if frontend.affinity else ():
-                indexed[f"{name} . {token_of(endpoint)}"] = _backend_text(endpoint)
+                indexed[f"{name} . {backend_hash(endpoint)}"] = _backend_text(endpoint)
     if frontend.drops_when_empty:
         elements[f"dropping{v}"][name] = ""
     if frontend.affinity:
@@ -172,13 +140,3 @@ def _flattened(sources: Collection[tuple[Network, Address]]) -> Iterator[tuple[A
             if open_ones:
                 source = open_ones[-1][2]
                 yield type(source)(start), type(source)(end - 1), source
-
-
-def disjoint(networks: Collection[Network], version: int) -> list[str]:
-    """The kernel refuses ranges that overlap."""
-    merged: Iterable[Network]
-    if version == 4:
-        merged = collapse_addresses(each for each in networks if isinstance(each, IPv4Network))
-    else:
-        merged = collapse_addresses(each for each in networks if isinstance(each, IPv6Network))
-    return [f"{text_of(network.network_address)}/{network.prefixlen}" for network in merged]

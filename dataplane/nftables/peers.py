@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from ipaddress import IPv4Address, IPv6Address
 from typing import TypeVar
 
+from dataplane.address_kinds import Shape, prefix_of
 from dataplane.addresses import host_network
-from dataplane.nftables.elements import Elements, difference, no_elements, of_peer_addresses, text_of
-from dataplane.policy.places import Shape, prefix_of
+from dataplane.kernel.netfilter.sets import Elements, no_elements, text_of
+from dataplane.nftables.elements import difference, of_peer_addresses
 from dataplane.state import PeerPath
 
 K = TypeVar("K")

@@ -7,30 +7,30 @@ from dataplane.errors import DataplaneError
 from dataplane.kernel import sysctl
 from dataplane.kernel.netfilter import conntrack
 from dataplane.kernel.netfilter.command import run_nft
-from dataplane.kernel.netfilter.readback import table_exists
+from dataplane.kernel.netfilter.readback import table_is_present
+from dataplane.kernel.tags import SERVICE_TABLE_NAME
 from dataplane.leftover import Leftover
-from dataplane.nftables.ruleset import BACKEND_NAME, MASQUERADE_LABEL, SERVICE_LABEL, TABLE, TABLE_NAME
+from dataplane.nftables.ruleset.names import BACKEND_NAME, MASQUERADE_LABEL, SERVICE_LABEL, TABLE
 from dataplane.nftables.table import DELETION
-from dataplane.policy import content as policy
+from dataplane.policy import spec as policy
 
 
-def is_present(table: str = TABLE_NAME) -> bool:
-    try:
-        return table_exists(table)
-    except OSError:  # the kernel has no nftables, or will not tell us
-        return False
+def is_present() -> bool:
+    return table_is_present(SERVICE_TABLE_NAME)
 
 
-def policy_remnants() -> list[Leftover]:
+def policy_leftovers() -> list[Leftover]:
     """Its labels can stay: whoever uses them next clears them first."""
     remnant = Leftover("nftables table", policy.TABLE, partial(run_nft, policy.DELETION))
-    return [remnant] if is_present(policy.TABLE_NAME) else []
+    return [remnant] if table_is_present(policy.TABLE_NAME) else []
 
 
 def remove() -> None:
     """The sysctls come back from the ledger, which must be open. Without a table, nft is not needed."""
     try:
-        for loan in sysctl.remnants(BACKEND_NAME):  # first: the last release's route_localnet needs the table
+        for loan in sysctl.leftovers(
+            BACKEND_NAME
+        ):  # first: the last release's route_localnet needs the table
             loan.remove()
         if not is_present():
             return

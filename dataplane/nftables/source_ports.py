@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from dataplane.nftables.elements import Elements, difference, no_elements, text_of
+from dataplane.kernel.netfilter.sets import Elements, no_elements, text_of
+from dataplane.nftables.elements import difference
 from dataplane.state import NODE_PORTS, Frontend, FrontendKey, LocalNode, Protocol
 
 

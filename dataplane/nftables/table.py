@@ -9,7 +9,10 @@ from dataplane.kernel.netfilter import readback
 from dataplane.kernel.netfilter.command import run_nft
 from dataplane.kernel.netfilter.syntax import deletion_of
 from dataplane.kernel.netfilter.table_monitor import TableMonitor
-from dataplane.nftables.ruleset import TABLE, TABLE_NAME, keeper, picker, skeleton, tcp_policy
+from dataplane.kernel.tags import SERVICE_TABLE_NAME
+from dataplane.nftables.ruleset.names import TABLE
+from dataplane.nftables.ruleset.skeleton import keeper, picker, skeleton
+from dataplane.nftables.ruleset.timeouts import tcp_timeouts
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +22,7 @@ DELETION = deletion_of(TABLE)
 _PLAIN_NAME = re.compile(r"\w+", re.ASCII)
 
 
-def supported_policy(tcp_idle_seconds: int) -> dict[str, int]:
+def supported_timeouts(tcp_idle_seconds: int) -> dict[str, int]:
     """Have the kernel judge every kind of rule that we use, without keeping any.
 
     Gives the TCP timeouts for our flows, or none if the kernel has only those of the whole node.
@@ -30,14 +33,14 @@ def supported_policy(tcp_idle_seconds: int) -> dict[str, int]:
         return policy
 
     with suppress(DataplaneError):
-        return check(tcp_policy(tcp_idle_seconds))
+        return check(tcp_timeouts(tcp_idle_seconds))
     return check({})
 
 
 def _clearing() -> str:
     """The commands that leave the table only its counters and timeout policies."""
-    sets = list(filter(_PLAIN_NAME.fullmatch, all_sets := readback.set_names()))
-    chains = list(filter(_PLAIN_NAME.fullmatch, all_chains := readback.chain_names()))
+    sets = list(filter(_PLAIN_NAME.fullmatch, all_sets := readback.set_names(SERVICE_TABLE_NAME)))
+    chains = list(filter(_PLAIN_NAME.fullmatch, all_chains := readback.chain_names(SERVICE_TABLE_NAME)))
     if not chains or (sets, chains) != (all_sets, all_chains):
         return DELETION
     return "".join(
@@ -51,7 +54,7 @@ def _clearing() -> str:
     )
 
 
-class Table:
+class ServiceTable:
     """`chains` are declarations of shared chains. Each stays until the table is next replaced."""
 
     def __init__(self, policy: dict[str, int], watch: TableMonitor) -> None:
@@ -59,11 +62,11 @@ class Table:
         self._chains: set[str] = set()
 
     def is_intact(self) -> bool:
-        return self._watch.is_intact(TABLE_NAME)
+        return self._watch.is_intact(SERVICE_TABLE_NAME)
 
     def replace(self, chains: set[str], elements: str) -> None:
         """Open flows lose their timeout policy with its table, so that is deleted only if it must be."""
-        with self._watch.replacing(TABLE_NAME):
+        with self._watch.replacing(SERVICE_TABLE_NAME):
             content, clearing = self._skeleton + "".join(sorted(chains)) + elements, _clearing()
             try:
                 run_nft(clearing + content)
@@ -78,7 +81,7 @@ class Table:
         if not (script := "".join(sorted(chains - self._chains)) + commands):
             return
         try:
-            with self._watch.changing(TABLE_NAME):
+            with self._watch.changing(SERVICE_TABLE_NAME):
                 run_nft(script)
         except DataplaneError as error:
             log.warning("cannot change the table %s, so it will be replaced: %s", TABLE, error)

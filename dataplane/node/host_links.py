@@ -7,8 +7,8 @@ from pyroute2.netlink.rtnl.ifaddrmsg import IFA_F_DADFAILED, IFA_F_DEPRECATED, I
 
 from dataplane.addresses import Address, Network
 from dataplane.errors import DataplaneError
-from dataplane.kernel import rtnl_dump
-from dataplane.kernel.iproute import LOCAL_TABLE, MAIN_TABLE
+from dataplane.kernel import rtnl_read
+from dataplane.kernel.rtnl_read import LOCAL_TABLE, MAIN_TABLE
 from dataplane.kernel.tags import POD_LINK_PREFIX, ROUTE_PROTOCOL, TUNNEL_NAME
 from dataplane.node.route_sources import route_sources
 from dataplane.state import BridgePort, Peer, Uplink
@@ -24,9 +24,9 @@ class _Link:
     """`addresses` lists the best source address first."""
 
     ifindex: int
-    facts: rtnl_dump.Link
+    facts: rtnl_read.Link
     addresses: list[Address] = field(default_factory=list)
-    routes: list[rtnl_dump.RouteEntry] = field(default_factory=list)
+    routes: list[rtnl_read.RouteEntry] = field(default_factory=list)
 
     @property
     def has_default_route(self) -> bool:
@@ -67,7 +67,7 @@ def read_host_links(own: Peer, named_uplinks: Collection[str]) -> HostLinks:
         chosen, key=lambda link: (any(a in link.addresses for a in own.addresses), link.has_default_route)
     )
     addresses = frozenset(address for link in links.values() for address in link.addresses)
-    ruled = rtnl_dump.rule_destinations()
+    ruled = rtnl_read.rule_destinations()
     uplinks = {link.ifindex: _as_uplink(link, own, addresses, ruled) for link in chosen}
     return HostLinks(
         uplinks[main.ifindex],
@@ -98,11 +98,11 @@ def read_host_links(own: Peer, named_uplinks: Collection[str]) -> HostLinks:
 def _read_links(own: Peer) -> dict[int, _Link]:
     links = {
         index: _Link(index, facts)
-        for index, facts in rtnl_dump.links().items()
+        for index, facts in rtnl_read.links().items()
         if not facts.name.startswith(POD_LINK_PREFIX) and facts.name not in (TUNNEL_NAME, _SERVICE_MIRROR)
     }
     for ifindex, address, _ in sorted(
-        rtnl_dump.link_addresses(),
+        rtnl_read.link_addresses(),
         key=lambda entry: (entry.address not in own.addresses, bool(entry.flags & _POOR_SOURCE)),
     ):
         local_only = address.is_loopback or (address.version == 6 and address.is_link_local)
@@ -113,7 +113,7 @@ def _read_links(own: Peer) -> dict[int, _Link]:
 
 def _read_routes(links: dict[int, _Link]) -> dict[Network, int]:
     on_link: dict[Network, int] = {}
-    for route in rtnl_dump.routes(
+    for route in rtnl_read.routes(
         lambda _, table, protocol: protocol != ROUTE_PROTOCOL and table != LOCAL_TABLE
     ):
         network = route.destination
@@ -160,7 +160,7 @@ def _as_uplink(link: _Link, own: Peer, addresses: frozenset[Address], ruled: lis
     """An unnumbered link borrows the node's address."""
 
     def ask_kernel(destination: Address) -> Address | None:
-        source = rtnl_dump.source_towards(destination, link.ifindex)
+        source = rtnl_read.source_towards(destination, link.ifindex)
         return source if source in addresses else None
 
     lendable = sorted(addresses.intersection(own.addresses), key=str)

@@ -11,10 +11,19 @@ from pyroute2.netlink import NLM_F_REPLACE, rtnl
 from pyroute2.netlink.rtnl.ndmsg import NUD_NOARP, NUD_STALE
 
 from dataplane.addresses import Address
-from dataplane.kernel import nlmsg, rtnl_dump
-from dataplane.kernel.iproute import LOCAL_TABLE, MAIN_TABLE, link_name
-from dataplane.kernel.nlmsg import Message
-from dataplane.kernel.rtnl_dump import IFADDRMSG, IFINFOMSG, NDA_DST, NDA_LLADDR, NDMSG, RTMSG
+from dataplane.kernel import nlmsg, rtnl_read
+from dataplane.kernel.links import link_name
+from dataplane.kernel.nlmsg import NetlinkMessage
+from dataplane.kernel.rtnl_read import (
+    IFADDRMSG,
+    IFINFOMSG,
+    LOCAL_TABLE,
+    MAIN_TABLE,
+    NDA_DST,
+    NDA_LLADDR,
+    NDMSG,
+    RTMSG,
+)
 from dataplane.kernel.tags import FILTER_PRIORITY, POD_LINK_PREFIX, ROUTE_METRIC, ROUTE_PROTOCOL, TUNNEL_NAME
 from dataplane.node.network import NodeNetwork
 from dataplane.node.paths import tunnel_mac
@@ -76,18 +85,18 @@ class Monitor:
                     raise
                 self._disturbed(WHOLE_NODE)  # events were lost
 
-    def _may_change_a_source(self, route: Message) -> bool:
+    def _may_change_a_source(self, route: NetlinkMessage) -> bool:
         """Or may make an uplink of a link that has no address."""
         _, _, table, protocol, kind = RTMSG.unpack_from(route.body)
-        if protocol == ROUTE_PROTOCOL or table == LOCAL_TABLE or kind != rtnl_dump.RTN_UNICAST:
+        if protocol == ROUTE_PROTOCOL or table == LOCAL_TABLE or kind != rtnl_read.RTN_UNICAST:
             return False
         found, now = nlmsg.attributes(route.body[RTMSG.size :]), self._network.node_config
-        index = nlmsg.integer(found.get(rtnl_dump.RTA_OIF))
+        index = nlmsg.integer(found.get(rtnl_read.RTA_OIF))
         if index and _is_pod_link(link_name(index)):
             return False
-        return rtnl_dump.RTA_PREFSRC in found or not now or index not in now.host_links.settled_links
+        return rtnl_read.RTA_PREFSRC in found or not now or index not in now.host_links.settled_links
 
-    def _is_own_doing(self, event: Message) -> bool:
+    def _is_own_doing(self, event: NetlinkMessage) -> bool:
         """The end of a neighbour names no sender, so a peer that leaves would look like damage."""
         if event.kind != rtnl.RTM_DELNEIGH:
             return event.port in self._own_ports
@@ -102,12 +111,12 @@ def _is_pod_link(name: str | None) -> bool:
     return name is None or name.startswith(POD_LINK_PREFIX)
 
 
-def _judge_link(event: Message) -> int | None:
-    name = nlmsg.text(nlmsg.attributes(event.body[IFINFOMSG.size :]).get(rtnl_dump.IFLA_IFNAME))
+def _judge_link(event: NetlinkMessage) -> int | None:
+    name = nlmsg.text(nlmsg.attributes(event.body[IFINFOMSG.size :]).get(rtnl_read.IFLA_IFNAME))
     return None if _is_pod_link(name) else WHOLE_NODE
 
 
-def _judge_address(event: Message) -> int | None:
+def _judge_address(event: NetlinkMessage) -> int | None:
     _, scope, index = IFADDRMSG.unpack_from(event.body)
     if scope != _GLOBAL_SCOPE:
         return None
@@ -116,25 +125,25 @@ def _judge_address(event: Message) -> int | None:
     return WHOLE_NODE
 
 
-def _judge_route(event: Message) -> int | None:
+def _judge_route(event: NetlinkMessage) -> int | None:
     _, prefix_length, table, protocol, _ = RTMSG.unpack_from(event.body)
     found = nlmsg.attributes(event.body[RTMSG.size :])
     if not prefix_length:
         return WHOLE_NODE
     if table != MAIN_TABLE:
         return None
-    if nlmsg.integer(found.get(rtnl_dump.RTA_PRIORITY)) == ROUTE_METRIC:
+    if nlmsg.integer(found.get(rtnl_read.RTA_PRIORITY)) == ROUTE_METRIC:
         return WHOLE_NODE
-    index = nlmsg.integer(found.get(rtnl_dump.RTA_OIF))
+    index = nlmsg.integer(found.get(rtnl_read.RTA_OIF))
     if protocol == ROUTE_PROTOCOL:
         return index if event.kind == rtnl.RTM_DELROUTE else None
     # A routing daemon may change routes through gateways all the time. They decide nothing here.
-    is_on_link = index and rtnl_dump.RTA_GATEWAY not in found and not _is_pod_link(link_name(index))
+    is_on_link = index and rtnl_read.RTA_GATEWAY not in found and not _is_pod_link(link_name(index))
     may_replace_a_pods = event.flags & NLM_F_REPLACE and prefix_length in (32, 128)
     return WHOLE_NODE if is_on_link or may_replace_a_pods else None
 
 
-def _judge_neighbour(event: Message) -> int | None:
+def _judge_neighbour(event: NetlinkMessage) -> int | None:
     family, index, state = NDMSG.unpack_from(event.body)
     name, is_deletion = link_name(index), event.kind == rtnl.RTM_DELNEIGH
     if family == socket.AF_BRIDGE:
@@ -146,25 +155,25 @@ def _judge_neighbour(event: Message) -> int | None:
     return index if is_deletion and _is_pod_link(name) else None
 
 
-def _is_true_remote(event: Message) -> bool:
+def _is_true_remote(event: NetlinkMessage) -> bool:
     """These events do not say who caused them, but every entry of ours is right."""
     remote, mac = _neighbour_in(event)
     return remote is not None and mac == tunnel_mac(remote)
 
 
-def _neighbour_in(event: Message) -> tuple[Address | None, str]:
+def _neighbour_in(event: NetlinkMessage) -> tuple[Address | None, str]:
     found = nlmsg.attributes(event.body[NDMSG.size :])
-    return rtnl_dump.unpack_address(found.get(NDA_DST)), found.get(NDA_LLADDR, b"").hex(":")
+    return rtnl_read.unpack_address(found.get(NDA_DST)), found.get(NDA_LLADDR, b"").hex(":")
 
 
-def _judge_tc(event: Message) -> int | None:
+def _judge_tc(event: NetlinkMessage) -> int | None:
     index, filter_info = _TCMSG.unpack_from(event.body)
     if event.kind == rtnl.RTM_NEWTFILTER and filter_info >> 16 != FILTER_PRIORITY:
         return None
     return index if _is_pod_link(link_name(index)) else WHOLE_NODE
 
 
-_JUDGES: dict[int, Callable[[Message], int | None]] = {
+_JUDGES: dict[int, Callable[[NetlinkMessage], int | None]] = {
     **dict.fromkeys((rtnl.RTM_NEWLINK, rtnl.RTM_DELLINK), _judge_link),
     **dict.fromkeys((rtnl.RTM_NEWADDR, rtnl.RTM_DELADDR), _judge_address),
     **dict.fromkeys((rtnl.RTM_NEWROUTE, rtnl.RTM_DELROUTE), _judge_route),

@@ -1,7 +1,7 @@
 """The part of the node's network that is the same under every backend."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -11,11 +11,18 @@ from dataplane.addresses import Address, Network, gateway_of
 from dataplane.errors import DataplaneError
 from dataplane.kernel import sysctl
 from dataplane.kernel.rtnl_write import Writer
-from dataplane.node.forwarding import ensure_forwarding
 from dataplane.node.host_links import HostLinks
-from dataplane.node.mtu import choose_link_mtu, choose_mtu
-from dataplane.node.paths import PeerPlan, Route, Routing, plan_peer, underlay_of
-from dataplane.node.probing.targets import Origin, Target
+from dataplane.node.paths import (
+    PeerPlan,
+    ProbeOrigin,
+    ProbeTarget,
+    Route,
+    Routing,
+    choose_link_mtu,
+    choose_mtu,
+    plan_peer,
+    underlay_of,
+)
 from dataplane.node.tables import Neighbours, Remotes, Routes
 from dataplane.node.tunnel import TunnelSpec, ensure_tunnel, remove_tunnel
 from dataplane.problems import Problems
@@ -72,7 +79,7 @@ class NodeNetwork:
         self.peers: dict[str, Peer] = {}
         self.paths: dict[str, PeerPath] = {}
         self._changed_paths: dict[str, PeerPath | None] = {}
-        self._changed_targets: dict[str, Target | None] = {}
+        self._changed_targets: dict[str, ProbeTarget | None] = {}
         self.filtered: set[Network] = set()  # pod CIDRs that are tunnelled because of what probes found
         self.unroutable: set[str] = set()
         self.node_config: NodeConfig | None = None
@@ -85,11 +92,11 @@ class NodeNetwork:
         )
 
     @property
-    def probe_origin(self) -> Origin | None:
+    def probe_origin(self) -> ProbeOrigin | None:
         if (now := self.node_config) is None:
             return None
         uplinks = frozenset(now.host_links.on_link.values())
-        return Origin(now.own.pod_cidrs, now.tunnel, self._options.vxlan_id, now.pod_mtu, uplinks)
+        return ProbeOrigin(now.own.pod_cidrs, now.tunnel, self._options.vxlan_id, now.pod_mtu, uplinks)
 
     def needs_tunnel_entry(self, key: Address | str) -> bool:
         """A neighbour's address or a remote's MAC. Any thread may ask."""
@@ -148,7 +155,7 @@ class NodeNetwork:
         changed, self._changed_paths = self._changed_paths, {}
         return changed
 
-    def take_changed_targets(self) -> dict[str, Target | None]:
+    def take_changed_targets(self) -> dict[str, ProbeTarget | None]:
         changed, self._changed_targets = self._changed_targets, {}
         return changed
 
@@ -230,3 +237,41 @@ def _address_faults(own: Peer, host_links: HostLinks) -> list[str]:
     if underlay not in host_links.addresses:
         return [f"this Node's address {underlay} is on none of its links; see the kubelet's --node-ip"]
     return []
+
+
+_Setting = tuple[Callable[[str, str], bool], str, str]
+
+
+def ensure_forwarding(versions: Collection[int], links: Collection[str]) -> list[str]:
+    """Returns the sysctls that had to change."""
+    changed = []
+    try:
+        for write, name, value in _settings(versions, links):
+            with suppress(FileNotFoundError):  # a link may have gone, or have no IPv6
+                if write(name, value):
+                    changed.append(name)
+    except OSError as error:
+        raise DataplaneError(f"cannot turn on IP forwarding: {error.filename}: {error.strerror}") from None
+    return changed
+
+
+def _settings(versions: Collection[int], links: Collection[str]) -> Iterator[_Setting]:
+    if 4 in versions:
+        yield sysctl.ensure, "ipv4/ip_forward", "1"
+        yield from ((sysctl.ensure, f"ipv4/conf/{link}/forwarding", "1") for link in links)
+    if 6 in versions:
+        # A router ignores advertisements unless told otherwise, and would lose its default route.
+        # A link's own `forwarding` only says that it acts as one, so that is given back too.
+        listening = [link for link in links if _listens_to_routers(link)]
+        yield from ((sysctl.override, f"ipv6/conf/{link}/accept_ra", "2") for link in listening)
+        yield from ((sysctl.override, f"ipv6/conf/{link}/forwarding", "1") for link in listening)
+        yield from ((sysctl.ensure, f"ipv6/conf/{link}/forwarding", "1") for link in ("all", *links))
+
+
+def _listens_to_routers(link: str) -> bool:
+    """Whether it does as a host, now or before the agent came."""
+    accept_ra = f"ipv6/conf/{link}/accept_ra"
+    with suppress(FileNotFoundError):
+        is_host = sysctl.read(f"ipv6/conf/{link}/forwarding") == "0"
+        return sysctl.read(accept_ra) == "1" and (is_host or sysctl.is_overridden(accept_ra))
+    return False

@@ -7,10 +7,9 @@ from enum import Enum
 from ipaddress import IPv6Address
 from typing import NamedTuple
 
-from dataplane.addresses import Address, Network, gateway_of, host_network
+from dataplane.addresses import LARGEST_MTU, SMALLEST_IPV6_MTU, Address, Network, gateway_of, host_network
 from dataplane.node.host_links import HostLinks
-from dataplane.node.probing.targets import Path, Target, spare_address_of
-from dataplane.state import Peer, PeerPath, Tunnel
+from dataplane.state import Peer, PeerPath, Tunnel, Uplink
 
 
 class Routing(Enum):
@@ -32,12 +31,31 @@ class Route(NamedTuple):
     source: Address | None = None
 
 
+class ProbedPath(NamedTuple):
+    """The way to one pod CIDR. A `switchable` one may be direct or tunnelled, as the probes decide."""
+
+    cidr: Network
+    tunnelled: bool
+    switchable: bool = False
+
+
+class ProbeTarget(NamedTuple):
+    """A peer, with the address of its tunnel if this node's can reach that."""
+
+    peer: Peer
+    remote: Address | None
+    paths: tuple[ProbedPath, ...]
+
+    def address(self, version: int) -> Address | None:
+        return next((address for address in self.peer.addresses if address.version == version), None)
+
+
 @dataclass
 class PeerPlan:
     """`neighbours` gives the tunnel's next hops their MACs, and `remotes` gives the MACs their nodes."""
 
     path: PeerPath | None = None
-    target: Target | None = None
+    target: ProbeTarget | None = None
     routes: dict[Network, Route] = field(default_factory=dict)
     neighbours: dict[Address, str] = field(default_factory=dict)
     remotes: dict[str, Address] = field(default_factory=dict)
@@ -85,23 +103,23 @@ def plan_peer(
         switchable = bool(on_link and remote)
         if routing is Routing.NATIVE:
             direct += [address] if address else []
-            probed.append(Path(cidr, tunnelled=False))
+            probed.append(ProbedPath(cidr, tunnelled=False))
         elif address and on_link and not (switchable and cidr in filtered):
             plan.routes[cidr] = on_link
             direct.append(address)
-            probed.append(Path(cidr, tunnelled=False, switchable=switchable))
+            probed.append(ProbedPath(cidr, tunnelled=False, switchable=switchable))
         elif tunnel and remote:
             _add_tunnel_route(plan, cidr, tunnel, remote)
             if on_link and cidr.version == 4:  # so that rp_filter lets the peer's direct probes in
                 plan.routes[host_network(spare_address_of(cidr))] = on_link
             tunnelled += [address] if address else []
-            probed.append(Path(cidr, tunnelled=True, switchable=switchable))
+            probed.append(ProbedPath(cidr, tunnelled=True, switchable=switchable))
         else:
             # Rather than let its pods' traffic leave by the default route.
             plan.routes[cidr] = Route()
             plan.problems.append(f"{cidr} is unreachable: {_obstacle(peer, routing, tunnel, cidr.version)}")
     plan.path = PeerPath(tuple(cidrs), tuple(direct), remote, tuple(tunnelled))
-    plan.target = Target(peer, remote, tuple(probed)) if probed else None
+    plan.target = ProbeTarget(peer, remote, tuple(probed)) if probed else None
     return plan
 
 
@@ -135,3 +153,52 @@ def _obstacle(peer: Peer, routing: Routing, tunnel: Tunnel | None, version: int)
     if address is None:
         return f"the node has no IPv{version} address, which --routing direct needs"
     return f"{address} is not on a link of this node, which --routing direct needs"
+
+
+# Outer IP, UDP and VXLAN headers and the inner Ethernet header, by the underlay's family.
+TUNNEL_OVERHEAD = {4: 50, 6: 70}
+
+
+class MtuChoice(NamedTuple):
+    mtu: int
+    problem: str | None = None
+
+
+def choose_mtu(given: int | None, routing: Routing, own: Peer, uplink: Uplink) -> MtuChoice:
+    underlay = underlay_of(own)
+    overhead = TUNNEL_OVERHEAD[underlay.version if underlay else 4] if routing.may_tunnel else 0
+    room = min(uplink.mtu - overhead, LARGEST_MTU)
+    if given:
+        # Under `auto`, the user may know that no peer needs the tunnel.
+        most = room if routing is Routing.VXLAN else uplink.mtu
+        excess = f"--mtu {given} is more than the {most} that {uplink.name} can carry"
+        return MtuChoice(given, excess if given > most else None)
+    if room < SMALLEST_IPV6_MTU and any(cidr.version == 6 for cidr in own.pod_cidrs):
+        # Below this the kernel takes IPv6 off a link, and pods would lose their addresses.
+        return MtuChoice(
+            SMALLEST_IPV6_MTU,
+            f"{uplink.name}'s MTU of {uplink.mtu} leaves pods {room}, and IPv6 needs {SMALLEST_IPV6_MTU}",
+        )
+    return MtuChoice(room)
+
+
+def choose_link_mtu(given: int | None, pod_mtu: int, host_links: HostLinks) -> int:
+    """A pod's link takes whatever comes from outside, whose sender may never hear of a smaller MTU."""
+    widest = max(link.mtu for link in host_links.uplinks if link.has_default_route or link == host_links.main)
+    return given or max(pod_mtu, min(widest, LARGEST_MTU))
+
+
+@dataclass(frozen=True)
+class ProbeOrigin:
+    """This node. `mtu` is the largest packet that its pods send, and `uplinks` are indexes of links."""
+
+    pod_cidrs: tuple[Network, ...]
+    tunnel: Tunnel | None
+    vxlan_id: int
+    mtu: int
+    uplinks: frozenset[int]
+
+
+def spare_address_of(pod_cidr: Network) -> Address:
+    """An address of a pod CIDR that neither a pod nor the node gets. In IPv4, flannel holds the first."""
+    return pod_cidr.broadcast_address if pod_cidr.version == 4 else pod_cidr.network_address

@@ -11,8 +11,8 @@ from pyroute2 import IPRoute
 from pyroute2.netlink.rtnl.ndmsg import NTF_PROXY
 
 from dataplane.addresses import Address, Network
-from dataplane.kernel import rtnl_dump
-from dataplane.kernel.iproute import explained
+from dataplane.kernel import rtnl_read
+from dataplane.kernel.nlmsg import explained
 from dataplane.kernel.rtnl_write import Writer
 from dataplane.kernel.tags import POD_LINK_PREFIX, TUNNEL_NAME
 from dataplane.leftover import Leftover
@@ -29,7 +29,7 @@ def pod_links() -> list[str]:
     return [name for _, name in socket.if_nameindex() if is_pod_link(name)]
 
 
-def remnants(netlink: IPRoute, pod_addresses: Collection[Address]) -> list[Leftover]:
+def leftovers(netlink: IPRoute, pod_addresses: Collection[Address]) -> list[Leftover]:
     """Addresses, neighbours and the routes to single pods go with their links."""
     tunnel = [name for _, name in socket.if_nameindex() if name == TUNNEL_NAME]
     return [
@@ -38,7 +38,7 @@ def remnants(netlink: IPRoute, pod_addresses: Collection[Address]) -> list[Lefto
         # On a previous CNI's bridge.
         *(
             Leftover("proxy neighbour", str(address), partial(_delete_proxy, netlink, ifindex, address))
-            for ifindex, address in rtnl_dump.proxy_neighbours()
+            for ifindex, address in rtnl_read.proxy_neighbours()
             if address in pod_addresses
         ),
     ]

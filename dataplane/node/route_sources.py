@@ -9,7 +9,7 @@ from ipaddress import IPv6Network, ip_network
 from itertools import combinations
 
 from dataplane.addresses import Address, Network
-from dataplane.kernel.rtnl_dump import RouteEntry
+from dataplane.kernel.rtnl_read import RouteEntry
 
 _UNIQUE_LOCAL = IPv6Network("fc00::/7")
 

@@ -11,8 +11,8 @@ from pyroute2 import NetlinkError
 
 from dataplane.addresses import Address, Network
 from dataplane.claims import Claims
-from dataplane.kernel import rtnl_dump
-from dataplane.kernel.iproute import MAIN_TABLE
+from dataplane.kernel import rtnl_read
+from dataplane.kernel.rtnl_read import MAIN_TABLE
 from dataplane.kernel.rtnl_write import Writer
 from dataplane.kernel.tags import ROUTE_METRIC, ROUTE_PROTOCOL
 from dataplane.node.paths import Route
@@ -24,7 +24,7 @@ V = TypeVar("V")
 _GONE = (errno.ENOENT, errno.ESRCH, errno.ENODEV)
 
 
-class Table(ABC, Generic[K, V]):
+class SyncedTable(ABC, Generic[K, V]):
     """Keeps our entries of one kernel table equal to what their owners claim."""
 
     noun: str
@@ -77,7 +77,7 @@ class Table(ABC, Generic[K, V]):
     def _delete(self, key: K) -> None: ...
 
 
-class Routes(Table[Network, Route]):
+class Routes(SyncedTable[Network, Route]):
     """Routes to pod CIDRs. Their metric sets them apart from those to single pods."""
 
     noun = "route"
@@ -95,16 +95,16 @@ class Routes(Table[Network, Route]):
 def read_routes() -> dict[Network, Route]:
     return {
         found.destination: Route(found.via, found.links[0], found.source) if found.links else Route()
-        for found in rtnl_dump.routes(lambda _, *place: place == (MAIN_TABLE, ROUTE_PROTOCOL))
+        for found in rtnl_read.routes(lambda _, *place: place == (MAIN_TABLE, ROUTE_PROTOCOL))
         if found.metric == ROUTE_METRIC
     }
 
 
-class _TunnelTable(Table[K, V]):
+class _TunnelTable(SyncedTable[K, V]):
     ifindex = 0
 
     def _dump(self, family: int) -> list[tuple[Address, str]]:
-        entries = rtnl_dump.permanent_entries(self.ifindex.__eq__, family) if self.ifindex else []
+        entries = rtnl_read.permanent_entries(self.ifindex.__eq__, family) if self.ifindex else []
         return [(address, mac) for _, address, mac in entries]
 
 

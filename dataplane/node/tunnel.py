@@ -8,7 +8,7 @@ from pyroute2 import IPRoute
 
 from dataplane.addresses import Address, parse_address
 from dataplane.kernel import sysctl
-from dataplane.kernel.iproute import explained
+from dataplane.kernel.nlmsg import explained
 from dataplane.kernel.rtnl_write import Writer
 from dataplane.kernel.tags import TUNNEL_NAME
 from dataplane.node.paths import tunnel_mac

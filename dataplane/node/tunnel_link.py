@@ -6,7 +6,7 @@ from pyroute2.netlink.rtnl import RTM_GETLINK
 
 from dataplane.addresses import Address
 from dataplane.kernel.nlmsg import attributes, dump, pack_attribute, text
-from dataplane.kernel.rtnl_dump import IFINFOMSG, IFLA_IFNAME, unpack_address
+from dataplane.kernel.rtnl_read import IFINFOMSG, IFLA_IFNAME, unpack_address
 from dataplane.kernel.tags import TUNNEL_NAME
 
 _LINK_INFO, _INFO_KIND, _INFO_DATA = 18, 1, 2

@@ -11,17 +11,17 @@ from scapy.layers.inet6 import ICMPv6ND_NA, ICMPv6ND_NS
 from dataplane.ebpf import syscall
 from dataplane.ebpf.backend import EbpfBackend
 from dataplane.ebpf.policy.version import NAMES
-from dataplane.ebpf.trace import Question
+from dataplane.ebpf.trace import TraceRequest
 from dataplane.errors import DataplaneError
 from dataplane.policy_state import (
-    Action,
     Group,
     Membership,
     Peers,
     PolicyChanges,
     PolicyState,
-    Ports,
+    PortRange,
     Rule,
+    RuleAction,
     Subject,
     network_of,
     prefix_of,
@@ -40,7 +40,7 @@ CANDIDATES = {
     True: [prefix_of(ip_network(network)) for network in NETWORKS],
 }
 PORTS = (1, 53, 80, 81, 255, 256, 32767, 32768, 60999, 61000, 65535)
-DENY = Rule(Action.DENY, "test", "deny")
+DENY = Rule(RuleAction.DENY, "test", "deny")
 NOTHING = PolicyChanges({}, {})
 
 
@@ -58,10 +58,14 @@ def deny_ingress(rig, audit=False):
 def ruling(rig, direction, pod, peer, protocol=Protocol.TCP, port=80):
     own = ip_address(getattr(ADDRESSES[peer.version], pod))
     if direction == "egress":
-        question = Question("from_pod", rig.ifindex[pod], Endpoint(own, 999), Endpoint(peer, port), protocol)
+        question = TraceRequest(
+            "from_pod", rig.ifindex[pod], Endpoint(own, 999), Endpoint(peer, port), protocol
+        )
     else:
-        question = Question("to_pod", rig.ifindex[pod], Endpoint(peer, 999), Endpoint(own, port), protocol)
-    return rig.backend.plan(question).rulings[direction]
+        question = TraceRequest(
+            "to_pod", rig.ifindex[pod], Endpoint(peer, 999), Endpoint(own, port), protocol
+        )
+    return rig.backend.plan(question).policy_verdicts[direction]
 
 
 def expected_ruling(state, direction, pod, peer, protocol, port):
@@ -76,8 +80,8 @@ def expected_ruling(state, direction, pod, peer, protocol, port):
 
     for tier in getattr(state.subjects.get(pod, Subject()), direction):
         rule = next(filter(matches, tier), None)
-        if rule and rule.action is not Action.PASS:
-            return rule.id, rule.action is Action.DENY
+        if rule and rule.action is not RuleAction.PASS:
+            return rule.id, rule.action is RuleAction.DENY
     return 0, False
 
 
@@ -90,8 +94,8 @@ def random_changes(rng, state):
 
     def rule():
         peers = some(lambda: Peers(group(), group() if rng.random() < 0.3 else None))
-        ports = some(lambda: Ports(rng.choice(list(Protocol)), *sorted(rng.choices(PORTS, k=2))))
-        return Rule(rng.choice(list(Action)), "test", str(rng.random()), peers, ports)
+        ports = some(lambda: PortRange(rng.choice(list(Protocol)), *sorted(rng.choices(PORTS, k=2))))
+        return Rule(rng.choice(list(RuleAction)), "test", str(rng.random()), peers, ports)
 
     def ruleset():
         return tuple(tuple(rule() for _ in range(rng.randrange(5))) for _ in range(rng.randrange(4)))

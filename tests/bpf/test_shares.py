@@ -6,7 +6,7 @@ from ipaddress import ip_address
 import pytest
 from scapy.layers.inet import TCP
 
-from dataplane.ebpf.shortages import Shortages
+from dataplane.ebpf.observer import Shortages
 from dataplane.ebpf.sweep import sweep
 from tests.bpf.conftest import LIMITS
 from tests.bpf.rig import ADDRESSES, ip

@@ -10,16 +10,17 @@ from pathlib import Path
 from dataplane.cni.ipam import Assignments
 from dataplane.cni.pods import Pods
 from dataplane.cni.server import CniServer
-from dataplane.node import veth
+from dataplane.node import host_end
+from dataplane.node.pod_end import PodEnd
 from tests.cni.node import V4, V6, RecordingBackend
 
 STEPS = {
     "drafted": (os, "fsync"),
     "recorded": (Assignments, "put"),
-    "created": (veth, "create"),
+    "created": (host_end, "create"),
     "backend": (RecordingBackend, "add_pod"),
-    "host end": (veth, "configure_host_end"),
-    "pod end": (veth.PodSide, "configure"),
+    "host end": (host_end, "configure_host_end"),
+    "pod end": (PodEnd, "configure"),
     "complete": (Pods, "handle"),
 }
 

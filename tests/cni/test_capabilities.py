@@ -5,7 +5,7 @@ from ipaddress import ip_address
 
 import pytest
 
-from dataplane.cni.capabilities import parse_wishes
+from dataplane.cni.capabilities import parse_runtime_config
 from dataplane.cni.protocol import CniError
 from dataplane.kernel.shaping import RateLimit
 from dataplane.state import HostPort, Protocol
@@ -47,7 +47,7 @@ def port_of(node):
     "config", [None, {}, {"portMappings": None, "bandwidth": None}, {"bandwidth": {"egressBurst": 9}}]
 )
 def test_nothing_is_asked(config):
-    assert parse_wishes(config) == ((), None, None)
+    assert parse_runtime_config(config) == ((), None, None)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_nothing_is_asked(config):
     ],
 )
 def test_a_mapping_given_twice_counts_once(fields, expected):
-    (mapping,) = parse_wishes({"portMappings": [MAPPING | fields] * 2}).port_mappings
+    (mapping,) = parse_runtime_config({"portMappings": [MAPPING | fields] * 2}).port_mappings
     assert mapping.parsed() == HostPort(expected[0], 8000, 80, expected[1])
 
 
@@ -67,7 +67,7 @@ def test_a_mapping_given_twice_counts_once(fields, expected):
     ("given", "kept"), [(0, None), (2**31 - 1, None), (2**32 - 1, None), (2**35, None), (80_000, 80_000)]
 )
 def test_only_a_meant_burst_is_kept(given, kept):
-    wishes = parse_wishes({"bandwidth": {"egressRate": 1_000_000, "egressBurst": given}})
+    wishes = parse_runtime_config({"bandwidth": {"egressRate": 1_000_000, "egressBurst": given}})
     assert (wishes.ingress, wishes.egress) == (None, RateLimit(1_000_000, kept))
 
 
@@ -90,7 +90,7 @@ def test_only_a_meant_burst_is_kept(given, kept):
 )
 def test_bad_wishes_name_the_cause(config, cause):
     with pytest.raises(CniError) as raised:
-        parse_wishes(config)
+        parse_runtime_config(config)
     assert raised.value.code == 7 and cause in str(raised.value)
 
 

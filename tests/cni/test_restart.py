@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from dataplane.cni.protocol import Command, NetworkConfig, Request
+from dataplane.cni.protocol import CniRequest, Command, NetworkConfig
 from dataplane.errors import DataplaneError
 from tests.cni import doomed_agent
 from tests.cni.node import V4, V6, Answer
@@ -82,6 +82,8 @@ def test_unusable_state_stops_adoption_and_is_left_alone(node):
     with pytest.raises(DataplaneError, match="version 2"):
         node.start_agent()
     node.configure(V4)
-    request = Request(Command.ADD, NetworkConfig("1.1.0", "dataplane"), "a", "eth0", str(node.new_pod().path))
+    request = CniRequest(
+        Command.ADD, NetworkConfig("1.1.0", "dataplane"), "a", "eth0", str(node.new_pod().path)
+    )
     assert node.call(node.pods.handle, request).error == 11
     assert file.read_text() == '{"version": 2}'

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dataplane.cni.protocol import MAX_REQUEST_BYTES, CniError, Reply, parse_request
+from dataplane.cni.protocol import MAX_REQUEST_BYTES, CniError, CniReply, parse_request
 from dataplane.cni.server import CniServer
 from dataplane.errors import DataplaneError
 from dataplane.limits import REQUEST_SECONDS
@@ -20,7 +20,7 @@ CONFIG = b'{"cniVersion": "1.1.0", "name": "dataplane"}'
 def handle(request):
     if request.config.name == "bug":
         raise KeyError("a bug")
-    return Reply()
+    return CniReply()
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import pytest
 
 from dataplane.kernel.tags import POD_LINK_PREFIX, ROUTE_PROTOCOL
-from dataplane.node import veth
+from dataplane.node import pod_end
 from tests.cni.node import V4, V6
 
 GATEWAYS = {V4: "10.244.1.1", V6: "fd00:10:244:1::1"}
@@ -31,13 +31,13 @@ def test_pod_and_node_reach_each_other(node, cidrs, ipv6_disabled):
 
 def test_add_returns_only_once_the_pods_ipv6_address_is_local(node, monkeypatch):
     """The kernel's delay cannot be caused at will, so its first two answers are replaced."""
-    answers, real = [], veth.look_up_route
+    answers, real = [], pod_end.look_up_route
 
     def late(*arguments):
         answers.append(real(*arguments)._replace(is_local=False) if len(answers) < 2 else real(*arguments))
         return answers[-1]
 
-    monkeypatch.setattr(veth, "look_up_route", late)
+    monkeypatch.setattr(pod_end, "look_up_route", late)
     node.start_agent(V6)
     node.cni("ADD", node.new_pod())
     assert len(answers) >= 3 and answers[-1].is_local

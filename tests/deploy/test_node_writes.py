@@ -12,7 +12,8 @@ import pytest
 import yaml
 
 from control.lab.kubernetes import ControlPlane
-from control.sources.api import ApiSource, Tuning
+from control.sources.api.source import ApiSource
+from control.sources.api.timing import Tuning
 from tests.prerequisites import require_kubernetes
 from tests.sources.recorder import eventually, recording
 from tests.sources.relay import Relay

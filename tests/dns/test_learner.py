@@ -11,7 +11,7 @@ import dns.rrset
 import pytest
 
 from dataplane.addresses import parse_address
-from dataplane.backend_dns import Query, Reply, Span, Stored
+from dataplane.backend_dns import DnsQuery, DnsReply, LookupTimes, StoredAnswer
 from dataplane.dns import learner
 from dataplane.dns.cache import Cache
 from dataplane.dns.learner import Learner
@@ -33,10 +33,10 @@ class Kernel:
         self.answers, self.spans = {}, {}
 
     def query_of(self, key):
-        return Query(parse_address("10.96.0.10"), key[len(POD) :], is_shared=key.startswith(EVERY_POD))
+        return DnsQuery(parse_address("10.96.0.10"), key[len(POD) :], is_shared=key.startswith(EVERY_POD))
 
     def put(self, key, answer, learned, expires):
-        self.answers[key] = Stored(key, answer.header, answer.records, expires)
+        self.answers[key] = StoredAnswer(key, answer.header, answer.records, expires)
         return True
 
     def delete(self, key):
@@ -60,7 +60,7 @@ def conversation(name="www.test."):
 
 
 def passing(client, asked, wire):
-    return Reply(time.monotonic_ns(), client, wire, client + asked.to_wire())
+    return DnsReply(time.monotonic_ns(), client, wire, client + asked.to_wire())
 
 
 @pytest.fixture
@@ -116,7 +116,7 @@ def test_one_pod_fills_only_its_share_and_all_pods_only_the_map(unlimited):
 
 def test_what_earlier_programs_would_share_is_not_learned(unlimited):
     kernel, (asked, reply) = Kernel(), conversation()
-    shared = Reply(time.monotonic_ns(), POD, reply.to_wire(), EVERY_POD + asked.to_wire())
+    shared = DnsReply(time.monotonic_ns(), POD, reply.to_wire(), EVERY_POD + asked.to_wire())
     Learner(ResolvedNames(None), Cache(kernel, max_ttl=60)).take([shared])
     assert not kernel.answers
     Learner(ResolvedNames(None), Cache(kernel, max_ttl=60, is_shared=True)).take([shared])
@@ -129,7 +129,7 @@ def test_a_hit_credits_a_pod_with_no_other_pod_s_answer(unlimited):
     Learner(names, Cache(kernel, max_ttl=60)).take([passing(POD, asked, reply.to_wire())])
     names.note_departure(POD, departed := time.monotonic_ns())
     for client in (POD, OTHER_POD):  # both have since been given another address for the name
-        kernel.spans[client, name_id("www.test")] = Span(departed + 1, departed + 2)
+        kernel.spans[client, name_id("www.test")] = LookupTimes(departed + 1, departed + 2)
     assert names.name_for(POD, TARGET, departed - 1) == "www.test"
     assert [names.name_for(client, TARGET, departed + 3) for client in (POD, OTHER_POD)] == [None, None]
 
@@ -186,5 +186,5 @@ def test_a_hit_counts_as_a_lookup():
     kernel = Kernel()
     names = ResolvedNames(kernel)
     names.note_shared(resolved("shared"))
-    kernel.spans[POD, name_id("shared")] = Span(100, 200)
+    kernel.spans[POD, name_id("shared")] = LookupTimes(100, 200)
     assert [names.name_for(client, TARGET, 250) for client in (POD, OTHER_POD)] == ["shared", None]

@@ -7,7 +7,7 @@ import sys
 import tarfile
 from io import BytesIO
 
-from control.dpctl.doctor.redaction import without_url_users
+from control.dpctl.doctor.archive import without_url_users
 from control.lab.traffic import eventually
 from tests.traffic.world import query
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from control.dpctl.doctor import leftovers
+from control.dpctl.doctor.checks import other_networks
 from control.lab.cluster import Lab
 from tests.doctor.visits import findings, mend, problems
 from tests.prerequisites import require
@@ -54,7 +54,7 @@ def test_kube_proxys_ipvs(world, monkeypatch, tmp_path):
     node, table = world.n2, tmp_path / "ip_vs"  # not every kernel has IPVS
     table.write_text("Prot LocalAddress:Port Scheduler\nTCP  0A600001:01BB rr\n  -> C0A84D01:192B Masq 1\n")
     with monkeypatch.context() as patch:
-        patch.setattr(leftovers, "_IPVS_SERVICES", table)
+        patch.setattr(other_networks, "_IPVS_SERVICES", table)
         assert findings(node, "kube-proxy") == []
         node.ip(["link add kube-ipvs0 type bridge"])
         (finding,) = findings(node, "kube-proxy")

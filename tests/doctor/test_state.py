@@ -2,12 +2,12 @@
 
 from contextlib import closing
 
-from control.dpctl.doctor import capacity
+from control.dpctl.doctor.checks import capacity
 from control.lab import objects
 from control.lab.traffic import eventually
 from dataplane.addresses import parse_address
 from dataplane.ebpf.maps import Map
-from dataplane.nftables.ruleset import TABLE
+from dataplane.nftables.ruleset.names import TABLE
 from tests.doctor.visits import findings, frozen, problems
 from tests.traffic.world import query
 

@@ -4,14 +4,14 @@ from contextlib import contextmanager
 from signal import SIGCONT, SIGSTOP
 from unittest.mock import patch
 
-from control.dpctl.doctor import drift
-from control.dpctl.doctor.context import admit
-from control.dpctl.doctor.run import CHECKS, examine
+from control.dpctl.doctor.checks import drift
+from control.dpctl.doctor.context import connect
+from control.dpctl.doctor.run import CHECKS, run_checks
 
 
 def report(node, *checks, peers=()):
     with node.entered():
-        return examine(admit(node.state_dir, node.cni_conf_dir, peers), checks or CHECKS)
+        return run_checks(connect(node.state_dir, node.cni_conf_dir, peers), checks or CHECKS)
 
 
 def findings(node, *checks, **options):
@@ -35,11 +35,11 @@ def mend(node, check):
 def frozen(node):
     """Keep the agent from repairing. Yields what runs checks against what it said last."""
     with node.entered():
-        patient = admit(node.state_dir)
+        patient = connect(node.state_dir)
 
     def look(*checks):
         with node.entered(), patch.object(drift, "admit", return_value=patient):
-            return [finding["problem"] for finding in examine(patient, checks)["findings"]]
+            return [finding["problem"] for finding in run_checks(patient, checks)["findings"]]
 
     node.agent.send_signal(SIGSTOP)
     try:

@@ -6,7 +6,7 @@ from signal import SIGKILL
 
 from control.lab.topology import UPLINK
 from dataplane.kernel.tags import ROUTE_PROTOCOL, TUNNEL_NAME
-from dataplane.node.veth import link_name
+from dataplane.node.veth import veth_name
 from tests.faults.kills import start
 from tests.node.kernel import link_names
 
@@ -14,7 +14,7 @@ _NETWORK = ("links", "addresses", "routes", "neighbours")
 
 
 def _link_of(pod):
-    return link_name(pod.container_id, "eth0")
+    return veth_name(pod.container_id, "eth0")
 
 
 def _flap(host, link, chance):

@@ -11,7 +11,7 @@ import dns.rrset
 from control.lab import objects
 from control.lab.coredns import CLUSTER_DNS, PORT
 from control.lab.traffic import Connection, eventually
-from dataplane.nftables.ruleset import CLOSED_SECONDS
+from dataplane.nftables.ruleset.names import CLOSED_SECONDS
 from tests.faults.churn import persistently
 from tests.faults.scene import PATIENCE
 

@@ -84,7 +84,7 @@ def test_a_flow_of_a_pod_that_has_gone(storm):
     with noticed(storm, "netlink", "flows") as (node, undoing):
         undoing.enter_context(node.entered())
         gone = ip_address(FREE_ADDRESS)
-        conntrack.create(Protocol.UDP, [conntrack.Ends(gone.packed, bytes([10, 9, 9, 9]), 9, 9)])
+        conntrack.create(Protocol.UDP, [conntrack.FlowTuple(gone.packed, bytes([10, 9, 9, 9]), 9, 9)])
         undoing.callback(conntrack.delete, conntrack.flows_of(gone))
 
 

@@ -1,7 +1,7 @@
 """Rules that the real programs wrote, read back from the kernel."""
 
 from dataplane.node.firewall import legacy, nft
-from dataplane.node.firewall.rules import Code, Element, Hook, Verdict
+from dataplane.node.firewall.rules import NetfilterHook, RuleVerdict, SetElement, VerdictCode
 
 RAW_RULES = """*raw
 :PREROUTING DROP [0:0]
@@ -18,17 +18,24 @@ COMMIT
 
 def test_both_kinds_of_iptables_read_alike(host, iptables, family):
     host.run(f"{iptables}-restore", stdin=RAW_RULES)
-    (chain,) = [each for each in nft.base_chains() + legacy.base_chains() if each.hook is Hook.PREROUTING]
+    (chain,) = [
+        each for each in nft.base_chains() + legacy.base_chains() if each.hook is NetfilterHook.PREROUTING
+    ]
     table = chain.table
-    assert (table.name, chain.name, chain.priority, chain.policy) == ("raw", "PREROUTING", -300, Code.DROP)
+    assert (table.name, chain.name, chain.priority, chain.policy) == (
+        "raw",
+        "PREROUTING",
+        -300,
+        VerdictCode.DROP,
+    )
     assert chain.sees(family) and not chain.sees(10 - family)
     assert table.is_legacy == iptables.endswith("legacy")
     rules = table.rules(chain.name)
-    jumps = [Verdict(Code.JUMP, "blocklist"), None, Verdict(Code.GOTO, "empty")]
+    jumps = [RuleVerdict(VerdictCode.JUMP, "blocklist"), None, RuleVerdict(VerdictCode.GOTO, "empty")]
     assert [rule[-1].verdict for rule in rules] == jumps
     assert [each.value(3).rstrip(b"\0") for each in rules[0] if each.name == "cmp"] == [b"eth0"]
     untrack, leave = table.rules("blocklist")
-    assert (untrack[-1].extension, leave[-1].verdict) == ("CT", Verdict(Code.RETURN))
+    assert (untrack[-1].extension, leave[-1].verdict) == ("CT", RuleVerdict(VerdictCode.RETURN))
     assert table.rules("empty") == []
 
 
@@ -51,8 +58,10 @@ def test_intervals_and_verdict_maps(host):
     host.run("nft", f"table inet wall {{ {chains}; {ports}; {verdicts}; }}")
     table = nft.base_chains()[0].table
     assert table.elements("ports") == [
-        Element(b"\0\1", b"\0\2"),
-        Element(b"\0\3", b"\0\3"),
-        Element(b"\1\0", b"\xff\xff"),
+        SetElement(b"\0\1", b"\0\2"),
+        SetElement(b"\0\3", b"\0\3"),
+        SetElement(b"\1\0", b"\xff\xff"),
     ]
-    assert table.elements("verdicts") == [Element(b"\0\1", b"\0\1", Verdict(Code.JUMP, "gate2"))]
+    assert table.elements("verdicts") == [
+        SetElement(b"\0\1", b"\0\1", RuleVerdict(VerdictCode.JUMP, "gate2"))
+    ]

@@ -20,7 +20,7 @@ def size():
 
 
 def uninstall():
-    for remnant in sysctl.remnants("node"):
+    for remnant in sysctl.leftovers("node"):
         remnant.remove()
 
 

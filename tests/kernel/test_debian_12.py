@@ -40,7 +40,7 @@ def test_the_ebpf_backend_runs_on_6_1(seen):
 
 
 def test_a_previous_flow_table_is_carried(seen):
-    assert "carried the flows" in seen["log"]
+    assert "migrated the flows" in seen["log"]
 
 
 def test_every_program_is_within_the_verifier_budget(seen):

@@ -21,7 +21,7 @@ from dataplane.dns.names import ResolvedNames
 from dataplane.ebpf import syscall
 from dataplane.ebpf.sweep import sweep
 from dataplane.layout import ENUMS, TYPES
-from dataplane.policy_state import Action, PolicyChanges, Ports, Rule, Subject
+from dataplane.policy_state import PolicyChanges, PortRange, Rule, RuleAction, Subject
 from dataplane.state import Protocol
 from tests.bpf.conftest import LIMITS, a, loaded, problems, rig, start  # noqa: F401
 from tests.bpf.rig import ROUTER_MAC, UPLINK_MAC, VERDICTS, ip
@@ -32,8 +32,8 @@ ROUNDS = 4000
 OPEN, CLOSED = 8080, 22
 ONLY_THE_OPEN_PORT = (
     (
-        Rule(Action.ALLOW, "test", "open", None, tuple(Ports(each, OPEN, OPEN) for each in Protocol)),
-        Rule(Action.DENY, "test", "rest"),
+        Rule(RuleAction.ALLOW, "test", "open", None, tuple(PortRange(each, OPEN, OPEN) for each in Protocol)),
+        Rule(RuleAction.DENY, "test", "rest"),
     ),
 )
 ICMP_ERRORS = {False: (3, 11, 12), True: range(128)}
@@ -52,7 +52,10 @@ class Result(NamedTuple):
 def guarded(rig, a):
     """`neighbour` takes only the open port, and `pod` may dial only that and DNS."""
     dns_too = (
-        (Rule(Action.ALLOW, "test", "dns", None, (Ports(Protocol.UDP, 53, 53),)), *ONLY_THE_OPEN_PORT[0]),
+        (
+            Rule(RuleAction.ALLOW, "test", "dns", None, (PortRange(Protocol.UDP, 53, 53),)),
+            *ONLY_THE_OPEN_PORT[0],
+        ),
     )
     subjects = {"neighbour": Subject(ingress=ONLY_THE_OPEN_PORT), "pod": Subject(egress=dns_too)}
     rig.backend.update_policy(PolicyChanges({}, subjects))

@@ -12,7 +12,7 @@ from control.agent.loop import Loop
 from control.agent.masquerade import NonMasqueradeCidrs
 from control.agent.startup.inputs import Inputs, Origin
 from control.agent.startup.options import parse_options
-from control.sources.manifests import ManifestSource
+from control.sources.manifests.source import ManifestSource
 from control.state_dir import point_to_pins
 from dataplane.problems import Problems
 from tests.metrics.prometheus import select, total

@@ -6,8 +6,8 @@ from ipaddress import ip_address
 from control.lab import objects
 from control.model.cluster import Cluster
 from control.model.names import Name
-from control.model.policy.compiler import Compiler
-from dataplane.policy_state import Action, PolicyState, Subject, network_of
+from control.model.policy.compiler import PolicyCompiler
+from dataplane.policy_state import PolicyState, RuleAction, Subject, network_of
 from dataplane.state import Protocol
 from tests.model.builders import drop, put
 
@@ -47,7 +47,7 @@ class Compiled:
 
     def __init__(self, *manifests, dns=frozenset(), **options):
         self.cluster = Cluster("n1")
-        self.compiler = Compiler(self.cluster.names, **{"implies_namespaces": True, **options})
+        self.compiler = PolicyCompiler(self.cluster.names, **{"implies_namespaces": True, **options})
         self.primary, self.secondary, self.problems = PolicyState(), PolicyState(), {}
         self.dns = dns
         for each in manifests:
@@ -105,13 +105,13 @@ class Compiled:
             )
 
         for tier in getattr(state.subjects.get(link, Subject()), direction):
-            if (rule := next(filter(applies, tier), None)) and rule.action is not Action.PASS:
+            if (rule := next(filter(applies, tier), None)) and rule.action is not RuleAction.PASS:
                 return rule
         return None
 
     def allows(self, link, direction, peer, port="80/TCP"):
         rule = self.deciding(link, direction, peer, port)
-        return rule is None or rule.action is Action.ALLOW
+        return rule is None or rule.action is RuleAction.ALLOW
 
     def judged(self, address, direction, peer, port="80/TCP"):
         number, protocol = port.split("/")

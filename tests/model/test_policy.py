@@ -7,7 +7,7 @@ import pytest
 from control.lab import objects
 from control.lab.objects import admin_policy, baseline_policy, cluster_policy, namespace
 from control.model.names import Name
-from control.model.policy.dns import dns_backends
+from control.model.policy.compiler import dns_backends
 from dataplane.state import Endpoint
 from tests.model.builders import put
 from tests.model.policies import Compiled, addresses, labelled, pod
@@ -327,7 +327,7 @@ def test_who_owns_an_address():
 )
 def test_a_pod_without_an_object_is_closed_wherever_a_policy_could_select_it(policies, expected):
     compiled = Compiled(*(each for each in CLUSTER if each is not WEB), *policies)
-    assert compiled.compiler.would_guess(Name("shop", "web"), "") == (
+    assert compiled.compiler.lacks_objects_for(Name("shop", "web"), "") == (
         bool(policies) and policies[0]["metadata"]["name"] != "elsewhere"
     )
     compiled.attach(WEB)
@@ -361,10 +361,10 @@ def test_under_an_api_server_a_namespace_is_unknown_until_its_object_comes():
     )
     compiled = Compiled(*CLUSTER[2:], rules, implies_namespaces=False)
     assert allowed(compiled) == NOT_PODS
-    assert compiled.compiler.would_guess(Name("shop", "web"), "")
+    assert compiled.compiler.lacks_objects_for(Name("shop", "web"), "")
     compiled.put(*CLUSTER[:2])
     assert allowed(compiled) == ALL
-    assert not compiled.compiler.would_guess(Name("shop", "web"), "")
+    assert not compiled.compiler.lacks_objects_for(Name("shop", "web"), "")
 
 
 def test_beside_kube_proxy_only_cluster_ips_pass_unjudged():

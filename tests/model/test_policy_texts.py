@@ -4,7 +4,7 @@ import json
 
 from control.lab import objects
 from control.model.objects import key_of
-from control.sources.manifests.contents import parse
+from control.sources.manifests.parsing import parse
 from tests.model.policies import Compiled, multus, pod
 
 

@@ -13,7 +13,7 @@ from dataplane.kernel import sysctl
 from dataplane.nftables import table
 from dataplane.nftables.backend import NetlinkBackend
 from dataplane.observation import RECORD
-from dataplane.policy import node_table
+from dataplane.policy.primary import node_table
 from dataplane.problems import Problems
 from dataplane.state import LocalNode
 from tests.nftables.scene import FAR, POD, decoded, local_node, plug, uplink

@@ -2,11 +2,20 @@
 
 from ipaddress import ip_network
 
-from dataplane.policy_state import Action, Group, Membership, Peers, PolicyChanges, Ports, Rule, prefix_of
+from dataplane.policy_state import (
+    Group,
+    Membership,
+    Peers,
+    PolicyChanges,
+    PortRange,
+    Rule,
+    RuleAction,
+    prefix_of,
+)
 from dataplane.state import Protocol
 
 FRIENDS = Group("friends")
-DENY_ALL = Rule(Action.DENY, "default/isolation", "")
+DENY_ALL = Rule(RuleAction.DENY, "default/isolation", "")
 CLOSED = ((DENY_ALL,),)
 
 
@@ -23,7 +32,7 @@ def leaving(*networks):
 
 
 def ports(*numbers):
-    return tuple(Ports(protocol, number, number) for protocol in Protocol for number in numbers)
+    return tuple(PortRange(protocol, number, number) for protocol in Protocol for number in numbers)
 
 
 def rule(action, group=None, on=None, but=None, name="rule"):
@@ -31,7 +40,7 @@ def rule(action, group=None, on=None, but=None, name="rule"):
 
 
 def only(group=None, on=None, but=None):
-    return ((rule(Action.ALLOW, group, on, but), DENY_ALL),)
+    return ((rule(RuleAction.ALLOW, group, on, but), DENY_ALL),)
 
 
 def changes(subjects=None, groups=None, audit=False):

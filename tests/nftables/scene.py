@@ -2,8 +2,8 @@
 
 from ipaddress import ip_address, ip_network
 
+from dataplane.kernel.links import index_of
 from dataplane.layout import decode_address
-from dataplane.node.veth import index_of
 from dataplane.observation import RECORD, Record
 from dataplane.state import LocalNode, Uplink
 from tests.nftables.values import POD_CIDRS

@@ -10,7 +10,7 @@ from control.lab.traffic import Connection, EchoServer
 from dataplane.addresses import SOCKET_FAMILY
 from dataplane.kernel.netfilter import conntrack
 from dataplane.nftables import affinity, removal
-from dataplane.nftables.tokens import hash_of, token_of
+from dataplane.nftables.affinity import backend_hash, client_hash
 from dataplane.state import Affinity, Protocol
 from tests.nftables.values import NODE_ADDRESSES, PORT, SERVERS, SERVICE, endpoints, frontend, key, pod_port
 
@@ -117,8 +117,8 @@ def test_a_removed_pod_leaves_no_flow_and_no_affinity(backend, family, a_and_b):
     clients = [str(ip_address(flow.original.source)) for flow in conntrack.udp_flows(family)]
     assert clients == [NODE_ADDRESSES[family]]
     ((remembered, token),) = affinity.current()["affinity"].items()
-    assert remembered.startswith(f"{hash_of(ip_address(NODE_ADDRESSES[family]))} . 7 ")
-    assert {int(token)} == set(map(token_of, endpoints(b)))
+    assert remembered.startswith(f"{client_hash(ip_address(NODE_ADDRESSES[family]))} . 7 ")
+    assert {int(token)} == set(map(backend_hash, endpoints(b)))
 
 
 def test_affinity_survives_a_restart(node, start, family, a_and_b):

@@ -15,11 +15,11 @@ from control.lab.traffic import Connection, ask, eventually
 from dataplane import overflows
 from dataplane.kernel import sysctl
 from dataplane.kernel.netfilter import conntrack, nfnetlink
-from dataplane.kernel.netfilter.conntrack_events import Decoder
+from dataplane.kernel.netfilter.conntrack_events import EntryDecoder
 from dataplane.limits import DROP_RECORD_RATE, NETLINK_EVENTS_BYTES
 from dataplane.nftables import table
 from dataplane.nftables.conntrack import observer
-from dataplane.nftables.conntrack.tally import TALLY_FILE
+from dataplane.nftables.conntrack.missed_flows import ENDED_FLOWS_FILE
 from dataplane.observation import CLIENTS, DROP_REASONS, END_REASONS, OUTCOMES, RECORD, TrafficKey
 from dataplane.state import PeerPath, Protocol
 from tests.nftables.scene import FAR, POD, decoded, end, local_node, uplink
@@ -102,7 +102,7 @@ def test_only_pods_and_services_are_reported_or_get_our_timeouts(node, scene, fa
         assert clients() == {*local, (NODE_ADDRESSES[family], "cluster")}
         assert backend.observer.fill()["conntrack"].entries >= 4
     eventually(lambda: not clients())
-    lingering = [entry for entry in map(Decoder(0).decode, conntrack.all_messages()) if entry[12] > 10]
+    lingering = [entry for entry in map(EntryDecoder(0).decode, conntrack.all_messages()) if entry[12] > 10]
     assert [entry[4] for entry in lingering if entry[8] == Protocol.TCP] == [own.source_port]
 
 
@@ -208,7 +208,7 @@ def test_logged_and_lost_add_up_when_the_socket_overflows(scene, monkeypatch):
 
 def test_connections_that_end_while_no_agent_runs_are_counted_as_lost(scene, tmp_path, monkeypatch):
     def ended_so_far():
-        return json.loads((tmp_path / TALLY_FILE).read_text())["ended"]
+        return json.loads((tmp_path / ENDED_FLOWS_FILE).read_text())["ended"]
 
     def refused(times):
         for family, _ in product(FAR, range(times)):
@@ -220,7 +220,7 @@ def test_connections_that_end_while_no_agent_runs_are_counted_as_lost(scene, tmp
     refused(times=2)
     with Connection(scene.pod, FAR[4], PORT) as outlasting, Connection(scene.pod, FAR[6], PORT) as ending:
         eventually(lambda: ended_so_far() == 4)
-        monkeypatch.setattr(first._tally, "save", lambda _: None)  # as if it were killed
+        monkeypatch.setattr(first._missed_flows, "save", lambda _: None)  # as if it were killed
         first.stop()
         monkeypatch.setattr(first, "stop", lambda: None)
         refused(times=3)
@@ -243,7 +243,7 @@ def test_a_full_conntrack_table_is_told(scene, monkeypatch):
 
 
 def test_a_kernel_without_timeout_policies_still_reports(scene, monkeypatch):
-    monkeypatch.setattr(table, "tcp_policy", lambda _: {"no_such_state": 1})
+    monkeypatch.setattr(table, "tcp_timeouts", lambda _: {"no_such_state": 1})
     scene.restart()
     with pytest.raises(ConnectionRefusedError):
         ask(scene.pod, FAR[4], 1)

@@ -4,10 +4,10 @@ import random
 from ipaddress import ip_address, ip_network
 from itertools import pairwise
 
+from dataplane.address_kinds import OUTSIDE, PEER, AddressKinds
 from dataplane.kernel.netfilter.command import run_nft
 from dataplane.nftables.peers import PeerElements
 from dataplane.nftables.table import DELETION
-from dataplane.policy.places import OUTSIDE, PEER, Places
 from dataplane.state import LocalNode, PeerPath
 
 NO_NODE = LocalNode((), frozenset(), (), None, frozenset())
@@ -34,7 +34,7 @@ def test_a_place_lasts_until_its_last_peer_goes():
     peers.update({"one": path(7), "twin": path(7)})
     for name, place in (("one", PEER), ("twin", OUTSIDE)):
         peers.update({name: None})
-        assert Places(NO_NODE, peers.prefixes)[packed] == place
+        assert AddressKinds(NO_NODE, peers.prefixes)[packed] == place
 
 
 def test_after_any_changes_the_kernel_holds_what_a_fresh_start_writes(node, start, scripts):

@@ -6,12 +6,12 @@ from ipaddress import ip_address
 import pytest
 
 from control.lab.traffic import eventually
-from control.leftovers import netlink_remnants
+from control.leftovers import netlink_leftovers
 from dataplane.errors import DataplaneError
 from dataplane.kernel.netfilter import command
 from dataplane.nftables import table
-from dataplane.policy import generations, node_table
-from dataplane.policy_state import Action, Group, Membership, Peers, PolicyState, Ports, Rule, Subject
+from dataplane.policy.primary import generations, node_table
+from dataplane.policy_state import Group, Membership, Peers, PolicyState, PortRange, Rule, RuleAction, Subject
 from dataplane.state import Protocol
 from tests.nftables.rules import (
     CLOSED,
@@ -53,13 +53,13 @@ def random_ruleset(chance):
 
     def any_ports():
         first = chance.choice([0, 1, 2, 4, 6, 8, 65535])
-        return Ports(
+        return PortRange(
             chance.choice([Protocol.TCP] * 5 + [*Protocol]), first, chance.choice([first] * 5 + [65535])
         )
 
     def any_rule():
         matches = (chance.choice([None, some(peers, 2)]), chance.choice([None, some(any_ports, 12)]))
-        return Rule(chance.choice(list(Action)), "policy", chance.choice("xyz"), *matches)
+        return Rule(chance.choice(list(RuleAction)), "policy", chance.choice("xyz"), *matches)
 
     return some(lambda: some(any_rule, 3), 3)
 
@@ -168,11 +168,11 @@ def test_damage_during_a_large_write_is_noticed(node, backend, monkeypatch, writ
 @pytest.mark.parametrize(
     ("action", "as_exception", "revoking"),
     [
-        (Action.ALLOW, False, {"leaving"}),
-        (Action.ALLOW, True, {"joining"}),
-        (Action.DENY, False, {"joining"}),
-        (Action.DENY, True, {"leaving"}),
-        (Action.PASS, False, {"joining", "leaving"}),
+        (RuleAction.ALLOW, False, {"leaving"}),
+        (RuleAction.ALLOW, True, {"joining"}),
+        (RuleAction.DENY, False, {"joining"}),
+        (RuleAction.DENY, True, {"leaving"}),
+        (RuleAction.PASS, False, {"joining", "leaving"}),
     ],
 )
 def test_connections_are_judged_again_only_if_a_move_may_deny_one(
@@ -190,7 +190,7 @@ def test_connections_are_judged_again_only_if_a_move_may_deny_one(
 
 
 def test_pods_share_a_tier_whatever_follows_it(backend, scripts):
-    shared = (rule(Action.ALLOW, on=ports(12345)), rule(Action.PASS, on=ports(23456)), DENY_ALL)
+    shared = (rule(RuleAction.ALLOW, on=ports(12345)), rule(RuleAction.PASS, on=ports(23456)), DENY_ALL)
     subjects = {f"dpv{number}": Subject((shared, *only(on=ports(number)))) for number in range(20)}
     backend.update_policy(changes(subjects))
     assert scripts[0].count(" 12345 ") == 2 * len(Protocol)  # with conntrack and without
@@ -198,7 +198,7 @@ def test_pods_share_a_tier_whatever_follows_it(backend, scripts):
 
 def test_no_text_of_a_user_reaches_the_table(backend, scripts):
     text = 'zz" }; flush ruleset # \n\0\\é'
-    hostile = Rule(Action.DENY, text, text, (Peers(Group(text)),))
+    hostile = Rule(RuleAction.DENY, text, text, (Peers(Group(text)),))
     backend.update_policy(changes({"dpv0": Subject(((hostile,),))}, {Group(text): joining("10.0.0.1")}))
     with pytest.raises(DataplaneError, match="cannot be the name of a pod's link"):
         backend.update_policy(changes({text: Subject(CLOSED)}))
@@ -224,6 +224,6 @@ def test_a_failure_is_raised_and_retried(node, backend, problems, monkeypatch):
 
 def test_the_backend_s_remnants_include_it(node, backend):
     backend.update_policy(FIRST)
-    for remnant in netlink_remnants():
+    for remnant in netlink_leftovers():
         remnant.remove()
     assert node.run("nft", "list tables") == ""

@@ -4,28 +4,28 @@ import weakref
 
 import pytest
 
-from dataplane.policy import tiers
-from dataplane.policy.node_rules import NodeRules
+from dataplane.policy import chains
+from dataplane.policy.primary.node_rules import NodeRules
 from dataplane.policy.secondary.pod_rules import AlwaysAllowed, of_interfaces
-from dataplane.policy_state import Action, Rule, Subject
+from dataplane.policy_state import Rule, RuleAction, Subject
 
 
 @pytest.fixture
 def renderings(monkeypatch):
     """The name of each rendered tier's rule, and a weak reference to the result."""
-    made, render = [], tiers._render_tier
+    made, render = [], chains._render_tier
 
     def noting(tier, *rest):
         rendered = render(tier, *rest)
         made.append((tier[0].name, weakref.ref(rendered)))
         return rendered
 
-    monkeypatch.setattr(tiers, "_render_tier", noting)
+    monkeypatch.setattr(chains, "_render_tier", noting)
     return made
 
 
 def subject(*names):
-    return Subject(tuple((Rule(Action.DENY, "policy", name),) for name in names))
+    return Subject(tuple((Rule(RuleAction.DENY, "policy", name),) for name in names))
 
 
 def kept(renderings):

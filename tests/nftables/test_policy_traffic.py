@@ -12,10 +12,10 @@ from scapy.layers.ipsec import AH
 from control.lab.host import Host
 from control.lab.traffic import Connection, EchoServer, ask, eventually
 from dataplane.kernel.netfilter import conntrack
-from dataplane.nftables.ruleset import SERVICE_LABEL
+from dataplane.nftables.ruleset.names import SERVICE_LABEL
 from dataplane.observation import DROP_REASONS, OUTCOMES
-from dataplane.policy import generations
-from dataplane.policy_state import Action, Group, Ports, Subject
+from dataplane.policy.primary import generations
+from dataplane.policy_state import Group, PortRange, RuleAction, Subject
 from dataplane.state import Protocol
 from tests.nftables.rules import CLOSED, DENY_ALL, FRIENDS, changes, joining, leaving, only, ports, rule
 from tests.nftables.scene import FAR, POD, end, plug
@@ -176,9 +176,9 @@ def test_an_error_about_an_allowed_packet_passes(scene, backend, family):
 def test_tiers_exceptions_and_many_ports(scene, backend, family):
     wide, narrow = Group("wide", of_networks=True), Group("narrow", of_networks=True)
     groups = {wide: joining("0.0.0.0/0", "192.168.0.0/16", "::/0", "fd00::/8"), narrow: joining()}
-    many = (*ports(1, 3, 5, 7), Ports(Protocol.UDP, 8000, 8080), Ports(Protocol.UDP, 8070, 8079))
-    first = (rule(Action.PASS, wide, many, but=narrow), rule(Action.DENY, name="first"))
-    second = (rule(Action.DENY, on=ports(3), name="second"),)
+    many = (*ports(1, 3, 5, 7), PortRange(Protocol.UDP, 8000, 8080), PortRange(Protocol.UDP, 8070, 8079))
+    first = (rule(RuleAction.PASS, wide, many, but=narrow), rule(RuleAction.DENY, name="first"))
+    second = (rule(RuleAction.DENY, on=ports(3), name="second"),)
     backend.update_policy(changes({"dpv0": Subject((first, second))}, groups))
     assert not is_denied(backend, scene.far, POD[family])
     assert is_denied(backend, scene.far, POD[family], 3)
@@ -196,7 +196,7 @@ def test_the_first_tier_to_decide_has_the_last_word(scene, backend, family, audi
     def tier(place):
         return tuple(
             rule(action, on=ports(*(int(n) for n in numbers if n[place] == digit)), name=str(place))
-            for digit, action in zip("123", (Action.ALLOW, Action.DENY, Action.PASS), strict=True)
+            for digit, action in zip("123", (RuleAction.ALLOW, RuleAction.DENY, RuleAction.PASS), strict=True)
         )
 
     ruleset = tuple(map(tier, range(3)))
@@ -311,7 +311,7 @@ def test_a_packet_that_goes_astray_does_not_lift_a_denial(node, scene, backend, 
 
 
 def test_fragments_and_extension_headers_meet_the_rule_for_their_port(scene, backend, family):
-    backend.update_policy(changes({"dpv0": Subject(((rule(Action.DENY, on=ports(7)),),))}))
+    backend.update_policy(changes({"dpv0": Subject(((rule(RuleAction.DENY, on=ports(7)),),))}))
     header = ip_header(FAR[family], POD[family])
     with listener(scene.pod, POD[family], 7) as closed, listener(scene.pod, POD[family], 8) as allowed:
         for port in (7, 8):
@@ -332,7 +332,7 @@ def test_fragments_and_extension_headers_meet_the_rule_for_their_port(scene, bac
 
 
 def test_an_authentication_header_opens_no_connection(node, scene, backend):
-    backend.update_policy(changes({"dpv0": Subject(((rule(Action.DENY, on=ports(PORT)),),))}))
+    backend.update_policy(changes({"dpv0": Subject(((rule(RuleAction.DENY, on=ports(PORT)),),))}))
     with_generation(backend, node)
     header = ip_header(FAR[6], POD[6])
     syn = header / TCP(sport=7, dport=PORT)

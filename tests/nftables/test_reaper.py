@@ -6,7 +6,7 @@ import pytest
 
 from control.lab.traffic import eventually
 from dataplane.kernel.netfilter import conntrack, nfnetlink
-from dataplane.nftables.conntrack.reaper import Pace, Reaper
+from dataplane.nftables.conntrack.garbage import CollectionSchedule, GarbageCollector
 
 
 def rounds(pace, seconds, entries, ended_per_second=0):
@@ -18,13 +18,13 @@ def rounds(pace, seconds, entries, ended_per_second=0):
     ("entries", "ended_per_second", "expected"), [(0, 0, 0), (200_000, 0, 5), (200_000, 50_000, 40)]
 )
 def test_the_pace_follows_the_churn_and_not_the_size(entries, ended_per_second, expected):
-    pace = Pace()
+    pace = CollectionSchedule()
     rounds(pace, range(10), entries, ended_per_second)
     assert rounds(pace, range(10, 20), entries, ended_per_second) == expected
 
 
 def test_a_burst_hurries_it_before_any_entry_has_expired():
-    pace = Pace()
+    pace = CollectionSchedule()
     rounds(pace, range(10), 0)
     assert rounds(pace, range(10, 14), 50_000) == 16
 
@@ -37,7 +37,7 @@ def test_a_few_known_entries_are_reaped_without_a_walk(node, backend, monkeypatc
             sender.bind((address, 0))
             sender.sendto(b"?", sender.getsockname())
 
-    reaper, walks, dump = Reaper(), [], nfnetlink.dump
+    reaper, walks, dump = GarbageCollector(), [], nfnetlink.dump
     monkeypatch.setattr(nfnetlink, "dump", lambda *request: walks.append(request) or dump(*request))
     begin_flow(seconds=600)
     reaper.reap()

@@ -10,7 +10,7 @@ from control.lab.traffic import Connection, ask, eventually
 from dataplane import overflows
 from dataplane.kernel import conntrack_size, sysctl
 from dataplane.kernel.netfilter import conntrack, readback
-from dataplane.nftables.conntrack.shares import over_their_share
+from dataplane.nftables.conntrack.client_limit import clients_over_limit
 from dataplane.observation import DROP_REASONS
 from dataplane.state import Endpoint, Frontend, Protocol
 from tests.nftables.scene import FAR, POD, end
@@ -40,7 +40,10 @@ def test_a_client_over_its_share_gets_no_more_and_the_others_do(node, scene, fam
 
     def held_back():
         backend.repair_tables()
-        return [str(ip_address(element.key)) for element in readback.elements_of(f"over_share{family}")]
+        return [
+            str(ip_address(element.key))
+            for element in readback.elements_of(f"over_share{family}", "dataplane")
+        ]
 
     with ExitStack() as stack:
         listener = stack.enter_context(others_way[0].socket(family, socket.SOCK_STREAM))
@@ -70,7 +73,7 @@ def entries(client, count, status=conntrack.ASSURED):
 
 def test_a_flood_shuts_out_only_its_sender():
     def over(sample):
-        return list(map(str, over_their_share(sample, 10 * len(sample), 1000, lambda _: True)))
+        return list(map(str, clients_over_limit(sample, 10 * len(sample), 1000, lambda _: True)))
 
     real = entries("10.0.0.1", 20)
     forged = [entry for number in range(80) for entry in entries(f"192.0.2.{number}", 1, status=0)]

@@ -8,9 +8,9 @@ import pytest
 
 from dataplane.errors import DataplaneError
 from dataplane.kernel import sysctl
+from dataplane.kernel.links import index_of
 from dataplane.kernel.netfilter import command, readback
 from dataplane.nftables import removal, table
-from dataplane.node.veth import index_of
 from dataplane.state import Affinity, PeerPath, Protocol
 from tests.nftables.values import SERVERS, SERVICE, endpoints, frontend, key, listing, pod_port
 
@@ -199,7 +199,7 @@ def test_removal_leaves_the_node_as_it_was(node, start):
 
 
 def test_the_last_release_s_route_localnet_is_given_back(start):
-    sysctl.borrow(ROUTE_LOCALNET, "1", "netlink")
+    sysctl.override(ROUTE_LOCALNET, "1", "netlink")
     start({key("127.0.0.1", 30000): frontend()}).activate()
     assert sysctl.read(ROUTE_LOCALNET) == "0"
 

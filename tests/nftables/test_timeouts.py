@@ -9,10 +9,11 @@ import pytest
 from control.lab.host import Host
 from control.lab.traffic import Connection, eventually
 from dataplane.kernel.netfilter import conntrack
-from dataplane.kernel.netfilter.conntrack_events import Decoder
-from dataplane.nftables import ruleset
+from dataplane.kernel.netfilter.conntrack_events import EntryDecoder
 from dataplane.nftables.conntrack import timeouts
-from dataplane.nftables.conntrack.time_wait import TimeWait
+from dataplane.nftables.conntrack.time_wait import TimeWaitScanner
+from dataplane.nftables.ruleset import skeleton
+from dataplane.nftables.ruleset.names import CLOSED_SECONDS
 from dataplane.observation import END_REASONS
 from tests.nftables.scene import FAR, POD, end, plug
 from tests.nftables.test_observer import PRECISION
@@ -61,7 +62,7 @@ def other(node, scene, tmp_path):
 
 
 def seconds_left(state):
-    return [entry[12] for entry in map(Decoder(0).decode, conntrack.all_messages()) if entry[9] == state]
+    return [entry[12] for entry in map(EntryDecoder(0).decode, conntrack.all_messages()) if entry[9] == state]
 
 
 @pytest.mark.parametrize("translator", ["agent", "operator"])
@@ -78,7 +79,7 @@ def test_no_other_pod_gets_a_port_that_the_server_has_in_time_wait(node, scene, 
             client.close()
             assert seen_port == CLIENT_PORT
         assert len(scene.records(2)) == 2
-        time.sleep(ruleset.CLOSED_SECONDS + 0.1)
+        time.sleep(CLOSED_SECONDS + 0.1)
         for family in FAR:
             client, seen_port = closed_by_server(other, listeners, family)
             client.close()
@@ -107,10 +108,10 @@ def test_a_half_closed_connection_lasts_as_under_kube_proxy(node, scene, listene
 
 @pytest.mark.parametrize("found", ["early", "at the stop", "on expiry"])
 def test_a_held_port_s_connection_has_one_record_with_its_end(scene, listeners, monkeypatch, found):
-    for module in (ruleset, timeouts):
+    for module in (skeleton, timeouts):
         monkeypatch.setattr(module, "HELD_PORT_SECONDS", 3 if found == "on expiry" else 5)
     if found != "early":
-        monkeypatch.setattr(TimeWait, "take_recent", lambda _: [])
+        monkeypatch.setattr(TimeWaitScanner, "take_recent", lambda _: [])
     backend = scene.restart()
     clients = [closed_by_server(scene.pod, listeners, family)[0] for family in FAR]
     time.sleep(0.1)

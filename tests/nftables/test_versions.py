@@ -16,10 +16,10 @@ from pyroute2 import IPRoute
 from control.lab import example, objects
 from control.lab.cluster import Lab
 from control.lab.traffic import EchoServer, ask, eventually
-from dataplane.ebpf import kube_proxy_bypass
-from dataplane.ebpf.detour import Detour
+from dataplane.ebpf.coexistence import kube_proxy_bypass
+from dataplane.ebpf.coexistence.detour import Detour
+from dataplane.kernel.links import index_of
 from dataplane.nftables import removal
-from dataplane.node.veth import index_of
 from dataplane.policy.secondary.pod_rules import AlwaysAllowed
 from dataplane.policy.secondary.pod_table import PodTable
 from dataplane.policy_state import PolicyState, Subject
@@ -174,7 +174,7 @@ def test_tables_are_removed_beside_foreign_sets(node, start, problems, use):
         write(start, problems)
     node.run(NEW, "--file", FOREIGN)
     kube_proxy_bypass.remove()
-    for remnant in removal.policy_remnants():
+    for remnant in removal.policy_leftovers():
         remnant.remove()
     removal.remove()
     assert tables(node, NEW) == {*FOREIGN_TABLES, "ip nat"}

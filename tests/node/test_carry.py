@@ -40,4 +40,4 @@ def test_no_flow_moves_in_a_resize_an_upgrade_to_another_layout_or_its_rollback(
         restart([node])
         eventually(lambda: pin_suffixes(node) == {PIN_SUFFIX})
     assert len(list((node.bpffs_dir / "programs").iterdir())) == 1
-    assert node.agent_log().count("carried the flows") == 4
+    assert node.agent_log().count("migrated the flows") == 4

@@ -10,7 +10,7 @@ import pytest
 from control.lab import objects
 from control.lab.host import run
 from control.lab.traffic import ask, eventually
-from dataplane.node.veth import link_name
+from dataplane.node.veth import veth_name
 from tests.cni.test_lost_state import full
 from tests.doctor.visits import problems
 from tests.node.agents import PATIENCE, problem, restart, status, wait_until_healthy
@@ -84,7 +84,7 @@ def test_a_pod_without_an_alias_is_closed_until_its_pod_object_names_it(world, g
     with never_reached(world.client, guarded):
         node.stop_agent()
         (node.state_dir / "ipam.json").unlink()
-        node.run("ip", "link", "set", link_name(guarded.container_id, "eth0"), "alias", "")
+        node.run("ip", "link", "set", veth_name(guarded.container_id, "eth0"), "alias", "")
         world.lab.delete(guarded.manifest())
         node.start_agent()
         assert guarded.address(4) in problem(node, "every policy counts against them")

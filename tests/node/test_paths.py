@@ -6,8 +6,7 @@ from ipaddress import ip_address, ip_network
 import pytest
 
 from dataplane.node.host_links import HostLinks
-from dataplane.node.mtu import choose_mtu
-from dataplane.node.paths import Route, Routing, plan_peer, tunnel_mac
+from dataplane.node.paths import Route, Routing, choose_mtu, plan_peer, tunnel_mac
 from dataplane.state import Peer, Tunnel, Uplink
 
 

@@ -229,7 +229,7 @@ def test_a_successor_and_uninstalling_clear_what_was_left(here):
     here.update()
     assert tables(here.pod) == []
     here.update(Subject(CLOSED))
-    (remnant,) = enforcer.remnants(here.namespaces.values())
+    (remnant,) = enforcer.leftovers(here.namespaces.values())
     remnant.remove()
     assert tables(here.pod) == []
 

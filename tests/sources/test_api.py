@@ -11,7 +11,8 @@ import pytest
 
 from control.lab import objects
 from control.model.objects import EndpointSlice, Node, ObjectKey, Pod, Service
-from control.sources.api import ApiSource, Tuning
+from control.sources.api.source import ApiSource
+from control.sources.api.timing import Tuning
 from tests.sources.recorder import eventually, recording
 from tests.sources.relay import Relay
 

@@ -8,8 +8,9 @@ import pytest
 
 from control.lab import objects
 from control.model.objects import POLICY_KINDS, Namespace, NetworkPolicy, ObjectKey, Pod
-from control.sources.api import ApiSource, Tuning
-from control.sources.api.connection import Connection
+from control.sources.api.connection import ApiConnection
+from control.sources.api.source import ApiSource
+from control.sources.api.timing import Tuning
 from dataplane.errors import DataplaneError
 from tests.sources.recorder import eventually, recording
 from tests.sources.test_api import QUICK, reader
@@ -71,8 +72,10 @@ def test_it_is_complete_only_with_every_kind(control_plane, install):
 
 
 def test_definitions_come_and_go_and_absent_ones_are_not_polled(control_plane, install, monkeypatch):
-    lists, get = [], Connection.get
-    monkeypatch.setattr(Connection, "get", lambda *arguments: lists.append(arguments[1]) or get(*arguments))
+    lists, get = [], ApiConnection.get
+    monkeypatch.setattr(
+        ApiConnection, "get", lambda *arguments: lists.append(arguments[1]) or get(*arguments)
+    )
 
     def is_quiet():
         asked = len(lists)
@@ -100,8 +103,10 @@ def test_definitions_come_and_go_and_absent_ones_are_not_polled(control_plane, i
 
 
 def test_silence_about_absent_kinds_causes_no_requests(control_plane, monkeypatch):
-    lists, get, tuning = [], Connection.get, replace(QUICK, silence=1.5)
-    monkeypatch.setattr(Connection, "get", lambda *arguments: lists.append(arguments[1]) or get(*arguments))
+    lists, get, tuning = [], ApiConnection.get, replace(QUICK, silence=1.5)
+    monkeypatch.setattr(
+        ApiConnection, "get", lambda *arguments: lists.append(arguments[1]) or get(*arguments)
+    )
 
     def stays_quiet():
         asked = len(lists)

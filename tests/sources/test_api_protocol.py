@@ -10,9 +10,9 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 
 from control.model.objects import KINDS
-from control.sources.api import ApiSource, Tuning
-from control.sources.api.backoff import Backoff
-from control.sources.api.connection import refusal as error_from
+from control.sources.api.connection import error_from_status as error_from
+from control.sources.api.source import ApiSource
+from control.sources.api.timing import Backoff, Tuning
 from control.sources.resources import RESOURCES
 from dataplane.errors import DataplaneError
 from tests.sources.recorder import eventually, recording

@@ -7,7 +7,7 @@ import pytest
 
 from control.agent.prepare_pod import kubelet_server
 from control.lab.traffic import eventually
-from control.sources.api import ApiSource
+from control.sources.api.source import ApiSource
 from dataplane.state import Endpoint
 from tests.sources.recorder import recording
 from tests.sources.test_api import QUICK
@@ -89,7 +89,7 @@ def test_without_one_the_setting_is_named(in_a_pod, kubelet):
 @pytest.mark.parametrize(("host", "is_certified"), [("127.0.0.1", True), ("127.0.0.2", False)])
 def test_a_spare_address_serves_only_with_a_certificate_for_the_url(control_plane, host, is_certified):
     source = ApiSource(control_plane.kubeconfig, f"https://{host}:1", QUICK)
-    source.credentials.reach.spares = [Endpoint(control_plane.address, control_plane.port)]
+    source.credentials.reachability.fallbacks = [Endpoint(control_plane.address, control_plane.port)]
     with recording(source) as seen:
         if is_certified:
             eventually(lambda: seen.service("kubernetes"))

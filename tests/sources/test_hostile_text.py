@@ -4,7 +4,7 @@ import pytest
 
 from control.agent.prepare_pod import kubelet_server
 from control.model.objects import NetworkPolicy, PolicyMetadata
-from control.model.policy.reading import read_policy
+from control.model.policy.parsing import parse_policy
 from control.sources.api.credentials import Credentials
 from dataplane.errors import DataplaneError
 
@@ -13,7 +13,7 @@ MERGES = "a0: &a0 {k: v}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]
 
 def test_a_long_port_name_fails_its_policy_closed():
     spec = {"ingress": [{"ports": [{"port": "a" * 1_000_000 + "!"}]}]}
-    (fault,) = read_policy(NetworkPolicy(PolicyMetadata("long", "shop"), spec)).faults
+    (fault,) = parse_policy(NetworkPolicy(PolicyMetadata("long", "shop"), spec)).faults
     assert "neither a port's number nor its name" in fault
 
 

@@ -8,7 +8,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from control.sources.manifests import ManifestSource, folder, notifier
+from control.sources.manifests import folder, notifier
+from control.sources.manifests.source import ManifestSource
 from dataplane.errors import DataplaneError
 from tests.sources.recorder import eventually, recording
 

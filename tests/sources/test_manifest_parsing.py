@@ -7,8 +7,8 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from control.sources.manifests.contents import parse
-from control.sources.manifests.documents import BrokenFileError, json_documents
+from control.sources.documents import BrokenFileError, json_documents
+from control.sources.manifests.parsing import parse
 
 WEB = """\
 apiVersion: v1

@@ -3,8 +3,8 @@
 import pytest
 
 from control.model.objects import key_of
-from control.sources.manifests.contents import parse
-from control.sources.manifests.controller import Controller
+from control.sources.manifests.controller import SliceController
+from control.sources.manifests.parsing import parse
 from tests.model.policies import Compiled, pod
 
 FILE = """
@@ -59,7 +59,7 @@ metadata: {name: foreign, namespace: shop}
 def compiled_from(text):
     contents = parse("policies.yaml", text.encode())
     compiled = Compiled(pod("web", 1, 10, annotations={"k8s.v1.cni.cncf.io/networks": "storage"}))
-    changes = Controller().update(contents.items)
+    changes = SliceController().update(contents.items)
     compiled.hear(changes)
     compiled.compile()
     return (

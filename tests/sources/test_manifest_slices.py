@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from control.sources.manifests.contents import parse
-from control.sources.manifests.controller import Controller
+from control.sources.manifests.controller import SliceController
+from control.sources.manifests.parsing import parse
 from tests.sources.recorder import Recorder, eventually
 
 APP = {"app": "web"}
@@ -63,7 +63,7 @@ def items_of(*objects):
 
 def resolved(*objects):
     seen = Recorder()
-    seen.deliver(Controller().update(items_of(*objects)))
+    seen.deliver(SliceController().update(items_of(*objects)))
     return seen
 
 
@@ -112,7 +112,7 @@ def test_slices_win_over_endpoints_and_endpoints_over_the_selector():
 
 
 def test_a_pod_s_change_touches_only_its_service():
-    controller = Controller()
+    controller = SliceController()
     controller.update(items_of(service(), service("db", {"app": "db"}), pod(1), pod(2, {"app": "db"})))
     assert [key.name for key in controller.update(items_of(pod(3)))] == ["pod-3", "web:0"]
     assert [key.name for key in controller.update(items_of(pod(3, APP | {"other": "label"})))] == ["pod-3"]
@@ -168,11 +168,11 @@ OBJECTS = (
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.lists(st.lists(OBJECTS, max_size=6), max_size=6))
 def test_any_history_ends_as_a_fresh_start_would(states):
-    controller, seen, previous = Controller(), Recorder(), {}
+    controller, seen, previous = SliceController(), Recorder(), {}
     for state in states:
         items = {key: item for each in state for key, item in items_of(each).items()}
         changes = controller.update(dict.fromkeys(previous) | items)
         assert all(seen.objects.get(key) != item for key, item in changes.items())
         seen.deliver(changes)
-        assert seen.objects == Controller().update(items)
+        assert seen.objects == SliceController().update(items)
         previous = items

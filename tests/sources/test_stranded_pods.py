@@ -25,7 +25,7 @@ def test_only_a_pod_that_shows_an_address_given_here_is_deleted(monkeypatch):
         "/api/v1/pods": list(map(pod, SHOWN)),
     }
     connection = Mock(get=lambda path, query: json.dumps({"items": lists[path]}))
-    monkeypatch.setattr(stranded_pods, "Connection", lambda access, silence: connection)
+    monkeypatch.setattr(stranded_pods, "ApiConnection", lambda access, silence: connection)
     deleter = stranded_pods.StrandedPods("n2", Mock(), Mock())
     deleter.replace({Name("shop", name): {ip_address(address)} for name, address in GIVEN.items()})
     eventually(lambda: connection.close.called)

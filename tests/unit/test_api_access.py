@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from control.agent.outage import api_access
-from control.model.exposure import Exposure, Kind
-from control.sources.api import reach
+from control.model.exposure import Exposure, ExposureKind
+from control.sources.api import reachability
 from control.sources.api.credentials import Credentials
 from dataplane.problems import Problems
 from dataplane.state import Endpoint, Frontend, FrontendKey, Protocol
@@ -21,7 +21,7 @@ LOOPBACK = ip_address("127.0.0.1")
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=100.0)
-    monkeypatch.setattr(reach, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(reachability, "time", SimpleNamespace(monotonic=lambda: clock.now))
     return clock
 
 
@@ -33,7 +33,7 @@ def cut_off(folder, cluster, dialled, is_verified=False):
         "clusters": [{"name": "own", "cluster": server}],
     }
     (folder / "kubeconfig").write_text(json.dumps(config))
-    way = Credentials(folder / "kubeconfig", None).reach
+    way = Credentials(folder / "kubeconfig", None).reachability
     way.addresses = frozenset([dialled])
     way.note_failure()
     options = SimpleNamespace(bpffs_dir=folder, state_dir=folder, services=False)
@@ -69,8 +69,8 @@ def test_a_start_removes_the_balancer_only_if_the_agent_can_do_without(
                 listener.listen()
         server, balancer = (Endpoint(LOOPBACK, each.getsockname()[1]) for each in (first, second))
         cluster, cluster_ip = guard.Programmed().cluster, ip_address(guard.CLUSTER_IPS[4])
-        exposure = Exposure(Kind.CLUSTER_IP, Frontend(frozenset([server])))
-        cluster.recall_api({FrontendKey(cluster_ip, 443, Protocol.TCP): exposure})
+        exposure = Exposure(ExposureKind.CLUSTER_IP, Frontend(frozenset([server])))
+        cluster.restore_api_exposures({FrontendKey(cluster_ip, 443, Protocol.TCP): exposure})
         access = cut_off(tmp_path, cluster, balancer, is_verified)
         clock.now += 4
         access.follow()

@@ -4,7 +4,7 @@ import pytest
 
 from dataplane import overflows
 from dataplane.claims import Claims
-from dataplane.ebpf.runs import RunAllocator
+from dataplane.ebpf.backend_sets import RunAllocator
 
 
 @pytest.mark.parametrize("seed", range(5))

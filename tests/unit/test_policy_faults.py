@@ -1,9 +1,18 @@
 """Who tells of a faulty policy, and what becomes of rules that the kernel refuses."""
 
 from control.agent.policy_refusals import CLOSED, Refusal
-from control.sources.api.policy_events import REPORTERS, reporters
+from control.sources.api.events import REPORTERS, reporters
 from dataplane.errors import DataplaneError
-from dataplane.policy_state import Action, Group, Membership, Peers, PolicyChanges, PolicyState, Rule, Subject
+from dataplane.policy_state import (
+    Group,
+    Membership,
+    Peers,
+    PolicyChanges,
+    PolicyState,
+    Rule,
+    RuleAction,
+    Subject,
+)
 
 
 def test_a_few_nodes_report_each_policy_however_many_there_are():
@@ -29,7 +38,7 @@ class Kernel:
 
 def admitting(**sizes):
     groups = {Group(link): Membership(frozenset(range(size))) for link, size in sizes.items()}
-    rules = {link: Rule(Action.ALLOW, link, "", (Peers(Group(link)),)) for link in sizes}
+    rules = {link: Rule(RuleAction.ALLOW, link, "", (Peers(Group(link)),)) for link in sizes}
     return PolicyChanges(groups, {link: Subject(((rule,),)) for link, rule in rules.items()})
 
 

@@ -7,8 +7,8 @@ from scapy.layers.inet import IP
 from scapy.layers.inet6 import IPv6
 
 from dataplane.node.probing import packets
-from dataplane.node.probing.findings import FAULT_SECONDS, NEW_PEER_SECONDS, Finding, Findings
-from dataplane.node.probing.packets import Kind, Message
+from dataplane.node.probing.packets import AgentMessage, MessageKind
+from dataplane.node.probing.results import FAULT_SECONDS, NEW_PEER_SECONDS, PathStatus, ProbeResults
 from dataplane.node.probing.schedule import Schedule
 
 CIDR = ip_network("10.244.2.0/24")
@@ -34,7 +34,9 @@ def test_checksums_equal_scapys(ends):
 
 def test_a_message_is_part_of_the_wire_format_and_later_releases_may_extend_it():
     ends = packets.node_id((CIDR,)), packets.node_id((ip_network("fd00:2::/64"),))
-    message = Message(Kind.ANSWER, b"12345678", 3, *ends, {4: 258, 6: 0}, frozenset({4, 6}), frozenset({6}))
+    message = AgentMessage(
+        MessageKind.ANSWER, b"12345678", 3, *ends, {4: 258, 6: 0}, frozenset({4, 6}), frozenset({6})
+    )
     data = (
         b"dpa1\x0212345678\x03"
         + bytes(12)
@@ -43,8 +45,8 @@ def test_a_message_is_part_of_the_wire_format_and_later_releases_may_extend_it()
         + b"\1\2\0\0\x50\x40\0"
     )
     assert message.encode() == data
-    assert Message.decode(data + b"more") == message
-    assert [Message.decode(bad) for bad in (data[:-1], b"dpa2" + data[4:], b"dpa1\x09" + data[5:])] == [
+    assert AgentMessage.decode(data + b"more") == message
+    assert [AgentMessage.decode(bad) for bad in (data[:-1], b"dpa2" + data[4:], b"dpa1\x09" + data[5:])] == [
         None
     ] * 3
 
@@ -76,19 +78,19 @@ def test_5000_peers_are_checked_in_turn_at_a_bounded_rate_and_dead_ones_hold_up_
 
 
 @pytest.mark.parametrize(
-    ("first", "delay"), [(Finding.OK, FAULT_SECONDS), (Finding.UNKNOWN, NEW_PEER_SECONDS)]
+    ("first", "delay"), [(PathStatus.OK, FAULT_SECONDS), (PathStatus.UNKNOWN, NEW_PEER_SECONDS)]
 )
 def test_a_fault_is_reported_once_it_has_lasted_without_a_break(first, delay):
     reports = []
-    findings = Findings(lambda lasting: reports.append(dict(lasting)))
-    history = [(0, first), (1, Finding.UNREACHABLE), (delay, Finding.UNREACHABLE), (delay, first)]
-    history += [(100, Finding.UNREACHABLE), (99 + delay, Finding.PODS_BLOCKED)]
+    findings = ProbeResults(lambda lasting: reports.append(dict(lasting)))
+    history = [(0, first), (1, PathStatus.UNREACHABLE), (delay, PathStatus.UNREACHABLE), (delay, first)]
+    history += [(100, PathStatus.UNREACHABLE), (99 + delay, PathStatus.PODS_BLOCKED)]
     for now, finding in history:
         findings.note("n2", [(CIDR, finding)], now)
         findings.report()
     assert reports == []
-    findings.note("n2", [(CIDR, Finding.PODS_BLOCKED)], 100 + delay)
+    findings.note("n2", [(CIDR, PathStatus.PODS_BLOCKED)], 100 + delay)
     findings.report()
     findings.forget("n2")
     findings.report()
-    assert reports == [{Finding.PODS_BLOCKED: {"n2"}}, {}]
+    assert reports == [{PathStatus.PODS_BLOCKED: {"n2"}}, {}]

@@ -5,7 +5,7 @@ from ipaddress import IPv4Address, IPv4Network, ip_address, ip_network
 
 import pytest
 
-from dataplane.kernel.rtnl_dump import RouteEntry
+from dataplane.kernel.rtnl_read import RouteEntry
 from dataplane.nftables import elements
 from dataplane.node.route_sources import route_sources
 from dataplane.state import LocalNode, Uplink

@@ -8,7 +8,7 @@ from control.model.policy.compiler import NO_RULES, InterfaceRules
 from control.model.policy.policy_index import DirectionRules
 from dataplane.cni.ipam import Attachment
 from dataplane.policy.secondary import enforcer
-from dataplane.policy_state import Peers, Ports, Rule
+from dataplane.policy_state import Peers, PortRange, Rule
 
 Record = dict[str, Any]
 
@@ -40,7 +40,7 @@ def _interfaces_of(
     own = compiler.primary_rules.get(link, NO_RULES)
     yield pod.interface, own, (link in held) == own.has_rules
     if by_interface := compiler.secondary_rules.get(link):
-        has_table = any(enforcer.remnants([pod.veth.netns]))
+        has_table = any(enforcer.leftovers([pod.veth.netns]))
         is_programmed = has_table == any(rules.has_rules for rules in by_interface.values())
         yield from ((interface, rules, is_programmed) for interface, rules in by_interface.items())
 
@@ -65,5 +65,5 @@ def _peers(peers: Peers) -> str:
     return f"{peers.group.name} except {peers.but.name}" if peers.but else peers.group.name
 
 
-def _ports(ports: Ports) -> Record:
+def _ports(ports: PortRange) -> Record:
     return {"protocol": ports.protocol.name, "first": ports.first, "last": ports.last}

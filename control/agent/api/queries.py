@@ -11,7 +11,7 @@ from control.agent.api.snapshot import facts_of
 from control.agent.api.trace.tracer import trace
 from control.agent.loop import Priority
 from dataplane.addresses import Network
-from dataplane.kernel.iproute import link_name
+from dataplane.kernel.links import link_name
 from dataplane.kernel.tags import TUNNEL_NAME
 from dataplane.node.paths import Route
 from dataplane.problems import one_line

@@ -6,7 +6,7 @@ from functools import partial
 from control.agent.agent import Agent
 from control.agent.health.firewall import health_needs
 from control.agent.loop import Priority
-from control.model.exposure import Kind
+from control.model.exposure import ExposureKind
 from control.snapshot import (
     SERVICES,
     Desired,
@@ -20,8 +20,8 @@ from control.snapshot import (
 )
 from dataplane.addresses import Network
 from dataplane.ebpf.backend import EbpfBackend
-from dataplane.ebpf.hooks import required_attachments
-from dataplane.ebpf.services import carriable
+from dataplane.ebpf.hooks.links import required_hooks
+from dataplane.ebpf.services import supported_part
 from dataplane.node.paths import Route
 from dataplane.problems import one_line
 from dataplane.state import Peer, PeerPath, Tunnel
@@ -52,8 +52,8 @@ def _foreign_policies(agent: Agent) -> list[ForeignPolicies]:
     if agent.options.manifests:
         return []
     # Imported here, since an agent that follows files needs no client.
-    from control.sources.api import ApiSource
     from control.sources.api.foreign_policies import list_foreign_policies
+    from control.sources.api.source import ApiSource
 
     assert isinstance(agent.source, ApiSource)
     return list_foreign_policies(agent.source.credentials)
@@ -70,7 +70,7 @@ def _copy_desired(agent: Agent) -> Callable[[], Desired] | None:
     cluster_ips = {
         key: agent.cluster.exposures.owners(key)[0]
         for key, exposure in exposures.items()
-        if exposure.kind is Kind.CLUSTER_IP
+        if exposure.kind is ExposureKind.CLUSTER_IP
     }
     maps = backend.wanted_entries() if isinstance(backend, EbpfBackend) else {}
     health = health_needs(agent.options, agent.cluster)
@@ -78,7 +78,7 @@ def _copy_desired(agent: Agent) -> Callable[[], Desired] | None:
     def spell_out() -> Desired:
         frontends = {key: exposure.frontend for key, exposure in exposures.items()}
         if isinstance(backend, EbpfBackend):
-            frontends = {key: carriable(key, frontend) for key, frontend in frontends.items()}
+            frontends = {key: supported_part(key, frontend) for key, frontend in frontends.items()}
         host_links = now.host_links
         return Desired(
             own=_describe(now.own, None, routes, None),
@@ -87,7 +87,7 @@ def _copy_desired(agent: Agent) -> Callable[[], Desired] | None:
             },
             mtu=now.pod_mtu,
             attached_links={
-                each.name: each.role.name for each in required_attachments(now.local_node(frozenset()))
+                each.name: each.role.name for each in required_hooks(now.local_node(frozenset()))
             },
             node_networks=[
                 str(each) for each in host_links.on_link if any(a in each for a in host_links.addresses)

@@ -12,7 +12,7 @@ from control.agent.http.listeners import BindAddress
 from control.agent.loop import Loop, Priority
 from control.agent.startup.options import Options
 from control.model.cluster import Cluster
-from control.model.exposure import Here
+from control.model.exposure import NodeContext
 from control.model.services import HealthCheck
 from dataplane.node.firewall.check import FirewallCheck
 from dataplane.node.firewall.needs import Blockage, health_blockages
@@ -96,7 +96,7 @@ def _node_check(options: Options) -> Check:
     return Check(BindAddress.of(*options.healthz_bind_address))
 
 
-def _addresses(here: Here, version: int, port: int) -> list[BindAddress]:
+def _addresses(here: NodeContext, version: int, port: int) -> list[BindAddress]:
     hosts = sorted(str(address) for address in here.node_port_addresses if address.version == version)
     # Some clouds probe the load balancer's own address, which only a local route gives the node.
     if hosts and version in here.unrestricted_families:

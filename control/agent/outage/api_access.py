@@ -8,13 +8,14 @@ from control.agent.outage.api_memory import ApiMemory
 from control.agent.outage.withdrawal import withdraw_frontends
 from control.agent.startup.options import Options
 from control.model.cluster import Cluster, Delta
+from control.sources.api.reachability import ApiReachability
 from dataplane.backend import Backend
 from dataplane.errors import DataplaneError
 from dataplane.problems import Problems
 from dataplane.state import Endpoint, FrontendKey
 
 if TYPE_CHECKING:  # its package brings the Kubernetes client
-    from control.sources.api.reach import Reach
+    pass
 
 log = logging.getLogger(__name__)
 
@@ -27,27 +28,29 @@ class ApiAccess:
     `reach` is None if the objects come from files.
     """
 
-    def __init__(self, options: Options, cluster: Cluster, reach: "Reach | None", problems: Problems) -> None:
+    def __init__(
+        self, options: Options, cluster: Cluster, reach: "ApiReachability | None", problems: Problems
+    ) -> None:
         self._cluster, self._reach, self._problems = cluster, reach, problems
         self._bpffs_dir = options.bpffs_dir
         self._memory = ApiMemory(options.state_dir)
         self._withdrawn: frozenset[FrontendKey] = frozenset()
         if options.services:
-            cluster.recall_api(self._memory.recall())
+            cluster.restore_api_exposures(self._memory.recall())
         if reach:
-            reach.spares = cluster.api_guard.servers
+            reach.fallbacks = cluster.api_guard.servers
 
     def remember(self) -> None:
         """After the model has changed."""
         self._memory.keep(self._cluster.api_exposures)
         if self._reach:
-            self._reach.spares = self._cluster.api_guard.servers
+            self._reach.fallbacks = self._cluster.api_guard.servers
 
     def follow(self) -> Delta:
         """Tell the model where the source dials, and whether that works."""
         if (reach := self._reach) is None:
             return Delta()
-        return self._cluster.set_api_access(reach.addresses, is_cut_off=reach.suspects_services)
+        return self._cluster.set_api_access(reach.addresses, is_cut_off=reach.should_bypass_services)
 
     def clear_the_way(self, backend: Backend | None) -> None:
         """For as long as no backend has taken over, and so the kernel follows no model."""
@@ -74,7 +77,7 @@ class ApiAccess:
     def _can_do_without(self, key: FrontendKey) -> bool:
         """The model may not know the Service, and then only the API server's answer can bring it back."""
         servers, endpoint = self._cluster.api_guard.servers, Endpoint(key.address, key.port)
-        if endpoint in servers or (self._reach and self._reach.may_use_spares):
+        if endpoint in servers or (self._reach and self._reach.may_use_fallbacks):
             return True
         # If every server accepts connections, an address that refuses them does not lead to the servers.
         if not servers or any(map(_connect_error, servers)):

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from control.defaults import API_SERVICE_FILE
-from control.model.exposure import Exposure, Kind
+from control.model.exposure import Exposure, ExposureKind
 from dataplane import files
 from dataplane.addresses import parse_address
 from dataplane.files import write_atomically
@@ -49,7 +49,9 @@ class ApiMemory:
         if exposures == self._kept:
             return
         self._kept = exposures
-        ports = [_encode(key, each) for key, each in exposures.items() if each.kind is Kind.CLUSTER_IP]
+        ports = [
+            _encode(key, each) for key, each in exposures.items() if each.kind is ExposureKind.CLUSTER_IP
+        ]
         try:
             write_atomically(self._path, msgspec.json.encode(_Stored(_VERSION, ports)), 0o600)
         except OSError as error:
@@ -64,4 +66,4 @@ def _encode(key: FrontendKey, exposure: Exposure) -> _Port:
 def _decode(stored: _Port) -> tuple[FrontendKey, Exposure]:
     key = FrontendKey(parse_address(stored.address), stored.port, stored.protocol)
     backends = frozenset(Endpoint(parse_address(address), port) for address, port in stored.endpoints)
-    return key, Exposure(Kind.CLUSTER_IP, Frontend(backends))
+    return key, Exposure(ExposureKind.CLUSTER_IP, Frontend(backends))

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Set
 from pathlib import Path
 
-from dataplane.ebpf import on_link, syscall
+from dataplane.ebpf import syscall
+from dataplane.ebpf.coexistence import on_link
 from dataplane.ebpf.load import bpffs
-from dataplane.kernel.netfilter import readback
 from dataplane.kernel.netfilter.command import run_nft
 from dataplane.layout import MAPS
+from dataplane.nftables import dump
 from dataplane.nftables.removal import is_present
-from dataplane.nftables.ruleset import TABLE
+from dataplane.nftables.ruleset.names import TABLE
 from dataplane.state import FrontendKey
 
 
@@ -32,7 +33,7 @@ def _withdraw_from_maps(keys: Set[FrontendKey], bpffs_dir: Path) -> Iterator[Fro
 
 def _withdraw_from_table(keys: Set[FrontendKey]) -> Iterator[FrontendKey]:
     """Every rule begins with a lookup in `sizes`."""
-    for key in keys & readback.frontends().keys() if is_present() else ():
+    for key in keys & dump.frontends().keys() if is_present() else ():
         address, port, protocol = key
         element = f"sizes{address.version} {{ {address} . {protocol.value} . {port} }}"
         # With `add table`, `run_nft` supplies what it needs and an earlier release's table lacks.

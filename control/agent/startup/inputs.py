@@ -13,12 +13,13 @@ from control.agent.startup.options import Options
 from control.defaults import KUBELET_SERVER_FILE, MANIFESTS_FILE
 from control.model.objects import ObjectKey
 from control.model.policy.policies import Policy
+from control.sources.api.reachability import ApiReachability
 from control.sources.source import Source
 from dataplane.errors import DataplaneError
 from dataplane.problems import Problems
 
 if TYPE_CHECKING:
-    from control.sources.api.reach import Reach
+    pass
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ class Origin(NamedTuple):
 
     source: Source
     is_stalled: Callable[[], bool]
-    reach: "Reach | None" = None
+    reach: "ApiReachability | None" = None
     announce_fallback: Callable[[str], None] = lambda message: None
     announce_serving: Callable[[], None] = lambda: None
     announce_faults: Callable[[Mapping[ObjectKey, Policy]], None] = lambda faulty: None
@@ -53,11 +54,11 @@ def _open_origin(options: Options) -> Origin:
     # Imported here, since each brings libraries that the other does not need.
     try:
         if options.manifests:
-            from control.sources.manifests import ManifestSource
+            from control.sources.manifests.source import ManifestSource
 
             files = ManifestSource(options.manifests, memory=options.state_dir / MANIFESTS_FILE)
             return Origin(files, lambda: bool(files.problems()))
-        from control.sources.api import ApiSource
+        from control.sources.api.source import ApiSource
 
         api = ApiSource(
             options.kubeconfig,
@@ -71,8 +72,8 @@ def _open_origin(options: Options) -> Origin:
         raise FlagError(str(error)) from None
     return Origin(
         api,
-        api.credentials.reach.is_stalled,
-        api.credentials.reach,
+        api.credentials.reachability.is_stalled,
+        api.credentials.reachability,
         partial(api.warn_about_node, options.node_name, "EBPFUnavailable"),
         partial(api.announce_network, needs_cloud_route=options.routing == "native"),
         api.policy_events.announce,

@@ -59,7 +59,7 @@ def run(options: Options, inputs: Inputs, precompile: Precompile | None, ports: 
             handover.take_charge(probes.respond, step_down=loop.stop)
         _update_plugin(options)
         point_to_pins(options.state_dir, options.bpffs_dir)
-        sysctl.open_ledger(options.state_dir)
+        sysctl.load_overrides(options.state_dir)
         agent = Agent(options, loop, inputs, netlink, ports.health)
         probes.watch(agent)
         QueryServer(options.state_dir / QUERY_SOCKET, queries_of(agent))

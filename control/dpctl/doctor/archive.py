@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import subprocess
 import tarfile
 import time
@@ -15,14 +16,13 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from control.dpctl.client import ask_agent
-from control.dpctl.doctor import redaction
-from control.dpctl.doctor.cni import configurations
+from control.dpctl.doctor.checks.cni import configurations
 from control.dpctl.doctor.context import CheckContext
-from control.dpctl.doctor.run import examine
+from control.dpctl.doctor.run import run_checks
 from dataplane.cni.ipam import STATE_FILE
 from dataplane.ebpf import dump as maps
 from dataplane.errors import DataplaneError
-from dataplane.kernel import rtnl_dump
+from dataplane.kernel import rtnl_read
 from dataplane.kernel.netfilter import listing
 from dataplane.kernel.netfilter.command import find_tool
 from dataplane.layout import MAPS
@@ -57,11 +57,11 @@ Part = tuple[str, Callable[[], Any]]
 """A file's name, and what reads its content: bytes, or a value to be written as JSON."""
 
 
-def write_archive(file: BinaryIO, patient: CheckContext) -> dict[str, str]:
+def write_archive(file: BinaryIO, context: CheckContext) -> dict[str, str]:
     """Returns why each part that is missing could not be read, as the archive's unread.json does."""
     unread = {}
     with tarfile.open(fileobj=file, mode="w|gz") as archive:
-        for name, read in _parts(patient):
+        for name, read in _parts(context):
             try:
                 content = read()
             except Exception as error:  # it is on a broken node that the rest is needed most
@@ -75,18 +75,18 @@ def write_archive(file: BinaryIO, patient: CheckContext) -> dict[str, str]:
 def _add(archive: tarfile.TarFile, name: str, content: Any) -> None:
     if not isinstance(content, bytes):
         content = json.dumps(content, indent=2, default=str).encode() + b"\n"
-    content = redaction.without_url_users(content)
+    content = without_url_users(content)
     member = tarfile.TarInfo(f"{FOLDER}/{name}")
     member.size, member.mode, member.mtime = len(content), 0o600, int(time.time())
     archive.addfile(member, io.BytesIO(content))
 
 
-def _parts(patient: CheckContext) -> Iterator[Part]:
+def _parts(context: CheckContext) -> Iterator[Part]:
     yield "versions.json", _versions
     for name, query in _QUERIES.items():
-        yield f"{name}.json", partial(_ask, patient, query)
-    yield "doctor.json", partial(examine, patient)
-    yield STATE_FILE, (patient.state_dir / STATE_FILE).read_bytes
+        yield f"{name}.json", partial(_ask, context, query)
+    yield "doctor.json", partial(run_checks, context)
+    yield STATE_FILE, (context.state_dir / STATE_FILE).read_bytes
     for name, command in _COMMANDS.items():
         yield f"{name}.txt", partial(_output, *command.split())
     yield "nftables.txt", partial(listing.ruleset, partial(_output, "nft"))
@@ -95,9 +95,9 @@ def _parts(patient: CheckContext) -> Iterator[Part]:
         yield f"{program}.txt", partial(_output, f"{program}-save")
     yield "tc-filters.txt", _filters
     yield "sysctls.txt", _sysctls
-    yield from _cni_parts(patient.cni_conf_dir)
-    if patient.facts is None or patient.facts.backend == "ebpf":
-        yield from _map_parts(patient.pins)
+    yield from _cni_parts(context.cni_conf_dir)
+    if context.facts is None or context.facts.backend == "ebpf":
+        yield from _map_parts(context.pins)
 
 
 def _versions() -> dict[str, str]:
@@ -105,11 +105,11 @@ def _versions() -> dict[str, str]:
     return {"dpctl": version("dataplane-agent"), "kernel": system.release, "machine": system.machine}
 
 
-def _ask(patient: CheckContext, query: str) -> Any:
+def _ask(context: CheckContext, query: str) -> Any:
     """`status` is answered even while the agent's loop is stuck. Any other would only wait again."""
-    if patient.facts is None and query != "status":
-        raise DataplaneError(patient.silence)
-    return ask_agent(patient.state_dir, query, timeout=_TIMEOUT_SECONDS)
+    if context.facts is None and query != "status":
+        raise DataplaneError(context.silence)
+    return ask_agent(context.state_dir, query, timeout=_TIMEOUT_SECONDS)
 
 
 def _output(program: str, *arguments: str) -> bytes:
@@ -123,7 +123,7 @@ def _output(program: str, *arguments: str) -> bytes:
 
 def _filters() -> bytes:
     sections = []
-    for link in rtnl_dump.links().values():
+    for link in rtnl_read.links().values():
         for hook in ("ingress", "egress"):
             try:
                 shown = _output("tc", "filter", "show", "dev", link.name, hook)
@@ -136,7 +136,7 @@ def _filters() -> bytes:
 def _sysctls() -> bytes:
     lines = []
     for folder, _, names in os.walk(_SYSCTLS):
-        for path in (Path(folder, name) for name in names if not redaction.is_secret_sysctl(name)):
+        for path in (Path(folder, name) for name in names if not is_secret_sysctl(name)):
             with suppress(OSError):  # some can only be written
                 lines.append(b"%s = %s\n" % (bytes(path.relative_to(_SYSCTLS)), path.read_bytes().strip()))
     return b"".join(sorted(lines))
@@ -151,7 +151,7 @@ def _cni_parts(folder: Path) -> Iterator[Part]:
 
 
 def _redacted(path: Path) -> Any:
-    return redaction.cni_configuration(path.read_bytes())
+    return cni_configuration(path.read_bytes())
 
 
 def _map_parts(pins: Path) -> Iterator[Part]:
@@ -166,3 +166,36 @@ def _entries(pins: Path, name: str) -> dict[str, Any]:
         "truncated": len(found) > _MOST_MAP_ENTRIES,
         "entries": [{"key": key, "value": value} for key, value in found[:_MOST_MAP_ENTRIES]],
     }
+
+
+REMOVED = "<removed>"
+
+# Any plugin may keep a credential under any name, so only what is known to be harmless stays.
+_HARMLESS_CNI_FIELDS = {"bridge", "cniVersion", "cniVersions", "mtu", "name", "stateDir", "subnet", "type"}
+_CNI_STRUCTURE = {"", "capabilities", "delegate", "delegates", "ipam", "plugins"}
+_SECRET_SYSCTL = re.compile(r"secret|key")
+_USER_IN_URL = re.compile(rb"(?<=://)[^/\s\"]+(?=@)")
+
+
+def cni_configuration(content: bytes) -> Any:
+    return _without_values(json.loads(content))
+
+
+def _without_values(value: Any, field: str = "") -> Any:
+    if isinstance(value, dict):
+        if field not in _CNI_STRUCTURE:
+            return REMOVED
+        return {name: _without_values(item, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_without_values(item, field) for item in value]
+    return value if field in _HARMLESS_CNI_FIELDS or isinstance(value, bool | None) else REMOVED
+
+
+def is_secret_sysctl(name: str) -> bool:
+    """Such as tcp_fastopen_key and stable_secret."""
+    return bool(_SECRET_SYSCTL.search(name))
+
+
+def without_url_users(content: bytes) -> bytes:
+    """A message may quote the API server's URL."""
+    return _USER_IN_URL.sub(REMOVED.encode(), content)

@@ -1,9 +1,12 @@
 """The node under examination."""
 
+import os
+import shlex
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -66,7 +69,7 @@ class CheckContext:
         return [attachment for attachment in with_unrecorded(self.recorded) if attachment.complete]
 
 
-def admit(state_dir: Path, cni_conf_dir: Path | None = None, peers: tuple[str, ...] = ()) -> CheckContext:
+def connect(state_dir: Path, cni_conf_dir: Path | None = None, peers: tuple[str, ...] = ()) -> CheckContext:
     try:
         facts = msgspec.convert(ask_agent(state_dir, "facts", timeout=_PATIENCE_SECONDS), Facts)
     except DataplaneError as error:
@@ -79,3 +82,22 @@ def admit(state_dir: Path, cni_conf_dir: Path | None = None, peers: tuple[str, .
             f"the agent of {state_dir} runs in another network namespace: run dpctl on its node or in its pod"
         )
     return CheckContext(state_dir, facts, "", cni_conf_dir, peers)
+
+
+class Finding(NamedTuple):
+    """`command` is a shell line that carries the remedy out, where one can."""
+
+    problem: str
+    remedy: str
+    command: str | None = None
+
+
+def shell(*words: object) -> str:
+    """A command whose every word stays one word, and that is safe to print."""
+    return " ".join(_quote(str(word)) for word in words)
+
+
+def _quote(word: str) -> str:
+    if word.isprintable():
+        return shlex.quote(word)
+    return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"

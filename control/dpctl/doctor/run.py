@@ -6,21 +6,19 @@ from typing import Any
 
 from pyroute2 import NetlinkError
 
-from control.dpctl.doctor import (
+from control.dpctl.doctor.checks import (
     agent,
     capacity,
     cni,
     drift,
     firewall,
     kernel,
-    leftovers,
+    other_networks,
     overlaps,
     peers,
-    policies,
     routes,
 )
-from control.dpctl.doctor.context import CannotCheckError, CheckContext
-from control.dpctl.doctor.findings import Finding
+from control.dpctl.doctor.context import CannotCheckError, CheckContext, Finding
 from dataplane.errors import DataplaneError
 
 FAILURES = (DataplaneError, OSError, NetlinkError, subprocess.SubprocessError)
@@ -35,9 +33,9 @@ CHECKS: dict[str, Callable[[CheckContext], Iterable[Finding]]] = {
     "addresses": capacity.check_addresses,
     "overlaps": overlaps.check_overlaps,
     "cni-config": cni.check_configuration,
-    "kube-proxy": leftovers.check_kube_proxy,
-    "previous-cni": leftovers.check_previous_cni,
-    "foreign-policies": policies.check_foreign_policies,
+    "kube-proxy": other_networks.check_kube_proxy,
+    "previous-cni": other_networks.check_previous_cni,
+    "foreign-policies": other_networks.check_foreign_policies,
     "hidden-routes": routes.check_hidden_routes,
     "forward-drop": firewall.check_forwarding,
     "input-drop": firewall.check_input,
@@ -45,12 +43,12 @@ CHECKS: dict[str, Callable[[CheckContext], Iterable[Finding]]] = {
 }
 
 
-def examine(patient: CheckContext, checks: Iterable[str] = CHECKS) -> dict[str, Any]:
+def run_checks(context: CheckContext, checks: Iterable[str] = CHECKS) -> dict[str, Any]:
     """What `dpctl doctor -o json` prints."""
     findings, passed, skipped = [], [], []
     for name in checks:
         try:
-            found = _run(name, patient)
+            found = _run(name, context)
         except CannotCheckError as reason:
             skipped.append({"check": name, "reason": str(reason)})
             continue
@@ -58,19 +56,19 @@ def examine(patient: CheckContext, checks: Iterable[str] = CHECKS) -> dict[str, 
         if not found:
             passed.append(name)
     return {
-        "node": patient.facts.node if patient.facts else None,
+        "node": context.facts.node if context.facts else None,
         "findings": findings,
         "passed": passed,
         "skipped": skipped,
-        "notes": patient.notes,
+        "notes": context.notes,
     }
 
 
-def _run(name: str, patient: CheckContext) -> list[Finding]:
+def _run(name: str, context: CheckContext) -> list[Finding]:
     """A check that breaks off is a finding, so that exit code 0 always means that all was looked at."""
     found: list[Finding] = []
     try:
-        found.extend(CHECKS[name](patient))
+        found.extend(CHECKS[name](context))
     except FAILURES as error:
         remedy = "Run it again, with the agent's privileges and folders, as in the agent's pod."
         found.append(Finding(f"the check could not finish: {error}", remedy))

@@ -9,18 +9,18 @@ from urllib.parse import quote
 from control.model.names import KnownPod
 from control.model.objects import NamedPort
 from control.model.policy.peer_index import PeerIndex
-from control.model.policy.selectors import Selection, Selector, matches, text_of
+from control.model.policy.selectors import PodSelection, Selector, matches, text_of
 from control.model.policy.texts import abridged
 from dataplane.policy_state import Group, Prefix, network_of
 
 
-class Definition(Protocol):
+class GroupDefinition(Protocol):
     @property
     def group(self) -> Group: ...
 
-    def members(self, census: PeerIndex) -> set[Prefix]: ...
+    def members(self, peer_index: PeerIndex) -> set[Prefix]: ...
 
-    def has(self, prefix: Prefix, census: PeerIndex) -> bool:
+    def has(self, prefix: Prefix, peer_index: PeerIndex) -> bool:
         """Whether it is one of `members`."""
 
 
@@ -43,7 +43,7 @@ def _text_of_attachments(networks: frozenset[str]) -> str:
 
 
 @dataclass(frozen=True)
-class Block:
+class CidrBlock:
     networks: tuple[Prefix, ...]
     excepted: tuple[Prefix, ...] = ()
 
@@ -56,29 +56,29 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Fixed:
+class FixedGroup:
     group: Group
     prefixes: tuple[Prefix, ...]
 
     @classmethod
-    def of_networks(cls, prefixes: tuple[Prefix, ...]) -> "Fixed":
+    def of_networks(cls, prefixes: tuple[Prefix, ...]) -> "FixedGroup":
         return cls(Group(_text_of(prefixes), of_networks=True), prefixes)
 
-    def members(self, census: PeerIndex) -> set[Prefix]:
+    def members(self, peer_index: PeerIndex) -> set[Prefix]:
         return set(self.prefixes)
 
-    def has(self, prefix: Prefix, census: PeerIndex) -> bool:
+    def has(self, prefix: Prefix, peer_index: PeerIndex) -> bool:
         return prefix in self.prefixes
 
 
 @dataclass(frozen=True)
-class Pods:
+class PodGroup:
     """Their addresses on `networks` if given, else their own. `port` and `block` narrow it further."""
 
-    selection: Selection
+    selection: PodSelection
     networks: frozenset[str] | None = None
     port: NamedPort | None = None
-    block: Block | None = None
+    block: CidrBlock | None = None
 
     @property
     def group(self) -> Group:
@@ -91,90 +91,92 @@ class Pods:
             words.append(f"whose port {self.port.name} is {self.port.container_port}/{self.port.protocol}")
         return Group(" ".join(words))
 
-    def members(self, census: PeerIndex) -> set[Prefix]:
-        pods: Iterable[KnownPod] = census.select(self.selection)
+    def members(self, peer_index: PeerIndex) -> set[Prefix]:
+        pods: Iterable[KnownPod] = peer_index.select(self.selection)
         if self.port:
             pods = [pod for pod in pods if self.port in pod.ports]
         if self.networks:
-            interfaces = (each for pod in pods for each in census.interfaces.get(pod, ()))
+            interfaces = (each for pod in pods for each in peer_index.interfaces.get(pod, ()))
             found = {
                 prefix for each in interfaces if each.network in self.networks for prefix in each.prefixes
             }
         else:
             found = {prefix for pod in pods for prefix in pod.prefixes}
-        unsure = found if self.networks or self.block else found.intersection(census.names.contested)
-        found -= {prefix for prefix in unsure if not self.has(prefix, census)}
+        unsure = found if self.networks or self.block else found.intersection(peer_index.names.contested)
+        found -= {prefix for prefix in unsure if not self.has(prefix, peer_index)}
         return found
 
-    def has(self, prefix: Prefix, census: PeerIndex) -> bool:
+    def has(self, prefix: Prefix, peer_index: PeerIndex) -> bool:
         if self.block and not self.block.holds(prefix):
             return False
         if self.networks:
-            return any(self._takes(census.secondary_owner(each, prefix), census) for each in self.networks)
-        return self._takes(census.names.owner_of(prefix), census)
+            return any(
+                self._takes(peer_index.secondary_owner(each, prefix), peer_index) for each in self.networks
+            )
+        return self._takes(peer_index.names.owner_of(prefix), peer_index)
 
-    def _takes(self, pod: KnownPod | None, census: PeerIndex) -> bool:
+    def _takes(self, pod: KnownPod | None, peer_index: PeerIndex) -> bool:
         return (
             pod is not None
-            and census.selects(self.selection, pod)
+            and peer_index.selects(self.selection, pod)
             and (not self.port or self.port in pod.ports)
         )
 
 
 @dataclass(frozen=True)
-class Nodes:
+class NodeGroup:
     selector: Selector
 
     @property
     def group(self) -> Group:
         return Group(f"nodes {text_of(self.selector)}" if self.selector else "all nodes")
 
-    def members(self, census: PeerIndex) -> set[Prefix]:
-        return {prefix for prefix in census.node_addresses.names_at if self.has(prefix, census)}
+    def members(self, peer_index: PeerIndex) -> set[Prefix]:
+        return {prefix for prefix in peer_index.node_addresses.names_at if self.has(prefix, peer_index)}
 
-    def has(self, prefix: Prefix, census: PeerIndex) -> bool:
-        names = census.node_addresses.names_at.get(prefix, ())
-        return any(matches(self.selector, census.node_labels[name]) for name in names)
+    def has(self, prefix: Prefix, peer_index: PeerIndex) -> bool:
+        names = peer_index.node_addresses.names_at.get(prefix, ())
+        return any(matches(self.selector, peer_index.node_labels[name]) for name in names)
 
 
-class PodCidrs:
+class PodCidrGroup:
     group = Group("pod CIDRs", of_networks=True)
 
-    def members(self, census: PeerIndex) -> set[Prefix]:
-        return set(census.pod_cidrs.names_at)
+    def members(self, peer_index: PeerIndex) -> set[Prefix]:
+        return set(peer_index.pod_cidrs.names_at)
 
-    def has(self, prefix: Prefix, census: PeerIndex) -> bool:
-        return prefix in census.pod_cidrs.names_at
+    def has(self, prefix: Prefix, peer_index: PeerIndex) -> bool:
+        return prefix in peer_index.pod_cidrs.names_at
 
 
-class Owned:
+class KnownAddressGroup:
     """A node's gateway address counts: it is the source of what the node sends into the tunnel."""
 
     group = Group("addresses with a known owner")
-    _pods = Pods(Selection())
+    _pods = PodGroup(PodSelection())
 
-    def members(self, census: PeerIndex) -> set[Prefix]:
-        found = self._pods.members(census)
-        found.update(census.gateways.names_at)
+    def members(self, peer_index: PeerIndex) -> set[Prefix]:
+        found = self._pods.members(peer_index)
+        found.update(peer_index.gateways.names_at)
         return found
 
-    def has(self, prefix: Prefix, census: PeerIndex) -> bool:
-        return prefix in census.gateways.names_at or self._pods.has(prefix, census)
+    def has(self, prefix: Prefix, peer_index: PeerIndex) -> bool:
+        return prefix in peer_index.gateways.names_at or self._pods.has(prefix, peer_index)
 
 
-class ClusterIps:
+class ClusterIpGroup:
     group = Group("ClusterIPs")
 
-    def members(self, census: PeerIndex) -> set[Prefix]:
-        return set(census.cluster_ips.names_at)
+    def members(self, peer_index: PeerIndex) -> set[Prefix]:
+        return set(peer_index.cluster_ips.names_at)
 
-    def has(self, prefix: Prefix, census: PeerIndex) -> bool:
-        return prefix in census.cluster_ips.names_at
+    def has(self, prefix: Prefix, peer_index: PeerIndex) -> bool:
+        return prefix in peer_index.cluster_ips.names_at
 
 
-def covers(definition: Definition, address: Prefix, census: PeerIndex) -> bool:
-    if isinstance(definition, PodCidrs):
-        return is_within(address, census.pod_cidrs.names_at)
-    if isinstance(definition, Fixed):
+def covers(definition: GroupDefinition, address: Prefix, peer_index: PeerIndex) -> bool:
+    if isinstance(definition, PodCidrGroup):
+        return is_within(address, peer_index.pod_cidrs.names_at)
+    if isinstance(definition, FixedGroup):
         return is_within(address, definition.prefixes)
-    return definition.has(address, census)
+    return definition.has(address, peer_index)

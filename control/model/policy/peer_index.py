@@ -10,7 +10,7 @@ from control.model.names import KnownPod, Names
 from control.model.nodes import peer_of
 from control.model.objects import Namespace, Node, Service
 from control.model.policy.multus import Interface, attached_interfaces
-from control.model.policy.selectors import NAME_LABEL, Labels, Selection, matches
+from control.model.policy.selectors import NAME_LABEL, Labels, PodSelection, matches
 from control.model.services import cluster_ips_of
 from dataplane.addresses import gateway_of
 from dataplane.policy_state import Prefix, host_prefix, prefix_of
@@ -64,15 +64,15 @@ class PeerIndex:
         self._pods_in: dict[str, set[KnownPod]] = {}
         self._pods_by_label: dict[str, dict[str, set[KnownPod]]] = {}  # only the keys that were asked for
         self._secondary_claims: dict[Prefix, set[tuple[str, KnownPod]]] = {}
-        self._news = PeerChanges()
+        self._changes = PeerChanges()
         names.before_change = self._replace_pod
 
-    def take_news(self) -> PeerChanges:
-        news, self._news = self._news, PeerChanges()
-        return news
+    def take_changes(self) -> PeerChanges:
+        changes, self._changes = self._changes, PeerChanges()
+        return changes
 
     def set_namespace(self, name: str, namespace: Namespace | None) -> None:
-        self._news.namespaces.setdefault(name, self.labels_of(name))
+        self._changes.namespaces.setdefault(name, self.labels_of(name))
         self._namespaces.pop(name, None)
         if namespace:
             self._namespaces[name] = {**(namespace.metadata.labels or {}), NAME_LABEL: name}
@@ -88,7 +88,7 @@ class PeerIndex:
         self._touch(self.node_addresses.set(name, map(host_prefix, addresses)))
         self._touch(self.pod_cidrs.set(name, map(prefix_of, cidrs)))
         self._touch(self.gateways.set(name, (host_prefix(gateway_of(cidr)) for cidr in cidrs)))
-        self._news.of_nodes = True
+        self._changes.of_nodes = True
 
     def set_service(self, name: str, service: Service | None) -> None:
         """Raises ValueError, and changes nothing, for a bad address."""
@@ -109,7 +109,7 @@ class PeerIndex:
         own = {prefix for pod in pods for prefix in pod.prefixes}
         return own.union(*(each.prefixes for each in interfaces))
 
-    def selects(self, selection: Selection, pod: KnownPod) -> bool:
+    def selects(self, selection: PodSelection, pod: KnownPod) -> bool:
         """As a peer."""
         return (
             pod.is_peer
@@ -117,7 +117,7 @@ class PeerIndex:
             and selection.admits(self.labels_of(pod.name.namespace))
         )
 
-    def select(self, selection: Selection) -> Iterator[KnownPod]:
+    def select(self, selection: PodSelection) -> Iterator[KnownPod]:
         """All that `selects` is true of."""
         anchor, names = selection.anchor, selection.namespace_names
         if anchor:
@@ -152,16 +152,16 @@ class PeerIndex:
 
     def _touch(self, prefixes: Iterable[Prefix]) -> None:
         for prefix in prefixes:
-            if prefix not in self._news.addresses:
-                self._news.addresses[prefix] = self.holders_of(prefix)
+            if prefix not in self._changes.addresses:
+                self._changes.addresses[prefix] = self.holders_of(prefix)
 
     def _replace_pod(self, old: KnownPod | None, new: KnownPod | None) -> None:
         for pod in filter(None, (old, new)):
             self._touch(pod.prefixes)
-            if pod.is_peer and pod.ports and not self._news.pods_with_ports.pop(pod, 0):
-                self._news.pods_with_ports[pod] = 1 if pod is new else -1
+            if pod.is_peer and pod.ports and not self._changes.pods_with_ports.pop(pod, 0):
+                self._changes.pods_with_ports[pod] = 1 if pod is new else -1
             if pod.link:
-                self._news.links.add(pod.link)
+                self._changes.links.add(pod.link)
                 self.local_pods.pop(pod.link, None)
         if new and new.link:
             self.local_pods[new.link] = new
@@ -175,7 +175,7 @@ class PeerIndex:
         for key in pod.labels.keys() & self._pods_by_label.keys():
             self._pods_by_label[key].setdefault(pod.labels[key], set()).add(pod)
         with suppress(ValueError):  # the pod's own node reports it
-            if pod.described and not pod.link and (interfaces := attached_interfaces(pod.described)):
+            if pod.api_object and not pod.link and (interfaces := attached_interfaces(pod.api_object)):
                 self.interfaces[pod] = interfaces
         for _, network, prefixes in self.interfaces.get(pod, ()):
             self._touch(prefixes)

@@ -4,15 +4,15 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Literal, NamedTuple
 
-from control.model.policy.groups import Block, Nodes
-from control.model.policy.selectors import Selection
-from dataplane.policy_state import Action, Ports
+from control.model.policy.groups import CidrBlock, NodeGroup
+from control.model.policy.selectors import PodSelection
+from dataplane.policy_state import PortRange, RuleAction
 from dataplane.state import Protocol
 
 Direction = Literal["ingress", "egress"]
 DIRECTIONS: tuple[Direction, ...] = ("ingress", "egress")
 
-Peer = Selection | Nodes | Block
+PolicyPeer = PodSelection | NodeGroup | CidrBlock
 
 
 class TierName(Enum):
@@ -34,10 +34,10 @@ class PortName(NamedTuple):
 class Clause(NamedTuple):
     """A rule as its policy has it. None matches everything."""
 
-    action: Action
+    action: RuleAction
     name: str
-    peers: tuple[Peer, ...] | None = None
-    ports: tuple[Ports | PortName, ...] | None = None
+    peers: tuple[PolicyPeer, ...] | None = None
+    ports: tuple[PortRange | PortName, ...] | None = None
 
     @property
     def port_names(self) -> set[PortName]:
@@ -54,7 +54,7 @@ class Policy:
     title: str
     tier_name: TierName
     order: tuple[int, str, str]
-    subject: Selection
+    subject: PodSelection
     clauses: dict[Direction, tuple[Clause, ...]]
     networks: frozenset[str] | None = None
     is_doubtful: bool = False

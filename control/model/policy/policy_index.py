@@ -7,20 +7,19 @@ from typing import NamedTuple
 
 from control.model.names import UNKNOWN_NAMESPACE, KnownPod
 from control.model.objects import NamedPort, ObjectKey
-from control.model.policy.groups import ClusterIps, Definition, Fixed, covers
-from control.model.policy.named_ports import NamedPorts
+from control.model.policy.groups import ClusterIpGroup, FixedGroup, GroupDefinition, covers
 from control.model.policy.peer_index import PeerChanges, PeerIndex
 from control.model.policy.policies import Direction, Policy, TierName
-from control.model.policy.selectors import NAME_LABEL, Selection, SelectionIndex, matches
-from control.model.policy.translation import Translation, pods_behind, translate
-from dataplane.policy_state import Action, Group, Peers, Prefix, Rule, Ruleset, Tier, network_of
+from control.model.policy.selectors import NAME_LABEL, PodSelection, SelectionIndex, matches
+from control.model.policy.translation import NamedPorts, Translation, pods_behind, translate
+from dataplane.policy_state import Group, Peers, Prefix, Rule, RuleAction, Ruleset, Tier, network_of
 
-_TO_SERVICES = Rule(Action.ALLOW, "--no-services", "egress to kube-proxy", (Peers(ClusterIps.group),))
+_TO_SERVICES = Rule(RuleAction.ALLOW, "--no-services", "egress to kube-proxy", (Peers(ClusterIpGroup.group),))
 
 _Variant = tuple[Direction, tuple[NamedPort, ...] | None, bool]
 
 
-class Match(NamedTuple):
+class PolicyMatch(NamedTuple):
     """It is not `sure` while the pod's labels or its namespace's are unknown, or the policy is faulty."""
 
     policy: Policy
@@ -32,26 +31,26 @@ class DirectionRules:
     """One direction of one interface."""
 
     tiers: dict[TierName, Tier] = field(default_factory=dict)
-    definitions: dict[Group, Definition] = field(default_factory=dict)
+    definitions: dict[Group, GroupDefinition] = field(default_factory=dict)
 
     @property
     def ruleset(self) -> Ruleset:
         return tuple(self.tiers.values())
 
-    def judge(self, peer: Prefix, protocol: int, port: int, census: PeerIndex) -> Rule | None:
+    def judge(self, peer: Prefix, protocol: int, port: int, peer_index: PeerIndex) -> Rule | None:
         """The rule that decides, if any does."""
         for tier in self.tiers.values():
             for rule in tier:
-                if _has_port(rule, protocol, port) and self._has_peer(rule, peer, census):
-                    if rule.action is Action.PASS:
+                if _has_port(rule, protocol, port) and self._has_peer(rule, peer, peer_index):
+                    if rule.action is RuleAction.PASS:
                         break
                     return rule
         return None
 
-    def _has_peer(self, rule: Rule, peer: Prefix, census: PeerIndex) -> bool:
+    def _has_peer(self, rule: Rule, peer: Prefix, peer_index: PeerIndex) -> bool:
         defined = self.definitions
         return rule.peers is None or any(
-            not (but and covers(defined[but], peer, census)) and covers(defined[group], peer, census)
+            not (but and covers(defined[but], peer, peer_index)) and covers(defined[group], peer, peer_index)
             for group, but in rule.peers
         )
 
@@ -68,15 +67,15 @@ def _has_port(rule: Rule, protocol: int, port: int) -> bool:
 class PolicyIndex:
     """With `spares_cluster_ips`, egress is judged only once another proxy has translated it."""
 
-    def __init__(self, census: PeerIndex, spares_cluster_ips: bool) -> None:
+    def __init__(self, peer_index: PeerIndex, spares_cluster_ips: bool) -> None:
         self.policies: dict[ObjectKey, Policy] = {}
-        self._census = census
+        self._peer_index = peer_index
         self._spares_cluster_ips = spares_cluster_ips
         self._index: SelectionIndex[Policy] = SelectionIndex()
         self._translations: dict[Policy, dict[_Variant, Translation]] = {}
         self._naming_own_ports: set[Policy] = set()
-        self._naming_peer_ports: dict[Policy, set[Selection]] = {}
-        self._named_ports, self._has_fewer_names = NamedPorts(census), False
+        self._naming_peer_ports: dict[Policy, set[PodSelection]] = {}
+        self._named_ports, self._has_fewer_names = NamedPorts(peer_index), False
 
     def set_policy(self, key: ObjectKey, policy: Policy | None) -> list[Policy]:
         """Returns the old one and the new."""
@@ -97,12 +96,12 @@ class PolicyIndex:
                 }
         return [each for each in (old, policy) if each]
 
-    def outdated_by(self, news: PeerChanges) -> list[Policy]:
+    def outdated_by(self, changes: PeerChanges) -> list[Policy]:
         """Those whose named ports may have other numbers now."""
         if self._has_fewer_names:
             self._named_ports.keep_only(set().union(*self._naming_peer_ports.values()))
             self._has_fewer_names = False
-        changed = self._named_ports.follow(news)
+        changed = self._named_ports.follow(changes)
         outdated = (
             [policy for policy, peers in self._naming_peer_ports.items() if changed & peers]
             if changed
@@ -112,36 +111,40 @@ class PolicyIndex:
             self._translations[policy].clear()
         return outdated
 
-    def match(self, policy: Policy, pod: KnownPod) -> Match | None:
+    def match(self, policy: Policy, pod: KnownPod) -> PolicyMatch | None:
         """Labels that are not known yet may be any, and so may a namespace."""
         if pod.name.namespace == UNKNOWN_NAMESPACE:
-            return Match(policy, sure=False)
+            return PolicyMatch(policy, sure=False)
         namespaces, pods = policy.subject
         sure = not policy.is_doubtful
-        if pod.described is None:
+        if pod.api_object is None:
             sure = sure and not pods
         elif not matches(pods, pod.labels):
             return None
-        if (labels := self._census.labels_of(pod.name.namespace)) is None:
+        if (labels := self._peer_index.labels_of(pod.name.namespace)) is None:
             labels = {NAME_LABEL: pod.name.namespace}
             by_name = tuple(each for each in namespaces if each.key == NAME_LABEL)
             namespaces, sure = by_name, sure and by_name == namespaces
-        return Match(policy, sure) if matches(namespaces, labels) else None
+        return PolicyMatch(policy, sure) if matches(namespaces, labels) else None
 
-    def matching(self, pod: KnownPod) -> list[Match]:
+    def matching(self, pod: KnownPod) -> list[PolicyMatch]:
         """In order. A container that the runtime did not name is no pod, so it has none."""
         if not pod.name.name:
             return []
         candidates = (
             self._index.candidates(pod.name.namespace, pod.labels)
-            if pod.described
+            if pod.api_object
             else self.policies.values()
         )
         found = (match for policy in candidates if (match := self.match(policy, pod)))
         return sorted(found, key=lambda match: match.policy.order)
 
     def rules_for(
-        self, pod: KnownPod, matching: list[Match], direction: Direction, networks: Set[str] | None = None
+        self,
+        pod: KnownPod,
+        matching: list[PolicyMatch],
+        direction: Direction,
+        networks: Set[str] | None = None,
     ) -> DirectionRules:
         """For the pod's own interface, or else for a secondary one that is on `networks`."""
         result = DirectionRules()
@@ -165,18 +168,18 @@ class PolicyIndex:
             if isolating and tier_name is TierName.NETWORK_POLICY:
                 if networks is None:
                     rules.insert(0, _hairpin(result, pod, isolating, direction))
-                rules.append(Rule(Action.DENY, isolating.title, f"{direction} isolation"))
+                rules.append(Rule(RuleAction.DENY, isolating.title, f"{direction} isolation"))
             if rules:
                 result.tiers[tier_name] = tuple(rules)
         if result.tiers and self._spares_cluster_ips and direction == "egress" and networks is None:
             result.tiers = {TierName.SERVICES: (_TO_SERVICES,), **result.tiers}
-            result.definitions[ClusterIps.group] = ClusterIps()
+            result.definitions[ClusterIpGroup.group] = ClusterIpGroup()
         return result
 
     def _translation(self, policy: Policy, direction: Direction, pod: KnownPod, sure: bool) -> Translation:
         own_ports: tuple[NamedPort, ...] | None = ()
         if direction == "ingress" and policy in self._naming_own_ports:
-            own_ports = pod.ports if pod.described else None
+            own_ports = pod.ports if pod.api_object else None
         known, variant = self._translations[policy], (direction, own_ports, sure)
         if (translation := known.get(variant)) is None:
             translation = known[variant] = translate(policy, direction, self._named_ports, own_ports, sure)
@@ -192,9 +195,9 @@ def _is_for(policy: Policy, networks: Set[str] | None) -> bool:
 def _hairpin(result: DirectionRules, pod: KnownPod, isolating: Policy, direction: Direction) -> Rule:
     own = _own_addresses(pod.prefixes)
     result.definitions[own.group] = own
-    return Rule(Action.ALLOW, isolating.title, f"{direction} hairpin", (Peers(own.group),))
+    return Rule(RuleAction.ALLOW, isolating.title, f"{direction} hairpin", (Peers(own.group),))
 
 
 @lru_cache(maxsize=1024)
-def _own_addresses(prefixes: tuple[Prefix, ...]) -> Fixed:
-    return Fixed(Group(",".join(str(network_of(each).network_address) for each in prefixes)), prefixes)
+def _own_addresses(prefixes: tuple[Prefix, ...]) -> FixedGroup:
+    return FixedGroup(Group(",".join(str(network_of(each).network_address) for each in prefixes)), prefixes)

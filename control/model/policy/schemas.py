@@ -14,54 +14,54 @@ ProtocolName = Literal["TCP", "UDP", "SCTP", ""]
 Priority = Annotated[int, msgspec.Meta(ge=0, le=1000)]
 
 
-class Part(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
+class Schema(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
     pass
 
 
-class Expression(Part):
+class MatchExpression(Schema):
     key: str
     operator: Literal["In", "NotIn", "Exists", "DoesNotExist"]
     values: list[str | int] | None = None
 
 
-class LabelSelector(Part):
+class LabelSelector(Schema):
     match_labels: dict[str, str | int | None] | None = None
-    match_expressions: list[Expression] | None = None
+    match_expressions: list[MatchExpression] | None = None
 
 
-class IpBlock(Part):
+class IpBlock(Schema):
     cidr: str
     excepted: list[str] | None = msgspec.field(default=None, name="except")
 
 
-class NamespacedPeer(Part):
+class NamespacedPeer(Schema):
     pod_selector: LabelSelector | None = None
     namespace_selector: LabelSelector | None = None
     ip_block: IpBlock | None = None
 
 
-class NamespacedPort(Part):
+class NamespacedPort(Schema):
     protocol: ProtocolName | None = None
     port: int | str | None = None
     end_port: PortNumber | None = None
 
 
-class NamespacedIngress(Part):
+class NamespacedIngress(Schema):
     peers: list[NamespacedPeer] | None = msgspec.field(default=None, name="from")
     ports: list[NamespacedPort] | None = None
 
 
-class NamespacedEgress(Part):
+class NamespacedEgress(Schema):
     peers: list[NamespacedPeer] | None = msgspec.field(default=None, name="to")
     ports: list[NamespacedPort] | None = None
 
 
-class PodsPeer(Part):
+class PodsPeer(Schema):
     pod_selector: LabelSelector
     namespace_selector: LabelSelector | None = None
 
 
-class ClusterPeer(Part):
+class ClusterPeer(Schema):
     namespaces: LabelSelector | None = None
     pods: PodsPeer | None = None
     nodes: LabelSelector | None = None
@@ -69,45 +69,45 @@ class ClusterPeer(Part):
     domain_names: Any = None
 
 
-class AdminNumber(Part):
+class AdminNumber(Schema):
     port: PortNumber
     protocol: ProtocolName | None = None
 
 
-class AdminRange(Part):
+class AdminRange(Schema):
     start: PortNumber
     end: PortNumber
     protocol: ProtocolName | None = None
 
 
-class AdminPort(Part):
+class AdminPort(Schema):
     port_number: AdminNumber | None = None
     port_range: AdminRange | None = None
     named_port: str | None = None
 
 
-class Range(Part):
+class DestinationRange(Schema):
     start: PortNumber
     end: PortNumber
 
 
-class DestinationPort(Part):
+class DestinationPort(Schema):
     number: PortNumber | None = None
-    range: Range | None = None
+    range: DestinationRange | None = None
 
 
-class Transport(Part):
+class Transport(Schema):
     destination_port: DestinationPort | None = None
 
 
-class ClusterProtocol(Part):
+class ClusterProtocol(Schema):
     tcp: Transport | None = None
     udp: Transport | None = None
     sctp: Transport | None = None
     destination_named_port: str | None = None
 
 
-class ClusterRule(Part):
+class ClusterRule(Schema):
     """`ports` is of v1alpha1, and `protocols` of v1alpha2."""
 
     action: Literal["Allow", "Accept", "Deny", "Pass"]

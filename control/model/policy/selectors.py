@@ -44,7 +44,7 @@ def namespace_named(name: str) -> Selector:
     return (Requirement(NAME_LABEL, (name,)),)
 
 
-class Selection(NamedTuple):
+class PodSelection(NamedTuple):
     """The pods that match `pods`, in the namespaces that match `namespaces`."""
 
     namespaces: Selector = ()
@@ -83,11 +83,11 @@ class SelectionIndex(Generic[T]):
     def __init__(self) -> None:
         self._items: dict[_Place, set[T]] = {}
 
-    def add(self, selection: Selection, item: T) -> None:
+    def add(self, selection: PodSelection, item: T) -> None:
         for place in _places_of(selection):
             self._items.setdefault(place, set()).add(item)
 
-    def remove(self, selection: Selection, item: T) -> None:
+    def remove(self, selection: PodSelection, item: T) -> None:
         for place in _places_of(selection):
             self._items[place].remove(item)
             if not self._items[place]:
@@ -100,7 +100,7 @@ class SelectionIndex(Generic[T]):
         return found
 
 
-def _places_of(selection: Selection) -> Iterator[_Place]:
+def _places_of(selection: PodSelection) -> Iterator[_Place]:
     """Two long lists would make too many pairs, so the shorter one stands for both."""
     names, anchor = selection.namespace_names, selection.anchor
     labels = [(anchor.key, value) for value in anchor.values] if anchor else []

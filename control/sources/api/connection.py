@@ -60,7 +60,7 @@ class _Status(msgspec.Struct):
     details: _StatusDetails | None = None
 
 
-def refusal(body: bytes, code: int | None = None, retry_after: float = 0) -> ApiError:
+def error_from_status(body: bytes, code: int | None = None, retry_after: float = 0) -> ApiError:
     """The error that a Status object describes. A proxy on the way may send any other text."""
     try:
         status = msgspec.json.decode(body, type=_Status)
@@ -77,7 +77,7 @@ class _Body(NamedTuple):
     item: object
 
 
-class Connection:
+class ApiConnection:
     """For one thread, except `interrupt`. A read gives up after `silence` seconds without a byte."""
 
     def __init__(self, access: Access, silence: float) -> None:
@@ -91,7 +91,7 @@ class Connection:
     def get(self, path: str, query: Query) -> bytes:
         with self._request(path, query, encoding="gzip") as response:
             content = response.read()
-        self._access.reach.note_progress()
+        self._access.reachability.note_progress()
         return content
 
     def create(self, path: str, item: object) -> None:
@@ -142,15 +142,17 @@ class Connection:
                 body=msgspec.json.encode(body.item) if body else None,
             ) as response:
                 self._response = response
-                self._access.reach.note_answer()
+                self._access.reachability.note_answer()
                 is_known = response.status != HTTPStatus.UNAUTHORIZED
                 self._access.report(is_known and self._url == self._access.url)
                 if response.status not in (HTTPStatus.OK, HTTPStatus.CREATED):
-                    raise refusal(response.read(_READ_BYTES), response.status, _retry_after(response))
+                    raise error_from_status(
+                        response.read(_READ_BYTES), response.status, _retry_after(response)
+                    )
                 yield response
         except _FAILURES as error:
             self._access.report(False)
-            self._access.reach.note_failure()
+            self._access.reachability.note_failure()
             raise ApiError(_root_cause(error)) from None
 
     def _open(
@@ -181,10 +183,10 @@ class Connection:
             raise
 
     def _choose_spare(self) -> str | None:
-        if not self._access.may_use_spares:
+        if not self._access.may_use_fallbacks:
             return None
         parts = urlsplit(self._url)
-        others = [spare for spare in map(str, self._access.reach.spares) if spare != parts.netloc]
+        others = [spare for spare in map(str, self._access.reachability.fallbacks) if spare != parts.netloc]
         return random.choice(others) if others else None
 
 

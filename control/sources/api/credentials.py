@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 from kubernetes.client import Configuration
 from kubernetes.config import ConfigException, incluster_config, load_kube_config
 
-from control.sources.api.reach import Reach
-from control.sources.manifests.documents import yaml_documents
+from control.sources.api.reachability import ApiReachability
+from control.sources.documents import yaml_documents
 from dataplane.errors import DataplaneError
 from dataplane.problems import one_line
 
@@ -26,10 +26,10 @@ class Access(NamedTuple):
     url: str
     headers: dict[str, str]
     report: Callable[[bool], None]  # whether the server answered, and knew us
-    reach: Reach
+    reachability: ApiReachability
 
     @property
-    def may_use_spares(self) -> bool:
+    def may_use_fallbacks(self) -> bool:
         """Only if the server must prove there that it is the URL's, since it gets our token."""
         is_verified = urlsplit(self.url).scheme == "https" and self.configuration.verify_ssl
         return is_verified and not self.configuration.proxy
@@ -51,10 +51,10 @@ class Credentials:
         self._api_server = api_server
         self._kubelet_server = kubelet_server if _is_url(kubelet_server or "") else None
         self._follows_kubelet = self._is_undecided = self.uses_service and self._kubelet_server is not None
-        self.reach = Reach(self._urls)
+        self.reachability = ApiReachability(self._urls)
         self._lock = threading.Lock()
         self._access = self._read()
-        self.reach.may_use_spares = self._access.may_use_spares
+        self.reachability.may_use_fallbacks = self._access.may_use_fallbacks
 
     @property
     def url(self) -> str:
@@ -69,7 +69,7 @@ class Credentials:
         with self._lock:
             try:
                 self._access = self._read()
-                self.reach.may_use_spares = self._access.may_use_spares
+                self.reachability.may_use_fallbacks = self._access.may_use_fallbacks
             except DataplaneError as error:  # perhaps in the middle of being replaced
                 log.warning("%s; using the credentials read earlier", error)
             return self._access
@@ -106,7 +106,9 @@ class Credentials:
         except Exception as error:  # the client checks no types, so a bad file can raise anything
             raise DataplaneError(one_line(self._explain(error))) from None
         configuration.host = url
-        return Access(configuration, url, headers, partial(self._note, self._follows_kubelet), self.reach)
+        return Access(
+            configuration, url, headers, partial(self._note, self._follows_kubelet), self.reachability
+        )
 
     def _load_in_cluster(self, configuration: Any, server: str | None) -> None:
         environment = dict(os.environ)

@@ -8,7 +8,7 @@ import msgspec
 
 from control.model.objects import Fields
 from control.snapshot import ForeignPolicies
-from control.sources.api.connection import ApiError, Connection
+from control.sources.api.connection import ApiConnection, ApiError
 from control.sources.api.credentials import Credentials
 from dataplane.errors import DataplaneError
 from dataplane.problems import one_line
@@ -53,13 +53,13 @@ def plural_of(kind: str) -> str:
 def list_foreign_policies(credentials: Credentials) -> list[ForeignPolicies]:
     """Only the kinds that have any, or that the agent may not list."""
     try:
-        with closing(Connection(credentials.current(), _SILENCE_SECONDS)) as connection:
+        with closing(ApiConnection(credentials.current(), _SILENCE_SECONDS)) as connection:
             return [found for network in KINDS for found in _of_network(connection, network)]
     except (ApiError, msgspec.DecodeError) as error:
         raise DataplaneError(f"cannot ask the API server for other networks' policies: {error}") from None
 
 
-def _of_network(connection: Connection, network: str) -> Iterator[ForeignPolicies]:
+def _of_network(connection: ApiConnection, network: str) -> Iterator[ForeignPolicies]:
     """The group is asked for first, since a list is forbidden before it is found to be missing."""
     group, kinds = KINDS[network]
     if (described := _get(connection, f"/apis/{group}")) is None:
@@ -80,7 +80,7 @@ def _of_network(connection: Connection, network: str) -> Iterator[ForeignPolicie
             yield ForeignPolicies(network, kind, names, listed.metadata.remaining_item_count)
 
 
-def _get(connection: Connection, path: str) -> bytes | None:
+def _get(connection: ApiConnection, path: str) -> bytes | None:
     try:
         return connection.get(path, {"limit": MOST_NAMED})
     except ApiError as error:

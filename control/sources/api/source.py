@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import cast
 
 from control.model.objects import Changes, Node, Object, ObjectKey
-from control.sources.api.condition import NetworkCondition
 from control.sources.api.credentials import Credentials
-from control.sources.api.events import node_warning, publish
-from control.sources.api.policy_events import PolicyEvents
-from control.sources.api.watch import ResourceWatch, Tuning
+from control.sources.api.events import PolicyEvents, node_warning, publish
+from control.sources.api.node_condition import NetworkCondition
+from control.sources.api.timing import Tuning
+from control.sources.api.watch import ResourceWatch
 from control.sources.resources import Resource, needed_resources
 from control.sources.source import Deliver
 from dataplane.problems import Problems
@@ -59,7 +59,7 @@ class ApiSource:
 
     def start(self, deliver: Deliver, on_complete: Callable[[], None]) -> None:
         self._deliver, self._on_complete = deliver, on_complete
-        self.credentials.reach.start()
+        self.credentials.reachability.start()
         self._start_watches(essential=True)
 
     def stop(self) -> None:
@@ -70,7 +70,7 @@ class ApiSource:
             watch.stop()
         self._condition.stop()
         self.policy_events.stop()
-        self.credentials.reach.stop()
+        self.credentials.reachability.stop()
 
     def problems(self) -> list[str]:
         return self._problems.lines()

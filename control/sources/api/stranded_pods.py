@@ -17,9 +17,9 @@ from control.model.addresses import parse_ip
 from control.model.names import Name
 from control.model.nodes import peer_of
 from control.model.objects import Fields, Node, PodStatus
-from control.sources.api.backoff import Backoff
-from control.sources.api.connection import ApiError, Connection
+from control.sources.api.connection import ApiConnection, ApiError
 from control.sources.api.credentials import Credentials
+from control.sources.api.timing import Backoff
 from dataplane.addresses import Address, Network
 from dataplane.problems import Problems
 
@@ -88,7 +88,7 @@ class StrandedPods:
         """Returns the server's refusals. One pod's holds up no other."""
         if not names:
             return []
-        with closing(Connection(self._credentials.current(), _SILENCE)) as connection:
+        with closing(ApiConnection(self._credentials.current(), _SILENCE)) as connection:
             nodes = connection.get("/api/v1/nodes", {"fieldSelector": f"metadata.name={self._node_name}"})
             listed = msgspec.json.decode(nodes, type=_Nodes).items or ()
             if not (cidrs := [cidr for node in listed for cidr in peer_of(node).pod_cidrs]):
@@ -115,7 +115,7 @@ def _lies_outside(pod: _Pod, given: Set[Address], cidrs: list[Network]) -> bool:
     return is_running and any(all(address not in cidr for cidr in cidrs) for address in addresses)
 
 
-def _delete_pod(connection: Connection, name: Name, uid: str) -> list[str]:
+def _delete_pod(connection: ApiConnection, name: Name, uid: str) -> list[str]:
     try:
         connection.delete(f"/api/v1/namespaces/{name.namespace}/pods/{name.name}", uid)
     except ApiError as error:

@@ -5,18 +5,16 @@ import random
 import threading
 import time
 from contextlib import closing
-from dataclasses import dataclass
 from http import HTTPStatus
+from typing import NamedTuple
 
 import msgspec
 
 from control.model.objects import Fields, Object, ObjectKey
-from control.sources.api.backoff import Backoff
-from control.sources.api.connection import ApiError, Connection, Query, refusal
+from control.sources.api.connection import ApiConnection, ApiError, Query, error_from_status
 from control.sources.api.credentials import Credentials
-from control.sources.api.definitions import DEFINITIONS_PATH, look_up, query_for
-from control.sources.api.listing import Listing
-from control.sources.api.store import Store, version_of
+from control.sources.api.store import Listing, Store, version_of
+from control.sources.api.timing import Backoff, Tuning
 from control.sources.resources import Resource
 from control.sources.source import Deliver
 from dataplane.problems import Problems
@@ -27,19 +25,6 @@ log = logging.getLogger(__name__)
 _VERSION_REFUSED = (HTTPStatus.GONE, HTTPStatus.GATEWAY_TIMEOUT)
 _BUSY = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
 _PAGE_GROWTH, _LARGEST_PAGE = 4, 1_000_000
-
-
-@dataclass(frozen=True)
-class Tuning:
-    """Times are in seconds."""
-
-    page_size: int = 500
-    watch_length: int = 300  # the server ends a watch after one to two times this
-    silence: float = 75  # a watch gets a bookmark every minute, though not from every server
-    first_pause: float = 0.5
-    longest_pause: float = 20
-    first_write_pause: float = 4  # long enough for the watch to show the write
-    longest_write_pause: float = 120
 
 
 class _Event(Fields, frozen=True):
@@ -73,7 +58,7 @@ class ResourceWatch:
         self._listing: Listing | None = None  # one that was interrupted
         self._page_size = tuning.page_size
         self._has_listed = False
-        self._connection: Connection | None = None
+        self._connection: ApiConnection | None = None
         self._stopped = threading.Event()
 
     def run(self) -> None:
@@ -100,7 +85,7 @@ class ResourceWatch:
         """None if it ended well. Else the pause that the server has asked for, which may be zero."""
         resumed = bool(self._version)
         try:
-            self._connection = Connection(self._credentials.current(), self._tuning.silence)
+            self._connection = ApiConnection(self._credentials.current(), self._tuning.silence)
             with closing(self._connection) as connection:
                 if resumed or self._relist(connection):
                     self._watch(connection)
@@ -128,7 +113,7 @@ class ResourceWatch:
             return None
         return 0
 
-    def _relist(self, connection: Connection) -> bool:
+    def _relist(self, connection: ApiConnection) -> bool:
         """False if it is a custom resource that the server does not have."""
         interrupted, self._listing = self._listing, None
         for listing in [interrupted] if interrupted else map(self._new_listing, self._resource.paths):
@@ -153,7 +138,7 @@ class ResourceWatch:
         backoff = Backoff(self._tuning.first_pause, self._tuning.longest_pause)
         return Listing(path, query, self._store, backoff)
 
-    def _await_definition(self, connection: Connection) -> None:
+    def _await_definition(self, connection: ApiConnection) -> None:
         """One idle watch stands in for the other, so an absent kind costs no more than an empty one."""
         try:
             definition = look_up(connection, self._resource)
@@ -186,7 +171,7 @@ class ResourceWatch:
             "timeoutSeconds": random.randint(self._tuning.watch_length, 2 * self._tuning.watch_length),
         }
 
-    def _watch(self, connection: Connection) -> None:
+    def _watch(self, connection: ApiConnection) -> None:
         with connection.stream(self._path, self._watch_query(self._version)) as batches:
             self._problems.clear(self._resource)
             if not self._stopped.is_set():  # `stop` may have come too early to interrupt this request
@@ -198,7 +183,7 @@ class ResourceWatch:
         try:
             for event in map(_EVENT.decode, lines):
                 if event.type == "ERROR":
-                    error = refusal(bytes(event.object))
+                    error = error_from_status(bytes(event.object))
                     if error.code not in _BUSY:  # a watch from here may fail the same way
                         self._version = ""
                     raise error
@@ -215,3 +200,62 @@ class ResourceWatch:
         if not self._stopped.is_set():
             where = f"{self._resource.plural} at {self._credentials.url}"
             self._problems.set(self._resource, f"cannot watch {where}: {cause}")
+
+
+DEFINITIONS_PATH = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+
+
+class _CrdState(NamedTuple):
+    """`served` holds API versions. A watch from `resource_version` sees whatever changes that."""
+
+    served: frozenset[str]
+    resource_version: str
+
+
+class _CrdVersion(Fields, frozen=True):
+    name: str
+    served: bool = False
+
+
+class _CrdSpec(Fields, frozen=True):
+    group: str
+    versions: tuple[_CrdVersion, ...] = ()
+
+
+class _CrdCondition(Fields, frozen=True):
+    type: str
+    status: str
+
+
+class _CrdStatus(Fields, frozen=True):
+    conditions: tuple[_CrdCondition, ...] | None = None
+
+
+class _Crd(Fields, frozen=True):
+    spec: _CrdSpec
+    status: _CrdStatus = _CrdStatus()
+
+
+class _ListMetadata(Fields, frozen=True):
+    resource_version: str
+
+
+class _CrdList(Fields, frozen=True):
+    metadata: _ListMetadata
+    items: tuple[_Crd, ...] | None = None
+
+
+def query_for(resource: Resource) -> Query:
+    return {"fieldSelector": f"metadata.name={resource.plural}.{resource.api_version.partition('/')[0]}"}
+
+
+def look_up(connection: ApiConnection, resource: Resource) -> _CrdState:
+    found = msgspec.json.decode(connection.get(DEFINITIONS_PATH, query_for(resource)), type=_CrdList)
+    served = frozenset(
+        f"{item.spec.group}/{version.name}"
+        for item in found.items or ()
+        if _CrdCondition("Established", "True") in (item.status.conditions or ())
+        for version in item.spec.versions
+        if version.served
+    )
+    return _CrdState(served, found.metadata.resource_version)

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Mapping, Set
 
-from control.sources.manifests.contents import Contents
 from control.sources.manifests.kinds import Item, ItemKey
+from control.sources.manifests.parsing import FileContents
 from dataplane.problems import Problems
 
-Outcome = Contents | str | None
+ReadResult = FileContents | str | None
 """Of reading a file: its contents, why it is broken, or None if it is gone."""
 
 
@@ -23,7 +23,7 @@ class Catalog:
     def files_in_force(self) -> Set[str]:
         return self._files.keys()
 
-    def update(self, outcomes: Mapping[str, Outcome]) -> dict[ItemKey, Item | None]:
+    def update(self, outcomes: Mapping[str, ReadResult]) -> dict[ItemKey, Item | None]:
         """Take outcomes by path, all at once so that an object can move. Give the items that they touch."""
         touched: set[ItemKey] = set()
         for path, outcome in outcomes.items():
@@ -40,10 +40,10 @@ class Catalog:
                 self._files.pop(path, None)
         return {key: self._in_force(key) for key in touched}
 
-    def _accept(self, path: str, outcome: Outcome, old: dict[ItemKey, Item]) -> dict[ItemKey, Item]:
+    def _accept(self, path: str, outcome: ReadResult, old: dict[ItemKey, Item]) -> dict[ItemKey, Item]:
         if (
             (old or path in self.formerly_in_force)
-            and isinstance(outcome, Contents)
+            and isinstance(outcome, FileContents)
             and not outcome.is_manifest
         ):
             # This is what `command > file` leaves behind when the command fails.
@@ -56,7 +56,7 @@ class Catalog:
             return old
         self.broken.discard(path)
         self.formerly_in_force.discard(path)
-        contents = outcome or Contents()
+        contents = outcome or FileContents()
         self._problems.set(path, *(f"{path}: {problem}" for problem in contents.problems))
         return {key: old[key] for key in contents.skipped if key in old} | contents.items
 

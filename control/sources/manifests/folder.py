@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from control.sources.manifests.catalog import Outcome
-from control.sources.manifests.contents import parse
-from control.sources.manifests.documents import BrokenFileError
+from control.sources.documents import BrokenFileError
+from control.sources.manifests.catalog import ReadResult
 from control.sources.manifests.notifier import Notifier, Place, is_manifest_name
+from control.sources.manifests.parsing import parse
 from dataplane.limits import MANIFEST_BYTES
 
 
@@ -26,7 +26,7 @@ class Folder:
         self._root = root
         self._notifier = notifier
         self._readings: dict[str, _Reading] = {}
-        self._outcomes: dict[str, Outcome] = {}
+        self._outcomes: dict[str, ReadResult] = {}
         self._places: dict[str, Place] = {}
 
     def scan(self) -> None:
@@ -45,7 +45,7 @@ class Folder:
                 del self._readings[path]
                 self._outcomes[path] = None
 
-    def take_outcomes(self) -> dict[str, Outcome]:
+    def take_outcomes(self) -> dict[str, ReadResult]:
         """What the scans have found since the last call, but for files that were read half-written."""
         outcomes, self._outcomes = self._outcomes, {}
         for path in self.unfinished() & outcomes.keys():
@@ -117,7 +117,7 @@ def _entries_of(folder: Path) -> list[os.DirEntry[str]]:
     return [entry for entry in entries if entry.name[0] != "."]
 
 
-def _outcome_of(path: str, data: bytes) -> Outcome:
+def _outcome_of(path: str, data: bytes) -> ReadResult:
     try:
         return parse(path, data)
     except BrokenFileError as error:

@@ -43,7 +43,7 @@ class TargetPort(Fields, frozen=True):
         return int(target) or self.port
 
 
-class Selection(Fields, frozen=True):
+class SelectorSpec(Fields, frozen=True):
     """The fields of a Service's spec that choose its Pods."""
 
     selector: dict[str, str] | None = None
@@ -53,10 +53,10 @@ class Selection(Fields, frozen=True):
 
 class SelectingService(Fields, frozen=True):
     service: Service
-    selection: Selection
+    selection: SelectorSpec
 
 
-class ContainerPort(Fields, frozen=True):
+class _ContainerPort(Fields, frozen=True):
     container_port: PortNumber
     name: str | None = None
     protocol: str | None = None
@@ -64,28 +64,28 @@ class ContainerPort(Fields, frozen=True):
     host_ip: str | None = msgspec.field(default=None, name="hostIP")
 
 
-class Container(Fields, frozen=True):
-    ports: tuple[ContainerPort, ...] = ()
+class _Container(Fields, frozen=True):
+    ports: tuple[_ContainerPort, ...] = ()
     restart_policy: str | None = None
 
 
-class PodSpec(Fields, frozen=True):
+class _PodSpec(Fields, frozen=True):
     node_name: str | None = None
     host_network: bool | None = None
-    containers: tuple[Container, ...] = ()
-    init_containers: tuple[Container, ...] = ()
+    containers: tuple[_Container, ...] = ()
+    init_containers: tuple[_Container, ...] = ()
 
     def __post_init__(self) -> None:
         for name in ("node_name", "containers", "init_containers"):
             force_setattr(self, name, shared(getattr(self, name)))
 
 
-class PodCondition(Fields, frozen=True):
+class _PodCondition(Fields, frozen=True):
     type: str
     status: str
 
 
-class Address(Fields, frozen=True):
+class _Address(Fields, frozen=True):
     ip: str
     node_name: str | None = None
 
@@ -93,11 +93,11 @@ class Address(Fields, frozen=True):
         parse_address(self.ip)  # here the error can name the file; in a made-up slice it could not
 
 
-class PodStatus(Fields, frozen=True):
+class _PodStatus(Fields, frozen=True):
     phase: str | None = None
-    conditions: tuple[PodCondition, ...] = ()
+    conditions: tuple[_PodCondition, ...] = ()
     pod_ip: str | None = msgspec.field(default=None, name="podIP")
-    pod_ips: tuple[Address, ...] = msgspec.field(default=(), name="podIPs")
+    pod_ips: tuple[_Address, ...] = msgspec.field(default=(), name="podIPs")
 
     def __post_init__(self) -> None:
         if self.pod_ip:
@@ -106,7 +106,7 @@ class PodStatus(Fields, frozen=True):
             force_setattr(self, name, shared(getattr(self, name)))
 
 
-class PodMetadata(Metadata, frozen=True):
+class _PodMetadata(Metadata, frozen=True):
     uid: str | None = None
     annotations: PodAnnotations | None = None
     creation_timestamp: str | None = None
@@ -117,26 +117,26 @@ class PodMetadata(Metadata, frozen=True):
 
 
 class Pod(Fields, frozen=True):
-    metadata: PodMetadata
-    spec: PodSpec = PodSpec()
-    status: PodStatus = PodStatus()
+    metadata: _PodMetadata
+    spec: _PodSpec = _PodSpec()
+    status: _PodStatus = _PodStatus()
 
 
-class SubsetPort(Fields, frozen=True):
+class _SubsetPort(Fields, frozen=True):
     port: PortNumber
     name: str | None = None
     protocol: str | None = None
 
 
-class Subset(Fields, frozen=True):
-    addresses: tuple[Address, ...] = ()
-    not_ready_addresses: tuple[Address, ...] = ()
-    ports: tuple[SubsetPort, ...] = ()
+class _Subset(Fields, frozen=True):
+    addresses: tuple[_Address, ...] = ()
+    not_ready_addresses: tuple[_Address, ...] = ()
+    ports: tuple[_SubsetPort, ...] = ()
 
 
 class Endpoints(Fields, frozen=True):
     metadata: Metadata
-    subsets: tuple[Subset, ...] = ()
+    subsets: tuple[_Subset, ...] = ()
 
 
 Item = Object | SelectingService | Pod | Endpoints

@@ -4,17 +4,21 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Set
+from contextlib import suppress
 from pathlib import Path
+
+import msgspec
 
 from control.model.objects import Object, ObjectKey
 from control.sources.manifests.catalog import Catalog
-from control.sources.manifests.controller import Controller
+from control.sources.manifests.controller import SliceController
 from control.sources.manifests.folder import Folder
-from control.sources.manifests.memory import FileMemory
 from control.sources.manifests.notifier import Notifier
 from control.sources.source import Deliver
+from dataplane import files
 from dataplane.errors import DataplaneError
+from dataplane.files import write_atomically
 from dataplane.problems import Problems, one_line
 
 log = logging.getLogger(__name__)
@@ -39,7 +43,7 @@ class ManifestSource:
         self._problems = Problems(log)
         self._catalog = Catalog(self._problems)
         self._memory = FileMemory(memory)
-        self._controller = Controller()
+        self._controller = SliceController()
         self._held_back: dict[ObjectKey, Object | None] | None = {}
         self._lock = threading.RLock()
         self._deliver: Deliver | None = None
@@ -112,3 +116,31 @@ def _scan_until_settled(folder: Folder, notifier: Notifier) -> bool:
         if not notifier.wait(0):
             return True
     return False
+
+
+_VERSION = 1
+
+
+class _Stored(files.Versioned):
+    paths: list[bytes]  # a name need not be UTF-8
+
+
+class FileMemory:
+    """Without a `file` it remembers nothing."""
+
+    def __init__(self, file: Path | None) -> None:
+        self._file = file
+        self._kept: Set[str] | None = None
+
+    def recall(self) -> set[str]:
+        with suppress(OSError, ValueError, msgspec.DecodeError):
+            if self._file:
+                return set(map(os.fsdecode, files.decode(self._file.read_bytes(), _Stored, _VERSION).paths))
+        return set()
+
+    def keep(self, paths: Set[str]) -> None:
+        if self._file and paths != self._kept:
+            with suppress(OSError):  # the next scan tries again, and the agent reports a full folder
+                stored = _Stored(_VERSION, sorted(map(os.fsencode, paths)))
+                write_atomically(self._file, msgspec.json.encode(stored), 0o600)
+                self._kept = set(paths)

@@ -1,11 +1,13 @@
 """Gets the programs and maps into the kernel, or finds them there."""
 
+import errno
 import hashlib
 import json
 import logging
 import mmap
 import shutil
-from contextlib import closing, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,10 +17,8 @@ from dataplane.ebpf import syscall
 from dataplane.ebpf.limits import RINGS, SIZES, Limits
 from dataplane.ebpf.load import bpffs, migration, resizing
 from dataplane.ebpf.load.compilation import compile_and_pin
-from dataplane.ebpf.load.kernel_commands import require_commands
 from dataplane.ebpf.load.migration import PreviousTable
-from dataplane.ebpf.maps import Map
-from dataplane.ebpf.ring import Ring
+from dataplane.ebpf.maps import Map, Ring
 from dataplane.errors import DataplaneError
 from dataplane.layout import MAP_PIN, MAPS, PIN_SUFFIX, TYPES, parse_enums
 
@@ -181,3 +181,36 @@ def open_program(folder: Path, name: str) -> Program:
     descriptor = syscall.open_pin(folder / name)
     info = syscall.program_info(descriptor)
     return Program(name, descriptor, info.id, info.verified_instructions)
+
+
+_ENOTSUPP = 524  # the kernel's own, which has no name outside it
+_UNSUPPORTED = (errno.EINVAL, errno.EOPNOTSUPP, _ENOTSUPP)
+_WRITTEN_IN_BATCHES, _DELETED_IN_BATCHES = ("array", "hash", "lpm_trie"), ("hash", "lpm_trie")
+_CONTEXT_SIZE = 192  # struct __sk_buff
+
+
+def require_commands(maps: Mapping[str, int], describe_slot: int) -> None:
+    """The arguments are descriptors. Empty batches change nothing, and neither does that program."""
+    for kind, descriptor in {MAPS[name].type: each for name, each in maps.items()}.items():
+        with _required(f"BPF_MAP_LOOKUP_BATCH for maps of type {kind}"):
+            syscall.lookup_batch(descriptor, None, 0, 0, 0)
+        if kind in _WRITTEN_IN_BATCHES:
+            with _required(f"BPF_MAP_UPDATE_BATCH for maps of type {kind}"):
+                syscall.update_batch(descriptor, b"", b"", 0)
+        if kind in _DELETED_IN_BATCHES:
+            with _required(f"BPF_MAP_DELETE_BATCH for maps of type {kind}"):
+                syscall.delete_batch(descriptor, b"", 0)
+    with _required("BPF_PROG_TEST_RUN"):
+        request = TYPES["struct describe_request"].encode({})
+        syscall.test_run(describe_slot, request, context=bytes(_CONTEXT_SIZE))
+
+
+@contextmanager
+def _required(command: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        fault = (
+            f"the kernel lacks {command}" if error.errno in _UNSUPPORTED else f"{command}: {error.strerror}"
+        )
+        raise DataplaneError(fault) from None

@@ -88,7 +88,7 @@ def carry_all(root: Path, load: Path, table: PreviousTable) -> None:
                 break
     if lost:
         log.warning("%d flows of the previous table did not fit the new one, and have ended", lost)
-    log.info("carried the flows of the previous table across")
+    log.info("migrated the flows of the previous table")
 
 
 def show_index(root: Path, load: Path) -> None:

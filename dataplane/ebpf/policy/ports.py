@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from dataplane.policy_state import Action, Rule, Ruleset
+from dataplane.policy_state import Rule, RuleAction, Ruleset
 
 PORT_BITS = 16
 _END = 1 << 2 * PORT_BITS
@@ -30,7 +30,7 @@ def port_table(matching: Ruleset) -> list[Block]:
             for start, end in some:
                 first, last = position[start], position[end]
                 decided[first:last] = (
-                    later[first:last] if rule.action is Action.PASS else [rule] * (last - first)
+                    later[first:last] if rule.action is RuleAction.PASS else [rule] * (last - first)
                 )
     usual = decided[0]  # of protocol 0, which no rule can name
     return [Block(0, 0, usual), *_exceptions(edges, decided, usual)]

@@ -8,13 +8,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from dataplane.address_kinds import AddressKinds
+from dataplane.drops.counters import DropCounters, with_counts
+from dataplane.drops.log import DropLog
 from dataplane.errors import DataplaneError
 from dataplane.kernel.netfilter.table_monitor import TableMonitor
 from dataplane.observation import Totals
-from dataplane.policy import drops
-from dataplane.policy.content import TABLE, TABLE_NAME
-from dataplane.policy.node_table import PolicyTable
-from dataplane.policy.places import Places
+from dataplane.policy.primary.node_table import PolicyTable
+from dataplane.policy.spec import TABLE, TABLE_NAME
 from dataplane.policy_state import PolicyChanges
 from dataplane.problems import Problems
 from dataplane.state import LocalNode
@@ -28,14 +29,14 @@ class StackPolicy:
     def __init__(self, node: LocalNode, problems: Problems) -> None:
         self._watch = TableMonitor()
         self._table = PolicyTable(self._watch, problems, self._read_counters)
-        self._counters, self._drop_log = drops.Counters(TABLE_NAME), drops.DropLog(problems)
-        self._places = Places(node, {})
+        self._counters, self._drop_log = DropCounters(TABLE_NAME), DropLog(problems)
+        self._places = AddressKinds(node, {})
         self._lock = threading.Lock()
         self._has_had_rules = self.is_in_force = False
 
     def set_node(self, node: LocalNode) -> None:
         self._table.set_pod_cidrs(node.pod_cidrs)
-        self._places = Places(node, {})
+        self._places = AddressKinds(node, {})
 
     def update(self, changes: PolicyChanges) -> None:
         self._has_had_rules |= any(changes.subjects.values())
@@ -58,7 +59,7 @@ class StackPolicy:
     def add_to(self, totals: Totals) -> Totals:
         with self._lock:
             overflows = self._drop_log.lost()
-        return drops.with_counts(totals, self._read_counters(), overflows)
+        return with_counts(totals, self._read_counters(), overflows)
 
     def close(self) -> None:
         with self._lock:

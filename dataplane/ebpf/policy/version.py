@@ -9,7 +9,7 @@ from dataplane.ebpf.maps import Map, MapFullError
 from dataplane.ebpf.policy.classes import Classes, Moves, Sorter
 from dataplane.ebpf.policy.ports import port_table
 from dataplane.layout import MAPS
-from dataplane.policy_state import Action, Group, Membership, Prefix, Rule, Ruleset, Subject
+from dataplane.policy_state import Group, Membership, Prefix, Rule, RuleAction, Ruleset, Subject
 
 SUBJECTS, CLASSES, TABLES, RULINGS = NAMES = (
     "policy_subjects",
@@ -74,7 +74,9 @@ class _Rules:
             for start, length, rule in port_table(matching):
                 key = _THREE_NUMBERS.pack(_BITS_BEFORE_PROTOCOL + length, self._edition, table)
                 self.rulings.append(key := key + start.to_bytes(4, "big"))
-                rulings[key] = _TWO_NUMBERS.pack(*((rule.id, rule.action is Action.DENY) if rule else (0, 0)))
+                rulings[key] = _TWO_NUMBERS.pack(
+                    *((rule.id, rule.action is RuleAction.DENY) if rule else (0, 0))
+                )
         return self._by_matches[matches]
 
 

@@ -11,7 +11,7 @@ from pyroute2.netlink import NLM_F_CREATE, NLM_F_EXCL
 from dataplane.addresses import SOCKET_FAMILY, Address
 from dataplane.kernel import sysctl
 from dataplane.kernel.netfilter import nfnetlink
-from dataplane.kernel.netfilter.nfnetlink import Message, pack_nested
+from dataplane.kernel.netfilter.nfnetlink import NetfilterMessage, pack_nested
 from dataplane.kernel.nlmsg import Attributes, attribute_list, attributes, pack_attribute
 from dataplane.observation import END_REASONS
 from dataplane.state import Protocol
@@ -46,7 +46,7 @@ _ADDRESSES = {4: struct.Struct("=H10x4s4x4s"), 6: struct.Struct("=H10x16s4x16s")
 _PORTS = struct.Struct("!16xH6xH")
 
 
-class Ends(NamedTuple):
+class FlowTuple(NamedTuple):
     """Addresses are packed. The ports mean something only in a protocol that has ports."""
 
     source: bytes
@@ -56,9 +56,9 @@ class Ends(NamedTuple):
 
 
 class Flow(NamedTuple):
-    original: Ends
-    reply: Ends
-    message: Message
+    original: FlowTuple
+    reply: FlowTuple
+    message: NetfilterMessage
 
     def has_label(self, *bits: int) -> bool:
         labels = int.from_bytes(self._attribute(_LABELS), sys.byteorder)
@@ -112,7 +112,7 @@ def delete(flows: Iterable[Flow], reason: str = "evicted") -> None:
     nfnetlink.send_each(_DELETE, (flow.message for flow in flows), _FIRST_PORT + END_REASONS.index(reason))
 
 
-def create(protocol: int, connections: Iterable[Ends]) -> None:
+def create(protocol: int, connections: Iterable[FlowTuple]) -> None:
     """As established ones, of TCP or UDP. The kernel refuses those that it knows already."""
     common = pack_attribute(_STATUS, struct.pack("!I", SEEN_REPLY | ASSURED | _CONFIRMED))
     common += pack_attribute(_TIMEOUT, struct.pack("!I", _FIRST_TIMEOUTS[protocol]))
@@ -122,7 +122,7 @@ def create(protocol: int, connections: Iterable[Ends]) -> None:
         common += pack_nested(_PROTOCOL_INFO, pack_nested(_TCP_INFO, state, *liberal))
     with nfnetlink.open_socket() as netlink:
         for ends in connections:
-            reverse = Ends(ends.destination, ends.source, ends.destination_port, ends.source_port)
+            reverse = FlowTuple(ends.destination, ends.source, ends.destination_port, ends.source_port)
             body = _tuple(_ORIGINAL, protocol, ends) + _tuple(_REPLY, protocol, reverse) + common
             family = socket.AF_INET if len(ends.source) == 4 else socket.AF_INET6
             netlink.send(nfnetlink.pack_request(_CHANGE, _ONLY_IF_NEW, family, body))
@@ -135,11 +135,11 @@ def clear_labels(bits: Iterable[int]) -> None:
     clearing += pack_attribute(_LABELS_MASK, mask.to_bytes(_LABELS_SIZE, sys.byteorder))
     header = pack_attribute(_LABELS, bytes(_LABELS_SIZE))[:-_LABELS_SIZE]
 
-    def requests() -> Iterator[Message]:
+    def requests() -> Iterator[NetfilterMessage]:
         for family, body in nfnetlink.dump(_GET, socket.AF_UNSPEC):
             parts = attributes(body) if header in body else {}
             if int.from_bytes(parts.get(_LABELS, b""), sys.byteorder) & mask:
-                yield Message(family, _identity(parts) + clearing)
+                yield NetfilterMessage(family, _identity(parts) + clearing)
 
     nfnetlink.send_each(_CHANGE, requests())
 
@@ -163,22 +163,22 @@ def masqueraded_messages() -> Iterator[bytes]:
     return (message.body for message in nfnetlink.dump(_GET, socket.AF_UNSPEC, _MASQUERADED))
 
 
-def reap() -> None:
+def delete_expired() -> None:
     """Have the expired entries deleted. Any listing does that, so this asks for one that is empty."""
     protocol = pack_nested(_PROTO, pack_attribute(_PROTO_NUMBER, bytes([_RESERVED_PROTOCOL])))
     for _ in _dump(4, _filter(_ORIGINAL, _BY_PROTOCOL, protocol)):
         pass
 
 
-def all_identities() -> list[Message]:
+def all_identities() -> list[NetfilterMessage]:
     """What `remaining` takes."""
     return [
-        Message(family, _identity(attributes(body)))
+        NetfilterMessage(family, _identity(attributes(body)))
         for family, body in nfnetlink.dump(_GET, socket.AF_UNSPEC)
     ]
 
 
-def remaining(identities: Iterable[Message]) -> list[Message]:
+def remaining(identities: Iterable[NetfilterMessage]) -> list[NetfilterMessage]:
     """Asking deletes those that have expired."""
     return list(nfnetlink.existing(_GET, identities))
 
@@ -211,7 +211,7 @@ def _filter(direction: int, flags: int, fields: bytes) -> bytes:
     )
 
 
-def _tuple(direction: int, protocol: int, ends: Ends) -> bytes:
+def _tuple(direction: int, protocol: int, ends: FlowTuple) -> bytes:
     first = _IPV4_SOURCE if len(ends.source) == 4 else _IPV6_SOURCE
     addresses = pack_attribute(first, ends.source), pack_attribute(first + 1, ends.destination)
     rest = (
@@ -222,16 +222,16 @@ def _tuple(direction: int, protocol: int, ends: Ends) -> bytes:
     return pack_nested(direction, pack_nested(_IP, *addresses), pack_nested(_PROTO, *rest))
 
 
-def _dump(version: int, request: bytes = b"") -> Iterator[Message]:
+def _dump(version: int, request: bytes = b"") -> Iterator[NetfilterMessage]:
     return nfnetlink.dump(_GET, SOCKET_FAMILY[version], request)
 
 
-def _decode(version: int, message: Message) -> Flow:
+def _decode(version: int, message: NetfilterMessage) -> Flow:
     layout, body = _ADDRESSES[version], message.body
     reply_at, source, destination = layout.unpack_from(body)
     _, reply_source, reply_destination = layout.unpack_from(body, reply_at)
     return Flow(
-        Ends(source, destination, *_PORTS.unpack_from(body, layout.size)),
-        Ends(reply_source, reply_destination, *_PORTS.unpack_from(body, reply_at + layout.size)),
+        FlowTuple(source, destination, *_PORTS.unpack_from(body, layout.size)),
+        FlowTuple(reply_source, reply_destination, *_PORTS.unpack_from(body, reply_at + layout.size)),
         message,
     )

@@ -55,7 +55,7 @@ class _Layout(NamedTuple):
     arrange: Callable[[tuple[Any, ...]], Any]
 
 
-class Decoder:
+class EntryDecoder:
     """For messages whose attributes begin at `offset`."""
 
     def __init__(self, offset: int) -> None:

@@ -24,14 +24,14 @@ _BATCH_BEGIN, _BATCH_END, _NFTABLES, _DELETE_TABLE, _TABLE_NAME = 0x10, 0x11, 10
 TABLE_FAMILIES = {"inet": 1, "ip": 2, "arp": 3, "netdev": 5, "bridge": 7, "ip6": 10}
 
 
-class Message(NamedTuple):
+class NetfilterMessage(NamedTuple):
     """`body` holds the attributes."""
 
     family: int
     body: bytes
 
     @classmethod
-    def of(cls, message: nlmsg.Message) -> "Message":
+    def of(cls, message: nlmsg.NetlinkMessage) -> "NetfilterMessage":
         return cls(message.body[0], message.body[_FAMILY.size :])
 
 
@@ -82,13 +82,13 @@ def pack_name(kind: int, name: str) -> bytes:
     return pack_attribute(kind, name.encode() + b"\0")
 
 
-def get(kind: int, family: int, body: bytes = b"") -> Message:
+def get(kind: int, family: int, body: bytes = b"") -> NetfilterMessage:
     with open_socket() as netlink:
         netlink.send(pack_request(kind, 0, family, body))
-        return Message.of(next(nlmsg.answers(netlink)))
+        return NetfilterMessage.of(next(nlmsg.answers(netlink)))
 
 
-def existing(kind: int, entries: Iterable[Message]) -> Iterator[Message]:
+def existing(kind: int, entries: Iterable[NetfilterMessage]) -> Iterator[NetfilterMessage]:
     """Those for which a request of `kind` finds something."""
     with open_socket() as netlink:
         for entry in entries:
@@ -98,13 +98,13 @@ def existing(kind: int, entries: Iterable[Message]) -> Iterator[Message]:
                 yield entry
 
 
-def dump(kind: int, family: int, body: bytes = b"") -> Iterator[Message]:
+def dump(kind: int, family: int, body: bytes = b"") -> Iterator[NetfilterMessage]:
     with open_socket() as netlink:
         netlink.send(pack_request(kind, NLM_F_DUMP, family, body))
-        yield from map(Message.of, nlmsg.answers(netlink))
+        yield from map(NetfilterMessage.of, nlmsg.answers(netlink))
 
 
-def send_each(kind: int, entries: Iterable[Message], port: int = 0) -> None:
+def send_each(kind: int, entries: Iterable[NetfilterMessage], port: int = 0) -> None:
     """Send entries as requests of `kind`. One that the kernel no longer has is no error."""
     requests = [pack_request(kind, 0, *entry) for entry in entries]
     with open_socket() as netlink:

@@ -13,7 +13,7 @@ PROTOCOLS = ("tcp", "udp", "sctp")
 HAS_PORTS = "meta l4proto { tcp, udp, sctp }"
 
 
-class Family(NamedTuple):
+class IpFamily(NamedTuple):
     """The words in which the rules of the two families differ."""
 
     version: int
@@ -39,7 +39,7 @@ class Family(NamedTuple):
         return f"jhash ct original {self.ip} saddr mod {CLIENT_HASHES} seed 0 . meta priority"
 
 
-FAMILIES = (Family(4, "ip", "ipv4_addr"), Family(6, "ip6", "ipv6_addr"))
+FAMILIES = (IpFamily(4, "ip", "ipv4_addr"), IpFamily(6, "ip6", "ipv6_addr"))
 
 
 def deletion_of(table: str) -> str:

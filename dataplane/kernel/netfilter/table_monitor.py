@@ -126,7 +126,7 @@ def _writers(listener: socket.socket, tables: set[str]) -> tuple[dict[str, set[i
     while True:
         try:
             for event in nlmsg.receive(listener):
-                family, body = nfnetlink.Message.of(event)
+                family, body = nfnetlink.NetfilterMessage.of(event)
                 for table, start in starts:
                     if family == NFPROTO_INET and body.startswith(start):
                         writers[table].add(event.port)

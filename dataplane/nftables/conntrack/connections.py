@@ -2,27 +2,27 @@
 
 import socket
 import struct
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable, Mapping
 from ipaddress import ip_address
 
+from dataplane.address_kinds import CLIENT_AT, NODE, POD, AddressKinds
+from dataplane.addresses import PREFIX_BY_SIZE
 from dataplane.kernel.netfilter.conntrack import DESTINATION_NAT, SOURCE_NAT
 from dataplane.kernel.netfilter.conntrack_events import Entry
-from dataplane.limits import NETLINK_COUNTED_FLOWS
+from dataplane.limits import FORMER_NAMES, NETLINK_COUNTED_FLOWS
 from dataplane.nftables.conntrack.timeouts import TCP_CLOSE, TCP_TIME_WAIT, Timeouts
 from dataplane.observation import CLIENTS, END_REASONS, RECORD, Histogram, Traffic, TrafficKey
-from dataplane.policy.places import CLIENT_AT, NODE, POD, Dialled, KnownFrontends, Places
-from dataplane.state import FrontendKey, Protocol
+from dataplane.state import Frontend, FrontendKey, Protocol
 
 OPEN, CLOSED, RESET, TIMEOUT, EVICTED = map(
     END_REASONS.index, ("open", "closed", "reset", "timeout", "evicted")
 )
-PREFIX_BY_SIZE = {4: bytes(10) + b"\xff\xff", 16: b""}
-"""What makes a record's address of a packed one."""
 
 _TCP_ENDS = {TCP_TIME_WAIT: CLOSED, TCP_CLOSE: RESET}
 _COUNTS = struct.Struct("=4Q")
 
+Dialled = tuple[bytes, int, int]
 _SumKey = tuple[Dialled | None, int, int]  # frontend, protocol, client
 
 
@@ -33,7 +33,7 @@ class Connections:
     agent may have summed it.
     """
 
-    def __init__(self, places: Places, timeouts: Timeouts, since: int) -> None:
+    def __init__(self, places: AddressKinds, timeouts: Timeouts, since: int) -> None:
         self._since = since
         self.places, self.timeouts, self.frontends = places, timeouts, KnownFrontends()
         self.to_monotonic = 0
@@ -165,3 +165,28 @@ def _is_closed(entry: Entry) -> bool:
 def _traffic_key(dialled: Dialled | None, protocol: int, client: int) -> TrafficKey:
     frontend = FrontendKey(ip_address(dialled[0]), dialled[1], Protocol(protocol)) if dialled else None
     return TrafficKey(frontend, protocol, CLIENTS[client])
+
+
+class KnownFrontends:
+    """They tell our translations from others', since an ended flow's message lacks its labels.
+
+    Flows outlive their Service, so the last ones that were removed still count.
+    """
+
+    def __init__(self) -> None:
+        self._present: set[Dialled] = set()
+        self._removed: OrderedDict[Dialled, None] = OrderedDict()
+
+    def update(self, changes: Mapping[FrontendKey, Frontend | None]) -> None:
+        for key, frontend in changes.items():
+            dialled = key.address.packed, key.port, key.protocol.value
+            if frontend:
+                self._present.add(dialled)
+            elif dialled in self._present:
+                self._removed[dialled] = None
+                self._present.remove(dialled)
+        while len(self._removed) > FORMER_NAMES.value:
+            self._removed.popitem(last=False)
+
+    def __contains__(self, dialled: Dialled) -> bool:
+        return dialled in self._present or dialled in self._removed

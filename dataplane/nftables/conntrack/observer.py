@@ -8,21 +8,23 @@ from contextlib import suppress
 from itertools import islice
 
 from dataplane import overflows
+from dataplane.address_kinds import AddressKinds, Shape
+from dataplane.drops.counters import DropCounters, denials_among
+from dataplane.drops.log import DropLog
+from dataplane.drops.rules import RATE_LIMITED
 from dataplane.kernel.netfilter import conntrack, nfnetlink, readback
-from dataplane.kernel.netfilter.conntrack_events import Decoder, Entry
+from dataplane.kernel.netfilter.conntrack_events import Entry, EntryDecoder
+from dataplane.kernel.tags import SERVICE_TABLE_NAME
 from dataplane.limits import NETLINK_AFFINITIES, NETLINK_EVENTS_BYTES
+from dataplane.nftables.conntrack.client_limit import ClientLimiter
 from dataplane.nftables.conntrack.connections import Connections
-from dataplane.nftables.conntrack.reaper import Pace, Reaper
-from dataplane.nftables.conntrack.shares import Shares
-from dataplane.nftables.conntrack.tally import Tally
-from dataplane.nftables.conntrack.time_wait import TimeWait
+from dataplane.nftables.conntrack.garbage import CollectionSchedule, GarbageCollector
+from dataplane.nftables.conntrack.missed_flows import MissedFlows
+from dataplane.nftables.conntrack.time_wait import TimeWaitScanner
 from dataplane.nftables.conntrack.timeouts import Timeouts
-from dataplane.nftables.ruleset import BEGUN, NO_AFFINITY, TABLE_NAME
+from dataplane.nftables.ruleset.names import BEGUN, NO_AFFINITY
 from dataplane.observation import DROP_REASONS, Fill, Histogram, Totals, Traffic, TrafficKey
-from dataplane.policy import content as policy_content
-from dataplane.policy import drops
-from dataplane.policy.drop_rules import RATE_LIMITED
-from dataplane.policy.places import Places, Shape
+from dataplane.policy import spec as policy_content
 from dataplane.problems import Problems
 from dataplane.state import Frontend, FrontendKey, LocalNode
 
@@ -42,18 +44,20 @@ _OBSERVE = "observe flows"
 class NetlinkObserver:
     """Its thread polls, since being woken for each event would cost the packet that caused it."""
 
-    def __init__(self, problems: Problems, node: LocalNode, tcp_policy: dict[str, int], tally: Tally) -> None:
-        self._problems, self._tcp_policy, self._tally = problems, tcp_policy, tally
-        self._connections = Connections(Places(node, {}), Timeouts(tcp_policy), time.time_ns())
-        self._counters = [drops.Counters(table) for table in (TABLE_NAME, policy_content.TABLE_NAME)]
-        self._reaper, self._time_wait = Reaper(), TimeWait()
-        self.shares = Shares()
-        self._drop_log = drops.DropLog(problems)
+    def __init__(
+        self, problems: Problems, node: LocalNode, tcp_policy: dict[str, int], tally: MissedFlows
+    ) -> None:
+        self._problems, self._tcp_policy, self._missed_flows = problems, tcp_policy, tally
+        self._connections = Connections(AddressKinds(node, {}), Timeouts(tcp_policy), time.time_ns())
+        self._counters = [DropCounters(table) for table in (SERVICE_TABLE_NAME, policy_content.TABLE_NAME)]
+        self._reaper, self._time_wait = GarbageCollector(), TimeWaitScanner()
+        self.shares = ClientLimiter()
+        self._drop_log = DropLog(problems)
         self._clients_without_affinity = overflows.Watched(
             NETLINK_AFFINITIES.name,
             f"too many clients have an affinity, so new ones get none; raise {NETLINK_AFFINITIES}",
         )
-        self._ended, self._listed = Decoder(nfnetlink.HEADER_SIZE), Decoder(0)
+        self._ended, self._listed = EntryDecoder(nfnetlink.HEADER_SIZE), EntryDecoder(0)
         self._events: nfnetlink.Listener | None = None
         self._deliver: Callable[[bytes], None] = lambda records: None
         self._conntrack_capacity = self._events_read = self._events_lost_before_closing = 0
@@ -63,7 +67,7 @@ class NetlinkObserver:
 
     def set_cluster(self, node: LocalNode, peers: Mapping[Shape, Container[int]]) -> None:
         """Events wait in their sockets until the first call, when all frontends must be known too."""
-        self._connections.places = Places(node, peers)
+        self._connections.places = AddressKinds(node, peers)
         self._knows_cluster.set()
 
     def update_frontends(self, changes: Mapping[FrontendKey, Frontend | None]) -> None:
@@ -92,7 +96,7 @@ class NetlinkObserver:
         with suppress(OSError):
             self.collect()
             self._report_closed(self._time_wait.take_all)
-        self._tally.save(self._accounted())
+        self._missed_flows.save(self._accounted())
         with self._lock:
             self._drop_log.close()
             if self._events:
@@ -129,11 +133,11 @@ class NetlinkObserver:
                 lost={
                     "buffer_full": self._lost(),
                     "rate_limit": counts.get(RATE_LIMITED, 0),
-                    "agent_down": self._tally.missed,
+                    "agent_down": self._missed_flows.missed,
                 },
                 durations=self._connections.durations(),
                 handshakes=Histogram([0] * 64, 0),
-                denials=drops.denials_among(counts),
+                denials=denials_among(counts),
             )
 
     def fill(self) -> dict[str, Fill]:
@@ -143,7 +147,7 @@ class NetlinkObserver:
         return {}
 
     def _run(self) -> None:
-        pace, refresh_due, events_noted = Pace(), 0.0, 0
+        pace, refresh_due, events_noted = CollectionSchedule(), 0.0, 0
         is_roomy, recount_due = True, 0.0
         while not self._stopping.wait(_CALM_POLL_SECONDS if pace.is_calm and is_roomy else _POLL_SECONDS):
             try:
@@ -157,7 +161,7 @@ class NetlinkObserver:
                 is_roomy = self._check_room(flows)
                 if pace.is_due(now, flows, ended):
                     self.collect()
-                self._tally.save(self._accounted())
+                self._missed_flows.save(self._accounted())
                 if now >= recount_due and self._knows_cluster.is_set():
                     recount_due = now + _RECOUNT_SECONDS
                     self._recount()
@@ -169,13 +173,13 @@ class NetlinkObserver:
                 self._problems.set(_OBSERVE, f"cannot {_OBSERVE}: {error}")
 
     def _recount(self) -> None:
-        begun, now = readback.counters().get(BEGUN, 0), time.time_ns()
+        begun, now = readback.counters(SERVICE_TABLE_NAME).get(BEGUN, 0), time.time_ns()
         still_open = sum(
             entry[13] <= now and self._connections.is_reported(entry) and not self._time_wait.was_taken(entry)
             for entry in map(self._listed.decode, conntrack.all_messages())
         )
         self._read()
-        self._tally.recount(begun, still_open, self._accounted())
+        self._missed_flows.recount(begun, still_open, self._accounted())
 
     def _accounted(self) -> int:
         with self._lock:

@@ -5,21 +5,22 @@ import time
 from collections.abc import Iterator
 
 from dataplane.kernel.netfilter import conntrack, readback
-from dataplane.kernel.netfilter.conntrack_events import Decoder, Entry
+from dataplane.kernel.netfilter.conntrack_events import Entry, EntryDecoder
+from dataplane.kernel.tags import SERVICE_TABLE_NAME
 from dataplane.limits import NETLINK_COUNTED_FLOWS
 from dataplane.nftables.conntrack.timeouts import SECOND, TCP_TIME_WAIT
-from dataplane.nftables.ruleset import CLOSED_SECONDS, CLOSING_SECONDS, CLOSING_SET
+from dataplane.nftables.ruleset.names import CLOSED_SECONDS, CLOSING_SECONDS, CLOSING_SET
 
 _SHARE_OF_A_CORE = 0.05
 _GRACE_SECONDS = 120  # for an expired entry's event, or a repeated FIN
 _MILLISECOND = SECOND // 1000
 
 
-class TimeWait:
+class TimeWaitScanner:
     """A connection that it misses, as under load, gets its record when the entry expires."""
 
     def __init__(self) -> None:
-        self._decoder = Decoder(0)
+        self._decoder = EntryDecoder(0)
         self._reported: dict[int, float] = {}  # by identity, when to forget one whose event was lost
         self._due = 0.0
 
@@ -73,5 +74,5 @@ def _recent_fins() -> dict[int, int]:
         int.from_bytes(element.key, "big"): (
             time.time_ns() + element.milliseconds_left * _MILLISECOND - CLOSING_SECONDS * SECOND
         )
-        for element in readback.elements_of(CLOSING_SET)
+        for element in readback.elements_of(CLOSING_SET, SERVICE_TABLE_NAME)
     }

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataplane.kernel import sysctl
 from dataplane.kernel.netfilter.conntrack import ASSURED, SEEN_REPLY
 from dataplane.kernel.netfilter.conntrack_events import Entry
-from dataplane.nftables.ruleset import HELD_PORT_SECONDS
+from dataplane.nftables.ruleset.names import HELD_PORT_SECONDS
 
 SECOND = 10**9
 TCP_TIME_WAIT, TCP_CLOSE = 7, 8

@@ -4,10 +4,18 @@ from collections.abc import Iterator
 from enum import Enum, auto
 
 from dataplane.node.firewall.extensions import Answer, all_of, passes, unless
-from dataplane.node.firewall.packet import Field, Packet
-from dataplane.node.firewall.rules import EXTENSION_INFO, Code, Element, Expression, Rule, Table, Verdict
+from dataplane.node.firewall.packet import Field, SamplePacket
+from dataplane.node.firewall.rules import (
+    EXTENSION_INFO,
+    Rule,
+    RuleExpression,
+    RuleTable,
+    RuleVerdict,
+    SetElement,
+    VerdictCode,
+)
 
-CONTINUE = Verdict(Code.CONTINUE)
+CONTINUE = RuleVerdict(VerdictCode.CONTINUE)
 
 
 class Effect(Enum):
@@ -15,7 +23,7 @@ class Effect(Enum):
     UNTRACK = auto()
 
 
-Outcome = Verdict | Effect
+Outcome = RuleVerdict | Effect
 
 _REGISTER = 1  # the first attribute of all that load or test one
 _OPERATOR, _OPERAND, _RANGE_END = 2, 3, 4
@@ -25,9 +33,9 @@ _LOOKUP_SET, _LOOKUP_KEY, _LOOKUP_RESULT, _LOOKUP_IS_INVERTED = 1, 2, 3, 5
 _SET_KEY, _META_MARK = 2, 3  # ct has the same number for its mark
 _CT_TARGET_UNTRACKS = 0x3
 _TARGETS: dict[str | None, Outcome] = {
-    "REJECT": Verdict(Code.DROP),
-    "NFQUEUE": Verdict(Code.QUEUE),
-    "SYNPROXY": Verdict(Code.QUEUE),
+    "REJECT": RuleVerdict(VerdictCode.DROP),
+    "NFQUEUE": RuleVerdict(VerdictCode.QUEUE),
+    "SYNPROXY": RuleVerdict(VerdictCode.QUEUE),
     "MARK": Effect.MARK,
     "CONNMARK": Effect.MARK,
     "HMARK": Effect.MARK,
@@ -35,16 +43,16 @@ _TARGETS: dict[str | None, Outcome] = {
     "NOTRACK": Effect.UNTRACK,
 }
 _STATEMENTS: dict[str, Outcome] = {
-    "reject": Verdict(Code.DROP),
-    "queue": Verdict(Code.QUEUE),
-    "synproxy": Verdict(Code.QUEUE),
+    "reject": RuleVerdict(VerdictCode.DROP),
+    "queue": RuleVerdict(VerdictCode.QUEUE),
+    "synproxy": RuleVerdict(VerdictCode.QUEUE),
     "notrack": Effect.UNTRACK,
     "counter": CONTINUE,
     "log": CONTINUE,
 }
 
 
-def outcomes(table: Table, rule: Rule, packet: Packet) -> set[Outcome]:
+def outcomes(table: RuleTable, rule: Rule, packet: SamplePacket) -> set[Outcome]:
     """CONTINUE is among them unless the rule is sure to end the chain."""
     registers, found = _Registers(), set[Outcome]()
     for expression in rule:
@@ -66,13 +74,13 @@ def outcomes(table: Table, rule: Rule, packet: Packet) -> set[Outcome]:
     return found | {CONTINUE}
 
 
-def verdict_map_of(expression: Expression) -> str | None:
+def verdict_map_of(expression: RuleExpression) -> str | None:
     """The name of the map from which it takes a verdict, if it does."""
     is_verdict = expression.name == "lookup" and expression.attributes.get(_LOOKUP_RESULT) == bytes(4)
     return expression.text(_LOOKUP_SET) if is_verdict else None
 
 
-def outcome_of(expression: Expression) -> Outcome | None:
+def outcome_of(expression: RuleExpression) -> Outcome | None:
     """None for what loads or tests."""
     if expression.name == "target":
         if expression.extension == "CT" and expression.attributes[EXTENSION_INFO][0] & _CT_TARGET_UNTRACKS:
@@ -99,10 +107,10 @@ class _Registers:
     def get(self, register: int, size: int) -> Field:
         return (*(self._fields.get(_offset(register)) or ()), *[None] * size)[:size]
 
-    def holds(self, register: int, element: Element) -> Answer:
+    def holds(self, register: int, element: SetElement) -> Answer:
         return all_of(self._parts_within(_offset(register), element))
 
-    def _parts_within(self, start: int, element: Element) -> Iterator[Answer]:
+    def _parts_within(self, start: int, element: SetElement) -> Iterator[Answer]:
         at = 0
         while at < len(element.first):
             if not (field := self._fields.get(start + at)):
@@ -125,7 +133,9 @@ def _within(field: Field, first: bytes, last: bytes) -> Answer:
     return True if first <= lowest and highest <= last else None
 
 
-def _test(registers: _Registers, expression: Expression, table: Table, packet: Packet) -> Answer:
+def _test(
+    registers: _Registers, expression: RuleExpression, table: RuleTable, packet: SamplePacket
+) -> Answer:
     """Whether the rule goes on."""
     register = expression.number(_REGISTER)
     match expression.name:
@@ -139,7 +149,7 @@ def _test(registers: _Registers, expression: Expression, table: Table, packet: P
             operand = expression.value(_OPERAND)
             return _compare(registers.get(register, len(operand)), expression.number(_OPERATOR), operand)
         case "range":
-            bounds = Element(expression.value(_OPERAND), expression.value(_RANGE_END))
+            bounds = SetElement(expression.value(_OPERAND), expression.value(_RANGE_END))
             return unless(expression.number(_OPERATOR), registers.holds(register, bounds))
         case "lookup" if _LOOKUP_RESULT not in expression.attributes:
             answers = [answer for _, answer in _look_up(registers, expression, table)]
@@ -153,7 +163,7 @@ def _test(registers: _Registers, expression: Expression, table: Table, packet: P
     return True
 
 
-def _masked(registers: _Registers, bitwise: Expression) -> Field | None:
+def _masked(registers: _Registers, bitwise: RuleExpression) -> Field | None:
     if bitwise.number(_BITWISE_OPERATOR):
         return None
     mask, flipped = bitwise.value(_BITWISE_MASK), bitwise.value(_BITWISE_XOR)
@@ -170,11 +180,13 @@ def _compare(field: Field, operator: int, operand: bytes) -> Answer:
     return unless(operator in (_NOT_EQUAL, _LESS, _GREATER), _within(field, first, last))
 
 
-def _look_up(registers: _Registers, lookup: Expression, table: Table) -> Iterator[tuple[Verdict, Answer]]:
+def _look_up(
+    registers: _Registers, lookup: RuleExpression, table: RuleTable
+) -> Iterator[tuple[RuleVerdict, Answer]]:
     """The elements that may hold the key, up to one that does."""
     elements = table.elements(lookup.text(_LOOKUP_SET))
     if elements is None:
-        yield Verdict(Code.ACCEPT), None
+        yield RuleVerdict(VerdictCode.ACCEPT), None
     for element in elements or ():
         if (answer := registers.holds(lookup.number(_LOOKUP_KEY), element)) is not False:
             yield element.verdict or CONTINUE, answer
@@ -182,7 +194,7 @@ def _look_up(registers: _Registers, lookup: Expression, table: Table) -> Iterato
             return
 
 
-def _mapped(registers: _Registers, lookup: Expression, table: Table) -> set[Outcome]:
+def _mapped(registers: _Registers, lookup: RuleExpression, table: RuleTable) -> set[Outcome]:
     found = list(_look_up(registers, lookup, table))
     missed = [] if any(answer for _, answer in found) else [CONTINUE]
     return {*(verdict for verdict, _ in found), *missed}

@@ -3,18 +3,18 @@
 import struct
 from collections.abc import Callable, Iterable
 
-from dataplane.node.firewall.packet import SOURCE_PORT, UNICAST, Packet, State
-from dataplane.node.firewall.rules import EXTENSION_INFO, EXTENSION_REVISION, Expression
+from dataplane.node.firewall.packet import SOURCE_PORT, UNICAST, ConntrackState, SamplePacket
+from dataplane.node.firewall.rules import EXTENSION_INFO, EXTENSION_REVISION, RuleExpression
 
 Answer = bool | None
 """None if it depends on what is not known."""
 
-_Match = Callable[[Packet, bytes], Answer]
+_Match = Callable[[SamplePacket, bytes], Answer]
 
 _CONNTRACK_STATE, _CONNTRACK_TRANSLATED, _CONNTRACK_UNTRACKED = 1, 1 << 7, 1 << 8
 
 
-def passes(packet: Packet, match: Expression) -> Answer:
+def passes(packet: SamplePacket, match: RuleExpression) -> Answer:
     judge = _MATCHES.get((match.extension or "", match.number(EXTENSION_REVISION)))
     return judge(packet, match.attributes.get(EXTENSION_INFO, b"")) if judge else None
 
@@ -34,7 +34,7 @@ def _in_range(port: int | None, first: int, last: int) -> Answer:
     return first <= port <= last
 
 
-def _ports(packet: Packet, info: bytes, inverted: int) -> Answer:
+def _ports(packet: SamplePacket, info: bytes, inverted: int) -> Answer:
     sources, destinations = struct.iter_unpack("=2H", info[:8])
     return all_of(
         [
@@ -44,17 +44,17 @@ def _ports(packet: Packet, info: bytes, inverted: int) -> Answer:
     )
 
 
-def _udp(packet: Packet, info: bytes) -> Answer:
+def _udp(packet: SamplePacket, info: bytes) -> Answer:
     return _ports(packet, info, info[8])
 
 
-def _tcp(packet: Packet, info: bytes) -> Answer:
+def _tcp(packet: SamplePacket, info: bytes) -> Answer:
     option, mask, flags, inverted = info[8:12]
     has_flags = unless(inverted & 4, packet.tcp_flags & mask == flags)
     return all_of([_ports(packet, info, inverted), has_flags, None if option else True])
 
 
-def _multiport(packet: Packet, info: bytes) -> Answer:
+def _multiport(packet: SamplePacket, info: bytes) -> Answer:
     side, count, *listed, begins_range, is_inverted = struct.unpack_from("=BB15H15sB", info)
     ports = ([SOURCE_PORT], [packet.port], [SOURCE_PORT, packet.port])[side]
     ranges = [(listed[at], listed[at + bool(begins_range[at])]) for at in range(count)]
@@ -62,9 +62,9 @@ def _multiport(packet: Packet, info: bytes) -> Answer:
     return unless(not is_inverted, is_in_none)
 
 
-def _conntrack(packet: Packet, info: bytes) -> Answer:
+def _conntrack(packet: SamplePacket, info: bytes) -> Answer:
     tested, inverted, states = struct.unpack_from("=3H", info, 146)
-    state = _CONNTRACK_UNTRACKED if packet.state is State.UNTRACKED else packet.state
+    state = _CONNTRACK_UNTRACKED if packet.state is ConntrackState.UNTRACKED else packet.state
     state |= _CONNTRACK_TRANSLATED if packet.is_translated else 0
     has_state = (
         unless(inverted & _CONNTRACK_STATE, bool(state & states)) if tested & _CONNTRACK_STATE else True
@@ -72,17 +72,17 @@ def _conntrack(packet: Packet, info: bytes) -> Answer:
     return all_of([has_state, None if tested & ~(_CONNTRACK_STATE | 1 << 13) else True])  # 13: as -m state
 
 
-def _state(packet: Packet, info: bytes) -> Answer:
+def _state(packet: SamplePacket, info: bytes) -> Answer:
     return bool(struct.unpack_from("=I", info)[0] & packet.state)
 
 
-def _address_types(packet: Packet, info: bytes) -> Answer:
+def _address_types(packet: SamplePacket, info: bytes) -> Answer:
     sources, destinations, flags = struct.unpack_from("=HHI", info)
     sides = ((sources, UNICAST, flags & 1), (destinations, packet.destination_type, flags & 2))
     return all_of(unless(inverted, bool(types >> kind & 1)) for types, kind, inverted in sides if types)
 
 
-def _address_ranges(packet: Packet, info: bytes) -> Answer:
+def _address_ranges(packet: SamplePacket, info: bytes) -> Answer:
     *bounds, flags = struct.unpack_from("=16s16s16s16sB", info)
     sides = ((packet.source, bounds[:2], 0x11), (packet.destination, bounds[2:], 0x22))
     return all_of(
@@ -92,12 +92,12 @@ def _address_ranges(packet: Packet, info: bytes) -> Answer:
     )
 
 
-def _mark(packet: Packet, info: bytes) -> Answer:
+def _mark(packet: SamplePacket, info: bytes) -> Answer:
     mark, mask, is_inverted = struct.unpack_from("=IIB", info)
     return None if packet.mark is None else unless(is_inverted, packet.mark & mask == mark)
 
 
-def _packet_type(_packet: Packet, info: bytes) -> Answer:
+def _packet_type(_packet: SamplePacket, info: bytes) -> Answer:
     kind, is_inverted = struct.unpack_from("=ii", info)
     return unless(is_inverted, kind == 0)
 

@@ -16,12 +16,12 @@ from dataplane.node.firewall.rules import (
     VERDICT_CHAIN,
     VERDICT_CODE,
     BaseChain,
-    Code,
-    Element,
-    Expression,
-    Hook,
+    NetfilterHook,
     Rule,
-    Verdict,
+    RuleExpression,
+    RuleVerdict,
+    SetElement,
+    VerdictCode,
 )
 
 PRIORITIES = {"raw": -300, "mangle": -150, "nat": -100, "filter": 0, "security": 50}
@@ -33,12 +33,17 @@ _EXTENSION = struct.Struct("=H29sB")  # size, name, revision
 _CHAIN_NAME_SIZE = 32
 _NOT_IN, _NOT_OUT, _NOT_SOURCE, _NOT_DESTINATION, _NOT_FRAGMENT, _NOT_PROTOCOL = 1, 2, 8, 16, 32, 64
 _META_IIFNAME, _META_OIFNAME, _META_L4PROTO, _NETWORK_HEADER, _REGISTER = 6, 7, 16, 1, 1
-_STANDARD_VERDICTS = {-1: Code.DROP, -2: Code.ACCEPT, -4: Code.QUEUE, -5: Code.RETURN}
+_STANDARD_VERDICTS = {
+    -1: VerdictCode.DROP,
+    -2: VerdictCode.ACCEPT,
+    -4: VerdictCode.QUEUE,
+    -5: VerdictCode.RETURN,
+}
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-class Family(NamedTuple):
+class LegacyFamily(NamedTuple):
     """`entry` unpacks to `_Entry`. `goto` and `fragments` are bits of its flags."""
 
     name: str
@@ -52,14 +57,14 @@ class Family(NamedTuple):
     fragments: int
 
 
-IPV4 = Family(
+IPV4 = LegacyFamily(
     *("ip", "iptables-legacy", "ip_tables_names", socket.AF_INET, socket.IPPROTO_IP),
     struct.Struct("=4s4s4s4s16s16s16s16sHBB4xHH20x"),
     source_offset=12,
     goto=2,
     fragments=1,
 )
-IPV6 = Family(
+IPV6 = LegacyFamily(
     *("ip6", "ip6tables-legacy", "ip6_tables_names", socket.AF_INET6, socket.IPPROTO_IPV6),
     struct.Struct("=16s16s16s16s16s16s16s16sHxBB7xHH24x"),
     source_offset=8,
@@ -90,19 +95,21 @@ class LegacyTable:
 
     is_legacy = True
 
-    def __init__(self, family: Family, name: str) -> None:
+    def __init__(self, family: LegacyFamily, name: str) -> None:
         self.family, self.name, self._family = family.name, name, family
         _, hooks, *offsets, size = _INFO.unpack(_ask(family, _GET_INFO, name.encode(), _INFO.size))
         request = _ENTRIES.pack(name.encode(), size)
         self._entries = _ask(family, _GET_ENTRIES, request, _ENTRIES.size + size)[_ENTRIES.size :]
-        self._starts = {hook.name: offsets[hook] for hook in Hook if hooks >> hook & 1}
-        self._policies = {hook: offsets[len(Hook) + hook] for hook in Hook if hooks >> hook & 1}
+        self._starts = {hook.name: offsets[hook] for hook in NetfilterHook if hooks >> hook & 1}
+        self._policies = {
+            hook: offsets[len(NetfilterHook) + hook] for hook in NetfilterHook if hooks >> hook & 1
+        }
         self._rules: dict[str, list[Rule]] = {}
 
     def base_chains(self) -> Iterator[BaseChain]:
         kind = "nat" if self.name == "nat" else "filter"
         for hook, offset in self._policies.items():
-            is_source_nat = kind == "nat" and hook in (Hook.INPUT, Hook.POSTROUTING)
+            is_source_nat = kind == "nat" and hook in (NetfilterHook.INPUT, NetfilterHook.POSTROUTING)
             priority = 100 if is_source_nat else PRIORITIES[self.name]
             policy = self._verdict(offset, self._entry(offset)).code
             yield BaseChain(self, hook.name, hook, priority, kind, policy)
@@ -115,7 +122,7 @@ class LegacyTable:
             ]
         return self._rules[chain]
 
-    def elements(self, name: str) -> list[Element] | None:
+    def elements(self, name: str) -> list[SetElement] | None:
         return None
 
     def chain_names(self) -> Iterator[str]:
@@ -151,28 +158,28 @@ class LegacyTable:
             offset += entry.size
         return entries[:-1]
 
-    def _expressions(self, offset: int, entry: _Entry) -> Iterator[Expression]:
+    def _expressions(self, offset: int, entry: _Entry) -> Iterator[RuleExpression]:
         yield from _header_tests(self._family, entry)
         position, target = offset + self._family.entry.size, offset + entry.target_offset
         while position <= target:
             name, revision, info = self._extension(position)
             if name:
                 yield _expression("match" if position < target else "target", name, revision, info)
-            elif (verdict := self._verdict(offset, entry)).code is not Code.CONTINUE:
+            elif (verdict := self._verdict(offset, entry)).code is not VerdictCode.CONTINUE:
                 yield _immediate(verdict)
             position += _EXTENSION.size + len(info)
 
-    def _verdict(self, offset: int, entry: _Entry) -> Verdict:
+    def _verdict(self, offset: int, entry: _Entry) -> RuleVerdict:
         (number,) = struct.unpack_from("=i", self._extension(offset + entry.target_offset)[2])
         if number < 0:
-            return Verdict(_STANDARD_VERDICTS[number])
+            return RuleVerdict(_STANDARD_VERDICTS[number])
         if number == offset + entry.size:  # a rule without a target
-            return Verdict(Code.CONTINUE)
+            return RuleVerdict(VerdictCode.CONTINUE)
         self._starts[chain := self._name_before(number)] = number
-        return Verdict(Code.GOTO if entry.flags & self._family.goto else Code.JUMP, chain)
+        return RuleVerdict(VerdictCode.GOTO if entry.flags & self._family.goto else VerdictCode.JUMP, chain)
 
 
-def table_names(family: Family) -> list[str]:
+def table_names(family: LegacyFamily) -> list[str]:
     """Asking the kernel for any other table would create it."""
     with suppress(FileNotFoundError):
         return Path("/proc/thread-self/net", family.table_list).read_text().split()
@@ -190,7 +197,7 @@ def base_chains(tables: Collection[str] = tuple(PRIORITIES)) -> list[BaseChain]:
     ]
 
 
-def _ask(family: Family, option: int, request: bytes, size: int) -> bytes:
+def _ask(family: LegacyFamily, option: int, request: bytes, size: int) -> bytes:
     """Python's own getsockopt cannot send a request."""
     buffer, length = ctypes.create_string_buffer(request, size), ctypes.c_uint(size)
     with socket.socket(family.domain, socket.SOCK_DGRAM) as any_socket:
@@ -199,11 +206,11 @@ def _ask(family: Family, option: int, request: bytes, size: int) -> bytes:
     return buffer.raw
 
 
-def _header_tests(family: Family, entry: _Entry) -> Iterator[Expression]:
-    def meta(key: int) -> Expression:
+def _header_tests(family: LegacyFamily, entry: _Entry) -> Iterator[RuleExpression]:
+    def meta(key: int) -> RuleExpression:
         return _expression("meta", _REGISTER, key)
 
-    def header(offset: int, size: int) -> Expression:
+    def header(offset: int, size: int) -> RuleExpression:
         return _expression("payload", _REGISTER, _NETWORK_HEADER, offset, size)
 
     at, size = family.source_offset, len(entry.source)
@@ -235,16 +242,16 @@ def _header_tests(family: Family, entry: _Entry) -> Iterator[Expression]:
             yield _expression("cmp", _REGISTER, int(bool(is_inverted)), _nested(masked))
 
 
-def _immediate(verdict: Verdict) -> Expression:
+def _immediate(verdict: RuleVerdict) -> RuleExpression:
     code = pack_attribute(VERDICT_CODE, verdict.code.to_bytes(4, "big", signed=True))
     chain = pack_attribute(VERDICT_CHAIN, os.fsencode(verdict.chain))
     return _expression("immediate", 0, pack_attribute(DATA_VERDICT, code + chain))
 
 
-def _expression(name: str, *values: int | bytes) -> Expression:
+def _expression(name: str, *values: int | bytes) -> RuleExpression:
     """`values` are its attributes, in the order of their numbers."""
     packed = (value.to_bytes(4, "big") if isinstance(value, int) else value for value in values)
-    return Expression(name, dict(enumerate(packed, 1)))
+    return RuleExpression(name, dict(enumerate(packed, 1)))
 
 
 def _nested(value: bytes) -> bytes:

@@ -10,22 +10,28 @@ from ipaddress import ip_address
 from typing import NamedTuple
 
 from dataplane.addresses import Address, Network, gateway_of, host_network
-from dataplane.kernel import rtnl_dump
-from dataplane.kernel.iproute import MAIN_TABLE, link_name
-from dataplane.kernel.tags import DETOUR_NAME, DETOUR_TABLE_NAME, POD_LINK_PREFIX, ROUTE_PROTOCOL, TUNNEL_NAME
-from dataplane.nftables.ruleset import TABLE_NAME
+from dataplane.kernel import rtnl_read
+from dataplane.kernel.links import index_of, link_name
+from dataplane.kernel.rtnl_read import MAIN_TABLE
+from dataplane.kernel.tags import (
+    DETOUR_NAME,
+    DETOUR_TABLE_NAME,
+    POD_LINK_PREFIX,
+    ROUTE_PROTOCOL,
+    SERVICE_TABLE_NAME,
+    TUNNEL_NAME,
+)
 from dataplane.node.firewall import commands
-from dataplane.node.firewall.packet import Link, Packet, State
-from dataplane.node.firewall.rules import BaseChain, Code, Hook
+from dataplane.node.firewall.packet import ConntrackState, PacketLink, SamplePacket
+from dataplane.node.firewall.rules import BaseChain, NetfilterHook, VerdictCode
 from dataplane.node.firewall.traversal import Drop, Examples, Traversal
 from dataplane.node.paths import Route
 from dataplane.node.tables import read_routes
 from dataplane.node.tunnel_link import read_tunnel_link
-from dataplane.node.veth import index_of
 from dataplane.problems import one_line
 
-_POD_LINK = Link(f"{POD_LINK_PREFIX}0", 2**31 - 1)
-_ANY_UPLINK = Link("eth0", 2**31 - 2)
+_POD_LINK = PacketLink(f"{POD_LINK_PREFIX}0", 2**31 - 1)
+_ANY_UPLINK = PacketLink("eth0", 2**31 - 2)
 # These are only compared with rules. The ranges for documentation would be on lists of bogons.
 _PUBLIC = {4: ip_address("100.1.2.3"), 6: ip_address("2600::1")}
 _NEVER_FROM_AFAR = [*map(ip_address, ("127.0.0.1", "169.254.0.1", "::1", "fe80::1"))]
@@ -61,12 +67,16 @@ def health_blockages(
     chains: list[BaseChain], ports: Collection[HealthPort], inside: Collection[Address]
 ) -> Iterator[Blockage]:
     """Load balancers' addresses are unknown, so a port is open if it lets in any that is not `inside`."""
-    if not (chains := _foreign(chains, Hook.INPUT)):
+    if not (chains := _foreign(chains, NetfilterHook.INPUT)):
         return
     closed: dict[Drop, set[int]] = defaultdict(set)
     for address in sorted({each.address for each in ports}, key=str):
         links = {_link_of(address), _default_link(address.version)}
-        patterns = [Packet(Hook.INPUT, address.version, link, destination=address) for link in links if link]
+        patterns = [
+            SamplePacket(NetfilterHook.INPUT, address.version, link, destination=address)
+            for link in links
+            if link
+        ]
         ways = {
             each: Traversal(chains, each, _outsiders([address], inside, each.version)) for each in patterns
         }
@@ -83,11 +93,11 @@ def health_blockages(
 
 def tunnel_blockages(chains: list[BaseChain]) -> Iterator[Blockage]:
     """The tunnel's port matters only for the peers that are reached through it."""
-    if not (chains := _foreign(chains, Hook.INPUT)) or not (tunnel := read_tunnel_link()):
+    if not (chains := _foreign(chains, NetfilterHook.INPUT)) or not (tunnel := read_tunnel_link()):
         return
     own, link = tunnel.address, _link_of(tunnel.address) or _ANY_UPLINK
-    pattern = Packet(
-        Hook.INPUT, own.version, link, destination=own, protocol=socket.IPPROTO_UDP, port=tunnel.port
+    pattern = SamplePacket(
+        NetfilterHook.INPUT, own.version, link, destination=own, protocol=socket.IPPROTO_UDP, port=tunnel.port
     )
     way, shut_out = Traversal(chains, pattern), defaultdict(list)
     for peer in sorted(_tunnelled_peers(tunnel.ifindex), key=int):
@@ -105,26 +115,26 @@ def tunnel_blockages(chains: list[BaseChain]) -> Iterator[Blockage]:
 def _tunnelled_peers(tunnel: int) -> set[Address]:
     """A peer may have its entries in the tunnel while no route uses them."""
     next_hops = {route.via for route in read_routes().values() if route.ifindex == tunnel}
-    macs = {mac for _, hop, mac in rtnl_dump.permanent_entries(tunnel.__eq__) if hop in next_hops}
-    remotes = rtnl_dump.permanent_entries(tunnel.__eq__, socket.AF_BRIDGE)
+    macs = {mac for _, hop, mac in rtnl_read.permanent_entries(tunnel.__eq__) if hop in next_hops}
+    remotes = rtnl_read.permanent_entries(tunnel.__eq__, socket.AF_BRIDGE)
     return {peer for _, peer, mac in remotes if mac in macs}
 
 
 def forwarding_blockages(chains: list[BaseChain], *, guess: bool = False) -> Iterator[Blockage]:
     """With `guess`, a node that has no pod CIDR yet is taken to get one of each family."""
     tables = {chain.table.name for chain in chains}
-    if not (chains := _foreign(chains, Hook.FORWARD)):
+    if not (chains := _foreign(chains, NetfilterHook.FORWARD)):
         return
     routes = {cidr: route for cidr, route in read_routes().items() if cidr.num_addresses > 1}
     for version in (4, 6):
         cidrs = {cidr: route for cidr, route in routes.items() if cidr.version == version}
         if cidrs or (guess and not routes):
             detours = DETOUR_TABLE_NAME in tables and _is_detoured(version)
-            yield from _forwarding_blockages(chains, version, cidrs, TABLE_NAME in tables, detours)
+            yield from _forwarding_blockages(chains, version, cidrs, SERVICE_TABLE_NAME in tables, detours)
 
 
 def _is_detoured(version: int) -> bool:
-    routes = rtnl_dump.routes(lambda _, *place: place == (MAIN_TABLE, ROUTE_PROTOCOL))
+    routes = rtnl_read.routes(lambda _, *place: place == (MAIN_TABLE, ROUTE_PROTOCOL))
     link = index_of(DETOUR_NAME)
     return any(route.destination.version == version and link in route.links for route in routes)
 
@@ -133,7 +143,7 @@ def _forwarding_blockages(
     chains: list[BaseChain], version: int, cidrs: dict[Network, Route], all_in_stack: bool, detours: bool
 ) -> Iterator[Blockage]:
     uplink = _default_link(version) or _ANY_UPLINK
-    own = [each.address for each in rtnl_dump.link_addresses() if each.ifindex == uplink.ifindex]
+    own = [each.address for each in rtnl_read.link_addresses() if each.ifindex == uplink.ifindex]
     ordered = sorted(cidrs, key=lambda cidr: int(cidr.network_address))
     examples = _outsiders(
         [each for each in own if not each.is_link_local], map(gateway_of, ordered[:1]), version
@@ -153,21 +163,21 @@ def _forwarding_blockages(
 
 
 def _forwarded(
-    version: int, uplink: Link, cidrs: dict[Network, Route], all_in_stack: bool, detours: bool
-) -> Iterator[tuple[str, Packet]]:
+    version: int, uplink: PacketLink, cidrs: dict[Network, Route], all_in_stack: bool, detours: bool
+) -> Iterator[tuple[str, SamplePacket]]:
     """eBPF takes the traffic between pods past the firewall, and that of node ports unless it `detours`."""
     pod = next((gateway_of(cidr) + 1 for cidr, route in cidrs.items() if not route.via), None)
-    leaving = Packet(Hook.FORWARD, version, _POD_LINK, uplink, source=pod)
-    arriving = Packet(Hook.FORWARD, version, uplink, _POD_LINK, destination=pod)
+    leaving = SamplePacket(NetfilterHook.FORWARD, version, _POD_LINK, uplink, source=pod)
+    arriving = SamplePacket(NetfilterHook.FORWARD, version, uplink, _POD_LINK, destination=pod)
     yield _FROM_PODS, leaving
-    yield _TO_PODS, arriving._replace(state=State.ESTABLISHED)
+    yield _TO_PODS, arriving._replace(state=ConntrackState.ESTABLISHED)
     if all_in_stack or detours:
         yield _TO_PODS, arriving._replace(is_translated=True)
     if not all_in_stack:
         return
     peers = [(cidr, route) for cidr, route in cidrs.items() if route.via]
     for cidr, route in {*peers[:1], *peers[-1:]}:
-        link, remote = Link(link_name(route.ifindex) or "", route.ifindex), gateway_of(cidr) + 1
+        link, remote = PacketLink(link_name(route.ifindex) or "", route.ifindex), gateway_of(cidr) + 1
         if link.name != TUNNEL_NAME:  # as when the API server calls a webhook
             yield _TO_PODS, arriving._replace(link_in=link, source=route.via)
         yield _FROM_PODS, leaving._replace(link_out=link, destination=remote)
@@ -175,11 +185,15 @@ def _forwarded(
         yield _TO_PODS, arriving._replace(link_out=link, destination=remote, is_translated=True)
 
 
-def _foreign(chains: list[BaseChain], hook: Hook) -> list[BaseChain]:
+def _foreign(chains: list[BaseChain], hook: NetfilterHook) -> list[BaseChain]:
     """Empty, unless one of them is on `hook` and does anything."""
-    others = [chain for chain in chains if chain.table.name.partition("_")[0] != TABLE_NAME]
+    others = [chain for chain in chains if chain.table.name.partition("_")[0] != SERVICE_TABLE_NAME]
     on_hook = (chain for chain in others if chain.hook is hook and chain.kind != "nat")
-    return others if any(each.policy is Code.DROP or each.table.rules(each.name) for each in on_hook) else []
+    return (
+        others
+        if any(each.policy is VerdictCode.DROP or each.table.rules(each.name) for each in on_hook)
+        else []
+    )
 
 
 def _outsiders(neighbours: Iterable[Address], inside: Iterable[Address], version: int) -> Examples:
@@ -187,21 +201,21 @@ def _outsiders(neighbours: Iterable[Address], inside: Iterable[Address], version
     return Examples(*([each for each in kind if each.version == version] for kind in (possible, impossible)))
 
 
-def _link_of(address: Address) -> Link | None:
-    return _first_link(each.ifindex for each in rtnl_dump.link_addresses() if each.address == address)
+def _link_of(address: Address) -> PacketLink | None:
+    return _first_link(each.ifindex for each in rtnl_read.link_addresses() if each.address == address)
 
 
-def _default_link(version: int) -> Link | None:
-    defaults = rtnl_dump.routes(lambda length, table, _: (length, table) == (0, MAIN_TABLE))
+def _default_link(version: int) -> PacketLink | None:
+    defaults = rtnl_read.routes(lambda length, table, _: (length, table) == (0, MAIN_TABLE))
     by_metric = sorted(defaults, key=lambda route: route.metric)
     return _first_link(
         link for each in by_metric if each.destination.version == version for link in each.links
     )
 
 
-def _first_link(indexes: Iterable[int]) -> Link | None:
+def _first_link(indexes: Iterable[int]) -> PacketLink | None:
     """Never lo, by which nothing arrives from afar."""
-    links = (Link(link_name(index) or "", index) for index in indexes)
+    links = (PacketLink(link_name(index) or "", index) for index in indexes)
     return next((link for link in links if link.name not in ("", "lo")), None)
 
 

@@ -11,11 +11,11 @@ from dataplane.kernel.nlmsg import Attributes, attribute_list, attributes, pack_
 from dataplane.node.firewall.rules import (
     DATA_VALUE,
     BaseChain,
-    Code,
-    Element,
-    Expression,
-    Hook,
+    NetfilterHook,
     Rule,
+    RuleExpression,
+    SetElement,
+    VerdictCode,
     verdict_in,
 )
 
@@ -40,7 +40,7 @@ class NftTable:
         self.family, self.name = FAMILIES[family], name
         self._family = family
         self._rules: dict[str, list[Rule]] = {}
-        self._elements: dict[str, list[Element] | None] = {}
+        self._elements: dict[str, list[SetElement] | None] = {}
 
     def rules(self, chain: str) -> list[Rule]:
         if chain not in self._rules:
@@ -48,7 +48,7 @@ class NftTable:
             self._rules[chain] = [_rule(attributes(message.body)) for message in found]
         return self._rules[chain]
 
-    def elements(self, name: str) -> list[Element] | None:
+    def elements(self, name: str) -> list[SetElement] | None:
         if name not in self._elements:
             self._elements[name] = self._read_set(self._selectors(_SET_NAME, name))
         return self._elements[name]
@@ -58,7 +58,7 @@ class NftTable:
         names = ((_TABLE, self.name), (kind, name))
         return b"".join(pack_attribute(kind, os.fsencode(name) + b"\0") for kind, name in names)
 
-    def _read_set(self, selectors: bytes) -> list[Element] | None:
+    def _read_set(self, selectors: bytes) -> list[SetElement] | None:
         flags = _number(attributes(nfnetlink.get(_GET_SET, self._family, selectors).body), _SET_FLAGS)
         entries = (
             attributes(entry)
@@ -119,31 +119,31 @@ def _base_chain(table: NftTable, chain: Attributes) -> BaseChain:
         _hook_of(table.family, _number(hook, _HOOK_NUMBER)),
         int.from_bytes(hook[_HOOK_PRIORITY], "big", signed=True),
         text(chain[_CHAIN_TYPE]),
-        Code(_number(chain, _CHAIN_POLICY)),
+        VerdictCode(_number(chain, _CHAIN_POLICY)),
     )
 
 
-def _hook_of(family: str, number: int) -> Hook:
+def _hook_of(family: str, number: int) -> NetfilterHook:
     """A link's ingress counts as prerouting, which it comes just before."""
     if family == "netdev":
-        return {0: Hook.PREROUTING}[number]
-    return Hook.PREROUTING if number == _INET_INGRESS else Hook(number)
+        return {0: NetfilterHook.PREROUTING}[number]
+    return NetfilterHook.PREROUTING if number == _INET_INGRESS else NetfilterHook(number)
 
 
 def _rule(rule: Attributes) -> Rule:
     parts = (attributes(packed) for _, packed in attribute_list(rule.get(_RULE_EXPRESSIONS, b"")))
     return tuple(
-        Expression(text(part[_EXPRESSION_NAME]), attributes(part.get(_EXPRESSION_DATA, b"")))
+        RuleExpression(text(part[_EXPRESSION_NAME]), attributes(part.get(_EXPRESSION_DATA, b"")))
         for part in parts
     )
 
 
-def _element(entry: Attributes) -> Element:
+def _element(entry: Attributes) -> SetElement:
     first, last = (attributes(entry.get(kind, b"")).get(DATA_VALUE, b"") for kind in (_KEY, _KEY_END))
-    return Element(first, last or first, verdict_in(entry.get(_DATA, b"")))
+    return SetElement(first, last or first, verdict_in(entry.get(_DATA, b"")))
 
 
-def _between_bounds(entries: list[Attributes]) -> Iterator[Element]:
+def _between_bounds(entries: list[Attributes]) -> Iterator[SetElement]:
     """The kernel holds an interval as its first key, and the first key after it unless there is none."""
     bounds = sorted(
         ((_element(entry), not _number(entry, _ELEMENT_FLAGS) & _ENDS_INTERVAL) for entry in entries),

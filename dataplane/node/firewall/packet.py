@@ -6,7 +6,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from dataplane.addresses import SOCKET_FAMILY, Address
-from dataplane.node.firewall.rules import Expression, Hook
+from dataplane.node.firewall.rules import NetfilterHook, RuleExpression
 
 Field = tuple[int | None, ...]
 """Bytes, with None for each that is unknown."""
@@ -22,7 +22,7 @@ _DESTINATION_NAT, _SEEN_REPLY_AND_CONFIRMED = 0x20, 0xA
 _LINK_NAME_SIZE = 16
 
 
-class State(IntEnum):
+class ConntrackState(IntEnum):
     """conntrack's, as nftables numbers them."""
 
     ESTABLISHED = 2
@@ -30,7 +30,7 @@ class State(IntEnum):
     UNTRACKED = 64
 
 
-class Link(NamedTuple):
+class PacketLink(NamedTuple):
     name: str
     ifindex: int
 
@@ -39,36 +39,36 @@ class Link(NamedTuple):
         return self.name.encode(errors="surrogateescape").ljust(_LINK_NAME_SIZE, b"\0")
 
 
-NO_LINK = Link("", 0)
+NO_LINK = PacketLink("", 0)
 
 
-class Packet(NamedTuple):
+class SamplePacket(NamedTuple):
     """None stands for any value. `port` is the destination's, and `mark` is the connection's too."""
 
-    hook: Hook
+    hook: NetfilterHook
     version: int
-    link_in: Link
-    link_out: Link = NO_LINK
+    link_in: PacketLink
+    link_out: PacketLink = NO_LINK
     source: Address | None = None
     destination: Address | None = None
     protocol: int = socket.IPPROTO_TCP
     port: int | None = None
-    state: State = State.NEW
+    state: ConntrackState = ConntrackState.NEW
     is_translated: bool = False
     mark: int | None = 0
 
     @property
     def tcp_flags(self) -> int:
-        return ACK if self.state is State.ESTABLISHED else SYN
+        return ACK if self.state is ConntrackState.ESTABLISHED else SYN
 
     @property
     def destination_type(self) -> int:
         return LOCAL if self.link_out == NO_LINK else UNICAST
 
-    def completed_by(self, address: Address) -> "Packet":
+    def completed_by(self, address: Address) -> "SamplePacket":
         return self._replace(source=self.source or address, destination=self.destination or address)
 
-    def load(self, expression: Expression) -> Field | None:
+    def load(self, expression: RuleExpression) -> Field | None:
         """What a payload, meta, ct or fib expression gives, if that is known at all."""
         if expression.name == "payload":
             start, length = expression.number(_PAYLOAD_OFFSET), expression.number(_PAYLOAD_LENGTH)
@@ -115,7 +115,7 @@ class Packet(NamedTuple):
     def _connection(self) -> dict[int, bytes]:
         """By enum nft_ct_keys."""
         status = _DESTINATION_NAT if self.is_translated else 0
-        status |= _SEEN_REPLY_AND_CONFIRMED if self.state is State.ESTABLISHED else 0
+        status |= _SEEN_REPLY_AND_CONFIRMED if self.state is ConntrackState.ESTABLISHED else 0
         return {0: _word(self.state), 2: _word(status), 3: _word(self.mark)}
 
 

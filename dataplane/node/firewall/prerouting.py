@@ -7,14 +7,22 @@ from typing import NamedTuple
 from dataplane.addresses import SOCKET_FAMILY
 from dataplane.node.firewall.evaluation import Effect, Outcome, outcome_of, verdict_map_of
 from dataplane.node.firewall.packet import ETHERTYPES
-from dataplane.node.firewall.rules import BaseChain, Code, Expression, Hook, Rule, Table, Verdict
+from dataplane.node.firewall.rules import (
+    BaseChain,
+    NetfilterHook,
+    Rule,
+    RuleExpression,
+    RuleTable,
+    RuleVerdict,
+    VerdictCode,
+)
 
 LEGACY_TABLES = ("raw", "mangle")
 
 _OWN_TABLES = ("dataplane", "kube-proxy")  # kube-proxy's rules are not the operator's, and we replace them
 _ACTIONS: dict[Outcome, str] = {
-    Verdict(Code.DROP): "drop",
-    Verdict(Code.QUEUE): "drop",
+    RuleVerdict(VerdictCode.DROP): "drop",
+    RuleVerdict(VerdictCode.QUEUE): "drop",
     Effect.MARK: "mark",
     Effect.UNTRACK: "untrack",
 }
@@ -23,7 +31,7 @@ _BASE, _OFFSET, _NETWORK_HEADER = 2, 3, 1
 _DESTINATION_FIELD = {4: (16, 4), 6: (24, 16)}  # offset and size
 
 
-class Action(NamedTuple):
+class PreroutingAction(NamedTuple):
     """What `chain` may do to packets of one IP version: to all, or to those for one packed `destination`."""
 
     chain: str
@@ -37,13 +45,13 @@ def early_chains(chains: Iterable[BaseChain]) -> list[BaseChain]:
     return [
         chain
         for chain in chains
-        if chain.hook is Hook.PREROUTING
+        if chain.hook is NetfilterHook.PREROUTING
         and chain.kind != "nat"
         and not chain.table.name.startswith(_OWN_TABLES)
     ]
 
 
-def actions_of(chains: Collection[BaseChain]) -> set[Action]:
+def actions_of(chains: Collection[BaseChain]) -> set[PreroutingAction]:
     return {
         action
         for version in SOCKET_FAMILY
@@ -53,32 +61,32 @@ def actions_of(chains: Collection[BaseChain]) -> set[Action]:
     }
 
 
-def _walk(base: BaseChain, version: int) -> Iterator[Action]:
+def _walk(base: BaseChain, version: int) -> Iterator[PreroutingAction]:
     table = base.table
     place = (
         f"{table.name} of legacy {table.family}tables" if table.is_legacy else f"{table.family} {table.name}"
     )
     name = f"chain {base.name} of table {place}"
-    if base.policy is Code.DROP:
-        yield Action(name, version, "drop")
+    if base.policy is VerdictCode.DROP:
+        yield PreroutingAction(name, version, "drop")
     waiting, seen = [base.name], {base.name}
     while waiting:
         for rule in table.rules(waiting.pop()):
             is_for_version, destination = _demands(rule, version)
             for outcome in _outcomes(table, rule) if is_for_version else ():
                 if verb := _ACTIONS.get(outcome):
-                    yield Action(name, version, verb, destination)
-                elif isinstance(outcome, Verdict) and outcome.chain and outcome.chain not in seen:
+                    yield PreroutingAction(name, version, verb, destination)
+                elif isinstance(outcome, RuleVerdict) and outcome.chain and outcome.chain not in seen:
                     seen.add(outcome.chain)
                     waiting.append(outcome.chain)
 
 
-def _outcomes(table: Table, rule: Rule) -> Iterator[Outcome]:
+def _outcomes(table: RuleTable, rule: Rule) -> Iterator[Outcome]:
     for expression in rule:
         if name := verdict_map_of(expression):
             elements = table.elements(name)
             if elements is None:  # too many to read, as in a blocklist
-                yield Verdict(Code.DROP)
+                yield RuleVerdict(VerdictCode.DROP)
             yield from {element.verdict for element in elements or () if element.verdict}
         elif outcome := outcome_of(expression):
             yield outcome
@@ -105,5 +113,5 @@ def _demands(rule: Rule, version: int) -> tuple[bool, bytes | None]:
     return is_for_version, destination
 
 
-def _masks_nothing(expression: Expression) -> bool:
+def _masks_nothing(expression: RuleExpression) -> bool:
     return expression.name == "bitwise" and set(expression.value(_BITWISE_MASK)) == {0xFF}

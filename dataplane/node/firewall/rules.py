@@ -12,7 +12,7 @@ IMMEDIATE_DATA, DATA_VALUE, DATA_VERDICT, VERDICT_CODE, VERDICT_CHAIN = 2, 1, 2,
 EXTENSION_NAME, EXTENSION_REVISION, EXTENSION_INFO = 1, 2, 3
 
 
-class Hook(IntEnum):
+class NetfilterHook(IntEnum):
     PREROUTING = 0
     INPUT = 1
     FORWARD = 2
@@ -20,7 +20,7 @@ class Hook(IntEnum):
     POSTROUTING = 4
 
 
-class Code(IntEnum):
+class VerdictCode(IntEnum):
     RETURN = -5
     GOTO = -4
     JUMP = -3
@@ -31,14 +31,14 @@ class Code(IntEnum):
     QUEUE = 3
 
 
-class Verdict(NamedTuple):
+class RuleVerdict(NamedTuple):
     """`chain` is where a JUMP or a GOTO leads."""
 
-    code: Code
+    code: VerdictCode
     chain: str = ""
 
 
-class Expression(NamedTuple):
+class RuleExpression(NamedTuple):
     """`name` is the kernel's, such as "payload" or "cmp". iptables' extensions are "match" and "target"."""
 
     name: str
@@ -60,22 +60,22 @@ class Expression(NamedTuple):
         return self.text(EXTENSION_NAME) if self.name in ("match", "target") else None
 
     @property
-    def verdict(self) -> Verdict | None:
+    def verdict(self) -> RuleVerdict | None:
         return verdict_in(self.attributes[IMMEDIATE_DATA]) if self.name == "immediate" else None
 
 
-Rule = tuple[Expression, ...]
+Rule = tuple[RuleExpression, ...]
 
 
-class Element(NamedTuple):
+class SetElement(NamedTuple):
     """The keys from `first` to `last`. In a verdict map, they have a `verdict`."""
 
     first: bytes
     last: bytes
-    verdict: Verdict | None = None
+    verdict: RuleVerdict | None = None
 
 
-class Table(Protocol):
+class RuleTable(Protocol):
     """It reads only what it is asked for, since kube-proxy can leave 100,000 chains, and each part once."""
 
     family: str  # "ip", "ip6", "inet" or "netdev"
@@ -84,28 +84,28 @@ class Table(Protocol):
 
     def rules(self, chain: str) -> list[Rule]: ...
 
-    def elements(self, name: str) -> list[Element] | None:
+    def elements(self, name: str) -> list[SetElement] | None:
         """Those of a set or a map, or None if it is too large to read."""
 
 
 class BaseChain(NamedTuple):
     """`kind` is "filter", "nat" or "route"."""
 
-    table: Table
+    table: RuleTable
     name: str
-    hook: Hook
+    hook: NetfilterHook
     priority: int
     kind: str
-    policy: Code
+    policy: VerdictCode
 
     def sees(self, version: int) -> bool:
         return self.table.family in ("inet", "netdev", "ip" if version == 4 else "ip6")
 
 
-def verdict_in(data: bytes) -> Verdict | None:
+def verdict_in(data: bytes) -> RuleVerdict | None:
     if (packed := attributes(data).get(DATA_VERDICT)) is None:
         return None
     verdict = attributes(packed)
     code = int.from_bytes(verdict[VERDICT_CODE], "big", signed=True)
     # A queue's number is in the upper bits.
-    return Verdict(Code(code if code < 0 else code & 0xFF), text(verdict.get(VERDICT_CHAIN)))
+    return RuleVerdict(VerdictCode(code if code < 0 else code & 0xFF), text(verdict.get(VERDICT_CHAIN)))

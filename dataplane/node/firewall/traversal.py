@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from dataplane.addresses import Address
 from dataplane.node.firewall.evaluation import CONTINUE, Effect, Outcome, outcomes
-from dataplane.node.firewall.packet import NO_LINK, Packet, State
-from dataplane.node.firewall.rules import BaseChain, Code, Hook, Rule, Table
+from dataplane.node.firewall.packet import NO_LINK, ConntrackState, SamplePacket
+from dataplane.node.firewall.rules import BaseChain, NetfilterHook, Rule, RuleTable, VerdictCode
 
 # Thousands of ports, each with a rule of its own, would take minutes.
 _MOST_STEPS = 100_000
@@ -43,16 +43,16 @@ class Traversal:
     """For packets that are `pattern`, with more of it known. Rules that can match none are passed over."""
 
     def __init__(
-        self, chains: Iterable[BaseChain], pattern: Packet, examples: Examples | None = None
+        self, chains: Iterable[BaseChain], pattern: SamplePacket, examples: Examples | None = None
     ) -> None:
         relevant = (each for each in chains if each.sees(pattern.version) and each.kind != "nat")
         self._chains = sorted(relevant, key=lambda each: each.priority)
         self._pattern, self._examples = pattern, examples or Examples()
-        self._rules: dict[tuple[Table, str, Hook], list[Rule]] = {}
+        self._rules: dict[tuple[RuleTable, str, NetfilterHook], list[Rule]] = {}
         self._packet, self._steps = pattern, 0
         self._ends: dict[str, _Ends] = {}
 
-    def drops(self, packet: Packet) -> list[Drop]:
+    def drops(self, packet: SamplePacket) -> list[Drop]:
         """One for each base chain that does. A later chain can drop what an earlier one has accepted."""
         judges = [each for each in self._chains if each.hook is packet.hook]
         if not judges or self._steps > _MOST_STEPS:
@@ -61,31 +61,31 @@ class Traversal:
         self._packet = self._packet._replace(hook=packet.hook, link_out=packet.link_out)
         return [drop for chain in judges if (drop := self._drop_in(chain))]
 
-    def leaves_untracked(self, packet: Packet) -> bool:
+    def leaves_untracked(self, packet: SamplePacket) -> bool:
         self._pass_prerouting(packet)
-        return self._packet.state is State.UNTRACKED
+        return self._packet.state is ConntrackState.UNTRACKED
 
-    def _pass_prerouting(self, packet: Packet) -> None:
+    def _pass_prerouting(self, packet: SamplePacket) -> None:
         """Only for the marks that it sets, and what it leaves untracked."""
-        self._packet = packet._replace(hook=Hook.PREROUTING, link_out=NO_LINK)
+        self._packet = packet._replace(hook=NetfilterHook.PREROUTING, link_out=NO_LINK)
         for chain in self._chains:
-            if chain.hook is Hook.PREROUTING:
+            if chain.hook is NetfilterHook.PREROUTING:
                 self._drop_in(chain)
 
     def _drop_in(self, base: BaseChain) -> Drop | None:
         self._ends = {}
         ends = self._follow(base.table, base.name)
-        if ends.may_pass or (ends.may_return and base.policy is Code.ACCEPT):
+        if ends.may_pass or (ends.may_return and base.policy is VerdictCode.ACCEPT):
             return None
         return Drop(base, None if ends.may_return else ends.dropped_in, tuple(self._ends))
 
-    def _follow(self, table: Table, chain: str) -> _Ends:
+    def _follow(self, table: RuleTable, chain: str) -> _Ends:
         if chain not in self._ends:
             self._ends[chain] = _Ends(True, False, None)  # rules that change while they are read can loop
             self._ends[chain] = self._run(table, chain)
         return self._ends[chain]
 
-    def _run(self, table: Table, chain: str) -> _Ends:
+    def _run(self, table: RuleTable, chain: str) -> _Ends:
         may_pass = may_return = False
         dropped_in = None
         for rule in self._rules_of(table, chain):
@@ -95,17 +95,17 @@ class Traversal:
             for outcome in sorted(found - {CONTINUE}, key=str):
                 if isinstance(outcome, Effect):
                     self._apply(outcome)
-                elif outcome.code in (Code.JUMP, Code.GOTO):
+                elif outcome.code in (VerdictCode.JUMP, VerdictCode.GOTO):
                     inner = self._follow(table, outcome.chain)
                     may_pass |= inner.may_pass
                     dropped_in = inner.dropped_in or dropped_in
-                    goes_on |= inner.may_return and outcome.code is Code.JUMP
-                    may_return |= inner.may_return and outcome.code is Code.GOTO
+                    goes_on |= inner.may_return and outcome.code is VerdictCode.JUMP
+                    may_return |= inner.may_return and outcome.code is VerdictCode.GOTO
                 else:
-                    may_pass |= outcome.code in (Code.ACCEPT, Code.QUEUE)
-                    may_return |= outcome.code is Code.RETURN
-                    goes_on |= outcome.code is Code.BREAK
-                    dropped_in = chain if outcome.code is Code.DROP else dropped_in
+                    may_pass |= outcome.code in (VerdictCode.ACCEPT, VerdictCode.QUEUE)
+                    may_return |= outcome.code is VerdictCode.RETURN
+                    goes_on |= outcome.code is VerdictCode.BREAK
+                    dropped_in = chain if outcome.code is VerdictCode.DROP else dropped_in
             if not goes_on:
                 return _Ends(may_pass, may_return, dropped_in)
         return _Ends(may_pass, True, dropped_in)
@@ -114,13 +114,13 @@ class Traversal:
         if effect is Effect.MARK:
             self._packet = self._packet._replace(mark=None)
         else:
-            self._packet = self._packet._replace(state=State.UNTRACKED)
+            self._packet = self._packet._replace(state=ConntrackState.UNTRACKED)
 
-    def _rules_of(self, table: Table, chain: str) -> list[Rule]:
+    def _rules_of(self, table: RuleTable, chain: str) -> list[Rule]:
         now = self._packet
         if (key := (table, chain, now.hook)) not in self._rules:
             general = self._pattern._replace(hook=now.hook, link_out=now.link_out, mark=None)
-            variants = (general, general._replace(state=State.UNTRACKED))
+            variants = (general, general._replace(state=ConntrackState.UNTRACKED))
             self._rules[key] = [
                 rule
                 for rule in table.rules(chain)
@@ -128,7 +128,7 @@ class Traversal:
             ]
         return self._rules[key]
 
-    def _outcomes(self, table: Table, rule: Rule) -> set[Outcome]:
+    def _outcomes(self, table: RuleTable, rule: Rule) -> set[Outcome]:
         packet = self._packet
         found = outcomes(table, rule, packet)
         # A set may hold the impossible beside others.

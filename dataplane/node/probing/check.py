@@ -11,10 +11,10 @@ from collections.abc import Collection, Iterator
 from enum import IntEnum
 
 from dataplane.addresses import Address, Network, gateway_of
-from dataplane.node.probing.findings import Finding
-from dataplane.node.probing.packets import Kind, Message, node_id
-from dataplane.node.probing.sockets import Arrival, Link, Sockets, is_answered
-from dataplane.node.probing.targets import Path, Target, spare_address_of
+from dataplane.node.paths import ProbedPath, ProbeTarget, spare_address_of
+from dataplane.node.probing.packets import AgentMessage, MessageKind, node_id
+from dataplane.node.probing.results import PathStatus
+from dataplane.node.probing.sockets import Arrival, ArrivalLink, ProbeSockets, is_answered
 
 PROBE_BITS = 3
 
@@ -38,10 +38,10 @@ class Probe(IntEnum):
 class _Trial:
     """What is known of one path. `tunnels` is the agents' verdict on a switchable one."""
 
-    def __init__(self, path: Path, destination: Address, is_proven: bool) -> None:
+    def __init__(self, path: ProbedPath, destination: Address, is_proven: bool) -> None:
         self.path, self.destination, self.version = path, destination, path.cidr.version
         self.answered: set[Probe] = set()
-        self.echoed_by: set[Link] = set()
+        self.echoed_by: set[ArrivalLink] = set()
         self.caller: socket.socket | None = None
         self.tunnels: bool | None = None
         self.peer_tunnels = False
@@ -56,7 +56,7 @@ class _Trial:
     @property
     def uses_foreign_tunnel(self) -> bool:
         """Whether a previous CNI's tunnel still carries it. Only ours is sure to work once that goes."""
-        return self.path.switchable and Link.OTHER in self.echoed_by
+        return self.path.switchable and ArrivalLink.OTHER in self.echoed_by
 
     @property
     def is_in_question(self) -> bool:
@@ -66,10 +66,12 @@ class _Trial:
         return self.path.switchable and (self.path.tunnelled or not self.has_round_trip)
 
 
-class Check:
+class PeerCheck:
     """`proven` are the pod CIDRs that have been reached before. `serial` marks this check's echoes."""
 
-    def __init__(self, sockets: Sockets, target: Target, serial: int, proven: Collection[Network]) -> None:
+    def __init__(
+        self, sockets: ProbeSockets, target: ProbeTarget, serial: int, proven: Collection[Network]
+    ) -> None:
         self._sockets, self.target, self._serial = sockets, target, serial
         self.token = secrets.token_bytes(8)
         self._trials: dict[int, _Trial] = {}
@@ -108,7 +110,7 @@ class Check:
         if self._peer_ports is not None:
             send_direct_probes(self._sockets, self.target, self._peer_ports, self.token)
             self._tried_directly.add(self._attempts)
-        question = message_to(self._sockets, self.target, Kind.QUESTION, self.token, self._attempts)
+        question = message_to(self._sockets, self.target, MessageKind.QUESTION, self.token, self._attempts)
         verdicts = {version: trial.tunnels for version, trial in self._trials.items()}
         question = question._replace(
             tunnelled=frozenset(version for version, tunnels in verdicts.items() if tunnels),
@@ -125,9 +127,9 @@ class Check:
             self._node_is_gone |= is_error
         elif trial and (is_peers or source == trial.destination) and is_error == (probe == Probe.SPARE):
             # These two are there to show how the peer routes to us.
-            if probe == Probe.TUNNEL and arrival.link is not Link.TUNNEL:
+            if probe == Probe.TUNNEL and arrival.link is not ArrivalLink.TUNNEL:
                 return
-            if probe == Probe.SPARE and trial.path.switchable and arrival.link is not Link.UPLINK:
+            if probe == Probe.SPARE and trial.path.switchable and arrival.link is not ArrivalLink.UPLINK:
                 return
             trial.answered.update(known for known in Probe if known == probe)
             if probe in (Probe.LARGE, Probe.SMALL):
@@ -140,7 +142,7 @@ class Check:
             if trial.caller and is_answered(trial.caller):
                 trial.answered.add(Probe.TCP)
 
-    def note_answer(self, answer: Message, heard: Collection[int]) -> dict[Network, bool]:
+    def note_answer(self, answer: AgentMessage, heard: Collection[int]) -> dict[Network, bool]:
         """`heard` are the families in which the peer's direct probes came. Returns the new verdicts.
 
         Misses are counted in answers and not in time, so a slow agent or a dead link causes none.
@@ -185,31 +187,33 @@ class Check:
         }
         return followed | dict.fromkeys(self.in_foreign_tunnel(), True)
 
-    def findings(self) -> Iterator[tuple[Network, Finding]]:
+    def findings(self) -> Iterator[tuple[Network, PathStatus]]:
         verdicts = self.own_verdicts()
         for trial in self._trials.values():
             has_moved = verdicts.get(trial.path.cidr, trial.tunnels) not in (None, trial.path.tunnelled)
-            yield trial.path.cidr, Finding.UNKNOWN if has_moved else self._judge(trial)
+            yield trial.path.cidr, PathStatus.UNKNOWN if has_moved else self._judge(trial)
 
     @property
     def _agent_answers(self) -> bool:
         return self._peer_ports is not None
 
-    def _judge(self, trial: _Trial) -> Finding:
+    def _judge(self, trial: _Trial) -> PathStatus:
         if Probe.LARGE in trial.answered:
-            return Finding.OK
+            return PathStatus.OK
         # Someone else's route may have taken the small echo past the tunnel.
-        if Probe.SMALL in trial.answered and (not trial.path.tunnelled or Link.TUNNEL in trial.echoed_by):
-            return Finding.SMALL_MTU
+        if Probe.SMALL in trial.answered and (
+            not trial.path.tunnelled or ArrivalLink.TUNNEL in trial.echoed_by
+        ):
+            return PathStatus.SMALL_MTU
         agents_used_it = trial.tunnels is False or (trial.path.tunnelled and self._agent_answers)
         if trial.answered or agents_used_it:
-            return Finding.OK
+            return PathStatus.OK
         if self._agent_answers:
-            return Finding.UNKNOWN
+            return PathStatus.UNKNOWN
         if self._node_answers:
-            return Finding.TUNNEL_BLOCKED if trial.path.tunnelled else Finding.PODS_BLOCKED
+            return PathStatus.TUNNEL_BLOCKED if trial.path.tunnelled else PathStatus.PODS_BLOCKED
         # With no agent to ask, a firewall that drops every probe looks the same.
-        return Finding.UNREACHABLE if self.target.remote or self._node_is_gone else Finding.UNKNOWN
+        return PathStatus.UNREACHABLE if self.target.remote or self._node_is_gone else PathStatus.UNKNOWN
 
     def _send_echoes(self, trial: _Trial) -> None:
         """The large one first, lest a limit on the rate of echoes look like one on their size."""
@@ -243,12 +247,16 @@ class Check:
         return self._serial << PROBE_BITS | probe
 
 
-def message_to(sockets: Sockets, target: Target, kind: Kind, token: bytes = b"", attempt: int = 0) -> Message:
+def message_to(
+    sockets: ProbeSockets, target: ProbeTarget, kind: MessageKind, token: bytes = b"", attempt: int = 0
+) -> AgentMessage:
     ends = node_id(sockets.origin.pod_cidrs), node_id(target.peer.pod_cidrs)
-    return Message(kind, token, attempt, *ends, sockets.ports)
+    return AgentMessage(kind, token, attempt, *ends, sockets.ports)
 
 
-def send_direct_probes(sockets: Sockets, target: Target, ports: dict[int, int], token: bytes) -> None:
+def send_direct_probes(
+    sockets: ProbeSockets, target: ProbeTarget, ports: dict[int, int], token: bytes
+) -> None:
     for path in target.paths:
         version = path.cidr.version
         if path.switchable and version in sockets.ports and (via := target.address(version)):

@@ -21,20 +21,20 @@ _NO_SUCH_HOST = {4: (0, 1), 6: (0, 3)}  # the other codes are firewalls' refusal
 _HOPS, _DONT_FRAGMENT, _VXLAN_HAS_ID = 64, 0x4000, 0x08 << 24
 
 
-class Kind(IntEnum):
+class MessageKind(IntEnum):
     QUESTION = 1
     ANSWER = 2
     GREETING = 3  # an agent has started, or has just learned of the receiver
 
 
-class Message(NamedTuple):
+class AgentMessage(NamedTuple):
     """What one agent tells another through the tunnel. The sets hold IP versions.
 
     `ports` is where the sender awaits direct probes. An answer says in which families one was `heard`,
     and which are `tunnelled`. A question may ask for families to be `tunnelled` or `direct`.
     """
 
-    kind: Kind
+    kind: MessageKind
     token: bytes
     attempt: int
     sender: bytes
@@ -50,11 +50,11 @@ class Message(NamedTuple):
         return _MESSAGE.pack(_MAGIC, *self[:5], *ports, *masks)
 
     @classmethod
-    def decode(cls, data: bytes) -> "Message | None":
+    def decode(cls, data: bytes) -> "AgentMessage | None":
         try:
             magic, kind, token, attempt, sender, receiver, port4, port6, *masks = _MESSAGE.unpack_from(data)
             sets = (frozenset(version for version in (4, 6) if mask >> version & 1) for mask in masks)
-            message = cls(Kind(kind), token, attempt, sender, receiver, {4: port4, 6: port6}, *sets)
+            message = cls(MessageKind(kind), token, attempt, sender, receiver, {4: port4, 6: port6}, *sets)
         except (struct.error, ValueError):
             return None
         return message if magic == _MAGIC else None
@@ -73,7 +73,7 @@ def token_in(payload: bytes) -> bytes | None:
     return payload[len(_MAGIC) :] if payload.startswith(_MAGIC) else None
 
 
-class Response(NamedTuple):
+class EchoResponse(NamedTuple):
     """An echo's reply, or with `is_error` the news that it reached no host."""
 
     identifier: int
@@ -82,16 +82,16 @@ class Response(NamedTuple):
     payload: bytes
 
 
-def parse_response(version: int, data: bytes) -> Response | None:
+def parse_response(version: int, data: bytes) -> EchoResponse | None:
     """`data` is from a raw socket, so it starts with the IP header in IPv4 only."""
     try:
         data = _after_header(4, data) if version == 4 else data
         kind, code, _, identifier, sequence = _ECHO.unpack_from(data)
         if kind == ECHO_REPLY[version]:
-            return Response(identifier, sequence, False, data[_ECHO.size :])
+            return EchoResponse(identifier, sequence, False, data[_ECHO.size :])
         if kind == UNREACHABLE[version] and code in _NO_SUCH_HOST[version]:
             kind, _, _, identifier, sequence = _ECHO.unpack_from(_after_header(version, data[_ECHO.size :]))
-            return Response(identifier, sequence, True, b"") if kind == ECHO_REQUEST[version] else None
+            return EchoResponse(identifier, sequence, True, b"") if kind == ECHO_REQUEST[version] else None
     except (struct.error, IndexError):
         pass
     return None

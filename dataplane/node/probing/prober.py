@@ -12,12 +12,12 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from dataplane.addresses import Address, Network, gateway_of
-from dataplane.node.probing.check import PROBE_BITS, Check, message_to, send_direct_probes
-from dataplane.node.probing.findings import Finding, Findings
-from dataplane.node.probing.packets import Kind, Message, node_id, token_in
-from dataplane.node.probing.schedule import Queue, Schedule
-from dataplane.node.probing.sockets import Sockets
-from dataplane.node.probing.targets import Origin, Target, spare_address_of
+from dataplane.node.paths import ProbeOrigin, ProbeTarget, spare_address_of
+from dataplane.node.probing.check import PROBE_BITS, PeerCheck, message_to, send_direct_probes
+from dataplane.node.probing.packets import AgentMessage, MessageKind, node_id, token_in
+from dataplane.node.probing.results import PathStatus, ProbeResults
+from dataplane.node.probing.schedule import PeerQueue, Schedule
+from dataplane.node.probing.sockets import ProbeSockets
 from dataplane.problems import Problems
 
 ATTEMPT_SECONDS = 0.2
@@ -31,9 +31,9 @@ _PROBE = "probe other nodes"
 
 
 class _Running(NamedTuple):
-    check: Check
+    check: PeerCheck
     serial: int
-    queue: Queue
+    queue: PeerQueue
 
 
 class Prober:
@@ -43,7 +43,7 @@ class Prober:
 
     def __init__(
         self,
-        findings: Findings,
+        findings: ProbeResults,
         problems: Problems,
         switch: Callable[[str, Mapping[Network, bool]], None],
         settled: Callable[[], None],
@@ -51,16 +51,16 @@ class Prober:
         self._findings = findings
         self._problems, self._switch, self._settled = problems, switch, settled
         self._lock, self._wake = threading.Lock(), os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._origin: Origin | None = None
-        self._changes: dict[str, Target | None] = {}
+        self._origin: ProbeOrigin | None = None
+        self._changes: dict[str, ProbeTarget | None] = {}
         self._thread = threading.Thread(target=self._run, name="prober", daemon=True)
         # The rest is the thread's own.
-        self._sockets: Sockets | None = None
+        self._sockets: ProbeSockets | None = None
         self._schedule = Schedule()
-        self._targets: dict[str, Target] = {}
+        self._targets: dict[str, ProbeTarget] = {}
         self._names: dict[bytes, str] = {}
         self._running: dict[str, _Running] = {}
-        self._by_serial: dict[int, Check] = {}
+        self._by_serial: dict[int, PeerCheck] = {}
         self._serials = itertools.cycle(range(_SERIALS))
         self._heard: LRUCache[tuple[bytes, Address], None] = LRUCache(_REMEMBERED_PROBES)  # token, source
         self._in_foreign_tunnel: set[Network] = set()
@@ -69,7 +69,7 @@ class Prober:
         self._has_settled = False
         self._last_attempt = self._last_sweep = -math.inf
 
-    def update(self, origin: Origin, changes: Mapping[str, Target | None]) -> None:
+    def update(self, origin: ProbeOrigin, changes: Mapping[str, ProbeTarget | None]) -> None:
         """The thread starts once the node has a pod CIDR."""
         with self._lock:
             before, self._origin = self._origin, origin
@@ -107,7 +107,7 @@ class Prober:
         if self._wake in dict(waiting.poll(None if seconds == math.inf else max(seconds, 0) * 1000)):
             os.eventfd_read(self._wake)
 
-    def _take_changes(self, now: float) -> Sockets | None:
+    def _take_changes(self, now: float) -> ProbeSockets | None:
         with self._lock:
             origin, changes, self._changes = self._origin, self._changes, {}
         for name, target in changes.items():
@@ -118,11 +118,11 @@ class Prober:
             self._reopen(origin, now)
         return self._sockets
 
-    def _reopen(self, origin: Origin, now: float) -> None:
+    def _reopen(self, origin: ProbeOrigin, now: float) -> None:
         if self._sockets:
             self._sockets.close()
         try:
-            self._sockets = Sockets(origin)
+            self._sockets = ProbeSockets(origin)
         except OSError as error:
             self._sockets = None
             self._problems.set(_PROBE, f"cannot {_PROBE}: {error.strerror}")
@@ -131,7 +131,7 @@ class Prober:
         for name in self._targets:
             self._start_over(name, now)
 
-    def _set_target(self, name: str, target: Target | None, now: float) -> None:
+    def _set_target(self, name: str, target: ProbeTarget | None, now: float) -> None:
         before = self._targets.get(name)
         if before and (target is None or target.peer != before.peer):
             self._cancel(name)
@@ -166,7 +166,7 @@ class Prober:
         if self._unsettled:
             self._unsettled.discard(name)
 
-    def _make_attempts(self, sockets: Sockets, now: float) -> None:
+    def _make_attempts(self, sockets: ProbeSockets, now: float) -> None:
         self._last_attempt = now
         self._take_probes(sockets)
         for name, (check, _, queue) in list(self._running.items()):
@@ -178,18 +178,18 @@ class Prober:
         for queue in self._schedule.queues:
             for name in queue.take_due(now):
                 serial = next(self._serials)
-                check = Check(sockets, self._targets[name], serial, self._findings.proven(name))
+                check = PeerCheck(sockets, self._targets[name], serial, self._findings.proven(name))
                 self._running[name], self._by_serial[serial] = _Running(check, serial, queue), check
                 self._attempt(sockets, name, queue, now)
         self._take_probes(sockets)  # on a quick network, that spares a waking
         for name in [name for name, running in self._running.items() if running.check.is_complete()]:
             self._finish(name, now)
 
-    def _attempt(self, sockets: Sockets, name: str, queue: Queue, now: float) -> None:
+    def _attempt(self, sockets: ProbeSockets, name: str, queue: PeerQueue, now: float) -> None:
         before, target = sockets.sent, self._targets[name]
         self._running[name].check.attempt()
         if name in self._ungreeted and target.remote and sockets.gateways:
-            sockets.send_message(target.remote, message_to(sockets, target, Kind.GREETING))
+            sockets.send_message(target.remote, message_to(sockets, target, MessageKind.GREETING))
         self._ungreeted.discard(name)
         queue.charge(sockets.sent - before, now)
 
@@ -202,10 +202,10 @@ class Prober:
         self._findings.note(name, findings.items(), now)
         self._cancel(name)
         self._settle(name)
-        is_sound = all(finding is Finding.OK for finding in findings.values())
+        is_sound = all(finding is PathStatus.OK for finding in findings.values())
         self._schedule.put(name, self._schedule.sound if is_sound else self._schedule.doubtful, now)
 
-    def _take_probes(self, sockets: Sockets) -> None:
+    def _take_probes(self, sockets: ProbeSockets) -> None:
         for arrival in sockets.read_responses():
             identifier, sequence, _, payload = arrival.response
             serial, probe = divmod(sequence, 1 << PROBE_BITS)
@@ -220,7 +220,7 @@ class Prober:
         if token := token_in(payload):
             self._heard[token, source] = None
 
-    def _families_heard(self, token: bytes, target: Target) -> frozenset[int]:
+    def _families_heard(self, token: bytes, target: ProbeTarget) -> frozenset[int]:
         """A probe that someone's rule has masqueraded proves nothing, and another's tunnel overrules any."""
         return frozenset(
             cidr.version
@@ -228,7 +228,7 @@ class Prober:
             if (token, gateway_of(cidr)) in self._heard or (token, spare_address_of(cidr)) in self._heard
         )
 
-    def _take_messages(self, sockets: Sockets, now: float) -> None:
+    def _take_messages(self, sockets: ProbeSockets, now: float) -> None:
         if not (messages := sockets.read_messages()) or not sockets.gateways:
             return
         self._take_probes(sockets)  # those that were sent ahead of these messages
@@ -236,15 +236,15 @@ class Prober:
             name = self._names.get(message.sender)
             if name is None or message.receiver != node_id(sockets.origin.pod_cidrs):
                 continue
-            if message.kind is Kind.QUESTION:
+            if message.kind is MessageKind.QUESTION:
                 self._answer(sockets, name, message)
-            elif message.kind is Kind.ANSWER:
+            elif message.kind is MessageKind.ANSWER:
                 self._take_answer(name, message, now)
             elif any(self._findings.latest(name, path.cidr).is_fault for path in self._targets[name].paths):
                 self._cancel(name)
                 self._schedule.put(name, self._schedule.undecided, now)
 
-    def _answer(self, sockets: Sockets, name: str, question: Message) -> None:
+    def _answer(self, sockets: ProbeSockets, name: str, question: AgentMessage) -> None:
         target = self._targets[name]
         if target.remote is None:
             return
@@ -253,13 +253,13 @@ class Prober:
             name, {p.cidr: asked[p.cidr.version] for p in target.paths if p.cidr.version in asked}
         )
         send_direct_probes(sockets, target, question.ports, question.token)
-        answer = message_to(sockets, target, Kind.ANSWER, question.token, question.attempt)._replace(
+        answer = message_to(sockets, target, MessageKind.ANSWER, question.token, question.attempt)._replace(
             heard=self._families_heard(question.token, target),
             tunnelled=frozenset(path.cidr.version for path in target.paths if path.tunnelled),
         )
         sockets.send_message(target.remote, answer)
 
-    def _take_answer(self, name: str, answer: Message, now: float) -> None:
+    def _take_answer(self, name: str, answer: AgentMessage, now: float) -> None:
         if name not in self._running or (check := self._running[name].check).token != answer.token:
             return
         verdicts = check.note_answer(answer, self._families_heard(check.token, check.target))
@@ -287,11 +287,11 @@ class Prober:
                     self._schedule.put(name, self._schedule.undecided, now)
 
 
-def _may_switch(target: Target) -> bool:
+def _may_switch(target: ProbeTarget) -> bool:
     return any(path.switchable for path in target.paths)
 
 
-def _without_verdicts(target: Target) -> Target:
+def _without_verdicts(target: ProbeTarget) -> ProbeTarget:
     return target._replace(
         paths=tuple(p._replace(tunnelled=False) if p.switchable else p for p in target.paths)
     )

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 _MOST_STARTS = 20
 
 
-class Queue:
+class PeerQueue:
     """Peers that wait `pause` seconds, and longer if their checks have sent over `rate` packets a second."""
 
     def __init__(self, pause: float, rate: float) -> None:
@@ -41,13 +41,13 @@ class Schedule:
     """A queue for each kind of peer, so that dead ones hold up no others."""
 
     def __init__(self) -> None:
-        self.undecided = Queue(0, 2000)  # new ones that may need the tunnel
-        self.new = Queue(0, 20)
-        self.doubtful = Queue(3, 20)
-        self.sound = Queue(10, 10)
+        self.undecided = PeerQueue(0, 2000)  # new ones that may need the tunnel
+        self.new = PeerQueue(0, 20)
+        self.doubtful = PeerQueue(3, 20)
+        self.sound = PeerQueue(10, 10)
         self.queues = (self.undecided, self.new, self.doubtful, self.sound)
 
-    def put(self, name: str, queue: Queue, now: float) -> None:
+    def put(self, name: str, queue: PeerQueue, now: float) -> None:
         self.discard(name)
         queue.add(name, now)
 

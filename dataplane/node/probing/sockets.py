@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 
 from dataplane.addresses import SOCKET_FAMILY, Address, gateway_of, parse_address
 from dataplane.kernel import nlmsg
-from dataplane.node.paths import tunnel_mac
+from dataplane.node.paths import ProbeOrigin, spare_address_of, tunnel_mac
 from dataplane.node.probing import packets
-from dataplane.node.probing.packets import ETHERTYPE, ICMP, MESSAGE_ETHERTYPE, Message, Response
-from dataplane.node.probing.targets import Origin, spare_address_of
+from dataplane.node.probing.packets import ETHERTYPE, ICMP, MESSAGE_ETHERTYPE, AgentMessage, EchoResponse
 
 # IP_MTU_DISCOVER = IP_PMTUDISC_PROBE: never fragment, and ignore what the kernel believes of the path.
 UNFRAGMENTED = {4: (socket.IPPROTO_IP, 10, 3), 6: (socket.IPPROTO_IPV6, 23, 3)}
@@ -29,22 +28,22 @@ _DISCARD_PORT = 9
 _FIRST_NAT_PORT = 32768  # the eBPF datapath keeps a flow for echoes from this identifier on
 
 
-class Link(Enum):
+class ArrivalLink(Enum):
     UPLINK = auto()
     TUNNEL = auto()
     OTHER = auto()  # such as the tunnel of a previous CNI
 
 
 class Arrival(NamedTuple):
-    response: Response
+    response: EchoResponse
     source: Address
-    link: Link
+    link: ArrivalLink
 
 
-class Sockets(ExitStack):
+class ProbeSockets(ExitStack):
     """A packet that cannot be sent counts as lost. `sent` counts all."""
 
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: ProbeOrigin) -> None:
         super().__init__()
         self.origin, self.sent = origin, 0
         self.identifier = 1 + secrets.randbelow(_FIRST_NAT_PORT - 1)
@@ -84,7 +83,7 @@ class Sockets(ExitStack):
         """Handed to the node at `via`, whatever the routes say."""
         self._send(self._raw[via.version], self._echo_packet(destination, sequence), via, 0)
 
-    def send_message(self, remote: Address, message: Message) -> None:
+    def send_message(self, remote: Address, message: AgentMessage) -> None:
         self._encapsulate(remote, MESSAGE_ETHERTYPE, message.encode())
 
     def send_direct(self, via: Address, destination: Address, port: int, token: bytes) -> None:
@@ -124,14 +123,14 @@ class Sockets(ExitStack):
         for receiver in self._udp.values():
             yield from ((data, _address_in(source)) for data, _, source in _waiting(receiver))
 
-    def read_messages(self) -> list[Message]:
+    def read_messages(self) -> list[AgentMessage]:
         frames = _waiting(self.messages) if self.messages else ()
-        return [message for data, _, _ in frames if (message := Message.decode(data))]
+        return [message for data, _, _ in frames if (message := AgentMessage.decode(data))]
 
-    def _link_at(self, ifindex: int) -> Link:
+    def _link_at(self, ifindex: int) -> ArrivalLink:
         if self.origin.tunnel and ifindex == self.origin.tunnel.link.ifindex:
-            return Link.TUNNEL
-        return Link.UPLINK if ifindex in self.origin.uplinks else Link.OTHER
+            return ArrivalLink.TUNNEL
+        return ArrivalLink.UPLINK if ifindex in self.origin.uplinks else ArrivalLink.OTHER
 
     def _echo_packet(self, destination: Address, sequence: int, size: int = 0) -> bytes:
         source = self.gateways[destination.version]

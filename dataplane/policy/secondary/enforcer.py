@@ -6,17 +6,17 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 from functools import partial
 from pathlib import Path
 
+from dataplane.drops.counters import with_counts
 from dataplane.errors import DataplaneError
 from dataplane.kernel import netns
+from dataplane.kernel.netfilter import readback
 from dataplane.kernel.netfilter.command import run_nft
 from dataplane.leftover import Leftover
-from dataplane.nftables import removal
 from dataplane.node.veth import Netns
 from dataplane.observation import Totals
-from dataplane.policy.content import DELETION, TABLE, TABLE_NAME
-from dataplane.policy.drops import with_counts
 from dataplane.policy.secondary.pod_rules import AlwaysAllowed
 from dataplane.policy.secondary.pod_table import PodTable
+from dataplane.policy.spec import DELETION, TABLE, TABLE_NAME
 from dataplane.policy_state import Group, Membership, PolicyChanges, PolicyState, Subject
 from dataplane.problems import Problems
 
@@ -99,10 +99,10 @@ class SecondaryPolicy:
             self._counts.update(counts)
 
 
-def remnants(namespaces: Iterable[Netns]) -> Iterator[Leftover]:
+def leftovers(namespaces: Iterable[Netns]) -> Iterator[Leftover]:
     for namespace in filter(Netns.is_reachable, dict.fromkeys(namespaces)):
         with netns.entered(Path(namespace.path)):
-            is_present = removal.is_present(TABLE_NAME)
+            is_present = readback.table_is_present(TABLE_NAME)
         if is_present:
             yield Leftover("nftables table", f"{TABLE} in {namespace.path}", partial(_remove, namespace))
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from dataplane.kernel.netfilter import conntrack
-from dataplane.kernel.netfilter.conntrack import Ends
+from dataplane.kernel.netfilter.conntrack import FlowTuple
 
 _CONNECTED, _LISTENING = "01", "0A"
 _MAPPED = bytes(10) + b"\xff\xff"
@@ -29,7 +29,7 @@ def track_open_connections() -> None:
             for state, local, remote in sockets
             if state == _CONNECTED and local[0] != remote[0]
         )
-        conntrack.create(protocol, (Ends(c[0], s[0], c[1], s[1]) for c, s in connections))
+        conntrack.create(protocol, (FlowTuple(c[0], s[0], c[1], s[1]) for c, s in connections))
 
 
 def _sockets(name: str) -> Iterator[tuple[str, _End, _End]]:

@@ -5,18 +5,17 @@ import time
 from collections import Counter
 from itertools import product
 
+from dataplane.addresses import PREFIX_BY_SIZE
+from dataplane.drops.counters import denials_among
+from dataplane.drops.rules import DROP_MEMORY_SECONDS
 from dataplane.kernel.netfilter import readback
-from dataplane.nftables.conntrack.connections import PREFIX_BY_SIZE
-from dataplane.nftables.conntrack.timeouts import SECOND
 from dataplane.observation import CLIENTS, DROP_REASONS, OUTCOMES, RECORD, Record
-from dataplane.policy.content import TABLE_NAME
-from dataplane.policy.drop_rules import DROP_MEMORY_SECONDS
-from dataplane.policy.drops import denials_among
-from dataplane.policy.frame import EGRESS, POLICY_DENIED, SIDES
+from dataplane.policy.chains import EGRESS, POLICY_DENIED, SIDES
 from dataplane.policy.secondary.pod_rules import notes_name
+from dataplane.policy.spec import TABLE_NAME
 
 _KEYS = {version: struct.Struct(f"!{size}s{size}sB3xH2xH2x") for version, size in ((4, 4), (6, 16))}
-_MEMORY = DROP_MEMORY_SECONDS * SECOND
+_MEMORY = DROP_MEMORY_SECONDS * 10**9
 
 
 class PodDenials:
@@ -43,7 +42,7 @@ class PodDenials:
         self._told = {note: made for note, made in self._told.items() if made > oldest}
         return b"".join(records), growth
 
-    def _record(self, note: readback.Element, made: int, rule_id: int, side: str, version: int) -> bytes:
+    def _record(self, note: readback.SetElement, made: int, rule_id: int, side: str, version: int) -> bytes:
         client, server, protocol, client_port, server_port = _KEYS[version].unpack(note.key)
         prefix, (packets, size) = PREFIX_BY_SIZE[len(client)], note.counted()
         record = Record(

@@ -8,23 +8,24 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from dataplane.drops.rules import DROP_MEMORY_SECONDS, RATE_LIMITED, denial_name
+from dataplane.kernel.netfilter.sets import PLAIN_LINK_NAME
 from dataplane.kernel.netfilter.syntax import FAMILIES
 from dataplane.limits import SECONDARY_DENIAL_RECORDS
-from dataplane.nftables.elements import PLAIN_LINK_NAME
-from dataplane.policy import tiers
-from dataplane.policy.content import Content
-from dataplane.policy.drop_rules import DROP_MEMORY_SECONDS, RATE_LIMITED
-from dataplane.policy.frame import (
+from dataplane.policy import chains
+from dataplane.policy.chains import (
     EGRESS,
     INGRESS,
     POLICY_DENIED,
     PORT_PROTOCOLS,
     SCREEN,
     STRAY,
+    Rendered,
+    View,
     once_under_audit,
     screening,
 )
-from dataplane.policy.tiers import Rendered, View, denial_name
+from dataplane.policy.spec import TableSpec
 from dataplane.policy_state import Ruleset, Subject
 
 _PACKET_TOO_BIG, _MULTICAST_LISTENERS, _NEIGHBOUR_DISCOVERY = 2, (130, 131, 132, 143), range(133, 138)
@@ -32,11 +33,11 @@ _ANSWERS = {"icmp": {8: 0, 13: 14, 15: 16, 17: 18}, "icmpv6": {128: 129, 139: 14
 
 _TRACKED = {
     INGRESS: View("ct original {ip} saddr", "ct original proto-dst", f"_{INGRESS}"),
-    EGRESS: tiers.SERVER_AS_PEER._replace(suffix=f"_{EGRESS}"),
+    EGRESS: chains.SERVER_AS_PEER._replace(suffix=f"_{EGRESS}"),
 }
 _UNTRACKED = {
-    INGRESS: tiers.SENDER_AS_PEER._replace(suffix=f"_untracked_{INGRESS}"),
-    EGRESS: tiers.RECEIVER_AS_PEER._replace(suffix=f"_untracked_{EGRESS}"),
+    INGRESS: chains.SENDER_AS_PEER._replace(suffix=f"_untracked_{INGRESS}"),
+    EGRESS: chains.RECEIVER_AS_PEER._replace(suffix=f"_untracked_{EGRESS}"),
 }
 # The hook, the link that it knows, and the sides that judge a client's and a server's packets there.
 _PATHS = (("prerouting", "iif", INGRESS, EGRESS), ("postrouting", "oif", EGRESS, INGRESS))
@@ -48,7 +49,7 @@ class AlwaysAllowed(NamedTuple):
 
 
 @dataclass
-class _PodContent(Content):
+class _PodContent(TableSpec):
     """It holds what it was made of, so that the next pod with the same tiers need not render them."""
 
     rulesets: list[Rendered] = field(default_factory=list)
@@ -63,7 +64,7 @@ def notes_name(side: str, version: int, rule_id: int) -> str:
     return f"{side}{version}_{denial_name(rule_id)}"
 
 
-def of_interfaces(subjects: Mapping[str | int, Subject], exemptions: AlwaysAllowed, audit: bool) -> Content:
+def of_interfaces(subjects: Mapping[str | int, Subject], exemptions: AlwaysAllowed, audit: bool) -> TableSpec:
     """An interface goes by its name if that `is_writable`, and else by its index."""
     stray = "accept" if audit else f"counter name {STRAY} drop"
     content = _PodContent()
@@ -106,7 +107,7 @@ def _exempting_rules(exemptions: AlwaysAllowed) -> tuple[str, ...]:
 
 
 def _add_ruleset(content: _PodContent, ruleset: Ruleset, side: str, view: View, audit: bool) -> str:
-    rendered = tiers.render(ruleset, view)
+    rendered = chains.render(ruleset, view)
     content.rulesets.append(rendered)
     content.include(rendered.content)
     for rule_id in rendered.denying:

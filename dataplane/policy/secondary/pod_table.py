@@ -8,11 +8,10 @@ from collections.abc import Callable, Mapping
 from dataplane.errors import DataplaneError
 from dataplane.kernel.netfilter import readback
 from dataplane.kernel.netfilter.command import run_nft
-from dataplane.nftables import removal
-from dataplane.policy.content import DELETION, TABLE, TABLE_NAME, Content, replacement, transition
 from dataplane.policy.secondary.open_sockets import track_open_connections
 from dataplane.policy.secondary.pod_denials import PodDenials
 from dataplane.policy.secondary.pod_rules import AlwaysAllowed, is_writable, of_interfaces
+from dataplane.policy.spec import DELETION, TABLE, TABLE_NAME, TableSpec, replacement, transition
 from dataplane.policy_state import Group, Membership, PolicyState, Subject
 
 log = logging.getLogger(__name__)
@@ -23,7 +22,7 @@ class PodTable:
 
     def __init__(self, exemptions: AlwaysAllowed, report: Callable[[bytes, Counter[str]], None]) -> None:
         self._exemptions, self._report = exemptions, report
-        self._written: Content | None = None
+        self._written: TableSpec | None = None
         self._subjects: Mapping[str | int, Subject] = {}
         self._audit = False
         self._generation = 0
@@ -38,7 +37,7 @@ class PodTable:
             self._report(*self._denials.take())
         if not subjects:
             self._denials = self._written = None
-            if removal.is_present(TABLE_NAME):
+            if readback.table_is_present(TABLE_NAME):
                 run_nft(DELETION)
             return
         identified = _identified(subjects)
@@ -64,7 +63,7 @@ class PodTable:
             return False
         return True
 
-    def _replace(self, content: Content, state: PolicyState) -> None:
+    def _replace(self, content: TableSpec, state: PolicyState) -> None:
         if not readback.table_exists(TABLE_NAME):
             track_open_connections()
         self._generation = readback.generation() + 1

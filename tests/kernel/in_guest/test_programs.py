@@ -17,4 +17,4 @@ def test_every_program_is_within_the_verifier_budget(lab):
 
 
 def test_a_previous_flow_table_is_carried(lab):
-    eventually(lambda: "carried the flows" in lab.nodes[0].agent_log(), PATIENCE)
+    eventually(lambda: "migrated the flows" in lab.nodes[0].agent_log(), PATIENCE)

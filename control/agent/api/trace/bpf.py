@@ -3,10 +3,10 @@
 from control.agent.api.trace.steps import Departure, Origin, Outcome, Packet, StepLog
 from control.agent.api.trace.topology import NodeTopology
 from dataplane.ebpf.backend import EbpfBackend
-from dataplane.ebpf.hooks import LOOPBACK
-from dataplane.ebpf.trace import HookName, Question
-from dataplane.kernel.iproute import link_name
-from dataplane.kernel.route_lookup import FoundRoute, NoRoute
+from dataplane.ebpf.hooks.links import LOOPBACK
+from dataplane.ebpf.trace import HookName, TraceRequest
+from dataplane.kernel.links import link_name
+from dataplane.kernel.rtnl_read import FoundRoute, NoRoute
 
 
 class BpfTrace:
@@ -41,13 +41,13 @@ class BpfTrace:
 
     def _ask(self, hook: HookName, ifindex: int) -> Departure | Outcome | None:
         """None if the packet goes on the way it was going."""
-        question, journal = Question(hook, ifindex, *self._packet, self._from_socket), self._journal
+        question, journal = TraceRequest(hook, ifindex, *self._packet, self._from_socket), self._journal
         plan = self._backend.plan(question)
         journal.hook = hook
         self._tell_service(plan.to_service)
         if plan.to_service and (not plan.reason or plan.destination != question.destination):
             journal.backend(plan.destination, self._backend.candidates(question))
-        for direction, (rule, denies) in plan.rulings.items():
+        for direction, (rule, denies) in plan.policy_verdicts.items():
             if rule or denies:
                 known = self._geography.rule_named(rule)
                 journal.policy(direction, known, denies=denies, audits=not plan.reason)

@@ -8,7 +8,7 @@ from control.agent.api.trace.steps import Departure, Origin, Outcome, Packet, St
 from control.model.exposure import Exposure
 from control.model.policy.policies import Direction
 from dataplane.addresses import Address, Network
-from dataplane.policy_state import Action, Rule
+from dataplane.policy_state import Rule, RuleAction
 from dataplane.state import Endpoint, Frontend, FrontendKey, Protocol
 
 
@@ -87,8 +87,8 @@ def _is_denied(node: NodeView, packet: Packet, origin: Origin, journal: StepLog)
     }
     for direction, is_pod in ends.items():
         if is_pod and (rule := node.deciding_rule(direction, packet)):
-            journal.policy(direction, rule, denies=rule.action is Action.DENY, audits=node.audits)
-            if rule.action is Action.DENY and not node.audits:
+            journal.policy(direction, rule, denies=rule.action is RuleAction.DENY, audits=node.audits)
+            if rule.action is RuleAction.DENY and not node.audits:
                 return True
     return False
 

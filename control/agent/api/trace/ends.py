@@ -7,7 +7,7 @@ import msgspec
 
 from control.agent.api.trace.steps import Packet
 from control.model.cluster import Cluster
-from control.model.exposure import Kind
+from control.model.exposure import ExposureKind
 from control.model.objects import PortNumber
 from dataplane.addresses import Address, parse_address
 from dataplane.errors import DataplaneError
@@ -77,7 +77,7 @@ def _pod_addresses(name: str, cluster: Cluster) -> list[Address]:
 
 def _cluster_ips(service: str, cluster: Cluster) -> list[FrontendKey]:
     exposures = {key: cluster.exposures.get(key) for key in cluster.exposures.keys_of(service)}
-    if keys := [key for key, found in exposures.items() if found and found.kind is Kind.CLUSTER_IP]:
+    if keys := [key for key, found in exposures.items() if found and found.kind is ExposureKind.CLUSTER_IP]:
         return keys
     raise DataplaneError(f"the agent knows no pod {service}, and no Service of that name with a cluster IP")
 

@@ -13,8 +13,8 @@ from control.model.exposure import Exposure
 from control.model.policy.policies import Direction
 from dataplane.addresses import Address, Network, gateway_of
 from dataplane.errors import DataplaneError
-from dataplane.kernel.iproute import link_name
-from dataplane.kernel.route_lookup import FoundRoute, NoRoute, look_up_route
+from dataplane.kernel.links import link_name
+from dataplane.kernel.rtnl_read import FoundRoute, NoRoute, look_up_route
 from dataplane.node.paths import address_of
 from dataplane.policy_state import Rule
 from dataplane.state import FrontendKey, PodPort

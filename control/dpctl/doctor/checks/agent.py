@@ -1,0 +1,22 @@
+"""What the agent itself has to say."""
+
+from collections.abc import Iterator
+
+from control.dpctl.doctor.context import CheckContext, Finding
+from dataplane.node.firewall.needs import is_about_the_firewall
+
+_READ_THE_LOG = "The agent's log says more. It keeps trying, so mending the cause is enough."
+
+
+def check_agent(context: CheckContext) -> Iterator[Finding]:
+    if (facts := context.facts) is None:
+        yield Finding(
+            context.silence,
+            "Read the agent's log, and start it. Until then traffic goes on, "
+            "but no pod starts and no change of a Service or Node arrives.",
+        )
+        return
+    # The checks of the firewall name those, with a remedy.
+    yield from (Finding(line, _READ_THE_LOG) for line in facts.problems if not is_about_the_firewall(line))
+    if not facts.ready and not facts.problems:
+        yield Finding("the agent is not ready", "If it has just started, wait. Otherwise read its log.")

@@ -1,0 +1,30 @@
+"""Chains of others that drop what the node needs."""
+
+from collections.abc import Iterator
+
+from control.dpctl.doctor.context import CheckContext, Finding
+from dataplane.addresses import parse_address
+from dataplane.node.firewall.check import ChainReader
+from dataplane.node.firewall.needs import HealthPort, forwarding_blockages, health_blockages, tunnel_blockages
+
+_KEEP_IT = "Put that into the firewall's configuration too, or its next start undoes it."
+
+
+def check_forwarding(_context: CheckContext) -> Iterator[Finding]:
+    remedy = f"Have it accept all traffic from and to the cluster's whole pod range. {_KEEP_IT}"
+    for problem, command in forwarding_blockages(ChainReader().read(), guess=True):
+        yield Finding(problem, remedy, command)
+
+
+def check_input(context: CheckContext) -> Iterator[Finding]:
+    """Only a running agent knows its health check ports."""
+    chains = ChainReader().read()
+    for problem, command in tunnel_blockages(chains):
+        yield Finding(problem, f"Open the port to all nodes, and to nobody else. {_KEEP_IT}", command)
+    if desired := context.facts and context.facts.desired:
+        ports = [HealthPort(parse_address(address), port) for address, port in desired.health_ports]
+        remedy = f"Open the port to load balancers, or the whole node port range for new Services. {_KEEP_IT}"
+        for problem, command in health_blockages(
+            chains, ports, [*map(parse_address, desired.inside_addresses)]
+        ):
+            yield Finding(problem, remedy, command)

@@ -1,0 +1,1 @@
+"""Counting and logging the packets that our nftables tables drop. Read `rules` first."""

@@ -1,0 +1,47 @@
+"""Totals from the counters of our tables."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from dataplane.drops.rules import RATE_LIMITED, rule_id_in
+from dataplane.kernel.netfilter import readback
+from dataplane.observation import DROP_REASONS, Totals
+
+
+class DropCounters:
+    """A table's, by name. They go on growing when someone deletes the table."""
+
+    def __init__(self, table: str) -> None:
+        self._table = table
+        self._last: dict[str, int] = {}
+        self._totals: dict[str, int] = {}
+
+    def read(self) -> dict[str, int]:
+        """A policy rule's is forgotten once the table goes on without it."""
+        now = readback.counters(self._table)
+        for name, count in now.items():
+            last = self._last.get(name, 0)
+            self._totals[name] = self._totals.get(name, 0) + (count - last if count >= last else count)
+        if now:
+            self._totals = {
+                name: n for name, n in self._totals.items() if name in now or not rule_id_in(name)
+            }
+        self._last = now
+        return dict(self._totals)
+
+
+def denials_among(counts: Mapping[str, int]) -> dict[int, int]:
+    return {rule_id: count for name, count in counts.items() if count and (rule_id := rule_id_in(name))}
+
+
+def with_counts(totals: Totals, counts: Counter[str], overflows: int = 0) -> Totals:
+    """Adds a policy table's counters, and the records that its log has lost."""
+    return totals._replace(
+        drops=_sum(totals.drops, {reason: counts[reason] for reason in DROP_REASONS if counts[reason]}),
+        lost=_sum(totals.lost, {"rate_limit": counts[RATE_LIMITED], "buffer_full": overflows}),
+        denials=Counter(totals.denials) + Counter(denials_among(counts)),
+    )
+
+
+def _sum(some: Mapping[str, int], more: Mapping[str, int]) -> dict[str, int]:
+    return {name: some.get(name, 0) + more.get(name, 0) for name in {**some, **more}}

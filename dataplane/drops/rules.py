@@ -1,0 +1,95 @@
+"""The rules that count each drop, and log it once for its connection. `drops` reads the results."""
+
+from itertools import product
+
+from dataplane.kernel.netfilter.syntax import CLIENT_HASHES, FAMILIES, PROTOCOLS
+from dataplane.limits import DROP_RECORD_RATE
+
+LOG_GROUP = 25712
+RATE_LIMITED = "rate_limited"  # the counter of drops that were not logged
+DROP_MEMORY_SECONDS, _REMEMBERED_DROPS = 10, 16_384
+
+LOG = f"group {LOG_GROUP} snaplen 256 queue-threshold 1"
+LOGGED_SET = (
+    f"typeof numgen inc mod 1; flags dynamic, timeout; timeout {DROP_MEMORY_SECONDS}s; "
+    f"size {_REMEMBERED_DROPS};"
+)
+
+# By the first word of their chains: the outcome that is logged, and what becomes of the packet.
+_ENDINGS = {
+    "dropped": ("dropped", "drop"),
+    "rejected": ("rejected", "goto refuse"),
+    # Rejecting a local datagram fails its send with EPERM. Port 0 is always closed.
+    "redirected": ("rejected", "meta l4proto udp redirect to :0"),
+}
+_REASONS = {
+    "dropped": (
+        "spoofed_source",
+        "tunnel_stranger",
+        "source_range",
+        "no_local_endpoint",
+        "no_flow",
+        "flow_table_full",
+    ),
+    "rejected": ("no_flow", "no_endpoint"),
+    "redirected": ("no_endpoint",),
+}
+
+
+def drop_chains() -> str:
+    counters = sorted({RATE_LIMITED, *(reason for reasons in _REASONS.values() for reason in reasons)})
+    parts = [f"counter {name} {{ }}\n" for name in counters]
+    for kind, (outcome, ending) in _ENDINGS.items():
+        parts.append("\n".join([f"chain sift_{kind} {{", *sifting_rules(ending), "}\n"]))
+        parts += [
+            f"""
+    chain {kind}_{reason} {{
+        counter name {reason} jump sift_{kind}
+        log prefix "{outcome} {reason}" {LOG}
+        {ending}
+    }}
+"""
+            for reason in _REASONS[kind]
+        ]
+    return "".join(parts)
+
+
+def sifting_rules(ending: str, by_connection: bool = False, variant: int = 0) -> tuple[str, ...]:
+    """They return only for a packet to log. A client that asks again is still the same connection.
+
+    `by_connection` takes the packets of both directions for the same, where conntrack knows them.
+    A connection is logged once for each `variant`.
+    """
+    views = {"": ("", "th sport . th dport")}
+    if by_connection:
+        tracked = {"": ("ct original ", "ct original proto-src . ct original proto-dst")}
+        views = {**tracked, "ct state invalid,untracked ": views[""]}
+    rules = []
+    for family, (state, (source, ports)) in product(FAMILIES, views.items()):
+        guard = f"{state}meta nfproto ipv{family.version}"
+        ends = f"{source}{family.ip} saddr . {source}{family.ip} daddr"
+        for match, fields, seed in (
+            *(
+                (f"{guard} meta l4proto {each}", f"{ends} . {ports}", n)
+                for n, each in enumerate(PROTOCOLS, 1)
+            ),
+            (f"{guard} meta l4proto != {{ tcp, udp, sctp }}", ends, 0),
+        ):
+            connection = f"jhash {fields} mod {CLIENT_HASHES} seed {4 * variant + seed}"
+            rules += [f"{match} {connection} @logged {ending}", f"{match} add @logged {{ {connection} }}"]
+    rate = f"{DROP_RECORD_RATE.value}/second burst {DROP_RECORD_RATE.value} packets"
+    return (*rules, f"limit rate over {rate} counter name {RATE_LIMITED} {ending}")
+
+
+def denial_name(rule_id: int) -> str:
+    """Of the chain that a denied packet goes to, and of its counter."""
+    return f"denied_{rule_id}"
+
+
+def rule_id_in(name: str) -> int:
+    """0 unless it is a `denial_name`."""
+    word, _, number = name.partition("_")
+    return int(number) if word == "denied" and number.isdecimal() else 0
+
+
+DIALLED, REPLY = "dialled", "reply"  # words of a logged packet's prefix

@@ -1,0 +1,66 @@
+"""What keeps the eBPF backend from working on a node."""
+
+import errno
+import os
+from enum import Enum
+
+from pyroute2 import IPRoute
+
+from dataplane.ebpf.hooks import tc
+from dataplane.ebpf.hooks.links import LOOPBACK
+from dataplane.errors import DataplaneError
+from dataplane.node.host_links import HostLinks
+
+
+class Cause(Enum):
+    """The values label a metric."""
+
+    OLD_KERNEL = "old-kernel"
+    NO_PERMISSION = "no-permission"
+    NO_BPFFS = "no-bpffs"
+    NO_BCC = "no-bcc"
+    COMPILER = "compiler"
+    VERIFIER = "verifier"
+    LINK_TYPE = "link-type"
+    ATTACH = "attach"
+    OTHER = "other"
+
+
+# bcc runs in another process and has no error codes, so its words are all there is to go by.
+_SIGNS = {
+    Cause.OLD_KERNEL: ("the kernel lacks", os.strerror(errno.ENOSYS)),
+    Cause.NO_BCC: ("bcc is not installed",),
+    Cause.NO_PERMISSION: (os.strerror(errno.EPERM), "Need super-user privileges"),
+    Cause.NO_BPFFS: ("no BPF file system",),
+    Cause.VERIFIER: ("Failed to load BPF program", "could not open bpf map"),
+    Cause.COMPILER: ("bcc failed", "bcc did not finish", "is too old"),
+}
+
+
+class PreflightError(DataplaneError):
+    def __init__(self, cause: Cause, message: str) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+def explain_failed_load(error: Exception) -> PreflightError:
+    message = str(error)
+    cause = next((cause for cause, signs in _SIGNS.items() if any(s in message for s in signs)), Cause.OTHER)
+    if cause is Cause.NO_PERMISSION:
+        message += "; the agent needs CAP_SYS_ADMIN, and a seccomp profile that allows bpf(2)"
+    return PreflightError(cause, message)
+
+
+def require_known_header(host_links: HostLinks) -> None:
+    if host_links.main.has_foreign_header:
+        message = f"{host_links.main.name} leads to the other nodes, and has headers other than Ethernet's"
+        raise PreflightError(Cause.LINK_TYPE, message)
+
+
+def require_free_hooks(netlink: IPRoute, host_links: HostLinks) -> None:
+    """Changes nothing. Attaching to some links only would break connections that the fallback carries."""
+    for link in (*host_links.uplinks, LOOPBACK):
+        try:
+            tc.require_room(netlink, link.ifindex, link.name)
+        except DataplaneError as error:
+            raise PreflightError(Cause.ATTACH, str(error)) from None

@@ -1,0 +1,93 @@
+"""What the checks found, and when that is a problem."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from enum import Enum
+from typing import NamedTuple
+
+from dataplane.addresses import Network
+
+FAULT_SECONDS = 20.0
+# For a path that has never worked. A Node is registered some time before its agent runs.
+NEW_PEER_SECONDS = 45.0
+
+
+class PathStatus(Enum):
+    OK = "ok"
+    UNKNOWN = "unknown"
+    UNREACHABLE = "unreachable"
+    PODS_BLOCKED = "pods-blocked"
+    TUNNEL_BLOCKED = "tunnel-blocked"
+    SMALL_MTU = "small-mtu"
+
+    @property
+    def is_fault(self) -> bool:
+        return self not in (PathStatus.OK, PathStatus.UNKNOWN)
+
+
+class _Record(NamedTuple):
+    """`faulty_since` is the first of an unbroken run of faults, of whatever kind."""
+
+    finding: PathStatus
+    faulty_since: float | None
+    has_worked: bool
+
+
+_NOTHING_KNOWN = _Record(PathStatus.UNKNOWN, None, False)
+
+
+class ProbeResults:
+    """By peer and pod CIDR. The prober's thread writes, and any may read."""
+
+    def __init__(self, report: Callable[[Mapping[PathStatus, set[str]]], None]) -> None:
+        self._report, self._lock = report, threading.Lock()
+        self._records: dict[str, dict[Network, _Record]] = {}
+        self._lasting: dict[str, set[PathStatus]] = {}
+        self._is_reported = True
+
+    def latest(self, name: str, cidr: Network) -> PathStatus:
+        return self._records.get(name, {}).get(cidr, _NOTHING_KNOWN).finding
+
+    def proven(self, name: str) -> list[Network]:
+        return [cidr for cidr, record in self._records.get(name, {}).items() if record.has_worked]
+
+    def lasting(self) -> Mapping[PathStatus, set[str]]:
+        """The peers with each fault that has lasted."""
+        names: defaultdict[PathStatus, set[str]] = defaultdict(set)
+        with self._lock:
+            for name, faults in self._lasting.items():
+                for fault in faults:
+                    names[fault].add(name)
+        return names
+
+    def note(self, name: str, findings: Iterable[tuple[Network, PathStatus]], now: float) -> None:
+        before, records, lasting = self._records.get(name, {}), {}, set()
+        for cidr, finding in findings:
+            _, since, has_worked = before.get(cidr, _NOTHING_KNOWN)
+            has_worked |= finding in (PathStatus.OK, PathStatus.SMALL_MTU)
+            since = (now if since is None else since) if finding.is_fault else None
+            records[cidr] = _Record(finding, since, has_worked)
+            if since is not None and now - since >= (FAULT_SECONDS if has_worked else NEW_PEER_SECONDS):
+                lasting.add(finding)
+        self._records[name] = records
+        self._set_lasting(name, lasting)
+
+    def forget(self, name: str) -> None:
+        self._records.pop(name, None)
+        self._set_lasting(name, set())
+
+    def report(self) -> None:
+        """Pass `lasting` on, if it has changed."""
+        if not self._is_reported:
+            self._is_reported = True
+            self._report(self.lasting())
+
+    def _set_lasting(self, name: str, faults: set[PathStatus]) -> None:
+        if faults != self._lasting.get(name, set()):
+            self._is_reported = False
+            with self._lock:
+                if faults:
+                    self._lasting[name] = faults
+                else:
+                    del self._lasting[name]

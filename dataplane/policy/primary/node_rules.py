@@ -1,0 +1,205 @@
+"""The node's policy table. No I/O.
+
+Subjects are known by their links. A packet is judged after the destination is translated and before the
+source is, and its connection then gets the label of the rules' generation, which lets the next ones through.
+"""
+
+from collections.abc import Collection, Mapping
+from functools import cache
+
+from dataplane.addresses import Network
+from dataplane.drops.rules import DIALLED, LOG, LOGGED_SET, RATE_LIMITED, REPLY, denial_name, sifting_rules
+from dataplane.kernel.netfilter.sets import disjoint, quoted_link
+from dataplane.kernel.netfilter.syntax import FAMILIES
+from dataplane.kernel.tags import POD_LINK_PREFIX
+from dataplane.policy import chains
+from dataplane.policy.chains import (
+    EGRESS,
+    INGRESS,
+    POLICY_DENIED,
+    SCREEN,
+    SIDES,
+    STRAY,
+    Rendered,
+    denial_token,
+    once_under_audit,
+    screening,
+)
+from dataplane.policy.spec import TableSpec
+from dataplane.policy_state import Subject
+
+LINKS = "links"
+
+_PRIORITY = "filter - 5"  # after the other table's checks, and ahead of whoever takes the default
+_EGRESS_MAPS = {"egress": chains.SERVER_AS_PEER, "untracked_egress": chains.RECEIVER_AS_PEER}
+_INGRESS_MAPS = {"ingress": chains.CLIENT_AS_PEER, "untracked_ingress": chains.SENDER_AS_PEER}
+
+_SCREENS = (SCREEN, "ct state invalid goto stray")
+_UNLOGGED = 1  # a priority that says so, for a moment
+_DENY = "meta priority vmap @denials"
+_JUDGES = {
+    "judge_forwarded": (
+        "ct state new meta l4proto != ah goto judge_request",  # the usual case, which needs no screening
+        *_SCREENS,
+        "ct direction original goto judge_request",
+        "ct direction reply goto judge_reply",
+        "iifname vmap @untracked_egress",
+        _DENY,
+        "oifname vmap @untracked_ingress",
+        _DENY,
+    ),
+    "judge_request": (
+        "iifname vmap @egress",
+        _DENY,
+        "oifname vmap @ingress",
+        _DENY,
+        "goto request_allowed",
+    ),
+    "judge_reply": (
+        "oifname vmap @egress",
+        _DENY,
+        "iifname vmap @ingress",
+        _DENY,
+        "goto reply_allowed",
+    ),
+    "judge_to_node": (
+        "icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert } accept",
+        *_SCREENS,
+        "ct direction original iifname vmap @egress",
+        _DENY,
+        "ct state untracked iifname vmap @untracked_egress",
+        _DENY,
+        "goto request_allowed",
+    ),
+    "judge_node_reply": (*_SCREENS, "oifname vmap @egress", _DENY, "goto allowed"),
+}
+
+
+class NodeRules:
+    """It keeps each subject's chains, so that a change renders only what is new."""
+
+    def __init__(self) -> None:
+        self._rendered: dict[str, tuple[Subject, dict[str, Rendered]]] = {}
+
+    def of_subjects(self, subjects: Mapping[str, Subject], audit: bool) -> TableSpec:
+        """All but what `of_generation` gives."""
+        self._rendered = {link: (subject, self._render(link, subject)) for link, subject in subjects.items()}
+        content, denying = TableSpec(), dict[int, str]()
+        content.include(_frame(audit))
+        for link, (_, by_map) in self._rendered.items():
+            content.elements[LINKS][key := quoted_link(link)] = ""
+            for name, rendered in by_map.items():
+                content.elements[name][key] = f"jump {rendered.entry}"
+                content.include(rendered.content)
+                denying |= dict.fromkeys(rendered.denying, EGRESS if name in _EGRESS_MAPS else INGRESS)
+        for rule_id, side in sorted(denying.items()):
+            content.objects["counter", name := denial_name(rule_id)] = ""
+            content.chains[name] = _audit(rule_id, side) if audit else _denial(rule_id)
+            content.elements["denials"][str(denial_token(rule_id))] = f"jump {name}"
+        return content
+
+    def _render(self, link: str, subject: Subject) -> dict[str, Rendered]:
+        if (known := self._rendered.get(link)) and known[0] == subject:
+            return known[1]
+        sides = ((subject.egress, _EGRESS_MAPS), (subject.ingress, _INGRESS_MAPS))
+        return {
+            name: chains.render(rules, view) for rules, maps in sides if rules for name, view in maps.items()
+        }
+
+
+def of_generation(label: int | None, pod_cidrs: Collection[Network]) -> TableSpec:
+    """Without a label, every packet is judged."""
+    known = () if label is None else (f"ct label {label} accept",)
+    paths = {
+        "forward": ("goto judge_forwarded",),
+        "input": ("ct direction reply accept", f"iifname @{LINKS} goto judge_to_node"),
+        "output": (f"ct direction reply oifname @{LINKS} goto judge_node_reply",),
+    }
+    chains = {f"at_{hook}": (*known, *rules) for hook, rules in paths.items()}
+    hooks = {f"at_{hook}": f"type filter hook {hook} priority {_PRIORITY};" for hook in paths}
+    chains["allowed"] = () if label is None else (f"ct label set {label}",)
+    # A local end's rules are found by its link. A packet that goes astray has missed them, as when the
+    # address is free or a route or the translation is missing, so it must not speak for its connection.
+    server, client = "ct reply {} saddr", "ct original {} saddr"
+    for name, ends in (
+        ("request_allowed", {"oifname": server}),
+        ("reply_allowed", {"iifname": server, "oifname": client}),
+    ):
+        astray = (
+            f'{link} != "{POD_LINK_PREFIX}*" {end.format(ip)} {cidr} accept'
+            for link, end in ends.items()
+            for version, ip, _ in FAMILIES
+            for cidr in disjoint(pod_cidrs, version)
+        )
+        chains[name] = (*astray, *chains["allowed"])
+    return TableSpec(chains, hooks)
+
+
+def _denial(rule_id: int) -> tuple[str, ...]:
+    return (
+        "meta priority set 0",
+        f"counter name {denial_name(rule_id)} counter name {POLICY_DENIED} jump sift",
+        *_logging(f"dropped {POLICY_DENIED} {rule_id}", "drop"),
+    )
+
+
+def _audit(rule_id: int, side: str) -> tuple[str, ...]:
+    """It always returns, so that the other end's rules get their turn."""
+    return (
+        "meta priority set 0",
+        *once_under_audit(side),
+        f"counter name {denial_name(rule_id)} jump sift_{side}",
+        f"meta priority {_UNLOGGED} meta priority set 0 return",
+        *_logging(f"audited {POLICY_DENIED} {rule_id}", "return"),
+    )
+
+
+def _logging(prefix: str, ending: str) -> tuple[str, ...]:
+    return (
+        "ct status dnat jump log_dialled",
+        f'ct direction reply log prefix "{prefix} {REPLY}" {LOG} {ending}',
+        f'log prefix "{prefix}" {LOG} {ending}',
+    )
+
+
+@cache
+def _frame(audit: bool) -> TableSpec:
+    content = screening("goto stray")
+    content.objects |= {
+        ("set", LINKS): "typeof iifname;",
+        ("map", "denials"): "typeof meta priority : verdict;",
+        ("set", "logged"): LOGGED_SET,
+        **{("map", name): "typeof iifname : verdict;" for name in (*_EGRESS_MAPS, *_INGRESS_MAPS)},
+        **{("counter", name): "" for name in (POLICY_DENIED, RATE_LIMITED, STRAY)},
+    }
+    content.chains |= {
+        **_JUDGES,
+        "log_dialled": _dialled_rules(),
+    }
+    if audit:
+        content.chains["stray"] = ("accept",)
+        for variant, side in enumerate(SIDES):
+            ending = f"meta priority set {_UNLOGGED} return"
+            content.chains[f"sift_{side}"] = sifting_rules(ending, by_connection=True, variant=variant)
+    else:
+        content.chains["stray"] = (
+            f"iifname != @{LINKS} oifname != @{LINKS} accept",
+            f"counter name {STRAY} jump sift",
+            f'log prefix "dropped {STRAY}" {LOG} drop',
+        )
+        content.chains["sift"] = sifting_rules("drop", by_connection=True)
+    return content
+
+
+def _dialled_rules() -> tuple[str, ...]:
+    """Not every kernel logs a packet's connection, so the packet shows for a moment what was dialled."""
+    ends = {"original": ("daddr", "@th,16,16", ""), "reply": ("saddr", "@th,0,16", f" {REPLY}")}
+    return tuple(
+        f"ct direction {direction} meta l4proto {protocol} "
+        f"{ip} {address} set ct original {ip} daddr {port} set ct original proto-dst "
+        f'log prefix "{DIALLED}{suffix}" {LOG} '
+        f"{ip} {address} set ct reply {ip} saddr {port} set ct reply proto-src"
+        for direction, (address, port, suffix) in ends.items()
+        for _, ip, _ in FAMILIES
+        for protocol in ("tcp", "udp", "sctp")
+    )

@@ -1,0 +1,127 @@
+"""What a policy table holds, and the commands that turn one content into another. No I/O."""
+
+import hashlib
+import socket
+from collections.abc import Collection, Iterable, Mapping, Set
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from dataplane.kernel.netfilter.sets import Elements, disjoint, element_changes, no_elements
+from dataplane.kernel.netfilter.syntax import FAMILIES, deletion_of
+from dataplane.policy_state import Group, Membership, Prefix, network_of
+
+TABLE_NAME = "dataplane_policy"
+TABLE = f"inet {TABLE_NAME}"
+DELETION = deletion_of(TABLE)
+
+Members = Mapping[Group, Set[Prefix]]
+
+_FAMILY_BY_VERSION = {4: (socket.AF_INET, 5), 6: (socket.AF_INET6, 17)}  # and the size of a prefix
+
+
+@dataclass
+class TableSpec:
+    """Only a chain's rules and the elements may differ between two contents that use the same name.
+
+    `objects` holds the bodies of sets, maps and counters by kind and name, and `hooks` those of base chains.
+    """
+
+    chains: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    hooks: dict[str, str] = field(default_factory=dict)
+    objects: dict[tuple[str, str], str] = field(default_factory=dict)
+    groups: set[Group] = field(default_factory=set)
+    elements: Elements = field(default_factory=no_elements)
+
+    def include(self, part: "TableSpec") -> None:
+        self.chains |= part.chains
+        self.hooks |= part.hooks
+        self.objects |= part.objects
+        self.groups |= part.groups
+        for name, members in part.elements.items():
+            self.elements[name] |= members
+
+
+def digest(text: str) -> str:
+    """A name that is the same for the same text, and holds none of it."""
+    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=10).hexdigest()
+
+
+@lru_cache(maxsize=4096)
+def set_name(group: Group, version: int) -> str:
+    return f"{'networks' if group.of_networks else 'addresses'}{version}_{digest(group.name)}"
+
+
+def replacement(content: TableSpec, members: Members) -> str:
+    return f"{DELETION}add table {TABLE}\n{transition(TableSpec(), content, members, {})}"
+
+
+def transition(
+    old: TableSpec, new: TableSpec, members: Members, moves: Mapping[Group, Membership | None]
+) -> str:
+    """`members` are those after the `moves`."""
+    changed = [name for name, rules in new.chains.items() if old.chains.get(name) != rules]
+    gone = [name for name in old.chains if name not in new.chains]
+    commands = [
+        *(f"flush chain {TABLE} {name}\n" for name in (*changed, *gone) if name in old.chains),
+        *(
+            f"add {kind} {TABLE} {name} {{ {body} }}\n"
+            for (kind, name), body in new.objects.items()
+            if (kind, name) not in old.objects
+        ),
+        *(_new_sets(group, members.get(group, ())) for group in sorted(new.groups - old.groups)),
+        *(
+            _moves(group, members.get(group, ()), move)
+            for group, move in moves.items()
+            if move and group in old.groups and group in new.groups
+        ),
+        *(
+            f"add chain {TABLE} {name} {{ {new.hooks.get(name, '')} }}\n"
+            for name in changed
+            if name not in old.chains
+        ),
+        *(f"add rule {TABLE} {name} {rule}\n" for name in changed for rule in new.chains[name]),
+        element_changes(TABLE, old.elements, new.elements),
+        *(f"delete chain {TABLE} {name}\n" for name in gone),
+        *(f"delete {kind} {TABLE} {name}\n" for kind, name in old.objects if (kind, name) not in new.objects),
+        *(
+            f"delete set {TABLE} {set_name(group, family.version)}\n"
+            for group in old.groups - new.groups
+            for family in FAMILIES
+        ),
+    ]
+    return "".join(commands)
+
+
+def _new_sets(group: Group, members: Collection[Prefix]) -> str:
+    flags = "flags interval;" if group.of_networks else ""
+    declarations = (
+        f"add set {TABLE} {set_name(group, family.version)} {{ typeof {family.ip} saddr; {flags} }}\n"
+        for family in FAMILIES
+    )
+    return "".join(declarations) + _elements("add", group, members)
+
+
+def _moves(group: Group, members: Collection[Prefix], move: Membership) -> str:
+    if not group.of_networks:
+        return _elements("delete", group, move.left) + _elements("add", group, move.joined)
+    if not (move.left or move.joined):
+        return ""
+    # nft mishandles deleting and adding neighbouring ranges in one transaction.
+    flushes = (f"flush set {TABLE} {set_name(group, family.version)}\n" for family in FAMILIES)
+    return "".join(flushes) + _elements("add", group, members)
+
+
+def _elements(verb: str, group: Group, prefixes: Collection[Prefix]) -> str:
+    listed = ((version, ",\n".join(_texts(group, prefixes, version))) for version in _FAMILY_BY_VERSION)
+    return "".join(
+        f"{verb} element {TABLE} {set_name(group, version)} {{ {texts} }}\n"
+        for version, texts in listed
+        if texts
+    )
+
+
+def _texts(group: Group, prefixes: Collection[Prefix], version: int) -> Iterable[str]:
+    family, size = _FAMILY_BY_VERSION[version]
+    if group.of_networks:
+        return disjoint([network_of(each) for each in prefixes if len(each) == size], version)
+    return [socket.inet_ntop(family, each[:-1]) for each in prefixes if len(each) == size]
