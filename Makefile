@@ -8,9 +8,9 @@ IMAGE = $(DEFAULT_IMAGE)
 DEFAULT_IMAGE := $(shell sed -n 's/^image: //p' deploy/chart/values.yaml)
 C_FILES = $(shell find bench bpf control dataplane tests -name '*.[ch]')
 # These build many clusters, or run in an emulator.
-LONG_TESTS := tests/cni tests/deploy tests/doctor tests/faults tests/lab tests/migration tests/nftables tests/node \
+LONG_TESTS := tests/cni tests/deploy tests/doctor tests/system/faults tests/lab tests/migration tests/nftables tests/node \
 	tests/limits tests/malformed tests/policy tests/secondary tests/services tests/shapes tests/test_package.py \
-	tests/kernel/test_backports.py tests/kernel/test_debian_12.py
+	tests/system/kernel/test_backports.py tests/system/kernel/test_debian_12.py
 # Each worker has a sandbox, and takes the next group of tests when it is free: see tests/conftest.py.
 IN_GROUPS := --dist=loadgroup --no-loadscope-reorder
 
@@ -25,7 +25,7 @@ demo: setup
 
 test: test-tools
 	scripts/as-root $(BIN)/python -m pytest --numprocesses=2 $(IN_GROUPS) \
-		$(addprefix --ignore=,$(LONG_TESTS) tests/cluster tests/kernel/test_arm64.py) $(ARGS)
+		$(addprefix --ignore=,$(LONG_TESTS) tests/system/cluster tests/system/kernel/test_arm64.py) $(ARGS)
 
 # Three workers keep two cores busy, since these tests wait much.
 test-long: test-tools
@@ -38,22 +38,22 @@ test-long: test-tools
 SEED ?= $(strip $(shell od -An -N2 -tu2 /dev/urandom))
 DURATION ?= 1800
 test-faults: test-tools
-	scripts/as-root $(BIN)/python -m pytest tests/faults/test_storm.py --capture=no \
+	scripts/as-root $(BIN)/python -m pytest tests/system/faults/test_storm.py --capture=no \
 		--fault-seed=$(SEED) --fault-seconds=$(DURATION) $(ARGS)
 
 test-cluster: .venv/installed-dev kubernetes image
 	@scripts/install-packages busybox-static nftables procps
 	@scripts/install-containerd
-	@$(BIN)/python -m control.lab.binaries coredns kube-scheduler kubelet
-	scripts/as-root $(BIN)/python -m pytest tests/cluster $(ARGS)
+	@$(BIN)/python -m tests.harness.lab.binaries coredns kube-scheduler kubelet
+	scripts/as-root $(BIN)/python -m pytest tests/system/cluster $(ARGS)
 
 test-arm64: .venv/installed-dev .tools/roots/arm64
 	@scripts/install-test-kernel 6.1 arm64
-	scripts/as-root $(BIN)/python -m pytest tests/kernel/test_arm64.py $(ARGS)
+	scripts/as-root $(BIN)/python -m pytest tests/system/kernel/test_arm64.py $(ARGS)
 
 test-tools: .venv/installed-dev .tools/wheelhouse kubernetes
 	@scripts/install-packages bind9-dnsutils dnsperf git iputils-ping nftables traceroute
-	@$(BIN)/python -m control.lab.binaries helm
+	@$(BIN)/python -m tests.harness.lab.binaries helm
 	@scripts/install-firewalls
 	@scripts/install-prometheus
 
@@ -77,7 +77,7 @@ image: .tools/image-wheels
 
 # After a change of the chart.
 manifest: setup
-	@$(BIN)/python -m control.lab.binaries helm
+	@$(BIN)/python -m tests.harness.lab.binaries helm
 	@PATH="$$PATH:.tools/bin" scripts/render-manifest >.tools/manifest.partial
 	mv .tools/manifest.partial deploy/dataplane-agent.yaml
 
@@ -87,7 +87,7 @@ base-packages:
 kubernetes: setup
 	@scripts/install-packages ca-certificates containernetworking-plugins iptables openssl
 	@scripts/install-etcd
-	@$(BIN)/python -m control.lab.binaries
+	@$(BIN)/python -m tests.harness.lab.binaries
 
 $(BIN)/pip: | base-packages
 	@scripts/check-versions $(PYTHON)

@@ -7,9 +7,9 @@ from contextlib import closing
 from http import HTTPStatus
 from http.client import HTTPSConnection
 
-from control.lab.cluster import Lab
 from control.lab.host import LabError
 from control.lab.objects import Manifest
+from tests.harness.lab.api_lab import ApiLab
 
 _COLLECTIONS = {
     "Namespace": "/api/v1/namespaces",
@@ -21,7 +21,7 @@ _COLLECTIONS = {
 
 
 class Writer:
-    def __init__(self, lab: Lab) -> None:
+    def __init__(self, lab: ApiLab) -> None:
         plane = lab.control_plane
         self._headers = {"Authorization": f"Bearer {plane.token}", "Content-Type": "application/json"}
         trust = ssl.create_default_context(cafile=plane.certificate)
@@ -53,7 +53,7 @@ class Writer:
         self._connection.request(method, path, json.dumps(item).encode(), self._headers)
 
 
-def create_all(lab: Lab, manifests: Iterable[Manifest]) -> None:
+def create_all(lab: ApiLab, manifests: Iterable[Manifest]) -> None:
     with closing(Writer(lab)) as writer:
         for each in manifests:
             writer.create(each)

@@ -9,13 +9,13 @@ from itertools import product
 
 from bench import usage
 from bench.costs import costs, no_samples
-from bench.paths import PORT
 from bench.report import Result
 from bench.suite import Plan
 from control.lab.cluster import Lab
 from control.lab.host import LabError
 from control.lab.node import Node
 from control.lab.pod import Pod
+from tests.harness.lab.crowd import PORT
 
 _BACKENDS = ("ebpf", "netlink")
 _FULL_NODE = 110

@@ -5,8 +5,9 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import NamedTuple
 
-from bench import full_maps, incumbent
+from bench import full_maps
 from control.lab.cluster import Lab
+from tests.harness.lab import incumbent
 
 BASELINE = "incumbent"
 

@@ -19,9 +19,9 @@ from bench.methods import interleave
 from bench.report import Result, scores_of
 from bench.suite import Plan
 from control.lab.cluster import Lab
-from control.lab.coredns import CLUSTER_DNS, PORT, coredns, exchange, publish_as_cluster_dns
 from control.lab.pod import Pod
 from control.lab.traffic import Connection, eventually
+from tests.harness.lab.coredns import CLUSTER_DNS, PORT, coredns, exchange, publish_as_cluster_dns
 
 # The agent's work on misses has a budget for each second, which a shorter slice would not see whole.
 _SLICE_SECONDS = {"hit": 0.1, "miss": 1.0}

@@ -17,10 +17,9 @@ from pathlib import Path
 
 from pyroute2 import IPRoute
 
-from bench import incumbent
 from bench.contenders import BASELINE, agents
 from bench.methods import SLICE_SECONDS, interleave, pinned_to
-from bench.paths import PORT, publish_service
+from bench.paths import publish_service
 from bench.report import Result, scores_of
 from bench.suite import Plan
 from control.lab import xdp as lab_xdp
@@ -33,6 +32,8 @@ from dataplane.ebpf.hooks import xdp
 from dataplane.ebpf.load import bpffs
 from dataplane.ebpf.load.compilation import compile_and_pin
 from dataplane.ebpf.load.loader import open_program
+from tests.harness.lab import incumbent
+from tests.harness.lab.crowd import PORT
 
 CONTENDERS: dict[str, Callable[[], AbstractContextManager[Lab]]] = {
     BASELINE: incumbent.cluster,

@@ -12,7 +12,7 @@ from ipaddress import ip_network
 from itertools import product
 from typing import NamedTuple
 
-from bench import crowd, usage
+from bench import usage
 from bench.costs import costs, no_samples
 from bench.probe import Backend, two_backends
 from bench.report import Result
@@ -21,6 +21,7 @@ from control.lab.cluster import Lab
 from control.lab.host import LabError
 from control.lab.node import Node
 from control.lab.objects import Manifest
+from tests.harness.lab import crowd
 
 _BACKENDS = ("ebpf", "netlink")
 _ROUNDS, _CHANGES = 2, 20

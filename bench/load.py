@@ -11,8 +11,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from bench.paths import PORT, Route
+from bench.paths import Route
 from control.lab.host import LabError, run
+from tests.harness.lab.crowd import PORT
 
 _PATIENCE = struct.pack("ll", 10, 0)  # a struct timeval: Python's own timeouts do not reach C
 

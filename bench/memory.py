@@ -7,15 +7,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from bench import crowd, population, usage
+from bench import population, usage
 from bench.api import create_all
-from bench.paths import PORT
 from bench.report import Figure, Result, Score
 from bench.suite import Plan
-from control.lab.cgroups import Cgroups
 from control.lab.cluster import Lab
 from control.lab.host import LabError
 from control.lab.node import Node
+from tests.harness.lab import crowd
+from tests.harness.lab.api_lab import ApiLab
+from tests.harness.lab.cgroups import Cgroups
+from tests.harness.lab.crowd import PORT
 
 _BACKENDS = ("ebpf", "netlink")
 _MIB = 2**20
@@ -27,7 +29,7 @@ _PEAK = ("memory.max_usage_in_bytes", "memory.peak")
 
 def run_suite(_plan: Plan) -> list[Result]:
     rows: defaultdict[tuple[str, str], dict[str, Score]] = defaultdict(dict)
-    with Lab(3 * len(_BACKENDS), source="api", agents=False) as lab:
+    with ApiLab(3 * len(_BACKENDS), agents=False) as lab:
         unused_nodes = iter(lab.nodes)
 
         def measure(size: str, local_pods: int) -> None:

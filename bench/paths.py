@@ -9,8 +9,7 @@ from control.lab import objects
 from control.lab.cluster import Lab
 from control.lab.host import Host
 from control.lab.pod import Pod
-
-PORT = 5201
+from tests.harness.lab.crowd import PORT
 
 _CLUSTER_IPS = {4: "10.96.0.52", 6: "fd00:10:96::52"}
 

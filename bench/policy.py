@@ -12,7 +12,7 @@ from bench import population
 from bench.api import create_all
 from bench.load import open_session
 from bench.methods import measure
-from bench.paths import PORT, Route
+from bench.paths import Route
 from bench.report import Result, scores_of
 from bench.suite import Plan
 from control.lab import objects
@@ -21,6 +21,8 @@ from control.lab.host import LabError
 from control.lab.node import Node
 from control.lab.objects import Manifest
 from control.lab.pod import Pod
+from tests.harness.lab.api_lab import ApiLab
+from tests.harness.lab.crowd import PORT
 
 _BACKENDS = ("ebpf", "netlink")
 _LOCAL_PODS = 100
@@ -43,7 +45,7 @@ class _Pair(NamedTuple):
 
 def run_suite(plan: Plan) -> list[Result]:
     results: list[Result] = []
-    with Lab(2 * len(_BACKENDS), source="api", agents=False) as lab:
+    with ApiLab(2 * len(_BACKENDS), agents=False) as lab:
         print("Creating 10,000 pods and 1,000 policies", file=sys.stderr)
         lab.apply(objects.definition("adminnetworkpolicies", objects.admin_policy("example", 1)))
         create_all(lab, population.population(PORT))

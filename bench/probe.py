@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from bench import crowd
-from bench.paths import PORT
 from control.lab.cluster import Lab
 from control.lab.host import LabError
 from control.lab.node import Node
 from control.lab.objects import Manifest
+from tests.harness.lab import crowd
+from tests.harness.lab.crowd import PORT
 
 _LONGEST_WAIT_SECONDS = 300
 _FINEST_STEP_SECONDS = 0.0005

@@ -7,7 +7,6 @@ from contextlib import closing
 from http.client import HTTPConnection
 from ipaddress import IPv4Address
 
-from bench.paths import PORT
 from bench.report import Result, scores_of
 from bench.suite import Plan
 from control.lab import objects
@@ -15,6 +14,7 @@ from control.lab.cluster import Lab
 from control.lab.host import LabError
 from control.lab.node import METRICS_ADDRESS, Node
 from control.lab.traffic import eventually
+from tests.harness.lab.crowd import PORT
 
 _ADDRESSES = [str(IPv4Address("10.96.1.0") + number) for number in range(5000)]
 _ROUNDS = 7

@@ -6,16 +6,17 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 
-from bench import crowd, usage
+from bench import usage
 from bench.api import Writer, create_all
 from bench.contenders import BASELINE
 from bench.costs import Samples, costs, no_samples
 from bench.probe import Backend, two_backends
 from bench.report import Result
 from bench.suite import Plan
-from control.lab.cluster import Lab
-from control.lab.kube_proxy import KubeProxy
 from control.lab.node import READY_TIMEOUT, Node
+from tests.harness.lab import crowd
+from tests.harness.lab.api_lab import ApiLab
+from tests.harness.lab.kube_proxy import KubeProxy
 
 SERVICES = 5000
 ROUNDS, CHANGES = 3, 6
@@ -28,19 +29,19 @@ _MEMORY, _RESTART, _IDLE = "RSS, MB", "restart to ready, ms", "idle, % of a core
 
 
 @contextmanager
-def _kube_proxy(lab: Lab, node: Node) -> Iterator[int]:
+def _kube_proxy(lab: ApiLab, node: Node) -> Iterator[int]:
     with KubeProxy(node, lab.control_plane.kubeconfig) as proxy:
         yield proxy.pid
 
 
 @contextmanager
-def _agent(_lab: Lab, node: Node, *flags: str) -> Iterator[int]:
+def _agent(_lab: ApiLab, node: Node, *flags: str) -> Iterator[int]:
     node.start_agent(*flags, wait=False)
     yield usage.agent_pid(node)
     node.stop_agent()
 
 
-_CONTENDERS: dict[str, Callable[[Lab, Node], AbstractContextManager[int]]] = {
+_CONTENDERS: dict[str, Callable[[ApiLab, Node], AbstractContextManager[int]]] = {
     BASELINE: _kube_proxy,
     "agent": lambda lab, node: _agent(lab, node, "--backend=ebpf"),
     "fallback": lambda lab, node: _agent(lab, node, "--backend=netlink"),
@@ -48,7 +49,7 @@ _CONTENDERS: dict[str, Callable[[Lab, Node], AbstractContextManager[int]]] = {
 
 
 def run_suite(_plan: Plan, services: int = SERVICES) -> list[Result]:
-    with Lab(1, source="api", agents=False) as lab, two_backends(lab) as backends:
+    with ApiLab(1, agents=False) as lab, two_backends(lab) as backends:
         print(f"Creating {services:,} Services", file=sys.stderr)
         create_all(lab, [*crowd.services(services - 1), backends[0].service, backends[0].endpoint_slice])
         samples = _compare(lab, backends)
@@ -61,7 +62,7 @@ def run_suite(_plan: Plan, services: int = SERVICES) -> list[Result]:
     ]
 
 
-def _compare(lab: Lab, backends: list[Backend]) -> Samples:
+def _compare(lab: ApiLab, backends: list[Backend]) -> Samples:
     """Only one contender runs at a time, each time on a new node, until all idle together at the end."""
     samples = no_samples()
     nodes = {}
@@ -81,7 +82,7 @@ def _compare(lab: Lab, backends: list[Backend]) -> Samples:
     return samples
 
 
-def _take_turn(lab: Lab, node: Node, name: str, backends: list[Backend]) -> Iterator[tuple[str, float]]:
+def _take_turn(lab: ApiLab, node: Node, name: str, backends: list[Backend]) -> Iterator[tuple[str, float]]:
     began = time.monotonic()
     with _CONTENDERS[name](lab, node) as pid:
         backends[0].await_traffic(node)
@@ -100,7 +101,7 @@ def _take_turn(lab: Lab, node: Node, name: str, backends: list[Backend]) -> Iter
             yield _RESTART, 1000 * (time.monotonic() - began)
 
 
-def _time_changes(lab: Lab, node: Node, backends: list[Backend]) -> Iterator[float]:
+def _time_changes(lab: ApiLab, node: Node, backends: list[Backend]) -> Iterator[float]:
     """From the request to the API server until packets follow. It ends with the first backend again."""
     with closing(Writer(lab)) as writer:
         for backend in backends[::-1] * (CHANGES // 2):

@@ -4,10 +4,11 @@ import json
 from pathlib import Path
 
 from bench.contenders import Contender
-from bench.paths import PORT, Route, TrafficPath
+from bench.paths import Route, TrafficPath
 from control.lab.cluster import Lab
 from control.lab.host import Host, LabError
 from control.lab.traffic import Connection, EchoServer, Transport, ask, eventually
+from tests.harness.lab.crowd import PORT
 
 _EXCHANGES = 50
 _PROGRAMMING_TIMEOUT = 60

@@ -13,6 +13,9 @@ import pytest
 
 from control.lab import sandbox
 
+pytest.register_assert_rewrite("tests.harness")
+pytest_plugins = ["tests.harness.fixtures"]
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -20,7 +23,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="Run every Service test beside kube-proxy, and compare with it on many seeds.",
     )
-    parser.addoption("--fault-seed", type=int, default=1, help="Decides the faults of tests/faults.")
+    parser.addoption("--fault-seed", type=int, default=1, help="Decides the faults of tests/system/faults.")
     parser.addoption("--fault-seconds", type=int, default=0, help="Begin rounds of faults for this long.")
 
 
@@ -88,21 +91,3 @@ def pytest_runtest_makereport():
                 lines = log.read_text(errors="replace").splitlines()
                 report.sections.append((str(log), "\n".join(lines[-40:])))
     return report
-
-
-@pytest.fixture(scope="session")
-def in_sandbox():
-    """For every test that touches the kernel's network."""
-    from tests.prerequisites import require
-
-    require(sandbox.is_inside(), "root, to make namespaces")
-
-
-@pytest.fixture(params=[4, 6], ids=["ipv4", "ipv6"])
-def family(request):
-    return request.param
-
-
-@pytest.fixture(params=["tcp", "udp"])
-def protocol(request):
-    return request.param

@@ -1,25 +1,37 @@
 """A whole cluster: nodes with agents, their pods, and a source of Kubernetes objects."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from signal import SIGKILL
-from typing import Literal
+from typing import Protocol
 
 from control.lab.host import LabError
-from control.lab.kubernetes import ControlPlane
 from control.lab.manifests import ManifestFolder
 from control.lab.node import READY_TIMEOUT, Node
 from control.lab.objects import Manifest
 from control.lab.pod import Json, Pod
-from control.lab.shapes import apply_shapes
 from control.lab.topology import Topology
 
 _MAX_NODES = 99  # a node's number is part of its addresses
 
+# Changes a new node before its agent starts.
+Shape = Callable[[Topology, Node], object]
+
+
+class ObjectStore(Protocol):
+    """Where a lab's Kubernetes objects are kept, and its agents read them."""
+
+    def apply(self, *manifests: Manifest) -> object: ...
+
+    def delete(self, *manifests: Manifest) -> object: ...
+
 
 class Lab:
-    """Entering builds the cluster and waits for its agents, unless `agents` is false."""
+    """A cluster of network namespaces, whose agents read a folder of manifests.
+
+    Entering builds the cluster and waits for its agents, unless `agents` is false.
+    """
 
     def __init__(
         self,
@@ -27,17 +39,14 @@ class Lab:
         families: Sequence[int] = (4, 6),
         agent_args: Sequence[str] = (),
         mtu: int = 1500,
-        source: Literal["manifests", "api"] = "manifests",
         *,
         agents: bool = True,
         manifests_dir: Path | None = None,
         far_nodes: Collection[int] = (),
-        shapes: Collection[str] = (),
+        shapes: Sequence[Shape] = (),
     ) -> None:
         if not 1 <= nodes <= _MAX_NODES:
             raise LabError(f"a lab has 1 to {_MAX_NODES} nodes, not {nodes}")
-        if source not in ("manifests", "api"):
-            raise LabError(f"source must be 'manifests' or 'api', not {source!r}")
         self.families = tuple(families)
         self.nodes: list[Node] = []
         self.pods: list[Pod] = []
@@ -46,7 +55,6 @@ class Lab:
         self._mtu = mtu
         self._far_nodes = far_nodes
         self._shapes = shapes
-        self._source = source
         self._with_agents = agents
         self._manifests_dir = manifests_dir
 
@@ -68,23 +76,12 @@ class Lab:
         self._cleanup.close()
 
     @property
-    def control_plane(self) -> ControlPlane:
-        if not isinstance(self._store, ControlPlane):
-            raise LabError("only a lab with source='api' has a control plane")
-        return self._store
-
-    @property
     def manifests_dir(self) -> Path:
-        if not isinstance(self._store, ManifestFolder):
-            raise LabError("only a lab with source='manifests' has a manifests folder")
-        return self._store.directory
+        return self._manifests_dir or self.topology.directory / "manifests"
 
     def apply(self, *manifests: Manifest) -> None:
         for manifest in manifests:
-            if manifest["kind"] == "Node" and isinstance(self._store, ControlPlane):
-                _register_node(self._store, manifest)
-            else:
-                self._store.apply(manifest)
+            self._store.apply(manifest)
 
     def delete(self, *manifests: Manifest) -> None:
         self._store.delete(*manifests)
@@ -93,7 +90,8 @@ class Lab:
         """Join one more node, whose agent is not started."""
         number = len(self.nodes) + 1
         node = Node(self.topology, number, far=number in self._far_nodes)
-        apply_shapes(self.topology, node, self._shapes)
+        for shape in self._shapes:
+            shape(self.topology, node)
         node.agent_args = [self._source_flag(), *self._agent_args]
         self.nodes.append(node)
         self.apply(node.manifest())
@@ -131,29 +129,13 @@ class Lab:
         pod.destroy()
         self.pods.remove(pod)
 
-    def _open_store(self, stack: ExitStack) -> ControlPlane | ManifestFolder:
-        if self._source == "manifests":
-            return ManifestFolder(self._manifests_dir or self.topology.directory / "manifests")
-        directory = self.topology.directory / "control-plane"
-        directory.mkdir()
-        address = self.outside.address(self.families[0])
-        return stack.enter_context(ControlPlane(directory, address, self.outside.namespace))
+    def _open_store(self, stack: ExitStack) -> ObjectStore:
+        return ManifestFolder(self.manifests_dir)
 
     def _source_flag(self) -> str:
-        if self._source == "manifests":
-            return f"--manifests={self.manifests_dir}"
-        return f"--kubeconfig={self.control_plane.kubeconfig}"
+        return f"--manifests={self.manifests_dir}"
 
     def _kill_agents(self) -> None:
         for node in self.nodes:
             if node.agent:
                 node.stop_agent(SIGKILL)
-
-
-def _register_node(control_plane: ControlPlane, node: Manifest) -> None:
-    """Server-side apply refuses the two InternalIPs of a dual-stack Node, so its status is put whole."""
-    control_plane.apply({field: value for field, value in node.items() if field != "status"})
-    stored = control_plane.get(node)
-    del stored["metadata"]["resourceVersion"]  # a controller may write in between
-    path = f"/api/v1/nodes/{node['metadata']['name']}/status"
-    control_plane.request("PUT", path, {**stored, "status": node.get("status", {})})

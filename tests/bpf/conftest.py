@@ -1,4 +1,3 @@
-import logging
 from contextlib import closing
 
 import pytest
@@ -8,13 +7,9 @@ from scapy.layers.inet import TCP, UDP
 from control.lab.host import Host
 from control.lab.topology import Topology
 from dataplane.ebpf.backend import EbpfBackend
-from dataplane.ebpf.limits import Limits
 from dataplane.ebpf.load.loader import load
-from dataplane.problems import Problems
-from tests.bpf.rig import ADDRESSES, Rig, wire
-from tests.bpf.senders import Conversation
-
-LIMITS = Limits(flows=256, frontends=64, backends=1024)
+from tests.harness.bpf.rig import ADDRESSES, LIMITS, Rig, wire
+from tests.harness.bpf.senders import Conversation
 
 
 @pytest.fixture(scope="session")
@@ -26,11 +21,6 @@ def loaded(in_sandbox):
         datapath = load(root, LIMITS)
         datapath.load_unit("xdp.c")
         yield node, root, datapath
-
-
-@pytest.fixture
-def problems():
-    return Problems(logging.getLogger(__name__))
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from scapy.layers.inet import UDP
 from dataplane.dns.cache import Cache
 from dataplane.dns.learner import Learner
 from dataplane.dns.names import ResolvedNames
-from tests.bpf.rig import ip
+from tests.harness.bpf.rig import ip
 
 QUERY = dns.message.make_query("known.example.", "A")
 

@@ -13,9 +13,8 @@ from scapy.layers.l2 import Ether
 
 from dataplane.ebpf.sweep import sweep
 from dataplane.observation import RECORD
-from tests.bpf.conftest import LIMITS
-from tests.bpf.rig import ADDRESSES, UPLINK_MAC, ip
-from tests.bpf.senders import Conversation, flood
+from tests.harness.bpf.rig import ADDRESSES, LIMITS, UPLINK_MAC, ip
+from tests.harness.bpf.senders import Conversation, flood
 
 MINUTE, HOUR = 60, 3600
 

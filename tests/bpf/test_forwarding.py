@@ -10,7 +10,7 @@ from scapy.layers.l2 import ARP, Ether
 from dataplane.c_sources import joined_source
 from dataplane.ebpf import syscall
 from dataplane.layout import TYPES, parse_enums
-from tests.bpf.rig import ADDRESSES, PEER_MAC, ROUTER_MAC, UPLINK_MAC, ip
+from tests.harness.bpf.rig import ADDRESSES, PEER_MAC, ROUTER_MAC, UPLINK_MAC, ip
 
 CHECKSUM_COMPLETE = 4  # has the kernel check the sum of the whole packet, as real NICs provide it
 

@@ -10,7 +10,7 @@ from scapy.layers.inet6 import (
 )
 from scapy.utils import checksum
 
-from tests.bpf.rig import ADDRESSES, ip
+from tests.harness.bpf.rig import ADDRESSES, ip
 
 ERRORS = {
     "unreachable": (ICMP(type=3, code=3), ICMPv6DestUnreach(code=4)),

@@ -27,7 +27,7 @@ from dataplane.policy_state import (
     prefix_of,
 )
 from dataplane.state import Endpoint, Protocol
-from tests.bpf.rig import ADDRESSES, ip
+from tests.harness.bpf.rig import ADDRESSES, ip
 
 HOSTS = [ip_address(f"{stem}{n}") for stem in ("10.244.2.", "fd00:2::") for n in (2, 3, 4, 9, 17, 33)]
 STRANGERS = [ip_address(text) for text in ("10.244.2.200", "fd00:2::200", "203.0.113.10", "2001:db8::10")]

@@ -21,9 +21,8 @@ from dataplane.observation import (
     TrafficKey,
 )
 from dataplane.state import Affinity, Endpoint, FrontendKey, Protocol
-from tests.bpf.conftest import LIMITS
-from tests.bpf.rig import ADDRESSES, ip
-from tests.bpf.test_flow_table import Conversation, flood
+from tests.harness.bpf.rig import ADDRESSES, LIMITS, ip
+from tests.harness.bpf.senders import Conversation, flood
 
 
 def decoded(batch):

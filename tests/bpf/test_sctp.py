@@ -1,8 +1,8 @@
-"""SCTP's super-packets. tests/kernel/in_guest has real ones."""
+"""SCTP's super-packets. tests/system/kernel/in_guest has real ones."""
 
 from scapy.layers.sctp import SCTP
 
-from tests.bpf.rig import ip
+from tests.harness.bpf.rig import ip
 
 GSO_BY_FRAGS = 0xFFFF
 

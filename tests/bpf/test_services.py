@@ -13,8 +13,7 @@ from dataplane.addresses import parse_address
 from dataplane.ebpf.services import ServiceMaps
 from dataplane.ebpf.sweep import drop_expired
 from dataplane.state import Affinity, Endpoint, Frontend, FrontendKey, Protocol
-from tests.bpf.conftest import LIMITS
-from tests.bpf.rig import ADDRESSES, ROUTER_MAC, UPLINK_MAC, ip
+from tests.harness.bpf.rig import ADDRESSES, LIMITS, ROUTER_MAC, UPLINK_MAC, ip
 
 CLIENTS = range(1, 3001)
 

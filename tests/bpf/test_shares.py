@@ -8,9 +8,8 @@ from scapy.layers.inet import TCP
 
 from dataplane.ebpf.observer import Shortages
 from dataplane.ebpf.sweep import sweep
-from tests.bpf.conftest import LIMITS
-from tests.bpf.rig import ADDRESSES, ip
-from tests.bpf.senders import Conversation, flood_from_many
+from tests.harness.bpf.rig import ADDRESSES, LIMITS, ip
+from tests.harness.bpf.senders import Conversation, flood_from_many
 
 ARRAY = EXTRA = LIMITS.flows // 2
 PORTS = itertools.count(1)

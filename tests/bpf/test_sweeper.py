@@ -6,8 +6,8 @@ import pytest
 
 from dataplane.ebpf import sweep as module
 from dataplane.ebpf.sweep import Sweeper
-from tests.bpf.rig import ADDRESSES
-from tests.bpf.senders import flood
+from tests.harness.bpf.rig import ADDRESSES
+from tests.harness.bpf.senders import flood
 
 PART = 16
 

@@ -1,7 +1,7 @@
 from scapy.layers.inet import TCP, UDP
 from scapy.layers.l2 import Dot1Q, Ether
 
-from tests.bpf.rig import PEER_MAC, ROUTER_MAC, UPLINK_MAC, ip
+from tests.harness.bpf.rig import PEER_MAC, ROUTER_MAC, UPLINK_MAC, ip
 
 
 def by_xdp(rig, packet):

@@ -13,7 +13,8 @@ from control.sources.api import reachability
 from control.sources.api.credentials import Credentials
 from dataplane.problems import Problems
 from dataplane.state import Endpoint, Frontend, FrontendKey, Protocol
-from tests.model import test_api_guard as guard
+from tests.harness.model import api_service
+from tests.harness.model.builders import Programmed
 
 LOOPBACK = ip_address("127.0.0.1")
 
@@ -41,15 +42,18 @@ def cut_off(folder, cluster, dialled, is_verified=False):
 
 
 def test_the_balancer_is_off_and_on_in_turns(tmp_path, clock):
-    balancer = guard.BALANCERS[4]
-    claim = guard.other(4, ingress=[{"ip": balancer}]), guard.endpoints("a", 4, guard.SERVERS[4])
-    model = guard.Programmed(*guard.api(4), *claim)
+    balancer = api_service.BALANCERS[4]
+    claim = (
+        api_service.other(4, ingress=[{"ip": balancer}]),
+        api_service.endpoints("a", 4, api_service.SERVERS[4]),
+    )
+    model = Programmed(*api_service.api(4), *claim)
     access = cut_off(tmp_path, model.cluster, Endpoint(ip_address(balancer), 6443))
     carried = []
     for seconds in (1, 4, 10, 10, 10):
         clock.now += seconds
         model.add(access.follow())
-        carried.append(guard.key(balancer) in model.frontends)
+        carried.append(api_service.key(balancer) in model.frontends)
     assert carried == [True, False, True, False, True]
 
 
@@ -68,7 +72,7 @@ def test_a_start_removes_the_balancer_only_if_the_agent_can_do_without(
             if name in listening:
                 listener.listen()
         server, balancer = (Endpoint(LOOPBACK, each.getsockname()[1]) for each in (first, second))
-        cluster, cluster_ip = guard.Programmed().cluster, ip_address(guard.CLUSTER_IPS[4])
+        cluster, cluster_ip = Programmed().cluster, ip_address(api_service.CLUSTER_IPS[4])
         exposure = Exposure(ExposureKind.CLUSTER_IP, Frontend(frozenset([server])))
         cluster.restore_api_exposures({FrontendKey(cluster_ip, 443, Protocol.TCP): exposure})
         access = cut_off(tmp_path, cluster, balancer, is_verified)

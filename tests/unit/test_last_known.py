@@ -14,19 +14,13 @@ from control.defaults import BPFFS_LINK
 from control.lab import objects
 from control.lab.traffic import eventually
 from control.state_dir import point_to_pins
-from dataplane.problems import Problems
-from tests.model.builders import drop, endpoint, endpoint_slice, own_node, put, service
+from tests.harness.model.builders import drop, endpoint, endpoint_slice, own_node, put, service
 
 DATED = service("dated")
 DATED["metadata"]["creationTimestamp"] = "2026-01-01T00:00:00Z"
 NETWORK = put(own_node(), DATED, endpoint_slice(endpoint(1, "n1", ["a"], ready=True)))
 POD = objects.pod("web", "n1", ["10.244.1.2"], labels={"a": "b"}, ports=[{"name": "x", "containerPort": 1}])
 POLICY = put(POD, objects.namespace("default"), objects.network_policy("web", ingress=[{"ports": None}]))
-
-
-@pytest.fixture
-def problems():
-    return Problems(logging.getLogger(__name__))
 
 
 @pytest.fixture

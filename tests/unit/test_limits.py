@@ -1,5 +1,4 @@
 import re
-from pathlib import Path
 
 import click
 import pytest
@@ -8,8 +7,9 @@ from control.agent.startup.flag_types import KNOWN_LIMITS
 from control.agent.startup.options import parse_options
 from dataplane.ebpf.limits import FLAGS, default_flows
 from dataplane.layout import MAPS
+from tests.harness.checkout import CHECKOUT
 
-DOCS = Path(__file__).resolve().parents[2] / "docs/reference/limits.md"
+DOCS = CHECKOUT / "docs/reference/limits.md"
 
 
 def test_the_docs_give_every_limit_with_its_default(monkeypatch):

@@ -10,8 +10,8 @@ from pathlib import Path
 from control.agent.startup.options import COMMAND
 from dataplane.ebpf.load.migration import fields_of
 from dataplane.layout import CONSTANTS, ENUMS, MAPS
+from tests.harness.checkout import CHECKOUT
 
-CHECKOUT = Path(__file__).resolve().parents[2]
 PURE = {
     "collections",
     "contextlib",

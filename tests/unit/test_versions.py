@@ -4,7 +4,6 @@ import ast
 import subprocess
 import sys
 import venv
-from pathlib import Path
 
 import pytest
 import tomllib
@@ -12,8 +11,8 @@ from packaging.requirements import Requirement
 
 from dataplane.ebpf.load import compilation
 from dataplane.errors import DataplaneError
+from tests.harness.checkout import CHECKOUT
 
-CHECKOUT = Path(__file__).resolve().parents[2]
 PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
 
 

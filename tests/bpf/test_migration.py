@@ -1,0 +1,86 @@
+"""The time between a new flow table's start and the end of the copy, which real traffic seldom meets."""
+
+import shutil
+from dataclasses import replace
+
+from scapy.layers.inet import ICMP, TCP, UDP
+
+from dataplane.ebpf import flow_table
+from dataplane.ebpf.load import migration
+from dataplane.ebpf.load.loader import load
+from tests.harness.bpf.rig import ADDRESSES, LIMITS, ip
+from tests.harness.bpf.senders import Conversation
+
+
+def test_a_miss_looks_in_the_previous_table_until_the_copy_ends(start):
+    a = ADDRESSES[4]
+
+    def reply(rig, family, port):
+        b = ADDRESSES[family]
+        return rig.run(
+            "from_pod", ip(b.neighbour, b.pod) / TCP(sport=8080, dport=port, flags="SA"), "neighbour"
+        )
+
+    old = start(LIMITS)
+    for b in ADDRESSES.values():
+        old.serve(b.service, 80, (b.neighbour, 8080))
+        for port in (1001, 1002):
+            old.run("from_pod", ip(b.pod, b.service) / TCP(sport=port, dport=80))
+    datagram = old.run("from_pod", ip(a.pod, a.service) / UDP(sport=1003, dport=80)).packet
+    masqueraded = old.run("to_uplink", ip(a.pod, a.stranger) / UDP(sport=1004, dport=80)).packet
+
+    new = start(replace(LIMITS, flows=2 * LIMITS.flows))
+    new.datapath.take_over()
+    assert new.entries("flows") == []
+    # The old hooks hand their packets on, and the Service is gone, so only a carried flow knows it.
+    assert [reply(old, family, 1001).packet.src for family in (4, 6)] == [a.service, ADDRESSES[6].service]
+    error = new.run("from_pod", ip(a.neighbour, a.pod) / ICMP(type=3, code=3) / datagram, "neighbour")
+    assert error.packet.src == a.service
+    assert len(new.entries("flows")) == 3
+
+    # The node's own socket may not take the port of a flow that is yet to be carried.
+    own = new.run("to_uplink", ip(a.node, a.stranger) / UDP(sport=masqueraded.sport, dport=80)).packet
+    assert own.sport != masqueraded.sport
+
+    new.datapath.drop_other_loads()
+    assert list(new.root.glob("previous*")) == []
+    assert [flow["sides"][0]["packets"] for _, flow in new.entries("flows")] == [1] * 7
+    assert [reply(new, family, 1002).packet.src for family in (4, 6)] == [a.service, ADDRESSES[6].service]
+
+
+def test_flows_in_extra_slots_are_carried_past_any_share(start):
+    a = ADDRESSES[4]
+    old = start(replace(LIMITS, flows=400))
+    old.serve(a.service, 80, (a.remote, 8080))
+    ports = range(1, 301)
+    assert all(Conversation(old, a, port).open() for port in ports)
+    assert len(old.entries("flows_extra")) >= 100
+
+    new = start(replace(LIMITS, flows=330))
+    new.datapath.take_over()
+    assert all(Conversation(new, a, port).is_translated() for port in ports[::3])
+    new.datapath.drop_other_loads()
+    assert list(new.root.glob("previous*")) == []
+    assert all(Conversation(new, a, port).is_translated() for port in ports)
+    assert sum(held for _, held in new.entries("flow_shares")) == len(new.entries("flows_extra"))
+
+
+def test_extra_slots_outlive_a_restart_but_not_a_release_that_ignores_them(start):
+    a, limits = ADDRESSES[4], replace(LIMITS, flows=64)
+    old = start(limits)
+    old.serve(a.service, 80, (a.remote, 8080))
+    assert all(Conversation(old, a, port).open() for port in range(1, 45))
+
+    assert flow_table.count(load(old.root, limits).maps) == 44
+
+    # What such a release leaves: its own programs, and its own description of the array.
+    in_array = len(old.entries("flow_index")) // 2
+    Conversation(old, a, 1).client("A", 101, 501, size=9)
+    shutil.rmtree(old.root / "programs")
+    described = migration.description().replace(b"unanswered", b"padding")
+    old.datapath.maps["flow_layout"].put(0, {"text": described})
+    new = load(old.root, limits)
+    new.drop_other_loads()
+    flows = dict(flow_table.entries(new.maps))
+    assert len(flows) == in_array <= 32
+    assert not any(side["unanswered"] for flow in flows.values() for side in flow["sides"])

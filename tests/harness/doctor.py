@@ -1,0 +1,55 @@
+"""Calling the doctor on a lab node, without starting a process."""
+
+import tarfile
+from contextlib import contextmanager
+from io import BytesIO
+from signal import SIGCONT, SIGSTOP
+from unittest.mock import patch
+
+from control.dpctl.doctor.checks import drift
+from control.dpctl.doctor.context import connect
+from control.dpctl.doctor.run import CHECKS, run_checks
+
+
+def report(node, *checks, peers=()):
+    with node.entered():
+        return run_checks(connect(node.state_dir, node.cni_conf_dir, peers), checks or CHECKS)
+
+
+def findings(node, *checks, **options):
+    return report(node, *checks, **options)["findings"]
+
+
+def problems(node, *checks, **options):
+    return [finding["problem"] for finding in findings(node, *checks, **options)]
+
+
+def mend(node, check):
+    """Run the commands that the doctor gives, and see its findings go."""
+    found = findings(node, check)
+    assert found
+    for finding in found:
+        node.run("bash", "-o", "pipefail", "-c", finding["command"])
+    assert findings(node, check) == []
+
+
+@contextmanager
+def frozen(node):
+    """Keep the agent from repairing. Yields what runs checks against what it said last."""
+    with node.entered():
+        patient = connect(node.state_dir)
+
+    def look(*checks):
+        with node.entered(), patch.object(drift, "admit", return_value=patient):
+            return [finding["problem"] for finding in run_checks(patient, checks)["findings"]]
+
+    node.agent.send_signal(SIGSTOP)
+    try:
+        yield look
+    finally:
+        node.agent.send_signal(SIGCONT)
+
+
+def unpack(content):
+    with tarfile.open(fileobj=BytesIO(content)) as archive:
+        return {member.name.partition("/")[2]: archive.extractfile(member).read() for member in archive}

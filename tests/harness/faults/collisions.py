@@ -1,0 +1,82 @@
+"""Two pods of one node that want the same thing: an answer, or a source port."""
+
+import socket
+import time
+from contextlib import ExitStack
+from itertools import product
+
+import dns.message
+import dns.rrset
+
+from control.lab import objects
+from control.lab.traffic import Connection, eventually
+from dataplane.nftables.ruleset.names import CLOSED_SECONDS
+from tests.harness.faults.churn import persistently
+from tests.harness.faults.cluster import PATIENCE
+from tests.harness.lab.coredns import CLUSTER_DNS, PORT
+
+_QUERY = dns.message.make_query("whoami.test.", "TXT")
+_CLOSING_PORT = 9000
+
+
+def ask_dns_in_turn(storm, chance):
+    """The server answers each pod with its own address, and the cache must hand it no other."""
+    lab, (cached, other) = storm.scene.lab, storm.scene.sites
+    manifests = [objects.service("kube-dns", list(CLUSTER_DNS.values()), [PORT], namespace="kube-system")]
+    for family in lab.families:
+        endpoints = [objects.endpoint(other.client.address(family), other.node.name)]
+        manifests.append(
+            objects.endpoint_slice("kube-dns", family, endpoints, [PORT], namespace="kube-system")
+        )
+    with ExitStack() as stack:
+        server = stack.enter_context(other.client.socket(6, socket.SOCK_DGRAM))
+        server.bind(("::", PORT))
+        server.settimeout(0.2)
+        stack.callback(persistently, lab.delete, *manifests)
+        persistently(lab.apply, *manifests)
+        for family, pod in product(lab.families, chance.sample([cached.client, cached.server], 2)):
+            told = set()
+            eventually(lambda: _is_a_hit(pod, family, server, told), PATIENCE)  # noqa: B023
+            assert told == {pod.address(family)}
+
+
+def _is_a_hit(pod, family, server, told):
+    """Adds the answer to `told`."""
+    with Connection(pod, CLUSTER_DNS[family], PORT, "udp", timeout=0.2) as asker:
+        asker.socket.send(_QUERY.to_wire())
+        try:
+            _, client = server.recvfrom(512)
+        except TimeoutError:
+            client = None
+        else:
+            reply = dns.message.make_response(_QUERY)
+            reply.answer.append(
+                dns.rrset.from_text("whoami.test.", 30, "IN", "TXT", client[0].removeprefix("::ffff:"))
+            )
+            server.sendto(reply.to_wire(), client)
+        told.add(dns.message.from_wire(asker.socket.recv(512)).answer[0][0].strings[0].decode())
+    return client is None
+
+
+def redial_a_server_that_closed_first(storm, site, chance):
+    """The second pod must not be given the port that the server has in TIME_WAIT."""
+    lab, port = storm.scene.lab, chance.randrange(61_000, 65_000)  # above the pods' ephemeral ones
+    family = chance.choice(lab.families)
+    with lab.outside.socket(family, socket.SOCK_STREAM) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((lab.internet[family], _CLOSING_PORT + site.node.number))
+        listener.listen()
+
+        def port_seen_of(pod):
+            with pod.socket(family, socket.SOCK_STREAM) as client:
+                client.settimeout(PATIENCE)
+                client.bind(("", port))
+                client.connect(listener.getsockname())
+                accepted, (_, seen, *_) = listener.accept()
+                accepted.close()
+                assert client.recv(1) == b""
+            return seen
+
+        first = port_seen_of(site.client)
+        time.sleep(CLOSED_SECONDS + 0.1)
+        assert port_seen_of(site.server) != first

@@ -1,0 +1,43 @@
+"""A lab whose agents watch a real API server."""
+
+from contextlib import ExitStack
+
+from control.lab.cluster import Lab
+from control.lab.objects import Manifest
+from tests.harness.lab.kubernetes import ControlPlane
+
+
+class ApiLab(Lab):
+    """A lab that runs etcd, the API server and the controller manager on the host `outside`."""
+
+    control_plane: ControlPlane
+
+    def __enter__(self) -> "ApiLab":
+        super().__enter__()
+        return self
+
+    def apply(self, *manifests: Manifest) -> None:
+        for manifest in manifests:
+            if manifest["kind"] == "Node":
+                _register_node(self.control_plane, manifest)
+            else:
+                self.control_plane.apply(manifest)
+
+    def _open_store(self, stack: ExitStack) -> ControlPlane:
+        directory = self.topology.directory / "control-plane"
+        directory.mkdir()
+        address = self.outside.address(self.families[0])
+        self.control_plane = stack.enter_context(ControlPlane(directory, address, self.outside.namespace))
+        return self.control_plane
+
+    def _source_flag(self) -> str:
+        return f"--kubeconfig={self.control_plane.kubeconfig}"
+
+
+def _register_node(control_plane: ControlPlane, node: Manifest) -> None:
+    """Server-side apply refuses the two InternalIPs of a dual-stack Node, so its status is put whole."""
+    control_plane.apply({field: value for field, value in node.items() if field != "status"})
+    stored = control_plane.get(node)
+    del stored["metadata"]["resourceVersion"]  # a controller may write in between
+    path = f"/api/v1/nodes/{node['metadata']['name']}/status"
+    control_plane.request("PUT", path, {**stored, "status": node.get("status", {})})

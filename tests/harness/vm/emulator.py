@@ -1,0 +1,169 @@
+"""Runs a command in the checkout under one of Debian's kernels, in an emulator without a network."""
+
+import lzma
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+
+from control.lab import sandbox
+from tests.harness.checkout import CHECKOUT
+
+TOOLS = (CHECKOUT / ".tools").resolve()  # the guest cannot follow links to the machine
+
+# The emulator's command, and the guest's name for its serial port.
+ARCHITECTURES = {
+    "amd64": ("qemu-system-x86_64 -cpu max", "ttyS0"),
+    "arm64": ("qemu-system-aarch64 -machine virt -cpu neoverse-n1", "ttyAMA0"),
+}
+BOOT_MODULES = ("virtio_pci", "9pnet_virtio", "9p")  # what mounting the machine's files takes
+GIVE_UP_SECONDS = 1800
+GUEST_MARK = "dataplane.guest=1"  # on the kernel's command line
+
+
+class Outcome(NamedTuple):
+    """`status` is None if the kernel stopped first. The console has the command's errors and the kernel's."""
+
+    status: int | None
+    output: str
+    console: str
+
+
+class Guest(NamedTuple):
+    """An amd64 guest runs the machine's own programs, and another those of a root in .tools/roots."""
+
+    kernel: str
+    architecture: str = "amd64"
+
+    @property
+    def needs(self):
+        scripts = [f"scripts/install-test-kernel {self.kernel} {self.architecture}"]
+        scripts += [] if self._is_native else [f"scripts/install-{self.architecture}-root"]
+        return f"QEMU and Linux {self.kernel} for {self.architecture}: run {' and '.join(scripts)}"
+
+    def is_available(self):
+        emulator = ARCHITECTURES[self.architecture][0].split()[0]
+        has_programs = platform.machine() == "x86_64" if self._is_native else True
+        has_kernel = any(self._kernel_files.glob("lib/modules/*/modules.dep"))
+        return has_programs and has_kernel and self._busybox.exists() and shutil.which(emulator)
+
+    def sandboxed(self, *arguments):
+        """The command that runs the guest's Python with these arguments, in a lab's sandbox."""
+        python = sys.executable if self._is_native else "/usr/bin/python3"
+        return [python if word == sys.executable else word for word in sandbox.wrap([python, *arguments])]
+
+    def run(self, command, directory):
+        """While it runs, `directory` has its `console` and `results/output` so far."""
+        (image,) = self._kernel_files.glob("boot/vmlinuz-*")
+        emulator, serial_port = ARCHITECTURES[self.architecture]
+        results, console = directory / "results", directory / "console"
+        results.mkdir()
+        subprocess.run(
+            [
+                *emulator.split(),
+                *("-accel", "tcg", "-smp", "2", "-m", "2048"),
+                *("-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"),
+                *("-kernel", image, "-initrd", self._build_initramfs(command, directory)),
+                *("-append", f"console={serial_port} quiet panic=-1 mitigations=off {GUEST_MARK}"),
+                *("-serial", f"file:{console}"),
+                *(
+                    "-virtfs",
+                    "local,path=/,mount_tag=machine,readonly=on,multidevs=remap,security_model=none",
+                ),
+                *("-virtfs", f"local,path={results},mount_tag=results,security_model=none"),
+            ],
+            stdin=subprocess.DEVNULL,
+            check=True,
+            start_new_session=True,  # the scheduler shares the cores out by session
+            timeout=GIVE_UP_SECONDS,
+        )
+        status, output = _text(results / "status"), _text(results / "output")
+        return Outcome(int(status) if status else None, output, _text(console))
+
+    @property
+    def _is_native(self):
+        return self.architecture == "amd64"
+
+    @property
+    def _kernel_files(self):
+        return TOOLS / "kernels" / f"{self.kernel}-{self.architecture}"
+
+    @property
+    def _root(self):
+        return Path("/") if self._is_native else TOOLS / "roots" / self.architecture
+
+    @property
+    def _busybox(self):
+        return self._root / "bin" / "busybox"
+
+    def _build_initramfs(self, command, directory):
+        root = directory / "initramfs"
+        for folder in ("bin", "boot-modules", "lib"):
+            (root / folder).mkdir(parents=True)
+        shutil.copy(Path(__file__).with_name("init"), root)
+        shutil.copy(self._busybox, root / "bin")
+        for order, module in enumerate(_boot_modules(self._kernel_files)):
+            content = module.read_bytes()
+            unpacked = lzma.decompress(content) if module.suffix == ".xz" else content
+            (root / "boot-modules" / f"{order:02}.ko").write_bytes(unpacked)
+        (root / "lib" / "modules").symlink_to(f"/machine{self._kernel_files}/lib/modules")
+        checkout, path = CHECKOUT, os.environ["PATH"]
+        if not self._is_native:
+            checkout, path = Path("/checkout"), "/usr/sbin:/usr/bin:/sbin:/bin"
+        in_checkout = ["/usr/bin/env", f"--chdir={checkout}", f"PATH={path}", "TMPDIR=/dev/shm", *command]
+        job = {"root": self._root, "checkout": CHECKOUT, "command": shlex.join(in_checkout)}
+        (root / "job").write_text(
+            "".join(f"{name}={shlex.quote(str(value))}\n" for name, value in job.items())
+        )
+
+        archive = directory / "initramfs.cpio"
+        names = "".join(f"{path.relative_to(root)}\n" for path in sorted(root.rglob("*")))
+        pack = ["cpio", "--create", "--quiet", "--format=newc", f"--file={archive}"]
+        subprocess.run(pack, input=names, text=True, cwd=root, check=True)
+        return archive
+
+
+def _boot_modules(kernel_files):
+    """Those that are not built in, each after those that it depends on."""
+    (index,) = kernel_files.glob("lib/modules/*/modules.dep")
+    needs = {line.partition(":")[0]: line.split()[1:] for line in index.read_text().splitlines()}
+
+    def with_needs(module):
+        for needed in needs[module]:
+            yield from with_needs(needed)
+        yield index.parent / module
+
+    wanted = (module for module in needs if Path(module).name.partition(".")[0] in BOOT_MODULES)
+    return dict.fromkeys(each for module in wanted for each in with_needs(module))
+
+
+def _text(file):
+    return file.read_text(errors="replace") if file.exists() else ""
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--kernel", default="6.12", show_default=True)
+@click.option("--architecture", type=click.Choice(ARCHITECTURES), default="amd64", show_default=True)
+@click.argument("command", nargs=-1, required=True)
+def main(kernel, architecture, command):
+    """Run COMMAND as a guest's root, and print its output and the console when it has ended."""
+    guest = Guest(kernel, architecture)
+    if not guest.is_available():
+        raise click.ClickException(f"this needs {guest.needs}")
+    with tempfile.TemporaryDirectory(prefix="guest-") as directory:
+        click.echo(f"Meanwhile: tail -F {directory}/console {directory}/results/output", err=True)
+        outcome = guest.run(command, Path(directory))
+    click.echo(outcome.console, err=True, nl=False)
+    click.echo(outcome.output, nl=False)
+    sys.exit(1 if outcome.status is None else outcome.status)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""Flow records carry the name that their client resolved."""
+
+import json
+
+import dns.message
+
+from control.lab.traffic import Connection, eventually
+from tests.harness.lab.coredns import CLUSTER_DNS, exchange
+from tests.harness.world import PORT, query
+
+
+def test_flows_are_named_on_both_backends_by_hits_and_by_replies(world):
+    query(world.n1, "dns-flush")
+    wanted = {}
+
+    def look_up(client, family, name):
+        asked = dns.message.make_query(name, "A" if family == 4 else "AAAA")
+        exchange(client, CLUSTER_DNS[family], asked.to_wire())
+
+    def visit(client, family, name):
+        if name:
+            look_up(client, family, name)
+        with Connection(client, world.internet[family], PORT) as connection:
+            connection.ask()
+            wanted[client.address(family), connection.source_port] = name and name.lower()
+
+    for family in (4, 6):
+        visit(world.neighbour, family, "WWW.example.test")
+        visit(world.remote, family, "www.example.test")
+        visit(world.third, family, None)
+        look_up(world.client, family, "www.example.test")
+        look_up(world.client, family, "twin.example.test")
+    eventually(lambda: len(query(world.n1, "dns-list")) == 6)
+    for family in (4, 6):
+        visit(world.client, family, "www.example.test")  # a hit, and later than the other name
+
+    def named():
+        lines = [
+            line
+            for node in world.nodes
+            for line in node.dpctl("flows", "--last=500", "-o", "json").stdout.splitlines()
+        ]
+        records = [record for record in map(json.loads, lines) if record.get("protocol") == "TCP"]
+        found = {(r["source"]["ip"], r["source"]["port"]): r["destination"].get("dns") for r in records}
+        return wanted.keys() <= found.keys() and {source: found[source] for source in wanted}
+
+    assert eventually(named, 30) == wanted

@@ -1,0 +1,133 @@
+"""How long conntrack keeps a TCP connection that is closing, and what that means for ports and records."""
+
+import socket
+import time
+from contextlib import ExitStack, closing
+
+import pytest
+
+from control.lab.host import Host
+from control.lab.traffic import Connection, eventually
+from dataplane.kernel.netfilter import conntrack
+from dataplane.kernel.netfilter.conntrack_events import EntryDecoder
+from dataplane.nftables.conntrack import timeouts
+from dataplane.nftables.conntrack.time_wait import TimeWaitScanner
+from dataplane.nftables.ruleset import skeleton
+from dataplane.nftables.ruleset.names import CLOSED_SECONDS
+from dataplane.observation import END_REASONS
+from tests.harness.nftables.hosts import FAR, POD, PRECISION, end, plug
+from tests.harness.nftables.values import NODE_ADDRESSES, pod_port
+from tests.harness.probes import nft_table
+
+OTHER_POD = {4: "10.244.1.3", 6: "fd00:10:244:1::3"}
+SERVER_PORT, CLIENT_PORT = 9000, 40000
+CLOSE_WAIT = 5
+
+
+@pytest.fixture
+def listeners(scene):
+    with ExitStack() as stack:
+        listeners = {
+            family: stack.enter_context(scene.far.socket(family, socket.SOCK_STREAM)) for family in FAR
+        }
+        for family, listener in listeners.items():
+            listener.bind((FAR[family], SERVER_PORT))
+            listener.listen()
+        yield listeners
+
+
+def closed_by_server(pod, listeners, family, port=CLIENT_PORT):
+    """Gives the client's socket, which has seen the server's FIN, and the port that the server saw."""
+    client = pod.socket(family, socket.SOCK_STREAM)
+    client.settimeout(10)
+    if family == 6:
+        client.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+    client.bind(("", port))
+    client.connect((FAR[family], SERVER_PORT))
+    accepted, (_, seen_port, *_) = listeners[family].accept()
+    accepted.close()
+    assert client.recv(1) == b""
+    return client, seen_port
+
+
+@pytest.fixture
+def other(node, scene, tmp_path):
+    """A second pod, with the backend running."""
+    other = Host("other", tmp_path / "other")
+    plug(node, other, "dpv1", OTHER_POD.values())
+    scene.restart().add_pod(pod_port("dpv1", *OTHER_POD.values()))
+    yield other
+    other.destroy()
+
+
+def seconds_left(state):
+    return [entry[12] for entry in map(EntryDecoder(0).decode, conntrack.all_messages()) if entry[9] == state]
+
+
+@pytest.mark.parametrize("translator", ["agent", "operator"])
+def test_no_other_pod_gets_a_port_that_the_server_has_in_time_wait(node, scene, listeners, translator, other):
+    """The server would take the other pod's SYN for an old one, by its timestamp."""
+    snat = (
+        f"snat ip to {NODE_ADDRESSES[4]}; snat ip6 to {NODE_ADDRESSES[6]};"
+        if translator == "operator"
+        else ""
+    )
+    with nft_table(node, f"chain c {{ type nat hook postrouting priority 100; {snat} }}"):
+        for family in FAR:
+            client, seen_port = closed_by_server(scene.pod, listeners, family)
+            client.close()
+            assert seen_port == CLIENT_PORT
+        assert len(scene.records(2)) == 2
+        time.sleep(CLOSED_SECONDS + 0.1)
+        for family in FAR:
+            client, seen_port = closed_by_server(other, listeners, family)
+            client.close()
+            assert seen_port != CLIENT_PORT
+
+
+def test_a_client_whose_port_the_server_still_knows_gets_one_of_another_range(
+    scene, listeners, other, family
+):
+    with Connection(scene.pod, FAR[family], SERVER_PORT) as forgotten, listeners[family].accept()[0]:
+        conntrack.delete(conntrack.all_flows(family))
+        client, seen_port = closed_by_server(other, listeners, family, forgotten.source_port)
+        client.close()
+    assert 1024 <= seen_port < 30000
+
+
+def test_a_half_closed_connection_lasts_as_under_kube_proxy(node, scene, listeners, family):
+    scene.restart()
+    with (
+        closing(closed_by_server(scene.pod, listeners, family)[0]),
+        closing(closed_by_server(node, listeners, family, CLIENT_PORT + 1)[0]),
+    ):
+        eventually(lambda: len(seconds_left(CLOSE_WAIT)) == 2)
+        assert min(seconds_left(CLOSE_WAIT)) > 3500
+
+
+@pytest.mark.parametrize("found", ["early", "at the stop", "on expiry"])
+def test_a_held_port_s_connection_has_one_record_with_its_end(scene, listeners, monkeypatch, found):
+    for module in (skeleton, timeouts):
+        monkeypatch.setattr(module, "HELD_PORT_SECONDS", 3 if found == "on expiry" else 5)
+    if found != "early":
+        monkeypatch.setattr(TimeWaitScanner, "take_recent", lambda _: [])
+    backend = scene.restart()
+    clients = [closed_by_server(scene.pod, listeners, family)[0] for family in FAR]
+    time.sleep(0.1)
+    before = time.monotonic_ns()
+    for client in clients:
+        client.close()
+    eventually(lambda: len(seconds_left(timeouts.TCP_TIME_WAIT)) == 2)
+    if found == "at the stop":
+        backend = scene.restart()
+    records = scene.records(2)
+    latest = time.monotonic_ns() - (3 * timeouts.SECOND if found == "on expiry" else 0)
+    assert {end(record, "source") for record in records} == {
+        (address, CLIENT_PORT) for address in POD.values()
+    }
+    for record in records:
+        assert END_REASONS[record.end_reason] == "closed"
+        assert before - PRECISION < record.ended < latest + PRECISION
+    eventually(lambda: not seconds_left(timeouts.TCP_TIME_WAIT))
+    backend.observer.collect()
+    assert scene.batches == []

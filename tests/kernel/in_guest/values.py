@@ -1,2 +1,0 @@
-PORT = 8080
-PATIENCE = 30  # seconds; emulation is tens of times slower than the machine

@@ -1,0 +1,31 @@
+import time
+
+from tests.harness.faults.storm import DEADLY, SURVIVABLE
+
+
+def test_the_nodes_weather_every_fault(storm, pytestconfig):
+    """Memory is judged in the first half, where the same agents live through every round."""
+    seconds, began = pytestconfig.getoption("fault_seconds"), time.monotonic()
+    print(f"\nTo replay: make test-faults SEED={storm.seed} DURATION={seconds}")
+
+    def rounds(faults, until):
+        storm.round(faults)
+        while time.monotonic() < began + until:
+            storm.round(faults)
+
+    def growth():
+        return [
+            f"{node.name}: {line}"
+            for node, vitals in storm.vitals().items()
+            for line in vitals.growth_since(warm[node])
+        ]
+
+    storm.round(SURVIVABLE)
+    warm = storm.vitals()
+    rounds(SURVIVABLE, until=seconds / 2)
+    storm.wait_until_none(growth)
+    rounds(DEADLY + SURVIVABLE if storm.is_long else DEADLY, until=seconds)
+
+    exchanges = sum(probe.exchanges for probe in storm.allowed.probes)
+    print(f"{exchanges} exchanges, {storm.forbidden.sent} forbidden datagrams, {dict(storm.churn.steps)}")
+    assert storm.struck.keys() == {*DEADLY, *SURVIVABLE}

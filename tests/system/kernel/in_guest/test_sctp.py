@@ -1,0 +1,150 @@
+"""SCTP, with real sockets and real checksums."""
+
+from contextlib import ExitStack, contextmanager
+
+import pytest
+
+from control.dpctl.client import ask_agent
+from control.lab import objects
+from control.lab.traffic import eventually
+from tests.harness.vm import sctp
+from tests.harness.vm.values import PATIENCE
+
+OTHER_PORT, EMPTY_PORT = 2905, 2906
+EMPTY_IPS = {4: "10.96.1.1", 6: "fd00:10:96:1::1"}
+SILENCE = 3  # seconds after which a packet counts as dropped
+
+
+def port_of(site):
+    """Of the server, of its Service and on the nodes, so that nothing needs to change it."""
+    return 30090 + site.node.number
+
+
+def ips_of(site, third=2):
+    return {4: f"10.96.{third}.{site.node.number}", 6: f"fd00:10:96:{third}::{site.node.number}"}
+
+
+def sctp_port(number, **fields):
+    return {"protocol": "SCTP", "port": number, **fields}
+
+
+@contextmanager
+def applied(lab, manifest):
+    lab.apply(manifest)
+    try:
+        yield
+    finally:
+        lab.delete(manifest)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def services(lab, sites):
+    with ExitStack() as stack:
+        # A veth only promises a checksum, and then no receiver would notice a wrong one.
+        for host in (lab.outside, *lab.pods):
+            host.run("ethtool", "--offload", "eth0", "tx-checksum-sctp", "off")
+        stack.enter_context(sctp.serving(lab.outside, OTHER_PORT))
+        empty = objects.service("empty", list(EMPTY_IPS.values()), [sctp_port(EMPTY_PORT)])
+        stack.enter_context(applied(lab, empty))
+        for site in sites:
+            port, spec = port_of(site), {"type": "NodePort", "selector": site.server.labels}
+            ips, ports = list(ips_of(site).values()), [sctp_port(port, nodePort=port)]
+            stack.enter_context(applied(lab, objects.service(f"sctp-{site.backend}", ips, ports, **spec)))
+            stack.enter_context(sctp.serving(site.server, port))
+        for site, other in zip(sites, reversed(sites), strict=True):
+            for family in lab.families:
+                wait_for(site.client, family, ips_of(other)[family], port_of(other))
+                wait_for(site.client, family, ips_of(site)[family], port_of(site))
+        yield
+
+
+def wait_for(*ends):
+    return eventually(lambda: sctp.ask(*ends, timeout=SILENCE), PATIENCE)
+
+
+def is_dropped(attempt):
+    try:
+        attempt()
+    except TimeoutError:
+        return True
+    return False
+
+
+def test_a_pod_reaches_pods(here, sites, family):
+    for site in sites:
+        answer = sctp.ask(here.client, family, site.server.address(family), port_of(site))
+        assert (answer.server, answer.source) == (site.server.name, here.client.address(family))
+
+
+def test_a_pod_reaches_cluster_ips(here, sites, family):
+    for site in sites:
+        answer = sctp.ask(here.client, family, ips_of(site)[family], port_of(site))
+        assert (answer.server, answer.source) == (site.server.name, here.client.address(family))
+
+
+def test_a_pod_reaches_itself_through_its_service(here, family):
+    assert sctp.ask(here.server, family, ips_of(here)[family], port_of(here)).server == here.server.name
+
+
+def test_the_node_reaches_cluster_ips(here, sites, family):
+    for site in sites:
+        assert sctp.ask(here.node, family, ips_of(site)[family], port_of(site)).server == site.server.name
+
+
+@pytest.mark.parametrize("source_port", [0, 3868], ids=["ephemeral", "fixed"])
+def test_node_ports_lead_to_pods(lab, here, sites, family, source_port):
+    for site in sites:
+        door = here.node.address(family), port_of(site)
+        port = source_port and source_port + here.node.number
+        assert sctp.ask(lab.outside, family, *door, source_port=port).server == site.server.name
+
+
+@pytest.mark.parametrize("source_port", [0, 3868], ids=["ephemeral", "fixed"])
+def test_the_outside_sees_the_node(lab, here, family, source_port):
+    answer = sctp.ask(here.client, family, lab.outside.address(family), OTHER_PORT, source_port=source_port)
+    assert (answer.server, answer.source) == ("outside", here.node.address(family))
+
+
+def test_a_service_without_endpoints_refuses(here, family):
+    with pytest.raises(ConnectionRefusedError):
+        sctp.ask(here.client, family, EMPTY_IPS[family], EMPTY_PORT)
+
+
+def test_another_target_port_works_on_netlink_and_is_reported_on_ebpf(lab, sites):
+    ebpf, netlink = sites
+    ips, ports = ips_of(ebpf, third=3), [sctp_port(OTHER_PORT, targetPort=port_of(ebpf))]
+
+    def is_reported(site):
+        return any("SCTP" in line for line in ask_agent(site.node.state_dir, "status")["problems"])
+
+    assert not is_reported(ebpf)
+    with applied(lab, objects.service("moved", list(ips.values()), ports, selector=ebpf.server.labels)):
+        eventually(lambda: is_reported(ebpf), PATIENCE)
+        for family in lab.families:
+            assert wait_for(netlink.client, family, ips[family], OTHER_PORT).server == ebpf.server.name
+            with pytest.raises(ConnectionRefusedError):
+                sctp.ask(ebpf.client, family, ips[family], OTHER_PORT)
+        assert not is_reported(netlink)
+
+
+@pytest.mark.parametrize("direction", ["ingress", "egress"])
+def test_policy_tells_sctp_from_tcp_and_judges_open_associations(lab, here, there, direction):
+    """`here` enforces it: as the server's node for ingress, and as the client's for egress."""
+    origin, target = (there, here) if direction == "ingress" else (here, there)
+    subject = target.server if direction == "ingress" else origin.client
+    ends = [(origin.client, family, ips_of(target)[family], port_of(target)) for family in lab.families]
+
+    def allowing(*ports):
+        spec = {"policyTypes": [direction.title()], direction: [{"ports": list(ports)}]}
+        return objects.network_policy("sctp", subject.labels, **spec)
+
+    others = {"protocol": "TCP", "port": port_of(target)}, sctp_port(port_of(target) + 1)
+    with ExitStack() as stack:
+        exchanges = [stack.enter_context(sctp.association(*each, timeout=SILENCE)) for each in ends]
+        stack.enter_context(applied(lab, allowing(*others)))
+        eventually(lambda: is_dropped(lambda: sctp.ask(*ends[0], timeout=SILENCE)), PATIENCE)
+        assert is_dropped(lambda: sctp.ask(*ends[1], timeout=SILENCE))
+        assert all(map(is_dropped, exchanges))
+        lab.apply(allowing(sctp_port(port_of(target))))
+        for each in ends:
+            assert wait_for(*each).server == target.server.name

@@ -1,0 +1,88 @@
+"""Traffic through kinds of link that the machine's own kernel may lack."""
+
+from contextlib import ExitStack
+
+import pytest
+
+from control.lab.traffic import Connection, ask, eventually
+from tests.harness.vm import uplinks
+from tests.harness.vm.values import PATIENCE, PORT
+
+PAYLOADS = {"tcp": bytes(50_000), "udp": bytes(1000)}
+
+
+@pytest.fixture(
+    scope="module",
+    autouse=True,
+    params=[uplinks.bond, uplinks.vlan, uplinks.vlan_on_bond, uplinks.wireguard],
+    ids=lambda kind: kind.__name__,
+)
+def uplink(request, lab, sites):
+    with request.param(lab) as link:
+        yield link
+
+
+def assert_reaches(client, address, port, server, sources):
+    """It waits for the agents to follow the change of links. From then on nothing may be lost."""
+
+    def exchange(protocol, timeout):
+        answer = ask(client, address, port, protocol, PAYLOADS[protocol], timeout=timeout)
+        assert (answer.server, answer.payload) == (server.name, PAYLOADS[protocol])
+        assert answer.source in sources
+        return answer
+
+    eventually(lambda: exchange("udp", 2), PATIENCE)
+    for protocol in PAYLOADS:
+        exchange(protocol, PATIENCE)
+
+
+def test_a_pod_reaches_a_pod(here, there, family):
+    assert_reaches(
+        here.client, there.server.address(family), PORT, there.server, [here.client.address(family)]
+    )
+
+
+def test_a_pod_reaches_a_cluster_ip(here, there, family):
+    assert_reaches(here.client, there.cluster_ips[family], 80, there.server, [here.client.address(family)])
+
+
+def test_the_node_reaches_a_cluster_ip(here, there, family):
+    assert_reaches(here.node, there.cluster_ips[family], 80, there.server, [here.node.address(family)])
+
+
+def test_a_node_port_leads_to_a_local_pod(lab, here, family):
+    door = here.node.address(family)
+    assert_reaches(lab.outside, door, here.node_port, here.server, [door, lab.outside.address(family)])
+
+
+def test_a_node_port_leads_to_another_node(lab, here, there, family):
+    door = here.node.address(family)
+    assert_reaches(lab.outside, door, there.node_port, there.server, [door])
+
+
+def test_the_internet_sees_the_node(lab, here, family):
+    assert_reaches(here.client, lab.internet[family], PORT, lab.outside, [here.node.address(family)])
+
+
+@pytest.mark.parametrize("uplink", [uplinks.bond], indirect=True, ids=["bond"])
+def test_connections_survive_a_failover(lab, here, there):
+    cables = {"eth0": here.node.name, "spare": f"{here.node.name}-spare"}
+
+    def active():
+        return here.node.run("ip", "-details", "link", "show", "bond0").split("active_slave ")[1].split()[0]
+
+    with ExitStack() as stack:
+        connections = [
+            stack.enter_context(Connection(*ends, timeout=PATIENCE))
+            for family in lab.families
+            for ends in (
+                (here.client, there.cluster_ips[family], 80),
+                (here.client, lab.internet[family], PORT),
+                (lab.outside, here.node.address(family), there.node_port),
+            )
+        ]
+        before, failed = [each.ask() for each in connections], active()
+        lab.topology.switch.ip([f"link set {cables[failed]} down"])
+        stack.callback(lab.topology.switch.ip, [f"link set {cables[failed]} up"])
+        eventually(lambda: active() != failed, PATIENCE)
+        assert [each.ask() for each in connections] == before

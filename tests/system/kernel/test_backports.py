@@ -1,0 +1,33 @@
+"""The tests of in_guest/, under the 6.12 kernel of Debian 12's backports."""
+
+import json
+import sys
+
+from tests.harness.prerequisites import require
+from tests.harness.vm.emulator import Guest
+
+GUEST = Guest("6.12")
+ENVIRONMENT = ("CI=true", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1")  # no skips, and a quicker start
+OPTIONS = ("-p", "xdist.plugin", "-p", "no:cacheprovider", "--tb=short")
+
+
+def test_bonds_vlans_wireguard_and_sctp_work_on_6_12(in_sandbox, tmp_path):
+    require(GUEST.is_available(), GUEST.needs)
+    tests = GUEST.sandboxed("-m", "pytest", *OPTIONS, "tests/system/kernel/in_guest")
+    outcome = GUEST.run(["env", *ENVIRONMENT, *tests], tmp_path)
+    print(outcome.console, outcome.output, sep="\n")
+    assert outcome.status == 0
+
+
+def test_conntrack_gets_kube_proxy_s_size_and_never_a_smaller(tmp_path):
+    """Only a machine's first namespace may set it, so this cannot be tried in the lab."""
+    require(GUEST.is_available(), GUEST.needs)
+    outcome = GUEST.run([sys.executable, "-m", "tests.harness.vm.conntrack_size"], tmp_path)
+    assert outcome.status == 0, outcome.console
+    assert json.loads(outcome.output) == {
+        "loads conntrack": False,
+        "raised": [131_072, 32_768],
+        "restored": [4096, 4096],
+        "larger": 1_000_000,
+        "unlimited": 0,
+    }
