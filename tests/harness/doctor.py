@@ -37,11 +37,11 @@ def mend(node, check):
 def frozen(node):
     """Keep the agent from repairing. Yields what runs checks against what it said last."""
     with node.entered():
-        patient = connect(node.state_dir)
+        context = connect(node.state_dir)
 
     def look(*checks):
-        with node.entered(), patch.object(drift, "admit", return_value=patient):
-            return [finding["problem"] for finding in run_checks(patient, checks)["findings"]]
+        with node.entered(), patch.object(drift, "connect", return_value=context):
+            return [finding["problem"] for finding in run_checks(context, checks)["findings"]]
 
     node.agent.send_signal(SIGSTOP)
     try:

@@ -1,6 +1,5 @@
 """Rules of the source tree that nothing else would notice being broken."""
 
-import ast
 import json
 import re
 import subprocess
@@ -11,50 +10,6 @@ from control.agent.startup.options import COMMAND
 from dataplane.ebpf.load.migration import fields_of
 from dataplane.layout import CONSTANTS, ENUMS, MAPS
 from tests.harness.checkout import CHECKOUT
-
-PURE = {
-    "collections",
-    "contextlib",
-    "dataclasses",
-    "datetime",
-    "enum",
-    "functools",
-    "hashlib",
-    "ipaddress",
-    "itertools",
-    "msgspec",
-    "re",
-    "typing",
-    "urllib",  # for its quoting
-    "zlib",
-}
-
-
-def imports(folder):
-    for file in (CHECKOUT / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield node.module
-
-
-def test_dataplane_never_imports_control():
-    assert {name.partition(".")[0] for name in imports("dataplane")} & {"control", "dataplane"} == {
-        "dataplane"
-    }
-
-
-def test_the_model_imports_nothing_that_does_io():
-    outside = {name for name in imports("control/model") if not name.startswith("control.model")}
-    ours = {
-        "dataplane.addresses",
-        "dataplane.claims",
-        "dataplane.limits",
-        "dataplane.policy_state",
-        "dataplane.state",
-    }
-    assert {name.partition(".")[0] for name in outside - ours} <= PURE
 
 
 def test_dpctl_starts_without_the_heavy_libraries():

@@ -84,6 +84,6 @@ def test_a_flood_shuts_out_only_its_sender():
 
 def test_a_node_in_a_namespace_leaves_the_machine_s_conntrack_alone(backend, problems, monkeypatch, caplog):
     monkeypatch.setattr(conntrack_size, "kube_proxy_connections", lambda: 2**30)
-    monkeypatch.setattr(sysctl, "borrow", lambda name, *_: pytest.fail(f"{name} would be written"))
+    monkeypatch.setattr(sysctl, "override", lambda name, *_: pytest.fail(f"{name} would be written"))
     conntrack_size.make_room(problems)
     assert "its machine must raise net/netfilter/nf_conntrack_max" in caplog.text
