@@ -7,10 +7,8 @@ PACKAGE_INPUTS := pyproject.toml hatch_build.py $(wildcard dataplane/cni/*.[ch])
 IMAGE = $(DEFAULT_IMAGE)
 DEFAULT_IMAGE := $(shell sed -n 's/^image: //p' deploy/chart/values.yaml)
 C_FILES = $(shell find bench bpf control dataplane tests -name '*.[ch]')
-# These build many clusters, or run in an emulator.
-LONG_TESTS := tests/cni tests/deploy tests/doctor tests/system/faults tests/lab tests/migration tests/nftables tests/node \
-	tests/limits tests/malformed tests/policy tests/secondary tests/services tests/shapes tests/test_package.py \
-	tests/system/kernel/test_backports.py tests/system/kernel/test_debian_12.py
+# Markers decide which target runs a test: see pyproject.toml. A failure is printed as soon as it happens.
+PYTEST := scripts/as-root $(BIN)/python -m pytest --instafail
 # Each worker has a sandbox, and takes the next group of tests when it is free: see tests/conftest.py.
 IN_GROUPS := --dist=loadgroup --no-loadscope-reorder
 
@@ -24,32 +22,31 @@ demo: setup
 	@scripts/as-root $(BIN)/dpctl demo
 
 test: test-tools
-	scripts/as-root $(BIN)/python -m pytest --numprocesses=2 $(IN_GROUPS) \
-		$(addprefix --ignore=,$(LONG_TESTS) tests/system/cluster tests/system/kernel/test_arm64.py) $(ARGS)
+	$(PYTEST) --numprocesses=2 $(IN_GROUPS) -m 'not (long or cluster or arm64)' $(ARGS)
 
 # Three workers keep two cores busy, since these tests wait much.
 test-long: test-tools
 	@scripts/install-test-kernel 6.1
 	@scripts/install-test-kernel 6.12
 	@scripts/install-test-nft
-	scripts/as-root $(BIN)/python -m pytest --numprocesses=3 $(IN_GROUPS) $(LONG_TESTS) $(ARGS)
+	$(PYTEST) --numprocesses=3 $(IN_GROUPS) -m 'long and not arm64' $(ARGS)
 
 # By default a new seed each time. It is printed, with the command that replays it.
 SEED ?= $(strip $(shell od -An -N2 -tu2 /dev/urandom))
 DURATION ?= 1800
 test-faults: test-tools
-	scripts/as-root $(BIN)/python -m pytest tests/system/faults/test_storm.py --capture=no \
+	$(PYTEST) tests/system/faults/test_storm.py --capture=no \
 		--fault-seed=$(SEED) --fault-seconds=$(DURATION) $(ARGS)
 
 test-cluster: .venv/installed-dev kubernetes image
 	@scripts/install-packages busybox-static nftables procps
 	@scripts/install-containerd
 	@$(BIN)/python -m tests.harness.lab.binaries coredns kube-scheduler kubelet
-	scripts/as-root $(BIN)/python -m pytest tests/system/cluster $(ARGS)
+	$(PYTEST) -m cluster $(ARGS)
 
 test-arm64: .venv/installed-dev .tools/roots/arm64
 	@scripts/install-test-kernel 6.1 arm64
-	scripts/as-root $(BIN)/python -m pytest tests/system/kernel/test_arm64.py $(ARGS)
+	$(PYTEST) -m arm64 $(ARGS)
 
 test-tools: .venv/installed-dev .tools/wheelhouse kubernetes
 	@scripts/install-packages bind9-dnsutils dnsperf git iputils-ping nftables traceroute

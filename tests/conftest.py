@@ -1,4 +1,7 @@
-"""As root, the whole test run moves into a lab sandbox, away from the machine's network."""
+"""How a test run is set up: its options, its sandbox, and how its tests are shared out among workers.
+
+As root, the whole run moves into a lab sandbox, away from the machine's network.
+"""
 
 import os
 import shlex
@@ -44,23 +47,31 @@ def pytest_xdist_setupnodes(specs):
             spec.python = shlex.join(sandbox.wrap([sys.executable]))
 
 
-# Slow ones first, so that the workers finish together.
-FIRST = ("kernel", "traffic", "faults", "node", "shapes", "services", "lab", "nftables")
-# Folders that are shared out among workers, by the parameter that decides which cluster a test needs.
+# The groups that take longest come first, so that the workers finish together. Others follow in any order.
+SLOWEST_FIRST = (
+    *("kernel", "faults", "node", "shapes", "services", "nftables", "doctor", "upgrade", "traffic"),
+    *("bench", "lab", "limits", "bpf", "policy", "secondary", "dns", "sources", "cni"),
+)
+# These folders are split among workers, by the parameter that decides which cluster a test needs.
 SPLIT_BY = {"traffic": "running_world", "node": "backend", "shapes": "backend"}
 
 
+def _feature_of(item):
+    """The name of the test's folder. All unit tests count as one feature."""
+    return "unit" if item.path.is_relative_to(Path(__file__).with_name("unit")) else item.path.parent.name
+
+
 def _group_of(item):
-    """Tests of one group run on one worker."""
-    folder = item.path.parent.name
-    if folder not in SPLIT_BY:
-        return folder
-    cluster = getattr(item, "callspec", None) and item.callspec.params.get(SPLIT_BY[folder])
-    return f"{folder}-{cluster or 'own'}"
+    """Tests of one group run on one worker, so that the clusters that they share are built once."""
+    feature = _feature_of(item)
+    if feature not in SPLIT_BY:
+        return feature
+    cluster = getattr(item, "callspec", None) and item.callspec.params.get(SPLIT_BY[feature])
+    return f"{feature}-{cluster or 'own'}"
 
 
 def pytest_terminal_summary(terminalreporter):
-    """For keeping FIRST in order."""
+    """Print how long each group took, which shows whether SLOWEST_FIRST is still in order."""
     seconds = Counter()
     for report in chain(*terminalreporter.stats.values()):
         if hasattr(report, "worker_id") and isinstance(report, pytest.TestReport):
@@ -76,8 +87,8 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(group := _group_of(item)))
         item.user_properties.append(("group", group))
     result = yield
-    folders = {item: item.path.parent.name for item in items}
-    items.sort(key=lambda item: FIRST.index(folders[item]) if folders[item] in FIRST else len(FIRST))
+    ranks = {feature: rank for rank, feature in enumerate(SLOWEST_FIRST)}
+    items.sort(key=lambda item: ranks.get(_feature_of(item), len(ranks)))
     return result
 
 

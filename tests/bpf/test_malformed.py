@@ -26,6 +26,8 @@ from dataplane.state import Protocol
 from tests.harness.bpf.frames import ARP, ETHERNET, damaged, packets, read
 from tests.harness.bpf.rig import LIMITS, ROUTER_MAC, UPLINK_MAC, VERDICTS, ip
 
+pytestmark = pytest.mark.long
+
 ROUNDS = 4000
 OPEN, CLOSED = 8080, 22
 ONLY_THE_OPEN_PORT = (

@@ -6,6 +6,8 @@ from bench import cni, growth, memory, population, services, usage
 from bench.suite import Plan
 from tests.harness.prerequisites import require_incumbent, require_kubernetes
 
+pytestmark = pytest.mark.long
+
 PLAN = Plan(**dict.fromkeys(Plan._fields, ()) | {"rounds": 3})
 
 

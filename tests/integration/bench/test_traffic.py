@@ -19,6 +19,8 @@ from tests.harness.checkout import CHECKOUT
 from tests.harness.lab import binaries
 from tests.harness.prerequisites import require
 
+pytestmark = pytest.mark.long
+
 ACROSS_NODES = PATHS[0]
 
 

@@ -11,6 +11,8 @@ from dataplane.cni.link_alias import parse_alias
 from tests.harness.cni.node import RUNTIME_CONFIG, V4, V6, Answer, kill_agent_during_add, lose_state
 from tests.harness.lost_state import full
 
+pytestmark = pytest.mark.long
+
 CART = "K8S_POD_NAMESPACE=shop;K8S_POD_NAME=cart;K8S_POD_UID=0b6f2c1e-5d0c-4a77-9d1e-3f6a8c2b7e10"
 LOSSES = {
     "removed": lambda file: file.unlink(),

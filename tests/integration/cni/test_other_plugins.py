@@ -11,6 +11,8 @@ from tests.harness.cni.node import V4, V6
 from tests.harness.lab import binaries
 from tests.harness.prerequisites import require
 
+pytestmark = pytest.mark.long
+
 SMALL = ("10.244.1.0/29", "fd00:10:244:1::/125")
 
 

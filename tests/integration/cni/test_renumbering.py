@@ -6,6 +6,8 @@ import pytest
 
 from tests.harness.cni.node import V4, V6, lose_state
 
+pytestmark = pytest.mark.long
+
 NEW = "10.244.0.0/24", "fd00:10:244:9::/64"
 GATEWAYS, ADDED = ["10.244.0.1", "fd00:10:244:9::1"], ["10.244.0.2", "fd00:10:244:9::2"]
 

@@ -7,6 +7,8 @@ from dataplane.errors import DataplaneError
 from tests.harness.cni import doomed_agent
 from tests.harness.cni.node import V4, V6, Answer, kill_agent_during_add
 
+pytestmark = pytest.mark.long
+
 
 def test_restart_adopts_pods_and_releases_those_that_went(node):
     node.start_agent(V4, V6)

@@ -18,6 +18,8 @@ from tests.harness.prerequisites import require_kubernetes
 from tests.harness.sources.recorder import eventually, recording
 from tests.harness.sources.relay import Relay
 
+pytestmark = pytest.mark.long
+
 MANIFEST = CHECKOUT / "deploy/dataplane-agent.yaml"
 QUICK = Tuning(first_pause=0.05, longest_pause=0.2, first_write_pause=0.2, longest_write_pause=0.4)
 AVAILABLE = {"status": {"conditions": [{"type": "NetworkUnavailable", "status": "False"}]}}

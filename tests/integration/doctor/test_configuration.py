@@ -10,6 +10,8 @@ from control.lab.cluster import Lab
 from tests.harness.agents import ON_AN_OLD_KERNEL
 from tests.harness.doctor import findings, mend, problems
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def small_lab(in_sandbox):

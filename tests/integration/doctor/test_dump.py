@@ -5,10 +5,14 @@ import stat
 import subprocess
 import sys
 
+import pytest
+
 from control.dpctl.doctor.archive import without_url_users
 from control.lab.traffic import eventually
 from tests.harness.doctor import unpack
 from tests.harness.world import query
+
+pytestmark = pytest.mark.long
 
 SECRET = "hunter2-planted"
 FASTOPEN_KEY = "5ec2e75e-c2e75ec2-e75ec2e7-5ec2e75e"

@@ -11,6 +11,8 @@ from tests.harness.firewalls import firewalld, ufw
 from tests.harness.services.health import HEALTHZ_PORT, get
 from tests.harness.world import PORT, World
 
+pytestmark = pytest.mark.long
+
 CHECKS = ("input-drop", "forward-drop")
 HEALTH_CHECK_PORT = 32100
 

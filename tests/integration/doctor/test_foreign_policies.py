@@ -12,6 +12,8 @@ from tests.harness.lab.api_lab import ApiLab
 from tests.harness.prerequisites import require_kubernetes
 from tests.harness.sources.api import create
 
+pytestmark = pytest.mark.long
+
 MANIFEST = CHECKOUT / "deploy/dataplane-agent.yaml"
 VERSIONS = {"Cilium": "v2", "Calico": "v1", "Antrea": "v1beta1"}
 ACCESS = ("ServiceAccount", "ClusterRole", "ClusterRoleBinding")

@@ -9,6 +9,8 @@ from control.lab.cluster import Lab
 from tests.harness.doctor import findings, mend, problems
 from tests.harness.prerequisites import require
 
+pytestmark = pytest.mark.long
+
 NAT_RULES = """*nat
 :KUBE-SERVICES - [0:0]
 :KUBE-SVC-NPX46M4PTMTKRN6Y - [0:0]

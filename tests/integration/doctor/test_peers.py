@@ -8,6 +8,8 @@ from control.dpctl.doctor.checks import peers
 from control.lab.topology import SECOND_UPLINK
 from tests.harness.doctor import findings, problems, report
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(autouse=True)
 def short_wait(monkeypatch):

@@ -2,6 +2,8 @@
 
 from contextlib import closing
 
+import pytest
+
 from control.dpctl.doctor.checks import capacity
 from control.lab import objects
 from control.lab.traffic import eventually
@@ -10,6 +12,8 @@ from dataplane.ebpf.maps import Map
 from dataplane.nftables.ruleset.names import TABLE
 from tests.harness.doctor import findings, frozen, problems
 from tests.harness.world import query
+
+pytestmark = pytest.mark.long
 
 
 def test_routes_and_the_tunnels_entries(world):

@@ -10,7 +10,7 @@ from control.lab.host import LabError
 from tests.harness.lab.api_lab import ApiLab
 from tests.harness.prerequisites import require_kubernetes
 
-pytestmark = pytest.mark.usefixtures("in_sandbox")
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("in_sandbox")]
 
 
 def test_an_agent_that_exits_early_fails_with_its_log():

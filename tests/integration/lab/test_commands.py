@@ -65,6 +65,7 @@ def test_the_demo_shows_traffic_and_dpctl_and_leaves_nothing(in_sandbox):
     assert processes() <= before
 
 
+@pytest.mark.long
 def test_the_demo_fails_when_traffic_is_not_as_it_says(in_sandbox, monkeypatch):
     unmasqueraded = demo.Lab(agent_args=["--masquerade=none"], agents=False)
     monkeypatch.setattr(demo, "Lab", lambda **_: unmasqueraded)
@@ -72,6 +73,7 @@ def test_the_demo_fails_when_traffic_is_not_as_it_says(in_sandbox, monkeypatch):
         demo.run_demo()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)])
 def test_an_interrupted_demo_leaves_nothing(in_sandbox, send, number):
     before = processes()
@@ -87,6 +89,7 @@ def test_an_interrupted_demo_leaves_nothing(in_sandbox, send, number):
     eventually(lambda: processes() <= before)
 
 
+@pytest.mark.long
 def test_exec_runs_on_pods_nodes_and_outside(lab_dir):
     assert " saw 10.244.1." in fetch(lab_dir, "client", "10.96.0.80")
     assert fetch(lab_dir, "client", "[2001:db8::10]:8080") == "outside saw fd00:77::11"
@@ -95,6 +98,7 @@ def test_exec_runs_on_pods_nodes_and_outside(lab_dir):
     assert json.loads(status.stdout)["node"] == "n2"
 
 
+@pytest.mark.long
 def test_dpctl_on_a_node_finds_its_cni_files_and_not_the_machines(lab_dir):
     listed = dpctl_lab(lab_dir, "exec", "n1", "--", "dpctl", "uninstall", "--dry-run", "-o", "json")
     files = [Path(item["name"]) for item in json.loads(listed.stdout)["items"] if item["kind"] == "file"]
@@ -102,11 +106,13 @@ def test_dpctl_on_a_node_finds_its_cni_files_and_not_the_machines(lab_dir):
     assert all("n1" in file.parts for file in files)
 
 
+@pytest.mark.long
 def test_exec_keeps_the_folder_and_the_exit_code(lab_dir):
     done = dpctl_lab(lab_dir, "exec", "web-1", "--", "sh", "-c", "pwd -P; exit 7")
     assert (done.stdout.strip(), done.returncode) == (str(Path.cwd()), 7)
 
 
+@pytest.mark.long
 def test_a_manifest_added_by_hand_takes_effect(lab_dir):
     ports = objects.tcp_and_udp(80, targetPort=8080)
     service = objects.service("mine", ["10.96.0.99"], ports, selector={"app": "web"})
@@ -114,11 +120,13 @@ def test_a_manifest_added_by_hand_takes_effect(lab_dir):
     eventually(lambda: fetch(lab_dir, "client", "10.96.0.99").startswith("web-"), timeout=30)
 
 
+@pytest.mark.long
 def test_a_second_up_and_an_unknown_host_are_refused(lab_dir):
     assert "up already" in dpctl_lab(lab_dir, "up").stderr
     assert "only n1, n2, n3, client" in dpctl_lab(lab_dir, "exec", "n9", "--", "true").stderr
 
 
+@pytest.mark.long
 def test_up_replaces_a_stale_record_and_down_leaves_nothing(in_sandbox, tmp_path):
     before = processes()
     directory = tmp_path / "lab"
@@ -135,6 +143,7 @@ def test_up_replaces_a_stale_record_and_down_leaves_nothing(in_sandbox, tmp_path
     assert "dpctl lab up" in dpctl_lab(directory, "exec", "n1", "--", "true").stderr
 
 
+@pytest.mark.long
 def test_a_folder_with_other_files_is_left_alone(in_sandbox, tmp_path):
     (tmp_path / "manifests").mkdir()
     assert "not the lab's" in dpctl_lab(tmp_path, "up").stderr
@@ -142,6 +151,7 @@ def test_a_folder_with_other_files_is_left_alone(in_sandbox, tmp_path):
     assert (tmp_path / "manifests").exists()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("arguments", [["up"], ["exec", "n1", "true"], ["down"]])
 def test_without_root_it_says_so(monkeypatch, tmp_path, arguments):
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
@@ -149,6 +159,7 @@ def test_without_root_it_says_so(monkeypatch, tmp_path, arguments):
         CliRunner().invoke(commands.lab, [f"--dir={tmp_path}", *arguments], catch_exceptions=False)
 
 
+@pytest.mark.long
 def test_a_missing_program_is_named_with_its_package(monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: 0)
     monkeypatch.setattr(shutil, "which", lambda program: program != "ip")

@@ -6,6 +6,8 @@ import pytest
 
 from control.lab.process import ProcessIdentity
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def child():

@@ -11,7 +11,7 @@ from control.lab.cluster import Lab
 from control.lab.host import LabError
 from control.lab.traffic import EchoServer, ask
 
-pytestmark = pytest.mark.usefixtures("in_sandbox")
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("in_sandbox")]
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,8 @@ import pytest
 from control.lab.cluster import Lab
 from control.lab.traffic import Answer, Connection, EchoServer, ask, eventually
 
+pytestmark = pytest.mark.long
+
 families = pytest.mark.parametrize("family", [4, 6])
 protocols = pytest.mark.parametrize("protocol", ["tcp", "udp"])
 

@@ -21,6 +21,7 @@ def entries(node, name):
     return list(dump.entries(node.bpffs_dir, name))
 
 
+@pytest.mark.long
 def test_a_pod_too_many_is_refused_until_another_goes(world):
     last = world.pod(world.n1)
     with pytest.raises(LabError, match="pods is full at 6 entries; raise --limit pods"):
@@ -35,6 +36,7 @@ def test_a_pod_too_many_is_refused_until_another_goes(world):
     world.remove_pod(successor)
 
 
+@pytest.mark.long
 def test_pods_that_are_turned_away_from_the_socket_are_added_all_the_same(world):
     world.n2.agent.send_signal(SIGSTOP)
     with ThreadPoolExecutor(6) as pool:
@@ -51,6 +53,7 @@ def test_pods_that_are_turned_away_from_the_socket_are_added_all_the_same(world)
         world.remove_pod(pod)
 
 
+@pytest.mark.long
 def test_nodes_too_many_wait_and_never_displace_this_one(world):
     nodes, extra = list(crowd.nodes(14)), "192.0.2.200/32 dev lo"
     with applied(world, *nodes):
@@ -66,6 +69,7 @@ def test_nodes_too_many_wait_and_never_displace_this_one(world):
         world.lab.apply(*nodes)
 
 
+@pytest.mark.long
 def test_an_uplink_too_many(world):
     world.n1.ip(
         [
@@ -93,6 +97,7 @@ def test_service_ports_too_many_wait_for_room(world):
         assert reached(world.client, "10.96.9.2", SERVICE_PORT).server == "remote"
 
 
+@pytest.mark.long
 def test_endpoints_too_many_leave_the_last_list_in_force(world):
     service = world.service(world.neighbour)
     crowded = objects.endpoint_slice(service.name, 4, [f"10.244.2.{n}" for n in range(100, 170)], [PORT])
@@ -104,6 +109,7 @@ def test_endpoints_too_many_leave_the_last_list_in_force(world):
     assert reached(world.client, service.ips[4], SERVICE_PORT).server == "remote"
 
 
+@pytest.mark.long
 def test_source_ranges_too_many_admit_nobody_else(world):
     strangers = [f"172.16.{n}.0/24" for n in range(8)]
     service = world.service(world.client, loadBalancerSourceRanges=strangers)
@@ -114,6 +120,7 @@ def test_source_ranges_too_many_admit_nobody_else(world):
     assert reached(world.outside, service.balancer_ips[4], SERVICE_PORT).server == "client"
 
 
+@pytest.mark.long
 def test_dns_servers_too_many(world):
     addresses = ["10.96.0.10", "fd00:10:96::a"]
     with applied(world, objects.service("kube-dns", addresses, [53], namespace="kube-system")):
@@ -121,6 +128,7 @@ def test_dns_servers_too_many(world):
         check_still_works(world)
 
 
+@pytest.mark.long
 def test_a_file_too_large_holds_back_no_other(world):
     large = world.lab.manifests_dir / "large.yaml"
     large.write_text("#" * 20_001)
@@ -130,6 +138,7 @@ def test_a_file_too_large_holds_back_no_other(world):
     large.unlink()
 
 
+@pytest.mark.long
 def test_an_agent_whose_pods_do_not_fit_stops_and_traffic_goes_on(world):
     with steady_traffic(untranslated_paths(world) + translated_paths(world, world.fitting), dialled=()):
         world.n1.stop_agent(SIGTERM)
@@ -139,6 +148,7 @@ def test_an_agent_whose_pods_do_not_fit_stops_and_traffic_goes_on(world):
         restart([world.n1])
 
 
+@pytest.mark.long
 def test_service_addresses_in_the_nodes_subnet_too_many_are_named(world):
     service = world.service(world.remote, type="NodePort", externalIPs=["192.168.77.200", "192.168.77.201"])
     told(world.n1, "raise --limit on_link_frontends=2")
@@ -147,6 +157,7 @@ def test_service_addresses_in_the_nodes_subnet_too_many_are_named(world):
     assert reached(world.n1, "192.168.77.201", SERVICE_PORT).server == "remote"
 
 
+@pytest.mark.long
 def test_routes_with_another_source_too_many_are_named(world):
     routes = [
         f"{network} via {world.outside.address(4)} src 192.168.77.99"

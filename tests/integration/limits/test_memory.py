@@ -15,6 +15,8 @@ from tests.harness.agents import status
 from tests.harness.lab import crowd
 from tests.harness.small_limits import metric
 
+pytestmark = pytest.mark.long
+
 MIB = 2**20
 
 

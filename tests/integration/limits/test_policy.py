@@ -1,5 +1,7 @@
 """Passing the limits of network policy on the eBPF backend."""
 
+import pytest
+
 from control.lab import objects
 from control.lab.traffic import eventually
 from tests.harness.agents import restart, status
@@ -7,6 +9,8 @@ from tests.harness.probes import outcome
 from tests.harness.small_limits import applied, check_full, metric, told
 from tests.harness.steady import reached, steady_traffic
 from tests.harness.world import PORT
+
+pytestmark = pytest.mark.long
 
 
 def admitting(world, pod, *rules):

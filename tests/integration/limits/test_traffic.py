@@ -4,6 +4,7 @@ import socket
 from contextlib import ExitStack, suppress
 
 import dns.message
+import pytest
 
 from control.agent.startup.flag_types import KNOWN_LIMITS
 from control.dpctl.client import ask_agent
@@ -16,6 +17,8 @@ from tests.harness.small_limits import LIMITS, applied, check_full, check_still_
 from tests.harness.steady import steady_traffic, translated_paths, untranslated_paths
 from tests.harness.vanishing import check_flows_go
 from tests.harness.world import PORT, SERVICE_PORT
+
+pytestmark = pytest.mark.long
 
 
 def send_datagrams(host, address, ports):

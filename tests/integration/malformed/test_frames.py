@@ -16,6 +16,8 @@ from tests.harness.bpf.rig import ip
 from tests.harness.steady import check_both_ways
 from tests.harness.world import PORT, SERVICE_PORT
 
+pytestmark = pytest.mark.long
+
 ROUNDS = 3000
 CLOSED = 22
 LAST = b"the last frame"

@@ -15,6 +15,8 @@ from control.lab.traffic import eventually
 from tests.harness.bpf.frames import damaged
 from tests.harness.small_limits import metric, told
 
+pytestmark = pytest.mark.long
+
 HEALTH_CHECK_PORT = 32000
 DEEP = b"[" * 5000
 CONFIG = b'{"cniVersion": "1.1.0", "name": "dataplane"}'

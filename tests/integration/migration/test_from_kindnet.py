@@ -15,6 +15,8 @@ from tests.harness.lab.api_lab import ApiLab
 from tests.harness.prerequisites import require_incumbent
 from tests.harness.steady import steady_traffic
 
+pytestmark = pytest.mark.long
+
 PORT = 8080
 
 

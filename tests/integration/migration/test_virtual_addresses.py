@@ -8,6 +8,8 @@ from control.lab.traffic import ask, eventually
 from tests.harness.agents import status
 from tests.harness.world import PORT, SERVICE_PORT, World
 
+pytestmark = pytest.mark.long
+
 ADDRESSES = {4: "192.168.77.200", 6: "fd00:77::200"}  # on the nodes' own subnet
 
 

@@ -13,6 +13,8 @@ from control.lab.traffic import Connection, ask
 from tests.harness.probes import capture, ip_header, nft_table, send_raw
 from tests.harness.world import PORT, World
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def world(in_sandbox):

@@ -23,6 +23,8 @@ from tests.harness.nftables.values import (
     pod_port,
 )
 
+pytestmark = pytest.mark.long
+
 
 def send(family, address, ports=(80,), source=""):
     with socket.socket(SOCKET_FAMILY[family], socket.SOCK_DGRAM) as sender:

@@ -26,6 +26,8 @@ from tests.harness.nftables.hosts import FAR, POD, PRECISION, decoded, end, loca
 from tests.harness.nftables.values import NODE_ADDRESSES, PORT, SERVICE, frontend, key, pod_port
 from tests.harness.probes import ip_header, nft_table, send_raw
 
+pytestmark = pytest.mark.long
+
 SPARE = {4: "192.168.77.50", 6: "fd00:77::50"}
 
 

@@ -4,11 +4,15 @@ import random
 from ipaddress import ip_address, ip_network
 from itertools import pairwise
 
+import pytest
+
 from dataplane.address_kinds import OUTSIDE, PEER, AddressKinds
 from dataplane.kernel.netfilter.command import run_nft
 from dataplane.nftables.peers import PeerElements
 from dataplane.nftables.table import DELETION
 from dataplane.state import LocalNode, PeerPath
+
+pytestmark = pytest.mark.long
 
 NO_NODE = LocalNode((), frozenset(), (), None, frozenset())
 

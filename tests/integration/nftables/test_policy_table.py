@@ -27,6 +27,8 @@ from tests.harness.nftables.rules import (
 )
 from tests.harness.nftables.values import SERVERS, SERVICE, frontend, key, listing
 
+pytestmark = pytest.mark.long
+
 POLICY = "dataplane_policy"
 FIRST = changes({"dpv0": Subject(only(FRIENDS), CLOSED)}, {FRIENDS: joining("10.0.0.1", "fd00::1")})
 

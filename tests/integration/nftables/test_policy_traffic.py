@@ -32,6 +32,8 @@ from tests.harness.nftables.rules import (
 from tests.harness.nftables.values import NODE_ADDRESSES, PORT, SERVICE, frontend, key, pod_port
 from tests.harness.probes import ip_header, nft_table, send_raw
 
+pytestmark = pytest.mark.long
+
 NEIGHBOUR = {4: "10.244.1.3", 6: "fd00:10:244:1::3"}
 TO_POD, TO_FAR = 81, 82  # ports of the Service
 PROTOCOLS = ("tcp", "udp")

@@ -8,6 +8,8 @@ from control.lab.traffic import eventually
 from dataplane.kernel.netfilter import conntrack, nfnetlink
 from dataplane.nftables.conntrack.garbage import CollectionSchedule, GarbageCollector
 
+pytestmark = pytest.mark.long
+
 
 def rounds(pace, seconds, entries, ended_per_second=0):
     ticks = range(seconds.start * 8, seconds.stop * 8)

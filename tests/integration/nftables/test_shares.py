@@ -17,6 +17,8 @@ from tests.harness.nftables.hosts import FAR, POD, end
 from tests.harness.nftables.values import NODE_ADDRESSES, PORT, frontend, key
 from tests.harness.probes import outcome
 
+pytestmark = pytest.mark.long
+
 CAPACITY, NODE_PORT, QUIET_PORT = 200, 30080, 9000
 
 

@@ -3,6 +3,8 @@
 import socket
 from contextlib import closing
 
+import pytest
+
 from control.lab.traffic import eventually
 from dataplane.ebpf.policy.stack import StackPolicy
 from dataplane.kernel.netfilter import nflog
@@ -10,6 +12,8 @@ from dataplane.observation import Histogram, Totals
 from dataplane.policy_state import Subject
 from tests.harness.nftables.hosts import FAR, decoded, local_node
 from tests.harness.nftables.rules import CLOSED, changes
+
+pytestmark = pytest.mark.long
 
 NOTHING = Totals({}, {}, Histogram([], 0), Histogram([], 0))
 

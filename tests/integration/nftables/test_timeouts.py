@@ -19,6 +19,8 @@ from tests.harness.nftables.hosts import FAR, POD, PRECISION, end, plug
 from tests.harness.nftables.values import NODE_ADDRESSES, pod_port
 from tests.harness.probes import nft_table
 
+pytestmark = pytest.mark.long
+
 OTHER_POD = {4: "10.244.1.3", 6: "fd00:10:244:1::3"}
 SERVER_PORT, CLIENT_PORT = 9000, 40000
 CLOSE_WAIT = 5

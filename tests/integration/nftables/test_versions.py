@@ -32,6 +32,8 @@ from tests.harness.nftables.rules import CLOSED, FRIENDS, changes, joining, only
 from tests.harness.nftables.values import SERVICE, WEB, key, pod_port
 from tests.harness.prerequisites import require
 
+pytestmark = pytest.mark.long
+
 TOOLS = CHECKOUT / ".tools" / "nft"
 OLD, NEW = TOOLS / "bookworm" / "nft", TOOLS / "trixie" / "nft"
 FOREIGN = Path(__file__).with_name("foreign.nft")

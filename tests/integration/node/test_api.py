@@ -30,6 +30,8 @@ from tests.harness.steady import (
 )
 from tests.harness.world import PORT, SERVICE_PORT, World, query
 
+pytestmark = pytest.mark.long
+
 
 class Migrated(World):
     """n2 has fallen back. Each node has one of `old_pods`, and kube-proxy runs until `proxies` closes."""

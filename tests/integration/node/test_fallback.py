@@ -135,6 +135,7 @@ def infiniband_between_nodes(lab, tmp_path):
         lab.apply(node.manifest())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("fault", "cause", "words"),
     [
@@ -166,6 +167,7 @@ def test_auto_falls_back_says_why_and_leaves_nothing(lab, node, tmp_path, fault,
         assert reached(node, "10.96.0.80", 80).server == "outside"
 
 
+@pytest.mark.long
 def test_the_kernels_number_decides_nothing(node):
     def summary(*wrapper):
         restart([node], wrapper=wrapper)
@@ -186,6 +188,7 @@ def test_ebpf_on_demand_fails_and_leaves_the_fallback_running(node):
     assert snapshot(node) == before
 
 
+@pytest.mark.long
 def test_a_node_is_not_offered_to_the_runtime_before_it_has_a_pod_cidr(lab, node):
     lab.delete(node.manifest())
     node.start_agent("--backend=netlink", wait=False)
@@ -199,6 +202,7 @@ def test_a_node_is_not_offered_to_the_runtime_before_it_has_a_pod_cidr(lab, node
     assert list(node.cni_conf_dir.iterdir())
 
 
+@pytest.mark.long
 def test_a_change_of_backend_keeps_pods_connected_and_leaves_nothing_of_the_other(in_sandbox):
     def own_sysctls(node):
         return {name: value for name, value in snapshot(node)["sysctls"].items() if "/dpv" not in name}

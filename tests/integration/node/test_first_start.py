@@ -5,10 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 from signal import SIGKILL
 
+import pytest
+
 from control.lab import objects
 from control.lab.cluster import Lab
 from control.lab.traffic import eventually
 from tests.harness.agents import PATIENCE, OtherRelease, problem
+
+pytestmark = pytest.mark.long
 
 
 def compilers():

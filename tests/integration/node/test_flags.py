@@ -8,6 +8,8 @@ from control.lab.cluster import Lab
 from tests.harness.agents import PATIENCE
 from tests.harness.node_contents import snapshot
 
+pytestmark = pytest.mark.long
+
 BAD_VALUES = [
     ("--backend", "iptables"),
     ("--routing", "bgp"),

@@ -9,6 +9,8 @@ from dataplane.layout import CONSTANTS, PIN_SUFFIX
 from tests.harness.agents import OtherRelease, restart, status
 from tests.harness.steady import steady_traffic, translated_paths, untranslated_paths
 
+pytestmark = pytest.mark.long
+
 VERSION = CONSTANTS["LAYOUT_VERSION"]
 
 

@@ -21,6 +21,8 @@ from tests.harness.releases import running_from
 from tests.harness.steady import all_traffic, check_basics
 from tests.harness.world import query
 
+pytestmark = pytest.mark.long
+
 HERE, ELSEWHERE, ADDED = 32701, 32702, 32703
 
 

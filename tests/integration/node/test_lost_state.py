@@ -19,6 +19,8 @@ from tests.harness.probes import outcome
 from tests.harness.steady import steady_traffic
 from tests.harness.world import PORT, SERVICE_PORT, query
 
+pytestmark = pytest.mark.long
+
 
 @contextmanager
 def guarded_pod(world):

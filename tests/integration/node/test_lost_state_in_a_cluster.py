@@ -14,6 +14,8 @@ from tests.harness.releases import ReleasedWorld, running_from
 from tests.harness.steady import steady_traffic
 from tests.harness.world import PORT, query
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def cluster(kubernetes, last_release):

@@ -7,6 +7,8 @@ from tests.harness.agents import problem, restart
 from tests.harness.steady import reached
 from tests.harness.world import PORT
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def unmasqueraded(world):

@@ -10,6 +10,8 @@ from control.lab.cluster import Lab
 from control.lab.traffic import eventually
 from tests.harness.agents import problem, status
 
+pytestmark = pytest.mark.long
+
 PORT = 19249
 
 

@@ -11,6 +11,8 @@ from control.lab.traffic import Connection, EchoServer, ask
 from tests.harness.probes import nft_table
 from tests.harness.world import PORT
 
+pytestmark = pytest.mark.long
+
 
 def test_one_from_before_the_agent_goes_on_and_one_without_a_server_is_reset(backend):
     with Lab(nodes=1, agent_args=[f"--backend={backend}"], agents=False) as lab, ExitStack() as stack:

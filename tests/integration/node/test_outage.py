@@ -22,6 +22,8 @@ from tests.harness.releases import running_from
 from tests.harness.small_limits import applied
 from tests.harness.world import PORT, SERVICE_PORT, World, query
 
+pytestmark = pytest.mark.long
+
 HEALTH_PORT = 32700
 # The outside has no such hosts, like a load balancer's addresses that only Services make real.
 BALANCER = {4: "203.0.113.77", 6: "2001:db8::77"}

@@ -21,6 +21,8 @@ from tests.harness.policy.guarded import (
 from tests.harness.probes import outcome
 from tests.harness.world import PORT, query
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def afterwards():

@@ -28,6 +28,8 @@ from tests.harness.prometheus import samples, total
 from tests.harness.steady import check_both_ways, reached, steady_traffic, untranslated_paths
 from tests.harness.world import PORT, World
 
+pytestmark = pytest.mark.long
+
 DIRECT, TUNNELLED, OK = ["direct"] * 2, ["vxlan"] * 2, ["ok"] * 2
 
 

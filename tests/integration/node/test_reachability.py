@@ -11,6 +11,8 @@ from tests.harness.agents import PATIENCE, restart, status, wait_until_healthy
 from tests.harness.lossy_networks import found, rules, wait_until_found, without_icmp
 from tests.harness.prometheus import samples, total
 
+pytestmark = pytest.mark.long
+
 OK = ["ok"] * 2
 
 

@@ -24,6 +24,8 @@ from tests.harness.probes import SILENCE, nft_table
 from tests.harness.steady import check_basics, reached
 from tests.harness.world import PORT, SERVICE_PORT, query
 
+pytestmark = pytest.mark.long
+
 PASS_EVERYTHING_ON = ("bpf", "bytecode", "1,6 0 0 0")  # a classic filter that matches nothing
 
 

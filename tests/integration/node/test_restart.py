@@ -34,6 +34,7 @@ def test_a_restart_or_kill_loses_no_packet_and_changes_nothing(world):
         assert (snapshot(world.n1), programmed(world.n1)) == before
 
 
+@pytest.mark.long
 def test_what_changed_while_the_agent_was_down_is_caught_up_on(world):
     gone, moved = world.service(world.neighbour), world.service(world.neighbour)
     stranger = objects.node("stranger", ["192.168.77.50"], ["10.244.50.0/24"])
@@ -51,6 +52,7 @@ def test_what_changed_while_the_agent_was_down_is_caught_up_on(world):
     assert "10.244.50." not in left and "192.168.77.50" not in left
 
 
+@pytest.mark.long
 def test_an_upgrade_loses_no_packet_and_one_that_does_not_compile_is_not_ready(world, backend, tmp_path):
     if backend != "ebpf":
         pytest.skip("only the eBPF backend compiles")
@@ -74,6 +76,7 @@ def test_an_upgrade_loses_no_packet_and_one_that_does_not_compile_is_not_ready(w
     check_basics(world)
 
 
+@pytest.mark.long
 def test_the_api_servers_service_keeps_its_endpoints_across_a_restart(world):
     """Else an agent that reaches the server through it would never hear that the server is back."""
     service = objects.service("kubernetes", ["10.96.0.1"], [443])
@@ -87,6 +90,7 @@ def test_the_api_servers_service_keeps_its_endpoints_across_a_restart(world):
         assert ask(world.n1, "10.96.0.1", 443).server == "outside"
 
 
+@pytest.mark.long
 def test_a_frontend_can_be_withdrawn_from_a_datapath_that_no_agent_has_opened(world):
     """In the node's own subnet, as the API server often is."""
     addresses, port = list(world.outside.addresses.values()), 6443
@@ -100,6 +104,7 @@ def test_a_frontend_can_be_withdrawn_from_a_datapath_that_no_agent_has_opened(wo
         assert {outcome(world.n1, address, port) for address in addresses} == {"outside"}
 
 
+@pytest.mark.long
 def test_the_older_service_keeps_its_external_ip_also_across_a_restart(world):
     older = world.service(world.neighbour)
     older.manifest["metadata"]["creationTimestamp"] = "2026-01-01T00:00:00Z"

@@ -11,6 +11,8 @@ from tests.harness.probes import check_large_messages
 from tests.harness.steady import check_basics, check_both_ways
 from tests.harness.world import PORT, World
 
+pytestmark = pytest.mark.long
+
 
 def test_auto_goes_direct_on_one_link_and_tunnels_to_a_known_cloud_unprobed(world):
     restart(world.nodes, "--routing=auto")

@@ -2,10 +2,14 @@
 
 import json
 
+import pytest
+
 from control.lab import objects
 from tests.harness.agents import passes_once_quiet, paths, restart, status, wait_for_paths
 from tests.harness.lab import crowd
 from tests.harness.world import PORT, query
+
+pytestmark = pytest.mark.long
 
 SERVICES, ENDPOINTS = 2000, 50
 

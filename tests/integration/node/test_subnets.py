@@ -13,6 +13,8 @@ from tests.harness.probes import check_large_messages
 from tests.harness.steady import check_both_ways, reached
 from tests.harness.world import PORT, World
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def apart(in_sandbox):

@@ -3,6 +3,8 @@
 import json
 from contextlib import ExitStack
 
+import pytest
+
 from control.lab import objects
 from control.lab.cluster import Lab
 from control.lab.host import run
@@ -48,6 +50,7 @@ def check_service(lab, suffix):
     return pods
 
 
+@pytest.mark.long
 def test_nodes_are_as_before_and_then_run_ptp_and_kube_proxy(kubernetes):
     with (
         ApiLab(nodes=2, agents=False, agent_args=["--routing=vxlan"]) as lab,
@@ -110,6 +113,7 @@ def test_a_bridged_node_with_rules_of_its_own_is_as_before(backend):
         assert (done.returncode, snapshot(node)) == (0, before)
 
 
+@pytest.mark.long
 def test_what_others_keep_in_the_same_places_stays(in_sandbox):
     with Lab(nodes=1, agent_args=["--backend=netlink"]) as lab:
         (node,) = lab.nodes

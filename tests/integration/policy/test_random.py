@@ -7,6 +7,8 @@ from tests.harness.policy.scenario import Scenario
 from tests.harness.policy.world import PORTS, Probe, answered
 from tests.harness.probes import trace
 
+pytestmark = pytest.mark.long
+
 TRACED = 10
 
 

@@ -23,6 +23,8 @@ from tests.harness.nftables.hosts import decoded, end
 from tests.harness.nftables.rules import CLOSED, DENY_ALL, FRIENDS, changes, joining, leaving, only, ports
 from tests.harness.probes import counted, ip_header, nft_table, send_raw
 
+pytestmark = pytest.mark.long
+
 POD = {4: "172.30.0.2", 6: "fd00:30::2"}
 PEER = {4: "172.30.0.3", 6: "fd00:30::3"}
 PORT = 8080

@@ -200,6 +200,7 @@ def test_a_denial_is_in_the_flows_and_the_metrics(world, server):
         eventually(lambda: denials(server.node, "enforce") > before)
 
 
+@pytest.mark.long
 def test_a_life_of_restarts_flags_and_removal(own_world):
     world = own_world
     ends = [(server, address) for server in world.servers for address in server.side.values()]
@@ -242,6 +243,7 @@ def try_to_create(api, path, body):
         raise AssertionError(str(error)) from None
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("in_sandbox")
 def test_whichever_version_an_api_server_comes_to_serve():
     require_reference_plugins()

@@ -10,7 +10,10 @@ import pytest
 from tests.harness.services.worlds import Stage, in_stages
 from tests.harness.suites import cluster_ip, collect, external, host_ports, nat
 
-pytestmark = in_stages(Stage.KUBE_PROXY_ALONE, Stage.NO_SERVICES, Stage.BOTH, Stage.RULES_LEFT)
+pytestmark = [
+    pytest.mark.long,
+    in_stages(Stage.KUBE_PROXY_ALONE, Stage.NO_SERVICES, Stage.BOTH, Stage.RULES_LEFT),
+]
 
 QUICK = {
     cluster_ip.test_connections_spread_over_the_backends,

@@ -1,10 +1,14 @@
 """What load balancers hear. What must be like kube-proxy is tested against kube-proxy too."""
 
+import pytest
+
 from control.lab import objects
 from control.lab.traffic import eventually
 from tests.harness.services.health import HEALTHZ_PORT, checked_service, get
 from tests.harness.services.worlds import Stage, in_stages
 from tests.harness.world import endpoint, query
+
+pytestmark = pytest.mark.long
 
 like_kube_proxy = in_stages(Stage.KUBE_PROXY_ALONE, Stage.AGENT_ALONE)
 

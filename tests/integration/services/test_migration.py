@@ -2,11 +2,15 @@
 
 from contextlib import ExitStack
 
+import pytest
+
 from control.lab.traffic import Connection, eventually
 from tests.harness.probes import outcome
 from tests.harness.services.health import HEALTHZ_PORT, checked_service, get
 from tests.harness.services.worlds import Stage, in_stages
 from tests.harness.world import query
+
+pytestmark = pytest.mark.long
 
 
 def ways_to(world, service, clients):

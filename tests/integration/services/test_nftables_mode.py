@@ -2,12 +2,16 @@
 
 from functools import partial
 
+import pytest
+
 from control.lab import example
 from control.lab.traffic import EchoServer, ask, eventually
 from tests.harness.lab.api_lab import ApiLab
 from tests.harness.lab.kube_proxy import KubeProxy, remove_rules
 from tests.harness.prerequisites import require_kubernetes
 from tests.harness.world import query
+
+pytestmark = pytest.mark.long
 
 
 def has_rules_for(node, address):

@@ -7,6 +7,8 @@ from tests.harness.services.observation import DROPPED, REFUSED, observe
 from tests.harness.services.scenario import HOSTS, make_scenario
 from tests.harness.services.worlds import Stage, in_stages
 
+pytestmark = pytest.mark.long
+
 QUICK_SEEDS, SEEDS = range(2), range(20)
 PODS = ("client", "neighbour", "remote", "third")
 

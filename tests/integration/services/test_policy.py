@@ -2,6 +2,8 @@
 
 from contextlib import contextmanager
 
+import pytest
+
 from control.lab import objects
 from control.lab.traffic import eventually
 from tests.harness.policy.world import check, denials, probes
@@ -9,7 +11,7 @@ from tests.harness.prometheus import samples, total
 from tests.harness.services.worlds import Stage, in_stages
 from tests.harness.world import SERVICE_PORT, query
 
-pytestmark = in_stages(Stage.NO_SERVICES)
+pytestmark = [pytest.mark.long, in_stages(Stage.NO_SERVICES)]
 
 
 @contextmanager

@@ -14,6 +14,8 @@ from tests.harness.probes import SILENCE, counted, nft_table, outcome
 from tests.harness.steady import reached, steady_traffic
 from tests.harness.world import PORT, query
 
+pytestmark = pytest.mark.long
+
 SECOND_ADDRESS = {4: "172.30.0.2", 6: "fd00:30::2"}
 FAR_CLIENT = {4: "100.64.0.9", 6: "2001:db8:c::9"}
 

@@ -14,6 +14,8 @@ from tests.harness.probes import SILENCE, nft_table, outcome, servers
 from tests.harness.steady import reached
 from tests.harness.world import PORT, World
 
+pytestmark = pytest.mark.long
+
 NEAR_END = {4: "172.31.0.1", 6: "fd31::1"}
 FAR_END = {4: "172.31.0.9", 6: "fd31::9"}
 STATEFUL = """

@@ -12,6 +12,8 @@ from tests.harness.node_changes import configured, iptables
 from tests.harness.probes import SILENCE, capture, ip_header, send_raw
 from tests.harness.world import PORT, query
 
+pytestmark = pytest.mark.long
+
 SPARE = {4: "192.168.77.111", 6: "fd00:77::111"}
 _far_ports = itertools.count(8100)
 

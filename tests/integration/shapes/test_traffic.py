@@ -8,6 +8,8 @@ from tests.harness.lab.shapes import shapes_named
 from tests.harness.probes import check_large_messages, every_path, outcome, servers
 from tests.harness.world import PORT, query, shared_world
 
+pytestmark = pytest.mark.long
+
 MACHINES = (
     "bridge+firewall",
     "bridge+firewall+blocklist",

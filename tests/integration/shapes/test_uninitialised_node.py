@@ -1,10 +1,14 @@
 """A node that waits for its cloud controller, which in turn waits for the `kubernetes` Service."""
 
+import pytest
+
 from control.lab import objects
 from control.lab.cluster import Lab
 from control.lab.traffic import EchoServer, ask, eventually
 from tests.harness.agents import PATIENCE, problem
 from tests.harness.world import PORT
+
+pytestmark = pytest.mark.long
 
 CLUSTER_IPS = {4: "10.96.0.1", 6: "fd00:10:96::1"}
 

@@ -14,7 +14,10 @@ CLUSTERS = {
 }
 
 
-@pytest.fixture(scope="session", params=CLUSTERS)
+@pytest.fixture(
+    scope="session",
+    params=[pytest.param(name, marks=[pytest.mark.long] if "vxlan" in name else []) for name in CLUSTERS],
+)
 def running_world(request, in_sandbox):
     with shared_world(*CLUSTERS[request.param]) as world:
         world.tunnelled = "--routing=vxlan" in CLUSTERS[request.param]

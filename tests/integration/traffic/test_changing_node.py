@@ -9,6 +9,8 @@ from control.lab.traffic import Connection, ask, eventually
 from tests.harness.probes import SILENCE
 from tests.harness.world import PORT, World, query
 
+pytestmark = pytest.mark.long
+
 
 def test_masquerade_follows_the_nodes_links_and_addresses(backend):
     with World([backend] * 2, families=(4,)) as world:

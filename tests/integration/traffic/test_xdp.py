@@ -13,7 +13,7 @@ NAT_FROM_OUTSIDE = {
     nat.test_stray_packets_end_no_connection_and_leak_no_address,
 }
 
-TestExternal = collect(external)
+TestExternal = pytest.mark.long(collect(external))
 TestNat = collect(nat, lambda test: test in NAT_FROM_OUTSIDE)
 
 

@@ -1,6 +1,7 @@
 """The DNS cache across an upgrade from the last release, whose pods shared their answers, and back."""
 
 import dns.rcode
+import pytest
 
 from control.lab.traffic import eventually
 from tests.harness.agents import wait_until_healthy
@@ -10,6 +11,8 @@ from tests.harness.lab import binaries
 from tests.harness.lab.coredns import CLUSTER_DNS, coredns, publish_as_cluster_dns
 from tests.harness.prerequisites import require
 from tests.harness.releases import ReleasedWorld, running_from
+
+pytestmark = pytest.mark.long
 
 
 def test_shared_answers_end_with_the_upgrade_and_the_cache_works_after_a_rollback(in_sandbox, last_release):

@@ -57,8 +57,18 @@ def switch(world, node, tree):
     return added
 
 
-@pytest.mark.parametrize("routing", ["auto", "vxlan"])
-def test_an_upgrade_and_a_rollback_keep_connections_pods_and_policy(backend, routing, last_release):
+@pytest.mark.parametrize(
+    ("backend", "routing"),
+    [
+        ("ebpf", "vxlan"),
+        pytest.param("ebpf", "auto", marks=pytest.mark.long),
+        pytest.param("netlink", "vxlan", marks=pytest.mark.long),
+        pytest.param("netlink", "auto", marks=pytest.mark.long),
+    ],
+)
+def test_an_upgrade_and_a_rollback_keep_connections_pods_and_policy(
+    in_sandbox, backend, routing, last_release
+):
     with ReleasedWorld(last_release, (backend,) * 2, f"--routing={routing}") as world:
         mappings = [{"hostPort": HOST_PORT, "containerPort": PORT, "protocol": p} for p in ("tcp", "udp")]
         world.pod(world.n1, capabilities={"portMappings": mappings})
@@ -89,6 +99,7 @@ def test_an_upgrade_and_a_rollback_keep_connections_pods_and_policy(backend, rou
             assert pod.name not in addresses_of_pods(pod.node)
 
 
+@pytest.mark.long
 def test_the_node_stays_ready_while_the_new_agent_is_still_loading(in_sandbox, last_release, tmp_path):
     """The last release's plugin fails STATUS whenever no agent answers."""
     with Lab(nodes=1, agent_args=["--backend=ebpf"], agents=False) as lab:
@@ -108,6 +119,7 @@ def test_the_node_stays_ready_while_the_new_agent_is_still_loading(in_sandbox, l
         ask_for_status()
 
 
+@pytest.mark.long
 def test_connections_by_a_vpn_or_under_the_operators_rules_outlive_both(backend, last_release):
     """The release masquerades on a tun link by conntrack, and takes Services past the rules."""
     with (

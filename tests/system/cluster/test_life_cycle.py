@@ -18,6 +18,8 @@ from tests.harness.lab.workload_image import WORKLOAD_IMAGE
 from tests.harness.load_balancer import Probe, all_pass, health_checked, probes_of
 from tests.harness.steady import steady_traffic
 
+pytestmark = pytest.mark.cluster
+
 WORKLOADS = Path(__file__).with_name("workloads.yaml")
 AGENTS = "app.kubernetes.io/name=dataplane-agent"
 DAEMON_SET = ("--namespace=kube-system", "daemonset/dataplane-agent")

@@ -1,6 +1,10 @@
 import time
 
+import pytest
+
 from tests.harness.faults.storm import DEADLY, SURVIVABLE
+
+pytestmark = pytest.mark.long
 
 
 def test_the_nodes_weather_every_fault(storm, pytestconfig):

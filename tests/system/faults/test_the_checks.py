@@ -18,6 +18,8 @@ from tests.harness.faults.cluster import PATIENCE
 from tests.harness.faults.resource_usage import SLACK_KIB, Vitals
 from tests.harness.probes import nft_table
 
+pytestmark = pytest.mark.long
+
 FREE_ADDRESS = "10.244.2.250"
 POLICY = "inet dataplane_policy"
 PLANTED = [

@@ -3,8 +3,12 @@
 import json
 import sys
 
+import pytest
+
 from tests.harness.prerequisites import require
 from tests.harness.vm.emulator import Guest
+
+pytestmark = pytest.mark.long
 
 GUEST = Guest("6.12")
 ENVIRONMENT = ("CI=true", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1")  # no skips, and a quicker start

@@ -9,6 +9,8 @@ import pytest
 from tests.harness.checkout import CHECKOUT
 from tests.harness.prerequisites import require
 
+pytestmark = pytest.mark.long
+
 WHEELHOUSE = CHECKOUT / ".tools" / "wheelhouse"
 
 
