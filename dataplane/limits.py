@@ -1,60 +1,96 @@
-"""The limits that size no BPF map. They hold for the whole process, and `--limit` sets them at its start."""
+"""Every capacity of the agent, as one immutable value. docs/reference/limits.md explains each."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
+from typing import NamedTuple
 
 
-@dataclass
-class Limit:
-    name: str
+class LimitRange(NamedTuple):
+    """The default of a limit, and the values that `--limit` accepts for it."""
+
     default: int
     least: int
     most: int
-    value: int
-
-    def __str__(self) -> str:
-        return f"--limit {self.name}={self.value}"
+    is_power_of_two: bool
 
 
-LIMITS: dict[str, Limit] = {}
+def _limit(default: int, least: int = 1, most: int = 2**24, *, is_power_of_two: bool = False) -> int:
+    return field(default=default, metadata={"range": LimitRange(default, least, most, is_power_of_two)})
 
 
-def _limit(name: str, default: int, least: int = 1, most: int = 2**24) -> Limit:
-    return LIMITS.setdefault(name, Limit(name, default, least, most, default))
+@dataclass(frozen=True)
+class Limits:
+    """The limits of one agent. It is made from the flags, and given to each part that has a limit."""
+
+    # These have flags of their own, such as --max-flows. Without `flows`, the machine's size decides.
+    flows: int | None = None
+    frontends: int = 131_072
+    backends: int = 220_000
+
+    # The sizes of BPF maps, by the map's name.
+    links: int = _limit(1024, least=2)
+    route_sources: int = _limit(16_384)
+    pods: int = _limit(8192)
+    networks: int = _limit(65_536, least=16)
+    tunnel_peers: int = _limit(16_384)
+    unmasqueraded: int = _limit(32_768)
+    source_ranges: int = _limit(65_536)
+    untracked: int = _limit(4096)
+    affinities: int = _limit(16_384)
+    fragments: int = _limit(4096)
+    traffic: int = _limit(32_768, least=4)
+    denials: int = _limit(8192)
+    dns_servers: int = _limit(64)
+    dns_answers: int = _limit(16_384, least=4)
+    dns_questions: int = _limit(2048)
+    dns_hits: int = _limit(8192)
+    policy_entries: int = _limit(2**22, most=2**28)  # of each of three tries
+    records_bytes: int = _limit(2**21, least=2**16, most=2**30, is_power_of_two=True)
+    dns_replies_bytes: int = _limit(2**19, least=2**16, most=2**30, is_power_of_two=True)
+
+    # The agent's sockets.
+    cni_connections: int = _limit(512)
+    dpctl_connections: int = _limit(64)
+    http_connections: int = _limit(128)
+    request_bytes: int = _limit(2**14, least=1024)
+    request_seconds: int = _limit(10, most=3600)
+
+    # Manifest files.
+    manifest_bytes: int = _limit(64 << 20, most=2**32)
+    manifest_aliases: int = _limit(1_000_000, most=2**32)
+
+    # The node's network.
+    freed_addresses: int = _limit(1024)
+    on_link_frontends: int = _limit(1024)
+    icmp_error_rate: int = _limit(1000)
+
+    # The netlink backend.
+    netlink_affinities: int = _limit(131_072)
+    netlink_counted_flows: int = _limit(65_536)
+    netlink_events_bytes: int = _limit(32 << 20, least=4096, most=2**30)
+
+    # Flow records.
+    recent_records: int = _limit(10_000)
+    waiting_records: int = _limit(150_000)
+    drop_record_rate: int = _limit(500)
+    secondary_denial_records: int = _limit(256)
+    former_names: int = _limit(8192)
+
+    # Learning from DNS replies.
+    dns_reply_rate: int = _limit(500)
+    netlink_dns_reply_rate: int = _limit(2000)
+    dns_pod_cpu_percent: int = _limit(3, most=100)
+    dns_cpu_percent: int = _limit(15, most=100)
+    dns_clients: int = _limit(512)
+    dns_client_addresses: int = _limit(256)
+    dns_cached_addresses: int = _limit(16_384)
+    dns_address_names: int = _limit(16)
+
+    def flag(self, name: str) -> str:
+        """The flag that gives this limit its present value, for a message that says what to raise."""
+        return f"--limit {name}={getattr(self, name)}"
 
 
-def set_limits(given: Mapping[str, int]) -> None:
-    for name, limit in LIMITS.items():
-        limit.value = given.get(name, limit.default)
-
-
-CNI_CONNECTIONS = _limit("cni_connections", 512)
-DPCTL_CONNECTIONS = _limit("dpctl_connections", 64)
-HTTP_CONNECTIONS = _limit("http_connections", 128)
-REQUEST_BYTES = _limit("request_bytes", 2**14, least=1024)
-REQUEST_SECONDS = _limit("request_seconds", 10, most=3600)
-
-MANIFEST_BYTES = _limit("manifest_bytes", 64 << 20, most=2**32)
-MANIFEST_ALIASES = _limit("manifest_aliases", 1_000_000, most=2**32)
-FREED_ADDRESSES = _limit("freed_addresses", 1024)
-ON_LINK_FRONTENDS = _limit("on_link_frontends", 1024)
-ICMP_ERROR_RATE = _limit("icmp_error_rate", 1000)
-
-NETLINK_AFFINITIES = _limit("netlink_affinities", 131_072)
-NETLINK_COUNTED_FLOWS = _limit("netlink_counted_flows", 65_536)
-NETLINK_EVENTS_BYTES = _limit("netlink_events_bytes", 32 << 20, least=4096, most=2**30)
-
-RECENT_RECORDS = _limit("recent_records", 10_000)
-WAITING_RECORDS = _limit("waiting_records", 150_000)
-DROP_RECORD_RATE = _limit("drop_record_rate", 500)
-SECONDARY_DENIAL_RECORDS = _limit("secondary_denial_records", 256)
-FORMER_NAMES = _limit("former_names", 8192)
-
-DNS_REPLY_RATE = _limit("dns_reply_rate", 500)
-NETLINK_DNS_REPLY_RATE = _limit("netlink_dns_reply_rate", 2000)
-DNS_POD_CPU_PERCENT = _limit("dns_pod_cpu_percent", 3, most=100)
-DNS_CPU_PERCENT = _limit("dns_cpu_percent", 15, most=100)
-DNS_CLIENTS = _limit("dns_clients", 512)
-DNS_CLIENT_ADDRESSES = _limit("dns_client_addresses", 256)
-DNS_CACHED_ADDRESSES = _limit("dns_cached_addresses", 16_384)
-DNS_ADDRESS_NAMES = _limit("dns_address_names", 16)
+LIMIT_RANGES: dict[str, LimitRange] = {
+    each.name: each.metadata["range"] for each in fields(Limits) if each.metadata
+}
+"""The limits that `--limit` sets, by name."""

@@ -14,7 +14,7 @@ from typing import Any
 
 from dataplane import overflows
 from dataplane.errors import DataplaneError
-from dataplane.limits import REQUEST_SECONDS, Limit
+from dataplane.limits import Limits
 
 log = logging.getLogger(__name__)
 
@@ -28,18 +28,21 @@ class RequestError(DataplaneError):
 
 
 class Slots:
-    """The connections being served. When all are taken, the one that is slowest to ask makes way."""
+    """The connections being served, at most as many as the limit called `name` allows.
 
-    def __init__(self, limit: Limit, clients: str) -> None:
-        self._limit, self._clients = limit, clients
+    When all slots are taken, the client that is slowest to send its request makes way.
+    """
+
+    def __init__(self, limits: Limits, name: str, clients: str) -> None:
+        self._limits, self._name, self._clients = limits, name, clients
         self._lock = threading.Condition()
         self._asking: dict[socket.socket, None] = {}  # oldest first
         self._answered: set[socket.socket] = set()
 
     def take(self, connection: socket.socket) -> None:
         with self._lock:
-            if len(self._asking) + len(self._answered) >= self._limit.value:
-                overflows.note(self._limit.name, str(self._shortage()))
+            if len(self._asking) + len(self._answered) >= getattr(self._limits, self._name):
+                overflows.note(self._name, str(self._shortage()))
                 if (slowest := next(iter(self._asking), None)) is None:
                     raise self._shortage()
                 del self._asking[slowest]
@@ -47,12 +50,16 @@ class Slots:
                     slowest.shutdown(socket.SHUT_RD)
             self._asking[connection] = None
 
-    def receive(self, connection: socket.socket, most: int, ends: tuple[bytes, ...] = ()) -> bytes:
-        """What comes until one of `ends` has, or else until the client stops sending."""
+    def receive(
+        self, connection: socket.socket, ends: tuple[bytes, ...] = (), most: int | None = None
+    ) -> bytes:
+        """Read a request, up to one of `ends` or until the client stops sending. Raises RequestError."""
         try:
-            return _receive(connection, most, ends)
+            return _receive(
+                connection, ends, most or self._limits.request_bytes, self._limits.request_seconds
+            )
         finally:
-            connection.settimeout(REQUEST_SECONDS.value)
+            connection.settimeout(self._limits.request_seconds)
             with self._lock:
                 if connection not in self._asking:
                     raise self._shortage()
@@ -70,12 +77,13 @@ class Slots:
             self._lock.wait_for(lambda: not (self._asking or self._answered), seconds)
 
     def _shortage(self) -> RequestError:
-        message = f"too many {self._clients} at once, so some are turned away; raise {self._limit}"
+        flag = self._limits.flag(self._name)
+        message = f"too many {self._clients} at once, so some are turned away; raise {flag}"
         return RequestError(HTTPStatus.SERVICE_UNAVAILABLE, message)
 
 
-def _receive(connection: socket.socket, most: int, ends: tuple[bytes, ...]) -> bytes:
-    deadline, message = time.monotonic() + REQUEST_SECONDS.value, bytearray()
+def _receive(connection: socket.socket, ends: tuple[bytes, ...], most: int, seconds: int) -> bytes:
+    deadline, message = time.monotonic() + seconds, bytearray()
     with suppress(TimeoutError):
         while (left := deadline - time.monotonic()) > 0:
             connection.settimeout(left)
@@ -86,9 +94,7 @@ def _receive(connection: socket.socket, most: int, ends: tuple[bytes, ...]) -> b
                 )
             if not chunk or any(end in message for end in ends):
                 return bytes(message)
-    raise RequestError(
-        HTTPStatus.REQUEST_TIMEOUT, f"the request did not end within {REQUEST_SECONDS.value} s"
-    )
+    raise RequestError(HTTPStatus.REQUEST_TIMEOUT, f"the request did not end within {seconds} s")
 
 
 class BoundedServer(socketserver.ThreadingTCPServer):

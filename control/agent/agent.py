@@ -80,7 +80,9 @@ class Agent:
         self._problems = problems = inputs.problems
         self.choice = BackendChoice(options, netlink, problems, origin.announce_fallback)
         self._firewall = FirewallCheck(problems)
-        self.cluster = Cluster(options.node_name, services=options.services, clock=time.monotonic_ns)
+        self.cluster = Cluster(
+            options.node_name, options.limits, services=options.services, clock=time.monotonic_ns
+        )
         self._api = ApiAccess(options, self.cluster, origin.reach, problems)
         self._last_known = LastKnown(options, origin.source, origin.is_stalled, problems)
         self.cluster.names.restore_local_pods(self._last_known.recall_local_pods())
@@ -97,10 +99,10 @@ class Agent:
         self.reachability = Reachability(loop, self.network, problems, self._pass_on_paths)
         self._health = HealthPorts(options, self.cluster, loop, problems, health)
         self.progress, self.events = self._health.progress, EventMetrics()
-        self.pods = Pods(options.state_dir, self)
+        self.pods = Pods(options.state_dir, options.limits, self)
         self._recovery = PodRecovery(options, self.pods, self.source, problems)
         self.has_lost_state_dir = False
-        self._cni = CniServer(options.state_dir, self._serve_cni)
+        self._cni = CniServer(options.state_dir, options.limits, self._serve_cni)
         self._pending: dict[ObjectKey, Object | None] | None = None
         self._pending_lock = threading.Lock()
         self._source_has_delivered = self._knows_cluster = False

@@ -119,14 +119,15 @@ class BackendChoice:
 
 
 def open_netlink(options: Options, netlink: IPRoute, problems: Problems) -> Backend:
-    return NetlinkBackend(netlink, problems, options.tcp_idle_timeout, options.state_dir)
+    return NetlinkBackend(netlink, problems, options.limits, options.tcp_idle_timeout, options.state_dir)
 
 
 def open_ebpf(options: Options, netlink: IPRoute, problems: Problems) -> Backend:
     return EbpfBackend(
-        load(options.bpffs_dir, options.map_limits),
+        load(options.bpffs_dir, options.limits),
         netlink,
         problems,
+        options.limits,
         options.tcp_idle_timeout,
         XdpMode(options.xdp),
         beside_proxy=not options.services,

@@ -28,7 +28,7 @@ class Dns:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._cache: Cache | None = None
-        self._names = ResolvedNames(None)
+        self._names = ResolvedNames(None, options.limits)
         self._backend: Backend | None = None
 
     def use(self, backend: Backend) -> None:
@@ -40,8 +40,8 @@ class Dns:
         if self._cache and not self._options.dns_cache:
             self._cache.set_servers(())
             self._cache = None
-        self._names = ResolvedNames(kernel)
-        backend.dns_tap.start(Learner(self._names, self._cache).take)
+        self._names = ResolvedNames(kernel, self._options.limits)
+        backend.dns_tap.start(Learner(self._names, self._cache, self._options.limits).take)
         self._backend = backend
 
     def set_cluster_servers(self, addresses: Collection[Address]) -> None:

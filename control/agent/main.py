@@ -13,7 +13,6 @@ from control.agent.startup.logs import configure_logging
 from control.agent.startup.options import Options, parse_options
 from control.agent.startup.precompile import start_precompile
 from dataplane.errors import DataplaneError
-from dataplane.limits import set_limits
 from dataplane.problems import printable
 
 log = logging.getLogger(__name__)
@@ -29,7 +28,6 @@ def main() -> None:
     try:
         options = parse_options(sys.argv[1:])
         configure_logging(options.log_level, options.log_format)
-        set_limits(options.limits)
         ports = ServedPorts(options)
         try:
             _run(options, ports)

@@ -10,6 +10,7 @@ from control.agent.startup.flag_types import FlagError
 from control.agent.startup.options import Options
 from control.sources.documents import BrokenFileError
 from dataplane.addresses import DEFAULT_ROUTE, Network
+from dataplane.limits import Limits
 from dataplane.problems import Problems, one_line
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ class NonMasqueradeCidrs:
     """What the flags and the file exempt from masquerade. Raises FlagError if the file is broken."""
 
     def __init__(self, options: Options, problems: Problems) -> None:
-        self._path, self._problems = options.masquerade_config, problems
+        self._path, self._limits, self._problems = options.masquerade_config, options.limits, problems
         listed = [cidr for cidrs in options.non_masquerade_cidr for cidr in cidrs]
         switched_off = [
             ip_network(DEFAULT_ROUTE[version]) for version in DEFAULT_ROUTE.keys() - options.masquerade
@@ -33,7 +34,7 @@ class NonMasqueradeCidrs:
         self._last_read: MasqueradeConfig | None = None
         if self._path:
             try:
-                self._take(_read(self._path))
+                self._take(_read(self._path, self._limits))
             except BrokenFileError as error:
                 raise FlagError(f"{_FLAG} {self._path}: {error}") from None
             if not _file_at(self._path).exists():
@@ -44,7 +45,7 @@ class NonMasqueradeCidrs:
         if self._path is None:
             return False
         try:
-            config = _read(self._path)
+            config = _read(self._path, self._limits)
         except BrokenFileError as error:
             self._problems.set(_FLAG, f"{_FLAG} {self._path}: {error}; what it last said stays in force")
             return False
@@ -68,15 +69,15 @@ def _file_at(path: Path) -> Path:
     return next(filter(Path.exists, (path / name for name in _NAMES_IN_FOLDER)), path / _NAMES_IN_FOLDER[0])
 
 
-def _read(path: Path) -> MasqueradeConfig:
+def _read(path: Path, limits: Limits) -> MasqueradeConfig:
     """A missing file stands for the defaults, as an optional ConfigMap has none."""
     try:
         file = _file_at(path)
         if not file.exists():
-            return parse_masquerade_config(b"")
+            return parse_masquerade_config(b"", limits)
         if not file.is_file() or file.stat().st_size > _LARGEST_FILE:
             raise BrokenFileError("it is not a regular file of at most 1 MiB")
-        outcome = _outcome_of(file.read_bytes())
+        outcome = _outcome_of(file.read_bytes(), limits)
     except OSError as error:
         raise BrokenFileError(str(error.strerror)) from None
     if isinstance(outcome, str):
@@ -85,9 +86,9 @@ def _read(path: Path) -> MasqueradeConfig:
 
 
 @lru_cache(maxsize=1)
-def _outcome_of(content: bytes) -> MasqueradeConfig | str:
+def _outcome_of(content: bytes, limits: Limits) -> MasqueradeConfig | str:
     """The config, or why there is none. It is asked for every second, on the loop's thread."""
     try:
-        return parse_masquerade_config(content)
+        return parse_masquerade_config(content, limits)
     except BrokenFileError as error:
         return one_line(str(error))

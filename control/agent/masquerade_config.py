@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from control.sources.documents import BrokenFileError, yaml_documents
 from dataplane.addresses import Network
+from dataplane.limits import Limits
 
 _PRIVATE_RANGES = ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16"]
 _LINK_LOCAL = {"masqLinkLocal": ip_network("169.254.0.0/16"), "masqLinkLocalIPv6": ip_network("fe80::/10")}
@@ -24,9 +25,9 @@ class MasqueradeConfig(NamedTuple):
     unknown_keys: tuple[str, ...]
 
 
-def parse_masquerade_config(content: bytes) -> MasqueradeConfig:
+def parse_masquerade_config(content: bytes, limits: Limits) -> MasqueradeConfig:
     """YAML or JSON. What it leaves out has ip-masq-agent's default. Raises BrokenFileError."""
-    written = _mapping(content)
+    written = _mapping(content, limits)
     fields = {_KEYS[key.lower()]: value for key, value in written.items() if key.lower() in _KEYS}
     networks = _networks(fields.get("nonMasqueradeCIDRs", _PRIVATE_RANGES), _limit(fields.get("cidrLimit")))
     networks += [network for key, network in _LINK_LOCAL.items() if not _boolean(key, fields.get(key))]
@@ -36,8 +37,8 @@ def parse_masquerade_config(content: bytes) -> MasqueradeConfig:
     return MasqueradeConfig(frozenset(networks), tuple(key for key in written if key.lower() not in _KEYS))
 
 
-def _mapping(content: bytes) -> dict[str, Any]:
-    match [document.value for document in yaml_documents(content) if document.value is not None]:
+def _mapping(content: bytes, limits: Limits) -> dict[str, Any]:
+    match [document.value for document in yaml_documents(content, limits) if document.value is not None]:
         case []:
             return {}
         case [{"kind": "ConfigMap"}]:

@@ -38,17 +38,17 @@ class PolicyEnforcer:
     ) -> None:
         self.mode = options.network_policy
         self.compiler = PolicyCompiler(
-            Names(options.node_name, lambda: 0) if self.mode == "off" else cluster.names,
+            Names(options.node_name, options.limits, lambda: 0) if self.mode == "off" else cluster.names,
             audit=self.mode == "audit",
             services=options.services,
             implies_namespaces=options.manifests is not None,
         )
         self.secondary = SecondaryPolicy(
-            options.secondary_icmp_types, options.secondary_icmpv6_types, problems
+            options.secondary_icmp_types, options.secondary_icmpv6_types, problems, options.limits
         )
         self.is_in_force = False
         self._options, self._cluster, self._problems = options, cluster, problems
-        self._dns_services = cluster if options.services else Cluster(options.node_name)
+        self._dns_services = cluster if options.services else Cluster(options.node_name, options.limits)
         self._has_objects = self._is_current = self.mode == "off"
         self._has_pods = False
         self._announce = announce

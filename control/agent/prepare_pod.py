@@ -10,6 +10,7 @@ from control.defaults import KUBELET_SERVER_FILE
 from control.sources.documents import BrokenFileError, yaml_documents
 from dataplane.ebpf.load import bpffs
 from dataplane.errors import DataplaneError
+from dataplane.limits import Limits
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ def kubelet_server(host_root: Path, kubeconfigs: Iterable[Path]) -> str | None:
 
 
 def _server_in(kubeconfig: bytes) -> str:
-    documents = list(yaml_documents(kubeconfig, keys_may_repeat=True))
+    documents = list(yaml_documents(kubeconfig, Limits(), keys_may_repeat=True))
     config = documents[0].value
     contexts = {entry["name"]: entry["context"] for entry in config["contexts"]}
     clusters = {entry["name"]: entry["cluster"] for entry in config["clusters"]}

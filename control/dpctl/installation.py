@@ -35,6 +35,7 @@ from dataplane.errors import DataplaneError, require_root
 from dataplane.files import draft_of
 from dataplane.kernel import sysctl
 from dataplane.leftover import Leftover, emptied_folder
+from dataplane.limits import Limits
 from dataplane.nftables.conntrack.missed_flows import ENDED_FLOWS_FILE
 from dataplane.node import removal
 from dataplane.policy.secondary import enforcer
@@ -110,7 +111,7 @@ def _remove(remnant: Leftover) -> RemovedItem:
 
 
 def _attachments(state_dir: Path) -> list[Attachment]:
-    assignments = Assignments(state_dir)
+    assignments = Assignments(state_dir, Limits())
     with suppress(DataplaneError):
         assignments.load()
     return with_unrecorded(assignments.attachments.values())

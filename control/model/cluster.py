@@ -23,6 +23,7 @@ from control.model.objects import (
 from control.model.services import HealthCheck, check_service, cluster_ips_of, exposures_of, health_check_of
 from dataplane.addresses import Address, Network
 from dataplane.claims import Claims
+from dataplane.limits import Limits
 from dataplane.state import Endpoint, Frontend, FrontendKey, Peer, PodPort
 
 _DNS_SERVICE = ObjectKey(Service, "kube-system", "kube-dns")
@@ -49,9 +50,9 @@ class Cluster:
     """
 
     def __init__(
-        self, node_name: str, *, services: bool = True, clock: Callable[[], int] = lambda: 0
+        self, node_name: str, limits: Limits, *, services: bool = True, clock: Callable[[], int] = lambda: 0
     ) -> None:
-        self.names = Names(node_name, clock)
+        self.names = Names(node_name, limits, clock)
         self.here = NodeContext(node_name)
         self._carries_services = services
         self._services: dict[str, Service] = {}

@@ -9,7 +9,7 @@ from control.model.addresses import parse_ip
 from control.model.objects import NamedPort, Pod
 from control.model.timeline import Timeline
 from dataplane.addresses import Address
-from dataplane.limits import FORMER_NAMES
+from dataplane.limits import Limits
 from dataplane.policy_state import Prefix, host_prefix
 from dataplane.state import FrontendKey
 
@@ -66,7 +66,7 @@ class Names:
     `before_change` hears of each pod that is about to be replaced, and of its successor.
     """
 
-    def __init__(self, node_name: str, clock: Callable[[], int]) -> None:
+    def __init__(self, node_name: str, limits: Limits, clock: Callable[[], int]) -> None:
         self.before_change: Callable[[KnownPod | None, KnownPod | None], None] = lambda old, new: None
         self._node_name = node_name
         self._pods: dict[Name, KnownPod] = {}
@@ -76,8 +76,8 @@ class Names:
         self._local_changes: dict[str, Pod | None] = {}
         self._winners: dict[Prefix, KnownPod] = {}
         self._rivals: dict[Prefix, list[KnownPod]] = {}  # where there are several; the latest first
-        self._owners: Timeline[Prefix, Name] = Timeline(clock, FORMER_NAMES.value)
-        self._services: Timeline[FrontendKey, Name] = Timeline(clock, FORMER_NAMES.value)
+        self._owners: Timeline[Prefix, Name] = Timeline(clock, limits.former_names)
+        self._services: Timeline[FrontendKey, Name] = Timeline(clock, limits.former_names)
 
     @property
     def contested(self) -> Set[Prefix]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from dataplane.limits import MANIFEST_ALIASES
+from dataplane.limits import Limits
 
 MAX_DEPTH = 100
 _LETTERS_PER_VALUE = 32  # or aliases of one long string would count for little
@@ -57,9 +57,9 @@ def json_documents(data: bytes) -> Iterator[Document]:
         raise BrokenFileError(str(error)) from None
 
 
-def yaml_documents(data: bytes, *, keys_may_repeat: bool = False) -> Iterator[Document]:
+def yaml_documents(data: bytes, limits: Limits, *, keys_may_repeat: bool = False) -> Iterator[Document]:
     try:
-        yield from _YamlReader(data, keys_may_repeat).documents()
+        yield from _YamlReader(data, limits, keys_may_repeat).documents()
     except yaml.MarkedYAMLError as error:
         cause = str(error.problem)
         if "cannot start any token" in cause:
@@ -80,8 +80,8 @@ class _YamlReader:
     aliases, and overflow the C stack on deep nesting.
     """
 
-    def __init__(self, data: bytes, keys_may_repeat: bool) -> None:
-        self._keys_may_repeat = keys_may_repeat
+    def __init__(self, data: bytes, limits: Limits, keys_may_repeat: bool) -> None:
+        self._limits, self._keys_may_repeat = limits, keys_may_repeat
         loader: Any = yaml.CBaseLoader(data)
         self._next = loader.get_event
         self._anchors: dict[str, tuple[Any, int]] = {}
@@ -145,10 +145,10 @@ class _YamlReader:
         value, size = self._anchors[event.anchor]
         self._values += size
         self._aliased_values += size
-        if self._aliased_values > MANIFEST_ALIASES.value:
+        if self._aliased_values > (most := self._limits.manifest_aliases):
+            flag = self._limits.flag("manifest_aliases")
             raise BrokenFileError(
-                f"aliases expand to more than {MANIFEST_ALIASES.value:,} values; raise {MANIFEST_ALIASES}",
-                _line_of(event),
+                f"aliases expand to more than {most:,} values; raise {flag}", _line_of(event)
             )
         return value
 

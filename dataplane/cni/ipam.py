@@ -11,7 +11,7 @@ from dataplane.addresses import Address, Network, gateway_of, parse_address
 from dataplane.cni.protocol import AttachmentKey, CniError, ErrorCode
 from dataplane.errors import DataplaneError
 from dataplane.files import write_atomically
-from dataplane.limits import FREED_ADDRESSES
+from dataplane.limits import Limits
 from dataplane.node.veth import Lease, Veth
 from dataplane.problems import printable
 from dataplane.state import PodPort
@@ -104,8 +104,8 @@ def capacity(cidr: Network) -> int:
 class Assignments:
     """Every change is in the file before its method returns, or else `fault` says why it is not."""
 
-    def __init__(self, state_dir: Path) -> None:
-        self._path = state_dir / STATE_FILE
+    def __init__(self, state_dir: Path, limits: Limits) -> None:
+        self._path, self._limits = state_dir / STATE_FILE, limits
         self._attachments: dict[AttachmentKey, Attachment] = {}
         self._history = {4: _History(), 6: _History()}
         self._written: tuple[int, ...] | None = None
@@ -184,7 +184,7 @@ class Assignments:
             before = history[lease.version]
             # A larger CIDR forgets the oldest; they come round again only after every other address has.
             history[lease.version] = _History(
-                before.last, [*before.freed, lease.address][-FREED_ADDRESSES.value :]
+                before.last, [*before.freed, lease.address][-self._limits.freed_addresses :]
             )
         self._commit(attachments, history)
 

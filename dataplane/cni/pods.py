@@ -26,6 +26,7 @@ from dataplane.cni.server import apply_pending_deletes
 from dataplane.errors import DataplaneError
 from dataplane.kernel import rtnl_read
 from dataplane.kernel.links import index_of
+from dataplane.limits import Limits
 from dataplane.node import host_end, veth
 from dataplane.node.host_end import HostEnds
 from dataplane.node.pod_end import PodEnd
@@ -49,10 +50,10 @@ class AddressUsage(NamedTuple):
 class Pods:
     """Call `adopt` first, and every method from one thread, in the node's network namespace."""
 
-    def __init__(self, state_dir: Path, backend: PodBackend) -> None:
+    def __init__(self, state_dir: Path, limits: Limits, backend: PodBackend) -> None:
         self._state_dir = state_dir
         self._backend = backend
-        self._assignments = Assignments(state_dir)
+        self._assignments = Assignments(state_dir, limits)
         self._pod_cidrs: tuple[Network, ...] = ()
         self._mtu = self._route_mtu = 0
         self._adopted = False

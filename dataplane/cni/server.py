@@ -20,7 +20,7 @@ from dataplane.cni.protocol import (
     parse_request,
 )
 from dataplane.errors import DataplaneError
-from dataplane.limits import CNI_CONNECTIONS
+from dataplane.limits import Limits
 from dataplane.problems import printable
 from dataplane.serving import PrivateServer, RequestError, Slots
 
@@ -38,15 +38,15 @@ _CODES = {
 class CniServer:
     """Calls `handle` for each well-formed request, from that connection's own thread."""
 
-    def __init__(self, state_dir: Path, handle: Callable[[CniRequest], CniReply]) -> None:
-        self._path, self._handle = state_dir.absolute() / SOCKET_NAME, handle
+    def __init__(self, state_dir: Path, limits: Limits, handle: Callable[[CniRequest], CniReply]) -> None:
+        self._path, self._limits, self._handle = state_dir.absolute() / SOCKET_NAME, limits, handle
         self._listener: _Listener | None = None
 
     def start(self) -> None:
         _require_usable(self._path)
         try:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._listener = _Listener(self._path, self._handle)
+            self._listener = _Listener(self._path, self._limits, self._handle)
         except OSError as error:
             raise DataplaneError(f"cannot listen on {self._path}: {error.strerror}") from error
 
@@ -59,8 +59,8 @@ class CniServer:
 
 
 class _Listener(PrivateServer):
-    def __init__(self, path: Path, answer: Callable[[CniRequest], CniReply]) -> None:
-        self.answer, self.slots = answer, Slots(CNI_CONNECTIONS, "CNI calls")
+    def __init__(self, path: Path, limits: Limits, answer: Callable[[CniRequest], CniReply]) -> None:
+        self.answer, self.slots = answer, Slots(limits, "cni_connections", "CNI calls")
         super().__init__(path, _Handler)
         self.serve_in_background("cni")
 
@@ -76,7 +76,7 @@ class _Handler(socketserver.BaseRequestHandler):
 
     def _answer(self) -> bytes:
         try:
-            request = parse_request(self.server.slots.receive(self.request, MAX_REQUEST_BYTES))
+            request = parse_request(self.server.slots.receive(self.request, most=MAX_REQUEST_BYTES))
         except CniError as error:
             reply = CniReply.failure(error.code, str(error))
             log.warning("refused a CNI request: %s", reply.message)

@@ -10,7 +10,7 @@ from dataplane.dns import messages
 from dataplane.dns.cache import Cache
 from dataplane.dns.messages import Reading
 from dataplane.dns.names import ResolvedNames
-from dataplane.limits import DNS_CLIENTS, DNS_CPU_PERCENT, DNS_POD_CPU_PERCENT
+from dataplane.limits import Limits
 
 log = logging.getLogger(__name__)
 
@@ -41,16 +41,16 @@ class _Budget:
 class Learner:
     """For the tap's thread."""
 
-    def __init__(self, names: ResolvedNames, cache: Cache | None) -> None:
-        self._names, self._cache = names, cache
+    def __init__(self, names: ResolvedNames, cache: Cache | None, limits: Limits) -> None:
+        self._names, self._cache, self._limits = names, cache, limits
         self._readings: LRUCache[tuple[bytes, bytes], Reading] = LRUCache(_REMEMBERED_REPLIES)
-        self._node = _Budget(DNS_CPU_PERCENT.value / 100)
-        self._pods: LRUCache[bytes, _Budget] = LRUCache(DNS_CLIENTS.value)
+        self._node = _Budget(limits.dns_cpu_percent / 100)
+        self._pods: LRUCache[bytes, _Budget] = LRUCache(limits.dns_clients)
 
     def take(self, replies: list[DnsReply]) -> None:
         for reply in replies:
             if (pod := self._pods.get(reply.client)) is None:
-                pod = self._pods[reply.client] = _Budget(DNS_POD_CPU_PERCENT.value / 100)
+                pod = self._pods[reply.client] = _Budget(self._limits.dns_pod_cpu_percent / 100)
             if not (pod.has_some() and self._node.has_some()):
                 continue
             started = time.thread_time()

@@ -8,7 +8,7 @@ from cachetools import LRUCache
 from dataplane.backend_dns import KernelCache, LookupTimes
 from dataplane.dns.messages import Resolution, name_id
 from dataplane.layout import encode_address
-from dataplane.limits import DNS_ADDRESS_NAMES, DNS_CACHED_ADDRESSES, DNS_CLIENT_ADDRESSES, DNS_CLIENTS
+from dataplane.limits import Limits
 
 _MEMO_NANOSECONDS = 10**8
 
@@ -23,30 +23,30 @@ class ResolvedNames:
     answers that pods have shared.
     """
 
-    def __init__(self, kernel: KernelCache | None) -> None:
-        self._kernel = kernel
+    def __init__(self, kernel: KernelCache | None, limits: Limits) -> None:
+        self._kernel, self._limits = kernel, limits
         self._lock = threading.Lock()
-        self._replies: LRUCache[bytes, _Lookups] = LRUCache(DNS_CLIENTS.value)
-        self._shared: LRUCache[bytes, tuple[str, ...]] = LRUCache(DNS_CACHED_ADDRESSES.value)
-        self._departures: LRUCache[bytes, int] = LRUCache(DNS_CLIENTS.value)
+        self._replies: LRUCache[bytes, _Lookups] = LRUCache(limits.dns_clients)
+        self._shared: LRUCache[bytes, tuple[str, ...]] = LRUCache(limits.dns_cached_addresses)
+        self._departures: LRUCache[bytes, int] = LRUCache(limits.dns_clients)
         self._memo: dict[tuple[bytes, bytes], list[tuple[str, LookupTimes]]] = {}
         self._memo_expires = 0
 
     def note_reply(self, client: bytes, resolution: Resolution, when: int) -> None:
         with self._lock:
-            lookups = self._replies.setdefault(client, LRUCache(DNS_CLIENT_ADDRESSES.value))
+            lookups = self._replies.setdefault(client, LRUCache(self._limits.dns_client_addresses))
             for address in map(encode_address, resolution.addresses):
                 names = lookups.setdefault(address, {})
                 earlier = names.pop(resolution.name, None)
                 names[resolution.name] = LookupTimes(earlier.first if earlier else when, when)
-                if len(names) > DNS_ADDRESS_NAMES.value:
+                if len(names) > self._limits.dns_address_names:
                     del names[next(iter(names))]
 
     def note_shared(self, resolution: Resolution) -> None:
         with self._lock:
             for address in map(encode_address, resolution.addresses):
                 others = [name for name in self._shared.get(address, ()) if name != resolution.name]
-                self._shared[address] = (resolution.name, *others[: DNS_ADDRESS_NAMES.value - 1])
+                self._shared[address] = (resolution.name, *others[: self._limits.dns_address_names - 1])
 
     def note_departure(self, client: bytes, when: int) -> None:
         """The address's next owner inherits no name."""

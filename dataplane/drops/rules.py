@@ -3,7 +3,7 @@
 from itertools import product
 
 from dataplane.kernel.netfilter.syntax import CLIENT_HASHES, FAMILIES, PROTOCOLS
-from dataplane.limits import DROP_RECORD_RATE
+from dataplane.limits import Limits
 
 LOG_GROUP = 25712
 RATE_LIMITED = "rate_limited"  # the counter of drops that were not logged
@@ -36,11 +36,11 @@ _REASONS = {
 }
 
 
-def drop_chains() -> str:
+def drop_chains(limits: Limits) -> str:
     counters = sorted({RATE_LIMITED, *(reason for reasons in _REASONS.values() for reason in reasons)})
     parts = [f"counter {name} {{ }}\n" for name in counters]
     for kind, (outcome, ending) in _ENDINGS.items():
-        parts.append("\n".join([f"chain sift_{kind} {{", *sifting_rules(ending), "}\n"]))
+        parts.append("\n".join([f"chain sift_{kind} {{", *sifting_rules(ending, limits), "}\n"]))
         parts += [
             f"""
     chain {kind}_{reason} {{
@@ -54,7 +54,9 @@ def drop_chains() -> str:
     return "".join(parts)
 
 
-def sifting_rules(ending: str, by_connection: bool = False, variant: int = 0) -> tuple[str, ...]:
+def sifting_rules(
+    ending: str, limits: Limits, by_connection: bool = False, variant: int = 0
+) -> tuple[str, ...]:
     """They return only for a packet to log. A client that asks again is still the same connection.
 
     `by_connection` takes the packets of both directions for the same, where conntrack knows them.
@@ -77,7 +79,7 @@ def sifting_rules(ending: str, by_connection: bool = False, variant: int = 0) ->
         ):
             connection = f"jhash {fields} mod {CLIENT_HASHES} seed {4 * variant + seed}"
             rules += [f"{match} {connection} @logged {ending}", f"{match} add @logged {{ {connection} }}"]
-    rate = f"{DROP_RECORD_RATE.value}/second burst {DROP_RECORD_RATE.value} packets"
+    rate = f"{limits.drop_record_rate}/second burst {limits.drop_record_rate} packets"
     return (*rules, f"limit rate over {rate} counter name {RATE_LIMITED} {ending}")
 
 

@@ -37,6 +37,7 @@ from dataplane.ebpf.sweep import drop_expired
 from dataplane.ebpf.trace import Plan, TraceRequest, plan_flow, read_candidates
 from dataplane.errors import DataplaneError
 from dataplane.kernel import conntrack_size
+from dataplane.limits import Limits
 from dataplane.node.firewall.nft import has_bridge_tables
 from dataplane.observation import Observer
 from dataplane.policy_state import PolicyChanges
@@ -68,6 +69,7 @@ class EbpfBackend:
         datapath: Datapath,
         netlink: IPRoute,
         problems: Problems,
+        limits: Limits,
         tcp_idle_timeout: float,
         xdp_mode: XdpMode = XdpMode.OFF,
         beside_proxy: bool = False,
@@ -79,14 +81,14 @@ class EbpfBackend:
         self._cluster_ips = ClusterIpMap(datapath.maps["cluster_ips"])
         self._policy = PolicyMaps(datapath.maps, self._switch_policy, problems)
         self._node = LocalNode((), frozenset(), (), None, frozenset())
-        self._stack_policy = StackPolicy(self._node, problems) if beside_proxy else None
+        self._stack_policy = StackPolicy(self._node, problems, limits) if beside_proxy else None
         self.observer: Observer = EbpfObserver(datapath, problems, self._stack_policy)
         self.dns_cache = self.dns_tap = KernelAnswers(datapath, problems)
         self._shield = KubeProxyBypass(problems)
         self._slow_path = SlowPath(
             netlink, self._maps["untracked"], self._services.keys, problems, skips_rules=skips_host_rules
         )
-        self._on_link = OnLinkFrontends(netlink, self._services.keys, problems)
+        self._on_link = OnLinkFrontends(netlink, self._services.keys, problems, limits)
         self._node_hooks = NodeHooks(netlink, datapath)
         self._xdp = Xdp(datapath, netlink, xdp_mode)
         self._settings = {**datapath.maps["settings"].get(0), "tcp_idle_timeout": int(tcp_idle_timeout * 1e9)}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dataplane.ebpf.limits import extra_slots_for
+from dataplane.ebpf.map_sizes import extra_slots_for
 from dataplane.ebpf.maps import Map
 from dataplane.layout import CONSTANTS, MAPS
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from dataplane.claims import Claims
 from dataplane.ebpf import syscall
-from dataplane.ebpf.limits import FLAGS, SPARE_FACTORS
+from dataplane.ebpf.map_sizes import FLAGS, SPARE_FACTORS
 from dataplane.errors import DataplaneError
 from dataplane.layout import MAPS
 

@@ -9,17 +9,17 @@ from dataplane.kernel.netfilter.readback import SetElement, elements_of, number_
 from dataplane.kernel.netfilter.sets import Elements, element_additions, element_changes, no_elements
 from dataplane.kernel.netfilter.syntax import CLIENT_HASHES
 from dataplane.kernel.tags import SERVICE_TABLE_NAME
-from dataplane.limits import NETLINK_AFFINITIES
+from dataplane.limits import Limits
 from dataplane.nftables.ruleset.names import FIRST_BACKEND_HASH, TABLE
 from dataplane.state import Endpoint
 
 _MAP = "affinity"
 
 
-def current() -> Elements:
+def current(limits: Limits) -> Elements:
     """Each with the time that it has left, to be carried into a new table, which may hold fewer."""
     elements = no_elements()
-    for entry in islice(elements_of(_MAP, SERVICE_TABLE_NAME), NETLINK_AFFINITIES.value):
+    for entry in islice(elements_of(_MAP, SERVICE_TABLE_NAME), limits.netlink_affinities):
         if entry.milliseconds_left:
             seconds, milliseconds = divmod(entry.milliseconds_left, 1000)
             elements[_MAP][f"{_key(entry)} timeout {seconds}s{milliseconds}ms"] = str(number_in(entry.value))

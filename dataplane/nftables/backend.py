@@ -16,6 +16,7 @@ from dataplane.kernel.listening_ports import listening_ports
 from dataplane.kernel.netfilter import conntrack
 from dataplane.kernel.netfilter.sets import no_elements
 from dataplane.kernel.netfilter.table_monitor import TableMonitor
+from dataplane.limits import Limits
 from dataplane.nftables import affinity, bridges, dump, elements
 from dataplane.nftables.conntrack import stale
 from dataplane.nftables.conntrack.missed_flows import ENDED_FLOWS_FILE, MissedFlows
@@ -49,29 +50,34 @@ class NetlinkBackend:
     awaits_policy = False  # eBPF programs go on judging until they are removed
 
     def __init__(
-        self, netlink: IPRoute, problems: Problems, tcp_idle_timeout: float, state_dir: Path | None = None
+        self,
+        netlink: IPRoute,
+        problems: Problems,
+        limits: Limits,
+        tcp_idle_timeout: float,
+        state_dir: Path | None = None,
     ) -> None:
         idle_seconds = min(math.ceil(tcp_idle_timeout), _LONGEST_TIMEOUT)
         try:
-            policy = supported_timeouts(idle_seconds)
+            policy = supported_timeouts(idle_seconds, limits)
         except DataplaneError as error:
             raise DataplaneError(
                 "the netlink backend needs CAP_NET_ADMIN, the package nftables (1.0.6 or later) and a kernel "
                 f"with nf_tables, NAT, logging and conntrack labels: {error}"
             ) from error
-        self._problems = problems
+        self._problems, self._limits = problems, limits
         self.dns_tap = NflogTap(problems)
         self._watch = watch = TableMonitor()
-        self._table, self._bridges = ServiceTable(policy, watch), bridges.BridgeTable(watch)
+        self._table, self._bridges = ServiceTable(policy, watch, limits), bridges.BridgeTable(watch)
         self._sysctls = SYSCTLS | {
             f"netfilter/nf_conntrack_tcp_timeout_{state}": str(tcp_timeouts(idle_seconds)[state])
             for state in ("established", "close_wait")  # the two that kube-proxy sets
         }
         self._node = LocalNode((), frozenset(), (), None, frozenset())
         self.observer = NetlinkObserver(
-            problems, self._node, policy, MissedFlows(state_dir and state_dir / ENDED_FLOWS_FILE)
+            problems, limits, self._node, policy, MissedFlows(state_dir and state_dir / ENDED_FLOWS_FILE)
         )
-        self._policy = PolicyTable(watch, problems, self.observer.refresh)
+        self._policy = PolicyTable(watch, problems, limits, self.observer.refresh)
         self._peers = PeerElements()
         self._source_ports = SourcePorts(self._node)
         self._frontends: dict[FrontendKey, Frontend] = {}
@@ -209,7 +215,7 @@ class NetlinkBackend:
             elements.of_pods(self._ports.values()),
             elements.of_frontends(self._frontends.items()),
             elements.of_cluster_ips(self._cluster_ips),
-            affinity.current(),
+            affinity.current(self._limits),
         )
         self.observer.refresh()
         commands = "".join(map(additions, parts)) + self.observer.shares.take_commands(for_new_table=True)

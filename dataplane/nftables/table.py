@@ -10,6 +10,7 @@ from dataplane.kernel.netfilter.command import run_nft
 from dataplane.kernel.netfilter.syntax import deletion_of
 from dataplane.kernel.netfilter.table_monitor import TableMonitor
 from dataplane.kernel.tags import SERVICE_TABLE_NAME
+from dataplane.limits import Limits
 from dataplane.nftables.ruleset.names import TABLE
 from dataplane.nftables.ruleset.skeleton import keeper, picker, skeleton
 from dataplane.nftables.ruleset.timeouts import tcp_timeouts
@@ -22,14 +23,14 @@ DELETION = deletion_of(TABLE)
 _PLAIN_NAME = re.compile(r"\w+", re.ASCII)
 
 
-def supported_timeouts(tcp_idle_seconds: int) -> dict[str, int]:
+def supported_timeouts(tcp_idle_seconds: int, limits: Limits) -> dict[str, int]:
     """Have the kernel judge every kind of rule that we use, without keeping any.
 
     Gives the TCP timeouts for our flows, or none if the kernel has only those of the whole node.
     """
 
     def check(policy: dict[str, int]) -> dict[str, int]:
-        run_nft(DELETION + skeleton(policy) + picker(1) + keeper(1), check_only=True)
+        run_nft(DELETION + skeleton(policy, limits) + picker(1) + keeper(1), check_only=True)
         return policy
 
     with suppress(DataplaneError):
@@ -57,8 +58,8 @@ def _clearing() -> str:
 class ServiceTable:
     """`chains` are declarations of shared chains. Each stays until the table is next replaced."""
 
-    def __init__(self, policy: dict[str, int], watch: TableMonitor) -> None:
-        self._skeleton, self._watch = skeleton(policy), watch
+    def __init__(self, policy: dict[str, int], watch: TableMonitor, limits: Limits) -> None:
+        self._skeleton, self._watch = skeleton(policy, limits), watch
         self._chains: set[str] = set()
 
     def is_intact(self) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 
 from dataplane.errors import DataplaneError
-from dataplane.limits import DPCTL_CONNECTIONS, REQUEST_BYTES
+from dataplane.limits import Limits
 from dataplane.problems import one_line
 from dataplane.serving import PrivateServer, RequestError, Slots
 
@@ -26,7 +26,7 @@ class _Handler(socketserver.BaseRequestHandler):
     server: "QueryServer"
 
     def handle(self) -> None:
-        received = self.server.slots.receive(self.request, REQUEST_BYTES.value, (b"\n",))
+        received = self.server.slots.receive(self.request, (b"\n",))
         name, _, arguments = received.partition(b"\n")[0].strip().partition(b" ")
         try:
             result = self._answer(name.decode(errors="replace"), arguments or b"{}")
@@ -60,8 +60,8 @@ class _Handler(socketserver.BaseRequestHandler):
 
 
 class QueryServer(PrivateServer):
-    def __init__(self, path: Path, queries: Mapping[str, Callable[..., Any]]) -> None:
-        self.queries, self.slots = queries, Slots(DPCTL_CONNECTIONS, "dpctl commands")
+    def __init__(self, path: Path, queries: Mapping[str, Callable[..., Any]], limits: Limits) -> None:
+        self.queries, self.slots = queries, Slots(limits, "dpctl_connections", "dpctl commands")
         try:
             super().__init__(path, _Handler)
         except OSError as error:

@@ -18,7 +18,6 @@ from control.agent.startup.options import Options
 from control.defaults import FLOW_LOSSES_FILE
 from control.model.names import Names
 from dataplane.errors import DataplaneError
-from dataplane.limits import RECENT_RECORDS, WAITING_RECORDS
 from dataplane.observation import RECORD, Observer
 from dataplane.problems import Problems
 
@@ -32,8 +31,8 @@ class Flows:
     def __init__(self, options: Options, names: Names, problems: Problems) -> None:
         self.formatter = Formatter(options.node_name, names)
         self._observer: Observer | None = None
-        self._recent = Backlog(RECENT_RECORDS.value)
-        self._backlogs = [self._recent]
+        self._recent = Backlog(options.limits.recent_records)
+        self._backlogs, self._most_waiting = [self._recent], options.limits.waiting_records
         self._lock = threading.Lock()
         self._bookmark = options.state_dir / FLOW_LOSSES_FILE
         self._losses_for_log = KernelLosses({})
@@ -43,7 +42,7 @@ class Flows:
                 sink = open_sink(options.flow_log, options.flow_log_max_size, options.flow_log_max_files)
             except OSError as error:
                 raise FlagError(f"--flow-log {options.flow_log}: {error.strerror}") from None
-            self._backlogs.append(backlog := Backlog(WAITING_RECORDS.value))
+            self._backlogs.append(backlog := Backlog(self._most_waiting))
             self._log = FlowLog(
                 sink, backlog, self.formatter, lambda: self._news(self._losses_for_log), problems
             )
@@ -87,7 +86,7 @@ class Flows:
 
     def follow(self) -> Iterator[bytes]:
         """The recent records, an empty line, then records and losses as they come."""
-        backlog, losses = Backlog(WAITING_RECORDS.value), KernelLosses(self._kernel_totals() or {})
+        backlog, losses = Backlog(self._most_waiting), KernelLosses(self._kernel_totals() or {})
         with self._lock:  # so that no record is told twice or skipped
             recent = self._recent.peek()
             self._backlogs.append(backlog)

@@ -24,7 +24,7 @@ def write_forecast(options: Options, stopping: threading.Event) -> None:
     if not options.services:
         return
     log.info("the running agent does not lend its health check ports, so reading the Services first")
-    cluster = Cluster(options.node_name)
+    cluster = Cluster(options.node_name, options.limits)
     cluster.apply(_objects(options, stopping))
     if own := cluster.own_node:
         cluster.set_addresses(own.addresses, options.node_port_ranges(own))

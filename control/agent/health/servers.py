@@ -14,7 +14,7 @@ from control.agent.health.progress import Progress
 from control.agent.health.report import Check, Report, ReportFile
 from control.agent.http.listeners import BindAddress, Listeners
 from control.agent.http.server import Response, WebServer, finish
-from dataplane.limits import HTTP_CONNECTIONS
+from dataplane.limits import Limits
 from dataplane.serving import Slots
 
 _VOUCHING_SECONDS = 2.0
@@ -27,10 +27,10 @@ class HealthServers:
     Both accept on the same sockets, so either may go at any moment.
     """
 
-    def __init__(self, state_dir: Path, listeners: Listeners) -> None:
+    def __init__(self, state_dir: Path, listeners: Listeners, limits: Limits) -> None:
         self.progress = Progress()
         self._listeners, self._file = listeners, ReportFile(state_dir)
-        self._slots = Slots(HTTP_CONNECTIONS, "health checks")
+        self._slots = Slots(limits, "http_connections", "health checks")
         self._servers: dict[BindAddress, WebServer] = {}
         self._own: Report | None = None
         self._writing = threading.Lock()

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from control.defaults import PORTS_SOCKET
 from dataplane.addresses import with_port
-from dataplane.limits import HTTP_CONNECTIONS, REQUEST_SECONDS
+from dataplane.limits import Limits
 from dataplane.serving import PrivateServer, RequestError, Slots
 
 _KEPT_VARIABLE = "KEPT_LISTENERS"
@@ -41,8 +41,8 @@ class BindAddress(NamedTuple):
 class Listeners:
     """Only the holder of the state folder's lock may `claim`, `release` and `lend`. Others `borrow`."""
 
-    def __init__(self, state_dir: Path) -> None:
-        self._path = state_dir / PORTS_SOCKET
+    def __init__(self, state_dir: Path, limits: Limits) -> None:
+        self._path, self._limits = state_dir / PORTS_SOCKET, limits
         self._lock = threading.RLock()
         self._held = _by_address([int(fd) for fd in os.environ.pop(_KEPT_VARIABLE, "").split()])
         self._claimed: set[BindAddress] = set()
@@ -74,7 +74,7 @@ class Listeners:
             self.release(address)
 
     def lend(self) -> None:
-        _Lender(self._path, self)
+        _Lender(self._path, self, self._limits)
 
     def await_borrower(self, seconds: float) -> bool:
         """Whether another agent has come for the present sockets within that time."""
@@ -83,7 +83,7 @@ class Listeners:
 
     def borrow(self) -> bool:
         """Hold just what the running agent holds. False, and no change, if none lends anything."""
-        if (lent := _fetch(self._path)) is None:
+        if (lent := _fetch(self._path, self._limits.request_seconds)) is None:
             return False
         for address in lent:
             if same := self.held(address):
@@ -102,6 +102,7 @@ class Listeners:
             os.environ[_KEPT_VARIABLE] = " ".join(str(each.fileno()) for each in self._held.values())
 
     def send_to(self, borrower: socket.socket) -> None:
+        borrower.settimeout(self._limits.request_seconds)
         with self._lock:
             fds = [listener.fileno() for listener in self._held.values()]
             for start in range(0, len(fds), _MOST_IN_A_MESSAGE):
@@ -153,11 +154,11 @@ def _by_address(fds: list[int]) -> dict[BindAddress, socket.socket]:
     return listeners
 
 
-def _fetch(path: Path) -> dict[BindAddress, socket.socket] | None:
+def _fetch(path: Path, seconds: int) -> dict[BindAddress, socket.socket] | None:
     fds: list[int] = []
     message = _MORE
     with socket.socket(socket.AF_UNIX) as lender, suppress(OSError):
-        lender.settimeout(REQUEST_SECONDS.value)
+        lender.settimeout(seconds)
         lender.connect(os.fspath(path))
         while message == _MORE:
             message, more, _, _ = socket.recv_fds(lender, 1, _MOST_IN_A_MESSAGE)
@@ -173,13 +174,13 @@ class _Loan(socketserver.BaseRequestHandler):
     server: "_Lender"
 
     def handle(self) -> None:
-        self.request.settimeout(REQUEST_SECONDS.value)
         self.server.listeners.send_to(self.request)
 
 
 class _Lender(PrivateServer):
-    def __init__(self, path: Path, listeners: Listeners) -> None:
-        self.listeners, self.slots = listeners, Slots(HTTP_CONNECTIONS, "agents that ask for the ports")
+    def __init__(self, path: Path, listeners: Listeners, limits: Limits) -> None:
+        self.listeners = listeners
+        self.slots = Slots(limits, "http_connections", "agents that ask for the ports")
         super().__init__(path, _Loan)
         self.serve_in_background("ports")
 

@@ -10,7 +10,6 @@ from control.agent.http.listeners import BindAddress, Listeners
 from control.agent.http.server import Response, WebServer, finish
 from control.agent.startup.flag_types import FlagError
 from control.agent.startup.options import Options
-from dataplane.limits import HTTP_CONNECTIONS
 from dataplane.serving import Slots
 
 # An agent that ends without lending its ports gives up the lock a moment before them.
@@ -22,8 +21,8 @@ class ServedPorts:
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self.listeners = Listeners(options.state_dir)
-        self.health = HealthServers(options.state_dir, self.listeners)
+        self.listeners = Listeners(options.state_dir, options.limits)
+        self.health = HealthServers(options.state_dir, self.listeners, options.limits)
         self._metrics: WebServer | None = None
 
     def stand_by(self, has_successor: Callable[[], bool] = lambda: False) -> bool:
@@ -55,7 +54,8 @@ class ServedPorts:
         while True:
             try:
                 listener = self.listeners.claim(BindAddress.of(*self._options.metrics_bind_address))
-                return WebServer(listener, respond, Slots(HTTP_CONNECTIONS, "clients of /metrics"))
+                slots = Slots(self._options.limits, "http_connections", "clients of /metrics")
+                return WebServer(listener, respond, slots)
             except OSError as error:
                 if error.errno != errno.EADDRINUSE or time.monotonic() >= deadline:
                     raise FlagError(f"--metrics-bind-address: cannot listen: {error.strerror}") from None

@@ -8,7 +8,6 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any, NamedTuple
 
 from dataplane.addresses import Address, parse_address
-from dataplane.limits import REQUEST_BYTES
 from dataplane.serving import BoundedServer, RequestError, Slots
 
 
@@ -30,7 +29,7 @@ class _Handler(BaseHTTPRequestHandler):
     error_content_type, error_message_format = "text/plain; charset=utf-8", "%(message).200s\n"
 
     def handle(self) -> None:
-        head = self.server.slots.receive(self.connection, REQUEST_BYTES.value, _ENDS_OF_HEAD)
+        head = self.server.slots.receive(self.connection, _ENDS_OF_HEAD)
         self.rfile.close()
         self.rfile = io.BytesIO(head.lstrip(b"\r\n"))
         self.handle_one_request()

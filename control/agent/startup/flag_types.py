@@ -9,15 +9,11 @@ from urllib.parse import urlsplit
 import click
 
 from dataplane.addresses import Network, parse_address
-from dataplane.ebpf.limits import RINGS, SIZES, Size
-from dataplane.limits import LIMITS as OTHER_LIMITS
-from dataplane.limits import Limit
+from dataplane.limits import LIMIT_RANGES
 
 _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _UNIT_BYTES = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
 _LONGEST_DURATION = 365 * 24 * 3600
-
-KNOWN_LIMITS: dict[str, Size | Limit] = {**SIZES, **OTHER_LIMITS}
 
 
 class FlagError(click.UsageError):
@@ -105,15 +101,15 @@ def _limit(text: str) -> tuple[str, int]:
     name = given.replace("-", "_")
     if name in ("flows", "frontends", "backends"):
         raise ValueError(f"{name} has a flag of its own, --max-{name}")
-    if name not in KNOWN_LIMITS:
-        raise ValueError(f"{given!r} is not one of {', '.join(sorted(KNOWN_LIMITS))}")
-    found, size = re.fullmatch(r"([0-9]{1,12})([A-Za-z]*)", value), KNOWN_LIMITS[name]
+    if name not in LIMIT_RANGES:
+        raise ValueError(f"{given!r} is not one of {', '.join(sorted(LIMIT_RANGES))}")
+    found, allowed = re.fullmatch(r"([0-9]{1,12})([A-Za-z]*)", value), LIMIT_RANGES[name]
     if not found or found[2] not in _UNIT_BYTES:
-        raise ValueError(f"{text!r} is not NAME=NUMBER, such as {name}={size.default}")
+        raise ValueError(f"{text!r} is not NAME=NUMBER, such as {name}={allowed.default}")
     number = int(found[1]) * _UNIT_BYTES[found[2]]
-    if not size.least <= number <= size.most:
-        raise ValueError(f"{name} must be from {size.least} to {size.most}, not {number}")
-    if name.removesuffix("_bytes") in RINGS and number.bit_count() != 1:
+    if not allowed.least <= number <= allowed.most:
+        raise ValueError(f"{name} must be from {allowed.least} to {allowed.most}, not {number}")
+    if allowed.is_power_of_two and number.bit_count() != 1:
         raise ValueError(f"{name} must be a power of two, such as 4Mi, not {number}")
     return name, number
 

@@ -25,7 +25,7 @@ from control.defaults import BIRTH_FILE, HANDOVER_FILE, PROBE_SOCKET
 from control.state_dir import AgentRunsError, lock_state_dir, open_in_state_dir
 from dataplane.errors import DataplaneError
 from dataplane.files import write_atomically
-from dataplane.limits import HTTP_CONNECTIONS, REQUEST_BYTES
+from dataplane.limits import Limits
 from dataplane.serving import PrivateServer, RequestError, Slots
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class Handover:
         try:
             self._birth = _birth_of(pod_dir)
             self._file = open_in_state_dir(options.state_dir, HANDOVER_FILE)
-            _ProbeServer(pod_dir / PROBE_SOCKET, lambda path: self._respond(path))
+            _ProbeServer(pod_dir / PROBE_SOCKET, lambda path: self._respond(path), options.limits)
         except (OSError, ValueError) as error:
             raise FlagError(f"--pod-dir: cannot use {pod_dir}: {error}") from None
 
@@ -146,14 +146,14 @@ class _ProbeHandler(socketserver.BaseRequestHandler):
     server: "_ProbeServer"
 
     def handle(self) -> None:
-        path = self.server.slots.receive(self.request, REQUEST_BYTES.value, (b"\n",))
+        path = self.server.slots.receive(self.request, (b"\n",))
         response = self.server.respond(path.decode(errors="replace").strip())
         self.request.sendall(b"%d\n%s" % (response.status, response.body))
 
 
 class _ProbeServer(PrivateServer):
-    def __init__(self, path: Path, respond: Callable[[str], Response]) -> None:
-        self.respond, self.slots = respond, Slots(HTTP_CONNECTIONS, "probes")
+    def __init__(self, path: Path, respond: Callable[[str], Response], limits: Limits) -> None:
+        self.respond, self.slots = respond, Slots(limits, "http_connections", "probes")
         super().__init__(path, _ProbeHandler)
         self.serve_in_background("probes")
 

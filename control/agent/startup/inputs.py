@@ -56,7 +56,9 @@ def _open_origin(options: Options) -> Origin:
         if options.manifests:
             from control.sources.manifests.source import ManifestSource
 
-            files = ManifestSource(options.manifests, memory=options.state_dir / MANIFESTS_FILE)
+            files = ManifestSource(
+                options.manifests, options.limits, memory=options.state_dir / MANIFESTS_FILE
+            )
             return Origin(files, lambda: bool(files.problems()))
         from control.sources.api.source import ApiSource
 

@@ -4,6 +4,7 @@ import os
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -24,7 +25,8 @@ from control.agent.startup.flag_types import (
 )
 from control.defaults import BPFFS_DIR, CNI_BIN_DIR, CNI_CONF_DIR, STATE_DIR
 from dataplane.addresses import LARGEST_MTU, SMALLEST_IPV6_MTU, Address, Network, host_network
-from dataplane.ebpf.limits import Limits, default_flows
+from dataplane.ebpf.map_sizes import default_flows
+from dataplane.limits import Limits
 from dataplane.state import Peer
 
 
@@ -79,14 +81,11 @@ class Options:
         """The flag that rules a fallback out, if any."""
         return "--backend ebpf" if self.backend == "ebpf" else "--xdp on" if self.xdp == "on" else None
 
-    @property
-    def limits(self) -> dict[str, int]:
-        """Those that `--limit` has set. The last value counts."""
-        return {name: value for given in self.limit for name, value in given.items()}
-
-    @property
-    def map_limits(self) -> Limits:
-        return Limits(self.max_flows, self.max_frontends, self.max_backends, self.limits)
+    @cached_property
+    def limits(self) -> Limits:
+        """The limits as the flags set them. Of two values for one limit, the last counts."""
+        given = {name: value for each in self.limit for name, value in each.items()}
+        return Limits(self.max_flows, self.max_frontends, self.max_backends, **given)
 
     @property
     def rules_out_ipv6(self) -> bool:
@@ -216,8 +215,12 @@ _FLAGS: list[click.Parameter] = [
         show_default="those of Service kube-system/kube-dns",
     ),
     _flag("--max-flows", _FLOWS, default_flows(), "Flows that the eBPF backend can track."),
-    _flag("--max-frontends", _CAPACITY, 131_072, "Service addresses times ports, on the eBPF backend."),
-    _flag("--max-backends", _CAPACITY, 220_000, "Endpoints of all Service ports, on the eBPF backend."),
+    _flag(
+        "--max-frontends", _CAPACITY, Limits.frontends, "Service addresses times ports, on the eBPF backend."
+    ),
+    _flag(
+        "--max-backends", _CAPACITY, Limits.backends, "Endpoints of all Service ports, on the eBPF backend."
+    ),
     _flag("--limit", LIMITS, (), "Set another capacity, such as pods=16384. Repeatable.", multiple=True),
     _flag("--tcp-idle-timeout", DURATION, "24h", "When a silent TCP connection is forgotten."),
     _flag("--flow-log", str, None, "Write a JSON line for each connection.", metavar="PATH|-"),

@@ -47,4 +47,4 @@ def _load(options: Options) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # or it would hold a killed agent's lock
     logging.disable()
     with suppress(DataplaneError, OSError):  # the backend meets the same fault, and explains it
-        load(options.bpffs_dir, options.map_limits)
+        load(options.bpffs_dir, options.limits)

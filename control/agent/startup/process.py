@@ -62,7 +62,7 @@ def run(options: Options, inputs: Inputs, precompile: Precompile | None, ports: 
         sysctl.load_overrides(options.state_dir)
         agent = Agent(options, loop, inputs, netlink, ports.health)
         probes.watch(agent)
-        QueryServer(options.state_dir / QUERY_SOCKET, queries_of(agent))
+        QueryServer(options.state_dir / QUERY_SOCKET, queries_of(agent), options.limits)
         if options.metrics_on_node_address:
             NodeListener(web, ports.listeners, lambda: agent.cluster.own_node, inputs.problems).follow(loop)
         agent.start(precompile.wait if precompile else None)

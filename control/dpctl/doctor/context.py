@@ -17,6 +17,7 @@ from control.state_dir import last_pin_folder
 from dataplane.cni.ipam import Assignments, Attachment, DamagedFileError
 from dataplane.cni.rebuild import with_unrecorded
 from dataplane.errors import DataplaneError
+from dataplane.limits import Limits
 
 _PATIENCE_SECONDS = 15
 
@@ -59,7 +60,7 @@ class CheckContext:
     @cached_property
     def recorded(self) -> list[Attachment]:
         """What the state file holds, if it is sound."""
-        assignments = Assignments(self.state_dir)
+        assignments = Assignments(self.state_dir, Limits())
         with suppress(DamagedFileError):
             assignments.load()
         return list(assignments.attachments.values())

@@ -16,6 +16,7 @@ from kubernetes.config import ConfigException, incluster_config, load_kube_confi
 from control.sources.api.reachability import ApiReachability
 from control.sources.documents import yaml_documents
 from dataplane.errors import DataplaneError
+from dataplane.limits import Limits
 from dataplane.problems import one_line
 
 log = logging.getLogger(__name__)
@@ -93,7 +94,7 @@ class Credentials:
         try:
             if self._kubeconfig:
                 # The client's own reader has no limits, and would only say "No configuration found".
-                list(yaml_documents(self._kubeconfig.read_bytes(), keys_may_repeat=True))
+                list(yaml_documents(self._kubeconfig.read_bytes(), Limits(), keys_may_repeat=True))
                 load_kube_config(
                     str(self._kubeconfig), client_configuration=configuration, persist_config=False
                 )

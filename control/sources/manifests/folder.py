@@ -11,7 +11,7 @@ from control.sources.documents import BrokenFileError
 from control.sources.manifests.catalog import ReadResult
 from control.sources.manifests.notifier import Notifier, Place, is_manifest_name
 from control.sources.manifests.parsing import parse
-from dataplane.limits import MANIFEST_BYTES
+from dataplane.limits import Limits
 
 
 class _Reading(NamedTuple):
@@ -22,8 +22,8 @@ class _Reading(NamedTuple):
 
 
 class Folder:
-    def __init__(self, root: Path, notifier: Notifier) -> None:
-        self._root = root
+    def __init__(self, root: Path, notifier: Notifier, limits: Limits) -> None:
+        self._root, self._limits = root, limits
         self._notifier = notifier
         self._readings: dict[str, _Reading] = {}
         self._outcomes: dict[str, ReadResult] = {}
@@ -89,10 +89,9 @@ class Folder:
                 return
             if not stat.S_ISREG(found.st_mode):
                 raise BrokenFileError("not a regular file")
-            if found.st_size > MANIFEST_BYTES.value:
-                raise BrokenFileError(
-                    f"larger than {MANIFEST_BYTES.value / 2**20:g} MiB; split it, or raise {MANIFEST_BYTES}"
-                )
+            if found.st_size > (most := self._limits.manifest_bytes):
+                flag = self._limits.flag("manifest_bytes")
+                raise BrokenFileError(f"larger than {most / 2**20:g} MiB; split it, or raise {flag}")
             data = Path(path).read_bytes()
         except OSError as error:
             self._fail(path, f"cannot read it: {error.strerror}")
@@ -101,7 +100,7 @@ class Folder:
         else:
             self._readings[path] = reading = _Reading(status, hashlib.sha256(data).digest())
             if reading.digest != known.digest:  # a ConfigMap replaces all of its files when one changes
-                self._outcomes[path] = _outcome_of(path, data)
+                self._outcomes[path] = _outcome_of(path, data, self._limits)
 
     def _fail(self, path: str, cause: str) -> None:
         self._readings[path] = _Reading()
@@ -117,8 +116,8 @@ def _entries_of(folder: Path) -> list[os.DirEntry[str]]:
     return [entry for entry in entries if entry.name[0] != "."]
 
 
-def _outcome_of(path: str, data: bytes) -> ReadResult:
+def _outcome_of(path: str, data: bytes, limits: Limits) -> ReadResult:
     try:
-        return parse(path, data)
+        return parse(path, data, limits)
     except BrokenFileError as error:
         return str(error)

@@ -26,6 +26,7 @@ from control.sources.manifests.kinds import (
     SelectorSpec,
 )
 from control.sources.resources import RESOURCES
+from dataplane.limits import Limits
 
 Json = dict[str, Any]
 
@@ -80,11 +81,11 @@ class FileContents:
     is_manifest: bool = False
 
 
-def parse(name: str, data: bytes) -> FileContents:
+def parse(name: str, data: bytes, limits: Limits) -> FileContents:
     """Raises BrokenFileError if it cannot tell which objects the file means."""
     contents = FileContents()
     only_comments = b"#" in data
-    for document in json_documents(data) if name.lower().endswith(".json") else yaml_documents(data):
+    for document in json_documents(data) if name.lower().endswith(".json") else yaml_documents(data, limits):
         if document.value is not None:
             only_comments = False
             for value, line in _objects_in(document, contents.problems):

@@ -19,6 +19,7 @@ from control.sources.source import Deliver
 from dataplane import files
 from dataplane.errors import DataplaneError
 from dataplane.files import write_atomically
+from dataplane.limits import Limits
 from dataplane.problems import Problems, one_line
 
 log = logging.getLogger(__name__)
@@ -33,13 +34,15 @@ class ManifestSource:
     The file `memory` lets the next agent tell that a file has been emptied.
     """
 
-    def __init__(self, directory: Path, rescan: float = 30, memory: Path | None = None) -> None:
+    def __init__(
+        self, directory: Path, limits: Limits, rescan: float = 30, memory: Path | None = None
+    ) -> None:
         try:
             os.scandir(directory).close()
         except OSError as error:
             raise DataplaneError(one_line(f"--manifests {directory}: {error.strerror}")) from None
         self._root = directory.absolute()
-        self._rescan = rescan
+        self._limits, self._rescan = limits, rescan
         self._problems = Problems(log)
         self._catalog = Catalog(self._problems)
         self._memory = FileMemory(memory)
@@ -66,7 +69,7 @@ class ManifestSource:
         return self._problems.lines()
 
     def _run(self, notifier: Notifier) -> None:
-        folder = Folder(self._root, notifier)
+        folder = Folder(self._root, notifier, self._limits)
         self._catalog.formerly_in_force = self._memory.recall()
         while self._deliver:
             is_settled = True

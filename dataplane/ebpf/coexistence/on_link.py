@@ -21,7 +21,7 @@ from dataplane.kernel.nlmsg import explained
 from dataplane.kernel.rtnl_write import Writer
 from dataplane.kernel.tags import ROUTE_PROTOCOL, ROUTE_TABLE, RULE_PRIORITY, TUNNEL_NAME
 from dataplane.leftover import Leftover
-from dataplane.limits import ON_LINK_FRONTENDS
+from dataplane.limits import Limits
 from dataplane.problems import Problems
 from dataplane.state import Frontend, FrontendKey, LocalNode, Protocol, Uplink
 
@@ -32,8 +32,10 @@ _GONE = (errno.ENOENT, errno.ESRCH, errno.ENODEV)
 class OnLinkFrontends:
     """`frontends` is a live view of those in force. Nothing is written before the first `repair`."""
 
-    def __init__(self, netlink: IPRoute, frontends: Collection[FrontendKey], problems: Problems) -> None:
-        self._netlink, self._frontends, self._problems = netlink, frontends, problems
+    def __init__(
+        self, netlink: IPRoute, frontends: Collection[FrontendKey], problems: Problems, limits: Limits
+    ) -> None:
+        self._netlink, self._frontends, self._problems, self._limits = netlink, frontends, problems, limits
         self._node = LocalNode((), frozenset(), (), None, frozenset())
         self._wanted: dict[FrontendKey, Uplink] = {}
         self._is_active = False
@@ -52,12 +54,11 @@ class OnLinkFrontends:
 
     def repair(self) -> None:
         self._is_active = True
-        keys = sorted(self._wanted, key=str)[: ON_LINK_FRONTENDS.value]
+        keys = sorted(self._wanted, key=str)[: self._limits.on_link_frontends]
         lines = []
         if len(keys) < len(self._wanted):
-            lines.append(
-                f"the node may not reach some Service addresses in its subnets; raise {ON_LINK_FRONTENDS}"
-            )
+            flag = self._limits.flag("on_link_frontends")
+            lines.append(f"the node may not reach some Service addresses in its subnets; raise {flag}")
         try:
             _write(self._netlink, {key: self._wanted[key] for key in keys})
         except DataplaneError as error:

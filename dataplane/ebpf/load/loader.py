@@ -14,13 +14,14 @@ from tempfile import TemporaryDirectory
 
 from dataplane.c_sources import SOURCE_FOLDER, joined_source, program_types
 from dataplane.ebpf import syscall
-from dataplane.ebpf.limits import RINGS, SIZES, Limits
 from dataplane.ebpf.load import bpffs, migration, resizing
 from dataplane.ebpf.load.compilation import compile_and_pin
 from dataplane.ebpf.load.migration import PreviousTable
+from dataplane.ebpf.map_sizes import RINGS, SMALLEST_MAPS, constants_for
 from dataplane.ebpf.maps import Map, Ring
 from dataplane.errors import DataplaneError
 from dataplane.layout import MAP_PIN, MAPS, PIN_SUFFIX, TYPES, parse_enums
+from dataplane.limits import Limits
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ class Datapath:
     """Maps that are pinned under `root` are adopted. So are programs, if their source is the same."""
 
     def __init__(self, root: Path, limits: Limits) -> None:
-        self._root, self._constants = root, limits.constants()
+        self._root, self._constants = root, constants_for(limits)
         self._folders: set[Path] = set()
         self._pins: dict[Path, int] = {}
         self.programs: dict[str, Program] = {}
@@ -125,7 +126,7 @@ def try_loading() -> None:
     with TemporaryDirectory() as folder:
         bpffs.prepare(root := Path(folder))
         try:
-            Datapath(root, Limits(2, 1, 1, {name: size.least for name, size in SIZES.items()}))
+            Datapath(root, SMALLEST_MAPS)
         finally:
             if bpffs.own_mount(root):
                 bpffs.unmount(root)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from dataplane.ebpf import syscall
 from dataplane.ebpf.flow_table import EXTRA_PARTS
-from dataplane.ebpf.limits import extra_slots_for
+from dataplane.ebpf.map_sizes import extra_slots_for
 from dataplane.layout import PIN_SUFFIX, TYPES, Layout
 
 log = logging.getLogger(__name__)

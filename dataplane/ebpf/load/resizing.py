@@ -8,7 +8,7 @@ from contextlib import closing
 from pathlib import Path
 
 from dataplane.ebpf import syscall
-from dataplane.ebpf.limits import FLAGS, RINGS
+from dataplane.ebpf.map_sizes import FLAGS, RINGS
 from dataplane.ebpf.maps import Map
 from dataplane.layout import MAPS, PIN_SUFFIX
 

@@ -13,6 +13,7 @@ from dataplane.drops.counters import DropCounters, with_counts
 from dataplane.drops.log import DropLog
 from dataplane.errors import DataplaneError
 from dataplane.kernel.netfilter.table_monitor import TableMonitor
+from dataplane.limits import Limits
 from dataplane.observation import Totals
 from dataplane.policy.primary.node_table import PolicyTable
 from dataplane.policy.spec import TABLE, TABLE_NAME
@@ -26,9 +27,9 @@ _BATCH = 2048
 class StackPolicy:
     """`take_records`, `add_to` and `close` are for any thread. Without rules it needs no nftables."""
 
-    def __init__(self, node: LocalNode, problems: Problems) -> None:
+    def __init__(self, node: LocalNode, problems: Problems, limits: Limits) -> None:
         self._watch = TableMonitor()
-        self._table = PolicyTable(self._watch, problems, self._read_counters)
+        self._table = PolicyTable(self._watch, problems, limits, self._read_counters)
         self._counters, self._drop_log = DropCounters(TABLE_NAME), DropLog(problems)
         self._places = AddressKinds(node, {})
         self._lock = threading.Lock()

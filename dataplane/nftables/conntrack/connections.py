@@ -10,7 +10,7 @@ from dataplane.address_kinds import CLIENT_AT, NODE, POD, AddressKinds
 from dataplane.addresses import PREFIX_BY_SIZE
 from dataplane.kernel.netfilter.conntrack import DESTINATION_NAT, SOURCE_NAT
 from dataplane.kernel.netfilter.conntrack_events import Entry
-from dataplane.limits import FORMER_NAMES, NETLINK_COUNTED_FLOWS
+from dataplane.limits import Limits
 from dataplane.nftables.conntrack.timeouts import TCP_CLOSE, TCP_TIME_WAIT, Timeouts
 from dataplane.observation import CLIENTS, END_REASONS, RECORD, Histogram, Traffic, TrafficKey
 from dataplane.state import Frontend, FrontendKey, Protocol
@@ -33,9 +33,9 @@ class Connections:
     agent may have summed it.
     """
 
-    def __init__(self, places: AddressKinds, timeouts: Timeouts, since: int) -> None:
-        self._since = since
-        self.places, self.timeouts, self.frontends = places, timeouts, KnownFrontends()
+    def __init__(self, places: AddressKinds, timeouts: Timeouts, since: int, limits: Limits) -> None:
+        self._since, self._most_summed = since, limits.netlink_counted_flows
+        self.places, self.timeouts, self.frontends = places, timeouts, KnownFrontends(limits.former_names)
         self.to_monotonic = 0
         self._sums: defaultdict[_SumKey, list[int]] = defaultdict(lambda: [0] * len(Traffic._fields))
         self._summed: dict[int, bytes] = {}  # the counts of open flows that are in the sums already
@@ -86,7 +86,7 @@ class Connections:
             if _is_closed(entry) or identity in (self._ended_in_census or ()):
                 continue
             before = self._summed.get(identity)
-            if (before or len(self._summed) < NETLINK_COUNTED_FLOWS.value) and (key := self._sum_key(entry)):
+            if (before or len(self._summed) < self._most_summed) and (key := self._sum_key(entry)):
                 counts = self._summed[identity] = _COUNTS.pack(*entry[15:])
                 if counts != before:
                     self._add(key, entry, before)
@@ -173,7 +173,8 @@ class KnownFrontends:
     Flows outlive their Service, so the last ones that were removed still count.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, most_removed: int) -> None:
+        self._most_removed = most_removed
         self._present: set[Dialled] = set()
         self._removed: OrderedDict[Dialled, None] = OrderedDict()
 
@@ -185,7 +186,7 @@ class KnownFrontends:
             elif dialled in self._present:
                 self._removed[dialled] = None
                 self._present.remove(dialled)
-        while len(self._removed) > FORMER_NAMES.value:
+        while len(self._removed) > self._most_removed:
             self._removed.popitem(last=False)
 
     def __contains__(self, dialled: Dialled) -> bool:

@@ -15,7 +15,7 @@ from dataplane.drops.rules import RATE_LIMITED
 from dataplane.kernel.netfilter import conntrack, nfnetlink, readback
 from dataplane.kernel.netfilter.conntrack_events import Entry, EntryDecoder
 from dataplane.kernel.tags import SERVICE_TABLE_NAME
-from dataplane.limits import NETLINK_AFFINITIES, NETLINK_EVENTS_BYTES
+from dataplane.limits import Limits
 from dataplane.nftables.conntrack.client_limit import ClientLimiter
 from dataplane.nftables.conntrack.connections import Connections
 from dataplane.nftables.conntrack.garbage import CollectionSchedule, GarbageCollector
@@ -45,17 +45,23 @@ class NetlinkObserver:
     """Its thread polls, since being woken for each event would cost the packet that caused it."""
 
     def __init__(
-        self, problems: Problems, node: LocalNode, tcp_policy: dict[str, int], tally: MissedFlows
+        self,
+        problems: Problems,
+        limits: Limits,
+        node: LocalNode,
+        tcp_policy: dict[str, int],
+        tally: MissedFlows,
     ) -> None:
         self._problems, self._tcp_policy, self._missed_flows = problems, tcp_policy, tally
-        self._connections = Connections(AddressKinds(node, {}), Timeouts(tcp_policy), time.time_ns())
+        self._limits = limits
+        self._connections = Connections(AddressKinds(node, {}), Timeouts(tcp_policy), time.time_ns(), limits)
         self._counters = [DropCounters(table) for table in (SERVICE_TABLE_NAME, policy_content.TABLE_NAME)]
-        self._reaper, self._time_wait = GarbageCollector(), TimeWaitScanner()
+        self._reaper, self._time_wait = GarbageCollector(), TimeWaitScanner(limits)
         self.shares = ClientLimiter()
         self._drop_log = DropLog(problems)
         self._clients_without_affinity = overflows.Watched(
-            NETLINK_AFFINITIES.name,
-            f"too many clients have an affinity, so new ones get none; raise {NETLINK_AFFINITIES}",
+            "netlink_affinities",
+            f"too many clients have an affinity, so new ones get none; raise {limits.flag('netlink_affinities')}",
         )
         self._ended, self._listed = EntryDecoder(nfnetlink.HEADER_SIZE), EntryDecoder(0)
         self._events: nfnetlink.Listener | None = None
@@ -199,7 +205,7 @@ class NetlinkObserver:
     def _listen(self) -> None:
         """Open whichever socket is not open yet."""
         try:
-            self._events = self._events or conntrack.listen_to_ends(NETLINK_EVENTS_BYTES.value)
+            self._events = self._events or conntrack.listen_to_ends(self._limits.netlink_events_bytes)
             self._problems.clear(_OBSERVE)
         except OSError as error:
             self._problems.set(_OBSERVE, f"cannot {_OBSERVE}: {error}")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataplane.kernel.netfilter import conntrack, readback
 from dataplane.kernel.netfilter.conntrack_events import Entry, EntryDecoder
 from dataplane.kernel.tags import SERVICE_TABLE_NAME
-from dataplane.limits import NETLINK_COUNTED_FLOWS
+from dataplane.limits import Limits
 from dataplane.nftables.conntrack.timeouts import SECOND, TCP_TIME_WAIT
 from dataplane.nftables.ruleset.names import CLOSED_SECONDS, CLOSING_SECONDS, CLOSING_SET
 
@@ -19,7 +19,8 @@ _MILLISECOND = SECOND // 1000
 class TimeWaitScanner:
     """A connection that it misses, as under load, gets its record when the entry expires."""
 
-    def __init__(self) -> None:
+    def __init__(self, limits: Limits) -> None:
+        self._most_reported = limits.netlink_counted_flows
         self._decoder = EntryDecoder(0)
         self._reported: dict[int, float] = {}  # by identity, when to forget one whose event was lost
         self._due = 0.0
@@ -39,7 +40,7 @@ class TimeWaitScanner:
         closed: list[tuple[Entry, int | None]] = []
         if fins := _recent_fins():
             for entry in self._entries():
-                is_wanted = entry[11] in fins and len(self._reported) < NETLINK_COUNTED_FLOWS.value
+                is_wanted = entry[11] in fins and len(self._reported) < self._most_reported
                 if is_wanted and self._note(entry):
                     closed.append((entry, fins[entry[11]]))
         self._due = now + (time.thread_time() - started) / _SHARE_OF_A_CORE

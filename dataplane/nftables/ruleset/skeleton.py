@@ -10,7 +10,7 @@ No map that grows with the Services holds a jump, since adding one makes the ker
 from dataplane.drops.rules import LOGGED_SET, drop_chains
 from dataplane.kernel.netfilter.syntax import CLIENT_HASHES, FAMILIES, HAS_PORTS, PROTOCOLS, IpFamily
 from dataplane.kernel.tags import POD_LINK_PREFIX
-from dataplane.limits import NETLINK_AFFINITIES, NETLINK_DNS_REPLY_RATE
+from dataplane.limits import Limits
 from dataplane.nftables.ruleset.masquerade import masquerade_chains
 from dataplane.nftables.ruleset.names import (
     BEGUN,
@@ -31,19 +31,19 @@ from dataplane.nftables.ruleset.names import (
 _ANSWER_SECONDS = 5  # for a connection that conntrack has met midway
 
 
-def skeleton(policy: dict[str, int]) -> str:
+def skeleton(policy: dict[str, int], limits: Limits) -> str:
     """The table without elements."""
     brief, follow = _timeout_policy(policy)
     lasting, hold_port = _timeout_policy(policy and {**policy, "time_wait": HELD_PORT_SECONDS})
     parts = [
         brief,
         lasting,
-        _shared_sets(),
+        _shared_sets(limits),
         *map(_sets, FAMILIES),
-        _hooks(),
+        _hooks(limits),
         _loopback_chains(),
         _timeout_chains(follow, hold_port),
-        drop_chains(),
+        drop_chains(limits),
     ]
     for family in FAMILIES:
         parts += [
@@ -90,13 +90,13 @@ def _dispatched(verdict_map: str, key: int, chain: str, *rules: str) -> str:
     return "\n".join([*lines, f"add element {TABLE} {verdict_map} {{ {key} : jump {chain} }}\n"])
 
 
-def _shared_sets() -> str:
+def _shared_sets(limits: Limits) -> str:
     return f"""
     # numgen stands for any integer: nft 1.0.6 crashes when it lists a typeof with jhash.
     map affinity {{
         typeof numgen inc mod 1 . meta priority : meta priority
         flags dynamic, timeout
-        size {NETLINK_AFFINITIES.value}
+        size {limits.netlink_affinities}
     }}
     counter {NO_AFFINITY} {{ }}
     counter {BEGUN} {{ }}
@@ -119,12 +119,12 @@ def _shared_sets() -> str:
 """
 
 
-def _hooks() -> str:
+def _hooks(limits: Limits) -> str:
     """The nat chains see only a flow's first packet, and come just before kube-proxy's.
 
     They also see the refusal of a first packet, which is the one thing that they get in the reply direction.
     """
-    dns_rate = f"{NETLINK_DNS_REPLY_RATE.value}/second burst 500 packets"
+    dns_rate = f"{limits.netlink_dns_reply_rate}/second burst 500 packets"
     return f"""
     chain check_source {{
         type filter hook prerouting priority raw

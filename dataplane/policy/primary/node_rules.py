@@ -12,6 +12,7 @@ from dataplane.drops.rules import DIALLED, LOG, LOGGED_SET, RATE_LIMITED, REPLY,
 from dataplane.kernel.netfilter.sets import disjoint, quoted_link
 from dataplane.kernel.netfilter.syntax import FAMILIES
 from dataplane.kernel.tags import POD_LINK_PREFIX
+from dataplane.limits import Limits
 from dataplane.policy import chains
 from dataplane.policy.chains import (
     EGRESS,
@@ -78,14 +79,15 @@ _JUDGES = {
 class NodeRules:
     """It keeps each subject's chains, so that a change renders only what is new."""
 
-    def __init__(self) -> None:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
         self._rendered: dict[str, tuple[Subject, dict[str, Rendered]]] = {}
 
     def of_subjects(self, subjects: Mapping[str, Subject], audit: bool) -> TableSpec:
         """All but what `of_generation` gives."""
         self._rendered = {link: (subject, self._render(link, subject)) for link, subject in subjects.items()}
         content, denying = TableSpec(), dict[int, str]()
-        content.include(_frame(audit))
+        content.include(_frame(audit, self._limits))
         for link, (_, by_map) in self._rendered.items():
             content.elements[LINKS][key := quoted_link(link)] = ""
             for name, rendered in by_map.items():
@@ -163,7 +165,7 @@ def _logging(prefix: str, ending: str) -> tuple[str, ...]:
 
 
 @cache
-def _frame(audit: bool) -> TableSpec:
+def _frame(audit: bool, limits: Limits) -> TableSpec:
     content = screening("goto stray")
     content.objects |= {
         ("set", LINKS): "typeof iifname;",
@@ -180,14 +182,16 @@ def _frame(audit: bool) -> TableSpec:
         content.chains["stray"] = ("accept",)
         for variant, side in enumerate(SIDES):
             ending = f"meta priority set {_UNLOGGED} return"
-            content.chains[f"sift_{side}"] = sifting_rules(ending, by_connection=True, variant=variant)
+            content.chains[f"sift_{side}"] = sifting_rules(
+                ending, limits, by_connection=True, variant=variant
+            )
     else:
         content.chains["stray"] = (
             f"iifname != @{LINKS} oifname != @{LINKS} accept",
             f"counter name {STRAY} jump sift",
             f'log prefix "dropped {STRAY}" {LOG} drop',
         )
-        content.chains["sift"] = sifting_rules("drop", by_connection=True)
+        content.chains["sift"] = sifting_rules("drop", limits, by_connection=True)
     return content
 
 

@@ -10,6 +10,7 @@ from dataplane.kernel.netfilter.command import run_nft
 from dataplane.kernel.netfilter.sets import quoted_link
 from dataplane.kernel.netfilter.table_monitor import TableMonitor
 from dataplane.kernel.nlmsg import text
+from dataplane.limits import Limits
 from dataplane.policy.primary.generations import Generations
 from dataplane.policy.primary.node_rules import LINKS, NodeRules, of_generation
 from dataplane.policy.spec import DELETION, TABLE, TABLE_NAME, TableSpec, replacement, transition
@@ -31,10 +32,12 @@ class PolicyTable:
     `note_counters` is called on both sides of a replacement, which zeroes them.
     """
 
-    def __init__(self, watch: TableMonitor, problems: Problems, note_counters: Callable[[], object]) -> None:
+    def __init__(
+        self, watch: TableMonitor, problems: Problems, limits: Limits, note_counters: Callable[[], object]
+    ) -> None:
         self._watch, self._note_counters = watch, note_counters
         self._state: PolicyState | None = None
-        self._rules, self._generations = NodeRules(), Generations(problems)
+        self._rules, self._generations = NodeRules(limits), Generations(problems)
         self._subjects: dict[str, Subject] = {}  # those with rules
         self._wanted = TableSpec()
         self._harmless: tuple[set[Group], set[Group]] = set(), set()

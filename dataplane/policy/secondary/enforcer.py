@@ -12,6 +12,7 @@ from dataplane.kernel import netns
 from dataplane.kernel.netfilter import readback
 from dataplane.kernel.netfilter.command import run_nft
 from dataplane.leftover import Leftover
+from dataplane.limits import Limits
 from dataplane.node.veth import Netns
 from dataplane.observation import Totals
 from dataplane.policy.secondary.pod_rules import AlwaysAllowed
@@ -27,8 +28,11 @@ class SecondaryPolicy:
     It holds nothing of a pod's between calls, so a namespace ends with its pod.
     """
 
-    def __init__(self, icmp_types: Set[int], icmpv6_types: Set[int], problems: Problems) -> None:
-        self._exemptions, self._problems = AlwaysAllowed(icmp_types, icmpv6_types), problems
+    def __init__(
+        self, icmp_types: Set[int], icmpv6_types: Set[int], problems: Problems, limits: Limits
+    ) -> None:
+        self._exemptions = AlwaysAllowed(icmp_types, icmpv6_types)
+        self._problems, self._limits = problems, limits
         self._state = PolicyState()
         self._known: set[Netns] = set()
         self._wanted: dict[Netns, dict[str, Subject]] = {}
@@ -91,7 +95,7 @@ class SecondaryPolicy:
         return None
 
     def _new_table(self) -> PodTable:
-        return PodTable(self._exemptions, self._note)
+        return PodTable(self._exemptions, self._limits, self._note)
 
     def _note(self, records: bytes, counts: Counter[str]) -> None:
         self._records.append(records)

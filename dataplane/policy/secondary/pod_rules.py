@@ -11,7 +11,7 @@ from typing import NamedTuple
 from dataplane.drops.rules import DROP_MEMORY_SECONDS, RATE_LIMITED, denial_name
 from dataplane.kernel.netfilter.sets import PLAIN_LINK_NAME
 from dataplane.kernel.netfilter.syntax import FAMILIES
-from dataplane.limits import SECONDARY_DENIAL_RECORDS
+from dataplane.limits import Limits
 from dataplane.policy import chains
 from dataplane.policy.chains import (
     EGRESS,
@@ -64,7 +64,9 @@ def notes_name(side: str, version: int, rule_id: int) -> str:
     return f"{side}{version}_{denial_name(rule_id)}"
 
 
-def of_interfaces(subjects: Mapping[str | int, Subject], exemptions: AlwaysAllowed, audit: bool) -> TableSpec:
+def of_interfaces(
+    subjects: Mapping[str | int, Subject], exemptions: AlwaysAllowed, audit: bool, limits: Limits
+) -> TableSpec:
     """An interface goes by its name if that `is_writable`, and else by its index."""
     stray = "accept" if audit else f"counter name {STRAY} drop"
     content = _PodContent()
@@ -82,7 +84,7 @@ def of_interfaces(subjects: Mapping[str | int, Subject], exemptions: AlwaysAllow
                 ("ct state invalid,untracked", asking, _UNTRACKED),
             )
             judgements = [
-                f"{case} goto {_add_ruleset(content, ruleset, side, views[side], audit)}"
+                f"{case} goto {_add_ruleset(content, ruleset, side, views[side], audit, limits)}"
                 for case, side, views in cases
                 if (ruleset := getattr(subject, side))
             ]
@@ -106,7 +108,9 @@ def _exempting_rules(exemptions: AlwaysAllowed) -> tuple[str, ...]:
     return tuple(rules)
 
 
-def _add_ruleset(content: _PodContent, ruleset: Ruleset, side: str, view: View, audit: bool) -> str:
+def _add_ruleset(
+    content: _PodContent, ruleset: Ruleset, side: str, view: View, audit: bool, limits: Limits
+) -> str:
     rendered = chains.render(ruleset, view)
     content.rulesets.append(rendered)
     content.include(rendered.content)
@@ -117,7 +121,7 @@ def _add_ruleset(content: _PodContent, ruleset: Ruleset, side: str, view: View, 
             content.objects["set", notes_name(side, version, rule_id)] = (
                 f"type {address} . {address} . inet_proto . inet_service . inet_service; "
                 f"flags dynamic, timeout; timeout {DROP_MEMORY_SECONDS}s; "
-                f"size {SECONDARY_DENIAL_RECORDS.value};"
+                f"size {limits.secondary_denial_records};"
             )
     return rendered.entry
 

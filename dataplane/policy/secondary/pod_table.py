@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataplane.errors import DataplaneError
 from dataplane.kernel.netfilter import readback
 from dataplane.kernel.netfilter.command import run_nft
+from dataplane.limits import Limits
 from dataplane.policy.secondary.open_sockets import track_open_connections
 from dataplane.policy.secondary.pod_denials import PodDenials
 from dataplane.policy.secondary.pod_rules import AlwaysAllowed, is_writable, of_interfaces
@@ -20,8 +21,10 @@ log = logging.getLogger(__name__)
 class PodTable:
     """A change is one transaction. After anyone else's in the namespace, the table is replaced whole."""
 
-    def __init__(self, exemptions: AlwaysAllowed, report: Callable[[bytes, Counter[str]], None]) -> None:
-        self._exemptions, self._report = exemptions, report
+    def __init__(
+        self, exemptions: AlwaysAllowed, limits: Limits, report: Callable[[bytes, Counter[str]], None]
+    ) -> None:
+        self._exemptions, self._limits, self._report = exemptions, limits, report
         self._written: TableSpec | None = None
         self._subjects: Mapping[str | int, Subject] = {}
         self._audit = False
@@ -43,8 +46,10 @@ class PodTable:
         identified = _identified(subjects)
         if state.audit != self._audit or readback.generation() != self._generation:
             written = None
-        is_same = identified == self._subjects
-        content = written if written and is_same else of_interfaces(identified, self._exemptions, state.audit)
+        if written and identified == self._subjects:
+            content = written
+        else:
+            content = of_interfaces(identified, self._exemptions, state.audit, self._limits)
         if not (written and self._change(transition(written, content, state.groups, moves))):
             self._replace(content, state)
         self._written, self._subjects, self._audit = content, identified, state.audit

@@ -13,9 +13,9 @@ from control.lab import example, xdp
 from control.lab.cluster import Lab
 from control.lab.traffic import EchoServer, ask, eventually
 from dataplane.c_sources import joined_source
-from dataplane.ebpf.limits import Limits
 from dataplane.ebpf.load import migration
 from dataplane.ebpf.load.compilation import compile_and_pin
+from dataplane.ebpf.map_sizes import Limits
 from dataplane.ebpf.maps import Map
 from dataplane.layout import PIN_SUFFIX
 

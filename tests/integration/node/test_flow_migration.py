@@ -4,7 +4,7 @@ import pytest
 
 from control.lab.traffic import eventually
 from dataplane.ebpf.dump import summaries
-from dataplane.ebpf.limits import SIZES
+from dataplane.ebpf.map_sizes import SIZES
 from dataplane.layout import CONSTANTS, PIN_SUFFIX
 from tests.harness.agents import OtherRelease, restart, status
 from tests.harness.steady import steady_traffic, translated_paths, untranslated_paths

@@ -10,7 +10,7 @@ from dataplane.addresses import Network, gateway_of
 from dataplane.cni.ipam import capacity
 from dataplane.cni.previous_cni import PreviousPods
 from dataplane.ebpf.dump import summaries
-from dataplane.ebpf.limits import FLAGS
+from dataplane.ebpf.map_sizes import FLAGS
 from dataplane.kernel import sysctl
 from dataplane.layout import MAPS
 

@@ -8,6 +8,7 @@ from dataplane.ebpf.load.compilation import OLDEST_BCC
 from dataplane.ebpf.load.loader import try_loading
 from dataplane.ebpf.preflight import Cause, PreflightError, explain_failed_load
 from dataplane.errors import DataplaneError
+from dataplane.limits import Limits
 from dataplane.nftables.table import supported_timeouts
 
 _REMEDIES = {
@@ -53,7 +54,7 @@ def _obstacle_to_ebpf() -> PreflightError | None:
 
 def _fallback() -> Iterator[Finding]:
     try:
-        supported_timeouts(_ANY_IDLE_SECONDS)
+        supported_timeouts(_ANY_IDLE_SECONDS, Limits())
     except DataplaneError as error:
         yield Finding(
             f"the netlink backend is unavailable too: {error}",
