@@ -17,7 +17,7 @@ Entries = dict[str, str]
 SERVICES = "Service"
 
 
-class NodeFacts(msgspec.Struct):
+class NodeSnapshot(msgspec.Struct):
     """`routed` are the pod CIDRs that this node has a way to. `tunnelled` of them go to `tunnel_address`."""
 
     addresses: list[str]
@@ -41,8 +41,8 @@ class Desired(msgspec.Struct):
     `health_ports` are addresses and ports, and no load balancer has one of the `inside_addresses`.
     """
 
-    own: NodeFacts
-    peers: dict[str, NodeFacts]
+    own: NodeSnapshot
+    peers: dict[str, NodeSnapshot]
     mtu: int
     attached_links: dict[str, str]  # each with the name of its role
     node_networks: list[str]
@@ -53,7 +53,7 @@ class Desired(msgspec.Struct):
     inside_addresses: list[str] = []
 
 
-class Facts(msgspec.Struct):
+class Snapshot(msgspec.Struct):
     """`desired` is None until the agent knows its Node."""
 
     node: str

@@ -1,13 +1,16 @@
-"""Which backend runs, and falling back."""
+"""Opening a backend, and falling back from eBPF to netlink."""
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 
-from pyroute2 import IPRoute, NetlinkError
+from pyroute2 import IPRoute
 
+from control.agent.lifecycle import KERNEL_FAILURES, Lifecycle, Phase
+from control.agent.loop import Loop, Priority
 from control.agent.startup.options import Options
 from control.leftovers import ebpf_leftovers, netlink_leftovers
-from dataplane.backend import Backend
+from dataplane.backend import Backend, Damage
 from dataplane.ebpf import preflight
 from dataplane.ebpf.backend import EbpfBackend
 from dataplane.ebpf.hooks.xdp import XdpMode
@@ -21,31 +24,42 @@ from dataplane.problems import Problems, one_line
 
 log = logging.getLogger(__name__)
 
-_FAILURES = (DataplaneError, OSError, NetlinkError)
-
 
 class NoBackendError(Exception):
-    """Ends the agent. It is no DataplaneError, since those are tried again."""
+    """No backend can run, which ends the agent. It is no DataplaneError, since those are tried again."""
 
 
 class BackendChoice:
-    """Tries eBPF for real, up to its activation. Whenever `backend` changes, it must be told everything.
+    """Holds the backend in use. eBPF is tried for real, so `backend` may change until one is activated.
 
     Once programs of ours run on the node there is no way back but `--backend netlink`: a fallback
     would reset connections because of a bad release. A failure is then raised, to be tried again.
     """
 
     def __init__(
-        self, options: Options, netlink: IPRoute, problems: Problems, announce: Callable[[str], None]
+        self,
+        options: Options,
+        loop: Loop,
+        lifecycle: Lifecycle,
+        netlink: IPRoute,
+        problems: Problems,
+        announce_fallback: Callable[[str], None],
     ) -> None:
-        self._options, self._netlink, self._problems, self._announce = options, netlink, problems, announce
+        self._options, self._loop, self._lifecycle = options, loop, lifecycle
+        self._netlink, self._problems, self._announce_fallback = netlink, problems, announce_fallback
         self.backend: Backend | None = None
         self.fallback: PreflightError | None = None
-        self._programs_run = self._has_cleared_other = False
+        self._programs_run = False  # ours or an earlier agent's
+        self._other_is_removed = False
 
     @property
     def name(self) -> str:
         return "netlink" if self.fallback or self._options.backend == "netlink" else "ebpf"
+
+    def require_backend(self) -> Backend:
+        if self.backend is None:
+            raise DataplaneError("the agent has no backend yet; `dpctl status` says why")
+        return self.backend
 
     def open(self) -> None:
         if self.name == "netlink":
@@ -53,83 +67,99 @@ class BackendChoice:
             return
         self._programs_run = programs_run(self._netlink)
         try:
-            self.backend = open_ebpf(self._options, self._netlink, self._problems)
-        except _FAILURES as error:
-            self._give_up_ebpf(preflight.explain_failed_load(error))
+            self._open_ebpf()
+        except KERNEL_FAILURES as error:
+            self._fall_back(preflight.explain_failed_load(error))
+
+    def repair_soon(self, damage: Damage) -> None:
+        """Repair ahead of all other work, since packets could get past policy. Any thread may call this."""
+
+        def repair() -> None:
+            if self._lifecycle.phase >= Phase.ACTIVE:
+                with suppress(*KERNEL_FAILURES):  # the usual repairs follow, and report a failure
+                    self.require_backend().repair(damage)
+
+        self._loop.post(repair, Priority.REPAIR)
 
     def check_links(self, host_links: HostLinks) -> None:
+        """Fall back if eBPF cannot use the node's links."""
         if self.name != "ebpf":
             return
         try:
             preflight.require_known_header(host_links)
             if not self._programs_run:
                 preflight.require_free_hooks(self._netlink, host_links)
-        except PreflightError as obstacle:
-            self._give_up_ebpf(obstacle)
+        except PreflightError as cause:
+            self._fall_back(cause)
 
-    def activate(self, backend: Backend) -> bool:
-        """False if another backend has taken its place."""
+    def activate(self) -> bool:
+        """Have the backend take over. Returns False if it could not, and the agent has fallen back."""
         try:
-            backend.activate()
-        except _FAILURES as error:
+            self.require_backend().activate()
+        except KERNEL_FAILURES as error:
             if self.name != "ebpf":
                 raise
-            self._give_up_ebpf(PreflightError(Cause.ATTACH, str(error)))
+            self._fall_back(PreflightError(Cause.ATTACH, str(error)))
             return False
         self._programs_run = self.name == "ebpf"
         return True
 
-    def clear_other(self) -> None:
-        """After activation, so that pods are never without a backend."""
-        if self._has_cleared_other:
+    def remove_other_backend(self) -> None:
+        """Remove what the other backend left. This follows activation, so that pods always have one."""
+        if self._other_is_removed:
             return
         is_ebpf = self.name == "ebpf"
         if is_ebpf:  # beside another proxy, it uses the policy table itself
-            remnants = netlink_leftovers(policy=self._options.services)
+            leftovers = netlink_leftovers(policy=self._options.services)
         else:
-            remnants = ebpf_leftovers(self._netlink, self._options.bpffs_dir)
-        for remnant in remnants:
-            remnant.remove()
-        if remnants:
+            leftovers = ebpf_leftovers(self._netlink, self._options.bpffs_dir)
+        for leftover in leftovers:
+            leftover.remove()
+        if leftovers:
             log.info("removed what the %s backend left", "netlink" if is_ebpf else "eBPF")
-        self._has_cleared_other = True
+        self._other_is_removed = True
 
-    def _give_up_ebpf(self, obstacle: PreflightError) -> None:
+    def _fall_back(self, cause: PreflightError) -> None:
         if self._programs_run:
-            raise DataplaneError(f"{obstacle}; the programs that already run stay in force")
+            raise DataplaneError(f"{cause}; the programs that already run stay in force")
         self.backend = None
         try:
-            for remnant in ebpf_leftovers(self._netlink, self._options.bpffs_dir):
-                remnant.remove()
-        except _FAILURES as error:  # `clear_other` tries again
+            for leftover in ebpf_leftovers(self._netlink, self._options.bpffs_dir):
+                leftover.remove()
+        except KERNEL_FAILURES as error:  # `remove_other_backend` tries again
             log.warning("cannot yet remove what the attempt at eBPF left: %s", error)
         if demand := self._options.demand_for_ebpf:
-            raise NoBackendError(f"{demand}: {str(obstacle).removeprefix(f'{demand}: ')}")
-        self.fallback = obstacle
-        message = f"eBPF is unavailable, so the slower netlink backend runs: {one_line(str(obstacle))}"
+            raise NoBackendError(f"{demand}: {str(cause).removeprefix(f'{demand}: ')}")
+        self.fallback = cause
+        message = f"eBPF is unavailable, so the slower netlink backend runs: {one_line(str(cause))}"
         log.warning("%s", message)
         self._open_netlink()
-        self._announce(message)
+        self._announce_fallback(message)
 
     def _open_netlink(self) -> None:
+        options = self._options
         try:
-            self.backend = open_netlink(self._options, self._netlink, self._problems)
-        except _FAILURES as error:
+            self.backend = NetlinkBackend(
+                self._netlink,
+                self._problems,
+                options.limits,
+                options.tcp_idle_timeout,
+                options.state_dir,
+                on_damage=self.repair_soon,
+            )
+        except KERNEL_FAILURES as error:
             raise NoBackendError(str(error)) from None
 
-
-def open_netlink(options: Options, netlink: IPRoute, problems: Problems) -> Backend:
-    return NetlinkBackend(netlink, problems, options.limits, options.tcp_idle_timeout, options.state_dir)
-
-
-def open_ebpf(options: Options, netlink: IPRoute, problems: Problems) -> Backend:
-    return EbpfBackend(
-        load(options.bpffs_dir, options.limits),
-        netlink,
-        problems,
-        options.limits,
-        options.tcp_idle_timeout,
-        XdpMode(options.xdp),
-        beside_proxy=not options.services,
-        skips_host_rules=options.host_rules == "skip",
-    )
+    def _open_ebpf(self) -> None:
+        options = self._options
+        self.backend = EbpfBackend(
+            load(options.bpffs_dir, options.limits),
+            self._netlink,
+            self._problems,
+            options.limits,
+            options.tcp_idle_timeout,
+            XdpMode(options.xdp),
+            beside_proxy=not options.services,
+            skips_host_rules=options.host_rules == "skip",
+            on_damage=self.repair_soon,
+        )

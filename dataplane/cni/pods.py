@@ -6,13 +6,12 @@ from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 from pyroute2 import IPRoute
 
 from dataplane.addresses import Network, gateway_of, parse_address
-from dataplane.backend import PodBackend
 from dataplane.cni.capabilities import parse_runtime_config
 from dataplane.cni.install import PLUGIN_TYPE
 from dataplane.cni.ipam import Assignments, Attachment, DamagedFileError, capacity
@@ -47,12 +46,22 @@ class AddressUsage(NamedTuple):
     capacity: int
 
 
+class PodProgrammer(Protocol):
+    """Whoever puts a pod into the datapath, with its policy and host ports."""
+
+    def add_pod(self, pod: Attachment) -> None:
+        """Carry this pod's traffic from now on. Repeating it repairs what is missing."""
+
+    def remove_pod(self, pod: Attachment) -> None:
+        """Forget the pod, whose veth may be gone already, and end its flows."""
+
+
 class Pods:
     """Call `adopt` first, and every method from one thread, in the node's network namespace."""
 
-    def __init__(self, state_dir: Path, limits: Limits, backend: PodBackend) -> None:
+    def __init__(self, state_dir: Path, limits: Limits, programmer: PodProgrammer) -> None:
         self._state_dir = state_dir
-        self._backend = backend
+        self._programmer = programmer
         self._assignments = Assignments(state_dir, limits)
         self._pod_cidrs: tuple[Network, ...] = ()
         self._mtu = self._route_mtu = 0
@@ -90,7 +99,7 @@ class Pods:
         ends = HostEnds()
         for attachment in self.attachments():
             with _unless_vanished(attachment):
-                self._backend.add_pod(attachment.port)
+                self._programmer.add_pod(attachment)
                 self._mac_checks_left[attachment.key] = 1
                 self._repair_alias(attachment, ends)
 
@@ -173,7 +182,7 @@ class Pods:
         self._assignments.put(known)
         log.info("%s is %s", made.name, known)
         with _logged(f"program {known}"), _unless_vanished(known):
-            self._backend.add_pod(known.port)
+            self._programmer.add_pod(known)
             self._set_alias(known)
 
     def stranded(self) -> list[Attachment]:
@@ -204,7 +213,7 @@ class Pods:
             self._assignments.put(meanwhile)
             self._renumbered.discard(attachment.key)
             self._set_alias(meanwhile)
-            self._backend.add_pod(made.port)
+            self._programmer.add_pod(replace(meanwhile, veth=made))
             host_end.configure_host_end(self._node, made)
             pod.renumber(made, dropped)
             host_end.withdraw_leases(self._node, made, dropped)
@@ -326,7 +335,7 @@ class Pods:
 
     def _build(self, request: CniRequest, planned: Attachment, pod: PodEnd) -> Attachment:
         made = host_end.create(self._node, planned.veth)
-        self._backend.add_pod(made.port)  # while both ends are down, so no packet passes unseen
+        self._programmer.add_pod(replace(planned, veth=made))  # with both ends down, so nothing passes unseen
         self._previous.announce(made)
         host_end.configure_host_end(self._node, made)
         pod.configure(made)
@@ -367,7 +376,7 @@ class Pods:
             self._assignments.put(replace(attachment, veth=made))  # a second try could not look it up
         host_end.delete(self._node, made)
         if made.ifindex:
-            self._backend.remove_pod(made.port)
+            self._programmer.remove_pod(replace(attachment, veth=made))
         self._previous.withdraw(made)
         if any(lease.metric for lease in made.leases) and made.netns.is_reachable():
             with closing(PodEnd(made.netns)) as pod:
@@ -436,7 +445,7 @@ class Pods:
             changed = replace(attachment.veth, pod_mac=pod.read_mac(attachment.veth))
             if changed == attachment.veth:
                 return
-            self._backend.add_pod(changed.port)
+            self._programmer.add_pod(replace(attachment, veth=changed))
             host_end.configure_host_end(self._node, changed)
             pod.pin_gateways(changed, pod.index_of(changed.interface))  # a new MAC flushed them
         self._assignments.put(replace(attachment, veth=changed))

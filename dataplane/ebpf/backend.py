@@ -4,11 +4,13 @@ import itertools
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from pyroute2 import IPRoute
 
 from dataplane.addresses import Address, Network, gateway_of, host_network
+from dataplane.backend import Damage, Suspect, UnhookedLink
 from dataplane.ebpf import flow_table
 from dataplane.ebpf.cluster_ips import ClusterIpMap
 from dataplane.ebpf.coexistence import former_masquerade
@@ -32,9 +34,9 @@ from dataplane.ebpf.maps import THIS_NODE, ClaimedMap, MapFullError, fullness_of
 from dataplane.ebpf.observer import EbpfObserver
 from dataplane.ebpf.policy.maps import PolicyMaps
 from dataplane.ebpf.policy.stack import StackPolicy
-from dataplane.ebpf.services import ServiceMaps
+from dataplane.ebpf.services import ServiceMaps, supported_part
 from dataplane.ebpf.sweep import drop_expired
-from dataplane.ebpf.trace import Plan, TraceRequest, plan_flow, read_candidates
+from dataplane.ebpf.trace import BpfTracer
 from dataplane.errors import DataplaneError
 from dataplane.kernel import conntrack_size
 from dataplane.limits import Limits
@@ -42,7 +44,7 @@ from dataplane.node.firewall.nft import has_bridge_tables
 from dataplane.observation import Observer
 from dataplane.policy_state import PolicyChanges
 from dataplane.problems import Problems
-from dataplane.state import Endpoint, Frontend, FrontendKey, LocalNode, PeerPath, PodPort, Uplink
+from dataplane.state import Frontend, FrontendKey, LocalNode, PeerPath, PodPort, Uplink
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +65,7 @@ _WHEN_FULL = {
 
 class EbpfBackend:
     name = "ebpf"
+    hairpins_ipv6_from_node_address = False
 
     def __init__(
         self,
@@ -74,6 +77,7 @@ class EbpfBackend:
         xdp_mode: XdpMode = XdpMode.OFF,
         beside_proxy: bool = False,
         skips_host_rules: bool = False,
+        on_damage: Callable[[Damage], None] | None = None,
     ) -> None:
         self._datapath, self._netlink, self._problems = datapath, netlink, problems
         self._maps = {name: ClaimedMap(datapath.maps[name]) for name in _WHEN_FULL}
@@ -83,6 +87,7 @@ class EbpfBackend:
         self._node = LocalNode((), frozenset(), (), None, frozenset())
         self._stack_policy = StackPolicy(self._node, problems, limits) if beside_proxy else None
         self.observer: Observer = EbpfObserver(datapath, problems, self._stack_policy)
+        self.tracer = BpfTracer(datapath)
         self.dns_cache = self.dns_tap = KernelAnswers(datapath, problems)
         self._shield = KubeProxyBypass(problems)
         self._slow_path = SlowPath(
@@ -95,6 +100,8 @@ class EbpfBackend:
         self._ports: dict[int, PodPort] = {}
         self._rounds = itertools.count()
         self._active = False
+        if on_damage:
+            self._watch_tables(partial(on_damage, Suspect.TABLES))
 
     def set_node(self, node: LocalNode) -> None:
         self._node = node
@@ -215,29 +222,20 @@ class EbpfBackend:
             self._shield.maintain()
             self._note_foreign_nat()
         self._policy.maintain()
-        self.repair_tables()
+        self._repair_tables()
 
-    def repair(self) -> None:
-        self._on_link.repair()
-        _tell_of_repairs([*self._attach_to_node(), *self._attach_to_pods(self._ports.values())])
-
-    def watch_tables(self, alert: Callable[[], None]) -> None:
-        if self._stack_policy:
-            self._stack_policy.watch(alert)
-        self._slow_path.watch(alert)
-
-    def repair_tables(self) -> None:
-        if self._active:
-            self._follow_host_rules()
-        if self._stack_policy:
-            self._stack_policy.maintain()
-
-    def repair_hooks(self, ifindex: int) -> None:
-        if port := self._ports.get(ifindex):
-            _tell_of_repairs(self._attach_to_pods([port]))
-        elif self._node_hooks.is_required(ifindex):
-            self._follow_host_rules()
-            _tell_of_repairs(self._attach_to_node())
+    def repair(self, damage: Damage) -> None:
+        match damage:
+            case Suspect.EVERYTHING:
+                self._on_link.repair()
+                _tell_of_repairs([*self._attach_to_node(), *self._attach_to_pods(self._ports.values())])
+            case Suspect.TABLES:
+                self._repair_tables()
+            case UnhookedLink(ifindex) if ifindex in self._ports:
+                _tell_of_repairs(self._attach_to_pods([self._ports[ifindex]]))
+            case UnhookedLink(ifindex) if self._node_hooks.is_required(ifindex):
+                self._follow_host_rules()
+                _tell_of_repairs(self._attach_to_node())
 
     def read_frontends(self) -> dict[FrontendKey, Frontend]:
         return self._services.read()
@@ -250,14 +248,10 @@ class EbpfBackend:
     def read_policy_links(self) -> set[str]:
         return self._policy.read_links()
 
-    def plan(self, question: TraceRequest) -> Plan:
-        return plan_flow(self._datapath, question)
-
-    def candidates(self, question: TraceRequest) -> list[Endpoint]:
-        return read_candidates(self._datapath, question)
+    def supported_part(self, key: FrontendKey, frontend: Frontend) -> Frontend:
+        return supported_part(key, frontend)
 
     def wanted_entries(self) -> dict[str, dict[bytes, bytes]]:
-        """By map, for all that the agent fills but those of Services."""
         return {name: claimed.wanted() for name, claimed in self._maps.items()}
 
     def describe(self) -> dict[str, Any]:
@@ -274,6 +268,17 @@ class EbpfBackend:
                 for name, program in self._datapath.programs.items()
             },
         }
+
+    def _watch_tables(self, alert: Callable[[], None]) -> None:
+        if self._stack_policy:
+            self._stack_policy.watch(alert)
+        self._slow_path.watch(alert)
+
+    def _repair_tables(self) -> None:
+        if self._active:
+            self._follow_host_rules()
+        if self._stack_policy:
+            self._stack_policy.maintain()
 
     def _set_places(self, owner: str, **places: Iterable[Network]) -> None:
         entries = [

@@ -1,55 +1,30 @@
 """Asking the loaded programs what they would do with a new connection. It leaves no state behind."""
 
 import struct
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from dataplane.ebpf import syscall
 from dataplane.ebpf.backend_sets import entries_of
 from dataplane.ebpf.load.loader import Datapath
 from dataplane.errors import DataplaneError
 from dataplane.layout import ENUMS, TYPES
-from dataplane.state import Endpoint, FrontendKey, Protocol
+from dataplane.state import Endpoint, FrontendKey
+from dataplane.tracing import Plan, PolicyVerdict, TraceRequest
 
 _REQUEST = TYPES["struct trace_request"]
 _PLANNED = 2  # TC_ACT_SHOT, from the stage that decides
 
-HookName = Literal["from_pod", "to_pod", "from_uplink", "to_uplink", "to_loopback"]
 
+class BpfTracer(NamedTuple):
+    """The `KernelTracer` of the eBPF backend."""
 
-class TraceRequest(NamedTuple):
-    """A connection's first packet, at one hook of one link. `from_socket` says that the node sent it."""
+    datapath: Datapath
 
-    hook: HookName
-    ifindex: int
-    source: Endpoint
-    destination: Endpoint
-    protocol: Protocol
-    from_socket: bool = False
+    def plan(self, request: TraceRequest) -> Plan:
+        return plan_flow(self.datapath, request)
 
-
-class PolicyVerdict(NamedTuple):
-    """`rule` is a rule's id, or 0 if none decides."""
-
-    rule: int
-    denies: bool
-
-
-class Plan(NamedTuple):
-    """`verdict`, `reason`, `hop` and `place` are members of the enums in bpf/lib/layout.h.
-
-    The source port may still change when the flow is opened. `rulings` are by direction, for the ends
-    that are local pods.
-    """
-
-    verdict: str
-    reason: str | None
-    to_service: bool
-    source: Endpoint
-    destination: Endpoint
-    hop: str
-    place: str
-    server_pod: int
-    policy_verdicts: dict[str, PolicyVerdict]
+    def candidates(self, request: TraceRequest) -> list[Endpoint]:
+        return read_candidates(self.datapath, request)
 
 
 def plan_flow(datapath: Datapath, question: TraceRequest) -> Plan:

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pyroute2 import IPRoute
 
 from dataplane.addresses import Address
+from dataplane.backend import Damage, Suspect
 from dataplane.errors import DataplaneError
 from dataplane.kernel import conntrack_size, sysctl
 from dataplane.kernel.links import index_of
@@ -46,7 +48,9 @@ class NetlinkBackend:
     """A change is one transaction. If that fails, or someone else writes, the table is replaced whole."""
 
     name = BACKEND_NAME
-    dns_cache = None
+    dns_cache = tracer = None
+    # nftables leaves that choice to the kernel, which passes over the deprecated IPv6 gateway.
+    hairpins_ipv6_from_node_address = True
     awaits_policy = False  # eBPF programs go on judging until they are removed
 
     def __init__(
@@ -56,6 +60,7 @@ class NetlinkBackend:
         limits: Limits,
         tcp_idle_timeout: float,
         state_dir: Path | None = None,
+        on_damage: Callable[[Damage], None] | None = None,
     ) -> None:
         idle_seconds = min(math.ceil(tcp_idle_timeout), _LONGEST_TIMEOUT)
         try:
@@ -67,7 +72,7 @@ class NetlinkBackend:
             ) from error
         self._problems, self._limits = problems, limits
         self.dns_tap = NflogTap(problems)
-        self._watch = watch = TableMonitor()
+        watch = TableMonitor()
         self._table, self._bridges = ServiceTable(policy, watch, limits), bridges.BridgeTable(watch)
         self._sysctls = SYSCTLS | {
             f"netfilter/nf_conntrack_tcp_timeout_{state}": str(tcp_timeouts(idle_seconds)[state])
@@ -90,6 +95,9 @@ class NetlinkBackend:
         self._suspects_all_flows = False
         self._lost_address = self._suspects_routes = False
         self._active = False
+        if on_damage:
+            self.observer.shares.alert = alert = partial(on_damage, Suspect.TABLES)
+            watch.alert(alert)
 
     def set_node(self, node: LocalNode) -> None:
         former, self._node = self._node, node
@@ -144,7 +152,7 @@ class NetlinkBackend:
     def activate(self) -> None:
         self._active = True
         self._tell_observer()
-        self.repair()
+        self.repair(Suspect.EVERYTHING)
 
     def maintain(self) -> None:
         # Their clients wait a second before they ask again, so these need not hold up each change.
@@ -158,21 +166,14 @@ class NetlinkBackend:
             self._policy.maintain()
         self._insist_on_table()
 
-    def repair(self) -> None:
-        self._suspects_routes |= len(self._node.links) > 1
-        self.maintain()
-
-    def watch_tables(self, alert: Callable[[], None]) -> None:
-        self._watch.alert(alert)
-        self.observer.shares.alert = alert
-
-    def repair_tables(self) -> None:
-        with self._writing_policy():
-            self._policy.maintain()
-        self._commit(self.observer.shares.take_commands())
-
-    def repair_hooks(self, ifindex: int) -> None:
-        pass
+    def repair(self, damage: Damage) -> None:
+        if damage is Suspect.EVERYTHING:
+            self._suspects_routes |= len(self._node.links) > 1
+            self.maintain()
+        elif damage is Suspect.TABLES:
+            with self._writing_policy():
+                self._policy.maintain()
+            self._commit(self.observer.shares.take_commands())
 
     def read_frontends(self) -> dict[FrontendKey, Frontend]:
         return dump.frontends()
@@ -182,6 +183,12 @@ class NetlinkBackend:
 
     def read_policy_links(self) -> set[str]:
         return read_links()
+
+    def supported_part(self, key: FrontendKey, frontend: Frontend) -> Frontend:
+        return frontend
+
+    def wanted_entries(self) -> dict[str, dict[bytes, bytes]]:
+        return {}
 
     def describe(self) -> dict[str, Any]:
         return {"table": TABLE}

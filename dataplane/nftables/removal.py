@@ -1,5 +1,6 @@
 """Removing what the netlink backend left in the kernel."""
 
+from collections.abc import Iterator, Set
 from functools import partial
 
 from dataplane.addresses import SOCKET_FAMILY
@@ -10,9 +11,11 @@ from dataplane.kernel.netfilter.command import run_nft
 from dataplane.kernel.netfilter.readback import table_is_present
 from dataplane.kernel.tags import SERVICE_TABLE_NAME
 from dataplane.leftover import Leftover
+from dataplane.nftables import dump
 from dataplane.nftables.ruleset.names import BACKEND_NAME, MASQUERADE_LABEL, SERVICE_LABEL, TABLE
 from dataplane.nftables.table import DELETION
 from dataplane.policy import spec as policy
+from dataplane.state import FrontendKey
 
 
 def is_present() -> bool:
@@ -43,3 +46,16 @@ def remove() -> None:
         )
     except OSError as error:
         raise DataplaneError(f"cannot remove the table {TABLE} and its flows: {error}") from error
+
+
+def withdraw_frontends(keys: Set[FrontendKey]) -> Iterator[FrontendKey]:
+    """Take these frontends out of the table of any release, and yield those that were there.
+
+    Deleting from `sizes` is enough, since every rule begins with a lookup in it.
+    """
+    for key in keys & dump.frontends().keys() if is_present() else ():
+        address, port, protocol = key
+        element = f"sizes{address.version} {{ {address} . {protocol.value} . {port} }}"
+        # With `add table`, `run_nft` supplies what it needs and an earlier release's table lacks.
+        run_nft(f"add table {TABLE}\ndelete element {TABLE} {element}\n")
+        yield key

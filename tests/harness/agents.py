@@ -7,7 +7,7 @@ from contextlib import closing
 from http.client import HTTPConnection
 from signal import SIGTERM
 
-from control.agent.agent import SETTLE_SECONDS
+from control.agent.reconciler import SETTLE_SECONDS
 from control.lab.host import LabError, run
 from control.lab.traffic import eventually
 from dataplane.c_sources import SOURCE_FOLDER

@@ -4,7 +4,7 @@ import json
 import logging
 from ipaddress import ip_address
 
-from control.agent.flows import Flows
+from control.agent.flows.hub import Flows
 from control.agent.startup.options import parse_options
 from control.model.names import Names
 from dataplane.observation import CLIENTS, END_REASONS, RECORD, Record, Totals

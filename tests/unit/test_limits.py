@@ -5,7 +5,7 @@ import pytest
 
 from control.agent.startup.flag_types import KNOWN_LIMITS
 from control.agent.startup.options import parse_options
-from dataplane.ebpf.limits import FLAGS, default_flows
+from dataplane.ebpf.map_sizes import FLAGS, default_flows
 from dataplane.layout import MAPS
 from tests.harness.checkout import CHECKOUT
 

@@ -5,7 +5,7 @@ from ipaddress import ip_network
 
 import pytest
 
-from control.agent.masquerade import NonMasqueradeCidrs
+from control.agent.masquerade.cidrs import NonMasqueradeCidrs
 from control.agent.startup.flag_types import FlagError
 from control.agent.startup.options import parse_options
 

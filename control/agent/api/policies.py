@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from control.agent.agent import Agent
-from control.model.policy.compiler import NO_RULES, InterfaceRules
+from control.agent.view import AgentView
+from control.model.policy.compiler import InterfaceRules
 from control.model.policy.policy_index import DirectionRules
 from dataplane.cni.ipam import Attachment
 from dataplane.policy.secondary import enforcer
@@ -13,10 +13,10 @@ from dataplane.policy_state import Peers, PortRange, Rule
 Record = dict[str, Any]
 
 
-def policies(agent: Agent) -> list[Record]:
-    """`programmed` is whether the kernel has rules for the interface, if and only if any apply."""
-    agent.policy.require_synced()
-    held = agent.backend.read_policy_links()
+def policies(view: AgentView) -> list[Record]:
+    """The rules of each local pod's interfaces. `programmed` says whether the kernel agrees."""
+    view.policy.require_synced()
+    held = view.require_backend().read_policy_links()
     records = [
         {
             "namespace": pod.pod_namespace or None,
@@ -27,19 +27,18 @@ def policies(agent: Agent) -> list[Record]:
             "ingress": _rules(rules.ingress),
             "egress": _rules(rules.egress),
         }
-        for pod in agent.pods.attachments()
-        for interface, rules, programmed in _interfaces_of(agent, pod, held)
+        for pod in view.attachments()
+        for interface, rules, programmed in _interfaces_of(view, pod, held)
     ]
     return sorted(records, key=lambda each: (each["namespace"] or "", each["name"] or "", each["interface"]))
 
 
 def _interfaces_of(
-    agent: Agent, pod: Attachment, held: set[str]
+    view: AgentView, pod: Attachment, held: set[str]
 ) -> Iterator[tuple[str, InterfaceRules, bool]]:
-    compiler, link = agent.policy.compiler, pod.port.name
-    own = compiler.primary_rules.get(link, NO_RULES)
-    yield pod.interface, own, (link in held) == own.has_rules
-    if by_interface := compiler.secondary_rules.get(link):
+    own, by_interface = view.policy.rules_of(pod.port.name)
+    yield pod.interface, own, (pod.port.name in held) == own.has_rules
+    if by_interface:
         has_table = any(enforcer.leftovers([pod.veth.netns]))
         is_programmed = has_table == any(rules.has_rules for rules in by_interface.values())
         yield from ((interface, rules, is_programmed) for interface, rules in by_interface.items())

@@ -5,11 +5,14 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any
 
-from control.agent.agent import Agent
 from control.agent.api.policies import policies
-from control.agent.api.snapshot import facts_of
+from control.agent.api.snapshot import take_snapshot
 from control.agent.api.trace.tracer import trace
-from control.agent.loop import Priority
+from control.agent.dns import Dns
+from control.agent.flows.hub import Flows
+from control.agent.loop import Loop, Priority
+from control.agent.view import AgentView
+from control.snapshot import ForeignPolicies, Snapshot
 from dataplane.addresses import Network
 from dataplane.kernel.links import link_name
 from dataplane.kernel.tags import TUNNEL_NAME
@@ -22,54 +25,62 @@ Record = dict[str, Any]
 _FLOWS_IN_A_DUMP = 2000
 
 
-def queries_of(agent: Agent) -> dict[str, Callable[..., Any]]:
+def queries_of(
+    view: AgentView,
+    loop: Loop,
+    flows: Flows,
+    dns: Dns,
+    list_foreign_policies: Callable[[], list[ForeignPolicies]],
+) -> dict[str, Callable[..., Any]]:
+    """The function that answers each query, by the query's name. Each is called on its client's thread."""
+
+    def facts(*, foreign_policies: bool = False) -> Snapshot | list[ForeignPolicies]:
+        return list_foreign_policies() if foreign_policies else take_snapshot(view, loop)
+
     on_loop = {"services": services, "pods": pods, "nodes": nodes, "policies": policies}
     return {
-        "status": partial(status, agent),  # answers even while the loop is stuck
-        "flows": agent.flows.stream_recent,
-        "active-flows": agent.flows.stream_active,
-        "follow-flows": agent.flows.follow,
-        "recent-flows": partial(agent.flows.recent, _FLOWS_IN_A_DUMP),
-        "facts": partial(facts_of, agent),
-        "trace": partial(trace, agent),
-        "dns-list": agent.dns.entries,
-        "dns-flush": agent.dns.flush,
-        **{
-            name: partial(agent.loop.call, partial(query, agent), Priority.QUERY)
-            for name, query in on_loop.items()
-        },
+        "status": partial(status, view),  # answers even while the loop is stuck
+        "flows": flows.stream_recent,
+        "active-flows": flows.stream_active,
+        "follow-flows": flows.follow,
+        "recent-flows": partial(flows.recent, _FLOWS_IN_A_DUMP),
+        "facts": facts,
+        "trace": partial(trace, view, loop),
+        "dns-list": dns.entries,
+        "dns-flush": dns.flush,
+        **{name: partial(loop.call, partial(query, view), Priority.QUERY) for name, query in on_loop.items()},
     }
 
 
-def status(agent: Agent) -> Record:
-    now, choice, backend = agent.network.node_config, agent.choice, agent.choice.backend
+def status(view: AgentView) -> Record:
+    config, backend = view.network.node_config, view.backend
     return {
-        "node": agent.options.node_name,
+        "node": view.options.node_name,
         "version": version("dataplane-agent"),
-        "ready": agent.is_ready,
-        "synced": agent.synced and agent.policy.is_synced,
-        "backend": choice.name,
-        "fallbackReason": one_line(str(choice.fallback)) if choice.fallback else None,
-        "routing": agent.options.routing,
-        "networkPolicy": agent.policy.mode,
-        "mtu": now.pod_mtu if now else None,
-        "podCIDRs": [str(cidr) for cidr in now.own.pod_cidrs] if now else [],
-        "uplinks": [link.name for link in now.host_links.uplinks] if now else [],
-        "problems": agent.problem_lines(),
+        "ready": view.is_ready,
+        "synced": view.is_synced,
+        "backend": view.backend_name,
+        "fallbackReason": one_line(str(view.fallback)) if view.fallback else None,
+        "routing": view.options.routing,
+        "networkPolicy": view.options.network_policy,
+        "mtu": config.pod_mtu if config else None,
+        "podCIDRs": [str(cidr) for cidr in config.own.pod_cidrs] if config else [],
+        "uplinks": [link.name for link in config.host_links.uplinks] if config else [],
+        "problems": view.problem_lines(),
         "xdp": {"links": [], "reason": "only the eBPF backend has it"},
         "slowPath": [],
         **(backend.describe() if backend else {}),
     }
 
 
-def services(agent: Agent) -> list[Record]:
-    """A host port has its pod's name. An entry that nothing accounts for yet has none."""
-    pod_names = {item.port.name: f"{item.pod_namespace}/{item.pod_name}" for item in agent.pods.attachments()}
+def services(view: AgentView) -> list[Record]:
+    """The frontends in the kernel, each named for its Service or pod, unless nothing accounts for it yet."""
+    pod_names = {item.port.name: f"{item.pod_namespace}/{item.pod_name}" for item in view.attachments()}
     records = []
-    for key, frontend in agent.backend.read_frontends().items():
+    for key, frontend in view.require_backend().read_frontends().items():
         exposure, owner = (
-            agent.cluster.exposures.get(key),
-            next(iter(agent.cluster.exposures.owners(key)), ""),
+            view.cluster.exposures.get(key),
+            next(iter(view.cluster.exposures.owners(key)), ""),
         )
         namespace, _, name = pod_names.get(owner, owner).partition("/")
         records.append(
@@ -100,8 +111,8 @@ def _backends(endpoints: frozenset[Endpoint]) -> list[Record]:
     return [{"address": str(endpoint.address), "port": endpoint.port} for endpoint in sorted(endpoints)]
 
 
-def pods(agent: Agent) -> list[Record]:
-    programmed = agent.backend.read_pod_links()
+def pods(view: AgentView) -> list[Record]:
+    programmed = view.require_backend().read_pod_links()
     records = [
         {
             "namespace": attachment.pod_namespace or None,
@@ -112,40 +123,40 @@ def pods(agent: Agent) -> list[Record]:
             "link": attachment.port.name,
             "programmed": attachment.port.ifindex in programmed,
         }
-        for attachment in agent.pods.attachments()
+        for attachment in view.attachments()
     ]
     return _sorted(records, "namespace", "name", "interface")
 
 
-def nodes(agent: Agent) -> list[Record]:
-    routes = agent.network.routes.read()
-    own = {agent.options.node_name: agent.cluster.own_node} if agent.cluster.own_node else {}
+def nodes(view: AgentView) -> list[Record]:
+    routes = view.network.routes.read()
+    own = {view.options.node_name: view.cluster.own_node} if view.cluster.own_node else {}
     records = [
         {
             "name": name,
             "addresses": [str(address) for address in node.addresses],
-            "routes": [_route(agent, name, cidr, routes.get(cidr)) for cidr in node.pod_cidrs],
+            "routes": [_route(view, name, cidr, routes.get(cidr)) for cidr in node.pod_cidrs],
         }
-        for name, node in (own | agent.network.peers).items()
+        for name, node in (own | view.network.peers).items()
     ]
     return _sorted(records, "name")
 
 
-def _route(agent: Agent, name: str, cidr: Network, route: Route | None) -> Record:
-    is_own = name == agent.options.node_name
+def _route(view: AgentView, name: str, cidr: Network, route: Route | None) -> Record:
+    is_own = name == view.options.node_name
     link = link_name(route.ifindex) if route and route.via else None
     if is_own:
         path = "local"
     elif route is None:
-        path = "native" if agent.options.routing == "native" else "missing"
+        path = "native" if view.options.routing == "native" else "missing"
     else:
         path = "unreachable" if not link else "vxlan" if link == TUNNEL_NAME else "direct"
     return {
         "podCIDR": str(cidr),
         "path": path,
         "link": link,
-        "filtered": cidr in agent.network.filtered,
-        "probe": None if is_own else agent.reachability.findings.latest(name, cidr).value,
+        "filtered": cidr in view.network.filtered,
+        "probe": None if is_own else view.probe_status(name, cidr).value,
     }
 
 

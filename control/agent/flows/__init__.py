@@ -1,5 +1,1 @@
 """Connection records, from the backend's observer to the flow log and to dpctl."""
-
-from control.agent.flows.hub import Flows
-
-__all__ = ["Flows"]

@@ -32,15 +32,16 @@ _CACHED = 4096
 class Formatter:
     """For any thread. Its lines are ASCII."""
 
-    def __init__(self, node_name: str, names: Names) -> None:
+    def __init__(
+        self, node_name: str, names: Names, dns_names: DnsNames, rule_named: Callable[[int], Rule | None]
+    ) -> None:
         self._node, self._names = json.dumps(node_name), names
         self._epoch = _wall_time_of_boot()
-        self.dns_names: DnsNames | None = None
-        self.rule_named: Callable[[int], Rule | None] = lambda rule_id: None
+        self._dns_names, self._rule_named = dns_names, rule_named
 
     def lines(self, batch: bytes) -> list[str]:
         self._follow_wall_clock()
-        node, stamp, dns_names = self._node, self._stamp, self.dns_names
+        node, stamp, dns_names = self._node, self._stamp, self._dns_names
         pod_at, service_at = self._names.pod_at_packed, self._names.service_at
         lines = []
         for (
@@ -55,7 +56,7 @@ class Formatter:
             if has_ports and (has_backend or not is_forwarded):
                 dialled = service_at(_frontend(destination, destination_port, protocol), started)
             target = _named("service", dialled) if dialled else _named("pod", pod_at(destination, started))
-            if dns_names and (dns := dns_names(source, destination, started)):
+            if dns := dns_names(source, destination, started):
                 target += f',"dns":{json.dumps(dns)}'
             more = ""
             if has_backend:
@@ -64,7 +65,7 @@ class Formatter:
             if translated != _NO_ADDRESS:
                 more += f',"translatedSource":{_end(translated, translated_port, has_ports)}}}'
             if rule:
-                more += _policy(self.rule_named(rule))
+                more += _policy(self._rule_named(rule))
             end = "" if is_forwarded and end_reason == _OPEN else f',"end":"{stamp(max(started, ended))}"'
             lines.append(
                 f'{LINE_START}{stamp(started)}"{end},"node":{node},'

@@ -16,7 +16,6 @@ from control.agent.flows.sinks import open_sink
 from control.agent.startup.flag_types import FlagError
 from control.agent.startup.options import Options
 from control.defaults import FLOW_LOSSES_FILE
-from control.model.names import Names
 from dataplane.errors import DataplaneError
 from dataplane.observation import RECORD, Observer
 from dataplane.problems import Problems
@@ -28,8 +27,8 @@ _WAIT_FOR_NAMES_SECONDS = 2.0
 class Flows:
     """`observe` and `stop` are for the loop's thread, the rest for any."""
 
-    def __init__(self, options: Options, names: Names, problems: Problems) -> None:
-        self.formatter = Formatter(options.node_name, names)
+    def __init__(self, options: Options, formatter: Formatter, problems: Problems) -> None:
+        self._formatter = formatter
         self._observer: Observer | None = None
         self._recent = Backlog(options.limits.recent_records)
         self._backlogs, self._most_waiting = [self._recent], options.limits.waiting_records
@@ -44,7 +43,7 @@ class Flows:
                 raise FlagError(f"--flow-log {options.flow_log}: {error.strerror}") from None
             self._backlogs.append(backlog := Backlog(self._most_waiting))
             self._log = FlowLog(
-                sink, backlog, self.formatter, lambda: self._news(self._losses_for_log), problems
+                sink, backlog, self._formatter, lambda: self._news(self._losses_for_log), problems
             )
         else:
             self._bookmark.unlink(missing_ok=True)
@@ -70,7 +69,7 @@ class Flows:
     def recent(self, count: int) -> list[dict[str, Any]]:
         """The last records, oldest first."""
         raw = self._recent.peek()
-        return list(map(json.loads, self.formatter.lines(raw[max(0, len(raw) - count * RECORD.size) :])))
+        return list(map(json.loads, self._formatter.lines(raw[max(0, len(raw) - count * RECORD.size) :])))
 
     def lost(self) -> dict[str, int]:
         """Records that reached the agent but not its log, by cause. These only grow."""
@@ -106,10 +105,10 @@ class Flows:
                 due = time.monotonic() + IDLE_SECONDS
                 lost.update(self._news(losses))
             if +lost:
-                yield self.formatter.loss_line(+lost, since).encode()
+                yield self._formatter.loss_line(+lost, since).encode()
             since = time.monotonic_ns()
             # Only by writing something does the agent notice that a follower has left.
-            yield "".join(self.formatter.lines(batch)).encode() or b"\n"
+            yield "".join(self._formatter.lines(batch)).encode() or b"\n"
 
     def deliver(self, batch: bytes) -> None:
         with self._lock:
@@ -120,7 +119,7 @@ class Flows:
         """An empty line marks the end."""
         step = RECORDS_AT_ONCE * RECORD.size
         for start in range(0, len(raw), step):
-            yield "".join(self.formatter.lines(raw[start : start + step])).encode()
+            yield "".join(self._formatter.lines(raw[start : start + step])).encode()
         yield b"\n"
 
     def _news(self, losses: KernelLosses) -> dict[str, int]:

@@ -32,7 +32,7 @@ def write_forecast(options: Options, stopping: threading.Event) -> None:
 
 
 def _objects(options: Options, stopping: threading.Event) -> Changes:
-    source = open_inputs(replace(options, network_policy="off")).origin.source
+    source = open_inputs(replace(options, network_policy="off")).access.source
     deliveries: queue.SimpleQueue[Changes] = queue.SimpleQueue()
     source.start(deliveries.put, lambda: None)
     deadline = time.monotonic() + _PATIENCE_SECONDS

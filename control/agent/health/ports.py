@@ -34,7 +34,7 @@ class HealthPorts:
         self, options: Options, cluster: Cluster, loop: Loop, problems: Problems, servers: HealthServers
     ) -> None:
         self._options, self._cluster, self._loop, self._problems = options, cluster, loop, problems
-        self._servers, self.progress = servers, servers.progress
+        self._servers = servers
         self._inherited = inherited_report(options, servers.last_report())
         self._followed = (cluster.here, cluster.is_leaving)
         self._has_started = False

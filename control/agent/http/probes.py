@@ -11,27 +11,27 @@ from prometheus_client import (
     generate_latest,
 )
 
-from control.agent.agent import Agent
 from control.agent.http.server import NOT_FOUND, Response
 from control.agent.loop import Loop
 from control.agent.metrics.collector import AgentMetrics
+from control.agent.view import AgentView
 
 STUCK_SECONDS = 300
 
 
 class Probes:
-    """Answers from the start, while there is no agent yet: compiling takes a while."""
+    """Answers these paths, also before there is an agent to `watch`, since compiling takes a while."""
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
-        self.agent: Agent | None = None
+        self._view: AgentView | None = None
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
         disable_created_metrics()  # type: ignore[no-untyped-call]
 
-    def watch(self, agent: Agent) -> None:
-        self.agent = agent
-        self._registry.register(AgentMetrics(agent))
+    def watch(self, view: AgentView, metrics: AgentMetrics) -> None:
+        self._view = view
+        self._registry.register(metrics)
 
     def respond(self, path: str) -> Response:
         if path == "/metrics":
@@ -43,8 +43,8 @@ class Probes:
                 time.monotonic() - self._loop.last_turn < STUCK_SECONDS, ["the agent's loop is stuck"]
             )
         if path == "/readyz":
-            reasons = self.agent.problem_lines() if self.agent else []
-            return _verdict(bool(self.agent and self.agent.is_ready), reasons or ["starting"])
+            reasons = self._view.problem_lines() if self._view else []
+            return _verdict(bool(self._view and self._view.is_ready), reasons or ["starting"])
         return NOT_FOUND
 
 

@@ -9,10 +9,13 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from control.agent.agent import Agent
+from control.agent.dns import Dns
+from control.agent.flows.hub import Flows
 from control.agent.metrics.denials import Denials
+from control.agent.metrics.events import EventMetrics
 from control.agent.metrics.totals import RunningTotals, dns_metrics
 from control.agent.metrics.traffic import NO_SERVICE, OTHER_SERVICES, TrafficLedger
+from control.agent.view import AgentView
 from dataplane import overflows
 from dataplane.errors import DataplaneError
 from dataplane.observation import Observer
@@ -25,33 +28,33 @@ TAKE_SECONDS = 30.0
 
 
 class AgentMetrics(Collector):
-    def __init__(self, agent: Agent) -> None:
-        self._agent = agent
+    def __init__(self, view: AgentView, events: EventMetrics, flows: Flows, dns: Dns) -> None:
+        self._view, self._events, self._flows, self._dns = view, events, flows, dns
         self._lock = threading.Lock()
         self._last_taken = time.monotonic()
         self._totals = RunningTotals()
-        self._denials = Denials(agent.policy.rule_named, agent.options.network_policy)
+        self._denials = Denials(view.policy.rule_named, view.options.network_policy)
         self._traffic = TrafficLedger(
-            agent.options.max_service_series,
+            view.options.max_service_series,
             self._service_at,
-            lambda service: bool(agent.cluster.exposures.keys_of(service)),
+            lambda service: bool(view.cluster.exposures.keys_of(service)),
         )
         threading.Thread(target=self._keep_taking, name="metrics", daemon=True).start()
 
     def collect(self) -> Iterator[Metric]:
         yield from self._state()
         yield from self._capacities()
-        yield from self._agent.events.collect()
-        yield from dns_metrics(*self._agent.dns.statistics())
+        yield from self._events.collect()
+        yield from dns_metrics(*self._dns.statistics())
         with self._lock:
             self._take()
-            counted = [*self._traffic.metrics(), *self._totals.metrics(self._agent.flows.lost())]
+            counted = [*self._traffic.metrics(), *self._totals.metrics(self._flows.lost())]
             counted.append(self._denials.metric())
         yield from counted
 
     @property
     def _observer(self) -> Observer | None:
-        backend = self._agent.choice.backend
+        backend = self._view.backend
         return backend.observer if backend else None
 
     def _keep_taking(self) -> None:
@@ -67,50 +70,52 @@ class AgentMetrics(Collector):
         if (observer := self._observer) is None:
             return
         try:
-            totals = self._agent.policy.secondary.add_to(observer.totals())
+            totals = self._view.policy.with_secondary_drops(observer.totals())
             self._totals.update(observer, totals)
             self._denials.update(observer, totals.denials)
-            if self._agent.local_node:  # before that, some Services have no name yet
+            if self._view.local_node:  # before that, some Services have no name yet
                 self._traffic.add(observer.take_traffic())
         except (DataplaneError, OSError) as error:
             log.warning("cannot read the traffic counters: %s", error)
 
     def _service_at(self, key: FrontendKey) -> str:
-        cluster = self._agent.cluster
+        cluster = self._view.cluster
         if name := cluster.names.service_at(key):
             return str(name)
         return NO_SERVICE if cluster.exposures.owners(key) else OTHER_SERVICES  # a host port, or deleted
 
     def _state(self) -> Iterator[Metric]:
-        agent, choice = self._agent, self._agent.choice
-        in_use = {choice.name: 1} if choice.backend else {}
+        view = self._view
+        in_use = {view.backend_name: 1} if view.backend else {}
         yield _by_label("backend_info", "The backend in use.", "backend", in_use)
-        causes = {choice.fallback.cause.value: 1} if choice.fallback else {}
+        causes = {view.fallback.cause.value: 1} if view.fallback else {}
         yield _by_label(
             "backend_fallback_info", "Why eBPF is unavailable, after a fallback.", "cause", causes
         )
-        yield _gauge("ready", "1 if the agent serves pods and nothing that it does fails.", agent.is_ready)
-        yield _gauge("synced", "1 once the cluster's objects have been read.", agent.synced)
+        yield _gauge("ready", "1 if the agent serves pods and nothing that it does fails.", view.is_ready)
+        yield _gauge(
+            "synced", "1 once the cluster's objects have been read.", view.has_current_network_objects
+        )
         yield _gauge(
             "sync_pending_seconds",
             "How long the oldest change has been waiting or failing.",
-            agent.progress.longest_wait,
+            view.longest_wait,
         )
         yield _gauge(
             "source_problems",
             "Kinds of object that cannot be watched, and objects that cannot be read.",
-            len(agent.source.problems()),
+            len(view.source_problems()),
         )
-        faults = agent.reachability.faulty_peers()
+        faults = view.faulty_peers()
         yield _by_label("peer_faults", "Other nodes whose pods are not reached in full.", "fault", faults)
-        closed = agent.policy.fault_counts()
+        closed = view.policy.fault_counts()
         yield _by_label("policy_faults", "Faults that make network policy fail closed.", "cause", closed)
 
     def _capacities(self) -> Iterator[Metric]:
         addresses = GaugeMetricFamily(
             "dataplane_ipam_addresses", "Addresses of this node's pod CIDRs.", labels=["family", "state"]
         )
-        for version, usage in self._agent.pods.address_usage().items():
+        for version, usage in self._view.address_usage().items():
             addresses.add_metric([f"ipv{version}", "used"], usage.used)
             addresses.add_metric([f"ipv{version}", "free"], usage.capacity - usage.used)
         yield addresses

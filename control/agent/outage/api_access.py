@@ -2,20 +2,16 @@
 
 import logging
 import socket
-from typing import TYPE_CHECKING
 
 from control.agent.outage.api_memory import ApiMemory
-from control.agent.outage.withdrawal import withdraw_frontends
 from control.agent.startup.options import Options
+from control.leftovers import withdraw_frontends
 from control.model.cluster import Cluster, Delta
 from control.sources.api.reachability import ApiReachability
 from dataplane.backend import Backend
 from dataplane.errors import DataplaneError
 from dataplane.problems import Problems
 from dataplane.state import Endpoint, FrontendKey
-
-if TYPE_CHECKING:  # its package brings the Kubernetes client
-    pass
 
 log = logging.getLogger(__name__)
 
@@ -25,35 +21,40 @@ _PROBE_SECONDS = 0.3  # the loop waits
 class ApiAccess:
     """Joins what the model knows of the API server with how the source fares. For the loop's thread.
 
-    `reach` is None if the objects come from files.
+    `reachability` is None if the objects come from files.
     """
 
     def __init__(
-        self, options: Options, cluster: Cluster, reach: "ApiReachability | None", problems: Problems
+        self, options: Options, cluster: Cluster, reachability: ApiReachability | None, problems: Problems
     ) -> None:
-        self._cluster, self._reach, self._problems = cluster, reach, problems
+        self._cluster, self._reachability, self._problems = cluster, reachability, problems
         self._bpffs_dir = options.bpffs_dir
         self._memory = ApiMemory(options.state_dir)
         self._withdrawn: frozenset[FrontendKey] = frozenset()
         if options.services:
             cluster.restore_api_exposures(self._memory.recall())
-        if reach:
-            reach.fallbacks = cluster.api_guard.servers
+        if reachability:
+            reachability.fallbacks = cluster.api_guard.servers
 
     def remember(self) -> None:
-        """After the model has changed."""
+        """Save the API Service's endpoints and offer them to the source, after a change of the model."""
         self._memory.keep(self._cluster.api_exposures)
-        if self._reach:
-            self._reach.fallbacks = self._cluster.api_guard.servers
+        if self._reachability:
+            self._reachability.fallbacks = self._cluster.api_guard.servers
 
     def follow(self) -> Delta:
         """Tell the model where the source dials, and whether that works."""
-        if (reach := self._reach) is None:
+        if (reachability := self._reachability) is None:
             return Delta()
-        return self._cluster.set_api_access(reach.addresses, is_cut_off=reach.should_bypass_services)
+        return self._cluster.set_api_access(
+            reachability.addresses, is_cut_off=reachability.should_bypass_services
+        )
 
-    def clear_the_way(self, backend: Backend | None) -> None:
-        """For as long as no backend has taken over, and so the kernel follows no model."""
+    def unblock(self, backend: Backend | None) -> None:
+        """Remove a Service that an earlier agent left at the API server's address, if it cuts this one off.
+
+        This is for the time before a backend has taken over. Afterwards the model keeps that address free.
+        """
         guard = self._cluster.api_guard
         # Without the API's own Service, the address that is dialled might be that, and needed.
         if not (guard.is_cut_off and guard.cluster_ips):
@@ -75,9 +76,9 @@ class ApiAccess:
             self._problems.clear(self)
 
     def _can_do_without(self, key: FrontendKey) -> bool:
-        """The model may not know the Service, and then only the API server's answer can bring it back."""
+        """Whether the API server stays in reach without this frontend. Only it can bring one back."""
         servers, endpoint = self._cluster.api_guard.servers, Endpoint(key.address, key.port)
-        if endpoint in servers or (self._reach and self._reach.may_use_fallbacks):
+        if endpoint in servers or (self._reachability and self._reachability.may_use_fallbacks):
             return True
         # If every server accepts connections, an address that refuses them does not lead to the servers.
         if not servers or any(map(_connect_error, servers)):

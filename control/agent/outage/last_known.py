@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
+from control.agent.lifecycle import Freshness
 from control.agent.outage.journal import Journal, Objects, apply_to
 from control.agent.startup.options import Options
 from control.defaults import BPFFS_LINK, NETWORK_JOURNAL, PODS_JOURNAL, POLICY_JOURNAL
@@ -24,12 +25,11 @@ _WAITING_SECONDS, _MAINTENANCE_SECONDS = 0.2, 3.0
 
 
 class Consumer(Protocol):
-    """Objects are `is_current` if the source gave them, and otherwise they are an earlier agent's."""
+    """Whoever takes the objects. These are the callbacks of `Source.start`, with the objects' freshness."""
 
-    def deliver(self, changes: Changes, *, is_current: bool) -> None:
-        """As `Source.start` describes it."""
+    def deliver(self, changes: Changes, freshness: Freshness) -> None: ...
 
-    def note_complete(self, *, is_current: bool) -> None: ...
+    def note_complete(self, freshness: Freshness) -> None: ...
 
 
 class _Part:
@@ -117,13 +117,13 @@ class LastKnown:
             if is_first := self._network.listed is not None:
                 passed.update(self._network.complete())
             if passed or is_first:
-                self._consumer.deliver(passed, is_current=True)
+                self._consumer.deliver(passed, Freshness.CURRENT)
 
     def _complete(self) -> None:
         with self._lock:
             if held_back := self._policy.complete():
-                self._consumer.deliver(held_back, is_current=True)
-            self._consumer.note_complete(is_current=True)
+                self._consumer.deliver(held_back, Freshness.CURRENT)
+            self._consumer.note_complete(Freshness.CURRENT)
             self._problems.clear(self)
 
     def _run(self) -> None:
@@ -146,9 +146,9 @@ class LastKnown:
             if objects is None or part.listed is None:
                 return
             self._problems.set(self, "the last known state is kept until the cluster's objects can be read")
-            self._consumer.deliver(part.recall(objects), is_current=False)
+            self._consumer.deliver(part.recall(objects), Freshness.LAST_KNOWN)
             if part is self._policy:
-                self._consumer.note_complete(is_current=False)
+                self._consumer.note_complete(Freshness.LAST_KNOWN)
 
 
 def _stamps(options: Options) -> dict[str, str]:

@@ -13,7 +13,6 @@ from typing import BinaryIO
 from pyroute2 import IPRoute
 
 from control.agent.agent import Agent
-from control.agent.api.queries import queries_of
 from control.agent.api.server import QueryServer
 from control.agent.health.ports import inherited_report
 from control.agent.http.node_listener import NodeListener
@@ -61,10 +60,12 @@ def run(options: Options, inputs: Inputs, precompile: Precompile | None, ports: 
         point_to_pins(options.state_dir, options.bpffs_dir)
         sysctl.load_overrides(options.state_dir)
         agent = Agent(options, loop, inputs, netlink, ports.health)
-        probes.watch(agent)
-        QueryServer(options.state_dir / QUERY_SOCKET, queries_of(agent), options.limits)
+        probes.watch(agent.view, agent.metrics)
+        QueryServer(options.state_dir / QUERY_SOCKET, agent.queries, options.limits)
         if options.metrics_on_node_address:
-            NodeListener(web, ports.listeners, lambda: agent.cluster.own_node, inputs.problems).follow(loop)
+            NodeListener(web, ports.listeners, lambda: agent.view.cluster.own_node, inputs.problems).follow(
+                loop
+            )
         agent.start(precompile.wait if precompile else None)
         loop.run()
         agent.stop()

@@ -96,7 +96,7 @@ def _parts(context: CheckContext) -> Iterator[Part]:
     yield "tc-filters.txt", _filters
     yield "sysctls.txt", _sysctls
     yield from _cni_parts(context.cni_conf_dir)
-    if context.facts is None or context.facts.backend == "ebpf":
+    if context.snapshot is None or context.snapshot.backend == "ebpf":
         yield from _map_parts(context.pins)
 
 
@@ -107,7 +107,7 @@ def _versions() -> dict[str, str]:
 
 def _ask(context: CheckContext, query: str) -> Any:
     """`status` is answered even while the agent's loop is stuck. Any other would only wait again."""
-    if context.facts is None and query != "status":
+    if context.snapshot is None and query != "status":
         raise DataplaneError(context.silence)
     return ask_agent(context.state_dir, query, timeout=_TIMEOUT_SECONDS)
 

@@ -50,10 +50,14 @@ def doctor(
         raise click.BadParameter(f"{min(unknown)!r} is none of {', '.join(CHECKS)}", param_hint="--check")
     require_root("examine the node")
     context = connect(state_dir, cni_conf_dir, peers)
-    if context.facts and context.facts.desired and (unknown := set(peers) - context.desired.peers.keys()):
+    if (
+        context.snapshot
+        and context.snapshot.desired
+        and (unknown := set(peers) - context.desired.peers.keys())
+    ):
         raise click.BadParameter(f"{min(unknown)!r} is no other node; see `dpctl nodes`", param_hint="--peer")
     # A silent agent is always a finding, since it leaves checks undone.
-    chosen = {*(checks or CHECKS), *([] if context.facts and context.facts.desired else ["agent"])}
+    chosen = {*(checks or CHECKS), *([] if context.snapshot and context.snapshot.desired else ["agent"])}
     report = run_checks(context, [name for name in CHECKS if name in chosen])
     if output == "json":
         print_json(report)

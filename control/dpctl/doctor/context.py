@@ -12,7 +12,7 @@ import msgspec
 
 from control.defaults import CNI_CONF_DIR
 from control.dpctl.client import ask_agent
-from control.snapshot import Desired, Facts, own_namespace
+from control.snapshot import Desired, Snapshot, own_namespace
 from control.state_dir import last_pin_folder
 from dataplane.cni.ipam import Assignments, Attachment, DamagedFileError
 from dataplane.cni.rebuild import with_unrecorded
@@ -28,20 +28,20 @@ class CannotCheckError(Exception):
 
 @dataclass
 class CheckContext:
-    """Without `facts`, `silence` says why the agent gave none. Checks may add to `notes`."""
+    """Without `snapshot`, `silence` says why the agent gave none. Checks may add to `notes`."""
 
     state_dir: Path
-    facts: Facts | None
+    snapshot: Snapshot | None
     silence: str = ""
     given_cni_conf_dir: Path | None = None
     named_peers: tuple[str, ...] = ()
     notes: list[str] = field(default_factory=list)
 
     @property
-    def agent(self) -> Facts:
-        if self.facts is None:
+    def agent(self) -> Snapshot:
+        if self.snapshot is None:
             raise CannotCheckError("the agent does not answer")
-        return self.facts
+        return self.snapshot
 
     @property
     def desired(self) -> Desired:
@@ -51,7 +51,7 @@ class CheckContext:
 
     @property
     def cni_conf_dir(self) -> Path:
-        return self.given_cni_conf_dir or Path(self.facts.cni_conf_dir if self.facts else CNI_CONF_DIR)
+        return self.given_cni_conf_dir or Path(self.snapshot.cni_conf_dir if self.snapshot else CNI_CONF_DIR)
 
     @property
     def pins(self) -> Path:
@@ -72,17 +72,17 @@ class CheckContext:
 
 def connect(state_dir: Path, cni_conf_dir: Path | None = None, peers: tuple[str, ...] = ()) -> CheckContext:
     try:
-        facts = msgspec.convert(ask_agent(state_dir, "facts", timeout=_PATIENCE_SECONDS), Facts)
+        snapshot = msgspec.convert(ask_agent(state_dir, "facts", timeout=_PATIENCE_SECONDS), Snapshot)
     except DataplaneError as error:
         return CheckContext(state_dir, None, str(error), cni_conf_dir, peers)
     except msgspec.ValidationError as error:
         silence = f"the agent and dpctl are of different versions: {error}"
         return CheckContext(state_dir, None, silence, cni_conf_dir, peers)
-    if facts.namespace != own_namespace():
+    if snapshot.namespace != own_namespace():
         raise DataplaneError(
             f"the agent of {state_dir} runs in another network namespace: run dpctl on its node or in its pod"
         )
-    return CheckContext(state_dir, facts, "", cni_conf_dir, peers)
+    return CheckContext(state_dir, snapshot, "", cni_conf_dir, peers)
 
 
 class Finding(NamedTuple):

@@ -56,7 +56,7 @@ def run_checks(context: CheckContext, checks: Iterable[str] = CHECKS) -> dict[st
         if not found:
             passed.append(name)
     return {
-        "node": context.facts.node if context.facts else None,
+        "node": context.snapshot.node if context.snapshot else None,
         "findings": findings,
         "passed": passed,
         "skipped": skipped,

@@ -61,7 +61,8 @@ class NetlinkObserver:
         self._drop_log = DropLog(problems)
         self._clients_without_affinity = overflows.Watched(
             "netlink_affinities",
-            f"too many clients have an affinity, so new ones get none; raise {limits.flag('netlink_affinities')}",
+            "too many clients have an affinity, so new ones get none; "
+            f"raise {limits.flag('netlink_affinities')}",
         )
         self._ended, self._listed = EntryDecoder(nfnetlink.HEADER_SIZE), EntryDecoder(0)
         self._events: nfnetlink.Listener | None = None

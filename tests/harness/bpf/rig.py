@@ -11,8 +11,8 @@ from scapy.layers.l2 import Ether
 
 from dataplane.addresses import parse_address
 from dataplane.ebpf import dump, flow_table, syscall
-from dataplane.ebpf.limits import Limits
 from dataplane.ebpf.sweep import sweep
+from dataplane.limits import Limits
 from dataplane.state import Endpoint, Frontend, FrontendKey, LocalNode, PeerPath, PodPort, Protocol, Uplink
 
 UPLINK_MAC, ROUTER_MAC, PEER_MAC = "02:00:00:00:00:01", "02:00:00:00:00:02", "02:00:00:00:00:03"

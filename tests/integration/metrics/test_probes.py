@@ -6,11 +6,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from pyroute2 import IPRoute
 
 from control.agent.agent import Agent
+from control.agent.api.trace.steps import Origin
 from control.agent.http.ports import ServedPorts
 from control.agent.http.probes import Probes
 from control.agent.loop import Loop
-from control.agent.masquerade import NonMasqueradeCidrs
-from control.agent.startup.inputs import Inputs, Origin
+from control.agent.masquerade.cidrs import NonMasqueradeCidrs
+from control.agent.startup.inputs import Inputs
 from control.agent.startup.options import parse_options
 from control.sources.manifests.source import ManifestSource
 from control.state_dir import point_to_pins

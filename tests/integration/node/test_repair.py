@@ -7,7 +7,7 @@ from signal import SIGCONT, SIGSTOP
 
 import pytest
 
-from control.agent.agent import SETTLE_SECONDS
+from control.agent.reconciler import SETTLE_SECONDS
 from control.lab import objects
 from control.lab.traffic import Connection, eventually
 from tests.harness.agents import (

@@ -4,9 +4,9 @@ from signal import SIGKILL
 
 import pytest
 
-from control.agent.outage.withdrawal import withdraw_frontends
 from control.lab import objects
 from control.lab.traffic import EchoServer, ask
+from control.leftovers import withdraw_frontends
 from dataplane.addresses import parse_address
 from dataplane.state import FrontendKey, Protocol
 from tests.harness.agents import PATIENCE, OtherRelease, http_get, is_running, paths, problem, restart, status

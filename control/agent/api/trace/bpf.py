@@ -2,24 +2,23 @@
 
 from control.agent.api.trace.steps import Departure, Origin, Outcome, Packet, StepLog
 from control.agent.api.trace.topology import NodeTopology
-from dataplane.ebpf.backend import EbpfBackend
 from dataplane.ebpf.hooks.links import LOOPBACK
-from dataplane.ebpf.trace import HookName, TraceRequest
 from dataplane.kernel.links import link_name
 from dataplane.kernel.rtnl_read import FoundRoute, NoRoute
+from dataplane.tracing import HookName, KernelTracer, TraceRequest
 
 
 class BpfTrace:
     """Asks at each hook that the packet would cross. For one packet, on the loop's thread."""
 
     def __init__(
-        self, backend: EbpfBackend, geography: NodeTopology, journal: StepLog, packet: Packet
+        self, tracer: KernelTracer, topology: NodeTopology, step_log: StepLog, packet: Packet
     ) -> None:
-        self._backend, self._geography, self._journal, self._packet = backend, geography, journal, packet
+        self._tracer, self._topology, self._step_log, self._packet = tracer, topology, step_log, packet
         self._from_socket = False
 
     def cross(self, origin: Origin) -> Departure | Outcome:
-        arrival = self._geography.arrival_link(self._packet.source.address, origin)
+        arrival = self._topology.arrival_link(self._packet.source.address, origin)
         self._from_socket = origin is Origin.NODE
         if origin is Origin.NODE:
             return self._through_stack(arrival)
@@ -27,62 +26,62 @@ class BpfTrace:
         return self._ask(hook, arrival) or self._through_stack(arrival)
 
     def _through_stack(self, arrival: int) -> Departure | Outcome:
-        route = self._geography.route(self._packet, arrival)
+        route = self._topology.route(self._packet, arrival)
         if isinstance(route, NoRoute):
-            return self._journal.no_route(answered=route.is_answered)
+            return self._step_log.no_route(answered=route.is_answered)
         if route.is_local:
             taken = None if arrival else self._ask("to_loopback", LOOPBACK.ifindex)
-            return taken or self._journal.deliver(self._packet)
-        pod = self._geography.local_pod(self._packet.destination.address)
+            return taken or self._step_log.deliver(self._packet)
+        pod = self._topology.local_pod(self._packet.destination.address)
         if pod and pod.ifindex == route.ifindex:
             return self._ask("to_pod", pod.ifindex) or self._deliver_by(pod.ifindex)
-        is_hooked = any(link.ifindex == route.ifindex for link in self._geography.local.links)
+        is_hooked = any(link.ifindex == route.ifindex for link in self._topology.local.links)
         return (self._ask("to_uplink", route.ifindex) if is_hooked else None) or self._leave_by(route)
 
     def _ask(self, hook: HookName, ifindex: int) -> Departure | Outcome | None:
         """None if the packet goes on the way it was going."""
-        question, journal = TraceRequest(hook, ifindex, *self._packet, self._from_socket), self._journal
-        plan = self._backend.plan(question)
-        journal.hook = hook
+        question, step_log = TraceRequest(hook, ifindex, *self._packet, self._from_socket), self._step_log
+        plan = self._tracer.plan(question)
+        step_log.hook = hook
         self._tell_service(plan.to_service)
         if plan.to_service and (not plan.reason or plan.destination != question.destination):
-            journal.backend(plan.destination, self._backend.candidates(question))
+            step_log.backend(plan.destination, self._tracer.candidates(question))
         for direction, (rule, denies) in plan.policy_verdicts.items():
             if rule or denies:
-                known = self._geography.rule_named(rule)
-                journal.policy(direction, known, denies=denies, audits=not plan.reason)
+                known = self._topology.rule_named(rule)
+                step_log.policy(direction, known, denies=denies, audits=not plan.reason)
         if plan.reason:
-            return journal.stop(plan.reason, answered=plan.verdict == "refuse")
+            return step_log.stop(plan.reason, answered=plan.verdict == "refuse")
         if plan.verdict == "ignore":
             return None
         if plan.source.address != self._packet.source.address:
-            journal.masquerade(plan.source.address)
+            step_log.masquerade(plan.source.address)
         self._packet = self._packet._replace(source=plan.source, destination=plan.destination)
         if plan.hop == "pod":
             return self._deliver_by(plan.server_pod)
         if plan.hop == "network":
-            route = self._geography.route(self._packet, 0 if hook.startswith("to_") else ifindex)
+            route = self._topology.route(self._packet, 0 if hook.startswith("to_") else ifindex)
             return (
                 self._leave_by(route)
                 if isinstance(route, FoundRoute)
-                else self._journal.no_route(answered=False)
+                else self._step_log.no_route(answered=False)
             )
         return self._through_stack(ifindex) if plan.hop == "reinject" else None
 
     def _tell_service(self, matched: bool) -> None:
         """The agent's own state only lends the name."""
         key = self._packet.frontend
-        known = self._geography.service_at(self._geography.name, key)
+        known = self._topology.service_at(self._topology.name, key)
         name, kind = (known[0], known[1].kind.value) if known else (None, None)
         if matched:
-            self._journal.service(key, name, kind)
-        elif known or not self._journal.steps:
-            self._journal.no_service(key, expected=name)
+            self._step_log.service(key, name, kind)
+        elif known or not self._step_log.steps:
+            self._step_log.no_service(key, expected=name)
 
     def _deliver_by(self, ifindex: int) -> Outcome:
-        self._journal.route(link_name(ifindex) or str(ifindex), None)
-        return self._journal.deliver(self._packet)
+        self._step_log.route(link_name(ifindex) or str(ifindex), None)
+        return self._step_log.deliver(self._packet)
 
     def _leave_by(self, route: FoundRoute) -> Departure:
-        self._journal.route(link_name(route.ifindex) or str(route.ifindex), route.via)
-        return Departure(self._packet, self._geography.is_tunnel(route.ifindex))
+        self._step_log.route(link_name(route.ifindex) or str(route.ifindex), route.via)
+        return Departure(self._packet, self._topology.is_tunnel(route.ifindex))

@@ -43,51 +43,51 @@ class NodeView:
         return any(address in cidr for cidr in self.pod_cidrs) and not self.owns(address)
 
 
-def cross(node: NodeView, packet: Packet, origin: Origin, journal: StepLog) -> Departure | Outcome:
+def cross(node: NodeView, packet: Packet, origin: Origin, step_log: StepLog) -> Departure | Outcome:
     if found := node.service_at(packet.frontend):
         name, exposure = found
-        journal.service(packet.frontend, name, exposure.kind.value)
-        chosen = _choose_backend(exposure.frontend, packet, origin, journal)
+        step_log.service(packet.frontend, name, exposure.kind.value)
+        chosen = _choose_backend(exposure.frontend, packet, origin, step_log)
         if isinstance(chosen, Outcome):
             return chosen
         packet = packet._replace(destination=chosen)
-    elif not journal.steps:
-        journal.no_service(packet.frontend)
+    elif not step_log.steps:
+        step_log.no_service(packet.frontend)
     if not found and node.is_cluster_ip(packet.destination.address):
-        return journal.stop("no_endpoint", answered=True)
+        return step_log.stop("no_endpoint", answered=True)
     if _intrudes_on_tunnel(node, packet, origin, to_service=bool(found)):
-        return journal.stop("tunnel_stranger")
-    if origin is not Origin.NODE and _is_denied(node, packet, origin, journal):
-        return journal.stop("policy_denied")
+        return step_log.stop("tunnel_stranger")
+    if origin is not Origin.NODE and _is_denied(node, packet, origin, step_log):
+        return step_log.stop("policy_denied")
     if node.owns(packet.destination.address):
-        return journal.deliver(packet)
-    return _forward(node, packet, origin, journal, to_service=bool(found))
+        return step_log.deliver(packet)
+    return _forward(node, packet, origin, step_log, to_service=bool(found))
 
 
 def _choose_backend(
-    frontend: Frontend, packet: Packet, origin: Origin, journal: StepLog
+    frontend: Frontend, packet: Packet, origin: Origin, step_log: StepLog
 ) -> Endpoint | Outcome:
     ranges, backends = frontend.source_ranges, frontend.backends
     if ranges is not None and not any(packet.source.address in network for network in ranges):
-        return journal.stop("source_range")
+        return step_log.stop("source_range")
     if origin in (Origin.NETWORK, Origin.TUNNEL) and frontend.outsider_backends is not None:
         backends = frontend.outsider_backends
     if not backends and frontend.drops_when_empty:
-        return journal.stop("no_local_endpoint")
+        return step_log.stop("no_local_endpoint")
     if not backends:
-        return journal.stop("no_endpoint", answered=True)
-    journal.backend(min(backends), backends)
+        return step_log.stop("no_endpoint", answered=True)
+    step_log.backend(min(backends), backends)
     return min(backends)
 
 
-def _is_denied(node: NodeView, packet: Packet, origin: Origin, journal: StepLog) -> bool:
+def _is_denied(node: NodeView, packet: Packet, origin: Origin, step_log: StepLog) -> bool:
     ends: dict[Direction, bool] = {
         "egress": origin is Origin.POD,
         "ingress": node.hosts(packet.destination.address),
     }
     for direction, is_pod in ends.items():
         if is_pod and (rule := node.deciding_rule(direction, packet)):
-            journal.policy(direction, rule, denies=rule.action is RuleAction.DENY, audits=node.audits)
+            step_log.policy(direction, rule, denies=rule.action is RuleAction.DENY, audits=node.audits)
             if rule.action is RuleAction.DENY and not node.audits:
                 return True
     return False
@@ -103,12 +103,12 @@ def _intrudes_on_tunnel(node: NodeView, packet: Packet, origin: Origin, *, to_se
 
 
 def _forward(
-    node: NodeView, packet: Packet, origin: Origin, journal: StepLog, *, to_service: bool
+    node: NodeView, packet: Packet, origin: Origin, step_log: StepLog, *, to_service: bool
 ) -> Departure | Outcome:
     source, destination = packet.source.address, packet.destination.address
     way = node.way_to(packet)
     if isinstance(way, Outcome):
-        return journal.no_route(answered=way.verdict == "rejected")
+        return step_log.no_route(answered=way.verdict == "rejected")
     if node.hosts(destination):
         # A pod would answer its own address, or 127.0.0.1, without sending anything.
         masquerades = source == destination or source.is_loopback
@@ -118,14 +118,14 @@ def _forward(
     else:
         masquerades, new_source = to_service or way.tunnelled, way.source
     if masquerades and new_source is None:
-        return journal.stop("no_source_address")
+        return step_log.stop("no_source_address")
     if masquerades and new_source and new_source != source:
-        journal.masquerade(new_source)
+        step_log.masquerade(new_source)
         packet = packet._replace(source=packet.source._replace(address=new_source))
     if way.link:
-        journal.route(way.link, way.via)
+        step_log.route(way.link, way.via)
     if node.hosts(destination):
-        return journal.deliver(packet)
+        return step_log.deliver(packet)
     if not way.link:
-        journal.assumed_route(destination, tunnelled=way.tunnelled)
+        step_log.assumed_route(destination, tunnelled=way.tunnelled)
     return Departure(packet, way.tunnelled)

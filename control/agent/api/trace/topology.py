@@ -6,9 +6,9 @@ from functools import partial
 
 from pyroute2 import IPRoute
 
-from control.agent.agent import Agent
 from control.agent.api.trace.computed import NextHop, NodeView
 from control.agent.api.trace.steps import Origin, Outcome, Packet
+from control.agent.view import AgentView
 from control.model.exposure import Exposure
 from control.model.policy.policies import Direction
 from dataplane.addresses import Address, Network, gateway_of
@@ -23,15 +23,15 @@ from dataplane.state import FrontendKey, PodPort
 class NodeTopology:
     """For one trace, on the loop's thread. Other nodes are taken to run with this one's flags and backend."""
 
-    def __init__(self, agent: Agent, netlink: IPRoute) -> None:
-        if agent.local_node is None or agent.network.node_config is None:
+    def __init__(self, view: AgentView, netlink: IPRoute) -> None:
+        if view.local_node is None or view.network.node_config is None:
             raise DataplaneError("the agent has not set up this node yet; `dpctl status` says why")
-        self._agent, self._netlink = agent, netlink
-        self.name, self.local = agent.options.node_name, agent.local_node
-        self._nodes = {self.name: agent.network.node_config.own, **agent.network.peers}
-        self.rule_named = agent.policy.rule_named
-        self._main_link = agent.network.node_config.host_links.main.ifindex
-        self._attachments = {a: item for item in agent.pods.attachments() for a in item.port.addresses}
+        self._view, self._netlink = view, netlink
+        self.name, self.local = view.options.node_name, view.local_node
+        self._nodes = {self.name: view.network.node_config.own, **view.network.peers}
+        self.rule_named = view.policy.rule_named
+        self._main_link = view.network.node_config.host_links.main.ifindex
+        self._attachments = {a: item for item in view.attachments() for a in item.port.addresses}
 
     def node_of(self, address: Address) -> str | None:
         """The node that has the address, or whose pod CIDR it is in."""
@@ -51,7 +51,7 @@ class NodeTopology:
     def name_of(self, address: Address) -> str | None:
         if (node := self.node_of(address)) and self.is_own(node, address):
             return f"node {node}"
-        pod = self._agent.cluster.names.pod_at(address)
+        pod = self._view.cluster.names.pod_at(address)
         return f"pod {pod}" if pod else None
 
     def local_pod(self, address: Address) -> PodPort | None:
@@ -82,10 +82,10 @@ class NodeTopology:
         return look_up_route(self._netlink, packet.destination.address, source, arrival)
 
     def service_at(self, node: str, key: FrontendKey) -> tuple[str, Exposure] | None:
-        cluster = self._agent.cluster
+        cluster = self._view.cluster
         if node != self.name:
             peer = self._nodes[node]
-            return cluster.exposure_on(node, peer, self._agent.options.node_port_ranges(peer), key)
+            return cluster.exposure_on(node, peer, self._view.options.node_port_ranges(peer), key)
         if (exposure := cluster.exposures.get(key)) is None:
             return None
         owner = cluster.exposures.owners(key)[0]
@@ -98,26 +98,25 @@ class NodeTopology:
             hairpin_sources=self._hairpin_sources(node),
             owns=partial(self.is_own, node),
             service_at=partial(self.service_at, node),
-            is_cluster_ip=lambda each: self._agent.cluster.is_cluster_ip(each) and not self.node_of(each),
+            is_cluster_ip=lambda each: self._view.cluster.is_cluster_ip(each) and not self.node_of(each),
             way_to=partial(self._real_way, arrival) if node == self.name else partial(self._likely_way, node),
             keeps_pod_source=partial(self._keeps_pod_source, node),
             is_pod=self._is_pod,
             is_node=lambda address: any(address in peer.addresses for peer in self._nodes.values()),
             tunnel_port=self.local.tunnel.port if self.local.tunnel else None,
             deciding_rule=self._deciding_rule,
-            audits=self._agent.policy.mode == "audit",
+            audits=self._view.options.network_policy == "audit",
         )
 
     def _deciding_rule(self, direction: Direction, packet: Packet) -> Rule | None:
         ends = (packet.source.address, packet.destination.address)
         pod, peer = ends if direction == "egress" else ends[::-1]
-        return self._agent.policy.judge(direction, pod, peer, packet.protocol, packet.destination.port)
+        return self._view.policy.judge(direction, pod, peer, packet.protocol, packet.destination.port)
 
     def _hairpin_sources(self, node: str) -> dict[int, Address]:
         peer = self._nodes[node]
         sources: dict[int, Address] = {cidr.version: gateway_of(cidr) for cidr in peer.pod_cidrs}
-        # nftables leaves the choice to the kernel, which passes over the deprecated IPv6 gateway.
-        if self._agent.choice.name == "netlink" and (address := address_of(peer, 6)):
+        if self._view.require_backend().hairpins_ipv6_from_node_address and (address := address_of(peer, 6)):
             sources[6] = address
         return sources
 
@@ -132,7 +131,7 @@ class NodeTopology:
     def _tunnels(self, node: str, other: str, version: int) -> bool:
         """Two other nodes are taken to need the tunnel if this one needs it for either."""
         cidrs = [c for name in (node, other) for c in self._nodes[name].pod_cidrs if c.version == version]
-        routes = filter(None, map(self._agent.network.routes.claims.get, cidrs))
+        routes = filter(None, map(self._view.network.routes.claims.get, cidrs))
         return any(self.is_tunnel(route.ifindex) for route in routes)
 
     def _real_way(self, arrival: int, packet: Packet) -> NextHop | Outcome:

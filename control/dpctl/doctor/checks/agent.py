@@ -9,7 +9,7 @@ _READ_THE_LOG = "The agent's log says more. It keeps trying, so mending the caus
 
 
 def check_agent(context: CheckContext) -> Iterator[Finding]:
-    if (facts := context.facts) is None:
+    if (snapshot := context.snapshot) is None:
         yield Finding(
             context.silence,
             "Read the agent's log, and start it. Until then traffic goes on, "
@@ -17,6 +17,6 @@ def check_agent(context: CheckContext) -> Iterator[Finding]:
         )
         return
     # The checks of the firewall name those, with a remedy.
-    yield from (Finding(line, _READ_THE_LOG) for line in facts.problems if not is_about_the_firewall(line))
-    if not facts.ready and not facts.problems:
+    yield from (Finding(line, _READ_THE_LOG) for line in snapshot.problems if not is_about_the_firewall(line))
+    if not snapshot.ready and not snapshot.problems:
         yield Finding("the agent is not ready", "If it has just started, wait. Otherwise read its log.")

@@ -53,10 +53,10 @@ def _confirmed(
 ) -> Iterator[Finding]:
     """The cluster changes while the kernel is read, so only what differs twice counts."""
     found = set(look(context))
-    if found and context.facts:
+    if found and context.snapshot:
         time.sleep(_SECOND_LOOK_SECONDS)
         again = connect(context.state_dir)
-        found.intersection_update(look(again) if again.facts else found.copy())
+        found.intersection_update(look(again) if again.snapshot else found.copy())
     for what, remedy in sorted({(each.what, each.remedy) for each in found}):
         yield Finding(f"{what}: {some_of(each.entry for each in found if each.what == what)}", remedy)
 
@@ -114,7 +114,7 @@ def _compare(noun: str, wanted: Entries, found: Entries) -> Iterator[Difference]
 def _in_pods(context: CheckContext) -> Iterator[Difference]:
     pods, ends = context.pods, HostEnds()
     for pod in pods:
-        if not context.facts and pod not in context.recorded:  # a running agent mends it, or says why not
+        if not context.snapshot and pod not in context.recorded:  # a running agent mends it, or says why not
             lacking = f"{context.state_dir / STATE_FILE} is missing or damaged, or lacks pods"
             yield Difference(lacking, str(pod), "Start the agent, which rebuilds it from the pods' links.")
         if not index_of(pod.veth.name):  # the pod has ended, and the agent is yet to notice

@@ -21,7 +21,7 @@ def check_input(context: CheckContext) -> Iterator[Finding]:
     chains = ChainReader().read()
     for problem, command in tunnel_blockages(chains):
         yield Finding(problem, f"Open the port to all nodes, and to nobody else. {_KEEP_IT}", command)
-    if desired := context.facts and context.facts.desired:
+    if desired := context.snapshot and context.snapshot.desired:
         ports = [HealthPort(parse_address(address), port) for address, port in desired.health_ports]
         remedy = f"Open the port to load balancers, or the whole node port range for new Services. {_KEEP_IT}"
         for problem, command in health_blockages(

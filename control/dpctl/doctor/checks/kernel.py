@@ -26,9 +26,9 @@ _REPORT_IT = "Please report it, with the agent's log and `dpctl dump`."
 
 def check_features(context: CheckContext) -> Iterator[Finding]:
     """A running agent has tried its backend for real. Without one, try the load here."""
-    if facts := context.facts:
-        if facts.fallback_cause:
-            yield _without_ebpf(Cause(facts.fallback_cause), facts.fallback_reason)
+    if snapshot := context.snapshot:
+        if snapshot.fallback_cause:
+            yield _without_ebpf(Cause(snapshot.fallback_cause), snapshot.fallback_reason)
         yield from _ipv6(context)
     elif obstacle := _obstacle_to_ebpf():
         yield _without_ebpf(obstacle.cause, str(obstacle))
@@ -63,7 +63,7 @@ def _fallback() -> Iterator[Finding]:
 
 
 def _ipv6(context: CheckContext) -> Iterator[Finding]:
-    desired = context.facts and context.facts.desired
+    desired = context.snapshot and context.snapshot.desired
     if not desired or all(cidr.version == 4 for cidr in desired.own.networks):
         return
     if not Path("/proc/sys/net/ipv6").exists():

@@ -1,21 +1,24 @@
-"""Hands what the policy compiler makes to those that enforce it."""
+"""Enforcing network policy: what the compiler makes goes to the backend and to the pods' own tables."""
 
 import time
 from collections.abc import Callable, Iterable, Mapping
+from typing import Protocol
 
 from control.agent.dns import servers_to_cache
-from control.agent.policy_refusals import CLOSED, Refusal
+from control.agent.lifecycle import Freshness, Lifecycle
+from control.agent.policy.refusals import CLOSED, Refusal
 from control.agent.startup.options import Options
 from control.model.cluster import Cluster
 from control.model.names import Name, Names
 from control.model.objects import Changes, EndpointSlice, ObjectKey, Service
-from control.model.policy.compiler import PolicyCompiler, dns_backends
+from control.model.policy.compiler import NO_RULES, InterfaceRules, PolicyCompiler, dns_backends
 from control.model.policy.policies import Direction, Policy
 from dataplane.addresses import Address
 from dataplane.backend import Backend
 from dataplane.cni.protocol import CniRequest
 from dataplane.errors import DataplaneError
 from dataplane.node.veth import Netns
+from dataplane.observation import Totals
 from dataplane.policy.secondary.enforcer import SecondaryPolicy
 from dataplane.policy_state import PolicyChanges, Rule, Subject
 from dataplane.problems import Problems
@@ -27,76 +30,93 @@ _FULL_MAPS = "full policy maps"  # the eBPF backend's subject
 AnnounceFaults = Callable[[Mapping[ObjectKey, Policy]], None]
 
 
-class PolicyEnforcer:
-    """All but `rule_named` and the flags is for the loop's thread.
+class PolicyReader(Protocol):
+    """What queries and metrics may ask of a `PolicyEnforcer`, which describes each member."""
 
-    Until it has all objects, current or last known, nothing is sent, so what an earlier agent left stays.
+    @property
+    def is_in_force(self) -> bool: ...
+
+    def fault_counts(self) -> dict[str, int]: ...
+
+    def with_secondary_drops(self, totals: Totals) -> Totals: ...
+
+    def require_synced(self) -> None: ...
+
+    def rules_of(self, link: str) -> tuple[InterfaceRules, Mapping[str, InterfaceRules]]: ...
+
+    def rule_named(self, rule_id: int) -> Rule | None: ...
+
+    def judge(
+        self, direction: Direction, pod: Address, peer: Address, protocol: int, port: int
+    ) -> Rule | None: ...
+
+
+class PolicyEnforcer:
+    """Compiles the policies for the local pods, and sends the changes on. It runs on the loop's thread.
+
+    It sends nothing until it has the pods and all objects, so the rules of an earlier agent stay till then.
     """
 
     def __init__(
-        self, options: Options, cluster: Cluster, problems: Problems, announce: AnnounceFaults
+        self,
+        options: Options,
+        lifecycle: Lifecycle,
+        cluster: Cluster,
+        problems: Problems,
+        announce: AnnounceFaults,
     ) -> None:
-        self.mode = options.network_policy
-        self.compiler = PolicyCompiler(
-            Names(options.node_name, options.limits, lambda: 0) if self.mode == "off" else cluster.names,
-            audit=self.mode == "audit",
+        self._mode = options.network_policy
+        self._compiler = PolicyCompiler(
+            Names(options.node_name, options.limits, lambda: 0) if self._mode == "off" else cluster.names,
+            audit=self._mode == "audit",
             services=options.services,
             implies_namespaces=options.manifests is not None,
         )
-        self.secondary = SecondaryPolicy(
+        self._secondary = SecondaryPolicy(
             options.secondary_icmp_types, options.secondary_icmpv6_types, problems, options.limits
         )
         self.is_in_force = False
         self._options, self._cluster, self._problems = options, cluster, problems
         self._dns_services = cluster if options.services else Cluster(options.node_name, options.limits)
-        self._has_objects = self._is_current = self.mode == "off"
-        self._has_pods = False
+        self._lifecycle = lifecycle
         self._announce = announce
         self._announced: dict[ObjectKey, Policy] = {}
         self._faulty_links: set[str] = set()
         self._refusal: Refusal | None = None
         self._backend: Backend | None = None
         self._informed: Backend | None = None
-        self._secondary_knows: dict[str, Netns] | None = None
+        self._namespaces_sent: dict[str, Netns] | None = None
         self._namespaces: dict[str, Netns] = {}
         self._rules: dict[int, Rule] = {}
         self._older_rules: dict[int, Rule] = {}
         self._next_forgetting = time.monotonic() + _RULE_MEMORY_SECONDS
 
     @property
-    def is_synced(self) -> bool:
-        return self._is_current and self._has_pods
-
-    @property
     def is_failing(self) -> bool:
-        return self._has_objects and self._has_pods and not self.is_in_force
+        """Whether the kernel should hold the policies by now, and does not."""
+        return self._lifecycle.can_compile_policy(Freshness.LAST_KNOWN) and not self.is_in_force
 
     def fault_counts(self) -> dict[str, int]:
-        """What fails closed, by cause."""
+        """The number of faults that make policy fail closed, by cause. Any thread may ask."""
         return {
-            "policy": len(self.compiler.faulty_policies),
+            "policy": len(self._compiler.faulty_policies),
             "pod": len(self._faulty_links),
             "kernel": int(self._refusal is not None or self._problems.has(_FULL_MAPS)),
         }
+
+    def with_secondary_drops(self, totals: Totals) -> Totals:
+        """The backend's totals, plus what was dropped on secondary interfaces. Any thread may ask."""
+        return self._secondary.add_to(totals)
 
     def use(self, backend: Backend) -> None:
         self._backend = backend
         self.update()
 
-    def note_objects_complete(self, *, is_current: bool) -> None:
-        self._has_objects = True
-        self._is_current |= is_current
-        self.update()
-
-    def note_pods_adopted(self) -> None:
-        self._has_pods = True
-        self.update()
-
     def apply(self, changes: Changes) -> None:
-        """After the cluster's model has had them."""
-        if self.mode == "off":
+        """Follow changes of objects, which the cluster's model must have had already."""
+        if self._mode == "off":
             return
-        self.compiler.apply(changes)
+        self._compiler.apply(changes)
         if self._dns_services is not self._cluster:
             kinds = (Service, EndpointSlice)
             self._dns_services.apply(
@@ -109,7 +129,7 @@ class PolicyEnforcer:
         self.update()
 
     def add_pod(self, link: str, namespace: Netns) -> None:
-        """After the cluster's model has the pod. Raises DataplaneError if it would run unfiltered."""
+        """Put the rules of a pod in force, once the model has it. Raises if it would run unfiltered."""
         self._namespaces[link] = namespace
         if failure := self._send():
             raise failure
@@ -121,64 +141,73 @@ class PolicyEnforcer:
         self.update()
 
     def update(self) -> None:
+        """Send whatever has changed."""
         self._send()
 
     def maintain(self) -> bytes:
-        """Gives the records of what was denied on secondary interfaces."""
+        """Retry what failed. Returns the flow records of what was denied on secondary interfaces."""
         if self.is_failing:
             self._send(even_nothing=True)
         if time.monotonic() > self._next_forgetting:
             self._next_forgetting = time.monotonic() + _RULE_MEMORY_SECONDS
-            feeds = (self.compiler.primary, self.compiler.secondary)
-            present = _rules_of(subject for feed in feeds for subject in feed.state.subjects.values())
+            outputs = (self._compiler.primary, self._compiler.secondary)
+            present = _rules_of(subject for output in outputs for subject in output.state.subjects.values())
             self._older_rules = self._rules
             self._rules = present
-        return self.secondary.maintain()
+        return self._secondary.maintain()
 
     def require_synced(self) -> None:
-        if not self.is_synced:
+        if not self._lifecycle.can_compile_policy(Freshness.CURRENT):
             raise DataplaneError("the agent has not read the cluster's policies yet; `dpctl status` says why")
 
-    def would_guess(self, request: CniRequest) -> bool:
-        return self.compiler.lacks_objects_for(Name(request.pod_namespace, request.pod_name), request.pod_uid)
+    def rules_of(self, link: str) -> tuple[InterfaceRules, Mapping[str, InterfaceRules]]:
+        """The rules of a local pod: those of its primary interface, and those of each secondary one."""
+        return self._compiler.primary_rules.get(link, NO_RULES), self._compiler.secondary_rules.get(link, {})
+
+    def lacks_objects_for(self, request: CniRequest) -> bool:
+        """Whether the rules of this new pod depend on a Pod or Namespace that has not arrived yet."""
+        return self._compiler.lacks_objects_for(
+            Name(request.pod_namespace, request.pod_name), request.pod_uid
+        )
 
     def rule_named(self, rule_id: int) -> Rule | None:
-        """Also one that was removed in the last minutes."""
+        """The rule with this id, even if it was removed in the last minutes. Any thread may ask."""
         return CLOSED if rule_id == CLOSED.id else self._rules.get(rule_id) or self._older_rules.get(rule_id)
 
     def judge(
         self, direction: Direction, pod: Address, peer: Address, protocol: int, port: int
     ) -> Rule | None:
-        """The rule that decides for any pod of the cluster. None allows."""
+        """The rule that decides on a connection of any pod of the cluster. Without one, it is allowed."""
         self.require_synced()
-        return self.compiler.judge(direction, pod, peer, protocol, port)
+        return self._compiler.judge(direction, pod, peer, protocol, port)
 
     def _send(self, *, even_nothing: bool = False) -> DataplaneError | None:
-        """Returns why the backend could not take the changes. It keeps them, and tries again."""
-        if not (self._has_objects and self._has_pods) or (backend := self._backend) is None:
+        """Compile and send the changes. Returns the error of a backend, which keeps them and tries again."""
+        if not self._lifecycle.can_compile_policy(Freshness.LAST_KNOWN) or (backend := self._backend) is None:
             return None
         servers = servers_to_cache(self._options, self._cluster.dns_servers)
-        primary, secondary, problems = self.compiler.compile(
-            dns_backends(servers, self._dns_services, self.compiler.is_cluster_ip)
+        primary, secondary, problems = self._compiler.compile(
+            dns_backends(servers, self._dns_services, self._compiler.is_cluster_ip)
         )
         for subject, lines in problems.items():
             self._problems.set(("policy", subject), *lines)
             if isinstance(subject, str):
                 (self._faulty_links.add if lines else self._faulty_links.discard)(subject)
-        if self._is_current and self._announced != self.compiler.faulty_policies:
-            self._announced = dict(self.compiler.faulty_policies)
+        is_current = self._lifecycle.policy_objects is Freshness.CURRENT
+        if is_current and self._announced != self._compiler.faulty_policies:
+            self._announced = dict(self._compiler.faulty_policies)
             self._announce(self._announced)
         self._rules.update(_rules_of([*primary.subjects.values(), *secondary.subjects.values()]))
         if backend is not self._informed:
-            self._informed, primary, even_nothing = backend, self.compiler.primary.state.as_changes(), True
+            self._informed, primary, even_nothing = backend, self._compiler.primary.state.as_changes(), True
             self._refusal = None
         failure = None
         if even_nothing or not _is_empty(primary):
             failure = self._send_primary(backend, primary)
-        if self._secondary_knows != self._namespaces or not _is_empty(secondary):
-            self._secondary_knows = dict(self._namespaces)
+        if self._namespaces_sent != self._namespaces or not _is_empty(secondary):
+            self._namespaces_sent = dict(self._namespaces)
             try:
-                self.secondary.update(secondary, self._namespaces)
+                self._secondary.update(secondary, self._namespaces)
             except DataplaneError as error:  # it reports this itself, and tries again
                 return failure or error
         return failure
@@ -188,7 +217,7 @@ class PolicyEnforcer:
             try:
                 backend.update_policy(changes)
             except DataplaneError as error:
-                self._refusal = Refusal(backend, self.compiler.primary.state, error)
+                self._refusal = Refusal(backend, self._compiler.primary.state, error)
         elif self._refusal.follow(changes):
             self._refusal = None
         self.is_in_force = self._refusal is None
@@ -208,6 +237,6 @@ def _is_empty(changes: PolicyChanges) -> bool:
 
 
 def _rules_of(subjects: Iterable[Subject | None]) -> dict[int, Rule]:
-    """Pods share most of their rules, and an id takes a while to compute."""
+    """The subjects' rules by id. Pods share most of their rules, and an id takes a while to compute."""
     distinct = {id(rule): rule for subject in filter(None, subjects) for rule in subject.rules}
     return {rule.id: rule for rule in distinct.values()}

@@ -5,7 +5,7 @@ from functools import lru_cache
 from ipaddress import ip_network
 from pathlib import Path
 
-from control.agent.masquerade_config import MasqueradeConfig, parse_masquerade_config
+from control.agent.masquerade.config import MasqueradeConfig, parse_masquerade_config
 from control.agent.startup.flag_types import FlagError
 from control.agent.startup.options import Options
 from control.sources.documents import BrokenFileError

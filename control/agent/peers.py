@@ -1,15 +1,18 @@
-"""The agent's side of probing: it switches paths on the loop, and words what the probes found."""
+"""The path to each other node: direct or through the tunnel, as the routing mode and the probes decide."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 
+from control.agent.backend_choice import BackendChoice
+from control.agent.lifecycle import Lifecycle, Phase
 from control.agent.loop import Loop, Priority
 from dataplane.addresses import Network
 from dataplane.node.network import NodeNetwork
 from dataplane.node.probing.prober import Prober
 from dataplane.node.probing.results import PathStatus, ProbeResults
 from dataplane.problems import Problems, some_of
+from dataplane.state import Peer, PeerPath
 
 log = logging.getLogger(__name__)
 
@@ -26,50 +29,71 @@ _TEXTS = {
 }
 
 
-class Reachability:
-    """`is_settled` turns true once the peers known at the start have had their way chosen.
+class PeerPaths:
+    """Keeps the routes and the backend up to date with the peers, and reports what the probes find.
 
-    `paths_changed` is called after a switch.
+    `is_settled` turns true once a path has been chosen for each peer that was known at the start.
     """
 
     def __init__(
-        self, loop: Loop, network: NodeNetwork, problems: Problems, paths_changed: Callable[[], None]
+        self,
+        loop: Loop,
+        lifecycle: Lifecycle,
+        choice: BackendChoice,
+        network: NodeNetwork,
+        problems: Problems,
     ) -> None:
-        self._network, self._problems, self._paths_changed = network, problems, paths_changed
-        self.findings = ProbeResults(self._report)
+        self._lifecycle, self._choice, self._network, self._problems = lifecycle, choice, network, problems
+        self.results = ProbeResults(self._report)
         self.is_settled = False
-        # Ahead of other changes, since the peer is switching too.
+        # A switch goes ahead of other changes, since the peer is switching too.
         post = partial(loop.post, priority=Priority.REPAIR)
         self._prober = Prober(
-            self.findings,
+            self.results,
             problems,
             switch=lambda name, verdicts: post(partial(self._switch, name, verdicts)),
             settled=lambda: post(self._settle),
         )
 
-    def follow_network(self) -> None:
+    @property
+    def paths(self) -> Mapping[str, PeerPath]:
+        return self._network.paths
+
+    def update(self, changes: Mapping[str, Peer | None]) -> None:
+        """Apply changes of Nodes, by name. None removes."""
+        self._network.update_peers(changes)
+        self._hand_on_changed_paths()
+
+    def update_probes(self) -> None:
+        """Tell the prober which paths have come, gone or changed."""
         if origin := self._network.probe_origin:
             self._prober.update(origin, self._network.take_changed_targets())
 
     def faulty_peers(self) -> dict[str, int]:
-        """How many have each fault. Any thread may ask."""
-        lasting = dict(self.findings.lasting())
+        """The number of peers with each fault. Any thread may ask."""
+        lasting = dict(self.results.lasting())
         small = lasting.pop(PathStatus.SMALL_MTU, set())
         unreachable = self._network.unroutable.copy().union(*lasting.values())
         return {"unreachable": len(unreachable), "small_mtu": len(small)}
+
+    def _hand_on_changed_paths(self) -> None:
+        if (backend := self._choice.backend) and (paths := self._network.take_changed_paths()):
+            backend.update_peers(paths)
+        if self._lifecycle.phase >= Phase.ACTIVE:
+            self.update_probes()
 
     def _settle(self) -> None:
         self.is_settled = True
 
     def _switch(self, name: str, verdicts: Mapping[Network, bool]) -> None:
         switched = self._network.switch_paths(name, verdicts)
-        self._paths_changed()
+        self._hand_on_changed_paths()
         for cidr in switched:
             way = "through the tunnel: the direct way failed its probes" if verdicts[cidr] else "directly"
             log.info("now reaching %s on Node %s %s", cidr, name, way)
 
     def _report(self, lasting: Mapping[PathStatus, set[str]]) -> None:
-        """A line for each kind of fault, since one cause may cut off thousands of peers."""
+        """Set one problem for each kind of fault, since one cause may cut off thousands of peers."""
         for fault, text in _TEXTS.items():
             names = lasting.get(fault, set())
             line = text.format(f"Node{'s' * (len(names) > 1)} {some_of(names)}")

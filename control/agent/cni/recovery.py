@@ -9,7 +9,6 @@ import msgspec
 from control.agent.startup.options import Options
 from control.model.names import Name
 from control.model.objects import Changes, ObjectKey, Pod
-from control.sources.source import Source
 from dataplane.addresses import Address, parse_address
 from dataplane.cni.capabilities import parse_runtime_config
 from dataplane.cni.install import has_capability
@@ -17,6 +16,7 @@ from dataplane.cni.ipam import Attachment
 from dataplane.cni.pods import Pods
 from dataplane.cni.protocol import CniError
 from dataplane.errors import DataplaneError
+from dataplane.node.network import NodeNetwork
 from dataplane.node.veth import PortMapping
 from dataplane.problems import Problems, some_of
 from dataplane.state import Peer
@@ -25,12 +25,22 @@ log = logging.getLogger(__name__)
 
 
 class PodRecovery:
-    """For the loop's thread."""
+    """Names the pods whose record was lost by their Pod objects, and helps stranded pods.
 
-    def __init__(self, options: Options, pods: Pods, source: Source, problems: Problems) -> None:
-        self._pods, self._problems = pods, problems
+    A pod is stranded if its address is of a pod CIDR that the Node no longer has. `replace_pods` is told of
+    all stranded pods whenever they change.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        pods: Pods,
+        network: NodeNetwork,
+        problems: Problems,
+        replace_pods: Callable[[Mapping[Name, Set[Address]]], None],
+    ) -> None:
+        self._pods, self._network, self._problems, self._replace_pods = pods, network, problems, replace_pods
         self._node_name, self._cni_conf_dir = options.node_name, options.cni_conf_dir
-        self._replace_pods = _replacer(options, source, problems)
         self._objects: dict[ObjectKey, Pod] = {}  # of this node
         self._stranded: dict[Name, set[Address]] = {}
 
@@ -45,7 +55,10 @@ class PodRecovery:
             self.identify()
 
     def identify(self) -> None:
-        """The newest Pod that claims an address has it. A pod that outlives its Pod keeps its name."""
+        """Match each pod without a record to the newest Pod that shows its address.
+
+        A pod that outlives its Pod keeps its name.
+        """
         if not (following := [each for each in self._pods.attachments() if each.follows_pod]):
             self._problems.clear("unknown pods")
             return
@@ -60,12 +73,12 @@ class PodRecovery:
                 )
         self._report_unknown()
 
-    def maintain(self, peers: Iterable[Peer]) -> None:
+    def maintain(self) -> None:
         self._report_unknown()
         fault = self._pods.file_fault
         advice = "Pods still start, but mend this before a rollback: an earlier release would not know them"
         self._problems.set("state file", *([f"{fault}. {advice}"] if fault else []))
-        self._problems.set("stranded pods", *self._help_stranded(peers))
+        self._problems.set("stranded pods", *self._help_stranded(self._network.peers.values()))
 
     def _may_be_attached(self, pod: Pod) -> bool:
         is_running = not pod.spec.host_network and pod.status.phase not in ("Succeeded", "Failed")
@@ -80,7 +93,7 @@ class PodRecovery:
         self._problems.set("unknown pods", *([line] if unknown else []))
 
     def _help_stranded(self, peers: Iterable[Peer]) -> Iterator[str]:
-        """Gives what is still wrong."""
+        """Give each stranded pod an address of the present pod CIDRs. Yields what is still wrong."""
         if stranded := self._pods.stranded():
             others_cidrs = [cidr for peer in peers for cidr in peer.pod_cidrs]
             for attachment in stranded:
@@ -104,22 +117,8 @@ class PodRecovery:
             self._replace_pods(named)
 
 
-def _replacer(
-    options: Options, source: Source, problems: Problems
-) -> Callable[[Mapping[Name, Set[Address]]], None]:
-    """What is told of all stranded pods whenever they change. Files have no controllers."""
-    if options.manifests:
-        return lambda stranded: None
-    # Imported here, since they bring libraries that files do not need.
-    from control.sources.api.source import ApiSource
-    from control.sources.api.stranded_pods import StrandedPods
-
-    assert isinstance(source, ApiSource)
-    return StrandedPods(options.node_name, source.credentials, problems).replace
-
-
 def _known_addresses(attachment: Attachment) -> list[Address]:
-    """Not those that were added, which may be other Pods' if the pod CIDR is wrong."""
+    """The addresses that the kubelet knows. Those added later may be other Pods' if the pod CIDR is wrong."""
     return [parse_address(lease.address) for lease in attachment.known_by]
 
 
@@ -134,7 +133,7 @@ def _addresses_of(pod: Pod) -> Iterator[Address]:
 
 
 def _host_ports(pod: Pod) -> tuple[PortMapping, ...]:
-    """As the kubelet asks for them, which passes over init containers."""
+    """The host ports that the kubelet would ask for, which leaves out those of init containers."""
     ports = [port for each in pod.spec.containers or () for port in each.ports or () if port.host_port]
     listed = [{key: value for key, value in msgspec.to_builtins(port).items() if value} for port in ports]
     try:

@@ -1,0 +1,1 @@
+"""The agent's side of CNI: answering the container runtime, and pods whose record was lost."""

@@ -1,0 +1,69 @@
+"""The cheap work that the loop does every two seconds, once a backend is open."""
+
+import logging
+from dataclasses import dataclass, field
+
+from control.agent.backend_choice import BackendChoice
+from control.agent.cni.handler import CniHandler
+from control.agent.cni.recovery import PodRecovery
+from control.agent.dns import Dns
+from control.agent.flows.hub import Flows
+from control.agent.lifecycle import Attempts
+from control.agent.loop import Loop
+from control.agent.outage.last_known import LastKnown
+from control.agent.policy.enforcer import PolicyEnforcer
+from control.agent.reconciler import Reconciler
+from control.agent.startup.options import Options
+from control.state_dir import has_lock_and_sockets
+from dataplane import overflows
+from dataplane.cni.pods import Pods
+from dataplane.kernel import sysctl
+from dataplane.node.firewall.check import FirewallCheck
+from dataplane.problems import Problems
+
+log = logging.getLogger(__name__)
+
+_PERIOD_SECONDS = 2.0
+
+
+@dataclass(eq=False)
+class Maintenance:
+    """Lets each part expire and retry what is due, and notices what changes without a kernel event."""
+
+    options: Options
+    loop: Loop
+    attempts: Attempts
+    choice: BackendChoice
+    reconciler: Reconciler
+    pods: Pods
+    recovery: PodRecovery
+    cni: CniHandler
+    policy: PolicyEnforcer
+    dns: Dns
+    flows: Flows
+    firewall: FirewallCheck
+    last_known: LastKnown
+    problems: Problems
+    has_lost_state_dir: bool = field(default=False, init=False)
+    """Whether it has stopped the loop because someone emptied the state folder."""
+
+    def run(self) -> None:
+        self.loop.after(_PERIOD_SECONDS, self.run)
+        with self.attempts.to("maintain the datapath"):
+            self.pods.maintain()
+            self.recovery.maintain()
+            self.choice.require_backend().maintain()
+            if denials := self.policy.maintain():
+                self.flows.deliver(denials)
+            self.dns.maintain()
+        self.reconciler.ensure_forwarding()
+        self.firewall.run()
+        self.problems.set("overflows", *overflows.recent_messages())
+        with self.attempts.to("keep the CNI files in place"):
+            self.cni.restore_files()
+        sysctl.ensure_overrides_saved()
+        if not has_lock_and_sockets(self.options.state_dir):
+            log.warning("starting afresh, as someone has emptied %s", self.options.state_dir)
+            self.last_known.save_anew()
+            self.has_lost_state_dir = True
+            self.loop.stop()

@@ -1,0 +1,53 @@
+"""The values with which `dpctl trace` asks the kernel what it would do with a new connection."""
+
+import typing
+from typing import Literal, NamedTuple
+
+from dataplane.state import Endpoint, Protocol
+
+HookName = Literal["from_pod", "to_pod", "from_uplink", "to_uplink", "to_loopback"]
+
+
+class TraceRequest(NamedTuple):
+    """A connection's first packet, at one hook of one link. `from_socket` says that the node sent it."""
+
+    hook: HookName
+    ifindex: int
+    source: Endpoint
+    destination: Endpoint
+    protocol: Protocol
+    from_socket: bool = False
+
+
+class PolicyVerdict(NamedTuple):
+    """`rule` is a rule's id, or 0 if none decides."""
+
+    rule: int
+    denies: bool
+
+
+class Plan(NamedTuple):
+    """`verdict`, `reason`, `hop` and `place` are members of the enums in bpf/lib/layout.h.
+
+    The source port may still change when the flow is opened. `rulings` are by direction, for the ends
+    that are local pods.
+    """
+
+    verdict: str
+    reason: str | None
+    to_service: bool
+    source: Endpoint
+    destination: Endpoint
+    hop: str
+    place: str
+    server_pod: int
+    policy_verdicts: dict[str, PolicyVerdict]
+
+
+class KernelTracer(typing.Protocol):
+    """Runs the datapath's own decision on a packet that is never sent. One thread may use it at a time."""
+
+    def plan(self, request: TraceRequest) -> Plan: ...
+
+    def candidates(self, request: TraceRequest) -> list[Endpoint]:
+        """The backends among which the datapath chooses for this request."""
