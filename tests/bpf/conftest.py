@@ -8,6 +8,7 @@ from control.lab.host import Host
 from control.lab.topology import Topology
 from dataplane.ebpf.backend import EbpfBackend
 from dataplane.ebpf.load.loader import load
+from dataplane.limits import Limits
 from tests.harness.bpf.rig import ADDRESSES, LIMITS, Rig, wire
 from tests.harness.bpf.senders import Conversation
 
@@ -27,7 +28,7 @@ def loaded(in_sandbox):
 def rig(loaded, problems):
     node, root, datapath = loaded
     with node.entered(), IPRoute() as netlink:
-        yield Rig(root, datapath, EbpfBackend(datapath, netlink, problems, tcp_idle_timeout=86400))
+        yield Rig(root, datapath, EbpfBackend(datapath, netlink, problems, Limits(), tcp_idle_timeout=86400))
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ def start(loaded, problems, request):
 
     def start(limits):
         datapath = load(root, limits)
-        return Rig(root, datapath, EbpfBackend(datapath, netlink, problems, tcp_idle_timeout=86400))
+        return Rig(root, datapath, EbpfBackend(datapath, netlink, problems, Limits(), tcp_idle_timeout=86400))
 
     with node.entered(), IPRoute() as netlink:
         yield start

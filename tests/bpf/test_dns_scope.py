@@ -11,6 +11,7 @@ from scapy.layers.inet import UDP
 from dataplane.dns.cache import Cache
 from dataplane.dns.learner import Learner
 from dataplane.dns.names import ResolvedNames
+from dataplane.limits import Limits
 from tests.harness.bpf.rig import ip
 
 QUERY = dns.message.make_query("known.example.", "A")
@@ -32,7 +33,7 @@ def teach(rig, a):
         reply.answer.append(dns.rrset.from_text("known.example.", 3600, "IN", "A", "192.0.2.1"))
         assert not is_answered(rig, a, a.pod, "pod")
         rig.run("from_uplink", ip(a.remote, a.pod) / UDP(sport=53, dport=1053) / reply.to_wire())
-        Learner(ResolvedNames(None), cache).take(rig.backend.dns_tap.take_replies())
+        Learner(ResolvedNames(None, Limits()), cache, Limits()).take(rig.backend.dns_tap.take_replies())
         assert is_answered(rig, a, a.pod, "pod")
 
     yield teach

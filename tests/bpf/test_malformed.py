@@ -21,6 +21,7 @@ from dataplane.dns.names import ResolvedNames
 from dataplane.ebpf import syscall
 from dataplane.ebpf.sweep import sweep
 from dataplane.layout import ENUMS, TYPES
+from dataplane.limits import Limits
 from dataplane.policy_state import PolicyChanges, PortRange, Rule, RuleAction, Subject
 from dataplane.state import Protocol
 from tests.harness.bpf.frames import ARP, ETHERNET, damaged, packets, read
@@ -302,7 +303,7 @@ def test_the_cache_answers_only_the_question_that_it_has_learned(guarded, a, cac
     query, reply = exchange(a, "known.example.", 1, port=1053)
     run(guarded, "from_pod", query, "pod")
     run(guarded, "from_uplink", reply, "eth0")
-    Learner(ResolvedNames(None), cache).take(guarded.backend.dns_tap.take_replies())
+    Learner(ResolvedNames(None, Limits()), cache, Limits()).take(guarded.backend.dns_tap.take_replies())
     rng, hits, question = random.Random(6), 0, read(query).transport[10:]
     for _ in range(ROUNDS):
         result = run(guarded, "from_pod", frame := damaged(rng, query), "pod")
@@ -333,7 +334,7 @@ def test_only_the_servers_reply_to_a_real_question_is_offered_to_the_cache(guard
                 assert each.message == seen.transport[8:]
                 asked = dns.message.from_wire(cache.kernel.query_of(each.query).message).question[0].name
                 assert str(asked) == f"name-{int.from_bytes(each.message[:2], 'big')}.example."
-                Learner(ResolvedNames(None), cache).take([each])
+                Learner(ResolvedNames(None, Limits()), cache, Limits()).take([each])
                 offered += 1
     assert offered > 40
     assert all(re.fullmatch(r"name-\d+\.example", entry["name"]) for entry in cache.describe())

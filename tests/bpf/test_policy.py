@@ -11,8 +11,8 @@ from scapy.layers.inet6 import ICMPv6ND_NA, ICMPv6ND_NS
 from dataplane.ebpf import syscall
 from dataplane.ebpf.backend import EbpfBackend
 from dataplane.ebpf.policy.version import NAMES
-from dataplane.ebpf.trace import TraceRequest
 from dataplane.errors import DataplaneError
+from dataplane.limits import Limits
 from dataplane.policy_state import (
     Group,
     Membership,
@@ -27,6 +27,7 @@ from dataplane.policy_state import (
     prefix_of,
 )
 from dataplane.state import Endpoint, Protocol
+from dataplane.tracing import TraceRequest
 from tests.harness.bpf.rig import ADDRESSES, ip
 
 HOSTS = [ip_address(f"{stem}{n}") for stem in ("10.244.2.", "fd00:2::") for n in (2, 3, 4, 9, 17, 33)]
@@ -65,7 +66,7 @@ def ruling(rig, direction, pod, peer, protocol=Protocol.TCP, port=80):
         question = TraceRequest(
             "to_pod", rig.ifindex[pod], Endpoint(peer, 999), Endpoint(own, port), protocol
         )
-    return rig.backend.plan(question).policy_verdicts[direction]
+    return rig.backend.tracer.plan(question).policy_verdicts[direction]
 
 
 def expected_ruling(state, direction, pod, peer, protocol, port):
@@ -149,7 +150,7 @@ def test_a_new_agent_leaves_the_old_rules_in_force_until_it_has_its_own(rig, pro
     deny_ingress(rig)
     before = sizes(rig)
     with IPRoute() as netlink:
-        rig.backend = EbpfBackend(rig.datapath, netlink, problems, tcp_idle_timeout=60)
+        rig.backend = EbpfBackend(rig.datapath, netlink, problems, Limits(), tcp_idle_timeout=60)
     for port in rig.ports.values():
         rig.backend.add_pod(port)
     rig.backend.maintain()

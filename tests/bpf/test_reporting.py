@@ -8,7 +8,6 @@ from scapy.layers.inet import TCP, UDP
 from control.lab.traffic import eventually
 from dataplane.addresses import parse_address
 from dataplane.ebpf import syscall
-from dataplane.ebpf.trace import TraceRequest
 from dataplane.layout import MAPS, TYPES, decode_address
 from dataplane.observation import (
     CLIENTS,
@@ -21,6 +20,7 @@ from dataplane.observation import (
     TrafficKey,
 )
 from dataplane.state import Affinity, Endpoint, FrontendKey, Protocol
+from dataplane.tracing import TraceRequest
 from tests.harness.bpf.rig import ADDRESSES, LIMITS, ip
 from tests.harness.bpf.senders import Conversation, flood
 
@@ -163,7 +163,7 @@ def test_a_storm_of_drops_is_counted_rather_than_logged(rig, records):
 def test_a_trace_tells_the_plan_and_writes_nothing(rig, a):
     def plan(hook, link, source, destination, port):
         ends = Endpoint(parse_address(source), 1000), Endpoint(parse_address(destination), port)
-        return rig.backend.plan(TraceRequest(hook, rig.ifindex[link], *ends, Protocol.TCP))
+        return rig.backend.tracer.plan(TraceRequest(hook, rig.ifindex[link], *ends, Protocol.TCP))
 
     def state():
         return {name: list(rig.datapath.maps[name].raw_items()) for name in MAPS}

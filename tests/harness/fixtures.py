@@ -5,6 +5,7 @@ import logging
 import pytest
 
 from control.lab import sandbox
+from dataplane.limits import Limits
 from dataplane.problems import Problems
 from tests.harness.prerequisites import require
 from tests.harness.releases import unpack_last_release
@@ -31,6 +32,12 @@ def protocol(request):
 def backend(request, in_sandbox):
     """The name of each backend, for tests that build a cluster of their own."""
     return request.param
+
+
+@pytest.fixture
+def limits():
+    """The defaults. A test that needs others parametrizes this name."""
+    return Limits()
 
 
 @pytest.fixture

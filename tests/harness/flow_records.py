@@ -4,9 +4,11 @@ import json
 import logging
 from ipaddress import ip_address
 
+from control.agent.flows.formatter import Formatter
 from control.agent.flows.hub import Flows
 from control.agent.startup.options import parse_options
 from control.model.names import Names
+from dataplane.limits import Limits
 from dataplane.observation import CLIENTS, END_REASONS, RECORD, Record, Totals
 from dataplane.problems import Problems
 
@@ -66,9 +68,13 @@ class FedObserver:
 class Rig:
     def __init__(self, folder, *flags, **lost):
         self.now = 0
-        self.names = Names("n1", lambda: self.now)
+        self.names = Names("n1", Limits(), lambda: self.now)
         self.problems = Problems(logging.getLogger(__name__))
         options = parse_options(["--node-name=n1", f"--state-dir={folder}", *flags])
-        self.flows, self.observer = Flows(options, self.names, self.problems), FedObserver(**lost)
+        self.dns_names = lambda client, address, when: None
+        self.formatter = Formatter(
+            "n1", self.names, lambda *asked: self.dns_names(*asked), lambda rule_id: None
+        )
+        self.flows, self.observer = Flows(options, self.formatter, self.problems), FedObserver(**lost)
         self.flows.observe(self.observer)
         self.deliver = self.observer.deliver

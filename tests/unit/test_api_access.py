@@ -78,6 +78,6 @@ def test_a_start_removes_the_balancer_only_if_the_agent_can_do_without(
         access = cut_off(tmp_path, cluster, balancer, is_verified)
         clock.now += 4
         access.follow()
-        access.clear_the_way(None)
+        access.unblock(None)
     assert FrontendKey(*server, Protocol.TCP) in removed
     assert (FrontendKey(*balancer, Protocol.TCP) in removed) == is_removed

@@ -9,6 +9,7 @@ import pytest
 from control.agent.api.server import QueryServer
 from control.defaults import QUERY_SOCKET
 from control.dpctl.main import dpctl, main
+from dataplane.limits import Limits
 
 
 @pytest.fixture
@@ -49,7 +50,7 @@ def test_wrong_usage(run, arguments):
 
 def test_names_from_the_cluster_stay_text(run, tmp_path):
     pod = {"namespace": "a", "name": "x\x1b[2J\n", "addresses": [], "link": "l", "programmed": True}
-    with QueryServer(tmp_path / QUERY_SOCKET, {"pods": lambda: [pod]}):
+    with QueryServer(tmp_path / QUERY_SOCKET, {"pods": lambda: [pod]}, Limits()):
         with socket.socket(socket.AF_UNIX) as rude:
             rude.connect(str(tmp_path / QUERY_SOCKET))
             rude.sendall(b"\xff" * 100 + b"\n")
@@ -60,7 +61,7 @@ def test_names_from_the_cluster_stay_text(run, tmp_path):
 
 
 def test_a_pod_of_another_node_is_not_taken_for_one_without_policies(run, tmp_path):
-    with QueryServer(tmp_path / QUERY_SOCKET, {"policies": list}):
+    with QueryServer(tmp_path / QUERY_SOCKET, {"policies": list}, Limits()):
         assert "no such pod runs on this node" in run("policies", "--pod", "shop/web-1")[1]
         assert "no such pod" not in run("policies")[1]
 

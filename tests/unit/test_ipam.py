@@ -7,12 +7,12 @@ from dataplane.addresses import gateway_of
 from dataplane.cni.ipam import Assignments, Attachment, capacity
 from dataplane.cni.protocol import AttachmentKey, CniError
 from dataplane.errors import DataplaneError
-from dataplane.limits import FREED_ADDRESSES
+from dataplane.limits import Limits
 from dataplane.node.veth import Lease, Netns, Veth
 
 
-def restarted(folder):
-    assignments = Assignments(folder)
+def restarted(folder, **limits):
+    assignments = Assignments(folder, Limits(**limits))
     assignments.load()
     return assignments
 
@@ -27,8 +27,8 @@ def take(folder, cidr):
     return address
 
 
-def free(folder, address):
-    restarted(folder).remove(AttachmentKey(address, "eth0"))
+def free(folder, address, **limits):
+    restarted(folder, **limits).remove(AttachmentKey(address, "eth0"))
 
 
 @pytest.mark.parametrize(
@@ -59,12 +59,11 @@ def test_freed_addresses_come_last_and_in_the_order_of_their_release(tmp_path):
 
 
 @pytest.mark.parametrize(("cidr", "distinct"), [("fd00::/64", 30), ("10.0.0.0/28", 13)])
-def test_churn_keeps_the_state_bounded_and_still_reuses_last(tmp_path, monkeypatch, cidr, distinct):
-    monkeypatch.setattr(FREED_ADDRESSES, "value", 4)
+def test_churn_keeps_the_state_bounded_and_still_reuses_last(tmp_path, cidr, distinct):
     given = []
     for _ in range(30):
         given.append(take(tmp_path, cidr))
-        free(tmp_path, given[-1])
+        free(tmp_path, given[-1], freed_addresses=4)
     assert len(set(given[:distinct])) == distinct
     assert given[distinct:] == given[: 30 - distinct]
     state = json.loads((tmp_path / "ipam.json").read_text())

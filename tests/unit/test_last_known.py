@@ -6,6 +6,7 @@ from contextlib import closing
 
 import pytest
 
+from control.agent.lifecycle import Freshness
 from control.agent.outage import last_known
 from control.agent.outage.journal import Journal, apply_to
 from control.agent.outage.last_known import LastKnown
@@ -105,12 +106,12 @@ class Run:
     def close(self):
         self.last_known.stop()
 
-    def deliver(self, changes, *, is_current):
+    def deliver(self, changes, freshness):
         apply_to(self.objects, changes)
-        self.is_current |= is_current
+        self.is_current |= freshness is Freshness.CURRENT
 
-    def note_complete(self, *, is_current):
-        self.completions.append(is_current)
+    def note_complete(self, freshness):
+        self.completions.append(freshness is Freshness.CURRENT)
 
     def stall(self):
         self.is_stalled = True

@@ -16,6 +16,7 @@ from dataplane.cni.install import install_plugin
 from dataplane.cni.pods import Pods
 from dataplane.cni.server import CniServer
 from dataplane.kernel import netns
+from dataplane.limits import Limits
 from tests.harness.checkout import CHECKOUT
 from tests.harness.prerequisites import REFERENCE_PLUGINS
 
@@ -59,18 +60,18 @@ class Namespace:
         return self.run("ping", "-c1", "-W10", *options, str(address)).returncode == 0
 
 
-class RecordingBackend:
+class RecordingProgrammer:
     def __init__(self):
         self.ports = {}
         self.on_add = self.on_remove = lambda port: None
 
-    def add_pod(self, port):
-        self.ports[port.ifindex] = port
-        self.on_add(port)
+    def add_pod(self, pod):
+        self.ports[pod.port.ifindex] = pod.port
+        self.on_add(pod.port)
 
-    def remove_pod(self, port):
-        self.on_remove(port)
-        self.ports.pop(port.ifindex, None)
+    def remove_pod(self, pod):
+        self.on_remove(pod.port)
+        self.ports.pop(pod.port.ifindex, None)
 
 
 class Answer:
@@ -109,7 +110,7 @@ class Node(Namespace):
         super().__init__()
         self.ip("link set lo up")
         self.folder, self.state_dir, self.bin_dir = folder, folder / "state", folder / "bin"
-        self.backend = RecordingBackend()
+        self.backend = RecordingProgrammer()
         self.pods = self.server = None
         self._namespaces = []
         self._inside = netns.entered(self.path)
@@ -122,11 +123,13 @@ class Node(Namespace):
         return self._thread.submit(function, *arguments).result()
 
     def start_agent(self, *cidrs, mtu=1500):
-        self.pods = Pods(self.state_dir, self.backend)
+        self.pods = Pods(self.state_dir, Limits(), self.backend)
         self.call(self.pods.adopt)
         if cidrs:
             self.configure(*cidrs, mtu=mtu)
-        self.server = CniServer(self.state_dir, lambda request: self.call(self.pods.handle, request))
+        self.server = CniServer(
+            self.state_dir, Limits(), lambda request: self.call(self.pods.handle, request)
+        )
         self.server.start()
 
     def configure(self, *cidrs, mtu=1500):
@@ -141,7 +144,7 @@ class Node(Namespace):
 
     def restart_agent(self, *cidrs, **settings):
         self.stop_agent()
-        self.backend = RecordingBackend()
+        self.backend = RecordingProgrammer()
         self.start_agent(*cidrs, **settings)
 
     def new_pod(self):

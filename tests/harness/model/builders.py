@@ -7,6 +7,7 @@ import msgspec
 from control.lab import objects
 from control.model.cluster import Cluster
 from control.model.objects import KINDS, key_of
+from dataplane.limits import Limits
 
 NODE_ADDRESSES = ("192.168.77.11", "fd00:77::11")
 SECOND_ADDRESS = "172.16.0.11"
@@ -60,7 +61,7 @@ class Programmed:
     """A model, and the sum of its deltas: what a backend would hold. Frontends are keyed by their text."""
 
     def __init__(self, *manifests, ranges=None, **options):
-        self.cluster = Cluster("n1", **options)
+        self.cluster = Cluster("n1", Limits(), **options)
         self.frontends, self.peers, self.health_checks, self.problems = {}, {}, {}, {}
         self.cluster_ips = set()
         self.apply(put(own_node(), *manifests))

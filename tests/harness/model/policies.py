@@ -7,6 +7,7 @@ from control.lab import objects
 from control.model.cluster import Cluster
 from control.model.names import Name
 from control.model.policy.compiler import PolicyCompiler
+from dataplane.limits import Limits
 from dataplane.policy_state import PolicyState, RuleAction, Subject, network_of
 from dataplane.state import Protocol
 from tests.harness.model.builders import drop, put
@@ -46,7 +47,7 @@ class Compiled:
     """On n1, where IPAM knows each of the first pods that name it, and their links have their names."""
 
     def __init__(self, *manifests, dns=frozenset(), **options):
-        self.cluster = Cluster("n1")
+        self.cluster = Cluster("n1", Limits())
         self.compiler = PolicyCompiler(self.cluster.names, **{"implies_namespaces": True, **options})
         self.primary, self.secondary, self.problems = PolicyState(), PolicyState(), {}
         self.dns = dns

@@ -8,6 +8,7 @@ from pathlib import Path
 from pyroute2 import IPRoute
 
 from dataplane.kernel import conntrack_size, sysctl
+from dataplane.limits import Limits
 from dataplane.nftables.backend import NetlinkBackend
 from dataplane.problems import Problems
 from tests.harness.vm.emulator import GUEST_MARK
@@ -31,7 +32,7 @@ def main():
     conntrack_size.make_room(problems)
     seen = {"loads conntrack": Path("/sys/module/nf_conntrack").exists()}
     with IPRoute() as netlink:
-        backend = NetlinkBackend(netlink, problems, 3600)
+        backend = NetlinkBackend(netlink, problems, Limits(), 3600)
         for name in NAMES:
             sysctl.ensure(name, "4096")
         backend.activate()

@@ -15,7 +15,7 @@ from control.lab.traffic import EchoServer, ask, eventually
 from dataplane.c_sources import joined_source
 from dataplane.ebpf.load import migration
 from dataplane.ebpf.load.compilation import compile_and_pin
-from dataplane.ebpf.map_sizes import Limits
+from dataplane.ebpf.map_sizes import Limits, constants_for
 from dataplane.ebpf.maps import Map
 from dataplane.layout import PIN_SUFFIX
 
@@ -75,7 +75,7 @@ def observe_traffic(lab):
 def leave_flow_table(node):
     """An empty one of another size, so that the agent's compile includes the programs that carry flows."""
     (programs := node.bpffs_dir / "programs/earlier").mkdir(parents=True)
-    constants = {**Limits(16, 16, 16).constants(), "PIN_SUFFIX": f'"{PIN_SUFFIX}"'}
+    constants = {**constants_for(Limits(16, 16, 16)), "PIN_SUFFIX": f'"{PIN_SUFFIX}"'}
     # Without a program, bcc would give the maps no type information, and 6.1 would tell them from ours.
     source = joined_source("lib/maps.h") + "\nint nothing(struct __sk_buff *skb) { return 0; }"
     compile_and_pin(source, constants, node.bpffs_dir, programs)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from dataplane.cni.protocol import MAX_REQUEST_BYTES, CniError, CniReply, parse_request
 from dataplane.cni.server import CniServer
 from dataplane.errors import DataplaneError
-from dataplane.limits import REQUEST_SECONDS
+from dataplane.limits import Limits
 
 STATUS = b"CNI_COMMAND=STATUS\0\0"
 CONFIG = b'{"cniVersion": "1.1.0", "name": "dataplane"}'
@@ -24,9 +24,9 @@ def handle(request):
 
 
 @pytest.fixture
-def state_dir():
+def state_dir(limits):
     with tempfile.TemporaryDirectory() as folder:
-        running = CniServer(Path(folder), handle)
+        running = CniServer(Path(folder), limits, handle)
         running.start()
         yield Path(folder)
         running.stop()
@@ -77,8 +77,8 @@ def test_silent_client_holds_nobody_up(state_dir):
         assert ask(state_dir, STATUS + CONFIG) == (0, "")
 
 
-def test_silent_client_is_cut_off(state_dir, monkeypatch):
-    monkeypatch.setattr(REQUEST_SECONDS, "value", 0.05)
+@pytest.mark.parametrize("limits", [Limits(request_seconds=0.05)], ids=["lowered"])
+def test_silent_client_is_cut_off(state_dir):
     with connect(state_dir) as connection:
         assert read_reply(connection) == (5, "the request did not end within 0.05 s")
 
@@ -89,13 +89,13 @@ def test_socket_is_for_its_owner_only(state_dir):
 
 def test_second_agent_does_not_take_the_socket(state_dir):
     with pytest.raises(DataplaneError, match="another agent"):
-        CniServer(state_dir, handle).start()
+        CniServer(state_dir, Limits(), handle).start()
     assert ask(state_dir, STATUS + CONFIG) == (0, "")
 
 
 def test_overlong_state_dir_is_named(tmp_path):
     with pytest.raises(DataplaneError, match="too long for a socket"):
-        CniServer(tmp_path / ("x" * 100), handle).start()
+        CniServer(tmp_path / ("x" * 100), Limits(), handle).start()
 
 
 @settings(derandomize=True, deadline=None)

@@ -18,7 +18,7 @@ from dataplane.dns.learner import Learner
 from dataplane.dns.messages import Resolution, answer_of, lifetime_of, name_id, resolution_of
 from dataplane.dns.names import ResolvedNames
 from dataplane.layout import encode_address
-from dataplane.limits import DNS_CPU_PERCENT, DNS_POD_CPU_PERCENT
+from dataplane.limits import Limits
 
 POD, OTHER_POD, TARGET = (encode_address(parse_address(f"10.0.0.{n}")) for n in (1, 2, 3))
 EVERY_POD = bytes(len(POD))
@@ -63,16 +63,17 @@ def passing(client, asked, wire):
     return DnsReply(time.monotonic_ns(), client, wire, client + asked.to_wire())
 
 
-@pytest.fixture
-def unlimited(monkeypatch):
-    monkeypatch.setattr(DNS_CPU_PERCENT, "value", 100_000)
-    monkeypatch.setattr(DNS_POD_CPU_PERCENT, "value", 100_000)
+UNLIMITED = Limits(dns_cpu_percent=100_000, dns_pod_cpu_percent=100_000)
 
 
-def test_mangled_replies_crash_nothing_and_leave_only_sound_entries(unlimited, caplog):
+def learner_of(cache, limits=UNLIMITED):
+    return Learner(ResolvedNames(None, limits), cache, limits)
+
+
+def test_mangled_replies_crash_nothing_and_leave_only_sound_entries(caplog):
     caplog.set_level("DEBUG")
     chance, cache = random.Random(1), Cache(Kernel(), max_ttl=60)
-    taking, learned = Learner(ResolvedNames(None), cache), 0
+    taking, learned = learner_of(cache), 0
     asked, reply = conversation()
     for _ in range(1000):
         wire = bytearray(reply.to_wire(want_shuffle=False))
@@ -96,9 +97,9 @@ def test_a_reply_to_another_query_is_not_cached(flag):
     assert lifetime_of(asked, reply) == 0
 
 
-def test_one_pod_fills_only_its_share_and_all_pods_only_the_map(unlimited):
+def test_one_pod_fills_only_its_share_and_all_pods_only_the_map():
     kernel = Kernel()
-    taking = Learner(ResolvedNames(None), Cache(kernel, max_ttl=60))
+    taking = learner_of(Cache(kernel, max_ttl=60))
 
     def ask(client, name):
         asked, reply = conversation(name)
@@ -114,19 +115,19 @@ def test_one_pod_fills_only_its_share_and_all_pods_only_the_map(unlimited):
     assert len(kernel.answers) == kernel.capacity
 
 
-def test_what_earlier_programs_would_share_is_not_learned(unlimited):
+def test_what_earlier_programs_would_share_is_not_learned():
     kernel, (asked, reply) = Kernel(), conversation()
     shared = DnsReply(time.monotonic_ns(), POD, reply.to_wire(), EVERY_POD + asked.to_wire())
-    Learner(ResolvedNames(None), Cache(kernel, max_ttl=60)).take([shared])
+    learner_of(Cache(kernel, max_ttl=60)).take([shared])
     assert not kernel.answers
-    Learner(ResolvedNames(None), Cache(kernel, max_ttl=60, is_shared=True)).take([shared])
+    learner_of(Cache(kernel, max_ttl=60, is_shared=True)).take([shared])
     assert kernel.answers
 
 
-def test_a_hit_credits_a_pod_with_no_other_pod_s_answer(unlimited):
+def test_a_hit_credits_a_pod_with_no_other_pod_s_answer():
     kernel, (asked, reply) = Kernel(), conversation()
-    names = ResolvedNames(kernel)
-    Learner(names, Cache(kernel, max_ttl=60)).take([passing(POD, asked, reply.to_wire())])
+    names = ResolvedNames(kernel, Limits())
+    Learner(names, Cache(kernel, max_ttl=60), UNLIMITED).take([passing(POD, asked, reply.to_wire())])
     names.note_departure(POD, departed := time.monotonic_ns())
     for client in (POD, OTHER_POD):  # both have since been given another address for the name
         kernel.spans[client, name_id("www.test")] = LookupTimes(departed + 1, departed + 2)
@@ -138,7 +139,7 @@ def test_a_pod_whose_replies_are_costly_uses_only_its_own_budget(monkeypatch):
     monkeypatch.setattr(learner.time, "monotonic", lambda: 5.0)
     monkeypatch.setattr(learner.time, "thread_time", itertools.count(step=0.4).__next__)
     kernel = Kernel()
-    taking = Learner(ResolvedNames(None), Cache(kernel, max_ttl=60))
+    taking = learner_of(Cache(kernel, max_ttl=60), Limits())
     for number, client in enumerate([POD] * 30 + [OTHER_POD]):
         asked, reply = conversation(f"n{number}.test.")
         taking.take([passing(client, asked, reply.to_wire())])
@@ -167,7 +168,7 @@ def resolved(name):
 
 
 def test_a_client_is_credited_with_the_name_that_it_was_using():
-    names = ResolvedNames(None)
+    names = ResolvedNames(None, Limits())
     for name, when in (("old", 100), ("used", 200), ("used", 300)):
         names.note_reply(POD, resolved(name), when)
     for number in range(50):
@@ -184,7 +185,7 @@ def test_a_client_is_credited_with_the_name_that_it_was_using():
 
 def test_a_hit_counts_as_a_lookup():
     kernel = Kernel()
-    names = ResolvedNames(kernel)
+    names = ResolvedNames(kernel, Limits())
     names.note_shared(resolved("shared"))
     kernel.spans[POD, name_id("shared")] = LookupTimes(100, 200)
     assert [names.name_for(client, TARGET, 250) for client in (POD, OTHER_POD)] == ["shared", None]

@@ -13,22 +13,22 @@ from control.defaults import QUERY_SOCKET
 from control.dpctl.flows import FlowTable
 from control.dpctl.main import dpctl
 from control.model.names import Name
-from dataplane.limits import WAITING_RECORDS
+from dataplane.limits import Limits
 from dataplane.observation import DROP_REASONS, OUTCOMES
 from dataplane.state import FrontendKey, Protocol
 from tests.harness.flow_records import Rig, numbered, read_lines, record
 
 
 @pytest.fixture
-def rig(tmp_path):
-    rig = Rig(tmp_path)
+def rig(tmp_path, limits):
+    rig = Rig(tmp_path, f"--limit=waiting_records={limits.waiting_records}")
     flows = rig.flows
     queries = {
         "flows": flows.stream_recent,
         "active-flows": flows.stream_active,
         "follow-flows": flows.follow,
     }
-    QueryServer(tmp_path / QUERY_SOCKET, queries)
+    QueryServer(tmp_path / QUERY_SOCKET, queries, limits)
     rig.arguments = [f"--state-dir={tmp_path}", "flows"]
     rig.names.set_local_pod("a", Name("shop", "cart"), [ip_address("10.244.1.2")])
     rig.names.set_local_pod("b", Name("data", "db-0"), [ip_address("10.244.1.3")])
@@ -107,7 +107,7 @@ def test_the_table_fits_the_terminal(rig, width, may_grow):
     batch = record("10.244.2.2", "10.244.2.2", "10.244.2.2") + record(
         outcome=1, drop_reason=longest, protocol=58
     )
-    lines = rig.flows.formatter.lines(batch)
+    lines = rig.formatter.lines(batch)
     table = FlowTable([] if may_grow else lines, may_grow=may_grow, width=width)
     rows = [table.header(), *map(table.row, lines)]
     assert max(map(len, rows)) <= width
@@ -115,8 +115,8 @@ def test_the_table_fits_the_terminal(rig, width, may_grow):
     assert rows[2].endswith(f"dropped:{DROP_REASONS[longest]}")
 
 
-def test_a_slow_follower_is_told_what_it_missed_and_ctrl_c_is_quiet(rig, monkeypatch):
-    monkeypatch.setattr(WAITING_RECORDS, "value", 1000)
+@pytest.mark.parametrize("limits", [Limits(waiting_records=1000)], ids=["lowered"])
+def test_a_slow_follower_is_told_what_it_missed_and_ctrl_c_is_quiet(rig):
     with following(rig) as follower:
         rig.deliver(numbered(range(1, 5001)))
         assert read_lines("".join(follower.stdout.readline() for _ in range(1000)))[0] == [*range(4001, 5001)]

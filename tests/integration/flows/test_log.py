@@ -6,7 +6,6 @@ import click
 import pytest
 
 from control.lab.traffic import eventually
-from dataplane.limits import WAITING_RECORDS
 from tests.harness.flow_records import Rig, numbered, read_lines
 
 
@@ -72,8 +71,7 @@ def test_a_full_disk_loses_only_records_and_the_log_tells_how_many(in_sandbox, t
         subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
-def test_a_stalled_reader_holds_nothing_up_and_is_told_what_it_missed(path, monkeypatch):
-    monkeypatch.setattr(WAITING_RECORDS, "value", 1000)
+def test_a_stalled_reader_holds_nothing_up_and_is_told_what_it_missed(path):
     os.mkfifo(path)
     reader = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     text = ""
@@ -84,7 +82,7 @@ def test_a_stalled_reader_holds_nothing_up_and_is_told_what_it_missed(path, monk
         numbers, lost = read_lines(text)
         return len(numbers) + sum(lost.values()) == 5000
 
-    with logging_to(path) as rig:
+    with logging_to(path, "--limit=waiting_records=1000") as rig:
         for start in range(0, 5000, 100):
             rig.deliver(numbered(range(start, start + 100)))
         assert rig.flows.lost()["log_behind"] >= 3000

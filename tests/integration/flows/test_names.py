@@ -7,6 +7,7 @@ from control.model.cluster import Cluster
 from control.model.names import Name
 from control.model.objects import ObjectKey, Pod, Service, key_of
 from control.model.timeline import Timeline
+from dataplane.limits import Limits
 from dataplane.state import FrontendKey, Protocol
 from tests.harness.model.builders import decoded
 
@@ -17,7 +18,7 @@ ADDRESS = ip_address("10.244.2.5")
 class Clocked(Cluster):
     def __init__(self):
         self.now = 0
-        super().__init__("n1", clock=lambda: self.now * SECOND)
+        super().__init__("n1", Limits(), clock=lambda: self.now * SECOND)
 
     def put(self, name, address=str(ADDRESS), **parts):
         manifest = objects.pod(name, "n2", [address, "fd00::5"])

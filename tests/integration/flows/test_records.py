@@ -26,9 +26,7 @@ def test_a_whole_record(rig):
     rig.names.set_local_pod("b", Name("shop", "web-2"), [ip_address("10.244.1.7")])
     rig.names.set_service(FrontendKey(ip_address("10.96.0.80"), 80, Protocol.TCP), Name("shop", "web"))
     before, now, after = time.time(), time.monotonic_ns(), time.time()
-    rig.flows.formatter.dns_names = lambda *asked: {
-        (packed("10.244.0.5"), packed("10.96.0.80"), now): "web.shop"
-    }[asked]
+    rig.dns_names = lambda *asked: {(packed("10.244.0.5"), packed("10.96.0.80"), now): "web.shop"}[asked]
     found = formatted(
         rig,
         *("10.244.0.5", "10.96.0.80", "10.244.1.7", "10.244.0.1"),

@@ -6,11 +6,11 @@ from contextlib import ExitStack, suppress
 import dns.message
 import pytest
 
-from control.agent.startup.flag_types import KNOWN_LIMITS
 from control.dpctl.client import ask_agent
 from control.lab import objects
 from control.lab.traffic import Connection, EchoServer, ask, eventually
 from dataplane.ebpf import dump
+from dataplane.limits import LIMIT_RANGES
 from tests.harness.agents import restart, status
 from tests.harness.probes import servers
 from tests.harness.small_limits import LIMITS, applied, check_full, check_still_works, metric, told
@@ -119,7 +119,7 @@ def test_drops_past_the_rate_are_counted_but_not_recorded(world):
 
 def test_traffic_needs_none_of_the_limits_of_records_and_names(world):
     needed = {*LIMITS, "request_seconds", "manifest_aliases", "http_connections", "dpctl_connections"}
-    least = [f"--limit={name}={limit.least}" for name, limit in KNOWN_LIMITS.items() if name not in needed]
+    least = [f"--limit={name}={limit.least}" for name, limit in LIMIT_RANGES.items() if name not in needed]
     with steady_traffic(untranslated_paths(world) + translated_paths(world, world.fitting), dialled=()):
         restart(world.nodes, *least, f"--dns-server={world.remote.address(4)}")
     assert [status(node)["backend"] for node in world.nodes] == ["ebpf", "netlink"]

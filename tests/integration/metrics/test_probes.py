@@ -6,12 +6,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from pyroute2 import IPRoute
 
 from control.agent.agent import Agent
-from control.agent.api.trace.steps import Origin
 from control.agent.http.ports import ServedPorts
 from control.agent.http.probes import Probes
+from control.agent.lifecycle import Freshness
 from control.agent.loop import Loop
 from control.agent.masquerade.cidrs import NonMasqueradeCidrs
-from control.agent.startup.inputs import Inputs
+from control.agent.startup.inputs import ClusterAccess, Inputs
 from control.agent.startup.options import parse_options
 from control.sources.manifests.source import ManifestSource
 from control.state_dir import point_to_pins
@@ -25,11 +25,13 @@ def test_a_scrape_tells_of_a_stuck_loop_without_waiting_for_it(in_sandbox, tmp_p
     point_to_pins(tmp_path, options.bpffs_dir)
     with IPRoute() as netlink:
         inputs = Inputs(
-            problems, NonMasqueradeCidrs(options, problems), Origin(ManifestSource(tmp_path), bool)
+            problems,
+            NonMasqueradeCidrs(options, problems),
+            ClusterAccess(ManifestSource(tmp_path, options.limits), bool),
         )
         agent, probes = Agent(options, loop, inputs, netlink, ServedPorts(options).health), Probes(loop)
-        probes.watch(agent)
-        agent.deliver({}, is_current=True)
+        probes.watch(agent.view, agent.metrics)
+        agent.changes.deliver({}, Freshness.CURRENT)
         body = probes.respond("/metrics").body.decode()
     families = list(text_string_to_metric_families(body))
     assert total(select(families, "sync_pending_seconds")) > 0

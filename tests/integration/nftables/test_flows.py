@@ -9,6 +9,7 @@ import pytest
 from control.lab.traffic import Connection, EchoServer
 from dataplane.addresses import SOCKET_FAMILY
 from dataplane.kernel.netfilter import conntrack
+from dataplane.limits import Limits
 from dataplane.nftables import affinity, removal
 from dataplane.nftables.affinity import backend_hash, client_hash
 from dataplane.state import Affinity, Protocol
@@ -127,7 +128,7 @@ def test_a_removed_pod_leaves_no_flow_and_no_affinity(backend, family, a_and_b):
     backend.remove_pod(pod_port("dpv0", a))
     clients = [str(ip_address(flow.original.source)) for flow in conntrack.udp_flows(family)]
     assert clients == [NODE_ADDRESSES[family]]
-    ((remembered, token),) = affinity.current()["affinity"].items()
+    ((remembered, token),) = affinity.current(Limits())["affinity"].items()
     assert remembered.startswith(f"{client_hash(ip_address(NODE_ADDRESSES[family]))} . 7 ")
     assert {int(token)} == set(map(backend_hash, endpoints(b)))
 

@@ -13,10 +13,11 @@ from scapy.layers.inet6 import ICMPv6EchoRequest
 
 from control.lab.traffic import Connection, ask, eventually
 from dataplane import overflows
+from dataplane.backend import Suspect
 from dataplane.kernel import sysctl
 from dataplane.kernel.netfilter import conntrack, nfnetlink
 from dataplane.kernel.netfilter.conntrack_events import EntryDecoder
-from dataplane.limits import DROP_RECORD_RATE, NETLINK_EVENTS_BYTES
+from dataplane.limits import Limits
 from dataplane.nftables import table
 from dataplane.nftables.conntrack import observer
 from dataplane.nftables.conntrack.missed_flows import ENDED_FLOWS_FILE
@@ -179,8 +180,8 @@ def flood(host, address, ports):
             sender.sendto(b"", (address, port))
 
 
-def test_a_storm_of_drops_is_counted_rather_than_logged(node, scene, monkeypatch):
-    monkeypatch.setattr(DROP_RECORD_RATE, "value", 5)
+@pytest.mark.parametrize("limits", [Limits(drop_record_rate=5)], ids=["lowered"])
+def test_a_storm_of_drops_is_counted_rather_than_logged(node, scene):
     ports = range(1, 201)
     backend = scene.restart({key(SERVICE[4], port): frontend(drops_when_empty=True) for port in ports})
     flood(scene.pod, SERVICE[4], ports)
@@ -193,8 +194,8 @@ def test_a_storm_of_drops_is_counted_rather_than_logged(node, scene, monkeypatch
     assert lost > 0 and len(scene.records(len(ports) - lost)) + lost == len(ports)
 
 
+@pytest.mark.parametrize("limits", [Limits(netlink_events_bytes=1 << 14)], ids=["lowered"])
 def test_logged_and_lost_add_up_when_the_socket_overflows(scene, monkeypatch):
-    monkeypatch.setattr(NETLINK_EVENTS_BYTES, "value", 1 << 14)
     monkeypatch.setattr(observer, "_POLL_SECONDS", 3600)
     backend = scene.restart()
     flood(scene.pod, FAR[4], range(1, 1001))
@@ -268,5 +269,7 @@ def test_a_flow_leaves_a_lost_address_and_follows_its_route(node, scene, family,
         change(uplink("up0", first), uplink("wire", spare))
         assert flow.ask() == seen
         node.ip([f"route replace {FAR[family]} dev wire"])
-        scene.restart({}, uplink("up0", first), uplink("wire", spare)) if while_down else backend.repair()
+        scene.restart({}, uplink("up0", first), uplink("wire", spare)) if while_down else backend.repair(
+            Suspect.EVERYTHING
+        )
         assert reasons(scene.records(2)) == ["address_changed"] * 2

@@ -4,6 +4,7 @@ import weakref
 
 import pytest
 
+from dataplane.limits import Limits
 from dataplane.policy import chains
 from dataplane.policy.primary.node_rules import NodeRules
 from dataplane.policy.secondary.pod_rules import AlwaysAllowed, of_interfaces
@@ -33,7 +34,7 @@ def kept(renderings):
 
 
 def test_on_the_node(renderings):
-    rules = NodeRules()
+    rules = NodeRules(Limits())
     for edit in ("first", "second", "third"):
         rules.of_subjects({"dpv0": subject("common", edit), "dpv1": subject("common", "own")}, False)
     assert kept(renderings) == {"common", "third", "own"}
@@ -44,7 +45,10 @@ def test_on_the_node(renderings):
 
 def test_in_pods(renderings):
     exemptions = AlwaysAllowed(set(), set())
-    tables = [of_interfaces({"net1": subject("common", own)}, exemptions, False) for own in ("a", "b")]
+    tables = [
+        of_interfaces({"net1": subject("common", own)}, exemptions, False, limits=Limits())
+        for own in ("a", "b")
+    ]
     assert [name for name, _ in renderings].count("common") == 2
     del tables[0]
     assert kept(renderings) == {"common", "b"}

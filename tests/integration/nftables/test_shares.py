@@ -8,6 +8,7 @@ import pytest
 
 from control.lab.traffic import Connection, ask, eventually
 from dataplane import overflows
+from dataplane.backend import Suspect
 from dataplane.kernel import conntrack_size, sysctl
 from dataplane.kernel.netfilter import conntrack, readback
 from dataplane.nftables.conntrack.client_limit import clients_over_limit
@@ -41,7 +42,7 @@ def test_a_client_over_its_share_gets_no_more_and_the_others_do(node, scene, fam
     (others_way,) = ways.values()
 
     def held_back():
-        backend.repair_tables()
+        backend.repair(Suspect.TABLES)
         return [
             str(ip_address(element.key))
             for element in readback.elements_of(f"over_share{family}", "dataplane")

@@ -8,6 +8,7 @@ import pytest
 from control.lab.traffic import eventually
 from dataplane.ebpf.policy.stack import StackPolicy
 from dataplane.kernel.netfilter import nflog
+from dataplane.limits import Limits
 from dataplane.observation import Histogram, Totals
 from dataplane.policy_state import Subject
 from tests.harness.nftables.hosts import FAR, decoded, local_node
@@ -22,7 +23,7 @@ def test_logged_and_lost_denials_add_up_when_the_socket_overflows(scene, problem
     scene.restart().observer.stop()  # it would hold the nflog group
     monkeypatch.setattr(nflog, "_BUFFER_SIZE", 1 << 14)
     ports = range(1, 201)
-    with closing(StackPolicy(local_node(), problems)) as policy:
+    with closing(StackPolicy(local_node(), problems, Limits())) as policy:
         policy.update(changes({"dpv0": Subject(egress=CLOSED)}))
         with scene.pod.socket(4, socket.SOCK_DGRAM) as sender:
             for port in ports:

@@ -6,6 +6,7 @@ from ipaddress import ip_address, ip_network
 
 import pytest
 
+from dataplane.backend import Suspect
 from dataplane.errors import DataplaneError
 from dataplane.kernel import sysctl
 from dataplane.kernel.links import index_of
@@ -106,7 +107,7 @@ def test_repetition_and_other_tables_cause_no_work(node, backend, scripts):
     node.run("nft", "add table ip dataplane; add table inet other; add chain inet other dataplane")
     backend.update_frontends(WEB)
     backend.maintain()
-    backend.repair()
+    backend.repair(Suspect.EVERYTHING)
     assert scripts == []
 
 
@@ -130,13 +131,14 @@ def test_nft_has_the_whole_script_before_it_starts(tmp_path, monkeypatch):
         command.run_nft("\n" * 1_000_000)
 
 
-def test_each_deletion_raises_the_alert(node, backend):
+def test_each_deletion_raises_the_alert(node, start):
     alerts = threading.Semaphore(0)
-    backend.watch_tables(alerts.release)
+    backend = start(on_damage=lambda damage: alerts.release())
+    backend.activate()
     for _ in range(3):
         node.run("nft", "flush ruleset")
         assert alerts.acquire(timeout=20)
-        backend.repair_tables()
+        backend.repair(Suspect.TABLES)
         assert readback.has_rules("dataplane")
 
 

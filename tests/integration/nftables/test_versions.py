@@ -19,6 +19,7 @@ from control.lab.traffic import EchoServer, ask, eventually
 from dataplane.ebpf.coexistence import kube_proxy_bypass
 from dataplane.ebpf.coexistence.detour import Detour
 from dataplane.kernel.links import index_of
+from dataplane.limits import Limits
 from dataplane.nftables import removal
 from dataplane.policy.secondary.pod_rules import AlwaysAllowed
 from dataplane.policy.secondary.pod_table import PodTable
@@ -113,7 +114,7 @@ def write_node_policy(start, problems):
 
 
 def write_pod_policy(start, problems):
-    table = PodTable(AlwaysAllowed({8}, {128}), lambda *_: None)
+    table = PodTable(AlwaysAllowed({8}, {128}), Limits(), lambda *_: None)
     for state, step in policy_states():
         table.write(state.subjects, state, step.groups)
 

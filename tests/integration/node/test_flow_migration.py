@@ -4,8 +4,9 @@ import pytest
 
 from control.lab.traffic import eventually
 from dataplane.ebpf.dump import summaries
-from dataplane.ebpf.map_sizes import SIZES
+from dataplane.ebpf.map_sizes import CONSTANT_OF
 from dataplane.layout import CONSTANTS, PIN_SUFFIX
+from dataplane.limits import Limits
 from tests.harness.agents import OtherRelease, restart, status
 from tests.harness.steady import steady_traffic, translated_paths, untranslated_paths
 
@@ -31,10 +32,10 @@ def test_no_flow_moves_in_a_resize_an_upgrade_to_another_layout_or_its_rollback(
         assert status(node)["flows"]["capacity"] == 50_000
         assert pin_suffixes(node) == {PIN_SUFFIX}
 
-        restart([node], *(f"--limit={name}={2 * size.default}" for name, size in SIZES.items()))
-        assert {each["name"]: each["capacity"] for each in summaries(node.bpffs_dir)}["pods"] == 2 * SIZES[
+        restart([node], *(f"--limit={name}={2 * getattr(Limits, name)}" for name in CONSTANT_OF))
+        assert {each["name"]: each["capacity"] for each in summaries(node.bpffs_dir)}[
             "pods"
-        ].default
+        ] == 2 * Limits.pods
 
         restart([node], wrapper=release.wrapper)
         eventually(lambda: pin_suffixes(node) == {f"_v{VERSION + 1}"})

@@ -13,6 +13,7 @@ from control.lab.host import Host
 from control.lab.traffic import Connection, EchoServer, ask, eventually
 from dataplane.errors import DataplaneError
 from dataplane.kernel.netfilter import command
+from dataplane.limits import Limits
 from dataplane.node.veth import Netns
 from dataplane.observation import CLIENTS, OUTCOMES, Histogram, Totals
 from dataplane.policy.secondary import enforcer
@@ -51,7 +52,7 @@ def bare(in_sandbox, tmp_path):
     here.namespaces = {"dpv0": Netns.of_pod(str(pod.namespace))}
 
     def restart(icmp_types=frozenset(), icmpv6_types=frozenset()):
-        here.policy = SecondaryPolicy(icmp_types, icmpv6_types, problems)
+        here.policy = SecondaryPolicy(icmp_types, icmpv6_types, problems, Limits())
 
     def update(subject=..., groups=None, audit=False, interface="net1"):
         subjects = {} if subject is ... else {f"dpv0/{interface}": subject}

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from control.sources.manifests.controller import SliceController
 from control.sources.manifests.parsing import parse
+from dataplane.limits import Limits
 from tests.harness.sources.recorder import Recorder, eventually
 
 APP = {"app": "web"}
@@ -56,7 +57,7 @@ def pod(number, labels=APP, metadata=None, ports=(), **status):
 
 
 def items_of(*objects):
-    contents = parse("a.json", json.dumps(objects).encode())
+    contents = parse("a.json", json.dumps(objects).encode(), Limits())
     assert contents.problems == []
     return contents.items
 

@@ -5,12 +5,13 @@ import json
 from control.lab import objects
 from control.model.objects import key_of
 from control.sources.manifests.parsing import parse
+from dataplane.limits import Limits
 from tests.harness.model.policies import Compiled, multus, pod
 
 
 def compiled_from_json(*manifests):
     compiled = Compiled(pod("web", 1, 10))
-    items = parse("all.json", json.dumps(manifests).encode()).items
+    items = parse("all.json", json.dumps(manifests).encode(), Limits()).items
     compiled.hear({key_of(item): item for item in items.values()})
     compiled.compile()
     return compiled

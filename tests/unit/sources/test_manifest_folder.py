@@ -11,6 +11,7 @@ import pytest
 from control.sources.manifests import folder, notifier
 from control.sources.manifests.source import ManifestSource
 from dataplane.errors import DataplaneError
+from dataplane.limits import Limits
 from tests.harness.sources.recorder import eventually, recording
 
 
@@ -30,7 +31,7 @@ def follow(root):
     """Periodic scans are off, so that they cannot hide a missed notification."""
 
     def start(wait=True, rescan=3600, memory=None):
-        seen = sources.enter_context(recording(ManifestSource(root, rescan, memory)))
+        seen = sources.enter_context(recording(ManifestSource(root, Limits(), rescan, memory)))
         if wait:
             eventually(lambda: seen.deliveries and len(seen.objects) == len(seen.deliveries[0]))
         return seen
@@ -80,7 +81,7 @@ def test_a_file_that_was_emptied_holds_the_next_agent_back_and_a_placeholder_doe
     memory = root.parent / "memory.json"
     (root / "a.yaml").write_text(service("a"))
     (root / "placeholder.yaml").touch()
-    with recording(ManifestSource(root, memory=memory)) as first:
+    with recording(ManifestSource(root, Limits(), memory=memory)) as first:
         eventually(lambda: first.service("a"))
     (root / "a.yaml").write_text("")
     seen = follow(wait=False, memory=memory)
@@ -92,7 +93,7 @@ def test_a_file_that_was_emptied_holds_the_next_agent_back_and_a_placeholder_doe
 
 def test_a_missing_folder_names_the_flag(tmp_path):
     with pytest.raises(DataplaneError, match=r"^--manifests .*absent: No such file"):
-        ManifestSource(tmp_path / "absent")
+        ManifestSource(tmp_path / "absent", Limits())
 
 
 def test_finds_subfolders_and_ignores_leftovers(root, follow):
@@ -128,7 +129,7 @@ def test_only_changed_files_are_parsed_again(root, follow, monkeypatch):
     for name in "ab":
         (root / f"{name}.yaml").write_text(service(name))
     seen = follow()
-    monkeypatch.setattr(folder, "parse", lambda path, data: parsed.append(path) or parse(path, data))
+    monkeypatch.setattr(folder, "parse", lambda path, *rest: parsed.append(path) or parse(path, *rest))
     (root / "a.yaml").touch()
     (root / "b.yaml").write_text(service("b", 81))
     eventually(lambda: seen.port_of("b") == 81)

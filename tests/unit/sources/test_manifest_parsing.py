@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from control.sources.documents import BrokenFileError, json_documents
 from control.sources.manifests.parsing import parse
+from dataplane.limits import Limits
 
 WEB = """\
 apiVersion: v1
@@ -59,7 +60,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
 
 
 def read(text, name="a.yaml"):
-    return parse(name, text if isinstance(text, bytes) else text.encode())
+    return parse(name, text if isinstance(text, bytes) else text.encode(), Limits())
 
 
 def only_item(text):

@@ -5,6 +5,7 @@ import pytest
 from control.model.objects import key_of
 from control.sources.manifests.controller import SliceController
 from control.sources.manifests.parsing import parse
+from dataplane.limits import Limits
 from tests.harness.model.policies import Compiled, pod
 
 FILE = """
@@ -57,7 +58,7 @@ metadata: {name: foreign, namespace: shop}
 
 
 def compiled_from(text):
-    contents = parse("policies.yaml", text.encode())
+    contents = parse("policies.yaml", text.encode(), Limits())
     compiled = Compiled(pod("web", 1, 10, annotations={"k8s.v1.cni.cncf.io/networks": "storage"}))
     changes = SliceController().update(contents.items)
     compiled.hear(changes)
