@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
-// The whole datapath. The loader joins these files into one text, as bcc needs it.
+// The whole tc datapath. The loader joins these files into one text, as bcc needs it.
+//
+// Each hook calls `handle_packet` in lib/forward.h, which is the fast path. A packet that needs more goes on
+// by tail call to the stages, which lib/stage.h lists. lib/layout.h says what the maps hold.
 #define BPF_LICENSE GPL
 
 #include "pod.c"
@@ -7,4 +10,5 @@
 #include "loopback.c"
 #include "stages.c"
 #include "sweep.c"
+#include "trace.c"
 #include "inspect.c"

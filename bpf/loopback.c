@@ -4,5 +4,5 @@
 
 int to_loopback(struct __sk_buff *skb)
 {
-    return handle(skb, HOOK_TO_LOOPBACK, ETHERNET_LINK);
+    return handle_packet(skb, HOOK_TO_LOOPBACK, ETHERNET_LINK);
 }

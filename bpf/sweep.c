@@ -4,7 +4,7 @@
 #include "lib/report.h"
 #include "lib/slots.h"
 
-// True if the slot's flow goes on.
+// Accounts for one slot's flow, and frees the slot if the flow has ended. True if the flow goes on.
 INLINE bool sweep_slot(u32 slot, const struct settings *settings, u64 now)
 {
     struct flow *flow = flow_at(slot);
@@ -17,15 +17,15 @@ INLINE bool sweep_slot(u32 slot, const struct settings *settings, u64 now)
     enum end_reason reason = END_TIMEOUT;
     if (state == SLOT_LIVE && !has_expired(flow, settings, now)) {
         if (!has_lost_pod(flow)) {
-            if (has_news(flow))
+            if (has_unaccounted_traffic(flow))
                 account(flow, &reference, SLOT_LIVE);
             return true;
         }
         reason = END_POD_REMOVED;
     }
-    // Such a flow is reported like any other, and then stays on.
+    // A closed flow that holds its port is reported now, but keeps its slot until the port may be reused.
     bool stays = reason == END_TIMEOUT && holds_port(flow) && flow->client != CLIENT_UNREPORTED;
-    state = stays ? mark_busy(flow, &reference) : seize(flow, &reference, reason);
+    state = stays ? mark_busy(flow, &reference) : take_slot(flow, &reference, reason);
     if (state == SLOT_BUSY)
         return false;
     if (state == SLOT_FREE) {
@@ -42,6 +42,7 @@ INLINE bool sweep_slot(u32 slot, const struct settings *settings, u64 now)
     return false;
 }
 
+// Sweeps the next SWEEP_BATCH slots of a `struct sweep_request`.
 int sweep(struct __sk_buff *skb)
 {
     struct settings *settings = get_settings();

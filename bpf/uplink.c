@@ -7,12 +7,14 @@
 
 #define VLAN_ID 0xfff
 
-// VLAN 0 only carries a priority.
+// Whether the frame belongs to a VLAN link. A tag with VLAN 0 only carries a priority.
 INLINE bool is_of_a_vlan(struct __sk_buff *skb)
 {
     return skb->vlan_present && (skb->vlan_tci & VLAN_ID);
 }
 
+// Whether an arriving packet is this hook's to handle. It also takes off a priority tag, and does not return
+// for a packet that has come in only to be routed.
 INLINE bool is_for_this_link(struct __sk_buff *skb)
 {
     if (skb->tc_index == TO_BE_ROUTED)
@@ -24,7 +26,8 @@ INLINE bool is_for_this_link(struct __sk_buff *skb)
     return true;
 }
 
-// Not `go_to`: if the stage is missing, that asks `work` for the hook, which is still another packet's.
+// Passes the packet to `stage_uplink`. If that is missing, `go_to` would read the hook from the packet
+// context, which is still another packet's, so this makes the tail call itself.
 INLINE int hand_to_stage(struct __sk_buff *skb, enum hook hook, u32 link)
 {
     skb->cb[0] = hook;
@@ -33,6 +36,7 @@ INLINE int hand_to_stage(struct __sk_buff *skb, enum hook hook, u32 link)
     return PASS;
 }
 
+// Whether a leaving packet needs nothing of this hook. It does not return for a reply from the detour.
 INLINE bool leaves_untouched(struct __sk_buff *skb)
 {
     if (skb->tc_index == DETOURED_REPLY)
@@ -45,7 +49,7 @@ INLINE bool leaves_untouched(struct __sk_buff *skb)
 
 int from_uplink(struct __sk_buff *skb)
 {
-    return is_for_this_link(skb) ? handle(skb, HOOK_FROM_UPLINK, ETHERNET_LINK) : PASS;
+    return is_for_this_link(skb) ? handle_packet(skb, HOOK_FROM_UPLINK, ETHERNET_LINK) : PASS;
 }
 
 int to_uplink(struct __sk_buff *skb)
@@ -68,6 +72,7 @@ int to_ip_uplink(struct __sk_buff *skb)
     return hand_to_stage(skb, HOOK_TO_UPLINK, LINK_WITH_HEADER(link_header_length(skb)));
 }
 
+// Runs on what arrives at an uplink that is a bridge.
 int from_bridge(struct __sk_buff *skb)
 {
     u32 link = skb->tc_index == SKIPPED_BRIDGE ? ETHERNET_LINK : BRIDGED_LINK;
@@ -75,44 +80,46 @@ int from_bridge(struct __sk_buff *skb)
 }
 
 // Whether the packet is of a flow that we translate or redirect, or is an ICMP error about one.
-INLINE bool must_skip_bridge(struct __sk_buff *skb, struct work *work, const struct settings *settings)
+INLINE bool must_skip_bridge(struct __sk_buff *skb, struct packet_context *packet,
+                             const struct settings *settings)
 {
-    struct headers *headers = &work->headers;
+    struct headers *headers = &packet->headers;
     if (!parse_outer_ip(skb, headers) || !skip_extension_headers(skb, headers) ||
         !parse_transport(skb, headers, false) || is_opening(headers))
         return false;
     bool is_fragment = READ_ONCE(headers->fragment) != NOT_A_FRAGMENT;
     if (is_fragment)
-        share_fragment_ports(work);
+        share_fragment_ports(packet);
     bool is_error = READ_ONCE(headers->content) == CONTENT_ICMP_ERROR;
-    if (is_error && !parse_quoted(skb, work, settings))
+    if (is_error && !parse_quoted(skb, packet, settings))
         return false;
-    struct flow *flow = find_flow(is_error ? &work->plan.translated : &headers->tuple, &work->flow);
+    struct flow *flow = find_flow(is_error ? &packet->quoted_key : &headers->tuple, &packet->flow);
     if (flow)
-        return flow->translated || own_side(flow, &work->flow)->hop.kind != HOP_CONTINUE;
-    // Reassembled, a datagram would be too big to send on. But no flow may begin past the bridge's own rules.
+        return flow->translated || own_side(flow, &packet->flow)->hop.kind != HOP_CONTINUE;
+    // A Service's fragments skip the bridge too, which would reassemble them into a packet too big to send
+    // on. But not if the bridge has rules of its own, since every new flow must pass those.
     return is_fragment && !settings->bridges_filter && find_frontend(&headers->tuple);
 }
 
-// With `bridge-nf-call-*` on, a bridge runs netfilter's prerouting before `from_bridge`. There a packet
-// that we have yet to translate, or whose flow we redirect, is invalid. So those go round the bridge.
+// Lets some packets skip the bridge. With `bridge-nf-call-*` on, a bridge runs netfilter's prerouting before
+// `from_bridge`. There a packet that we have yet to translate, or whose flow we redirect, is invalid.
 int from_bridge_port(struct __sk_buff *skb)
 {
     u32 port = skb->ifindex, *bridge = bridge_ports.lookup(&port);
     struct link *link = bridge ? find_link(*bridge) : NULL;
-    struct work *work = get_work();
+    struct packet_context *packet = get_packet_context();
     struct settings *settings = get_settings();
-    if (!link || !work || !settings || skb->vlan_present || !is_sent_to(skb, &link->mac))
+    if (!link || !packet || !settings || skb->vlan_present || !is_sent_to(skb, &link->mac))
         return PASS;
-    begin(work, settings, HOOK_FROM_UPLINK, ETHERNET_LINK);
-    return must_skip_bridge(skb, work, settings) ? reenter(skb, *bridge, SKIPPED_BRIDGE) : PASS;
+    begin_packet(packet, settings, HOOK_FROM_UPLINK, ETHERNET_LINK);
+    return must_skip_bridge(skb, packet, settings) ? reenter(skb, *bridge, SKIPPED_BRIDGE) : PASS;
 }
 
-// One copy of `handle` for the hooks above. It also keeps `to_uplink` free of writes: the kernel makes a
-// shared packet writable on entering any program that may write to it.
+// One copy of `handle_packet` for the hooks above. It also keeps `to_uplink` free of writes: the kernel makes
+// a shared packet writable on entering any program that may write to it.
 int stage_uplink(struct __sk_buff *skb)
 {
-    return handle(skb, skb->cb[0] == HOOK_FROM_UPLINK ? HOOK_FROM_UPLINK : HOOK_TO_UPLINK, skb->cb[1]);
+    return handle_packet(skb, skb->cb[0] == HOOK_FROM_UPLINK ? HOOK_FROM_UPLINK : HOOK_TO_UPLINK, skb->cb[1]);
 }
 
 INLINE bool has_ethernet(const struct link *link)
@@ -121,36 +128,37 @@ INLINE bool has_ethernet(const struct link *link)
     return mac[0] | mac[1] | mac[2];
 }
 
-// Whether a routing rule for the packet's source changes its way. Leaves that way in `work->route`.
-INLINE bool is_routed_by_source(struct __sk_buff *skb, struct work *work)
+// Whether a routing rule for the packet's source changes its way. Leaves that way in `packet->route`.
+INLINE bool is_routed_by_source(struct __sk_buff *skb, struct packet_context *packet)
 {
-    const struct tuple *tuple = &work->headers.tuple;
+    const struct tuple *tuple = &packet->headers.tuple;
     const address_t anyone = {};
-    if (look_up_route(skb, work, &anyone, &tuple->destination) == ROUTE_NONE)
+    if (look_up_route(skb, packet, &anyone, &tuple->destination) == ROUTE_NONE)
         return false;
-    u32 link = work->route.ifindex;
-    address_t next_hop = *(address_t *)work->route.ipv6_dst;
-    return look_up_route(skb, work, &tuple->source, &tuple->destination) != ROUTE_NONE &&
-           (link != work->route.ifindex || !same_address(&next_hop, (address_t *)work->route.ipv6_dst));
+    u32 link = packet->route.ifindex;
+    address_t next_hop = *(address_t *)packet->route.ipv6_dst;
+    return look_up_route(skb, packet, &tuple->source, &tuple->destination) != ROUTE_NONE &&
+           (link != packet->route.ifindex || !same_address(&next_hop, (address_t *)packet->route.ipv6_dst));
 }
 
-// Routes a packet that is translated already. The stack has routed a reply on the detour by the detour's
-// address, where the fast path goes by the Service's. So that counts here too, unless a mark has decided.
+// Routes a packet that is translated already. The stack has routed a reply from the detour by the detour's
+// address, whereas the fast path routes by the Service's. So routing rules for the Service's address are
+// applied here, unless the packet has a mark, which has then chosen its route.
 int stage_reroute(struct __sk_buff *skb)
 {
-    bool is_reply = skb->tc_index == DETOURED_REPLY;
+    bool is_detoured = skb->tc_index == DETOURED_REPLY;
     skb->tc_index = LEFT_AN_UPLINK;
-    struct work *work = get_work();
+    struct packet_context *packet = get_packet_context();
     struct link *link = find_link(skb->ifindex);
-    if (!work || !link || (is_reply && skb->mark))
-        return is_reply ? PASS : discard(DROP_INTERNAL);
-    struct headers *headers = &work->headers;
+    if (!packet || !link || (is_detoured && skb->mark))
+        return is_detoured ? PASS : discard(DROP_INTERNAL);
+    struct headers *headers = &packet->headers;
     headers->network_offset = has_ethernet(link) ? ETH_HLEN : 0;
-    bool has_route =
-        parse_outer_ip(skb, headers) && (is_reply ? is_routed_by_source(skb, work)
-                                                  : look_up_route(skb, work, &headers->tuple.source,
-                                                                  &headers->tuple.destination) != ROUTE_NONE);
+    bool has_route = parse_outer_ip(skb, headers) &&
+                     (is_detoured ? is_routed_by_source(skb, packet)
+                                  : look_up_route(skb, packet, &headers->tuple.source,
+                                                  &headers->tuple.destination) != ROUTE_NONE);
     if (!has_route || !ensure_ethernet(skb, headers))
-        return is_reply ? PASS : discard(DROP_NO_ROUTE);
-    return send_by_route(skb, work, is_reply ? ORIGIN_STACK : ORIGIN_NETWORK);
+        return is_detoured ? PASS : discard(DROP_NO_ROUTE);
+    return send_by_route(skb, packet, is_detoured ? ORIGIN_STACK : ORIGIN_NETWORK);
 }

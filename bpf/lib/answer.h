@@ -8,11 +8,11 @@
 #define ICMP6_PORT_UNREACHABLE 4
 
 // The sum of up to MAX_QUOTE bytes of the packet.
-INLINE u16 sum_bytes(struct __sk_buff *skb, struct work *work, u32 offset, u64 length)
+INLINE u16 sum_bytes(struct __sk_buff *skb, struct packet_context *packet, u32 offset, u64 length)
 {
-    __builtin_memset(work->quote, 0, sizeof(work->quote));
-    bpf_skb_load_bytes(skb, offset, work->quote, one_to(length, MAX_QUOTE));
-    return fold((u32)bpf_csum_diff(NULL, 0, work->quote, sizeof(work->quote), 0));
+    __builtin_memset(packet->checksum_buffer, 0, sizeof(packet->checksum_buffer));
+    bpf_skb_load_bytes(skb, offset, packet->checksum_buffer, one_to(length, MAX_QUOTE));
+    return fold((u32)bpf_csum_diff(NULL, 0, packet->checksum_buffer, sizeof(packet->checksum_buffer), 0));
 }
 
 INLINE u16 sum_pseudo_header(const address_t *source, const address_t *destination, u8 protocol, u16 length)
@@ -24,13 +24,13 @@ INLINE u16 sum_pseudo_header(const address_t *source, const address_t *destinati
 }
 
 INLINE bool write_ip_header(struct __sk_buff *skb, const struct headers *headers, const address_t *source,
-                            u8 protocol, u16 carried)
+                            u8 protocol, u16 payload_size)
 {
     const struct tuple *asked = &headers->tuple;
     if (asked->ipv6) {
         struct ipv6hdr ip = {
             .version = 6,
-            .payload_len = bpf_htons(carried),
+            .payload_len = bpf_htons(payload_size),
             .nexthdr = protocol,
             .hop_limit = ANSWER_TTL,
         };
@@ -41,7 +41,7 @@ INLINE bool write_ip_header(struct __sk_buff *skb, const struct headers *headers
     struct iphdr ip = {
         .version = 4,
         .ihl = sizeof(ip) / 4,
-        .tot_len = bpf_htons(sizeof(ip) + carried),
+        .tot_len = bpf_htons(sizeof(ip) + payload_size),
         .frag_off = IPV4_DONT_FRAGMENT,
         .ttl = ANSWER_TTL,
         .protocol = protocol,
@@ -76,31 +76,31 @@ INLINE bool become_reset(struct __sk_buff *skb, const struct headers *headers)
            patch_transport_checksum(skb, headers, header, 0);
 }
 
-// If the packet was waiting for a NIC to finish its checksum, the NIC will still do so, inside the
-// quote, and BPF cannot call that off. So the field gets the one value that finishing leaves as it
-// is: minus half the sum of the other bytes.
-INLINE void disarm_checksum_offload(struct __sk_buff *skb, struct work *work)
+// Keeps checksum offload from spoiling an ICMP error. If the packet was waiting for a NIC to finish its
+// checksum, the NIC will still do so, inside the quote, and BPF cannot call that off. So the field gets the
+// one value that finishing leaves as it is: minus half the sum of the other bytes.
+INLINE void disarm_checksum_offload(struct __sk_buff *skb, struct packet_context *packet)
 {
-    const struct headers *headers = &work->headers;
+    const struct headers *headers = &packet->headers;
     u32 offset = checksum_offset(headers);
     u16 value = 0;
     if (!offset || is_icmp(&headers->tuple) || bpf_skb_store_bytes(skb, offset, &value, sizeof(value), 0))
         return;
-    value = ~sum_bytes(skb, work, headers->transport_offset, skb->len - headers->transport_offset);
+    value = ~sum_bytes(skb, packet, headers->transport_offset, skb->len - headers->transport_offset);
     value = value >> 1 | value << 15;
     bpf_skb_store_bytes(skb, offset, &value, sizeof(value), 0);
 }
 
-INLINE struct icmp_header icmp_error_for(const struct work *work)
+INLINE struct icmp_header icmp_error_for(const struct packet_context *packet)
 {
-    bool ipv6 = work->headers.tuple.ipv6;
-    if (work->reason == DROP_TTL_EXCEEDED)
+    bool ipv6 = packet->headers.tuple.ipv6;
+    if (packet->drop_reason == DROP_TTL_EXCEEDED)
         return (struct icmp_header){.type = ipv6 ? ICMP6_TIME_EXCEEDED : ICMP4_TIME_EXCEEDED};
-    if (work->reason == DROP_TOO_BIG)
+    if (packet->drop_reason == DROP_TOO_BIG)
         return (struct icmp_header){
             .type = ipv6 ? ICMP6_TOO_BIG : ICMP4_UNREACHABLE,
             .code = ipv6 ? 0 : ICMP4_FRAGMENTATION_NEEDED,
-            .mtu = bpf_htons(work->mtu),
+            .mtu = bpf_htons(packet->exceeded_mtu),
         };
     return (struct icmp_header){
         .type = ipv6 ? ICMP6_UNREACHABLE : ICMP4_UNREACHABLE,
@@ -113,41 +113,45 @@ INLINE bool is_routing_fault(u8 reason)
     return reason == DROP_TTL_EXCEEDED || reason == DROP_TOO_BIG;
 }
 
-// The node signs a router's errors. Not those for its own stack, which takes none from itself.
-INLINE address_t *reporter_for(struct __sk_buff *skb, struct work *work, struct settings *settings)
+// The source address of an ICMP error. A router's errors come from the node's address, unless they go to the
+// node's own stack, which accepts no packet from itself. All others come from the address that was dialled.
+INLINE address_t *error_source_for(struct __sk_buff *skb, struct packet_context *packet,
+                                   struct settings *settings)
 {
-    struct tuple *asked = &work->headers.tuple;
-    if (!is_routing_fault(work->reason) || asked->origin == ORIGIN_STACK)
+    struct tuple *asked = &packet->headers.tuple;
+    if (!is_routing_fault(packet->drop_reason) || asked->origin == ORIGIN_STACK)
         return &asked->destination;
     struct link *link = find_link(skb->ifindex);
     return of_family(link ? link->sources : settings->gateways, asked->ipv6);
 }
 
-INLINE bool become_icmp_error(struct __sk_buff *skb, struct work *work, struct settings *settings)
+INLINE bool become_icmp_error(struct __sk_buff *skb, struct packet_context *packet, struct settings *settings)
 {
-    const struct tuple *asked = &work->headers.tuple;
-    u32 quoted = work->headers.length < MAX_QUOTE ? work->headers.length : MAX_QUOTE;
-    u32 start = work->headers.network_offset;
+    const struct tuple *asked = &packet->headers.tuple;
+    u32 quoted = packet->headers.length < MAX_QUOTE ? packet->headers.length : MAX_QUOTE;
+    u32 start = packet->headers.network_offset;
     if (bpf_skb_change_tail(skb, start + quoted, 0))
         return false;
     if (asked->origin == ORIGIN_NETWORK)
-        disarm_checksum_offload(skb, work);
+        disarm_checksum_offload(skb, packet);
 
-    address_t reporter = *reporter_for(skb, work, settings);
-    struct icmp_header icmp = icmp_error_for(work);
+    address_t error_source = *error_source_for(skb, packet, settings);
+    struct icmp_header icmp = icmp_error_for(packet);
     u16 length = sizeof(icmp) + quoted;
-    u64 sum = sum_bytes(skb, work, start, quoted) + (u64)(u32)bpf_csum_diff(NULL, 0, &icmp, sizeof(icmp), 0);
+    u64 sum =
+        sum_bytes(skb, packet, start, quoted) + (u64)(u32)bpf_csum_diff(NULL, 0, &icmp, sizeof(icmp), 0);
     if (asked->ipv6)
-        sum += sum_pseudo_header(&reporter, &asked->source, IPPROTO_ICMPV6, length);
+        sum += sum_pseudo_header(&error_source, &asked->source, IPPROTO_ICMPV6, length);
     icmp.checksum = ~fold(sum);
 
     u32 ip_size = ip_header_size(asked->ipv6);
     return bpf_skb_adjust_room(skb, ip_size + sizeof(icmp), BPF_ADJ_ROOM_MAC, 0) == 0 &&
-           write_ip_header(skb, &work->headers, &reporter, asked->ipv6 ? IPPROTO_ICMPV6 : IPPROTO_ICMP,
+           write_ip_header(skb, &packet->headers, &error_source, asked->ipv6 ? IPPROTO_ICMPV6 : IPPROTO_ICMP,
                            length) &&
            bpf_skb_store_bytes(skb, start + ip_size, &icmp, sizeof(icmp), 0) == 0;
 }
 
+// Sends a packet that has become its own answer back the way it came.
 INLINE int send_back(struct __sk_buff *skb, const struct headers *headers)
 {
     enum origin origin = headers->tuple.origin;
@@ -163,24 +167,24 @@ INLINE int send_back(struct __sk_buff *skb, const struct headers *headers)
     return bpf_redirect(skb->ifindex, origin == ORIGIN_STACK ? BPF_F_INGRESS : 0);
 }
 
-// Strangers may forge their source, so each CPU sends them only so many errors.
-INLINE bool may_send_error(struct work *work)
+// Applies the rate limit on ICMP errors to the network, where senders may forge their source.
+INLINE bool may_send_error(struct packet_context *packet)
 {
-    return work->headers.tuple.origin != ORIGIN_NETWORK ||
-           spend(&work->icmp_errors, ERRORS_PER_SECOND, work->now);
+    return packet->headers.tuple.origin != ORIGIN_NETWORK ||
+           is_within_rate(&packet->icmp_errors, ERRORS_PER_SECOND, packet->now);
 }
 
-INLINE int answer(struct __sk_buff *skb, struct work *work, struct settings *settings)
+INLINE int answer(struct __sk_buff *skb, struct packet_context *packet, struct settings *settings)
 {
-    const struct headers *headers = &work->headers;
+    const struct headers *headers = &packet->headers;
     if (headers->content == CONTENT_LATER_FRAGMENT || (headers->tcp_flags & TCP_RST))
         return TC_ACT_SHOT;
-    if (is_on_detour(skb, settings) && !address_to_detour(skb, work))
+    if (is_on_detour(skb, settings) && !address_to_detour(skb, packet))
         return TC_ACT_SHOT;
     // A reset keeps the TCP header where it is, which it cannot behind options or extension headers.
-    bool reset = headers->tuple.protocol == IPPROTO_TCP && !is_routing_fault(work->reason) &&
+    bool reset = headers->tuple.protocol == IPPROTO_TCP && !is_routing_fault(packet->drop_reason) &&
                  has_plain_header(headers);
-    bool built =
-        reset ? become_reset(skb, headers) : may_send_error(work) && become_icmp_error(skb, work, settings);
-    return built ? note_if_detoured(skb, is_on_detour(skb, settings), send_back(skb, headers)) : TC_ACT_SHOT;
+    bool built = reset ? become_reset(skb, headers)
+                       : may_send_error(packet) && become_icmp_error(skb, packet, settings);
+    return built ? tag_if_detoured(skb, is_on_detour(skb, settings), send_back(skb, headers)) : TC_ACT_SHOT;
 }

@@ -16,7 +16,8 @@
 
 #define READ_ONCE(value) (*(volatile typeof(value) *)&(value))
 
-// A length that is known to be from 1 to `most`, a power of two, in a form that the verifier can see.
+// Gives a length that is known to be from 1 to `most`, a power of two, in a form whose bounds the verifier
+// can see.
 #define one_to(length, most) \
     ({ \
         u64 bounded = (length); \

@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
-// What becomes of a new flow. This only reads the maps; open.h writes the outcome down.
+// Plans what becomes of a new flow. Start at `decide`. This only reads the maps, and commit.h writes the plan
+// into the flow table.
 #include "detour.h"
 #include "flow.h"
-#include "previous.h"
+#include "previous_table.h"
 #include "route.h"
 #include "service.h"
 #include "tunnel.h"
@@ -11,12 +12,13 @@
 #define FIRST_NODE_PORT 30000
 #define FIRST_NAT_PORT 32768
 
-INLINE void conclude(struct plan *plan, enum verdict verdict, enum drop_reason reason)
+INLINE void set_verdict(struct plan *plan, enum verdict verdict, enum drop_reason reason)
 {
     plan->verdict = verdict;
     plan->reason = reason;
 }
 
+// Classifies a flow's client, whose address is at `place`.
 INLINE enum client client_at(struct tuple *tuple, enum place place)
 {
     if (is_here(place))
@@ -24,6 +26,7 @@ INLINE enum client client_at(struct tuple *tuple, enum place place)
     return is_peer(place) || tunnel_peers.lookup(&tuple->source) ? CLIENT_CLUSTER : CLIENT_OUTSIDE;
 }
 
+// Plans the kind of the next hop, and where replies will enter the datapath.
 INLINE void send_by(struct plan *plan, enum hop_kind kind, enum origin replies_from)
 {
     plan->hop.kind = kind;
@@ -33,7 +36,7 @@ INLINE void send_by(struct plan *plan, enum hop_kind kind, enum origin replies_f
 INLINE void translate_source(struct plan *plan, const address_t *source)
 {
     if (is_unspecified(source)) {
-        conclude(plan, VERDICT_DROP, DROP_NO_SOURCE_ADDRESS);
+        set_verdict(plan, VERDICT_DROP, DROP_NO_SOURCE_ADDRESS);
         return;
     }
     plan->new_source = !same_address(&plan->translated.source, source);
@@ -41,76 +44,82 @@ INLINE void translate_source(struct plan *plan, const address_t *source)
     plan->translated.source = *source;
 }
 
+// Plans to replace the source with the node's address on this link.
 INLINE void masquerade(struct plan *plan, u32 ifindex)
 {
     address_t *source = source_on(ifindex, &plan->translated.destination, plan->translated.ipv6);
     if (source)
         translate_source(plan, source);
     else
-        conclude(plan, VERDICT_DROP, DROP_NO_SOURCE_ADDRESS);
+        set_verdict(plan, VERDICT_DROP, DROP_NO_SOURCE_ADDRESS);
 }
 
-// For a backend elsewhere, whose replies would otherwise go straight to the client.
-INLINE void send_on_masqueraded(struct __sk_buff *skb, struct work *work)
+// Plans forwarding to a backend on another machine. Without masquerade, its replies would go straight to the
+// client.
+INLINE void send_on_masqueraded(struct __sk_buff *skb, struct packet_context *packet)
 {
-    struct plan *plan = &work->plan;
+    struct plan *plan = &packet->plan;
     send_by(plan, HOP_NETWORK, ORIGIN_NETWORK);
-    if (look_up_route(skb, work, &plan->translated.source, &plan->translated.destination) == ROUTE_NONE)
-        conclude(plan, VERDICT_DROP, DROP_NO_ROUTE);
+    if (look_up_route(skb, packet, &plan->translated.source, &plan->translated.destination) == ROUTE_NONE)
+        set_verdict(plan, VERDICT_DROP, DROP_NO_ROUTE);
     else
-        masquerade(plan, work->route.ifindex);
+        masquerade(plan, packet->route.ifindex);
 }
 
-// For a packet from mid-connection, with no flow. Its connection may have begun under kube-proxy, or while
-// the address was only a machine's. A pod's would have a flow.
-INLINE bool may_predate_frontend(struct __sk_buff *skb, struct work *work)
+// Whether a mid-connection packet without a flow may be of a connection that is older than its frontend. That
+// may have begun under kube-proxy, or while the address was only a machine's. A pod's connection would have a
+// flow.
+INLINE bool may_predate_frontend(struct __sk_buff *skb, struct packet_context *packet)
 {
-    const struct tuple *tuple = &work->headers.tuple;
+    const struct tuple *tuple = &packet->headers.tuple;
     u32 only = 0;
     u8 *has_foreign_nat = foreign_nat.lookup(&only);
-    if (work->hook == HOOK_FROM_UPLINK && has_foreign_nat && *has_foreign_nat)
+    if (packet->hook == HOOK_FROM_UPLINK && has_foreign_nat && *has_foreign_nat)
         return true;
-    if (work->hook == HOOK_FROM_POD || is_cluster_ip(&tuple->destination))
+    if (packet->hook == HOOK_FROM_POD || is_cluster_ip(&tuple->destination))
         return false;
-    if (work->hook != HOOK_FROM_UPLINK)
+    if (packet->hook != HOOK_FROM_UPLINK)
         return true;
-    // Else the node was its router, and so it leaves by another link.
-    return look_up_route(skb, work, &tuple->source, &tuple->destination) != ROUTE_NONE &&
-           work->route.ifindex != skb->ifindex;
+    // Otherwise it is older only if the node was routing it, in which case it leaves by another link.
+    return look_up_route(skb, packet, &tuple->source, &tuple->destination) != ROUTE_NONE &&
+           packet->route.ifindex != skb->ifindex;
 }
 
-INLINE void choose_backend(struct __sk_buff *skb, struct work *work)
+// If a Service was dialled, translates the plan's destination to a backend, or plans to refuse the packet.
+INLINE void choose_backend(struct __sk_buff *skb, struct packet_context *packet)
 {
-    struct plan *plan = &work->plan;
-    struct frontend *frontend = find_serving_frontend(skb, &work->headers.tuple);
-    bool midway = !may_open(&work->headers);
+    struct plan *plan = &packet->plan;
+    struct frontend *frontend = find_serving_frontend(skb, &packet->headers.tuple);
+    bool mid_connection = !may_open(&packet->headers);
     if (!frontend) {
-        // That spares what the node itself receives a lookup. The rest is refused on its way out.
-        if (!(midway && work->hook == HOOK_FROM_UPLINK) && is_missing_port(&work->headers.tuple))
-            conclude(plan, VERDICT_REFUSE, DROP_NO_ENDPOINT);
+        // A port that a ClusterIP lacks is refused. Mid-connection packets from the network skip that lookup:
+        // most are for the node itself, and the rest are refused on their way out.
+        if (!(mid_connection && packet->hook == HOOK_FROM_UPLINK) && is_missing_port(&packet->headers.tuple))
+            set_verdict(plan, VERDICT_REFUSE, DROP_NO_ENDPOINT);
         return;
     }
     // It may be kube-proxy's connection, which conntrack knows. If not, the stack resets it.
-    if (midway && place_of(&work->headers.tuple.destination, work->headers.tuple.ipv6) == PLACE_THIS_NODE)
+    if (mid_connection &&
+        place_of(&packet->headers.tuple.destination, packet->headers.tuple.ipv6) == PLACE_THIS_NODE)
         return;
-    plan->may_predate_frontend = midway && may_predate_frontend(skb, work);
+    plan->may_predate_frontend = mid_connection && may_predate_frontend(skb, packet);
     if (READ_ONCE(plan->may_predate_frontend))
         return;
     plan->to_service = true;
-    if (!admits(frontend, &work->headers.tuple)) {
-        conclude(plan, VERDICT_DROP, DROP_SOURCE_RANGE);
+    if (!allows_source(frontend, &packet->headers.tuple)) {
+        set_verdict(plan, VERDICT_DROP, DROP_SOURCE_RANGE);
         return;
     }
-    if (midway) {
-        conclude(plan, VERDICT_REFUSE, DROP_NO_FLOW);
+    if (mid_connection) {
+        set_verdict(plan, VERDICT_REFUSE, DROP_NO_FLOW);
         return;
     }
-    struct backend *backend = pick_backend(work, frontend);
+    struct backend *backend = pick_backend(packet, frontend);
     if (!backend) {
         if (frontend->drops_when_empty)
-            conclude(plan, VERDICT_DROP, DROP_NO_LOCAL_ENDPOINT);
+            set_verdict(plan, VERDICT_DROP, DROP_NO_LOCAL_ENDPOINT);
         else
-            conclude(plan, VERDICT_REFUSE, DROP_NO_ENDPOINT);
+            set_verdict(plan, VERDICT_REFUSE, DROP_NO_ENDPOINT);
         return;
     }
     plan->affinity_id = frontend->affinity_id;
@@ -134,17 +143,18 @@ INLINE void locate_destination(struct plan *plan)
     plan->translated.origin = ORIGIN_POD;
 }
 
-// The node's own traffic needs no entry, unless its replies would be taken for a translated flow's,
-// or for a Service's clients.
-INLINE bool would_lose_replies(struct work *work, enum origin replies_from)
+// Whether replies to this packet would be mistaken for another flow's packets, or for a Service's clients.
+// Only then does the node's own connection need a flow.
+INLINE bool would_lose_replies(struct packet_context *packet, enum origin replies_from)
 {
     struct tuple reply;
-    reverse(&reply, &work->headers.tuple, replies_from);
-    return work->headers.content == CONTENT_PORTS &&
+    reverse(&reply, &packet->headers.tuple, replies_from);
+    return packet->headers.content == CONTENT_PORTS &&
            (find_previous(&reply) || find_key(&reply) || find_frontend(&reply));
 }
 
-// No socket speaks for its port, so masquerade could only avoid that port if it has an entry.
+// Whether the node sends this from a port that no socket holds. Masquerade asks the sockets which ports are
+// in use, so it can avoid this one only if it has a flow.
 INLINE bool is_socketless(struct __sk_buff *skb, const struct headers *headers)
 {
     if (headers->content != CONTENT_PORTS)
@@ -153,28 +163,29 @@ INLINE bool is_socketless(struct __sk_buff *skb, const struct headers *headers)
     return is_icmp(&headers->tuple) ? is_high : !skb->sk && (is_high || may_open(headers));
 }
 
-INLINE void decide_for_own_socket(struct work *work)
+// Plans for a packet that is addressed to the node itself.
+INLINE void decide_for_own_socket(struct packet_context *packet)
 {
-    struct plan *plan = &work->plan;
+    struct plan *plan = &packet->plan;
     send_by(plan, HOP_CONTINUE, ORIGIN_STACK);
-    plan->shares_ports = work->hook == HOOK_TO_LOOPBACK;
-    if (!may_open(&work->headers) || !would_lose_replies(work, ORIGIN_STACK)) {
+    plan->shares_ports = packet->hook == HOOK_TO_LOOPBACK;
+    if (!may_open(&packet->headers) || !would_lose_replies(packet, ORIGIN_STACK)) {
         plan->verdict = VERDICT_IGNORE;
         return;
     }
     // If the client has a Service's address and port, the stack may send replies to a made-up gateway.
     struct tuple reply;
-    reverse(&reply, &work->headers.tuple, ORIGIN_STACK);
-    if (work->hook == HOOK_FROM_UPLINK && find_frontend(&reply))
+    reverse(&reply, &packet->headers.tuple, ORIGIN_STACK);
+    if (packet->hook == HOOK_FROM_UPLINK && find_frontend(&reply))
         plan->reply_hop.kind = HOP_NETWORK;
 }
 
-INLINE void decide_from_pod(struct __sk_buff *skb, struct work *work, struct settings *settings)
+INLINE void decide_from_pod(struct __sk_buff *skb, struct packet_context *packet, struct settings *settings)
 {
-    struct plan *plan = &work->plan;
-    struct pod *client = find_pod(&work->headers.tuple.source);
+    struct plan *plan = &packet->plan;
+    struct pod *client = find_pod(&packet->headers.tuple.source);
     if (!client || client->ifindex != skb->ifindex) {
-        conclude(plan, VERDICT_DROP, DROP_SPOOFED_SOURCE);
+        set_verdict(plan, VERDICT_DROP, DROP_SPOOFED_SOURCE);
         return;
     }
     plan->client = CLIENT_LOCAL;
@@ -191,9 +202,10 @@ INLINE void decide_from_pod(struct __sk_buff *skb, struct work *work, struct set
     }
 }
 
-INLINE void decide_from_uplink(struct __sk_buff *skb, struct work *work, const struct settings *settings)
+INLINE void decide_from_uplink(struct __sk_buff *skb, struct packet_context *packet,
+                               const struct settings *settings)
 {
-    struct plan *plan = &work->plan;
+    struct plan *plan = &packet->plan;
     // On a bridge, conntrack may have started a packet on the detour already.
     if (!plan->server_pod &&
         is_detour_address(settings, &plan->translated.destination, plan->translated.ipv6)) {
@@ -202,17 +214,17 @@ INLINE void decide_from_uplink(struct __sk_buff *skb, struct work *work, const s
     }
     if (!plan->to_service && plan->place != PLACE_LOCAL_PODS) {
         if (plan->place == PLACE_THIS_NODE)
-            decide_for_own_socket(work);
+            decide_for_own_socket(packet);
         else
             plan->verdict = VERDICT_IGNORE;
         return;
     }
-    enum place client = place_of(&work->headers.tuple.source, work->headers.tuple.ipv6);
-    plan->client = client_at(&work->headers.tuple, client);
+    enum place client = place_of(&packet->headers.tuple.source, packet->headers.tuple.ipv6);
+    plan->client = client_at(&packet->headers.tuple, client);
     if (is_here(client)) {
-        conclude(plan, VERDICT_DROP, DROP_SPOOFED_SOURCE);
+        set_verdict(plan, VERDICT_DROP, DROP_SPOOFED_SOURCE);
     } else if (plan->server_pod && (plan->to_service || is_peer(client)) &&
-               !has_foreign_header(&work->headers)) {
+               !has_foreign_header(&packet->headers)) {
         plan->reply_hop.kind = HOP_NETWORK;
     } else if (is_here(plan->place)) {
         // That includes strangers who dial a pod directly: the node's firewall gets its say.
@@ -220,17 +232,17 @@ INLINE void decide_from_uplink(struct __sk_buff *skb, struct work *work, const s
         if (!plan->to_service)
             plan->client = CLIENT_UNREPORTED;
     } else {
-        send_on_masqueraded(skb, work);
+        send_on_masqueraded(skb, packet);
         plan->reply_hop.kind = HOP_NETWORK;
     }
 }
 
-INLINE void decide_to_pod(struct __sk_buff *skb, struct work *work)
+INLINE void decide_to_pod(struct __sk_buff *skb, struct packet_context *packet)
 {
-    struct plan *plan = &work->plan;
+    struct plan *plan = &packet->plan;
     if (plan->server_pod != skb->ifindex)
         plan->verdict = VERDICT_IGNORE;
-    struct tuple *tuple = &work->headers.tuple;
+    struct tuple *tuple = &packet->headers.tuple;
     plan->client_pod = pod_of(&tuple->source);
     // A local pod's connection has been counted on its way into the stack.
     plan->client =
@@ -238,15 +250,16 @@ INLINE void decide_to_pod(struct __sk_buff *skb, struct work *work)
     plan->hop.kind = HOP_CONTINUE;
 }
 
-// The stack has routed this to the Service's address. Replies must seem to come back that way.
-INLINE void decide_service_from_stack(struct __sk_buff *skb, struct work *work, struct settings *settings,
-                                      enum place client)
+// Plans for a packet that the stack has routed towards a Service's address. Replies must seem to come back by
+// the same link.
+INLINE void decide_service_from_stack(struct __sk_buff *skb, struct packet_context *packet,
+                                      struct settings *settings, enum place client)
 {
-    struct plan *plan = &work->plan;
-    plan->client = client_at(&work->headers.tuple, client);
+    struct plan *plan = &packet->plan;
+    plan->client = client_at(&packet->headers.tuple, client);
     struct link *link = find_link(skb->ifindex);
     if (!link) {
-        conclude(plan, VERDICT_DROP, DROP_NO_ROUTE);
+        set_verdict(plan, VERDICT_DROP, DROP_NO_ROUTE);
         return;
     }
     plan->reply_hop = hop_into_stack(skb->ifindex, link);
@@ -261,23 +274,23 @@ INLINE void decide_service_from_stack(struct __sk_buff *skb, struct work *work, 
         // With a previous CNI's pod at one end, only a reply to the Service's address crosses a hook.
         plan->hop = plan->reply_hop;
         plan->translated.origin = ORIGIN_STACK;
-        plan->translated.source = work->headers.tuple.destination;
+        plan->translated.source = packet->headers.tuple.destination;
     } else if (client == PLACE_LOCAL_PODS && is_peer(plan->place)) {
         send_by(plan, HOP_NETWORK, ORIGIN_NETWORK);
     } else {
-        send_on_masqueraded(skb, work);
+        send_on_masqueraded(skb, packet);
     }
 }
 
-INLINE void decide_to_uplink(struct __sk_buff *skb, struct work *work, struct settings *settings)
+INLINE void decide_to_uplink(struct __sk_buff *skb, struct packet_context *packet, struct settings *settings)
 {
-    struct plan *plan = &work->plan;
-    struct tuple *tuple = &work->headers.tuple;
+    struct plan *plan = &packet->plan;
+    struct tuple *tuple = &packet->headers.tuple;
     enum place client = place_of(&tuple->source, tuple->ipv6);
     if (client == PLACE_LOCAL_PODS)
         plan->client_pod = pod_of(&tuple->source);
     if (plan->to_service) {
-        decide_service_from_stack(skb, work, settings, client);
+        decide_service_from_stack(skb, packet, settings, client);
         return;
     }
     send_by(plan, HOP_CONTINUE, ORIGIN_NETWORK);
@@ -290,86 +303,89 @@ INLINE void decide_to_uplink(struct __sk_buff *skb, struct work *work, struct se
         // Only replies to an address in our pod CIDR come back through the tunnel.
         masquerade(plan, skb->ifindex);
     } else if (client == PLACE_THIS_NODE &&
-               (is_socketless(skb, &work->headers) || would_lose_replies(work, ORIGIN_NETWORK))) {
+               (is_socketless(skb, &packet->headers) || would_lose_replies(packet, ORIGIN_NETWORK))) {
         plan->shares_ports = true;
     } else {
         plan->verdict = VERDICT_IGNORE;
     }
 }
 
-// A connection that may predate its frontend gets a flow, so that a review can reset it if nobody answers.
-INLINE void watch_for_answer(struct __sk_buff *skb, struct work *work)
+// Gives a flow to a connection that may predate its frontend, so that revalidation can reset it if nobody
+// answers.
+INLINE void track_until_answered(struct __sk_buff *skb, struct packet_context *packet)
 {
-    struct plan *plan = &work->plan;
+    struct plan *plan = &packet->plan;
     plan->verdict = VERDICT_TRACK;
-    if (work->hook != HOOK_TO_UPLINK) {
+    if (packet->hook != HOOK_TO_UPLINK) {
         send_by(plan, HOP_CONTINUE, ORIGIN_STACK);
         return;
     }
     // In the node's subnets, the stack sends a frontend's packets to a made-up gateway with the link's MAC.
     struct link *link = find_link(skb->ifindex);
-    if (link && work->headers.network_offset == ETH_HLEN && is_sent_to(skb, &link->mac))
+    if (link && packet->headers.network_offset == ETH_HLEN && is_sent_to(skb, &link->mac))
         plan->hop = (struct hop){.kind = HOP_NETWORK};
 }
 
-// Whoever gets a packet to a node's tunnel port can send as any pod. Masquerade would lend a pod or
-// a Service's client a known node's address, so they may use that port on pods only.
-INLINE bool intrudes_on_tunnel(struct work *work, const struct settings *settings)
+// Whether the flow would reach a node's tunnel port without being a known node's. Whoever reaches that port
+// can send as any pod. Masquerade would lend a pod or a Service's client a known node's address, so they may
+// use that port on pods only.
+INLINE bool is_forbidden_tunnel_access(struct packet_context *packet, const struct settings *settings)
 {
-    struct plan *plan = &work->plan;
+    struct plan *plan = &packet->plan;
     if (!is_for_tunnel_port(&plan->translated, settings) || plan->place == PLACE_LOCAL_PODS ||
         plan->place == PLACE_PEER_PODS)
         return false;
-    if (work->hook == HOOK_FROM_POD || plan->to_service)
+    if (packet->hook == HOOK_FROM_POD || plan->to_service)
         return true;
-    return work->hook == HOOK_FROM_UPLINK && plan->place == PLACE_THIS_NODE &&
-           !is_tunnel_packet(&work->headers.tuple, settings);
+    return packet->hook == HOOK_FROM_UPLINK && plan->place == PLACE_THIS_NODE &&
+           !is_tunnel_packet(&packet->headers.tuple, settings);
 }
 
-INLINE void decide(struct __sk_buff *skb, struct work *work, struct settings *settings)
+// Fills in `packet->plan`: the backend, where that is, and then what the packet's hook makes of it.
+INLINE void decide(struct __sk_buff *skb, struct packet_context *packet, struct settings *settings)
 {
-    struct plan *plan = &work->plan;
-    *plan = (struct plan){.translated = work->headers.tuple, .verdict = VERDICT_TRACK};
-    if (work->hook != HOOK_TO_POD && !has_foreign_header(&work->headers))
-        choose_backend(skb, work);
+    struct plan *plan = &packet->plan;
+    *plan = (struct plan){.translated = packet->headers.tuple, .verdict = VERDICT_TRACK};
+    if (packet->hook != HOOK_TO_POD && !has_foreign_header(&packet->headers))
+        choose_backend(skb, packet);
     if (READ_ONCE(plan->verdict) != VERDICT_TRACK)
         return;
     locate_destination(plan);
-    if (intrudes_on_tunnel(work, settings)) {
-        conclude(plan, VERDICT_DROP, DROP_TUNNEL_STRANGER);
+    if (is_forbidden_tunnel_access(packet, settings)) {
+        set_verdict(plan, VERDICT_DROP, DROP_TUNNEL_STRANGER);
         return;
     }
-    switch (READ_ONCE(work->hook)) {
+    switch (READ_ONCE(packet->hook)) {
     case HOOK_FROM_POD:
-        decide_from_pod(skb, work, settings);
+        decide_from_pod(skb, packet, settings);
         break;
     case HOOK_FROM_UPLINK:
-        decide_from_uplink(skb, work, settings);
+        decide_from_uplink(skb, packet, settings);
         break;
     case HOOK_TO_POD:
-        decide_to_pod(skb, work);
+        decide_to_pod(skb, packet);
         break;
     case HOOK_TO_LOOPBACK:
         if (plan->to_service)
-            decide_service_from_stack(skb, work, settings, PLACE_THIS_NODE);
+            decide_service_from_stack(skb, packet, settings, PLACE_THIS_NODE);
         else
-            decide_for_own_socket(work);
+            decide_for_own_socket(packet);
         break;
     default:
-        decide_to_uplink(skb, work, settings);
+        decide_to_uplink(skb, packet, settings);
     }
     if (READ_ONCE(plan->may_predate_frontend) && READ_ONCE(plan->verdict) == VERDICT_IGNORE)
-        watch_for_answer(skb, work);
-    if (work->headers.content == CONTENT_LATER_FRAGMENT && READ_ONCE(plan->verdict) == VERDICT_TRACK)
-        conclude(plan, VERDICT_DROP, DROP_ORPHAN_FRAGMENT);
+        track_until_answered(skb, packet);
+    if (packet->headers.content == CONTENT_LATER_FRAGMENT && READ_ONCE(plan->verdict) == VERDICT_TRACK)
+        set_verdict(plan, VERDICT_DROP, DROP_ORPHAN_FRAGMENT);
 }
 
 // Whether the planned flow is the node's own, untranslated. That goes on even if the table is full:
 // the kubelet's probes must not fail, nor an administrator be locked out.
-INLINE bool is_nodes_own(const struct work *work)
+INLINE bool is_nodes_own(const struct packet_context *packet)
 {
-    const struct tuple *tuple = &work->headers.tuple;
-    if (work->plan.hop.kind != HOP_CONTINUE || !same_ends(&work->plan.translated, tuple))
+    const struct tuple *tuple = &packet->headers.tuple;
+    if (packet->plan.hop.kind != HOP_CONTINUE || !same_ends(&packet->plan.translated, tuple))
         return false;
     const address_t *node = tuple->origin == ORIGIN_STACK ? &tuple->source : &tuple->destination;
     return place_of(node, tuple->ipv6) == PLACE_THIS_NODE;

@@ -10,9 +10,9 @@
 #define DNS_BARE_EDNS_SIZE 11
 #define DNS_QUESTION_TIMEOUT (10 * SECOND)
 #define DNS_HIT_MEMORY (86400 * SECOND) // connections, which are named after they end, can last long
-#define DNS_ALLOWANCES 1024
+#define DNS_RATE_LIMITS 1024
 
-BPF_TABLE("array", u32, struct allowance, dns_allowances, DNS_ALLOWANCES);
+BPF_TABLE("array", u32, struct rate_limit, dns_rate_limits, DNS_RATE_LIMITS);
 
 INLINE void count_dns(u32 result)
 {
@@ -21,7 +21,7 @@ INLINE void count_dns(u32 result)
         ++*count;
 }
 
-// Eight letters at once. A label's length is below 'A', and so stays.
+// Lowers eight letters at once. A label's length byte is below 'A', and so is unchanged.
 INLINE u64 lower_case(u64 bytes)
 {
     const u64 each = 0x0101010101010101ULL;
@@ -30,7 +30,8 @@ INLINE u64 lower_case(u64 bytes)
     return bytes | upper >> 2;
 }
 
-// Takes the name's length from the message's. If that is wrong, the result is no key that the agent writes.
+// Reads a query into the cache's key, or returns false if its form is not cached. The name's length is
+// inferred from the message's. If that is wrong, the key is one that the agent never writes, and so misses.
 INLINE bool read_dns_query(struct __sk_buff *skb, const struct headers *headers, struct dns_query *query)
 {
     u32 start = headers->payload_offset, length = payload_length(headers);
@@ -60,24 +61,25 @@ INLINE bool read_dns_query(struct __sk_buff *skb, const struct headers *headers,
     return true;
 }
 
-INLINE bool identify_exchange(struct __sk_buff *skb, const struct work *work, const struct tuple *query,
-                              struct dns_exchange *exchange)
+INLINE bool identify_exchange(struct __sk_buff *skb, const struct packet_context *packet,
+                              const struct tuple *query, struct dns_exchange *exchange)
 {
     *exchange = (struct dns_exchange){.client = query->source, .port = query->source_port};
-    return bpf_skb_load_bytes(skb, work->headers.payload_offset, &exchange->id, DNS_ID_SIZE) == 0;
+    return bpf_skb_load_bytes(skb, packet->headers.payload_offset, &exchange->id, DNS_ID_SIZE) == 0;
 }
 
-// On a miss the question is noted, since only the reply to one that was really sent may be learned.
-INLINE struct dns_answer *look_up_dns(struct __sk_buff *skb, struct work *work)
+// Finds the cached answer to the packet's query. On a miss it stores the question, since only the reply to
+// one that was really sent may be learned.
+INLINE struct dns_answer *look_up_dns(struct __sk_buff *skb, struct packet_context *packet)
 {
-    struct dns_question *question = &work->question;
-    u8 *scope = dns_servers.lookup(&work->headers.tuple.destination);
+    struct dns_question *question = &packet->question;
+    u8 *scope = dns_servers.lookup(&packet->headers.tuple.destination);
     if (!scope)
         return NULL;
     __builtin_memset(&question->query, 0, sizeof(question->query));
-    question->query.server = work->headers.tuple.destination;
+    question->query.server = packet->headers.tuple.destination;
     question->query.pod = *scope == DNS_SCOPE_NODE ? 0 : skb->ifindex;
-    bool usual = read_dns_query(skb, &work->headers, &question->query);
+    bool usual = read_dns_query(skb, &packet->headers, &question->query);
     struct dns_answer *answer = usual ? dns_answers.lookup(&question->query) : NULL;
     question->asked = bpf_ktime_get_ns();
     if (answer && question->asked < answer->expires) {
@@ -86,7 +88,7 @@ INLINE struct dns_answer *look_up_dns(struct __sk_buff *skb, struct work *work)
     }
     count_dns(DNS_MISS);
     struct dns_exchange exchange;
-    if (!identify_exchange(skb, work, &work->headers.tuple, &exchange))
+    if (!identify_exchange(skb, packet, &packet->headers.tuple, &exchange))
         return NULL;
     if (!usual)
         question->query.name_length = 0;
@@ -114,7 +116,7 @@ INLINE void count_ttls_down(struct __sk_buff *skb, const struct dns_answer *answ
     }
 }
 
-// Most clients take the first address, so each hit swaps a random one into that place.
+// Swaps a random address into the first place, since most clients take the first.
 INLINE void shuffle_addresses(struct __sk_buff *skb, const struct dns_answer *answer, u32 records)
 {
     if (answer->address_count < 2)
@@ -129,10 +131,11 @@ INLINE void shuffle_addresses(struct __sk_buff *skb, const struct dns_answer *an
     bpf_skb_store_bytes(skb, other, &one, one_to(answer->address_size, sizeof(one)), 0);
 }
 
-INLINE void note_dns_hit(const struct work *work, u32 name_id)
+// Records that this client has looked the name up, so that its flows can be given the name.
+INLINE void note_dns_hit(const struct packet_context *packet, u32 name_id)
 {
-    struct dns_hit_key key = {.client = work->headers.tuple.source, .name_id = name_id};
-    u64 now = work->question.asked;
+    struct dns_hit_key key = {.client = packet->headers.tuple.source, .name_id = name_id};
+    u64 now = packet->question.asked;
     struct dns_hit *hit = dns_hits.lookup(&key);
     struct dns_hit latest = {.first = hit ? hit->first : now, .last = now, .expires = now + DNS_HIT_MEMORY};
     if (hit)
@@ -141,12 +144,12 @@ INLINE void note_dns_hit(const struct work *work, u32 name_id)
         dns_hits.update(&key, &latest);
 }
 
-// The ID and the question stay where they are, and so as the client wrote them.
-INLINE bool become_dns_answer(struct __sk_buff *skb, struct work *work, struct dns_answer *answer)
+// Turns the query into its reply. The ID and the question stay in place, as the client wrote them.
+INLINE bool become_dns_answer(struct __sk_buff *skb, struct packet_context *packet, struct dns_answer *answer)
 {
-    const struct headers *headers = &work->headers;
+    const struct headers *headers = &packet->headers;
     const struct tuple *asked = &headers->tuple;
-    u32 records = headers->payload_offset + DNS_HEADER_SIZE + work->question.query.name_length +
+    u32 records = headers->payload_offset + DNS_HEADER_SIZE + packet->question.query.name_length +
                   DNS_TYPE_AND_CLASS_SIZE;
     u32 size = records + answer->length - headers->transport_offset;
     struct udp_header udp = {.ports = {asked->destination_port, asked->source_port},
@@ -159,27 +162,30 @@ INLINE bool become_dns_answer(struct __sk_buff *skb, struct work *work, struct d
         bpf_skb_store_bytes(skb, records, answer->records, one_to(answer->length, sizeof(answer->records)),
                             0))
         return false;
-    count_ttls_down(skb, answer, records, work->question.asked);
+    count_ttls_down(skb, answer, records, packet->question.asked);
     shuffle_addresses(skb, answer, records);
     if (answer->name_id)
-        note_dns_hit(work, answer->name_id);
+        note_dns_hit(packet, answer->name_id);
 
     u64 sum = 0;
     LOOP (u32 done = 0; done < 3 * MAX_QUOTE && done < size; done += MAX_QUOTE)
-        sum += sum_bytes(skb, work, headers->transport_offset + done,
+        sum += sum_bytes(skb, packet, headers->transport_offset + done,
                          size - done < MAX_QUOTE ? size - done : MAX_QUOTE);
-    // As for a reset. ENFORCE has the empty field taken for a checksum, and not for the lack of one.
+    // Both sums are patched into the empty field, as in `become_reset`. ENFORCE keeps the helper from reading
+    // zero as "no checksum".
     u16 pseudo_header = sum_pseudo_header(&asked->destination, &asked->source, IPPROTO_UDP, size);
     return patch_transport_checksum(skb, headers, pseudo_header, BPF_F_PSEUDO_HDR | BPF_F_MARK_ENFORCE) &&
            patch_transport_checksum(skb, headers, fold(sum), BPF_F_MARK_ENFORCE);
 }
 
-// For a packet on the server's side of `client`'s flow, which only that server can send.
-INLINE void copy_dns_reply(struct __sk_buff *skb, struct work *work, const struct side *client)
+// Copies a reply to the agent. The packet is in the reply direction of `client`'s flow, so only the server
+// that was asked can have sent it.
+INLINE void copy_dns_reply(struct __sk_buff *skb, struct packet_context *packet, const struct side *client)
 {
     struct dns_exchange exchange;
-    u32 length = payload_length(&work->headers), place = client->pod % DNS_ALLOWANCES;
-    if (work->headers.fragment != NOT_A_FRAGMENT || !identify_exchange(skb, work, &client->key, &exchange))
+    u32 length = payload_length(&packet->headers), place = client->pod % DNS_RATE_LIMITS;
+    if (packet->headers.fragment != NOT_A_FRAGMENT ||
+        !identify_exchange(skb, packet, &client->key, &exchange))
         return;
     u64 now = bpf_ktime_get_ns();
     struct dns_question *question = dns_questions.lookup(&exchange);
@@ -189,10 +195,10 @@ INLINE void copy_dns_reply(struct __sk_buff *skb, struct work *work, const struc
     if (question)
         observe(TIMING_DNS, (now - question->asked) / 1000);
 
-    struct allowance *allowance = dns_allowances.lookup(&place);
+    struct rate_limit *rate_limit = dns_rate_limits.lookup(&place);
     struct dns_reply *reply = NULL;
-    if (length - DNS_HEADER_SIZE <= sizeof(reply->message) - DNS_HEADER_SIZE && allowance &&
-        spend(allowance, DNS_REPLIES_PER_SECOND, now))
+    if (length - DNS_HEADER_SIZE <= sizeof(reply->message) - DNS_HEADER_SIZE && rate_limit &&
+        is_within_rate(rate_limit, DNS_REPLIES_PER_SECOND, now))
         reply = dns_replies.ringbuf_reserve(sizeof(*reply));
     if (reply) {
         reply->received = now;
@@ -202,7 +208,7 @@ INLINE void copy_dns_reply(struct __sk_buff *skb, struct work *work, const struc
             reply->question = *question;
         else
             reply->question.query.name_length = 0;
-        bpf_skb_load_bytes(skb, work->headers.payload_offset, reply->message,
+        bpf_skb_load_bytes(skb, packet->headers.payload_offset, reply->message,
                            one_to(length, sizeof(reply->message)));
         dns_replies.ringbuf_submit(reply, 0);
     }

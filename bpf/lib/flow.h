@@ -5,7 +5,7 @@
 // The first slots are an array, which is quickest. The extra ones beyond it, and their own index, are
 // hashes that take memory only for the flows in them.
 #include "timeout.h"
-#include "work.h"
+#include "packet_context.h"
 
 // An answered flow without TCP's handshake counts as a conversation once it has lasted this long.
 #define STREAM_AGE (2 * SECOND)
@@ -20,7 +20,8 @@ INLINE struct flow *flow_at(u32 slot)
     if (!is_extra(slot))
         return flows.lookup(&slot);
     struct flow *flow = flows_extra.lookup(&slot);
-    // Or LLVM makes one call of the two, which the kernel cannot turn into a plain load from the array.
+    // Without this barrier LLVM merges the two lookups into one call, which the kernel cannot turn into a
+    // plain load from the array.
     asm volatile("" : "+r"(flow));
     return flow;
 }
@@ -43,7 +44,8 @@ INLINE struct flow_reference *find_key(struct tuple *key)
     return found ? found : find_extra_key(key);
 }
 
-INLINE bool still_holds(struct flow *flow, const struct flow_reference *reference)
+// Whether the slot still holds the flow that `reference` was made for.
+INLINE bool is_same_flow(struct flow *flow, const struct flow_reference *reference)
 {
     return (u16)READ_ONCE(flow->serial) == reference->serial;
 }
@@ -55,7 +57,7 @@ INLINE struct flow *find_flow(struct tuple *key, struct flow_reference *referenc
         return NULL;
     *reference = *found;
     struct flow *flow = flow_at(reference->slot);
-    return flow && still_holds(flow, reference) ? flow : NULL;
+    return flow && is_same_flow(flow, reference) ? flow : NULL;
 }
 
 INLINE struct side *own_side(struct flow *flow, const struct flow_reference *reference)
@@ -81,7 +83,8 @@ INLINE bool is_in_other_index(struct tuple *key, u32 slot)
     return is_extra(slot) ? flow_index.lookup(key) : find_extra_key(key);
 }
 
-// False if either index has the key. The second look is for a CPU that adds it to the other meanwhile.
+// Adds one direction's key to the slot's index. False if either index has the key already. The second check
+// catches a CPU that adds it to the other index meanwhile.
 INLINE bool add_key(struct tuple *key, const struct flow_reference *flow, u16 side)
 {
     struct flow_reference reference = {flow->slot, flow->serial, side};
@@ -95,11 +98,11 @@ INLINE bool add_key(struct tuple *key, const struct flow_reference *flow, u16 si
     return false;
 }
 
-// A pod at either end has gone, or its address has a new owner.
+// Whether a pod at either end has gone, or its address has a new owner.
 INLINE bool has_lost_pod(struct flow *flow)
 {
-    return pod_of(&flow->sides[0].key.source) != flow->sides[0].pod ||
-           pod_of(&flow->sides[1].key.source) != flow->sides[1].pod;
+    return pod_of(&flow->sides[ORIGINAL].key.source) != flow->sides[ORIGINAL].pod ||
+           pod_of(&flow->sides[REPLY].key.source) != flow->sides[REPLY].pod;
 }
 
 INLINE void set_state(struct flow *flow, enum slot_state state)
@@ -109,11 +112,12 @@ INLINE void set_state(struct flow *flow, enum slot_state state)
     bpf_spin_unlock(&flow->lock);
 }
 
+// How TCP has ended the flow, or `otherwise` if it has not.
 INLINE enum end_reason natural_end(const struct flow *flow, enum end_reason otherwise)
 {
-    if (flow->sides[0].acknowledged_fin & flow->sides[1].acknowledged_fin)
+    if (flow->sides[ORIGINAL].acknowledged_fin & flow->sides[REPLY].acknowledged_fin)
         return END_CLOSED;
-    return flow->sides[0].sent_reset | flow->sides[1].sent_reset ? END_RESET : otherwise;
+    return flow->sides[ORIGINAL].sent_reset | flow->sides[REPLY].sent_reset ? END_RESET : otherwise;
 }
 
 // Marks the slot busy. Returns the state that it had, which is busy if another CPU was first.
@@ -121,7 +125,7 @@ INLINE enum slot_state mark_busy(struct flow *flow, const struct flow_reference 
 {
     u8 before = SLOT_BUSY;
     bpf_spin_lock(&flow->lock);
-    if (still_holds(flow, reference)) {
+    if (is_same_flow(flow, reference)) {
         before = flow->state;
         flow->state = SLOT_BUSY;
     }
@@ -129,29 +133,30 @@ INLINE enum slot_state mark_busy(struct flow *flow, const struct flow_reference 
     return before;
 }
 
-// Likewise, and takes its flow, if any, out of the index.
-INLINE enum slot_state seize(struct flow *flow, const struct flow_reference *reference,
-                             enum end_reason reason)
+// Marks the slot busy as `mark_busy` does, and takes its flow, if any, out of the index.
+INLINE enum slot_state take_slot(struct flow *flow, const struct flow_reference *reference,
+                                 enum end_reason reason)
 {
     u8 before = mark_busy(flow, reference);
     if (before == SLOT_LIVE) {
-        remove_key(&flow->sides[0].key, reference->slot);
-        remove_key(&flow->sides[1].key, reference->slot);
+        remove_key(&flow->sides[ORIGINAL].key, reference->slot);
+        remove_key(&flow->sides[REPLY].key, reference->slot);
         flow->end_reason = reason;
     }
     return before;
 }
 
-// Whoever next wants the slot reports the flow, which keeps that work off the packet's way.
+// Ends a flow without reporting it. Whoever next wants the slot does that, so this packet need not wait.
 INLINE void end_flow(struct flow *flow, const struct flow_reference *reference, enum end_reason reason)
 {
-    enum slot_state before = seize(flow, reference, reason);
+    enum slot_state before = take_slot(flow, reference, reason);
     if (before != SLOT_BUSY)
         set_state(flow, before == SLOT_FREE ? SLOT_FREE : SLOT_ENDED);
 }
 
-// The end of a handshake or of a connection is worth the precise clock, which costs 20 times more.
-INLINE u64 note_milestone(struct flow *flow)
+// Times the end of a handshake or of a connection. Only those are worth the precise clock, which costs 20
+// times more.
+INLINE u64 time_milestone(struct flow *flow)
 {
     u64 now = bpf_ktime_get_ns();
     if (flow->saw_syn && flow->confirmed) {
@@ -161,18 +166,21 @@ INLINE u64 note_milestone(struct flow *flow)
     return now;
 }
 
-INLINE void record_packet(struct work *work, struct flow *flow, struct side *side, struct side *other)
+// Updates the flow's counters, TCP state and time of last use.
+INLINE void record_packet(struct packet_context *packet, struct flow *flow, struct side *side,
+                          struct side *other)
 {
-    u64 now = work->now;
-    if (work->headers.tuple.protocol != IPPROTO_TCP) {
-        if (!flow->confirmed && flow->sides[1].packets && (s64)(work->now - flow->started) > (s64)STREAM_AGE)
+    u64 now = packet->now;
+    if (packet->headers.tuple.protocol != IPPROTO_TCP) {
+        if (!flow->confirmed && flow->sides[REPLY].packets &&
+            (s64)(packet->now - flow->started) > (s64)STREAM_AGE)
             flow->confirmed = true;
-    } else if (work->headers.tcp_flags) {
-        if (follow_tcp(&work->headers, flow, side, other))
-            now = note_milestone(flow);
+    } else if (packet->headers.tcp_flags) {
+        if (follow_tcp(&packet->headers, flow, side, other))
+            now = time_milestone(flow);
     }
     if (now > flow->last_seen)
         flow->last_seen = now;
     __sync_fetch_and_add(&side->packets, 1);
-    __sync_fetch_and_add(&side->bytes, work->headers.length);
+    __sync_fetch_and_add(&side->bytes, packet->headers.length);
 }

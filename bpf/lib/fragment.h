@@ -1,12 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
-// Only a datagram's first fragment carries the ports, so it leaves them for the others.
-#include "work.h"
+// Ports for fragments. Only a datagram's first fragment carries them, so they are stored for the others.
+#include "packet_context.h"
 
 #define FRAGMENT_TIMEOUT (30 * SECOND)
 
-INLINE void share_fragment_ports(struct work *work)
+INLINE void share_fragment_ports(struct packet_context *packet)
 {
-    struct headers *headers = &work->headers;
+    struct headers *headers = &packet->headers;
     struct tuple *tuple = &headers->tuple;
     struct fragment_key key = {
         .source = tuple->source,
@@ -17,7 +17,7 @@ INLINE void share_fragment_ports(struct work *work)
     };
     if (headers->fragment == FIRST_FRAGMENT) {
         struct fragment_ports ports = {
-            .expires = work->now + FRAGMENT_TIMEOUT,
+            .expires = packet->now + FRAGMENT_TIMEOUT,
             .source_port = tuple->source_port,
             .destination_port = tuple->destination_port,
             .protocol = tuple->protocol,
@@ -26,7 +26,7 @@ INLINE void share_fragment_ports(struct work *work)
         return;
     }
     struct fragment_ports *first = fragments.lookup(&key);
-    if (first && work->now < first->expires) {
+    if (first && packet->now < first->expires) {
         tuple->source_port = first->source_port;
         tuple->destination_port = first->destination_port;
         tuple->protocol = first->protocol;

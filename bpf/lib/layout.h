@@ -17,6 +17,7 @@ typedef struct {
     u8 bytes[6];
 } mac_t;
 
+// Why a packet is dropped. The numbers index a pinned map, so add new reasons at the end.
 enum drop_reason {
     DROP_MALFORMED,
     DROP_UNSUPPORTED_PROTOCOL,
@@ -64,6 +65,7 @@ enum hop_kind {
     HOP_REINJECT, // into the stack, as if received on `ifindex`
 };
 
+// Where a direction's packets are sent.
 struct hop {
     u32 ifindex;
     mac_t destination_mac;
@@ -73,7 +75,8 @@ struct hop {
     u8 shaped; // the pod's qdisc must see the packet
 };
 
-// One direction of a flow. Its packets leave as the reverse of the other side's key.
+// One direction of a flow. Its packets leave as the reverse of the other side's key. `reviewed` opens the
+// fast path for one epoch.
 struct side {
     struct tuple key;
     u64 packets;
@@ -122,15 +125,17 @@ enum end_reason {
     END_ADDRESS_CHANGED,
 };
 
+// Whether network policy applies to a flow.
 enum standing {
     STANDING_JUDGED,
     STANDING_EXEMPT,  // no pod of this node is at either end, or the client is a socket of the node's
     STANDING_AUDITED, // judged, in a flow that was stored without `audited`
 };
 
+// A slot of the flow table.
 struct flow {
     struct bpf_spin_lock lock; // guards state and serial
-    u32 serial;                // counts the slot's tenants
+    u32 serial;                // counts the flows that the slot has held
     u64 started;
     u64 last_seen;
     u32 backend_hash;
@@ -150,12 +155,13 @@ struct flow {
     struct side sides[2]; // the client's, then the server's
 };
 
-// JSON that names the fields of a flow, by which another release carries flows out of this table. That
-// needs `tuple` and `flow_reference` to stay as they are, and the enums of a flow only to grow at the end.
+// JSON that names the fields of a flow, by which another release migrates flows out of this table. That needs
+// `tuple` and `flow_reference` to stay as they are, and the enums of a flow only to grow at the end.
 struct flow_layout {
     char text[8192];
 };
 
+// Leads to a slot and one of its directions. `serial` shows whether the slot still holds the same flow.
 struct flow_reference {
     u32 slot;
     u16 serial;
@@ -165,7 +171,7 @@ struct flow_reference {
 #define FLOW_SHARES 32768
 #define LEAST_EXTRA_SPREAD 1024
 
-// Of the slots beyond the flow table's array.
+// The use of the extra slots, which lie beyond the flow table's array.
 struct extra_usage {
     u32 flows;
     u32 pad;
@@ -203,6 +209,7 @@ struct run {
     u32 count;
 };
 
+// One address and port of a Service.
 struct frontend {
     struct run insiders; // for this node and its pods
     struct run outsiders;
@@ -214,7 +221,7 @@ struct frontend {
     u8 pad;
 };
 
-// `length` counts from `frontend` on.
+// Clients that a frontend admits. `length` counts the prefix's bits from `frontend` on, as an LPM trie wants.
 struct source_range {
     u32 length;
     struct frontend_key frontend;
@@ -226,6 +233,7 @@ struct affinity_key {
     u32 id;
 };
 
+// The backend that session affinity has tied a client to.
 struct affinity {
     u64 last_used;
     u64 expires;
@@ -251,7 +259,8 @@ struct pod {
     u16 pad;
 };
 
-// Arrays of two are indexed by family: IPv4, IPv6. The detour's link has its addresses in `sources`.
+// A hooked link of the node's. Arrays of two are indexed by family: IPv4, IPv6. The detour's link has its
+// addresses in `sources`.
 struct link {
     address_t sources[2];
     mac_t mac;
@@ -267,13 +276,14 @@ struct route_key {
     address_t address;
 };
 
-// `length` counts from `ipv6` on. That field keeps ::/0 from covering IPv4.
+// A network, as the key of a trie. `length` counts from `ipv6` on. That field keeps ::/0 from covering IPv4.
 struct prefix {
     u32 length;
     u32 ipv6;
     address_t address;
 };
 
+// Where an address is, as seen from this node.
 enum place {
     PLACE_OUTSIDE,
     PLACE_THIS_NODE,
@@ -290,7 +300,7 @@ struct settings {
     address_t gateways[2];
     address_t tunnel_address;
     u64 tcp_idle_timeout;
-    u32 generation; // the agent raises it to have every flow reviewed
+    u32 generation; // the agent raises it to have every flow revalidated
     u32 tunnel_ifindex;
     __be16 tunnel_port; // 0 without a tunnel
     u8 audits;          // what policy denies goes on
@@ -302,9 +312,9 @@ struct settings {
     u32 detour_ifindex;
 };
 
-// Policy is four lookups: a pod's ruleset, the class of the other end's address, the port table that
-// the ruleset has for that class, and the ruling on the port. An agent writes an edition of its own
-// beside the one that it finds, and then switches to it.
+// Policy is four lookups: a pod's ruleset, the class of the other end's address, the port table that the
+// ruleset has for that class, and the verdict (`ruling`) on the port. Every key holds a policy version
+// (`edition`). An agent writes a new version beside the one that it finds, and then switches to it.
 enum direction {
     DIRECTION_EGRESS,
     DIRECTION_INGRESS,
@@ -315,13 +325,15 @@ struct subject_key {
     u32 edition;
 };
 
+// A local pod that policy applies to.
 struct subject {
     u32 rulesets[2]; // by direction; 0 allows everything
     u8 skips_dns_cache;
     u8 pad[3];
 };
 
-// `length` counts from `edition` on. An address that is not found is of class 0.
+// Leads from an address to its class. `length` counts from `edition` on. An address that is not found is of
+// class 0.
 struct class_key {
     u32 length;
     u32 edition;
@@ -329,7 +341,8 @@ struct class_key {
     address_t address;
 };
 
-// `bits` counts from `edition` on. An entry that ends before the last fields serves all their other values.
+// Leads from a ruleset and a class to a port table. `bits` counts from `edition` on. An entry that ends
+// before the last fields serves all their other values.
 struct table_key {
     u32 bits;
     u32 edition;
@@ -337,6 +350,7 @@ struct table_key {
     u32 address_class;
 };
 
+// Leads from a port table, a protocol and a port to the verdict.
 struct ruling_key {
     u32 bits;
     u32 edition;
@@ -357,7 +371,7 @@ enum outcome {
     OUTCOME_AUDITED, // policy denies it, but only audits
 };
 
-// What is told of a connection. Times are of the monotonic clock, and ports are in host order.
+// A connection, as the flow log gets it. Times are of the monotonic clock, and ports are in host order.
 // Addresses that do not apply are zero.
 struct flow_record {
     u64 started;
@@ -383,7 +397,7 @@ struct flow_record {
     u32 rule; // the id of the rule that denies it, or 0
 };
 
-// Outside Services, `frontend` holds only the protocol.
+// What traffic is summed by. Outside Services, `frontend` holds only the protocol.
 struct traffic_key {
     struct frontend_key frontend;
     u8 client; // enum client
@@ -432,7 +446,7 @@ struct dns_query {
     u32 pod; // the asker's ifindex, which its address's next owner will not have; 0 if pods share
 };
 
-// Offsets count from the start of `records`, which follow the question.
+// A cached reply. Offsets count from the start of `records`, which follow the question.
 struct dns_answer {
     u64 learned;
     u64 expires;
@@ -455,13 +469,15 @@ struct dns_exchange {
     __be16 id;
 };
 
+// A query that missed the cache, and awaits its reply.
 struct dns_question {
     u64 asked;
     u64 expires;
     struct dns_query query;
 };
 
-// The question's name is empty unless the reply's ID is that of a query which may be learned.
+// A reply, as it is copied to the agent. The question's name is empty unless the reply's ID is that of a
+// query which may be learned.
 struct dns_reply {
     u64 received;
     address_t client;

@@ -8,8 +8,8 @@
 #define LINK_WITH_HEADER(length) (ETHERNET_LINK | 0x200 | (length))
 #define LONGEST_LINK_HEADER 0xff
 
-// Mostly there is none, as with WireGuard and tun. GRE and InfiniBand have one, which only the
-// difference between the lengths shows.
+// The length of a link header that is not Ethernet's. Mostly there is none, as with WireGuard and tun. GRE
+// and InfiniBand have one, which shows only as the difference between the frame's length and the IP packet's.
 INLINE u32 link_header_length(struct __sk_buff *skb)
 {
     bool ipv6 = skb->protocol == bpf_htons(ETH_P_IPV6);
@@ -25,20 +25,21 @@ INLINE u32 link_header_length(struct __sk_buff *skb)
     return found == stated ? length : 0;
 }
 
-INLINE void note_link(struct work *work, u32 link)
+INLINE void set_link_type(struct packet_context *packet, u32 link)
 {
-    work->bridged = link == BRIDGED_LINK;
-    work->headers.network_offset = (link & ~LONGEST_LINK_HEADER) == LINK_WITH_HEADER(0) ? link : ETH_HLEN;
+    packet->bridged = link == BRIDGED_LINK;
+    packet->headers.network_offset = (link & ~LONGEST_LINK_HEADER) == LINK_WITH_HEADER(0) ? link : ETH_HLEN;
 }
 
-// BPF cannot take such a header off, so the packet can only go on the way it was going.
+// Whether the link has a header other than Ethernet's. BPF cannot take that off, so the packet can only go on
+// the way it was going.
 INLINE bool has_foreign_header(const struct headers *headers)
 {
     return headers->network_offset && headers->network_offset != ETH_HLEN;
 }
 
-// Redirects take Ethernet frames, and strip the header again for a link without. The offsets in
-// `headers` are wrong afterwards.
+// Adds an Ethernet header if there is none. Redirects take Ethernet frames, and strip the header again for a
+// link without. The offsets in `headers` are wrong afterwards.
 INLINE bool ensure_ethernet(struct __sk_buff *skb, const struct headers *headers)
 {
     if (headers->network_offset)
@@ -49,8 +50,8 @@ INLINE bool ensure_ethernet(struct __sk_buff *skb, const struct headers *headers
 }
 
 // Lets a packet in on this link once more, which makes netfilter forget it.
-INLINE int reenter(struct __sk_buff *skb, u32 ifindex, u16 note)
+INLINE int reenter(struct __sk_buff *skb, u32 ifindex, u16 tag)
 {
-    skb->tc_index = note;
+    skb->tc_index = tag;
     return bpf_redirect(ifindex, BPF_F_INGRESS);
 }

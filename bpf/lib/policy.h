@@ -5,39 +5,46 @@
 
 #define KEY_BITS(key) (8 * (sizeof(key) - sizeof(u32)))
 
-// Only a packet that the node itself sends has come in by no link.
-INLINE bool is_exempt(struct __sk_buff *skb, const struct work *work)
+// Whether one of the node's own sockets sent the packet. Only such a packet has come in by no link.
+INLINE bool is_sent_by_node(struct __sk_buff *skb, const struct packet_context *packet)
 {
-    if (!(work->plan.client_pod | work->plan.server_pod))
-        return true;
-    if (skb->tc_index == TRACED)
-        return work->traced_from_socket;
-    return work->headers.tuple.origin == ORIGIN_STACK && !skb->ingress_ifindex;
+    return packet->headers.tuple.origin == ORIGIN_STACK && !skb->ingress_ifindex;
 }
 
-INLINE bool is_ours_to_judge(const struct settings *settings, const struct hop *hop)
+// Whether policy leaves the flow alone: no local pod is at either end, or the node itself is the client.
+INLINE bool is_exempt(const struct plan *plan, bool sent_by_node)
+{
+    return !(plan->client_pod | plan->server_pod) || sent_by_node;
+}
+
+// Whether any pod has rules, and this flow is not one that nftables checks in the stack.
+INLINE bool needs_policy_here(const struct settings *settings, const struct hop *hop)
 {
     return settings->policy_edition && !(settings->stack_judges && hop->kind == HOP_CONTINUE);
 }
 
-INLINE void put_plan_on_trial(struct work *work)
+// This and the next set what STAGE_POLICY reads. The origin is left out, so that the flows on the two sides
+// of the stack are reported as one connection.
+INLINE void prepare_policy_for_plan(struct packet_context *packet)
 {
-    work->dialled = work->headers.tuple;
-    work->reviewing = false;
+    packet->dialled = packet->headers.tuple;
+    packet->dialled.origin = 0;
+    packet->revalidating = false;
 }
 
-INLINE void put_flow_on_trial(struct work *work, const struct flow *flow)
+INLINE void prepare_policy_for_flow(struct packet_context *packet, const struct flow *flow)
 {
-    struct plan *plan = &work->plan;
-    work->dialled = flow->sides[0].key;
-    work->reviewing = true;
-    plan->translated.destination = flow->sides[1].key.source;
-    plan->translated.destination_port = flow->sides[1].key.source_port;
-    plan->client_pod = flow->sides[0].pod;
-    plan->server_pod = flow->sides[1].pod;
+    struct plan *plan = &packet->plan;
+    packet->dialled = flow->sides[ORIGINAL].key;
+    packet->dialled.origin = 0;
+    packet->revalidating = true;
+    plan->translated.destination = flow->sides[REPLY].key.source;
+    plan->translated.destination_port = flow->sides[REPLY].key.source_port;
+    plan->client_pod = flow->sides[ORIGINAL].pod;
+    plan->server_pod = flow->sides[REPLY].pod;
     plan->to_service = flow->to_service;
-    plan->audited[DIRECTION_EGRESS] = flow->sides[0].audited;
-    plan->audited[DIRECTION_INGRESS] = flow->sides[1].audited;
+    plan->audited[DIRECTION_EGRESS] = flow->sides[ORIGINAL].audited;
+    plan->audited[DIRECTION_INGRESS] = flow->sides[REPLY].audited;
 }
 
 INLINE struct subject *find_subject(u32 ifindex, u32 edition)
@@ -46,7 +53,7 @@ INLINE struct subject *find_subject(u32 ifindex, u32 edition)
     return ifindex && edition ? policy_subjects.lookup(&key) : NULL;
 }
 
-// A hit would pass neither end's rules.
+// Whether this pod's queries must go to the server, since a cached answer would bypass both ends' rules.
 INLINE bool skips_dns_cache(u32 ifindex)
 {
     struct settings *settings = get_settings();
@@ -54,10 +61,12 @@ INLINE bool skips_dns_cache(u32 ifindex)
     return subject && subject->skips_dns_cache;
 }
 
-// Leaves the ruling of one local pod's rules in the plan. An entry that should be there and is not, denies.
-INLINE void rule_on(struct work *work, u32 edition, enum direction direction, u32 pod, const address_t *peer)
+// Looks up one local pod's verdict, and leaves it in the plan. If an entry that should be there is missing,
+// the flow is denied.
+INLINE void look_up_policy(struct packet_context *packet, u32 edition, enum direction direction, u32 pod,
+                           const address_t *peer)
 {
-    struct ruling *result = &work->plan.rulings[direction];
+    struct ruling *result = &packet->plan.rulings[direction];
     *result = (struct ruling){};
     struct subject *subject = find_subject(pod, edition);
     u32 ruleset = subject ? subject->rulesets[direction] : 0;
@@ -65,26 +74,29 @@ INLINE void rule_on(struct work *work, u32 edition, enum direction direction, u3
         return;
     result->denies = true;
 
-    struct class_key address = {KEY_BITS(address), edition, work->dialled.ipv6, *peer};
+    struct class_key address = {KEY_BITS(address), edition, packet->dialled.ipv6, *peer};
     u32 *address_class = policy_classes.lookup(&address);
     struct table_key row = {KEY_BITS(row), edition, ruleset, address_class ? *address_class : 0};
     u32 *port_table = policy_tables.lookup(&row);
     if (!port_table)
         return;
-    struct ruling_key port = {KEY_BITS(port), edition, *port_table, bpf_htons(work->dialled.protocol),
-                              work->plan.translated.destination_port};
+    struct ruling_key port = {KEY_BITS(port), edition, *port_table, bpf_htons(packet->dialled.protocol),
+                              packet->plan.translated.destination_port};
     struct ruling *ruling = policy_rulings.lookup(&port);
     if (ruling)
         *result = *ruling;
 }
 
-// Leaves both rulings in the plan. What egress drops never meets the server's rules.
-INLINE void judge(struct work *work, u32 edition, bool audits)
+// Leaves the egress and ingress verdicts in the plan, and returns true if the flow is to be dropped. What
+// egress drops never meets the server's rules.
+INLINE bool evaluate_policy(struct packet_context *packet, u32 edition, bool audits)
 {
-    struct plan *plan = &work->plan;
-    rule_on(work, edition, DIRECTION_EGRESS, plan->client_pod, &plan->translated.destination);
+    struct plan *plan = &packet->plan;
+    look_up_policy(packet, edition, DIRECTION_EGRESS, plan->client_pod, &plan->translated.destination);
     bool is_dropped = !audits && READ_ONCE(plan->rulings[DIRECTION_EGRESS].denies);
-    rule_on(work, edition, DIRECTION_INGRESS, is_dropped ? 0 : plan->server_pod, &work->dialled.source);
+    look_up_policy(packet, edition, DIRECTION_INGRESS, is_dropped ? 0 : plan->server_pod,
+                   &packet->dialled.source);
+    return !audits && (plan->rulings[DIRECTION_EGRESS].denies | plan->rulings[DIRECTION_INGRESS].denies);
 }
 
 INLINE void count_denial(u32 rule)
@@ -98,22 +110,21 @@ INLINE void count_denial(u32 rule)
         __sync_fetch_and_add(count, 1);
 }
 
-// Tells of a denial: under audit, once for each flow and direction.
-INLINE void report_ruling(struct work *work, enum direction direction, bool audits)
+// Counts and records a denial, if this direction has one. Under audit that is done once for each flow.
+INLINE void report_denial(struct packet_context *packet, enum direction direction, bool audits)
 {
-    struct plan *plan = &work->plan;
+    struct plan *plan = &packet->plan;
     bool denies = READ_ONCE(plan->rulings[direction].denies), is_known = audits && plan->audited[direction];
     plan->audited[direction] = denies;
     if (!denies || is_known)
         return;
     u32 rule = plan->rulings[direction].rule;
-    work->reason = DROP_POLICY_DENIED;
-    // The flows on the two sides of the stack are one connection, but each direction gets its record.
-    work->dialled.origin = direction;
-    bool repeated = was_just_dropped(work, &work->dialled);
+    packet->drop_reason = DROP_POLICY_DENIED;
+    bool repeated = was_just_dropped(packet, &packet->dialled, direction);
     if (!(audits && repeated))
         count_denial(rule);
-    struct flow_record *record = repeated ? NULL : begin_drop_record(work, &work->dialled, plan->client_pod);
+    struct flow_record *record =
+        repeated ? NULL : begin_drop_record(packet, &packet->dialled, plan->client_pod);
     if (!record)
         return;
     record->outcome = audits ? OUTCOME_AUDITED : OUTCOME_DROPPED;

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
-// Telling of flows: records for the log, and sums for the metrics.
+// Reporting flows: records for the log, and sums for the metrics.
 #include "decide.h"
 #include "flow.h"
 
@@ -28,7 +28,7 @@ INLINE struct flow_record *begin_record(void)
     return record;
 }
 
-// The agent polls, since waking it would cost more than the record.
+// Submits without waking the agent. It polls, since waking it would cost more than the record.
 INLINE void submit_record(struct flow_record *record)
 {
     records.ringbuf_submit(record, BPF_RB_NO_WAKEUP);
@@ -47,7 +47,7 @@ INLINE void describe_ends(struct flow_record *record, const struct tuple *tuple)
 
 INLINE void describe_flow(struct flow_record *record, const struct flow *flow)
 {
-    const struct side *client = &flow->sides[0], *server = &flow->sides[1];
+    const struct side *client = &flow->sides[ORIGINAL], *server = &flow->sides[REPLY];
     describe_ends(record, &client->key);
     record->started = flow->started;
     record->ended = flow->last_seen;
@@ -74,7 +74,7 @@ INLINE void describe_flow(struct flow_record *record, const struct flow *flow)
     }
 }
 
-// Without a branch, each of which would double the verifier's paths.
+// The number of bits in `value`. It has no branch, since each would double the verifier's paths.
 INLINE u64 bit_length(u64 value)
 {
     u64 length = 0;
@@ -107,63 +107,65 @@ INLINE struct traffic *find_or_add_traffic(struct traffic_key *key)
     return traffic.lookup(key);
 }
 
-INLINE void add_traffic(struct traffic_key *key, const struct traffic *news)
+INLINE void add_traffic(struct traffic_key *key, const struct traffic *delta)
 {
     struct traffic *sums = find_or_add_traffic(key);
     if (!sums) {
-        // The map is full. The agent keeps an entry for each client there with nothing else in its key.
+        // The map is full, so count it without its Service. The agent keeps such an entry for each kind of
+        // client.
         key->frontend = (struct frontend_key){};
         sums = traffic.lookup(key);
     }
     if (!sums)
         return;
-    __sync_fetch_and_add(&sums->flows, news->flows);
+    __sync_fetch_and_add(&sums->flows, delta->flows);
 #pragma unroll
     for (int side = 0; side < 2; side++) {
-        __sync_fetch_and_add(&sums->packets[side], news->packets[side]);
-        __sync_fetch_and_add(&sums->bytes[side], news->bytes[side]);
+        __sync_fetch_and_add(&sums->packets[side], delta->packets[side]);
+        __sync_fetch_and_add(&sums->bytes[side], delta->bytes[side]);
     }
 }
 
 // Adds what the flow has carried since the last time to the sums, if its slot is in `state`.
 INLINE void account(struct flow *flow, const struct flow_reference *reference, enum slot_state state)
 {
-    struct traffic_key key = {.frontend.protocol = flow->sides[0].key.protocol, .client = flow->client};
+    struct traffic_key key = {.frontend.protocol = flow->sides[ORIGINAL].key.protocol,
+                              .client = flow->client};
     if (flow->to_service)
-        key.frontend = frontend_key_of(&flow->sides[0].key);
-    struct traffic news;
+        key.frontend = frontend_key_of(&flow->sides[ORIGINAL].key);
+    struct traffic delta;
     bpf_spin_lock(&flow->lock);
-    if (!still_holds(flow, reference) || flow->state != state) {
+    if (!is_same_flow(flow, reference) || flow->state != state) {
         bpf_spin_unlock(&flow->lock);
         return;
     }
     u32 handshake = flow->handshake_microseconds;
     if (handshake)
         flow->handshake_microseconds = 0;
-    news.flows = 1 - flow->accounted;
+    delta.flows = 1 - flow->accounted;
     flow->accounted = 1;
 #pragma unroll
     for (int index = 0; index < 2; index++) {
         struct side *side = &flow->sides[index];
-        news.packets[index] = (u32)(READ_ONCE(side->packets) - side->accounted_packets);
-        news.bytes[index] = READ_ONCE(side->bytes) - side->accounted_bytes;
-        side->accounted_packets += news.packets[index];
-        side->accounted_bytes += news.bytes[index];
+        delta.packets[index] = (u32)(READ_ONCE(side->packets) - side->accounted_packets);
+        delta.bytes[index] = READ_ONCE(side->bytes) - side->accounted_bytes;
+        side->accounted_packets += delta.packets[index];
+        side->accounted_bytes += delta.bytes[index];
     }
     bpf_spin_unlock(&flow->lock);
-    add_traffic(&key, &news);
+    add_traffic(&key, &delta);
     if (handshake)
         observe(TIMING_HANDSHAKE, handshake);
 }
 
-INLINE bool has_news(const struct flow *flow)
+INLINE bool has_unaccounted_traffic(const struct flow *flow)
 {
-    const struct side *client = &flow->sides[0], *server = &flow->sides[1];
+    const struct side *client = &flow->sides[ORIGINAL], *server = &flow->sides[REPLY];
     return flow->client != CLIENT_UNREPORTED &&
            ((client->bytes ^ client->accounted_bytes) | (server->bytes ^ server->accounted_bytes));
 }
 
-// For the flow in a slot that the caller has seized.
+// Accounts for an ended flow and writes its record. The caller has marked the slot busy.
 INLINE void report_end(struct flow *flow, const struct flow_reference *reference)
 {
     if (flow->client == CLIENT_UNREPORTED)
@@ -177,27 +179,29 @@ INLINE void report_end(struct flow *flow, const struct flow_reference *reference
     }
 }
 
-// A client that gets no answer asks again, and that is still the same connection.
-INLINE bool was_just_dropped(const struct work *work, const struct tuple *tuple)
+// Whether this tuple was dropped for the same reason a moment ago. A client that gets no answer sends again,
+// and that needs no second record. Drops with different `variant`s are kept apart.
+INLINE bool was_just_dropped(const struct packet_context *packet, const struct tuple *tuple, u8 variant)
 {
     const u64 *words = (const u64 *)tuple;
-    u64 fingerprint = work->reason;
+    u64 fingerprint = packet->drop_reason | variant << 8;
 #pragma unroll
     for (int index = 0; index < sizeof(struct tuple) / sizeof(*words); index++)
-        fingerprint = scramble(fingerprint + words[index]);
+        fingerprint = mix_hash(fingerprint + words[index]);
     u32 place = fingerprint % REMEMBERED_DROPS;
     struct remembered_drop *last = remembered_drops.lookup(&place);
     if (!last)
         return false;
-    bool repeated = last->fingerprint == fingerprint && work->now - last->when < DROP_MEMORY;
+    bool repeated = last->fingerprint == fingerprint && packet->now - last->when < DROP_MEMORY;
     if (!repeated)
-        *last = (struct remembered_drop){fingerprint, work->now};
+        *last = (struct remembered_drop){fingerprint, packet->now};
     return repeated;
 }
 
-INLINE struct flow_record *begin_drop_record(struct work *work, struct tuple *tuple, bool from_pod)
+INLINE struct flow_record *begin_drop_record(struct packet_context *packet, struct tuple *tuple,
+                                             bool from_pod)
 {
-    if (!spend(&work->drop_records, DROP_RECORDS_PER_SECOND, work->now)) {
+    if (!is_within_rate(&packet->drop_records, DROP_RECORDS_PER_SECOND, packet->now)) {
         count_loss(LOSS_RATE_LIMIT);
         return NULL;
     }
@@ -208,20 +212,20 @@ INLINE struct flow_record *begin_drop_record(struct work *work, struct tuple *tu
     describe_ends(record, tuple);
     record->started = record->ended = bpf_ktime_get_ns();
     record->sent_packets = 1;
-    record->sent_bytes = work->headers.length;
+    record->sent_bytes = packet->headers.length;
     record->client = client;
-    record->drop_reason = work->reason;
+    record->drop_reason = packet->drop_reason;
     return record;
 }
 
-INLINE void report_drop(struct work *work)
+INLINE void report_drop(struct packet_context *packet)
 {
-    struct tuple *tuple = &work->headers.tuple;
-    if (was_just_dropped(work, tuple))
+    struct tuple *tuple = &packet->headers.tuple;
+    if (was_just_dropped(packet, tuple, 0))
         return;
-    struct flow_record *record = begin_drop_record(work, tuple, work->hook == HOOK_FROM_POD);
+    struct flow_record *record = begin_drop_record(packet, tuple, packet->hook == HOOK_FROM_POD);
     if (!record)
         return;
-    record->outcome = work->answers ? OUTCOME_REJECTED : OUTCOME_DROPPED;
+    record->outcome = packet->wants_answer ? OUTCOME_REJECTED : OUTCOME_DROPPED;
     submit_record(record);
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
 // Changing a packet's addresses, ports and TTL.
-#include "packet.h"
+#include "parse.h"
 
 // Where the transport header keeps an Internet checksum, or 0 if it has none.
 INLINE u32 checksum_offset(const struct headers *headers)
@@ -24,7 +24,7 @@ INLINE u16 addresses_change(const struct tuple *tuple, const address_t *source, 
     return fold(address_change(&tuple->source, source) + address_change(&tuple->destination, destination));
 }
 
-INLINE bool write_addresses(context_t *ctx, u32 offset, bool ipv6, const address_t *source,
+INLINE bool write_addresses(bpf_context_t *ctx, u32 offset, bool ipv6, const address_t *source,
                             const address_t *destination, u16 change)
 {
     if (ipv6) {
@@ -44,8 +44,8 @@ INLINE bool write_addresses(context_t *ctx, u32 offset, bool ipv6, const address
     return true;
 }
 
-// Returns the change, or 0 if the ports stay.
-INLINE u16 write_ports(context_t *ctx, const struct headers *headers, __be16 source, __be16 destination)
+// Writes the ports, or an echo's identifier. Returns the checksum's change, which is 0 if they stay.
+INLINE u16 write_ports(bpf_context_t *ctx, const struct headers *headers, __be16 source, __be16 destination)
 {
     const struct tuple *tuple = &headers->tuple;
     if (source == tuple->source_port && destination == tuple->destination_port)
@@ -60,7 +60,7 @@ INLINE u16 write_ports(context_t *ctx, const struct headers *headers, __be16 sou
     return fold(word_change(tuple->source_port, source) + word_change(tuple->destination_port, destination));
 }
 
-INLINE bool patch_transport_checksum(context_t *ctx, const struct headers *headers, u16 change, u64 flags)
+INLINE bool patch_transport_checksum(bpf_context_t *ctx, const struct headers *headers, u16 change, u64 flags)
 {
     u32 offset = checksum_offset(headers);
     if (headers->tuple.protocol == IPPROTO_UDP)
@@ -68,7 +68,7 @@ INLINE bool patch_transport_checksum(context_t *ctx, const struct headers *heade
     return !offset || patch_checksum_at(ctx, offset, change, flags);
 }
 
-INLINE bool rewrite_addresses(context_t *ctx, const struct headers *headers, const address_t *source,
+INLINE bool rewrite_addresses(bpf_context_t *ctx, const struct headers *headers, const address_t *source,
                               const address_t *destination)
 {
     const struct tuple *tuple = &headers->tuple;
@@ -82,7 +82,7 @@ INLINE bool rewrite_addresses(context_t *ctx, const struct headers *headers, con
 }
 
 // Makes the packet the reverse of `reply`.
-INLINE bool rewrite(context_t *ctx, const struct headers *headers, const struct tuple *reply)
+INLINE bool rewrite(bpf_context_t *ctx, const struct headers *headers, const struct tuple *reply)
 {
     u16 change = write_ports(ctx, headers, reply->destination_port, reply->source_port);
     if (change && !patch_transport_checksum(ctx, headers, change, 0))
@@ -90,7 +90,7 @@ INLINE bool rewrite(context_t *ctx, const struct headers *headers, const struct 
     return rewrite_addresses(ctx, headers, &reply->destination, &reply->source);
 }
 
-INLINE void decrement_ttl(context_t *ctx, const struct headers *headers)
+INLINE void decrement_ttl(bpf_context_t *ctx, const struct headers *headers)
 {
     if (headers->tuple.ipv6) {
         struct ipv6hdr *ip = header_at(ctx, headers->network_offset, struct ipv6hdr);
@@ -108,7 +108,7 @@ INLINE void decrement_ttl(context_t *ctx, const struct headers *headers)
     ip->check = checksum + (checksum >= 0xffff);
 }
 
-INLINE bool write_macs(context_t *ctx, const mac_t *destination, const mac_t *source)
+INLINE bool write_macs(bpf_context_t *ctx, const mac_t *destination, const mac_t *source)
 {
     mac_t *macs = bytes_at(ctx, 0, 2 * sizeof(mac_t));
     if (!macs)

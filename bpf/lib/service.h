@@ -22,8 +22,8 @@ INLINE struct frontend *find_frontend(const struct tuple *tuple)
     return frontends.lookup(&key);
 }
 
-// As under kube-proxy, a frontend gives way to the node's own server if the operator's rules leave its
-// traffic untracked. That is how node-local-dns works.
+// Finds the frontend that is to translate this tuple. As under kube-proxy, a frontend gives way to the node's
+// own server if the operator's rules leave its traffic untracked. That is how node-local-dns works.
 INLINE struct frontend *find_serving_frontend(struct __sk_buff *skb, const struct tuple *tuple)
 {
     struct frontend_key key = frontend_key_of(tuple);
@@ -38,13 +38,14 @@ INLINE bool is_cluster_ip(const address_t *address)
     return cluster_ips.lookup(&key) != NULL;
 }
 
-// For a tuple without a frontend. A ClusterIP may also be the node's, as node-local-dns makes it.
+// Whether a tuple without a frontend is for a port that its ClusterIP lacks. A ClusterIP that is also the
+// node's address, as node-local-dns makes it, does not count.
 INLINE bool is_missing_port(const struct tuple *tuple)
 {
     return is_cluster_ip(&tuple->destination) && place_of(&tuple->destination, tuple->ipv6) == PLACE_OUTSIDE;
 }
 
-INLINE bool admits(const struct frontend *frontend, const struct tuple *tuple)
+INLINE bool allows_source(const struct frontend *frontend, const struct tuple *tuple)
 {
     if (!frontend->has_source_ranges)
         return true;
@@ -56,7 +57,8 @@ INLINE bool admits(const struct frontend *frontend, const struct tuple *tuple)
     return source_ranges.lookup(&key) != NULL;
 }
 
-// The stack also forwards what has come in by a link that is not hooked.
+// The backends for this client: those for outsiders, or those for the node and its pods. A packet from the
+// stack may be an outsider's too, if it came in by a link that is not hooked.
 INLINE struct run run_for(const struct frontend *frontend, const struct tuple *tuple)
 {
     bool forwarded = frontend->has_outsider_run && tuple->origin == ORIGIN_STACK &&
@@ -94,50 +96,52 @@ INLINE struct backend *find_in_run(struct run run, u32 hash, const address_t *ad
 // Rendezvous hashing: the backend that scores highest with this client wins, so every node picks
 // the same one, and a change of backends moves only its share of the flows. In a long run only the
 // backends that follow the client's own hash compete, so no Service needs a table.
-INLINE struct backend *pick_consistently(struct work *work, struct run run)
+INLINE struct backend *pick_consistently(struct packet_context *packet, struct run run)
 {
     // Without the destination, since a node port has another address on each node.
-    const struct tuple *tuple = &work->headers.tuple;
+    const struct tuple *tuple = &packet->headers.tuple;
     const u64 *source = (const u64 *)&tuple->source;
-    u64 client = scramble(scramble(scramble(source[0]) + source[1]) + tuple->source_port);
+    u64 client = mix_hash(mix_hash(mix_hash(source[0]) + source[1]) + tuple->source_port);
 
     u32 start = run.count > RENDEZVOUS_WINDOW ? search_run(run, client) - run.first : 0;
-    work->best_score = 0;
-    work->best_backend = run.first;
-    work->contest = run;
+    packet->rendezvous.best_score = 0;
+    packet->rendezvous.best_backend = run.first;
+    packet->rendezvous.run = run;
     LOOP (u64 offset = 0; offset < RENDEZVOUS_WINDOW; offset++) {
         // Read anew, or LLVM merges the two bounds into one that older verifiers cannot follow.
-        u32 count = READ_ONCE(work->contest.count);
+        u32 count = READ_ONCE(packet->rendezvous.run.count);
         if (offset >= count)
             break;
-        u32 index = READ_ONCE(work->contest.first) + (start + offset) % count;
+        u32 index = READ_ONCE(packet->rendezvous.run.first) + (start + offset) % count;
         struct backend *backend = backend_at(index);
-        u64 score = backend ? scramble(client + backend->hash) : 0;
-        if (score > READ_ONCE(work->best_score)) {
-            work->best_score = score;
-            work->best_backend = index;
+        u64 score = backend ? mix_hash(client + backend->hash) : 0;
+        if (score > READ_ONCE(packet->rendezvous.best_score)) {
+            packet->rendezvous.best_score = score;
+            packet->rendezvous.best_backend = index;
         }
     }
-    return backend_at(READ_ONCE(work->best_backend));
+    return backend_at(READ_ONCE(packet->rendezvous.best_backend));
 }
 
-INLINE struct backend *recall_backend(struct work *work, const struct frontend *frontend, struct run run)
+// The backend to which session affinity ties this client, if it is still in the run.
+INLINE struct backend *recall_backend(struct packet_context *packet, const struct frontend *frontend,
+                                      struct run run)
 {
-    struct affinity_key key = {.client = work->headers.tuple.source, .id = frontend->affinity_id};
+    struct affinity_key key = {.client = packet->headers.tuple.source, .id = frontend->affinity_id};
     struct affinity *last = affinities.lookup(&key);
-    if (!last || (s64)(work->now - last->last_used) > (s64)(frontend->affinity_seconds * SECOND) ||
+    if (!last || (s64)(packet->now - last->last_used) > (s64)(frontend->affinity_seconds * SECOND) ||
         last->client_pod != pod_of(&key.client))
         return NULL;
     return find_in_run(run, last->hash, &last->address, last->port);
 }
 
-INLINE void remember_backend(struct work *work)
+INLINE void remember_backend(struct packet_context *packet)
 {
-    const struct plan *plan = &work->plan;
-    struct affinity_key key = {.client = work->headers.tuple.source, .id = plan->affinity_id};
+    const struct plan *plan = &packet->plan;
+    struct affinity_key key = {.client = packet->headers.tuple.source, .id = plan->affinity_id};
     struct affinity choice = {
-        .last_used = work->now,
-        .expires = work->now + plan->affinity_seconds * SECOND,
+        .last_used = packet->now,
+        .expires = packet->now + plan->affinity_seconds * SECOND,
         .address = plan->translated.destination,
         .port = plan->translated.destination_port,
         .hash = plan->backend_hash,
@@ -146,16 +150,17 @@ INLINE void remember_backend(struct work *work)
     affinities.update(&key, &choice);
 }
 
-INLINE struct backend *pick_backend(struct work *work, const struct frontend *frontend)
+// Picks by session affinity, or else by hash for clients in the network and at random for local ones.
+INLINE struct backend *pick_backend(struct packet_context *packet, const struct frontend *frontend)
 {
-    struct run run = run_for(frontend, &work->headers.tuple);
+    struct run run = run_for(frontend, &packet->headers.tuple);
     if (!run.count)
         return NULL;
-    struct backend *backend = frontend->affinity_seconds ? recall_backend(work, frontend, run) : NULL;
+    struct backend *backend = frontend->affinity_seconds ? recall_backend(packet, frontend, run) : NULL;
     if (backend)
         return backend;
-    if (READ_ONCE(work->headers.tuple.origin) == ORIGIN_NETWORK)
-        return pick_consistently(work, run);
+    if (READ_ONCE(packet->headers.tuple.origin) == ORIGIN_NETWORK)
+        return pick_consistently(packet, run);
     return backend_at(run.first + bpf_get_prandom_u32() % run.count);
 }
 
@@ -175,7 +180,7 @@ INLINE bool leads_to_sender(const struct frontend *frontend, const struct tuple 
 // Whether the flow goes where a new one might: to a current backend if a Service was dialled.
 INLINE bool follows_service(struct __sk_buff *skb, const struct flow *flow)
 {
-    const struct tuple *client = &flow->sides[0].key, *server = &flow->sides[1].key;
+    const struct tuple *client = &flow->sides[ORIGINAL].key, *server = &flow->sides[REPLY].key;
     struct frontend *frontend = find_serving_frontend(skb, client);
     if (!frontend || !flow->to_service)
         return !frontend && !flow->to_service && !is_missing_port(client);

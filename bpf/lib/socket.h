@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
-// Asking after the node's own sockets.
-#include "work.h"
+// Looking up the node's own sockets.
+#include "packet_context.h"
 
-// The state of the node's socket that would receive a packet with this tuple, or 0. UDP's all listen.
+// The state of the node's socket that would receive a packet with this tuple, or 0. A UDP socket counts as
+// listening.
 INLINE u32 socket_state(struct __sk_buff *skb, const struct tuple *tuple)
 {
     struct bpf_sock_tuple wanted = {};

@@ -1,73 +1,75 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
 // Handing a packet on: to a later stage by tail call, or to another of our hooks.
-#include "work.h"
+#include "packet_context.h"
 
-// Notes to the next hook, in skb->tc_index. That hook may be of another release.
-#define ALREADY_HANDLED 0xd9a7
-#define BOUND_FOR_POD 0xd9a8
-#define LEFT_AN_UPLINK 0xd9a9 // the link below it, if hooked too, has nothing to do
-#define TRACED 0xd9aa
-#define SKIPPED_BRIDGE 0xd9ab // it comes in on a bridge, but netfilter has yet to see it
-#define DETOURED_REPLY 0xd9ac
-#define TO_BE_ROUTED 0xd9ad // it comes in on a link only to be rid of the stack's route
+// Tags for our next hook, in skb->tc_index. That hook may be of another release, so the values are fixed.
+#define ALREADY_HANDLED 0xd9a7 // the next hook lets it pass
+#define BOUND_FOR_POD 0xd9a8   // `from_pod` is to redirect it into its pod
+#define LEFT_AN_UPLINK 0xd9a9  // the link below it, if hooked too, has nothing to do
+#define TRACED 0xd9aa          // it is no packet, but a request of trace.c
+#define SKIPPED_BRIDGE 0xd9ab  // it comes in on a bridge, but netfilter has yet to see it
+#define DETOURED_REPLY 0xd9ac  // it is back from the detour, and may need another route
+#define TO_BE_ROUTED 0xd9ad    // it comes in on a link only to be rid of the stack's route
 
 // The loader puts the program `stage_x` at STAGE_X, if there is one.
 enum stage {
-    STAGE_SUCCESSOR, // the `take_over` of a later load, of any release; so this stays first
-    STAGE_CARRY,
-    STAGE_UNUSUAL,
-    STAGE_ICMP_ERROR,
-    STAGE_REVIEW,
-    STAGE_DECIDE,
-    STAGE_JUDGE,
-    STAGE_MAKE_ROOM,
-    STAGE_FILL,
-    STAGE_COMMIT,
-    STAGE_DELIVER,
-    STAGE_DROP,
-    STAGE_ANSWER,
-    STAGE_DNS_QUERY,
-    STAGE_UPLINK,
-    STAGE_REROUTE,
+    STAGE_SUCCESSOR,  // the `take_over` of a later load, of any release; so this stays first
+    STAGE_MIGRATE,    // moves the packet's flow out of the previous table
+    STAGE_SLOW_PARSE, // parses all but plain TCP and UDP
+    STAGE_ICMP_ERROR, // translates and forwards an error about a flow
+    STAGE_REVALIDATE, // checks that a known flow is still right
+    STAGE_DECIDE,     // plans a new flow
+    STAGE_POLICY,     // applies network policy
+    STAGE_ALLOCATE,   // finds a slot for the new flow
+    STAGE_FILL,       // writes the plan into the slot
+    STAGE_COMMIT,     // reserves a source port, and adds both keys to the index
+    STAGE_DELIVER,    // looks up the next hop, rewrites and forwards
+    STAGE_DROP,       // counts and reports a drop
+    STAGE_ANSWER,     // sends a reset or an ICMP error back
+    STAGE_DNS_QUERY,  // answers from the DNS cache
+    STAGE_UPLINK,     // the fast path of the uplinks' other hooks
+    STAGE_REROUTE,    // routes a packet that is translated already
 };
 
 BPF_PROG_ARRAY(stages, 16);
 
+// Tail-calls a stage, and returns only if that is missing.
 INLINE int go_to(struct __sk_buff *skb, u32 stage)
 {
     stages.call(skb, stage);
     // The kernel empties the array if its pin is lost. That must not cut the node itself off.
-    struct work *work = get_work();
+    struct packet_context *packet = get_packet_context();
     count_drop(DROP_INTERNAL);
-    return work && at_pod(work) ? TC_ACT_SHOT : PASS;
+    return packet && at_pod(packet) ? TC_ACT_SHOT : PASS;
 }
 
-INLINE int drop(struct __sk_buff *skb, struct work *work, enum drop_reason reason)
+// Drops the packet, with a count and a flow record.
+INLINE int drop(struct __sk_buff *skb, struct packet_context *packet, enum drop_reason reason)
 {
-    work->reason = reason;
-    work->answers = false;
+    packet->drop_reason = reason;
+    packet->wants_answer = false;
     return go_to(skb, STAGE_DROP);
 }
 
 // Drops the packet, and tells its sender why.
-INLINE int refuse(struct __sk_buff *skb, struct work *work, enum drop_reason reason)
+INLINE int refuse(struct __sk_buff *skb, struct packet_context *packet, enum drop_reason reason)
 {
-    work->reason = reason;
-    work->answers = true;
+    packet->drop_reason = reason;
+    packet->wants_answer = true;
     return go_to(skb, STAGE_DROP);
 }
 
 // Whether the packet comes from a pod that does not own its source address.
-INLINE bool is_spoofed(struct __sk_buff *skb, struct work *work)
+INLINE bool is_spoofed(struct __sk_buff *skb, struct packet_context *packet)
 {
-    return work->hook == HOOK_FROM_POD && pod_of(&work->headers.tuple.source) != skb->ifindex;
+    return packet->hook == HOOK_FROM_POD && pod_of(&packet->headers.tuple.source) != skb->ifindex;
 }
 
-// Takes any note of ours off the packet.
+// Whether another of our hooks has handled the packet. It also takes any tag of ours off.
 INLINE bool was_handled(struct __sk_buff *skb)
 {
-    u32 note = skb->tc_index;
-    if (note - ALREADY_HANDLED <= TO_BE_ROUTED - ALREADY_HANDLED)
+    u32 tag = skb->tc_index;
+    if (tag - ALREADY_HANDLED <= TO_BE_ROUTED - ALREADY_HANDLED)
         skb->tc_index = 0;
-    return note == ALREADY_HANDLED;
+    return tag == ALREADY_HANDLED;
 }

@@ -1,12 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
 // Following a TCP connection, only to learn when it is over. No packet is dropped for its numbers,
 // and no stray one may end a flow, so each sign of an end must agree with what the peer has said.
-#include "packet.h"
+#include "parse.h"
 
 // How far a sender may be ahead of the last acknowledgement for its reset to be believed.
 #define MAX_IN_FLIGHT (1 << 25)
 
-// In `unanswered`. Data and a FIN set it at once, and probes count up to it.
+// The value of `unanswered` at which a side is waiting for its peer. Data and a FIN set it at once, and
+// probes count up to it.
 #define AWAITS_ANSWER 4
 
 INLINE u32 sequence_end(const struct headers *headers)
@@ -14,6 +15,7 @@ INLINE u32 sequence_end(const struct headers *headers)
     return headers->sequence + payload_length(headers) + (headers->tcp_flags & (TCP_SYN | TCP_FIN) ? 1 : 0);
 }
 
+// Whether a reset's numbers agree with the connection.
 INLINE bool is_real_reset(const struct headers *headers, const struct side *side, const struct side *other)
 {
     // The answer to a SYN.
@@ -39,7 +41,7 @@ INLINE void expect_answer(const struct headers *headers, struct side *side, cons
         side->unanswered = AWAITS_ANSWER;
 }
 
-// True if this packet completes the handshake or ends the connection.
+// Updates the flow's TCP state. True if this packet completes the handshake or ends the connection.
 INLINE bool follow_tcp(const struct headers *headers, struct flow *flow, struct side *side,
                        struct side *other)
 {
@@ -81,19 +83,19 @@ INLINE bool follow_tcp(const struct headers *headers, struct flow *flow, struct 
 
 INLINE bool is_closed(const struct flow *flow)
 {
-    const struct side *client = &flow->sides[0], *server = &flow->sides[1];
+    const struct side *client = &flow->sides[ORIGINAL], *server = &flow->sides[REPLY];
     return client->sent_reset | server->sent_reset | (client->acknowledged_fin & server->acknowledged_fin);
 }
 
 INLINE bool is_half_closed(const struct flow *flow)
 {
-    return flow->sides[0].acknowledged_fin | flow->sides[1].acknowledged_fin;
+    return flow->sides[ORIGINAL].acknowledged_fin | flow->sides[REPLY].acknowledged_fin;
 }
 
-// A server that has closed first remembers the client's address and port, and takes another client's SYN from
-// them for an old one. So a masqueraded connection keeps its port for a while.
+// Whether a closed, masqueraded connection is to keep its port for a while. A server that has closed first is
+// in TIME_WAIT, and would take another client's SYN from that address and port for an old one.
 INLINE bool holds_port(const struct flow *flow)
 {
-    const struct side *client = &flow->sides[0], *server = &flow->sides[1];
+    const struct side *client = &flow->sides[ORIGINAL], *server = &flow->sides[REPLY];
     return flow->masqueraded & server->closed_first & client->acknowledged_fin & server->acknowledged_fin;
 }

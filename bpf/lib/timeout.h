@@ -18,7 +18,7 @@
 
 INLINE u64 tcp_timeout(const struct flow *flow)
 {
-    const struct side *client = &flow->sides[0], *server = &flow->sides[1];
+    const struct side *client = &flow->sides[ORIGINAL], *server = &flow->sides[REPLY];
     if (is_closed(flow))
         return holds_port(flow) && flow->client == CLIENT_UNREPORTED ? HELD_PORT_TIMEOUT : CLOSED_TIMEOUT;
     if (!flow->confirmed)
@@ -33,9 +33,9 @@ INLINE u64 tcp_timeout(const struct flow *flow)
 
 INLINE u64 idle_timeout(const struct flow *flow, const struct settings *settings)
 {
-    if (flow->sides[0].key.protocol == IPPROTO_SCTP)
+    if (flow->sides[ORIGINAL].key.protocol == IPPROTO_SCTP)
         return SCTP_TIMEOUT;
-    if (flow->sides[0].key.protocol != IPPROTO_TCP)
+    if (flow->sides[ORIGINAL].key.protocol != IPPROTO_TCP)
         return flow->confirmed ? STREAM_TIMEOUT : EXCHANGE_TIMEOUT;
     u64 timeout = tcp_timeout(flow);
     return flow->confirmed && settings->tcp_idle_timeout < timeout ? settings->tcp_idle_timeout : timeout;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
 // The VXLAN link's own packets. The kernel wraps and unwraps them; we only decide who may send any.
-#include "work.h"
+#include "packet_context.h"
 
 INLINE bool is_for_tunnel_port(const struct tuple *tuple, const struct settings *settings)
 {

@@ -3,7 +3,13 @@
 #include "base.h"
 #include "layout.h"
 
-INLINE u64 scramble(u64 value)
+// The two directions of a flow, as conntrack names them. They index `sides`.
+enum {
+    ORIGINAL,
+    REPLY
+};
+
+INLINE u64 mix_hash(u64 value)
 {
     value = (value ^ value >> 32) * 0x9e3779b97f4a7c15ULL;
     value = (value ^ value >> 29) * 0xbf58476d1ce4e5b9ULL;
@@ -57,7 +63,7 @@ INLINE address_t *of_family(address_t *pair, bool ipv6)
     return ipv6 ? &pair[1] : &pair[0];
 }
 
-// Equal but for the origin.
+// Whether two tuples have the same addresses and ports.
 INLINE bool same_ends(const struct tuple *a, const struct tuple *b)
 {
     return !(address_difference(&a->source, &b->source) |

@@ -51,7 +51,7 @@ class Datapath:
         require_commands(maps, self.programs["describe_slot"].descriptor)
         self.maps = {name: Map(root, name) for name in MAPS}
         self.maps["flow_layout"].put(0, {"text": migration.description()})
-        if self._previous and (self._load / "carry_next").exists():
+        if self._previous and (self._load / "migrate_next").exists():
             migration.show_index(root, self._load)
         else:
             self._release_previous()
@@ -71,11 +71,11 @@ class Datapath:
         source = joined_source(unit)
         folder = self._root / "programs" / _load_name(self._root, source, self._constants)
         if not folder.exists():
-            carried = self._previous if unit == "datapath.c" else None
-            folder = _compile(self._root, source, self._constants, carried)
+            previous = self._previous if unit == "datapath.c" else None
+            folder = _compile(self._root, source, self._constants, previous)
         self._folders.add(folder)
         pins = [*folder.iterdir(), *self._root.glob(f"*{PIN_SUFFIX}")]
-        lasting = (pin for pin in pins if pin.name not in migration.CARRY_PROGRAMS)
+        lasting = (pin for pin in pins if pin.name not in migration.MIGRATION_PROGRAMS)
         self._pins |= {pin: syscall.open_pin(pin) for pin in lasting if pin not in self._pins}
         self.programs = self.programs | {name: open_program(folder, name) for name in program_types(source)}
         return folder
@@ -103,7 +103,7 @@ class Datapath:
     def drop_other_loads(self) -> None:
         """Only once every hook has moved: a hook whose load is unpinned loses its tail calls."""
         if self._previous:
-            migration.carry_all(self._root, self._load, self._previous)
+            migration.migrate_all(self._root, self._load, self._previous)
             self._release_previous()
         for other in set((self._root / "programs").iterdir()) - self._folders:
             shutil.rmtree(other)
@@ -112,7 +112,7 @@ class Datapath:
                 pin.unlink()
 
     def _release_previous(self) -> None:
-        migration.release(self._root, self._load, _STAGES.index("carry"))
+        migration.release(self._root, self._load, _STAGES.index("migrate"))
         self._previous = None
 
 
@@ -154,14 +154,14 @@ def _load_name(root: Path, source: str, constants: dict[str, int]) -> str:
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
 
 
-def _compile(root: Path, source: str, constants: dict[str, int], carried: PreviousTable | None) -> Path:
+def _compile(root: Path, source: str, constants: dict[str, int], previous: PreviousTable | None) -> Path:
     unfinished = root / "programs/unfinished"
     shutil.rmtree(unfinished, ignore_errors=True)
     unfinished.mkdir(parents=True)
     text = source + _size_assertions()
     defined: dict[str, int | str] = {**constants, "PIN_SUFFIX": f'"{PIN_SUFFIX}"'}
-    if carried:  # it adds programs and changes none, so the load keeps its name
-        text, defined = f"{text}\n{joined_source('carry.c')}", defined | carried.constants
+    if previous:  # it adds programs and changes none, so the load keeps its name
+        text, defined = f"{text}\n{joined_source('migrate.c')}", defined | previous.constants
     try:
         compile_and_pin(text, defined, root, unfinished)
     except DataplaneError:

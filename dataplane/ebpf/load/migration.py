@@ -17,7 +17,7 @@ from dataplane.layout import PIN_SUFFIX, TYPES, Layout
 
 log = logging.getLogger(__name__)
 
-CARRY_PROGRAMS = ("stage_carry", "carry_next")
+MIGRATION_PROGRAMS = ("stage_migrate", "migrate_next")
 
 _HOLDERS = {"previous_index": "previous_flow_index", "previous_extra_index": "previous_flow_index_extra"}
 _INDEX_TYPES = ("struct tuple", "struct flow_reference")  # these are read as they are
@@ -29,7 +29,7 @@ Fields = dict[str, list[int]]  # offset and size, by path
 
 
 class PreviousTable(NamedTuple):
-    """`constants` are those that bpf/carry.c needs."""
+    """`constants` are those that bpf/migrate.c needs."""
 
     slots: int
     constants: dict[str, int | str]
@@ -78,10 +78,10 @@ def set_aside(root: Path, constants: Mapping[str, int]) -> PreviousTable | None:
     return _describe(previous)
 
 
-def carry_all(root: Path, load: Path, table: PreviousTable) -> None:
+def migrate_all(root: Path, load: Path, table: PreviousTable) -> None:
     """Only once no program writes the previous table but those of `load`."""
     request = TYPES["struct sweep_request"]
-    with syscall.opened(load / "carry_next") as program:
+    with syscall.opened(load / "migrate_next") as program:
         for _ in range(_PASSES):
             result = syscall.test_run(program, request.encode({}), repeat=table.slots)
             if not (lost := request.decode(result.packet)["live"]):
@@ -101,12 +101,12 @@ def show_index(root: Path, load: Path) -> None:
             syscall.update(array, _ONLY, TYPES["u32"].encode(index))
 
 
-def release(root: Path, load: Path, carry_stage: int) -> None:
+def release(root: Path, load: Path, migrate_stage: int) -> None:
     """Drop all that holds the previous table's memory."""
-    for pin, key in {**dict.fromkeys(_HOLDERS, 0), "stages": carry_stage}.items():
+    for pin, key in {**dict.fromkeys(_HOLDERS, 0), "stages": migrate_stage}.items():
         with syscall.opened(load / pin) as array:
             syscall.delete(array, TYPES["u32"].encode(key))
-    _unlink([*(load / name for name in CARRY_PROGRAMS), *_pins(root, "previous_")])
+    _unlink([*(load / name for name in MIGRATION_PROGRAMS), *_pins(root, "previous_")])
 
 
 def _pins(root: Path, prefix: str = "", suffix: str = "") -> _Pins:
@@ -173,7 +173,7 @@ def _describe(pins: _Pins) -> PreviousTable:
             "PREVIOUS_EXTRA_FLOWS": extra,
             "PREVIOUS_FLOW_SIZE": max(offset + size for offset, size in theirs.values()),
             "PREVIOUS_STATE_OFFSET": theirs["state"][0],
-            "CARRIED_FIELDS": "".join(statements),
+            "MIGRATED_FIELDS": "".join(statements),
         },
     )
 

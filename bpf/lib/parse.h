@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
 // Reading a packet's headers.
-#include "context.h"
+#include "tc_xdp.h"
 #include "tuple.h"
 
 #define IPV4_DONT_FRAGMENT bpf_htons(0x4000)
@@ -10,7 +10,7 @@
 #define MAX_EXTENSION_HEADERS 8
 // How far into a packet we are sure to look for its transport header, or for a quoted one.
 #define MAX_HEADERS 512
-#define GSO_BY_FRAGS 0xffff // the `gso_size` of SCTP's super-packets, which are lists of whole packets
+#define GSO_BY_FRAGS 0xffff // the `gso_size` of SCTP's GSO packets, which are lists of whole packets
 
 enum tcp_flag {
     TCP_FIN = 0x01,
@@ -105,7 +105,7 @@ struct headers {
     u8 may_fragment;
 } __attribute__((aligned(8)));
 
-INLINE bool is_sent_to(context_t *ctx, const mac_t *mac)
+INLINE bool is_sent_to(bpf_context_t *ctx, const mac_t *mac)
 {
     const u16 *destination = bytes_at(ctx, 0, ETH_ALEN), *wanted = (const u16 *)mac;
     return destination &&
@@ -117,7 +117,7 @@ INLINE u32 ip_header_size(bool ipv6)
     return ipv6 ? sizeof(struct ipv6hdr) : sizeof(struct iphdr);
 }
 
-INLINE bool parse_ipv4(context_t *ctx, u32 offset, struct headers *headers)
+INLINE bool parse_ipv4(bpf_context_t *ctx, u32 offset, struct headers *headers)
 {
     struct iphdr *ip = header_at(ctx, offset, struct iphdr);
     if (!ip || ip->version != 4 || ip->ihl < 5)
@@ -139,7 +139,7 @@ INLINE bool parse_ipv4(context_t *ctx, u32 offset, struct headers *headers)
     return true;
 }
 
-INLINE bool parse_ipv6(context_t *ctx, u32 offset, struct headers *headers)
+INLINE bool parse_ipv6(bpf_context_t *ctx, u32 offset, struct headers *headers)
 {
     struct ipv6hdr *ip = header_at(ctx, offset, struct ipv6hdr);
     if (!ip || ip->version != 6)
@@ -159,23 +159,23 @@ INLINE bool parse_ipv6(context_t *ctx, u32 offset, struct headers *headers)
     return true;
 }
 
-INLINE bool parse_ip(context_t *ctx, u32 offset, struct headers *headers)
+INLINE bool parse_ip(bpf_context_t *ctx, u32 offset, struct headers *headers)
 {
     if (ether_type(ctx) == bpf_htons(ETH_P_IP))
         return parse_ipv4(ctx, offset, headers);
     return ether_type(ctx) == bpf_htons(ETH_P_IPV6) && parse_ipv6(ctx, offset, headers);
 }
 
-// The packet's own IP header, as against one that an ICMP error quotes.
-INLINE bool parse_outer_ip(context_t *ctx, struct headers *headers)
+// Parses the packet's own IP header, as against one that an ICMP error quotes.
+INLINE bool parse_outer_ip(bpf_context_t *ctx, struct headers *headers)
 {
     if (!parse_ip(ctx, headers->network_offset, headers))
         return false;
-    u32 carried = frame_length(ctx) - headers->network_offset;
-    // A super-packet above 64 KiB states no length.
+    u32 available = frame_length(ctx) - headers->network_offset;
+    // A GSO packet above 64 KiB states no length.
     if (!headers->length)
-        headers->length = carried;
-    return headers->length <= carried;
+        headers->length = available;
+    return headers->length <= available;
 }
 
 INLINE bool is_extension_header(u8 protocol)
@@ -184,7 +184,7 @@ INLINE bool is_extension_header(u8 protocol)
            protocol == IPPROTO_DSTOPTS;
 }
 
-INLINE bool skip_extension_headers(context_t *ctx, struct headers *headers)
+INLINE bool skip_extension_headers(bpf_context_t *ctx, struct headers *headers)
 {
     if (!headers->tuple.ipv6)
         return true;
@@ -218,8 +218,8 @@ INLINE void set_ports(struct headers *headers, __be16 source, __be16 destination
     headers->tcp_flags = 0;
 }
 
-// The first eight bytes, which are all that an ICMP error is sure to quote.
-INLINE bool parse_ports(context_t *ctx, struct headers *headers, enum content content)
+// Parses the first eight bytes of a transport header, which are all that an ICMP error is sure to quote.
+INLINE bool parse_ports(bpf_context_t *ctx, struct headers *headers, enum content content)
 {
     struct udp_header *udp = header_at(ctx, headers->transport_offset, struct udp_header);
     if (!udp)
@@ -229,7 +229,7 @@ INLINE bool parse_ports(context_t *ctx, struct headers *headers, enum content co
     return true;
 }
 
-INLINE bool parse_tcp(context_t *ctx, struct headers *headers)
+INLINE bool parse_tcp(bpf_context_t *ctx, struct headers *headers)
 {
     struct tcp_header *tcp = header_at(ctx, headers->transport_offset, struct tcp_header);
     if (!tcp)
@@ -247,7 +247,8 @@ INLINE bool is_icmp(const struct tuple *tuple)
     return tuple->protocol == (tuple->ipv6 ? IPPROTO_ICMPV6 : IPPROTO_ICMP);
 }
 
-// No router forwards multicast for us, and none leaves the hop limit at its highest.
+// Whether the packet cannot have crossed a router: none forwards multicast for us, and none leaves the hop
+// limit at 255.
 INLINE bool stays_on_link(const struct headers *headers)
 {
     return headers->ttl == 255 || is_ipv6_multicast(&headers->tuple.destination);
@@ -268,7 +269,7 @@ INLINE enum content icmp_content(u8 type, const struct headers *headers)
     return discovery ? CONTENT_NEIGHBOUR_DISCOVERY : CONTENT_OPAQUE;
 }
 
-INLINE bool parse_icmp(context_t *ctx, struct headers *headers)
+INLINE bool parse_icmp(bpf_context_t *ctx, struct headers *headers)
 {
     bool ipv6 = headers->tuple.ipv6;
     struct icmp_header *icmp = header_at(ctx, headers->transport_offset, struct icmp_header);
@@ -284,7 +285,7 @@ INLINE bool parse_icmp(context_t *ctx, struct headers *headers)
     return true;
 }
 
-INLINE bool parse_transport(context_t *ctx, struct headers *headers, bool quoted)
+INLINE bool parse_transport(bpf_context_t *ctx, struct headers *headers, bool quoted)
 {
     u8 protocol = headers->tuple.protocol;
     if (headers->fragment == LATER_FRAGMENT) {
@@ -301,7 +302,8 @@ INLINE bool parse_transport(context_t *ctx, struct headers *headers, bool quoted
     return true;
 }
 
-// What lies past the stated length is the frame's padding, which the receiver never sees.
+// Whether the IP packet is long enough for its transport header. What lies past the stated length is the
+// frame's padding, which the receiver never sees.
 INLINE bool holds_transport(const struct headers *headers, u32 size)
 {
     return headers->transport_offset + size <= headers->network_offset + headers->length;
@@ -328,8 +330,8 @@ INLINE u32 transport_size(const struct headers *headers)
     return headers->content == CONTENT_OPAQUE && !is_icmp(&headers->tuple) ? 0 : sizeof(struct udp_header);
 }
 
-// Whole TCP and UDP packets with their headers at hand. The rest is left to a later stage.
-INLINE bool parse_usual(context_t *ctx, struct headers *headers)
+// Parses unfragmented TCP and UDP whose headers are in the linear data. The rest is for STAGE_SLOW_PARSE.
+INLINE bool fast_parse(bpf_context_t *ctx, struct headers *headers)
 {
     if (!parse_outer_ip(ctx, headers) || headers->fragment != NOT_A_FRAGMENT)
         return false;
@@ -339,12 +341,13 @@ INLINE bool parse_usual(context_t *ctx, struct headers *headers)
            parse_ports(ctx, headers, CONTENT_PORTS);
 }
 
+// Whether this is a TCP SYN.
 INLINE bool is_opening(const struct headers *headers)
 {
     return (headers->tcp_flags & (TCP_SYN | TCP_ACK | TCP_RST)) == TCP_SYN;
 }
 
-// All but a TCP packet from mid-connection.
+// Whether the packet can be the first of a connection, as all can but TCP's from mid-connection.
 INLINE bool may_open(const struct headers *headers)
 {
     return headers->tuple.protocol != IPPROTO_TCP || is_opening(headers);

@@ -3,9 +3,9 @@
 #include "checksum.h"
 
 #ifdef XDP
-typedef struct xdp_md context_t;
+typedef struct xdp_md bpf_context_t;
 #else
-typedef struct __sk_buff context_t;
+typedef struct __sk_buff bpf_context_t;
 #endif
 
 #define MAX_HEADER_OFFSET 2047
@@ -24,8 +24,8 @@ typedef struct __sk_buff context_t;
                      "if %2 <= %1 goto +1\n" \
                      "%0 = 0\n" \
                      : "=&r"(start), "=&r"(end), "=&r"(limit) \
-                     : "r"(ctx), "r"((u64)(offset)), "i"(length), "i"(offsetof(context_t, data)), \
-                       "i"(offsetof(context_t, data_end)), "i"(MAX_HEADER_OFFSET)); \
+                     : "r"(ctx), "r"((u64)(offset)), "i"(length), "i"(offsetof(bpf_context_t, data)), \
+                       "i"(offsetof(bpf_context_t, data_end)), "i"(MAX_HEADER_OFFSET)); \
         start; \
     })
 
@@ -33,22 +33,22 @@ typedef struct __sk_buff context_t;
 
 #ifdef XDP
 
-INLINE __be16 ether_type(context_t *ctx)
+INLINE __be16 ether_type(bpf_context_t *ctx)
 {
     struct ethhdr *ethernet = header_at(ctx, 0, struct ethhdr);
     return ethernet ? ethernet->h_proto : 0;
 }
 
-INLINE u32 frame_length(context_t *ctx)
+INLINE u32 frame_length(bpf_context_t *ctx)
 {
     u64 start, end;
     asm volatile("%0 = *(u32 *)(%2 + %3); %1 = *(u32 *)(%2 + %4); %1 -= %0"
                  : "=&r"(start), "=&r"(end)
-                 : "r"(ctx), "i"(offsetof(context_t, data)), "i"(offsetof(context_t, data_end)));
+                 : "r"(ctx), "i"(offsetof(bpf_context_t, data)), "i"(offsetof(bpf_context_t, data_end)));
     return end;
 }
 
-INLINE bool patch_checksum_at(context_t *ctx, u32 offset, u16 change, u64 flags)
+INLINE bool patch_checksum_at(bpf_context_t *ctx, u32 offset, u16 change, u64 flags)
 {
     u16 *checksum = header_at(ctx, offset, u16);
     if (!checksum)
@@ -61,30 +61,31 @@ INLINE bool patch_checksum_at(context_t *ctx, u32 offset, u16 change, u64 flags)
     return true;
 }
 
-INLINE void patch_received_sum(context_t *ctx, u16 change)
+INLINE void patch_received_sum(bpf_context_t *ctx, u16 change)
 {
 }
 
 #else
 
-INLINE __be16 ether_type(context_t *ctx)
+INLINE __be16 ether_type(bpf_context_t *ctx)
 {
     return ctx->protocol;
 }
 
-INLINE u32 frame_length(context_t *ctx)
+INLINE u32 frame_length(bpf_context_t *ctx)
 {
     return ctx->len;
 }
 
-// Only the helper knows whether the field holds a checksum, or the start of one that the NIC finishes.
-INLINE bool patch_checksum_at(context_t *ctx, u32 offset, u16 change, u64 flags)
+// Patches a transport checksum. Only the helper knows whether the field holds a checksum, or the start of one
+// that the NIC finishes.
+INLINE bool patch_checksum_at(bpf_context_t *ctx, u32 offset, u16 change, u64 flags)
 {
     return bpf_l4_csum_replace(ctx, offset, 0, change, flags) == 0;
 }
 
-// Some NICs hand over the sum of the whole packet, which must follow every change to it.
-INLINE void patch_received_sum(context_t *ctx, u16 change)
+// Patches skb->csum. Some NICs hand over the sum of the whole packet, which must follow every change to it.
+INLINE void patch_received_sum(bpf_context_t *ctx, u16 change)
 {
     bpf_csum_update(ctx, change);
 }

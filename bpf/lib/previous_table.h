@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
-// The flow table that this one replaces, for as long as its flows are being carried across.
+// The flow table that this one replaces, for as long as its flows are being migrated.
 #include "stage.h"
 
-// Its indexes. Held this way, they can go without a new load.
+// Its two indexes. They are held in arrays of maps, so that the agent can free them without a new load.
 BPF_ARRAY_OF_MAPS(previous_index, "flow_index", 1);
 BPF_ARRAY_OF_MAPS(previous_extra_index, "flow_index_extra", 1);
 
@@ -30,12 +30,12 @@ INLINE struct flow_reference *find_previous(struct tuple *key)
     return index ? bpf_map_lookup_elem(index, key) : NULL;
 }
 
-// Returns only if the previous table has no such flow either.
-INLINE void try_previous(struct __sk_buff *skb, struct work *work, struct tuple *key)
+// Tail-calls STAGE_MIGRATE if the previous table has this flow, and otherwise returns.
+INLINE void migrate_if_previous(struct __sk_buff *skb, struct packet_context *packet, struct tuple *key)
 {
     struct flow_reference *reference = find_previous(key);
     if (!reference)
         return;
-    work->previous_slot = reference->slot;
-    stages.call(skb, STAGE_CARRY);
+    packet->previous_slot = reference->slot;
+    stages.call(skb, STAGE_MIGRATE);
 }
