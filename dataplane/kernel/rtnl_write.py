@@ -38,7 +38,6 @@ from dataplane.kernel.rtnl_read import (
     RTN_UNICAST,
 )
 from dataplane.kernel.tags import ROUTE_METRIC, ROUTE_PROTOCOL, ROUTE_TABLE
-from dataplane.node.paths import Route
 
 _IFADDRMSG = struct.Struct("=BB2xi")  # family, prefix length, index
 _RTMSG = struct.Struct("=BB2xBBBBI")  # family, prefix length, table, protocol, scope, type, flags
@@ -92,16 +91,18 @@ class Writer:
     def put_host_route(self, ifindex: int, address: Address) -> None:
         self._request(RTM_NEWROUTE, _PUT, _route_on_link(address) + _number(RTA_OIF, ifindex))
 
-    def put_route(self, destination: Network, route: Route) -> None:
-        is_on_link = route.source and destination.version == 4
-        kind = RTN_UNICAST if route.via else _UNREACHABLE
+    def put_route(
+        self, destination: Network, via: Address | None, ifindex: int, source: Address | None
+    ) -> None:
+        is_on_link = source and destination.version == 4
+        kind = RTN_UNICAST if via else _UNREACHABLE
         body = _route(destination, _GLOBAL_SCOPE, kind, _ONLINK if is_on_link else 0)
         body += _number(RTA_PRIORITY, ROUTE_METRIC)
-        if route.via:
-            body += pack_attribute(RTA_GATEWAY, route.via.packed)
-            body += _number(RTA_OIF, route.ifindex)
-        if route.source:
-            body += pack_attribute(RTA_PREFSRC, route.source.packed)
+        if via:
+            body += pack_attribute(RTA_GATEWAY, via.packed)
+            body += _number(RTA_OIF, ifindex)
+        if source:
+            body += pack_attribute(RTA_PREFSRC, source.packed)
         self._request(RTM_NEWROUTE, _PUT, body)
 
     def delete_route(self, destination: Network) -> None:

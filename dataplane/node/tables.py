@@ -86,7 +86,7 @@ class Routes(SyncedTable[Network, Route]):
         return read_routes()
 
     def _put(self, key: Network, value: Route) -> None:
-        self._writer.put_route(key, value)
+        self._writer.put_route(key, value.via, value.ifindex, value.source)
 
     def _delete(self, key: Network) -> None:
         self._writer.delete_route(key)
