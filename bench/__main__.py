@@ -13,7 +13,7 @@ from bench.load import WORKLOADS
 from bench.methods import METHODS
 from bench.paths import PATHS
 from bench.report import Result
-from bench.suite import Plan, run_suite
+from bench.suite import Selection, run_suite
 from control.lab import machine, sandbox
 from dataplane.errors import DataplaneError
 
@@ -54,7 +54,7 @@ def _subset(flag: str, parameter: str, rows: Mapping[str, object]) -> Callable[[
 @_subset("--family", "families", {"4": 4, "6": 6})
 @click.option("--rounds", type=click.IntRange(min=3), default=21, show_default=True)
 @click.option("-o", "--output", type=click.Choice(["table", "json"]), default="table", show_default=True)
-def main(output: str, suites: list[Callable[[Plan], list[Result]]], **choices: Any) -> None:
+def main(output: str, suites: list[Callable[[Selection], list[Result]]], **choices: Any) -> None:
     """Compare the agent with kube-proxy and with bare nodes.
 
     The suite `node-port` has contenders of its own, and takes only --family and --rounds.
@@ -67,7 +67,7 @@ def main(output: str, suites: list[Callable[[Plan], list[Result]]], **choices: A
     Example:
       make bench ARGS="--suite pods --method cpu --workload small-udp --family 4 -o json"
     """
-    plan = Plan(**choices)
+    plan = Selection(**choices)
     results: list[Result] = []
     try:
         if not sandbox.is_inside():

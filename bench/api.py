@@ -20,7 +20,9 @@ _COLLECTIONS = {
 }
 
 
-class Writer:
+class ApiWriter:
+    """One open connection to the API server, for creating and replacing objects."""
+
     def __init__(self, lab: ApiLab) -> None:
         plane = lab.control_plane
         self._headers = {"Authorization": f"Bearer {plane.token}", "Content-Type": "application/json"}
@@ -38,7 +40,7 @@ class Writer:
             self.finish()
 
     def begin_replacing(self, item: Manifest) -> None:
-        """Watchers may hear of it before the answer comes, which `finish` waits for."""
+        """Send a replacement without waiting. Watchers may hear of it before `finish` has the answer."""
         self._send("PUT", _path_of(item), item)
 
     def finish(self) -> None:
@@ -54,7 +56,7 @@ class Writer:
 
 
 def create_all(lab: ApiLab, manifests: Iterable[Manifest]) -> None:
-    with closing(Writer(lab)) as writer:
+    with closing(ApiWriter(lab)) as writer:
         for each in manifests:
             writer.create(each)
 

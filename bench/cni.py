@@ -10,7 +10,7 @@ from itertools import product
 from bench import usage
 from bench.costs import costs, no_samples
 from bench.report import Result
-from bench.suite import Plan
+from bench.suite import Selection
 from control.lab.cluster import Lab
 from control.lab.host import LabError
 from control.lab.node import Node
@@ -24,7 +24,7 @@ _PAUSE_SECONDS = 0.1
 _DELIVERY_SECONDS = 5
 
 
-def run_suite(plan: Plan) -> list[Result]:
+def run_suite(plan: Selection) -> list[Result]:
     samples = no_samples()
     with Lab(len(_BACKENDS), agents=False) as lab:
         nodes = dict(zip(_BACKENDS, lab.nodes, strict=True))
@@ -59,7 +59,7 @@ def _sandbox(lab: Lab, node: Node, name: str) -> Pod:
 
 
 def _time_adding(pods: list[Pod]) -> float:
-    """Raises unless all succeed."""
+    """Time the ADDs of the pods, and raise unless all succeed."""
     with ThreadPoolExecutor(len(pods)) as runtime:
         began = time.monotonic()
         list(runtime.map(Pod.cni_add, pods))

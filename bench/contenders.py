@@ -13,7 +13,10 @@ BASELINE = "incumbent"
 
 
 class Contender(NamedTuple):
-    """`stack_forwards` and `tunnels` are claims about traffic between pods, which each run checks."""
+    """One way to network a cluster, such as the agent or kube-proxy.
+
+    `stack_forwards` and `tunnels` are claims about traffic between pods, which each run checks.
+    """
 
     name: str
     cluster: Callable[[], AbstractContextManager[Lab]]

@@ -17,7 +17,7 @@ import dns.message
 from bench.contenders import BASELINE
 from bench.methods import interleave
 from bench.report import Result, scores_of
-from bench.suite import Plan
+from bench.suite import Selection
 from control.lab.cluster import Lab
 from control.lab.pod import Pod
 from control.lab.traffic import Connection, eventually
@@ -32,6 +32,8 @@ _LABEL = slice(13, 21)
 
 
 class _Setup(NamedTuple):
+    """One contender's pods, and the processes that work for it."""
+
     client: Pod
     local_cache: Pod
     processes: list[int]
@@ -74,7 +76,7 @@ def _sample(asker: Connection, queries: Iterator[bytes], seconds: float, clock: 
     return count / (clock() - started)
 
 
-def run_suite(plan: Plan) -> list[Result]:
+def run_suite(plan: Selection) -> list[Result]:
     results = []
     with ExitStack() as stack:
         print("Starting CoreDNS and the agents", file=sys.stderr)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import msgspec
 
 from bench.report import Result, scores_of
-from bench.suite import Plan
+from bench.suite import Selection
 from control.lab import objects
 from control.lab.cluster import Lab
 from control.lab.host import Host, LabError
@@ -42,7 +42,7 @@ class _Line(msgspec.Struct):
     lost: dict[str, int] = {}
 
 
-def run_suite(plan: Plan) -> list[Result]:
+def run_suite(plan: Selection) -> list[Result]:
     by_wall, by_cpu = [], []
     for backend, family in product(("ebpf", "netlink"), plan.families):
         with tempfile.TemporaryDirectory() as folder:

@@ -21,7 +21,7 @@ from bench.contenders import BASELINE, agents
 from bench.methods import SLICE_SECONDS, interleave, pinned_to
 from bench.paths import publish_service
 from bench.report import Result, scores_of
-from bench.suite import Plan
+from bench.suite import Selection
 from control.lab import xdp as lab_xdp
 from control.lab.cluster import Lab
 from control.lab.host import LabError
@@ -116,7 +116,7 @@ def _payload(port: int) -> bytes:
     return _PAYLOAD.pack(port ^ 0xFFFF, _MAGIC)
 
 
-def run_suite(plan: Plan) -> list[Result]:
+def run_suite(plan: Selection) -> list[Result]:
     cores = os.sched_getaffinity(0)
     if len(cores) < 2:
         raise LabError("the node-port suite needs two cores: choose --suite pods")

@@ -32,7 +32,7 @@ class _Service(NamedTuple):
 
 @contextmanager
 def cluster() -> Iterator[Lab]:
-    """The connections cross from the first node to the second, so both hold them all."""
+    """Build the cluster. Its connections cross from the first node to the second, so both hold them all."""
     services = [_service(number) for number in range(SERVICES)]
     with Lab(2, agent_args=["--backend=ebpf"]) as lab:
         client, server = (lab.add_pod(node, f"crowd-{node.name}") for node in lab.nodes)

@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from bench import usage
 from bench.costs import costs, no_samples
-from bench.probe import Backend, two_backends
+from bench.probe import ProbedBackend, two_backends
 from bench.report import Result
-from bench.suite import Plan
+from bench.suite import Selection
 from control.lab.cluster import Lab
 from control.lab.host import LabError
 from control.lab.node import Node
@@ -32,21 +32,24 @@ _SPARE_NODE = 20_000
 
 
 class Dimension(NamedTuple):
-    """`change` makes the change of that number, and waits until it is in force."""
+    """A kind of object whose number grows, and the sizes at which it is measured.
+
+    `change` makes the change with the given number, and waits until it is in force.
+    """
 
     name: str
     sizes: tuple[int, ...]
     objects: Callable[[int], Iterable[Manifest]]
-    change: Callable[[Lab, list[Backend], int], None]
+    change: Callable[[Lab, list[ProbedBackend], int], None]
 
 
-def _move_endpoint(lab: Lab, backends: list[Backend], number: int) -> None:
+def _move_endpoint(lab: Lab, backends: list[ProbedBackend], number: int) -> None:
     backend = backends[1 - number % 2]
     lab.apply(backend.endpoint_slice)
     backend.await_traffic(lab.nodes[0])
 
 
-def _add_or_remove_node(lab: Lab, _backends: list[Backend], number: int) -> None:
+def _add_or_remove_node(lab: Lab, _backends: list[ProbedBackend], number: int) -> None:
     spare, comes = crowd.node(_SPARE_NODE), number % 2 == 0
     (lab.apply if comes else lab.delete)(spare)
     deadline = time.monotonic() + _LONGEST_CHANGE_SECONDS
@@ -57,7 +60,7 @@ def _add_or_remove_node(lab: Lab, _backends: list[Backend], number: int) -> None
 
 
 def _has_tunnel_route(node: Node, peer: Manifest) -> bool:
-    """Only such a route has a source address of its own. Nothing is sent."""
+    """Whether the peer's pods are routed into the tunnel, whose routes have a source address of their own."""
     with node.socket(4, socket.SOCK_DGRAM) as probe:
         probe.connect((str(ip_network(peer["spec"]["podCIDR"])[2]), 1))
         return bool(probe.getsockname()[0] != node.address(4))
@@ -69,7 +72,7 @@ DIMENSIONS = (
 )
 
 
-def run_suite(_plan: Plan, dimensions: Iterable[Dimension] = DIMENSIONS) -> list[Result]:
+def run_suite(_plan: Selection, dimensions: Iterable[Dimension] = DIMENSIONS) -> list[Result]:
     results = []
     for dimension, backend in product(dimensions, _BACKENDS):
         print(f"Measuring {dimension.name} on {backend}", file=sys.stderr)

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from bench.paths import Route
+from bench.paths import Endpoints
 from control.lab.host import LabError, run
 from tests.harness.lab.crowd import PORT
 
@@ -19,7 +19,7 @@ _PATIENCE = struct.pack("ll", 10, 0)  # a struct timeval: Python's own timeouts 
 
 
 class Workload(NamedTuple):
-    """`name`, with underscores, is also its name in load.c."""
+    """A pattern of traffic. `name`, with underscores, is also its name in load.c."""
 
     name: str
     socket_type: int
@@ -49,7 +49,7 @@ def _library() -> ctypes.CDLL:
 class Session:
     """One workload on one route. Its calls into C release the GIL."""
 
-    def __init__(self, workload: Workload, route: Route, client: socket.socket, server: socket.socket):
+    def __init__(self, workload: Workload, route: Endpoints, client: socket.socket, server: socket.socket):
         self.route = route
         self._name = workload.name
         self._server = server
@@ -59,7 +59,7 @@ class Session:
         self._library.prepare(self._state, client.fileno(), server.fileno())
 
     def drive(self, seconds: float, also_serve: bool) -> None:
-        """Call it in the client's namespace, where a reconnecting workload makes its sockets."""
+        """Run the client for `seconds`. Call it in the client's namespace, where it may make new sockets."""
         if not self._library.drive(self._steps, self._state, ctypes.c_double(seconds), also_serve):
             raise LabError(f"{self._name} to {self.route.address} failed: {os.strerror(ctypes.get_errno())}")
 
@@ -75,7 +75,7 @@ class Session:
 
 
 @contextmanager
-def open_session(workload: Workload, route: Route) -> Iterator[Session]:
+def open_session(workload: Workload, route: Endpoints) -> Iterator[Session]:
     for host in (route.client, route.server):
         # The machine's default may be BBR, whose pacing timers decide the result. Reno is always there.
         host.set_sysctls({"ipv4/tcp_congestion_control": "reno"})

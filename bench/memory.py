@@ -10,7 +10,7 @@ from pathlib import Path
 from bench import population, usage
 from bench.api import create_all
 from bench.report import Figure, Result, Score
-from bench.suite import Plan
+from bench.suite import Selection
 from control.lab.cluster import Lab
 from control.lab.host import LabError
 from control.lab.node import Node
@@ -27,7 +27,7 @@ _CHARGED = ("memory.usage_in_bytes", "memory.current")
 _PEAK = ("memory.max_usage_in_bytes", "memory.peak")
 
 
-def run_suite(_plan: Plan) -> list[Result]:
+def run_suite(_plan: Selection) -> list[Result]:
     rows: defaultdict[tuple[str, str], dict[str, Score]] = defaultdict(dict)
     with ApiLab(3 * len(_BACKENDS), agents=False) as lab:
         unused_nodes = iter(lab.nodes)

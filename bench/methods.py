@@ -24,6 +24,8 @@ Sampler = Callable[[], float]
 
 
 class Method(NamedTuple):
+    """A way to time a workload: by one thread's CPU time, or by the wall clock on two cores."""
+
     name: str
     unit: str
     sampler: Callable[[Session], AbstractContextManager[Sampler]]
@@ -31,7 +33,10 @@ class Method(NamedTuple):
 
 @contextmanager
 def _one_thread(session: Session) -> Iterator[Sampler]:
-    """The kernel delivers each packet inside the call that sends it, so this thread pays for all."""
+    """Sample by CPU time, with client and server on this thread.
+
+    The kernel delivers each packet inside the call that sends it, so this thread pays for everything.
+    """
     if _softirqs_are_billed_apart():
         raise LabError(
             "this kernel (CONFIG_IRQ_TIME_ACCOUNTING) leaves packet processing out of a thread's CPU time:"
@@ -41,7 +46,7 @@ def _one_thread(session: Session) -> Iterator[Sampler]:
 
 
 def _softirqs_are_billed_apart() -> bool:
-    """False too where the kernel's configuration is not to be found."""
+    """Whether the kernel's configuration, if it can be found, keeps softirqs out of a thread's CPU time."""
     packed, plain = Path("/proc/config.gz"), Path(f"/boot/config-{platform.release()}")
     if packed.exists():
         return _IRQ_TIME_ACCOUNTING in gzip.decompress(packed.read_bytes())

@@ -14,8 +14,8 @@ from tests.harness.lab.crowd import PORT
 _CLUSTER_IPS = {4: "10.96.0.52", 6: "fd00:10:96::52"}
 
 
-class Route(NamedTuple):
-    """`client` dials `address` and reaches `server`, which sees the address of `seen_as`."""
+class Endpoints(NamedTuple):
+    """The ends of a path: `client` dials `address` and reaches `server`, which sees `seen_as`'s address."""
 
     family: int
     client: Host
@@ -25,14 +25,14 @@ class Route(NamedTuple):
     listens_on: str = ""
 
 
-Routes = dict[int, Route]
+EndpointsByFamily = dict[int, Endpoints]
 
 
 class TrafficPath(NamedTuple):
-    """Every contender is held against the best of the `baselines`."""
+    """A way through the cluster, and its contenders. All are compared with the best of the `baselines`."""
 
     name: str
-    lay: Callable[[Lab], Routes]
+    lay: Callable[[Lab], EndpointsByFamily]
     baselines: tuple[Contender, ...]
     challengers: tuple[Contender, ...]
     leaves_node: bool = True
@@ -52,26 +52,32 @@ def publish_service(lab: Lab, server: Pod, node_port: int | None = None) -> None
         lab.apply(objects.endpoint_slice("server", family, [endpoint], [PORT]))
 
 
-def _service_to(server_node: int, lab: Lab) -> Routes:
+def _service_to(server_node: int, lab: Lab) -> EndpointsByFamily:
     client = lab.add_pod(lab.nodes[0], "client")
     server = lab.add_pod(lab.nodes[server_node], "server")
     publish_service(lab, server)
-    return {family: Route(family, client, _CLUSTER_IPS[family], server, client) for family in lab.families}
+    return {
+        family: Endpoints(family, client, _CLUSTER_IPS[family], server, client) for family in lab.families
+    }
 
 
-def _to_the_internet(lab: Lab) -> Routes:
+def _to_the_internet(lab: Lab) -> EndpointsByFamily:
     client = lab.add_pod(lab.nodes[0], "client")
     # Without a Service, kube-proxy would be spared work that it has in any cluster.
     publish_service(lab, client)
     return {
-        family: Route(family, client, lab.internet[family], lab.outside, client.node, lab.internet[family])
+        family: Endpoints(
+            family, client, lab.internet[family], lab.outside, client.node, lab.internet[family]
+        )
         for family in lab.families
     }
 
 
-def node_to_node(lab: Lab) -> Routes:
+def node_to_node(lab: Lab) -> EndpointsByFamily:
     client, server = lab.nodes
-    return {family: Route(family, client, server.address(family), server, client) for family in lab.families}
+    return {
+        family: Endpoints(family, client, server.address(family), server, client) for family in lab.families
+    }
 
 
 _across_nodes = partial(_service_to, 1)

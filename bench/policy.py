@@ -12,9 +12,9 @@ from bench import population
 from bench.api import create_all
 from bench.load import open_session
 from bench.methods import measure
-from bench.paths import Route
+from bench.paths import Endpoints
 from bench.report import Result, scores_of
-from bench.suite import Plan
+from bench.suite import Selection
 from control.lab import objects
 from control.lab.cluster import Lab
 from control.lab.host import LabError
@@ -39,11 +39,11 @@ class _Pair(NamedTuple):
     client: Pod
     server: Pod
 
-    def route(self, family: int) -> Route:
-        return Route(family, self.client, self.server.address(family), self.server, self.client)
+    def route(self, family: int) -> Endpoints:
+        return Endpoints(family, self.client, self.server.address(family), self.server, self.client)
 
 
-def run_suite(plan: Plan) -> list[Result]:
+def run_suite(plan: Selection) -> list[Result]:
     results: list[Result] = []
     with ApiLab(2 * len(_BACKENDS), agents=False) as lab:
         print("Creating 10,000 pods and 1,000 policies", file=sys.stderr)
@@ -73,7 +73,7 @@ def _add_pods(lab: Lab, node: Node, count: int) -> _Pair:
     return _Pair(*pods[:2])
 
 
-def _traffic(plan: Plan, backend: str, pairs: dict[str, _Pair]) -> Iterator[Result]:
+def _traffic(plan: Selection, backend: str, pairs: dict[str, _Pair]) -> Iterator[Result]:
     for method, workload, family in product(plan.methods, plan.workloads, plan.families):
         with ExitStack() as stack:
             sessions = {
@@ -84,7 +84,7 @@ def _traffic(plan: Plan, backend: str, pairs: dict[str, _Pair]) -> Iterator[Resu
         yield Result(f"policy on {backend}", method.name, method.unit, workload.name, family, scores)
 
 
-def _changes(plan: Plan, backend: str, lab: Lab, pair: _Pair) -> Iterator[Result]:
+def _changes(plan: Selection, backend: str, lab: Lab, pair: _Pair) -> Iterator[Result]:
     """Each kind of change denies the pair's traffic and allows it again, in turn."""
 
     def relabel(allows: bool) -> Manifest:
@@ -124,7 +124,7 @@ def _changes(plan: Plan, backend: str, lab: Lab, pair: _Pair) -> Iterator[Result
     lab.apply(edit(allows=True))
 
 
-def _time_change(lab: Lab, route: Route, manifest: Manifest, allows: bool) -> float:
+def _time_change(lab: Lab, route: Endpoints, manifest: Manifest, allows: bool) -> float:
     with (
         route.server.socket(route.family, socket.SOCK_DGRAM) as server,
         route.client.socket(route.family, socket.SOCK_DGRAM) as client,

@@ -19,13 +19,15 @@ _FINEST_STEP_SECONDS = 0.0005
 _PRECISION = 0.005  # of the time waited, so that probing takes little from what is measured
 
 
-class Backend(NamedTuple):
+class ProbedBackend(NamedTuple):
+    """A UDP socket that plays a backend, with the Service and the slice that lead to it."""
+
     sink: socket.socket
     service: Manifest
     endpoint_slice: Manifest
 
     def await_traffic(self, node: Node) -> None:
-        """Each probe is a new flow."""
+        """Send probes from `node`, each on a new flow, until one arrives here."""
         while select.select([self.sink], [], [], 0)[0]:
             self.sink.recv(1)
         began = time.monotonic()
@@ -39,10 +41,10 @@ class Backend(NamedTuple):
 
 
 @contextmanager
-def two_backends(lab: Lab) -> Iterator[list[Backend]]:
-    """Both are ports of the host outside, so a node needs no pod to reach them."""
+def two_backends(lab: Lab) -> Iterator[list[ProbedBackend]]:
+    """Yield two backends. Both are ports of the host `outside`, so a node needs no pod to reach them."""
     address = lab.outside.address(4)
     with lab.outside.socket(4, socket.SOCK_DGRAM) as one, lab.outside.socket(4, socket.SOCK_DGRAM) as other:
         for sink in (one, other):
             sink.bind((address, 0))
-        yield [Backend(sink, *crowd.probed(address, sink.getsockname()[1])) for sink in (one, other)]
+        yield [ProbedBackend(sink, *crowd.probed(address, sink.getsockname()[1])) for sink in (one, other)]

@@ -17,7 +17,7 @@ from bench.methods import SLICE_SECONDS
 
 
 class Figure(msgspec.Struct, frozen=True):
-    """`spread` is half the interquartile range, as a share of the median."""
+    """A median and its `spread`, which is half the interquartile range as a share of the median."""
 
     median: float
     spread: float
@@ -29,13 +29,15 @@ class Figure(msgspec.Struct, frozen=True):
 
 
 class Score(msgspec.Struct, frozen=True):
-    """`ratio` compares with the baseline round by round, so that drift cancels."""
+    """One contender's rate. `ratio` compares it with the baseline round by round, so that drift cancels."""
 
     rate: Figure
     ratio: Figure | None
 
 
 class Result(msgspec.Struct, frozen=True):
+    """One row of the report: every contender's score in one measurement."""
+
     path: str
     method: str
     unit: str

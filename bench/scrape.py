@@ -8,7 +8,7 @@ from http.client import HTTPConnection
 from ipaddress import IPv4Address
 
 from bench.report import Result, scores_of
-from bench.suite import Plan
+from bench.suite import Selection
 from control.lab import objects
 from control.lab.cluster import Lab
 from control.lab.host import LabError
@@ -21,7 +21,7 @@ _ROUNDS = 7
 _ACCOUNTING_SECONDS = 1.5  # eBPF adds open flows to its sums once a second
 
 
-def run_suite(_plan: Plan) -> list[Result]:
+def run_suite(_plan: Selection) -> list[Result]:
     times = {backend: _run(backend) for backend in ("ebpf", "netlink")}
     return [
         Result("scrape", "wall", f"milliseconds, in {_ROUNDS} rounds", "5,000 Services", 4, scores_of(times))

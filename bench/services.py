@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 
 from bench import usage
-from bench.api import Writer, create_all
+from bench.api import ApiWriter, create_all
 from bench.contenders import BASELINE
 from bench.costs import Samples, costs, no_samples
-from bench.probe import Backend, two_backends
+from bench.probe import ProbedBackend, two_backends
 from bench.report import Result
-from bench.suite import Plan
+from bench.suite import Selection
 from control.lab.node import READY_TIMEOUT, Node
 from tests.harness.lab import crowd
 from tests.harness.lab.api_lab import ApiLab
@@ -48,7 +48,7 @@ _CONTENDERS: dict[str, Callable[[ApiLab, Node], AbstractContextManager[int]]] = 
 }
 
 
-def run_suite(_plan: Plan, services: int = SERVICES) -> list[Result]:
+def run_suite(_plan: Selection, services: int = SERVICES) -> list[Result]:
     with ApiLab(1, agents=False) as lab, two_backends(lab) as backends:
         print(f"Creating {services:,} Services", file=sys.stderr)
         create_all(lab, [*crowd.services(services - 1), backends[0].service, backends[0].endpoint_slice])
@@ -62,7 +62,7 @@ def run_suite(_plan: Plan, services: int = SERVICES) -> list[Result]:
     ]
 
 
-def _compare(lab: ApiLab, backends: list[Backend]) -> Samples:
+def _compare(lab: ApiLab, backends: list[ProbedBackend]) -> Samples:
     """Only one contender runs at a time, each time on a new node, until all idle together at the end."""
     samples = no_samples()
     nodes = {}
@@ -82,7 +82,9 @@ def _compare(lab: ApiLab, backends: list[Backend]) -> Samples:
     return samples
 
 
-def _take_turn(lab: ApiLab, node: Node, name: str, backends: list[Backend]) -> Iterator[tuple[str, float]]:
+def _take_turn(
+    lab: ApiLab, node: Node, name: str, backends: list[ProbedBackend]
+) -> Iterator[tuple[str, float]]:
     began = time.monotonic()
     with _CONTENDERS[name](lab, node) as pid:
         backends[0].await_traffic(node)
@@ -101,9 +103,9 @@ def _take_turn(lab: ApiLab, node: Node, name: str, backends: list[Backend]) -> I
             yield _RESTART, 1000 * (time.monotonic() - began)
 
 
-def _time_changes(lab: ApiLab, node: Node, backends: list[Backend]) -> Iterator[float]:
+def _time_changes(lab: ApiLab, node: Node, backends: list[ProbedBackend]) -> Iterator[float]:
     """From the request to the API server until packets follow. It ends with the first backend again."""
-    with closing(Writer(lab)) as writer:
+    with closing(ApiWriter(lab)) as writer:
         for backend in backends[::-1] * (CHANGES // 2):
             began = time.monotonic()
             writer.begin_replacing(backend.endpoint_slice)

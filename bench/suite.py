@@ -12,14 +12,16 @@ from bench import usage
 from bench.contenders import Contender
 from bench.load import Workload, open_session
 from bench.methods import Method, measure
-from bench.paths import Routes, TrafficPath, node_to_node
+from bench.paths import EndpointsByFamily, TrafficPath, node_to_node
 from bench.report import Result, scores_of
 from bench.verify import verify
 from control.lab.cluster import Lab
 from control.lab.node import Node
 
 
-class Plan(NamedTuple):
+class Selection(NamedTuple):
+    """What the command line chose to measure, and in how many rounds."""
+
     contenders: Sequence[str]
     paths: Sequence[TrafficPath]
     methods: Sequence[Method]
@@ -28,11 +30,11 @@ class Plan(NamedTuple):
     rounds: int
 
 
-def run_suite(plan: Plan) -> list[Result]:
+def run_suite(plan: Selection) -> list[Result]:
     return [result for path in plan.paths for result in _run_path(plan, path)]
 
 
-def _run_path(plan: Plan, path: TrafficPath) -> list[Result]:
+def _run_path(plan: Selection, path: TrafficPath) -> list[Result]:
     with ExitStack() as stack:
         labs, routes = {}, {}
         for contender in path.contenders:
@@ -61,14 +63,16 @@ def _cpu_seconds(node: Node) -> float:
     return usage.cpu_seconds(usage.agent_pid(node))
 
 
-def _lay(plan: Plan, path: TrafficPath, contender: Contender, lab: Lab) -> Routes:
+def _lay(plan: Selection, path: TrafficPath, contender: Contender, lab: Lab) -> EndpointsByFamily:
     routes = path.lay(lab) if contender.has_pods else node_to_node(lab)
     for family in plan.families:
         verify(path, contender, lab, routes[family])
     return routes
 
 
-def _measure_path(plan: Plan, path: TrafficPath, routes: Mapping[str, Routes]) -> Iterator[Result]:
+def _measure_path(
+    plan: Selection, path: TrafficPath, routes: Mapping[str, EndpointsByFamily]
+) -> Iterator[Result]:
     baselines = [contender.name for contender in path.baselines if contender.name in routes]
     for method, workload, family in product(plan.methods, plan.workloads, plan.families):
         with ExitStack() as stack:

@@ -21,7 +21,7 @@ def agent_pid(node: Node) -> int:
 
 
 def cpu_seconds(pid: int) -> float:
-    """With the children that have ended, such as the compiler, `nft` and `iptables-restore`."""
+    """A process's CPU time, with that of its ended children, such as the compiler and `nft`."""
     clock = ctypes.c_int()
     if code := ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
         raise OSError(code, os.strerror(code))
@@ -34,7 +34,7 @@ def resident_megabytes(pid: int) -> float:
 
 
 def idle_percent(pids: dict[str, int]) -> dict[str, list[float]]:
-    """Of a core, for all at the same time."""
+    """Sample the share of a core that each process uses while idle, all at the same time."""
     shares: dict[str, list[float]] = {name: [] for name in pids}
     for _ in range(2):
         before = {name: cpu_seconds(pid) for name, pid in pids.items()}
@@ -45,7 +45,7 @@ def idle_percent(pids: dict[str, int]) -> dict[str, list[float]]:
 
 
 def await_calm(pid: int) -> None:
-    """Until it has no child, and has used next to nothing for a second."""
+    """Wait until the process has no child, and has used next to no CPU time for a second."""
     for _ in range(_LONGEST_UNREST_SECONDS):
         before = cpu_seconds(pid)
         time.sleep(1)

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from bench.contenders import Contender
-from bench.paths import Route, TrafficPath
+from bench.paths import Endpoints, TrafficPath
 from control.lab.cluster import Lab
 from control.lab.host import Host, LabError
 from control.lab.traffic import Connection, EchoServer, Transport, ask, eventually
@@ -15,7 +15,7 @@ _PROGRAMMING_TIMEOUT = 60
 _COUNTERS = Path("/proc/thread-self/net")
 
 
-def verify(path: TrafficPath, contender: Contender, lab: Lab, route: Route) -> None:
+def verify(path: TrafficPath, contender: Contender, lab: Lab, route: Endpoints) -> None:
     with EchoServer(route.server, PORT):
         try:
             # An early SYN would leave conntrack an untranslated entry, on which a later connection hangs.
@@ -33,7 +33,7 @@ def verify(path: TrafficPath, contender: Contender, lab: Lab, route: Route) -> N
 
 
 def _faults(
-    path: TrafficPath, contender: Contender, lab: Lab, route: Route, transport: Transport
+    path: TrafficPath, contender: Contender, lab: Lab, route: Endpoints, transport: Transport
 ) -> list[str]:
     switched = _bridged_packets(lab.topology.switch)
     forwarded = _forwarded_packets(lab, route.family)

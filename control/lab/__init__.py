@@ -1,1 +1,1 @@
-"""A cluster of network namespaces, for the demo, the tests and the benchmarks."""
+"""A cluster of network namespaces, for `dpctl demo` and `dpctl lab`. The tests build on it too."""

@@ -18,12 +18,16 @@ from control.lab.process import ProcessIdentity
 
 
 class HostRecord(NamedTuple):
+    """What `dpctl lab exec` needs to know of a host, to run a command on it."""
+
     namespace: str
     addresses: list[str]
     environment: dict[str, str]
 
 
 class BackgroundLab:
+    """A handle on the lab that `dpctl lab up` leaves running, kept as files in `directory`."""
+
     def __init__(self, directory: Path) -> None:
         self.directory = directory.resolve()
         self.manifests_dir = self.directory / "manifests"
@@ -32,7 +36,7 @@ class BackgroundLab:
         self._log_file = self.directory / "lab.log"
 
     def start(self) -> dict[str, HostRecord]:
-        """Return the hosts once the cluster carries traffic."""
+        """Start the lab in a sandbox of its own, and return its hosts once the cluster carries traffic."""
         self._claim_directory()
         command = sandbox.wrap([sys.executable, "-m", "control.lab.playground", str(self.directory)])
         with self._log_file.open("wb") as log:
@@ -50,7 +54,7 @@ class BackgroundLab:
         return self._hosts()
 
     def announce(self, hosts: Mapping[str, HostRecord]) -> None:
-        """Called from inside the lab, when it is ready."""
+        """Publish the hosts, which tells `start` that the lab is ready. It is called from inside the lab."""
         draft = self._hosts_file.with_suffix(".draft")
         draft.write_bytes(msgspec.json.encode(hosts))
         draft.replace(self._hosts_file)
@@ -76,7 +80,7 @@ class BackgroundLab:
         ]
 
     def stop(self) -> bool:
-        """End the lab and remove its files. False if there was none."""
+        """End the lab and remove its files. Return False if there was none."""
         holder = self._holder()
         if holder is None:
             return False

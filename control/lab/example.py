@@ -13,12 +13,14 @@ NODE_PORT = 30080
 
 
 class Example(NamedTuple):
+    """The pods of the example application."""
+
     client: Pod
     servers: list[Pod]
 
 
 def deploy(lab: Lab) -> Example:
-    """A client on the first node, and Service `web` with a pod on each other node."""
+    """Add a client on the first node, and the Service `web` with a pod on each other node."""
     first, *others = lab.nodes
     labels = {"app": "web"}
     client = lab.add_pod(first, "client")

@@ -24,7 +24,7 @@ class LabError(DataplaneError):
 
 
 def run(*command: str | Path, check: bool = True, stdin: str = "") -> str:
-    """The command's output. A failure raises with what the command said."""
+    """Run a command and return its output. A failure raises LabError with what the command said."""
     done = subprocess.run(command, input=stdin, capture_output=True, text=True, check=False)
     if check and done.returncode != 0:
         said = (done.stderr or done.stdout).strip()
@@ -33,7 +33,7 @@ def run(*command: str | Path, check: bool = True, stdin: str = "") -> str:
 
 
 class Host:
-    """Makes the namespace, and keeps it alive by a mount at `namespace`."""
+    """A new network namespace, kept alive by a mount at the path `namespace`."""
 
     def __init__(self, name: str, namespace: Path) -> None:
         self.name = name
@@ -69,7 +69,7 @@ class Host:
                 sysctl.ensure(name, value)
 
     def socket(self, family: int, type: int, proto: int = 0) -> sockets.socket:
-        """`family` is 4, 6 or an AF_ constant."""
+        """Open a socket in this namespace. `family` is 4, 6 or an AF_ constant."""
         with self.entered():
             return sockets.socket(SOCKET_FAMILY.get(family, family), type, proto)
 

@@ -8,7 +8,7 @@ from control.lab.objects import Manifest
 
 
 class ManifestFolder:
-    """One file per object."""
+    """A folder that holds one YAML file for each Kubernetes object."""
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory

@@ -24,7 +24,10 @@ _STOP_TIMEOUT = 30.0
 
 
 class Node(Host):
-    """`agent_args` are given to every agent that starts here, and may be changed in between."""
+    """A host that plays a Kubernetes node, with its own folders and BPF file system.
+
+    `agent_args` are given to every agent that starts here, and may be changed in between.
+    """
 
     def __init__(self, topology: Topology, number: int, *, far: bool = False) -> None:
         name = f"n{number}"
@@ -72,7 +75,10 @@ class Node(Host):
         env: Mapping[str, str] | None = None,
         wrapper: Sequence[str] = (),
     ) -> None:
-        """`env` adds to this process's environment. `wrapper` is a command that execs the agent."""
+        """Start an agent, and by default wait until it is ready.
+
+        `env` adds to this process's environment. `wrapper` is a command that execs the agent.
+        """
         if self.agent and self.agent.poll() is None:
             raise LabError(f"an agent already runs on {self.name}")
         command = [
@@ -113,7 +119,7 @@ class Node(Host):
             time.sleep(0.05 + waited / 20)  # on a slow machine, asking takes time from the agent
 
     def stop_agent(self, signal: int = SIGTERM) -> int:
-        """The exit code, negative if the signal killed it."""
+        """Stop the agent and return its exit code, which is negative if the signal killed it."""
         agent = self._started_agent()
         agent.send_signal(signal)
         try:
@@ -131,7 +137,7 @@ class Node(Host):
             return subprocess.run(command, capture_output=True, text=True, check=False)
 
     def dpctl_json(self, *args: str) -> Any:
-        """The output even of a command that found a problem, and so exited with 1."""
+        """Run dpctl and decode its JSON, even if it found a problem and so exited with 1."""
         done = self.dpctl(*args, "-o", "json")
         try:
             return json.loads(done.stdout)

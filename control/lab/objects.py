@@ -51,7 +51,7 @@ def pod(
 def service(
     name: str, cluster_ips: Sequence[str], ports: Iterable[Port], *, namespace: str = "default", **spec: Any
 ) -> Manifest:
-    """`spec` adds fields under their Kubernetes names, such as `selector`."""
+    """A Service. `spec` adds fields under their Kubernetes names, such as `selector`."""
     return {
         "apiVersion": "v1",
         "kind": "Service",
@@ -76,7 +76,7 @@ def endpoint_slice(
     namespace: str = "default",
     name: str | None = None,
 ) -> Manifest:
-    """An endpoint is as Kubernetes writes it, or the address of one that is ready."""
+    """An EndpointSlice. An endpoint is as Kubernetes writes it, or the address of one that is ready."""
     return {
         "apiVersion": "discovery.k8s.io/v1",
         "kind": "EndpointSlice",
@@ -103,7 +103,7 @@ def namespace(name: str, labels: Mapping[str, str] | None = None) -> Manifest:
 def network_policy(
     name: str, labels: Mapping[str, str] | None = None, *, namespace: str = "default", **spec: Any
 ) -> Manifest:
-    """For the pods with these labels. `spec` adds fields under their Kubernetes names, such as `ingress`."""
+    """A NetworkPolicy for the pods with these labels. `spec` adds fields, such as `ingress`."""
     return {
         "apiVersion": "networking.k8s.io/v1",
         "kind": "NetworkPolicy",
@@ -152,7 +152,7 @@ def definition(plural: str, example: Manifest, *versions: str) -> Manifest:
 
 
 def admin_policy(name: str, priority: int, **spec: Any) -> Manifest:
-    """Like the next two, it is for all pods unless `spec` has a `subject`."""
+    """An AdminNetworkPolicy. Like the next two kinds, it is for all pods unless `spec` has a `subject`."""
     return _cluster_wide("v1alpha1", "AdminNetworkPolicy", name, {"priority": priority, **spec})
 
 
@@ -176,7 +176,10 @@ def _cluster_wide(version: str, kind: str, name: str, spec: Manifest) -> Manifes
 
 
 def tcp_and_udp(port: int, **fields: Any) -> list[Manifest]:
-    """Named "tcp" and "udp", so that a Service's pair matches a slice's pair of any number."""
+    """One port under both protocols.
+
+    They are named "tcp" and "udp", so that a Service's pair matches a slice's pair of any number.
+    """
     return [{"name": name, "protocol": name.upper(), "port": port, **fields} for name in ("tcp", "udp")]
 
 

@@ -18,7 +18,10 @@ Json = dict[str, Any]
 
 
 class Pod(Host):
-    """`capabilities` holds the runtime's arguments by CNI capability, such as `portMappings`."""
+    """A host that plays a pod on `node`.
+
+    `capabilities` holds the runtime's arguments by CNI capability, such as `portMappings`.
+    """
 
     def __init__(
         self,

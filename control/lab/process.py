@@ -12,6 +12,8 @@ _START_TIME_FIELD = 19  # of /proc/PID/stat, counted from the one after the comm
 
 
 class ProcessIdentity(NamedTuple):
+    """A process id, with the start time and the boot that make it unique."""
+
     pid: int
     start_time: int
     boot_id: str
@@ -29,14 +31,14 @@ class ProcessIdentity(NamedTuple):
         return False
 
     def kill(self) -> None:
-        """Return once it has ended, which it may have long ago."""
+        """Kill the process if it still runs, and return once it has ended."""
         with suppress(ProcessLookupError, FileNotFoundError), self._pinned() as pidfd:
             signal.pidfd_send_signal(pidfd, signal.SIGKILL)
             select.select([pidfd], [], [])
 
     @contextmanager
     def _pinned(self) -> Iterator[int]:
-        """A descriptor, taken before the comparison, so that the id cannot change hands after it."""
+        """Open a pidfd and then check the identity, so that the id cannot be reused after the check."""
         pidfd = os.pidfd_open(self.pid)
         try:
             if self.of(self.pid) != self:

@@ -51,14 +51,14 @@ class Switch(Host):
         return addresses
 
     def set_mtu(self, mtu: int) -> None:
-        """Of every link that is plugged in, at both ends."""
+        """Set the MTU of every link that is plugged in, at both ends."""
         self._mtu = mtu
         for host, link in self._plugged:
             self.ip([f"link set dev {host.name} mtu {mtu}"])
             host.ip([f"link set dev {link} mtu {mtu}"])
 
     def drop_foreign_addresses(self, host: Host) -> None:
-        """As a cloud does: `host` may send from its own addresses only."""
+        """Let `host` send only from its own addresses, as a cloud's network does."""
         allowed = {4: ["0.0.0.0"], 6: ["::", "fe80::/10"]}
         rules = [
             f"ip{'6' * (family == 6)} saddr != {{ {', '.join([address, *allowed[family]])} }} drop"
@@ -103,7 +103,7 @@ class Topology:
         return gateways
 
     def add_second_uplink(self, host: Host) -> tuple[dict[int, str], Host]:
-        """Returns the new link's addresses, and the only other host on it, which has no gateway."""
+        """Plug `host` into a second switch. Return its addresses there, and the only other host on it."""
         switch = self._add_switch(f"{host.name}-switch", _SIDE_SUBNETS)
         beside = Host(f"beside-{host.name}", self.namespace_for(f"beside-{host.name}"))
         beside.addresses = switch.plug(beside, 1)

@@ -21,6 +21,8 @@ _PACKET_INFO = struct.Struct("16sI")  # struct in6_pktinfo: the local address, a
 
 
 class Answer(NamedTuple):
+    """An echo server's reply: its name, the source that it saw, and the payload that it got."""
+
     server: str
     source: str
     source_port: int
@@ -36,7 +38,7 @@ class Answer(NamedTuple):
 
 
 class EchoServer:
-    """Answers on `port` over TCP and UDP, in both families, from threads of this process."""
+    """A server that answers on `port` over TCP and UDP, in both families, from threads of this process."""
 
     def __init__(self, host: Host, port: int, name: str | None = None) -> None:
         self.host = host
@@ -151,7 +153,7 @@ def ask(
     source_port: int = 0,
     timeout: float = 2.0,
 ) -> Answer:
-    """One exchange, over a connection of its own."""
+    """Make one exchange with an EchoServer, over a connection of its own."""
     with Connection(host, address, port, protocol, source_port, timeout) as connection:
         return connection.ask(payload)
 

@@ -32,13 +32,13 @@ def test_a_miss_looks_in_the_previous_table_until_the_copy_ends(start):
     new = start(replace(LIMITS, flows=2 * LIMITS.flows))
     new.datapath.take_over()
     assert new.entries("flows") == []
-    # The old hooks hand their packets on, and the Service is gone, so only a carried flow knows it.
+    # The old hooks hand their packets on, and the Service is gone, so only a migrated flow knows it.
     assert [reply(old, family, 1001).packet.src for family in (4, 6)] == [a.service, ADDRESSES[6].service]
     error = new.run("from_pod", ip(a.neighbour, a.pod) / ICMP(type=3, code=3) / datagram, "neighbour")
     assert error.packet.src == a.service
     assert len(new.entries("flows")) == 3
 
-    # The node's own socket may not take the port of a flow that is yet to be carried.
+    # The node's own socket may not take the port of a flow that is yet to be migrated.
     own = new.run("to_uplink", ip(a.node, a.stranger) / UDP(sport=masqueraded.sport, dport=80)).packet
     assert own.sport != masqueraded.sport
 

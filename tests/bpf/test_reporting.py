@@ -8,13 +8,12 @@ from scapy.layers.inet import TCP, UDP
 from control.lab.traffic import eventually
 from dataplane.addresses import parse_address
 from dataplane.ebpf import syscall
-from dataplane.layout import MAPS, TYPES, decode_address
+from dataplane.layout import MAPS, TYPES
 from dataplane.observation import (
     CLIENTS,
     DROP_REASONS,
     END_REASONS,
     OUTCOMES,
-    RECORD,
     Record,
     Traffic,
     TrafficKey,
@@ -23,10 +22,7 @@ from dataplane.state import Affinity, Endpoint, FrontendKey, Protocol
 from dataplane.tracing import TraceRequest
 from tests.harness.bpf.rig import ADDRESSES, LIMITS, ip
 from tests.harness.bpf.senders import Conversation, flood
-
-
-def decoded(batch):
-    return [Record(*fields) for fields in RECORD.iter_unpack(batch)]
+from tests.harness.flow_records import decoded, end
 
 
 @pytest.fixture
@@ -43,11 +39,6 @@ def records(rig):
     collect()
     rig.backend.observer.take_traffic()
     return collect
-
-
-def end(record, name):
-    address = decode_address(getattr(record, name))
-    return address and (str(address), getattr(record, f"{name}_port"))
 
 
 def test_python_reads_the_record_that_c_writes():

@@ -13,6 +13,8 @@ PROBE = CHECKOUT / "deploy/image/bin/probe"
 
 
 class AgentPod:
+    """One pod of the DaemonSet on a lab node. Two may run at once, as they do during a roll."""
+
     def __init__(self, node, folder):
         self._node, self._folder, self._log = node, folder, folder / "log"
         folder.mkdir()

@@ -1,4 +1,4 @@
-"""Restarting agents, under faults too, and hearing what they say."""
+"""Restarting agents, also under faults, and reading their status."""
 
 import shlex
 import shutil
@@ -33,7 +33,7 @@ def restart(nodes, *args, signal=SIGTERM, wait=True, **options):
 
 
 def status(node):
-    """Waits for an agent that has just been started."""
+    """Return the agent's status, waiting if it has only just been started."""
 
     def answer():
         if not is_running(node):
@@ -127,7 +127,7 @@ def passes(node):
 
 
 def passes_once_quiet(node):
-    """Fails if the agent never comes to rest."""
+    """Wait until the agent makes no more repair passes, and return how many it has made."""
 
     def count_unless_it_grows():
         before = passes(node)

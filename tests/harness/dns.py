@@ -56,7 +56,7 @@ WEB = "web.default.svc.cluster.local"
 
 
 def corefile_blocking(pod):
-    """Only from the name `secret`."""
+    """A Corefile that refuses `pod` the name `secret`, and nothing else."""
     return COREFILE.replace("BLOCKED", " ".join(pod.addresses.values()))
 
 
@@ -66,13 +66,13 @@ def resolve(client, server, name, kind="A", timeout=2.0, **options):
 
 
 def cached(world, client=None):
-    """All entries, or those that are served to the address `client`."""
+    """The names and types in n1's cache: all, or those that are served to the address `client`."""
     entries = query(world.n1, "dns-list")
     return {(e["name"], e["type"]) for e in entries if client is None or e["client"] in (client, None)}
 
 
 def learn(world, family, name, kind="A", pod=None):
-    """Replies are learned in order, so whatever was asked before has been looked at too."""
+    """Resolve a name until it is cached. Replies are learned in order, so earlier ones have been seen too."""
     pod = pod or world.client
     eventually(
         lambda: (
@@ -84,7 +84,7 @@ def learn(world, family, name, kind="A", pod=None):
 
 @contextmanager
 def server_stopped(world):
-    """Whatever is answered meanwhile came from the cache."""
+    """Freeze CoreDNS, so that whatever is answered meanwhile came from the cache."""
     world.coredns.send_signal(SIGSTOP)
     os.waitid(os.P_PID, world.coredns.pid, os.WSTOPPED)
     try:

@@ -35,7 +35,7 @@ def mend(node, check):
 
 @contextmanager
 def frozen(node):
-    """Keep the agent from repairing. Yields what runs checks against what it said last."""
+    """Freeze the agent, so that it cannot repair. Yield a function that runs checks on its last snapshot."""
     with node.entered():
         context = connect(node.state_dir)
 

@@ -14,7 +14,7 @@ from tests.harness.world import BACKENDS
 
 @pytest.fixture(scope="session")
 def in_sandbox():
-    """For every test that touches the kernel's network."""
+    """Requires the sandbox. Every test that touches the kernel's network must depend on this."""
     require(sandbox.is_inside(), "root, to make namespaces")
 
 
@@ -53,8 +53,8 @@ def world(running_world):
 
 
 @pytest.fixture(params=["node-port", "external-ip", "balancer"])
-def door(request, world, family):
-    """Gives a Service's address and port of one kind, which from outside lead to n1."""
+def frontend(request, world, family):
+    """A function from a Service to its address and port of each kind that leads from outside to n1."""
 
     def address_and_port(service):
         if request.param == "node-port":

@@ -1,4 +1,4 @@
-"""Made-up raw records, and an observer that a test feeds."""
+"""Made-up raw flow records, ways to read them back, and an observer that a test feeds."""
 
 import json
 import logging
@@ -8,6 +8,7 @@ from control.agent.flows.formatter import Formatter
 from control.agent.flows.hub import Flows
 from control.agent.startup.options import parse_options
 from control.model.names import Names
+from dataplane.layout import decode_address
 from dataplane.limits import Limits
 from dataplane.observation import CLIENTS, END_REASONS, RECORD, Record, Totals
 from dataplane.problems import Problems
@@ -32,6 +33,15 @@ def record(source="10.244.1.2", destination="10.244.2.2", backend="::", translat
     return RECORD.pack(*Record(**values | fields))
 
 
+def decoded(batch):
+    return [Record(*fields) for fields in RECORD.iter_unpack(batch)]
+
+
+def end(record, name):
+    address = decode_address(getattr(record, name))
+    return address and (str(address), getattr(record, f"{name}_port"))
+
+
 def numbered(numbers):
     return b"".join(record(sent_packets=number) for number in numbers)
 
@@ -49,6 +59,8 @@ def read_lines(text):
 
 
 class FedObserver:
+    """An observer that delivers what the test gives it."""
+
     def __init__(self, **lost):
         self.lost, self.deliver, self.open = lost, None, b""
 
@@ -65,7 +77,9 @@ class FedObserver:
         return Totals({}, dict(self.lost), None, None)
 
 
-class Rig:
+class FlowPipeline:
+    """The agent's handling of flow records, on a FedObserver and a clock that the test sets."""
+
     def __init__(self, folder, *flags, **lost):
         self.now = 0
         self.names = Names("n1", Limits(), lambda: self.now)

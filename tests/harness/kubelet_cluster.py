@@ -19,7 +19,7 @@ PATIENCE = 240
 
 
 def until(check, what):
-    """Asks seldom, since the cluster needs the processors."""
+    """Wait for a condition, asking seldom, since the cluster needs the processors."""
     deadline, found = time.monotonic() + PATIENCE, None
     while time.monotonic() < deadline:
         try:
@@ -55,7 +55,9 @@ class PodNetwork(Host):
         raise LabError(f"no namespace on {node.name} has the address of {self.name}")
 
 
-class Cluster(ExitStack):
+class KubeletCluster(ExitStack):
+    """A control plane and two kubelets, which start with no CNI and no kube-proxy."""
+
     def start(self):
         topology = self.enter_context(closing(Topology()))
         self.outside, self.internet, self._directory = topology.outside, topology.internet, topology.directory

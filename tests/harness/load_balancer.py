@@ -1,5 +1,6 @@
 """A load balancer's health checks, sent while something else happens."""
 
+import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,14 +13,16 @@ TIMEOUT = 60  # on a busy machine; a caller that has it to itself may also judge
 _INTERVAL, _LONGEST_RUN = 0.1, 900
 
 
-class Probe(NamedTuple):
+class HealthCheck(NamedTuple):
+    """One HTTP health check, and the status that it expects."""
+
     address: str
     port: int
     path: str = "/healthz"
     status: int = 200
 
     def send(self, host):
-        """The status, or what came in its place."""
+        """Return the status, or the name of the error that came in its place."""
         try:
             with host.entered(), closing(HTTPConnection(self.address, self.port, TIMEOUT)) as connection:
                 connection.request("GET", self.path)
@@ -31,10 +34,10 @@ class Probe(NamedTuple):
 
 
 def probes_of(node, statuses):
-    """The node's own two, and one for each health check node port in `statuses`, in each family."""
+    """The node's own two health checks, and one for each node port in `statuses`, in each family."""
     wanted = [(HEALTHZ_PORT, "/healthz", 200), (HEALTHZ_PORT, "/livez", 200)]
     wanted += [(port, "/", status) for port, status in statuses.items()]
-    return [Probe(address, *each) for address in node.addresses.values() for each in wanted]
+    return [HealthCheck(address, *each) for address in node.addresses.values() for each in wanted]
 
 
 def all_pass(host, probes):
@@ -65,3 +68,16 @@ def health_checked(host, probes):
             done.set()
         list(sending)
     assert not failures, "\n".join([f"{len(failures)} of {len(seconds)} probes failed", *failures[:20]])
+
+
+def get(host, address, port, path="/healthz"):
+    with host.entered(), closing(HTTPConnection(address, port, timeout=10)) as connection:
+        connection.request("GET", path)
+        response = connection.getresponse()
+        return response.status, response.headers, json.load(response)
+
+
+def checked_service(world, *endpoints):
+    service = world.service(*endpoints, externalTrafficPolicy="Local")
+    world.finish_sync()
+    return service, service.manifest["spec"]["healthCheckNodePort"]

@@ -21,7 +21,7 @@ def rules(host, family, hook, *lines):
 
 
 def on_the_switch(world, *lines):
-    """A port of the switch has the name of its host."""
+    """Put nftables rules on the switch, whose ports have the names of their hosts."""
     return rules(world.lab.topology.switch, "bridge", "forward", *lines)
 
 
@@ -34,7 +34,7 @@ def in_a_cloud(world):
 
 
 def behind_a_firewall(node):
-    """It admits nothing new but the tunnel."""
+    """Put a firewall on the node that admits nothing new but the tunnel."""
     admitted = (
         "ct state established,related",
         "iif lo",
@@ -45,7 +45,7 @@ def behind_a_firewall(node):
 
 
 def without_icmp(node):
-    """Neighbour discovery stays."""
+    """Drop the ICMP that reaches the node, apart from neighbour discovery."""
     return rules(node, "inet", "input", "meta l4proto icmp drop", "icmpv6 type < 133 drop")
 
 

@@ -11,7 +11,7 @@ _hosts = itertools.count(2)
 
 
 def attach(pod, subnet=0, interface="net1"):
-    """On the node's own uplink. Gives the addresses by family."""
+    """Give the pod a macvlan interface on its node's uplink, and return its addresses by family."""
     host = next(_hosts)
     addresses = {4: f"172.30.{subnet}.{host}", 6: f"fd00:30:{subnet + 1}::{host}"}
     ipam = {

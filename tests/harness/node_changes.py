@@ -10,7 +10,7 @@ BLOCKLIST = "chain early { type filter hook prerouting priority raw; udp sport 1
 
 @contextmanager
 def configured(host, *commands):
-    """Each `ip` command adds something, which is deleted again afterwards."""
+    """Run `ip` commands that each add something, and delete those things again afterwards."""
     for command in commands:
         host.run("ip", *command.split())
     try:
@@ -22,7 +22,7 @@ def configured(host, *commands):
 
 @contextmanager
 def iptables(host, family, *rules, tool="nft"):
-    """Each rule has -A or -I."""
+    """Add iptables rules, each with -A or -I, and delete them again afterwards."""
     program = f"ip{'6' * (family == 6)}tables-{tool}"
     for rule in rules:
         host.run(program, *rule.split())
@@ -34,7 +34,7 @@ def iptables(host, family, *rules, tool="nft"):
 
 
 def wait_for_slow_path(node, family):
-    """Only the eBPF backend has one. Returns the reasons."""
+    """Wait until the node sends this family through its stack, and return the reasons. Only eBPF has any."""
 
     def reasons():
         return [line for line in query(node, "status")["slowPath"] if f"IPv{family}" in line]

@@ -3,10 +3,12 @@
 import json
 import socket
 from contextlib import contextmanager
+from ipaddress import ip_address, ip_network
 from pathlib import Path
 
 from pyroute2.netlink import rtnl
 
+from dataplane.addresses import gateway_of
 from dataplane.kernel import nlmsg
 
 _SYSCTL_FOLDERS = ("ipv4/conf", "ipv6/conf", "netfilter")
@@ -22,7 +24,7 @@ def link_names(node):
 
 
 def routes(node):
-    """Not those of link-local addresses, which come when the kernel pleases."""
+    """The node's routes, without those of link-local addresses, which the kernel adds in its own time."""
     lines = [line for flag in ("-4", "-6") for line in node.run("ip", flag, "route").splitlines()]
     return sorted(line for line in lines if not line.startswith("fe80"))
 
@@ -51,7 +53,7 @@ def neighbours(node):
 
 
 def sysctls(node):
-    """All that can be set. Forwarding is left out, since it is meant to stay on."""
+    """The sysctls that can be set. Forwarding is left out, since it is meant to stay on."""
     with node.entered():
         return {
             str(path): path.read_text()
@@ -100,3 +102,11 @@ def writes_heard(node):
                 heard += [e.kind for e in nlmsg.receive(listener) if e.port or e.kind == rtnl.RTM_NEWLINK]
         except BlockingIOError:
             pass
+
+
+def unowned(node):
+    """Return a test for whether an address is in the node's pod CIDRs, but held by no pod or gateway."""
+    cidrs = [ip_network(node.pod_cidr(family)) for family in (4, 6)]
+    pinned = listed(node, "ip", "neigh", "show", "nud", "permanent")
+    held = {*map(gateway_of, cidrs), *(ip_address(entry["dst"]) for entry in pinned)}
+    return lambda address: address not in held and any(address in cidr for cidr in cidrs)

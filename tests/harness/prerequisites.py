@@ -1,3 +1,5 @@
+"""Checks that the machine has what a test needs."""
+
 import os
 import shutil
 from pathlib import Path
@@ -28,7 +30,7 @@ def require_reference_plugins():
 
 
 def require_incumbent():
-    """kube-proxy, and the plugins that network the pods beside it."""
+    """Require kube-proxy, and the plugins that network the pods beside it."""
     require_kubernetes("kube-proxy")
     require(shutil.which("iptables"), "iptables")
     require_reference_plugins()

@@ -38,7 +38,7 @@ def outcome(host, address, port, protocol="tcp", timeout=SILENCE):
 
 
 def servers(host, address, port, protocol="tcp", connections=40):
-    """Who answers. With three backends, chance leaves one out less than once in a million runs."""
+    """The servers that answer. With three backends, chance leaves one out under once in a million runs."""
     ports = _FRESH_PORTS if protocol == "udp" else repeat(0)
     return {ask(host, address, port, protocol, source_port=next(ports)).server for _ in range(connections)}
 
@@ -48,12 +48,14 @@ def ip_header(source, destination, **fields):
 
 
 def send_raw(host, packet):
-    """Through the host's routing table, with whatever source the packet names."""
+    """Send a scapy packet by the host's routing table, with whatever source it names."""
     with host.socket(packet.version, socket.SOCK_RAW, socket.IPPROTO_RAW) as raw:
         raw.sendto(bytes(packet), (packet.dst, 0))
 
 
 class Capture:
+    """The packets that arrive on one link."""
+
     def __init__(self, tap):
         self._tap = tap
 
@@ -96,7 +98,7 @@ def counted(host, counter):
 
 
 def every_path(world, family):
-    """Client, address and port."""
+    """Yield the client, address and port of every kind of path through the cluster."""
     yield from (
         (world.client, getattr(world, name).address(family), PORT)
         for name in ("neighbour", "remote", "n1", "n2")

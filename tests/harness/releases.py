@@ -28,6 +28,8 @@ def running_from(tree):
 
 
 class ReleasedWorld(World):
+    """A world whose agents start from the release in `tree`."""
+
     def __init__(self, tree, *arguments, **options):
         super().__init__(*arguments, **options)
         self._tree = tree

@@ -15,7 +15,7 @@ _LONGEST_RUN = 300
 
 @contextmanager
 def steady_traffic(paths, protocols=("tcp", "udp"), dialled=("udp",), longest=_LONGEST_RUN, pause=0.01):
-    """Fails if a datagram is lost, or a flow changes its server, source address or source port.
+    """Keep traffic going, and fail if a datagram is lost or a flow changes its server or source.
 
     A path is a client, an address and a port. Each also gets a new connection in every round,
     over the protocols that are `dialled`.
@@ -83,7 +83,7 @@ def reached(client, address, port=PORT, protocol="udp"):
 
 
 def check_basics(world):
-    """Pods see each other's own addresses, and reach nodes, a Service and the outside."""
+    """Check that pods see each other's own addresses, and reach nodes, a Service and the outside."""
     service = world.service(world.remote)
     for family in world.families:
         own = world.client.address(family)
@@ -104,7 +104,7 @@ def check_basics(world):
 
 
 def check_both_ways(world):
-    """Also with the roles of the two nodes swapped, for where they run different backends."""
+    """Check the basics from each of the two nodes, which may run different backends."""
     mirrored = copy.copy(world)
     mirrored.n1, mirrored.n2, mirrored.client, mirrored.remote = (
         world.n2,

@@ -12,13 +12,13 @@ _PORT = 7071
 
 
 def vanish_clients(storm, chance):
-    (site,) = [site for site in storm.scene.sites if site.backend == "ebpf"]
+    (site,) = [site for site in storm.cluster.sites if site.backend == "ebpf"]
     addresses = [*site.client.addresses.values()] * chance.randint(1, 5)
-    check_flows_go(site.node, storm.scene.other(site).server, site.client, _PORT, addresses, _PORT)
+    check_flows_go(site.node, storm.cluster.other(site).server, site.client, _PORT, addresses, _PORT)
 
 
 def check_flows_go(node, client, server, server_port, addresses, port):
-    """Two minutes after the server has closed its sockets. `node` keeps a flow for each address."""
+    """Check that vanished clients' flows leave `node` two minutes after the server has closed its sockets."""
     with ExitStack() as stack:
         maps = stack.enter_context(dump.opened_maps(node.bpffs_dir))
         with EchoServer(server, server_port):
@@ -34,7 +34,7 @@ def check_flows_go(node, client, server, server_port, addresses, port):
 
 
 def _age_by_two_minutes(maps, server_port):
-    """Returns how many flows the port has."""
+    """Make the port's flows look two minutes idle, and return how many there are."""
     keys = (entry for name in flow_table.INDEXES for entry in maps[name].items())
     slots = [
         reference["slot"]

@@ -22,8 +22,8 @@ _numbers = itertools.count(1)
 
 
 @dataclass
-class Service:
-    """`ips`, `external_ips` and `balancer_ips` are by family."""
+class PublishedService:
+    """A Service that a test made. `ips`, `external_ips` and `balancer_ips` are by family."""
 
     name: str
     ips: dict
@@ -34,8 +34,9 @@ class Service:
 
 
 class World(ExitStack):
-    """The pods `client` and `neighbour` run on n1, `remote` on n2, and `third` on n3 if there is one.
+    """A running lab with a few pods, and an echo server on every host.
 
+    The pods `client` and `neighbour` run on n1, `remote` on n2, and `third` on n3 if there is one.
     `backends` and `node_args` are by node. The outside routes Service addresses to n1.
     """
 
@@ -65,10 +66,10 @@ class World(ExitStack):
         return self
 
     def prepare(self):
-        """For subclasses: change the lab before the agents start."""
+        """Change the lab before the agents start. Subclasses override this."""
 
     def start(self):
-        """For subclasses whose nodes are networked by something else."""
+        """Start the agents. A subclass whose nodes are networked by something else overrides this."""
         self.lab.start_agents()
 
     def _populate(self):
@@ -116,7 +117,7 @@ class World(ExitStack):
             **{"type": "LoadBalancer", "externalIPs": list(external_ips.values()), **spec},
         )
         manifest["status"] = {"loadBalancer": {"ingress": [{"ip": ip} for ip in balancer_ips.values()]}}
-        service = Service(f"service-{number}", ips, external_ips, balancer_ips, node_port, manifest)
+        service = PublishedService(f"service-{number}", ips, external_ips, balancer_ips, node_port, manifest)
         self._publish(manifest, *self._slices(service, endpoints, target_ports))
         self.settle()
         return service
@@ -165,7 +166,7 @@ class World(ExitStack):
 
 @contextmanager
 def shared_world(*arguments, **options):
-    """For a `running_world`, which the fixture `world` then lends to each test."""
+    """Build a world for a `running_world` fixture, which the fixture `world` then lends to each test."""
     with World(*arguments, **options) as world:
         for host in (*world.nodes, world.outside, *world.lab.pods):
             host.set_sysctls(UNLIMITED_ICMP)
@@ -173,7 +174,7 @@ def shared_world(*arguments, **options):
 
 
 def endpoint(host, hints=None, **conditions):
-    """For `World.service`, which also takes a bare pod or host as a ready endpoint."""
+    """An endpoint with hints or conditions, for `World.service`, which takes a bare host as a ready one."""
     return host, hints, conditions
 
 

@@ -49,7 +49,7 @@ _TELLING_BYTES = (
 
 
 def packets(source, destination, port):
-    """One of each shape that the programs tell apart."""
+    """Valid packets, one of each shape that the programs tell apart."""
     plain = ip(source, destination)
     transports = [
         *(TCP(sport=SOURCE_PORT, dport=port, flags=flags) for flags in ("S", "A", "R")),
@@ -72,7 +72,7 @@ def packets(source, destination, port):
 
 
 def damaged(rng, frame, start=ETHERNET - 2):
-    """Bytes before `start` stay."""
+    """A damaged copy of the frame. The bytes before `start` stay as they are."""
     frame = bytearray(frame)
     for _ in range(rng.choice((1, 1, 2, 3))):
         at, harm = rng.randrange(start, max(len(frame), start + 1)), rng.randrange(7)
@@ -99,8 +99,8 @@ def _damage_ip_header(rng, frame, lies_about_length):
         frame[ETHERNET + rng.randrange(10)] = rng.choice(_TELLING_BYTES)
 
 
-class Reading(NamedTuple):
-    """`transport` is None in a fragment other than the first."""
+class ParsedFrame(NamedTuple):
+    """What a strict receiver reads in a frame. `transport` is None in a fragment other than the first."""
 
     source: str
     destination: str
@@ -119,7 +119,7 @@ class Reading(NamedTuple):
 
 
 def read(frame):
-    """None unless all of its headers lie within the length that it states."""
+    """Parse a frame strictly. Return None unless all of its headers lie within the length that it states."""
     packet = frame[ETHERNET:]
     try:
         found = {b"\x08\x00": _read_ipv4, b"\x86\xdd": _read_ipv6}[frame[ETHERNET - 2 : ETHERNET]](packet)
@@ -138,7 +138,7 @@ def _read_ipv4(packet):
     header, length = 4 * (first & 15), length or len(packet)
     if first >> 4 != 4 or not 20 <= header <= length <= len(packet):
         return None
-    return Reading(*_texts(ends), ttl, protocol, None if fragment & 0x1FFF else packet[header:length])
+    return ParsedFrame(*_texts(ends), ttl, protocol, None if fragment & 0x1FFF else packet[header:length])
 
 
 def _read_ipv6(packet):
@@ -149,12 +149,12 @@ def _read_ipv6(packet):
     while protocol in _EXTENSIONS:
         following, words, offset = struct.unpack_from("!BBH4x", rest)
         if protocol == _FRAGMENT and offset & 0xFFF8:
-            return Reading(*_texts(ends), hop_limit, following, None)
+            return ParsedFrame(*_texts(ends), hop_limit, following, None)
         size = 8 if protocol == _FRAGMENT else 8 * (words + 1)
         if size > len(rest):
             return None
         protocol, rest = following, rest[size:]
-    return Reading(*_texts(ends), hop_limit, protocol, rest)
+    return ParsedFrame(*_texts(ends), hop_limit, protocol, rest)
 
 
 def _texts(addresses):

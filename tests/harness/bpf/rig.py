@@ -21,6 +21,8 @@ XDP_VERDICTS = {1: "drop", 2: "pass", 3: "redirect"}
 
 
 class Addresses(NamedTuple):
+    """The addresses of the rig's node and of the hosts around it, in one family."""
+
     node: str
     router: str
     peer: str
@@ -52,7 +54,9 @@ ADDRESSES = {
 }
 
 
-class Outcome(NamedTuple):
+class RunResult(NamedTuple):
+    """What a program returned, and the frame as it left it."""
+
     verdict: str
     frame: bytes
 
@@ -84,7 +88,7 @@ def wire(host):
 
 
 class Rig:
-    """Use it inside the node's namespace."""
+    """Runs the loaded programs on made-up packets, and reads their maps. Use it in the node's namespace."""
 
     def __init__(self, root, datapath, backend):
         self.root, self.datapath, self.backend = root, datapath, backend
@@ -114,17 +118,17 @@ class Rig:
         self.backend.update_frontends(dict.fromkeys(keys, frontend))
 
     def run(self, program, packet, link=None, gso_size=0, flags=0):
-        """`packet` is an IP packet, or the bytes of a whole frame."""
+        """Run a tc program on `packet`, which is an IP packet or the bytes of a whole frame."""
         link = link or ("pod" if program.endswith("_pod") else "eth0")
         context = struct.pack("40xI132xI12x", self.ifindex[link], gso_size)
         result = syscall.test_run(self._descriptor(program), _frame(packet), context=context, flags=flags)
-        return Outcome(VERDICTS[result.verdict], result.packet)
+        return RunResult(VERDICTS[result.verdict], result.packet)
 
     def run_xdp(self, packet):
         frame = _frame(packet)
         context = struct.pack("6I", 0, len(frame), 0, self.ifindex["eth0"], 0, 0)
         result = syscall.test_run(self._descriptor("dataplane_xdp"), frame, context=context)
-        return Outcome(XDP_VERDICTS[result.verdict], result.packet)
+        return RunResult(XDP_VERDICTS[result.verdict], result.packet)
 
     def entries(self, name):
         return list(dump.entries(self.root, name))
@@ -133,7 +137,7 @@ class Rig:
         return [key for name in flow_table.INDEXES for key, _ in self.entries(name)]
 
     def drops(self):
-        """Since this rig was made."""
+        """The drops that have been counted since this rig was made."""
         counts = {reason: count - self._drops_before[reason] for reason, count in self.entries("drops")}
         return {reason: count for reason, count in counts.items() if count}
 

@@ -24,7 +24,7 @@ class Conversation:
         return self._rig.run("from_uplink", ip(self._a.remote, self._address) / header)
 
     def open(self):
-        """None if its first packet is dropped."""
+        """Make the handshake. Return None if its first packet is dropped."""
         if self.client("S", 100).verdict == "drop":
             return None
         self.server("SA", 500, 101)

@@ -22,10 +22,27 @@ from tests.harness.prerequisites import REFERENCE_PLUGINS
 
 V4, V6 = "10.244.1.0/24", "fd00:10:244:1::/64"
 
+# As containerd writes it.
+RUNTIME_CONFIG = {
+    "portMappings": [
+        {"HostPort": 8000, "ContainerPort": 80, "Protocol": "tcp", "HostIP": ""},
+        {"HostPort": 53, "ContainerPort": 5353, "Protocol": "udp", "HostIP": "127.0.0.1"},
+    ],
+    "bandwidth": {
+        "IngressRate": 8_000_000,
+        "IngressBurst": 2**32 - 1,
+        "EgressRate": 800_000,
+        "EgressBurst": 2**32 - 1,
+    },
+    "dns": {"Servers": ["10.96.0.10"]},
+}
+
 _serial = itertools.count()
 
 
-class Namespace:
+class NetworkNamespace:
+    """A named network namespace, in which commands can be run."""
+
     def __init__(self):
         self.name = f"cni-test-{next(_serial)}"
         self.path = Path("/run/netns") / self.name
@@ -61,6 +78,8 @@ class Namespace:
 
 
 class RecordingProgrammer:
+    """Stands in for the backend: it only remembers its pods, and calls the hooks that a test sets."""
+
     def __init__(self):
         self.ports = {}
         self.on_add = self.on_remove = lambda port: None
@@ -74,8 +93,8 @@ class RecordingProgrammer:
         self.ports.pop(pod.port.ifindex, None)
 
 
-class Answer:
-    """What a plugin printed."""
+class PluginOutput:
+    """What a CNI plugin printed."""
 
     def __init__(self, process):
         output, _ = process.communicate(timeout=60)
@@ -89,23 +108,9 @@ class Answer:
         return [entry["address"].partition("/")[0] for entry in self.body["ips"]]
 
 
-# As containerd writes it.
-RUNTIME_CONFIG = {
-    "portMappings": [
-        {"HostPort": 8000, "ContainerPort": 80, "Protocol": "tcp", "HostIP": ""},
-        {"HostPort": 53, "ContainerPort": 5353, "Protocol": "udp", "HostIP": "127.0.0.1"},
-    ],
-    "bandwidth": {
-        "IngressRate": 8_000_000,
-        "IngressBurst": 2**32 - 1,
-        "EgressRate": 800_000,
-        "EgressBurst": 2**32 - 1,
-    },
-    "dns": {"Servers": ["10.96.0.10"]},
-}
+class CniNode(NetworkNamespace):
+    """A node that runs the agent's CNI server in this process, without the rest of the agent."""
 
-
-class Node(Namespace):
     def __init__(self, folder):
         super().__init__()
         self.ip("link set lo up")
@@ -148,11 +153,11 @@ class Node(Namespace):
         self.start_agent(*cidrs, **settings)
 
     def new_pod(self):
-        self._namespaces.append(Namespace())
+        self._namespaces.append(NetworkNamespace())
         return self._namespaces[-1]
 
     def lose(self, pod):
-        """The pod vanishes. The kernel takes its veth away a moment later."""
+        """Remove the pod's namespace without a DEL, and wait until the kernel has taken its veth away."""
         before = len(self.links())
         pod.remove()
         eventually(lambda: len(self.links()) < before, 30)
@@ -171,7 +176,7 @@ class Node(Namespace):
             return self.start(self.bin_dir / plugin, stdin=file, env=environment | variables)
 
     def cni(self, command, pod=None, **options):
-        return Answer(self.begin(command, pod, **options))
+        return PluginOutput(self.begin(command, pod, **options))
 
     def add_pod(self, **options):
         pod = self.new_pod()
@@ -192,8 +197,8 @@ class Node(Namespace):
 
 
 def kill_agent_during_add(node, pod, step):
-    """Returns the shim, which is still waiting."""
-    command = [sys.executable, "-m", "tests.harness.cni.doomed_agent", node.state_dir, step]
+    """Begin an ADD whose agent is killed after `step`. Return the shim, which is still waiting."""
+    command = [sys.executable, "-m", "tests.harness.cni.crashing_agent", node.state_dir, step]
     with node.start(*command, cwd=CHECKOUT) as agent:
         shim = node.begin("ADD", pod)
         assert agent.wait(60) == -signal.SIGKILL
@@ -201,7 +206,7 @@ def kill_agent_during_add(node, pod, step):
 
 
 def lose_state(node, *, aliases=False):
-    """The last release set no aliases."""
+    """Stop the agent and delete ipam.json. With `aliases`, clear those too: the last release set none."""
     node.stop_agent()
     (node.state_dir / "ipam.json").unlink()
     for link in node.links() if aliases else ():

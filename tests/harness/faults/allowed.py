@@ -12,7 +12,7 @@ from control.lab.host import Host
 from control.lab.traffic import Answer, eventually
 from tests.harness.faults.background import in_background
 from tests.harness.faults.cluster import PATIENCE, PORT
-from tests.harness.faults.grace_periods import Spells, clock
+from tests.harness.faults.grace_periods import GracePeriods, clock
 
 HELD_TCP, HELD_UDP, DIALLED_TCP = KINDS = ("held TCP", "held UDP", "dialled TCP")
 
@@ -23,37 +23,39 @@ _ABORT = struct.pack("ii", 1, 0)
 _LENGTH = struct.Struct("!I")
 
 
-class Path(NamedTuple):
+class AllowedPath(NamedTuple):
+    """A client, what it dials, and the servers that may answer."""
+
     client: Host
     address: str
     port: int
     servers: tuple[str, ...]
 
 
-def paths_of(scene):
-    for site, family in itertools.product(scene.sites, (4, 6)):
-        other = scene.other(site)
+def paths_of(cluster):
+    for site, family in itertools.product(cluster.sites, (4, 6)):
+        other = cluster.other(site)
         near, far = (site.server.name,), (other.server.name,)
         for path in (
-            Path(site.client, site.server.address(family), PORT, near),
-            Path(site.client, other.server.address(family), PORT, far),
-            Path(site.client, other.service_ips[family], PORT, far),
-            Path(site.node, other.server.address(family), PORT, far),
-            Path(site.node, other.service_ips[family], PORT, far),
-            Path(scene.lab.outside, site.node.address(family), other.node_port, far),
-            Path(site.client, scene.lab.internet[family], PORT, ("outside",)),
+            AllowedPath(site.client, site.server.address(family), PORT, near),
+            AllowedPath(site.client, other.server.address(family), PORT, far),
+            AllowedPath(site.client, other.service_ips[family], PORT, far),
+            AllowedPath(site.node, other.server.address(family), PORT, far),
+            AllowedPath(site.node, other.service_ips[family], PORT, far),
+            AllowedPath(cluster.lab.outside, site.node.address(family), other.node_port, far),
+            AllowedPath(site.client, cluster.lab.internet[family], PORT, ("outside",)),
         ):
             yield from ((path, kind) for kind in KINDS)
         # A UDP flow would follow the slices, and might lose a reply on the way.
-        shifting = Path(site.client, scene.shifting_ips[family], PORT, near + far)
+        shifting = AllowedPath(site.client, cluster.shifting_ips[family], PORT, near + far)
         yield from ((shifting, kind) for kind in (HELD_TCP, DIALLED_TCP))
 
 
-class Probe:
-    """Any loss, reset or wrong answer is a failure, unless it overlaps one of the `excuses`."""
+class Prober:
+    """Keeps using one path. A loss, reset or wrong answer is a failure, unless it is in a grace period."""
 
-    def __init__(self, path, kind, excuses):
-        self.path, self.kind, self._excuses = path, kind, excuses
+    def __init__(self, path, kind, grace):
+        self.path, self.kind, self._grace = path, kind, grace
         self.failures, self.exchanges = [], 0
         self.last_good_began, self.last_failure = 0.0, None
         self._socket = self._first = None
@@ -69,7 +71,7 @@ class Probe:
             try:
                 self._exchange()
             except OSError as error:
-                self._fail(repr(error), is_excused=self._excuses.any_since(self._began))
+                self._fail(repr(error), is_excused=self._grace.any_since(self._began))
             except AssertionError as error:
                 self._fail(str(error), is_excused=False)
             else:
@@ -102,7 +104,7 @@ class Probe:
             self._socket.send(_LENGTH.pack(len(question)) + question)
             answer = Answer.decode(self._receive()[_LENGTH.size :])
         assert answer.server in self.path.servers and answer.payload == question, f"it got {answer}"
-        if self._first is None or self._excuses.any_since(self._first[0]):
+        if self._first is None or self._grace.any_since(self._first[0]):
             self._first = self._began, answer[:3]
         assert answer[:3] == self._first[1], f"it changed from {self._first[1]} to {answer[:3]}"
         if self.kind == DIALLED_TCP:
@@ -134,7 +136,7 @@ class Probe:
         poll = select.poll()
         poll.register(self._socket, event)
         while not poll.poll(100):
-            patience = self._excused_after if self._excuses.any_since(self._began) else _LOST_AFTER
+            patience = self._excused_after if self._grace.any_since(self._began) else _LOST_AFTER
             if time.monotonic() > self._began + patience or self._stopping.is_set():
                 raise TimeoutError("no answer" if event == select.POLLIN else "no handshake")
 
@@ -145,26 +147,28 @@ class Probe:
 
 
 class AllowedTraffic:
-    def __init__(self, scene):
-        self._losses, self._resets = Spells(), Spells()
+    """A prober for every allowed path and kind of connection."""
+
+    def __init__(self, cluster):
+        self._losses, self._resets = GracePeriods(), GracePeriods()
         self.probes = [
-            Probe(path, kind, self._resets if kind == HELD_TCP else self._losses)
-            for path, kind in paths_of(scene)
+            Prober(path, kind, self._resets if kind == HELD_TCP else self._losses)
+            for path, kind in paths_of(cluster)
         ]
 
     @contextmanager
     def flowing(self):
         with ExitStack() as stack:
-            with self.outage(resets=True):  # until all that the scene published is in force
+            with self.outage(resets=True):  # until all that the cluster published is in force
                 stack.enter_context(in_background(*(probe.run for probe in self.probes)))
             yield self
 
     @contextmanager
     def outage(self, *, resets=False):
-        """Packets may be lost from now until all works again. Held TCP must survive, unless it `resets`."""
+        """Excuse lost packets until all works again. Held TCP must survive, unless `resets` is set."""
         with ExitStack() as stack:
-            for spells in (self._losses, self._resets) if resets else (self._losses,):
-                stack.enter_context(spells.during())
+            for periods in (self._losses, self._resets) if resets else (self._losses,):
+                stack.enter_context(periods.during())
             yield
             self.wait_for_all()
 

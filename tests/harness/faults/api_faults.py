@@ -15,21 +15,21 @@ _PAST_KEEPALIVE = 40
 
 
 def restart_api_server(storm, chance):
-    control_plane = storm.scene.lab.control_plane
+    control_plane = storm.cluster.lab.control_plane
     control_plane.stop_api_server()
-    at_once(lambda node: problem(node, "cannot watch"), storm.scene.lab.nodes)
+    at_once(lambda node: problem(node, "cannot watch"), storm.cluster.lab.nodes)
     control_plane.start_api_server()
 
 
 def blackhole_api_server(storm, chance):
-    """In a long run, at times for so long that the agents give their connections up."""
+    """Drop the nodes' packets to the API server. In a long run, this may outlast their connections."""
     seconds = chance.uniform(1, 3)
-    with _blackhole(storm.scene.lab):
+    with _blackhole(storm.cluster.lab):
         time.sleep(_PAST_KEEPALIVE if storm.is_long and chance.random() < 0.3 else seconds)
 
 
 def start_agents_in_blackhole(storm, chance):
-    lab = storm.scene.lab
+    lab = storm.cluster.lab
     with _blackhole(lab):
         for node in lab.nodes:
             node.stop_agent(SIGKILL)
@@ -41,18 +41,21 @@ def start_agents_in_blackhole(storm, chance):
 
 
 def wreck_and_start_in_blackhole(storm, chance):
-    """The one fault here that costs packets. The agents must mend it from what they last knew."""
-    lab = storm.scene.lab
+    """Wreck the nodes and start their agents without the API server, so that they repair from their journals.
+
+    This is the one fault here that costs packets.
+    """
+    lab = storm.cluster.lab
     with _blackhole(lab):
-        at_once(lambda site: damage.wreck_while_agent_is_down(storm, site, chance), storm.scene.sites)
+        at_once(lambda site: damage.wreck_while_agent_is_down(storm, site, chance), storm.cluster.sites)
         assert not any(status(node)["ready"] for node in lab.nodes)
     for node in lab.nodes:
         node.wait_until_ready(PATIENCE)
 
 
 def claim_api_servers_address(storm, chance):
-    """By a Service without endpoints. The agents must still hear that it has gone."""
-    lab, port = storm.scene.lab, storm.scene.lab.control_plane.port
+    """Give the API server's address to a Service without endpoints. The agents must still see it deleted."""
+    lab, port = storm.cluster.lab, storm.cluster.lab.control_plane.port
     claim = service("claim", 90, [{"port": port}], externalIPs=[str(lab.control_plane.address)])
     lab.apply(claim)
     for node in lab.nodes:
@@ -64,7 +67,7 @@ def claim_api_servers_address(storm, chance):
 
 @contextmanager
 def _blackhole(lab):
-    """For the nodes only, so the churn goes on."""
+    """Cut the nodes off from the API server. The churn, which runs elsewhere, goes on."""
     port = lab.control_plane.port
     chains = (
         f"chain in {{ type filter hook input priority 0; iif != lo tcp dport {port} drop; }}\n"

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def in_background(*loops):
-    """Each is given an event that tells it to return."""
+    """Run each loop on a thread, and give it an event that tells it to return."""
     stopping = threading.Event()
     with ThreadPoolExecutor(len(loops)) as pool:
         running = [pool.submit(loop, stopping) for loop in loops]

@@ -29,7 +29,7 @@ _SERVICE_SPECS = (
 
 
 def persistently(action, *arguments):
-    """The API server may be down."""
+    """Retry a call for as long as the API server is down."""
     deadline = time.monotonic() + PATIENCE
     while True:
         try:
@@ -41,10 +41,10 @@ def persistently(action, *arguments):
 
 
 class Churn:
-    """Pods have a thread of their own, since they wait for an agent that is down."""
+    """Keeps changing the cluster's objects. Pods have their own thread, since an ADD may wait long."""
 
-    def __init__(self, scene, seed):
-        self._scene, self._lab = scene, scene.lab
+    def __init__(self, cluster, seed):
+        self._cluster, self._lab = cluster, cluster.lab
         self._pod_random, self._random = random.Random(f"{seed} pods"), random.Random(f"{seed} objects")
         self._numbers = itertools.count(1)
         self._pods, self._members, self._objects = [], {}, {}
@@ -58,7 +58,7 @@ class Churn:
         )
 
     def new_pod(self, node, labels):
-        """One that the API server knows, as it does before the kubelet asks for a network."""
+        """Make a pod that the API server knows but that has no network yet, as before an ADD."""
         name = f"pod-{next(self._numbers)}"
         host_port = {"hostPort": 20000 + int(name[4:]), "containerPort": PORT, "protocol": "tcp"}
         path = self._lab.topology.namespace_for(name)
@@ -78,13 +78,13 @@ class Churn:
         persistently(self._lab.delete, objects.pod(pod.name, pod.node.name, [""]))
 
     def check(self):
-        """While it rests: what the last steps asked for is what the network does, and new pods work."""
-        for site in self._scene.sites:
+        """With the churn paused, check that the network does what it asked, and that new pods work."""
+        for site in self._cluster.sites:
             eventually(site.node.is_ready, PATIENCE)
             self._start(self.new_pod(site.node, {"colour": "red"}))
         for colour in self._members:
             self._set_slices(colour)
-        for site, family in itertools.product(self._scene.sites, (4, 6)):
+        for site, family in itertools.product(self._cluster.sites, (4, 6)):
             for pod in self._pods:
                 if "role" not in pod.labels:
                     self._expect(site.client, pod.address(family), {pod.name})
@@ -96,7 +96,7 @@ class Churn:
             self.end_pod(self._pods.pop())
         for name in list(self._objects):
             self._withdraw(name)
-        persistently(self._lab.apply, *slices("shifting", self._scene.servers))
+        persistently(self._lab.apply, *slices("shifting", self._cluster.servers))
 
     def _run(self, chance, steps, stopping):
         while not stopping.wait(chance.uniform(0, 2 * _PAUSE)):
@@ -121,7 +121,7 @@ class Churn:
 
     def _add_pod(self):
         chance = self._pod_random
-        labels = {"colour": chance.choice(_COLOURS)} | chance.choice(({}, {}, {"role": "prisoner"}))
+        labels = {"colour": chance.choice(_COLOURS)} | chance.choice(({}, {}, {"role": "isolated"}))
         if len(self._pods) >= _MOST_PODS:
             self._remove_pod()
         pod = self.new_pod(chance.choice(self._lab.nodes), labels)
@@ -134,9 +134,9 @@ class Churn:
     def _start(self, pod):
         pod.cni_add()
         if "role" in pod.labels:  # its rules must be there from its first packet
-            (prisoner,) = [site.prisoner for site in self._scene.sites if site.node is pod.node]
-            for attempt in attempts_of(self._scene):
-                if attempt.sender is prisoner:
+            (isolated,) = [site.isolated for site in self._cluster.sites if site.node is pod.node]
+            for attempt in attempts_of(self._cluster):
+                if attempt.sender is isolated:
                     send_once(pod, attempt)
         pod.server.enter_context(EchoServer(pod, PORT))
         persistently(self._lab.apply, pod.manifest())
@@ -167,14 +167,14 @@ class Churn:
         self._publish(colour, self._objects[colour][0], *slices(colour, members))
 
     def _shift(self):
-        servers = self._random.sample(self._scene.servers, self._random.randint(1, 2))
+        servers = self._random.sample(self._cluster.servers, self._random.randint(1, 2))
         persistently(self._lab.apply, *slices("shifting", servers))
 
     def _set_policy(self):
-        """They change the rules of the pods under traffic, but not what that traffic may do."""
+        """Change the rules of the pods under traffic, but not what that traffic may do."""
         chance = self._random
         colour, peers = chance.choice(_COLOURS), chance.choice(_COLOURS)
-        selected = chance.choice(({"role": "server"}, {"role": "prisoner"}, {"colour": colour}))
+        selected = chance.choice(({"role": "server"}, {"role": "isolated"}, {"colour": colour}))
         rules = [allowing(PORT), allowing(chance.randint(7000, 7009), colour=peers)]
         self._publish(f"for-{colour}", objects.network_policy(f"for-{colour}", selected, ingress=rules))
 

@@ -52,26 +52,26 @@ def allowing(port, **labels):
 
 @dataclass
 class Site:
-    """A node and its pods. `server` takes only some ports, and `prisoner` may send nothing."""
+    """A node and its pods. `server` admits only some ports, and `isolated` may send nothing."""
 
     node: Node
     backend: str
     client: Pod
     server: Pod
-    prisoner: Pod
+    isolated: Pod
 
     @property
     def pods(self):
-        return self.client, self.server, self.prisoner
+        return self.client, self.server, self.isolated
 
     @property
     def service_ips(self):
-        """Of a Service that leads to `server`, like `node_port`."""
+        """The ClusterIPs of a Service that leads to `server`, as `node_port` does."""
         return cluster_ips(10 + self.node.number)
 
     @property
     def forbidden_ips(self):
-        """Of a Service that leads to the forbidden port of `server`."""
+        """The ClusterIPs of a Service that leads to the forbidden port of `server`."""
         return cluster_ips(20 + self.node.number)
 
     @property
@@ -79,10 +79,11 @@ class Site:
         return 30000 + self.node.number
 
 
-class Scene(ExitStack):
-    """The Service `shifting` always leads to some server, but the churn changes which.
+class FaultCluster(ExitStack):
+    """The cluster that the faults strike.
 
-    The Service of the site `sticky` has affinity.
+    The Service `shifting` always leads to some server, but the churn changes which. The Service of the site
+    `sticky` has affinity.
     """
 
     shifting_ips = cluster_ips(30)
@@ -106,7 +107,7 @@ class Scene(ExitStack):
             objects.network_policy(
                 "server", {"role": "server"}, ingress=[allowing(PORT), allowing(PORT + 1, role="client")]
             ),
-            objects.network_policy("prisoner", {"role": "prisoner"}, policyTypes=["Egress"]),
+            objects.network_policy("isolated", {"role": "isolated"}, policyTypes=["Egress"]),
         )
         return self
 
@@ -114,7 +115,7 @@ class Scene(ExitStack):
         return self.sites[self.sites.index(site) - 1]
 
     def _populate(self, node, backend):
-        roles = ("client", "server", "prisoner")
+        roles = ("client", "server", "isolated")
         pods = [self.lab.add_pod(node, f"{role}-{backend}", labels={"role": role}) for role in roles]
         site = Site(node, backend, *pods)
         self.enter_context(EchoServer(site.server, PORT))

@@ -20,8 +20,8 @@ _CLOSING_PORT = 9000
 
 
 def ask_dns_in_turn(storm, chance):
-    """The server answers each pod with its own address, and the cache must hand it no other."""
-    lab, (cached, other) = storm.scene.lab, storm.scene.sites
+    """Let pods ask for one name in turn. Each gets its own answer, and the cache must hand it no other."""
+    lab, (cached, other) = storm.cluster.lab, storm.cluster.sites
     manifests = [objects.service("kube-dns", list(CLUSTER_DNS.values()), [PORT], namespace="kube-system")]
     for family in lab.families:
         endpoints = [objects.endpoint(other.client.address(family), other.node.name)]
@@ -41,7 +41,7 @@ def ask_dns_in_turn(storm, chance):
 
 
 def _is_a_hit(pod, family, server, told):
-    """Adds the answer to `told`."""
+    """Ask once, add the answer to `told`, and return whether it came from the cache."""
     with Connection(pod, CLUSTER_DNS[family], PORT, "udp", timeout=0.2) as asker:
         asker.socket.send(_QUERY.to_wire())
         try:
@@ -59,8 +59,8 @@ def _is_a_hit(pod, family, server, told):
 
 
 def redial_a_server_that_closed_first(storm, site, chance):
-    """The second pod must not be given the port that the server has in TIME_WAIT."""
-    lab, port = storm.scene.lab, chance.randrange(61_000, 65_000)  # above the pods' ephemeral ones
+    """Let two pods dial one server in turn. The second must not get the port that is in TIME_WAIT there."""
+    lab, port = storm.cluster.lab, chance.randrange(61_000, 65_000)  # above the pods' ephemeral ones
     family = chance.choice(lab.families)
     with lab.outside.socket(family, socket.SOCK_STREAM) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -25,12 +25,12 @@ def _flap(host, link, chance):
 
 def flap_carrier(storm, site, chance):
     with storm.repair_of(site, *_NETWORK):
-        _flap(storm.scene.lab.topology.switch, site.node.name, chance)
+        _flap(storm.cluster.lab.topology.switch, site.node.name, chance)
 
 
 def flap_uplink(storm, site, chance):
-    """That takes its IPv6 address and its routes, which the node's own network manager would put back."""
-    node, gateways = site.node, storm.scene.lab.outside.addresses.values()
+    """Flap the uplink, then put its IPv6 address and routes back, as the node's network manager would."""
+    node, gateways = site.node, storm.cluster.lab.outside.addresses.values()
     with storm.repair_of(site, *_NETWORK, resets=True):
         _flap(node, UPLINK, chance)
         node.ip([f"address add {node.address(6)}/64 dev {UPLINK}"])
@@ -66,7 +66,10 @@ def turn_off_forwarding(storm, site, chance):
 
 
 def delete_one_hook_or_table(storm, site, chance):
-    """Policy holds: eBPF judges at a packet's next hook, and the netlink backend in its other table."""
+    """Delete one tc hook or nftables table.
+
+    Policy must hold: eBPF enforces it at a packet's next hook, and the netlink backend in its other table.
+    """
     node, pod = site.node, chance.choice(site.pods)
     link = chance.choice((UPLINK, TUNNEL_NAME, "lo", _link_of(pod), _link_of(pod)))
     if site.backend == "ebpf":
@@ -76,7 +79,7 @@ def delete_one_hook_or_table(storm, site, chance):
         command = f"nft {chance.choice(('delete', 'flush'))} table inet dataplane"
 
     def passes_no_other_hook(attempt):
-        return _link_of(site.prisoner) in command and attempt.address in node.addresses.values()
+        return _link_of(site.isolated) in command and attempt.address in node.addresses.values()
 
     with storm.repair_of(site, "filters", "nftables", resets=True, exposes=passes_no_other_hook):
         node.run(*command.split())
@@ -95,7 +98,7 @@ def _strip(site):
 
 
 def wreck_while_agent_is_down(storm, site, chance):
-    """It ends when the node is whole again, for which the agent need not be ready."""
+    """Kill the agent and delete its hooks, tables and routes. The next one must repair them, ready or not."""
     with storm.repair_of(site, *_NETWORK, "filters", "nftables", resets=True, exposes=lambda attempt: True):
         site.node.stop_agent(SIGKILL)
         _strip(site)
@@ -105,7 +108,7 @@ def wreck_while_agent_is_down(storm, site, chance):
 
 
 def start_from_nothing(site):
-    """Only the pods' links and the record of them stay."""
+    """Restart the agent on a node where only the pods' links and their record are left."""
     site.node.stop_agent(SIGKILL)
     _strip(site)
     _flush_routes(site.node)

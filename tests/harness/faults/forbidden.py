@@ -13,52 +13,55 @@ from typing import NamedTuple
 from control.lab.host import Host
 from tests.harness.faults.background import in_background
 from tests.harness.faults.cluster import FORBIDDEN_PORT
-from tests.harness.faults.grace_periods import Spells, clock
+from tests.harness.faults.grace_periods import GracePeriods, clock
 
 _PAUSE = 0.02
 _TICKS_PER_SYN = 10
 
 
 class Attempt(NamedTuple):
-    """`judge` is the node whose rules forbid it."""
+    """A sender and an address that it must not reach. `enforcer` is the node whose rules forbid it."""
 
     sender: Host
     address: str
-    judge: Host
+    enforcer: Host
     is_direct: bool = True
 
     def __str__(self):
         return f"{self.sender.name} to {self.address}"
 
 
-def attempts_of(scene):
-    for site, family in itertools.product(scene.sites, (4, 6)):
-        other = scene.other(site)
+def attempts_of(cluster):
+    for site, family in itertools.product(cluster.sites, (4, 6)):
+        other = cluster.other(site)
         for sender in (site.client, other.client):
             yield Attempt(sender, site.server.address(family), site.node)
             yield Attempt(sender, site.forbidden_ips[family], site.node, is_direct=False)
         for target in (site.client, other.client, site.node):
-            yield Attempt(site.prisoner, target.address(family), site.node)
-        yield Attempt(site.prisoner, scene.lab.internet[family], site.node)
+            yield Attempt(site.isolated, target.address(family), site.node)
+        yield Attempt(site.isolated, cluster.lab.internet[family], site.node)
 
 
 def send_once(sender, attempt):
-    """For a new pod, which shares the rules of the attempt's sender, and so its excuses."""
+    """Make the attempt once from a new pod, which has the rules and the grace periods of its usual sender."""
     with _socket_for(attempt._replace(sender=sender), socket.SOCK_DGRAM) as datagrams, suppress(OSError):
         datagrams.sendto(f"{time.monotonic()} {attempt}".encode(), (attempt.address, FORBIDDEN_PORT))
 
 
 class ForbiddenTraffic:
-    """A datagram is noticed where it arrives, and a SYN by the reset that the closed port answers with."""
+    """Keeps making every attempt, and records those that get through.
 
-    def __init__(self, scene):
-        self.attempts = list(attempts_of(scene))
+    A datagram is noticed where it arrives, and a SYN by the reset that the closed port answers with.
+    """
+
+    def __init__(self, cluster):
+        self.attempts = list(attempts_of(cluster))
         self.sent = 0
-        self.excused = defaultdict(Spells)  # by the attempt's name
+        self.excused = defaultdict(GracePeriods)  # by the attempt's name
         self._breaches = []
         self._targets = [
-            scene.lab.outside,
-            *(host for site in scene.sites for host in (site.client, site.server, site.node)),
+            cluster.lab.outside,
+            *(host for site in cluster.sites for host in (site.client, site.server, site.node)),
         ]
 
     @contextmanager
@@ -73,7 +76,7 @@ class ForbiddenTraffic:
 
     @contextmanager
     def exposed(self, is_exposed):
-        """While nothing in the kernel can stop the attempts that `is_exposed` picks."""
+        """Excuse the attempts that `is_exposed` picks, while nothing in the kernel can stop them."""
         with ExitStack() as stack:
             for attempt in filter(is_exposed, self.attempts):
                 stack.enter_context(self.excused[str(attempt)].during())

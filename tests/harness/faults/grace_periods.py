@@ -14,22 +14,26 @@ def clock(moment=None):
 
 
 @dataclass
-class Spell:
+class GracePeriod:
+    """A stretch of the monotonic clock. It has no end while it lasts."""
+
     began: float
     ended: float = math.inf
 
 
-class Spells:
+class GracePeriods:
+    """All the grace periods that one check has had."""
+
     def __init__(self):
         self.all = []
 
     @contextmanager
     def during(self):
-        self.all.append(spell := Spell(time.monotonic()))
+        self.all.append(period := GracePeriod(time.monotonic()))
         try:
             yield
         finally:
-            spell.ended = time.monotonic()
+            period.ended = time.monotonic()
 
     def any_since(self, moment):
-        return any(spell.ended >= moment for spell in self.all)
+        return any(period.ended >= moment for period in self.all)

@@ -1,4 +1,4 @@
-"""Pods and Services that take what is others'. No allowed traffic may suffer."""
+"""Faults in which a pod or a Service takes what belongs to others. No allowed traffic may suffer."""
 
 import socket
 import time
@@ -16,8 +16,8 @@ _TCP_REPAIR = 19  # such a socket closes without a word
 
 
 def hoard_connections(storm, chance):
-    """A pod opens all that it can, on the node whose table is small."""
-    lab, (site,) = storm.scene.lab, [site for site in storm.scene.sites if site.backend == "ebpf"]
+    """Let a pod open all the connections that it can, on the node whose flow table is small."""
+    lab, (site,) = storm.cluster.lab, [site for site in storm.cluster.sites if site.backend == "ebpf"]
     family = chance.choice((4, 6))
 
     def is_refused_more():
@@ -37,7 +37,7 @@ def hoard_connections(storm, chance):
 
 def claim_open_connections(storm, chance):
     """A Service without endpoints takes addresses to which connections are open."""
-    lab, sites = storm.scene.lab, storm.scene.sites
+    lab, sites = storm.cluster.lab, storm.cluster.sites
     server = chance.choice(sites).node
     addresses = [*lab.internet.values(), *server.addresses.values()]
     clients = [client for site in sites for client in (site.node, site.client)]
@@ -59,8 +59,8 @@ def claim_open_connections(storm, chance):
 
 
 def claim_an_older_services_address(storm, chance):
-    """The newer Service has the earlier name. Its ClusterIP's other ports are refused meanwhile."""
-    lab, sites = storm.scene.lab, storm.scene.sites
+    """Let a newer Service, whose name sorts first, claim an older one's external IPs. It must fail."""
+    lab, sites = storm.cluster.lab, storm.cluster.sites
     server, addresses = chance.choice(sites).server, ["198.51.100.250", "2001:db8:e::250"]
     older = (service("older", 62, [PORT], externalIPs=addresses), *slices("older", [server]))
     newer = service("newer", 63, [PORT], externalIPs=addresses)

@@ -26,7 +26,10 @@ def kill_at_any_moment(storm, site, chance):
 
 
 def kill_during_add(storm, site, chance):
-    """The runtime's call then goes to the next agent, or is told to try again if that is slow to start."""
+    """Kill the agent in the middle of an ADD.
+
+    The runtime's call then goes to the next agent, or is told to try again if that is slow to start.
+    """
     node, longest_step = site.node, chance.uniform(0.001, 0.02)
     for _ in range(_TRIES):
         pod = storm.churn.new_pod(node, {})
@@ -62,7 +65,7 @@ def _freeze_during_add(pod, adding, step):
 
 
 def kill_during_sync(storm, site, chance):
-    """After a new agent has begun to read the cluster, and before it serves."""
+    """Kill a new agent after it has begun to read the cluster, and before it serves."""
     node, delay = site.node, chance.uniform(0, 0.5)
     node.stop_agent(SIGKILL)
     for _ in range(_TRIES):

@@ -25,8 +25,8 @@ _LARGEST_FLOOD = 300_000
 
 
 def fill_every_map(storm, chance):
-    """With entries that match no packet, while the churn asks for room. What was in force stays so."""
-    lab, (site,) = storm.scene.lab, [site for site in storm.scene.sites if site.backend == "ebpf"]
+    """Fill the maps with unused entries while the churn asks for room. What is in force must stay so."""
+    lab, (site,) = storm.cluster.lab, [site for site in storm.cluster.sites if site.backend == "ebpf"]
     addresses = [f"10.250.{high}.{low}" for high, low in itertools.product(range(4), range(1, 151))]
     too_much = (
         service("too-much", 60, [PORT]),  # with more endpoints than the array `backends` holds
@@ -35,7 +35,7 @@ def fill_every_map(storm, chance):
         objects.network_policy("too-much", {"role": "server"}, ingress=[allowing(chance.randint(1, 999))]),
         absent_node(60),
     )
-    _use_up_affinities(storm.scene)
+    _use_up_affinities(storm.cluster)
     with ExitStack() as stack:
         stack.callback(persistently, lab.delete, *too_much)
         in_force = dict(dump.entries(site.node.bpffs_dir, "settings"))[0]["policy_edition"]
@@ -76,22 +76,22 @@ def _filler(blank, number, edition):
     return blank | chosen | {name: _filler(value, number, edition) for name, value in nested.items()}
 
 
-def _use_up_affinities(scene):
-    """By more clients than either backend remembers. They are in ranges that only the lab's outside has."""
+def _use_up_affinities(cluster):
+    """Connect from more clients than either backend remembers, in ranges that only the lab's outside has."""
     clients = (IPv4Address("198.51.100.0"), IPv6Address("2001:db8:c::"))
-    for site, first, number in itertools.product(scene.sites, clients, range(AFFINITIES)):
-        with scene.lab.outside.socket(first.version, socket.SOCK_DGRAM) as client:
+    for site, first, number in itertools.product(cluster.sites, clients, range(AFFINITIES)):
+        with cluster.lab.outside.socket(first.version, socket.SOCK_DGRAM) as client:
             client.setsockopt(socket.SOL_IP, socket.IP_TRANSPARENT, 1)
             client.bind((str(first + number), 0))
-            client.sendto(b"", (site.node.address(first.version), scene.sticky.node_port))
+            client.sendto(b"", (site.node.address(first.version), cluster.sticky.node_port))
 
 
 def flood_flow_table(storm, site, chance):
-    """New connections may suffer, but no established one.
+    """Flood the flow table. New connections may suffer, but no established one.
 
     Conntrack's size is the machine's to set, so only a long run fills that, and not while it judges memory.
     """
-    targets = [*storm.scene.other(site).client.addresses.values(), *storm.scene.lab.internet.values()]
+    targets = [*storm.cluster.other(site).client.addresses.values(), *storm.cluster.lab.internet.values()]
     flows = 3 * MAX_FLOWS
     if site.backend == "netlink" and storm.kills_agents and chance.random() < 0.3:
         flows += min(conntrack.capacity(), _LARGEST_FLOOD)

@@ -9,14 +9,16 @@ from typing import NamedTuple
 SLACK_KIB = 16384
 
 
-class Vitals(NamedTuple):
+class ResourceUsage(NamedTuple):
+    """A process's anonymous memory, open descriptors and threads."""
+
     kib: int
     descriptors: int
     threads: int
 
     @classmethod
     def of(cls, pid):
-        """The least of several looks, since a request or a sweep takes each for a moment."""
+        """Take the least of several samples, since a request or a sweep holds more of each for a moment."""
         return cls(*map(min, zip(*(_look(pid) for _ in range(10)), strict=True)))
 
     def growth_since(self, before):

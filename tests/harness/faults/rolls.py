@@ -17,7 +17,7 @@ def roll_and_perhaps_undo(storm, site, chance):
         node.stop_agent()
         with old.running():
             old.wait_for("serving pods")
-            with new.running() as newer, health_checked(storm.scene.lab.outside, probes_of(node, {})):
+            with new.running() as newer, health_checked(storm.cluster.lab.outside, probes_of(node, {})):
                 old.wait_for("stopped")
                 if chance.random() < 0.5:
                     new.wait_for("serving pods")

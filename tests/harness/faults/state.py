@@ -35,7 +35,7 @@ def rules(node):
 
 
 def filters(node):
-    """A program's id is left out, since each load has its own."""
+    """The tc filters, without their programs' ids, which differ with each load."""
     show = 'tc filter show dev $link $hook | sed "s/^/$link $hook /"'
     script = f"for link; do for hook in ingress egress; do {show}; done; done"
     shown = node.run("sh", "-c", script, "sh", *node_contents.link_names(node))
@@ -43,7 +43,7 @@ def filters(node):
 
 
 def sysctls(node):
-    """All that can be set for a link, and netfilter's."""
+    """The sysctls that can be set for a link, and netfilter's."""
     folders = [f"/proc/sys/net/{name}" for name in ("ipv4/conf", "ipv6/conf", "netfilter", "ipv4/ip_forward")]
     unwanted = [f"--exclude={name}" for name in ("stable_secret", "nf_conntrack_count")]
     return set(node.run("grep", "-rs", ".", *unwanted, *folders, check=False).splitlines())

@@ -8,8 +8,7 @@ from dataplane.ebpf import dump, flow_table
 from dataplane.ebpf.maps import Map
 from dataplane.ebpf.services import runs_of
 from dataplane.layout import ENUMS, MAPS, TYPES, decode_address
-from tests.harness.faults.unowned import departed
-from tests.harness.node_contents import listed
+from tests.harness.node_contents import listed, unowned
 
 _POLICY = ("policy_subjects", "policy_classes", "policy_tables", "policy_rulings")
 _FLOW, _SIDE = TYPES["struct flow"], TYPES["struct side"]
@@ -42,16 +41,16 @@ def entries(node):
 
 
 def stray_flows(node):
-    """A live slot has both its keys, each key has a live slot, and no flow is of a pod that has gone."""
+    """The live slots that lack a key, the keys without a live slot, and the flows of pods that are gone."""
     if not has_maps(node):
         return set()
-    is_departed = departed(node)
+    is_unowned = unowned(node)
     # Traffic goes on, so only what is wrong twice counts.
-    return _stray_flows(node, is_departed) & _stray_flows(node, is_departed)
+    return _stray_flows(node, is_unowned) & _stray_flows(node, is_unowned)
 
 
-def _stray_flows(node, is_departed):
-    """On raw bytes, since decoding every flow would take seconds."""
+def _stray_flows(node, is_unowned):
+    """Look for stray flows in the raw bytes, since decoding every flow would take seconds."""
     state, number = _span(_FLOW, "state"), _span(MAPS["flow_index"].value, "slot")
     halves = [_span(_FLOW, "sides", side) for side in "01"]
     flows = [(slot, flow) for slot, flow in _raw(node, "flows", "flows_extra") if flow[state] in _TAKEN]
@@ -67,7 +66,7 @@ def _stray_flows(node, is_departed):
             for fault, pairs in unmatched.items()
             for slot, raw in pairs
         ),
-        *(f"flow of {address}" for address in pods if is_departed(address)),
+        *(f"flow of {address}" for address in pods if is_unowned(address)),
     }
 
 

@@ -4,7 +4,7 @@ import re
 from ipaddress import ip_address
 
 from dataplane.kernel.netfilter import conntrack
-from tests.harness.faults.unowned import departed
+from tests.harness.node_contents import unowned
 
 _BLOCK = re.compile(r"^\t(\S[^\n]*) \{\n(.*?)^\t\}", re.MULTILINE | re.DOTALL)
 _ELEMENTS = re.compile(r"elements = \{(.*?)\}", re.DOTALL)
@@ -35,8 +35,8 @@ def ruleset(node):
 
 
 def stray_flows(node):
-    """Those that a pod began which has gone."""
-    is_departed = departed(node)
+    """The conntrack entries of connections that were opened by a pod that is gone."""
+    is_unowned = unowned(node)
     with node.entered():
         sources = {ip_address(flow.original.source) for v in (4, 6) for flow in conntrack.all_flows(v)}
-    return {f"conntrack entry from {source}" for source in sources if is_departed(source)}
+    return {f"conntrack entry from {source}" for source in sources if is_unowned(source)}

@@ -27,7 +27,7 @@ from tests.harness.faults.churn import Churn
 from tests.harness.faults.cluster import PATIENCE
 from tests.harness.faults.forbidden import ForbiddenTraffic
 from tests.harness.faults.grace_periods import clock
-from tests.harness.faults.resource_usage import Vitals
+from tests.harness.faults.resource_usage import ResourceUsage
 
 OF_THE_CLUSTER = (
     collisions.ask_dns_in_turn,
@@ -80,14 +80,17 @@ _UNCHURNED_RULES = re.compile(r"dataplane, chain|_policy, chain judge")
 
 
 class Storm(ExitStack):
-    """What the nodes hold when it begins is what they must hold whenever the churn has been cleared."""
+    """Strikes a cluster with rounds of faults.
 
-    def __init__(self, scene, seed, *, is_long):
+    What the nodes hold when it begins is what they must hold whenever the churn has been cleared.
+    """
+
+    def __init__(self, cluster, seed, *, is_long):
         super().__init__()
-        self.scene, self.seed, self.is_long = scene, seed, is_long
-        self.nodes = scene.lab.nodes
-        self.churn = Churn(scene, seed)
-        self.allowed, self.forbidden = AllowedTraffic(scene), ForbiddenTraffic(scene)
+        self.cluster, self.seed, self.is_long = cluster, seed, is_long
+        self.nodes = cluster.lab.nodes
+        self.churn = Churn(cluster, seed)
+        self.allowed, self.forbidden = AllowedTraffic(cluster), ForbiddenTraffic(cluster)
         self.struck = Counter()
         self._rounds = 0
         self.kills_agents = False
@@ -115,11 +118,11 @@ class Storm(ExitStack):
         self.churn.clear()
         self.wait_until_none(self.differences)
         self.allowed.wait_for_all()
-        print(f"{clock()} round {self._rounds}: {self.vitals()}", flush=True)
+        print(f"{clock()} round {self._rounds}: {self.resource_usage()}", flush=True)
         assert not (complaints := self.complaints()), "\n".join(complaints[:40])
 
     def complaints(self):
-        """Of the traffic since the last call, and of the agents."""
+        """The traffic's failures since the last call, and the alarms in the agents' logs."""
         alarms = [
             f"{node.name} logged: {line}" for node in self.nodes for line in _ALARMS.findall(node.agent_log())
         ]
@@ -133,12 +136,14 @@ class Storm(ExitStack):
 
         return [line for lines in at_once(of, self.nodes) for line in lines]
 
-    def vitals(self):
-        return dict(zip(self.nodes, at_once(lambda node: Vitals.of(node.agent.pid), self.nodes), strict=True))
+    def resource_usage(self):
+        return dict(
+            zip(self.nodes, at_once(lambda node: ResourceUsage.of(node.agent.pid), self.nodes), strict=True)
+        )
 
     @contextmanager
     def repair_of(self, site, *parts, resets=False, exposes=lambda attempt: False):
-        """Around some damage. It ends once these parts hold all that they did at first, and traffic flows."""
+        """Wrap some damage, and then wait until `parts` hold all that they did at first and traffic flows."""
         node = site.node
 
         def missing():
@@ -148,7 +153,7 @@ class Storm(ExitStack):
 
         with (
             self.allowed.outage(resets=resets),
-            self.forbidden.exposed(lambda attempt: attempt.judge is node and exposes(attempt)),
+            self.forbidden.exposed(lambda attempt: attempt.enforcer is node and exposes(attempt)),
         ):
             yield
             self.wait_until_none(missing)
@@ -171,22 +176,24 @@ class Storm(ExitStack):
         return dict(zip(self.nodes, at_once(_state_at_rest, self.nodes), strict=True))
 
     def _compare_with_a_start_from_nothing(self):
-        """With all that the churn has left, which these agents were told change by change."""
-        weathered = self._states_at_rest()
+        """Check that agents on emptied nodes reach the state that these agents built change by change."""
+        before_restart = self._states_at_rest()
         with self.allowed.outage(resets=True), self.forbidden.exposed(lambda attempt: True):
-            at_once(damage.start_from_nothing, self.scene.sites)
-        self.wait_until_none(lambda: self.differences(weathered))
+            at_once(damage.start_from_nothing, self.cluster.sites)
+        self.wait_until_none(lambda: self.differences(before_restart))
 
     def _strike(self, fault, seed):
-        """Each node gets its own dose, at the same time."""
+        """Apply a fault to the cluster, or to every node at once with a seed for each."""
         if fault in OF_THE_CLUSTER:
             fault(self, random.Random(seed))
         else:
-            at_once(lambda site: fault(self, site, random.Random(f"{seed} {site.backend}")), self.scene.sites)
+            at_once(
+                lambda site: fault(self, site, random.Random(f"{seed} {site.backend}")), self.cluster.sites
+            )
 
 
 def _state_at_rest(node):
-    """What an agent replaces, it deletes a few seconds later."""
+    """Read the node's state once it stops changing. An agent deletes what it replaced a few seconds later."""
 
     def unless_it_changes():
         before = state.read(node)

@@ -35,7 +35,7 @@ class ApiLab(Lab):
 
 
 def _register_node(control_plane: ControlPlane, node: Manifest) -> None:
-    """Server-side apply refuses the two InternalIPs of a dual-stack Node, so its status is put whole."""
+    """Apply a Node, and put its status whole: server-side apply refuses two InternalIPs."""
     control_plane.apply({field: value for field, value in node.items() if field != "status"})
     stored = control_plane.get(node)
     del stored["metadata"]["resourceVersion"]  # a controller may write in between

@@ -11,12 +11,16 @@ _EMPTYING_SECONDS = 60
 
 
 class Hierarchy(NamedTuple):
+    """A mounted cgroup file system."""
+
     point: Path
     kind: str
     options: str
 
 
 class Cgroups:
+    """A cgroup of one name in every hierarchy."""
+
     def __init__(self, name: str) -> None:
         self.hierarchies = list(_mounted())
         self.folders = [_parent_in(hierarchy) / name for hierarchy in self.hierarchies]
@@ -29,7 +33,7 @@ class Cgroups:
                     (folder / setting).write_text((folder.parent / setting).read_text())
 
     def remove(self) -> None:
-        """Waits for the processes that have been killed to leave."""
+        """Remove the cgroups, once the processes that were killed have left them."""
         deadline = time.monotonic() + _EMPTYING_SECONDS
         while left := [path for folder in self.folders for path, _, _ in os.walk(folder, topdown=False)]:
             if time.monotonic() > deadline:
@@ -48,7 +52,10 @@ def _mounted() -> Iterator[Hierarchy]:
 
 
 def _parent_in(hierarchy: Hierarchy) -> Path:
-    """This process's cgroup, so that its limits hold. In version 2 that one may not hand controllers on."""
+    """Where a new cgroup goes: below this process's own, so that its limits hold.
+
+    In version 2, that one may not hand controllers on.
+    """
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers.split(",")[0] in hierarchy.options.split(","):

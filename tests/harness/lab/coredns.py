@@ -21,7 +21,7 @@ PORT = 53
 def coredns(
     lab: Lab, host: Host, corefile: str, files: Mapping[str, str]
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """`corefile` may name `files`, such as zones."""
+    """Run CoreDNS on a host. `corefile` may name `files`, such as zones."""
     program = binaries.find("coredns")
     if program is None:
         raise LabError(

@@ -1,4 +1,4 @@
-"""Many Services and Nodes. Their endpoints and addresses are nobody's, apart from those of `probed`."""
+"""Services and Nodes in bulk. Nothing is behind their addresses, apart from those of `probed`."""
 
 from collections.abc import Iterator
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
@@ -14,7 +14,7 @@ _TCP = [{"protocol": "TCP", "port": PORT}]
 
 
 def services(count: int) -> Iterator[Manifest]:
-    """Each has one IPv4 address, one port and a slice."""
+    """That many Services, each with one IPv4 address, one port and a slice."""
     for number in range(count):
         addresses = (IPv4Address("10.128.0.0") + number * ENDPOINTS + each for each in range(ENDPOINTS))
         endpoints = [objects.endpoint(str(address), f"far-{number % 500}") for address in addresses]
@@ -31,7 +31,7 @@ def probed(backend: str, port: int) -> tuple[Manifest, Manifest]:
 
 
 def node(number: int) -> Manifest:
-    """Dual stack, and on none of the lab's links, so it is reached through the tunnel."""
+    """A dual-stack Node on none of the lab's links, which is therefore reached through the tunnel."""
     addresses = [IPv4Address("172.20.0.1") + number, IPv6Address("fd00:20::1") + number]
     pod_cidrs = [
         IPv4Network((IPv4Address("10.128.0.0") + (number << 8), 24)),

@@ -61,7 +61,7 @@ def _route_directly(node: Node, peers: list[Node]) -> None:
 
 
 def _route_through_vxlan(node: Node, peers: list[Node]) -> None:
-    """As flannel does: a route, a fixed neighbour and a forwarding entry for each peer.
+    """Tunnel as flannel does, with a route, a fixed neighbour and a forwarding entry for each peer.
 
     It cannot replace direct routes: older kernels refuse an IPv6 gateway that is routed to another link.
     """

@@ -20,7 +20,7 @@ _CONFINEMENT = (
 
 
 class KubeProxy:
-    """Runs while its `with` block does, and leaves its rules behind, as a deleted kube-proxy pod does."""
+    """A kube-proxy that runs during its `with` block, and leaves its rules behind as a deleted pod does."""
 
     def __init__(self, node: Node, kubeconfig: Path, *extra_args: str) -> None:
         self._node = node
@@ -54,7 +54,7 @@ class KubeProxy:
 
 
 def remove_rules(node: Node) -> None:
-    """What an operator runs after deleting kube-proxy."""
+    """Remove kube-proxy's rules, as an operator does after deleting it."""
     node.run(_program(), "--cleanup")
 
 

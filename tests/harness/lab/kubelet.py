@@ -69,7 +69,7 @@ def containerd_folder() -> Path | None:
 
 
 class KubeletNode(Host):
-    """Runs while its `with` block does. It has no CNI, no kube-proxy and no BPF file system.
+    """A node whose kubelet runs during its `with` block. It has no CNI, kube-proxy or BPF file system.
 
     With `external_cloud`, its Node has no address until a cloud controller gives it one.
     """
@@ -120,7 +120,7 @@ class KubeletNode(Host):
         return run(*self._inside(*command))
 
     def kill_container(self, container_id: str) -> None:
-        """As a crash would end it. The id is the one in its Pod's status."""
+        """Kill a container as a crash would. The id is the one in its Pod's status."""
         run(*self._ctr("tasks", "kill", "--signal=KILL", container_id.removeprefix("containerd://")))
 
     def logs(self, lines: int = 25) -> str:

@@ -32,7 +32,7 @@ _START_SECONDS = 120
 
 
 class ControlPlane:
-    """Runs while its `with` block does. Each program's output is in `directory`/<program>.log.
+    """A control plane that runs during its `with` block. Logs go to `directory`/<program>.log.
 
     It is dual stack, and the family of `address` is the primary one, as the API server demands.
     With `kubelets` it also schedules and runs workloads.
@@ -229,7 +229,7 @@ class ControlPlane:
         return ",".join(cidrs[family] for family in ((4, 6) if self.address.version == 4 else (6, 4)))
 
     def _free_port(self, address: str, first: int) -> int:
-        """Not an ephemeral port, which some client could take while the server is stopped."""
+        """Pick a port outside the ephemeral range, so that no client takes it while the server is stopped."""
         family = SOCKET_FAMILY[parse_address(address).version]
         for port in range(first, first + 100):
             with suppress(OSError), netns.entered(self._namespace), socket.socket(family) as probe:

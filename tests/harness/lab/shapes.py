@@ -93,7 +93,7 @@ def _second_nic(topology: Topology, node: Node) -> None:
 
 
 def _vpn(topology: Topology, node: Node) -> dict[int, str]:
-    """Returns the node's addresses on it. The rest of the VPN's subnet is behind `outside`."""
+    """Send the node's default route through a VPN to `outside`, and return the node's addresses on it."""
     far_link = f"vpn-{node.name}"
     topology.resources.enter_context(closing(Vpn(node, VPN_LINK, topology.outside, far_link)))
     topology.outside.set_sysctls({"ipv4/ip_forward": "1", "ipv6/conf/all/forwarding": "1"})

@@ -17,7 +17,7 @@ _TUNSETIFF, _TUN_WITHOUT_HEADER = 0x400454CA, 0x1001
 
 
 class Vpn:
-    """The links are up and have no address. They go with `close`.
+    """A tunnel between two hosts. Its links are up, have no address, and go with `close`.
 
     Like WireGuard's, they pass only packets whose source address `carries` allows.
     """
@@ -64,7 +64,7 @@ def _source_of(packet: bytes) -> str:
 
 
 def open_tun(host: Host, name: str) -> int:
-    """A link that is down, and goes when the descriptor is closed."""
+    """Make a tun link, which is down and goes when the returned descriptor is closed."""
     with host.entered():
         descriptor = os.open("/dev/net/tun", os.O_RDWR)
     fcntl.ioctl(descriptor, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _TUN_WITHOUT_HEADER))

@@ -14,7 +14,7 @@ PROGRAMS = ("busybox", "coredns")
 
 
 def write_workload_image(archive: Path) -> None:
-    """By default it only sleeps, so it also serves as the pods' sandbox."""
+    """Write the image. By default it only sleeps, so it also serves as the pods' sandbox."""
     layer = _tar({f"bin/{name}": binaries.require(name).read_bytes() for name in PROGRAMS})
     config = {
         "architecture": binaries.go_architecture(),

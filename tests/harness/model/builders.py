@@ -41,7 +41,7 @@ def service(name="web", ips=(CLUSTER_IP,), ports=(HTTP,), ingress=None, **spec):
 
 
 def endpoint(number, node=None, zones=None, nodes=None, **conditions):
-    """At 10.244.0.`number`. Conditions that are not given are missing."""
+    """An endpoint at 10.244.0.`number`. Conditions that are not given are missing."""
     hints = {
         "forZones": zones and [{"name": name} for name in zones],
         "forNodes": nodes and [{"name": name} for name in nodes],

@@ -24,7 +24,7 @@ def addresses(node, number):
 
 
 def pod(name, node, number, namespace="shop", labels=None, *, created=None, uid=None, **options):
-    """With the label app=`name`, unless it gets others."""
+    """A pod with the label app=`name`, unless it is given others."""
     labels = {"app": name} if labels is None else labels
     manifest = objects.pod(name, f"n{node}", addresses(node, number), namespace, labels, **options)
     manifest["metadata"] |= {"creationTimestamp": created, "uid": uid}
@@ -32,7 +32,7 @@ def pod(name, node, number, namespace="shop", labels=None, *, created=None, uid=
 
 
 def multus(requested=None, **attached):
-    """Annotations. `attached` has a network and addresses by interface."""
+    """The annotations that Multus writes. `attached` has a network and addresses by interface."""
     status = [{"name": "dataplane", "interface": "eth0", "ips": ["10.244.9.9"], "default": True}]
     status += [{"name": network, "interface": name, "ips": ips} for name, (network, *ips) in attached.items()]
     annotations = {"k8s.v1.cni.cncf.io/network-status": json.dumps(status, indent=4)}
@@ -44,7 +44,10 @@ def labelled(**labels):
 
 
 class Compiled:
-    """On n1, where IPAM knows each of the first pods that name it, and their links have their names."""
+    """The policy compiler of node n1, and the sum of what it has sent.
+
+    IPAM knows each of the first pods that are on n1, and their links have their names.
+    """
 
     def __init__(self, *manifests, dns=frozenset(), **options):
         self.cluster = Cluster("n1", Limits())
@@ -74,7 +77,7 @@ class Compiled:
         self.compiler.apply(changes)
 
     def compile(self):
-        """Also holds the compiler to its contract with the backends."""
+        """Compile the changes, and check that the compiler keeps its contract with the backends."""
         outcome = self.compiler.compile(self.dns)
         for state, changes in ((self.primary, outcome.primary), (self.secondary, outcome.secondary)):
             for group, membership in changes.groups.items():

@@ -4,7 +4,9 @@ from ipaddress import ip_address, ip_network
 from typing import NamedTuple
 
 
-class Connection(NamedTuple):
+class ConnectionAttempt(NamedTuple):
+    """The connection that the evaluator is asked about."""
+
     source: str
     destination: str
     protocol: str
@@ -12,7 +14,7 @@ class Connection(NamedTuple):
 
 
 class Evaluator:
-    """Takes manifests as the API server would store them."""
+    """Decides whether policies allow a connection. It takes manifests as the API server would store them."""
 
     def __init__(self, manifests):
         self._manifests = manifests

@@ -18,7 +18,9 @@ _RANGES = ((1, 8080), (8081, 9089), (8080, 9090), (9090, 65535))
 _DIRECTIONS = {"ingress": "from", "egress": "to"}
 
 
-class Scenario(random.Random):
+class PolicyScenario(random.Random):
+    """A seeded generator of labels, named ports and policies."""
+
     def subjects(self, world):
         """Namespaces, Nodes and Pods."""
         namespaces = [objects.namespace(name) for name in NAMESPACES]

@@ -14,11 +14,13 @@ from tests.harness.world import PORT, World
 
 NAMESPACES = ("default", "other")
 PORTS = (PORT, 9090)
+FAMILIES = (4, 6)
+PROTOCOLS = ("tcp", "udp")
 PATIENCE = 20
 
 
 class PolicyWorld(World):
-    """Each node has two pods in `default`, then one in `other`. A pod's label `name` is its name."""
+    """A world with three pods a node: two in `default`, then one in `other`. Each has the label `name`."""
 
     def __init__(self):
         super().__init__(["ebpf", "netlink"])
@@ -35,7 +37,7 @@ class PolicyWorld(World):
         self.reset()
 
     def enforce(self, *policies):
-        """In place of those before."""
+        """Replace the policies in force with these."""
         self.lab.delete(*self._policies)
         self._policies = policies
         self.lab.apply(*policies)
@@ -49,11 +51,9 @@ class PolicyWorld(World):
         self.enforce()
 
 
-FAMILIES = (4, 6)
-PROTOCOLS = ("tcp", "udp")
+class PolicyProbe(NamedTuple):
+    """One connection to try."""
 
-
-class Probe(NamedTuple):
     client: object
     address: str
     port: int = PORT
@@ -61,7 +61,7 @@ class Probe(NamedTuple):
 
 
 def answered(probes, expected):
-    """Those that get an answer. Only for the `expected` ones is it worth waiting long."""
+    """Send all probes at once, and return those answered. Only the `expected` are waited for long."""
     with ExitStack() as stack:
         waiting, poll, found = {}, select.poll(), set()
         for probe in probes:
@@ -88,7 +88,7 @@ def check(*, allowed=(), denied=()):
 
 
 def probes(client, addresses, port=PORT):
-    return [Probe(client, addresses[family], port, each) for family in FAMILIES for each in PROTOCOLS]
+    return [PolicyProbe(client, addresses[family], port, each) for family in FAMILIES for each in PROTOCOLS]
 
 
 def denials(node):

@@ -23,7 +23,7 @@ _fresh_ports = cycle(range(20000, 30000))
 
 
 class Observation(NamedTuple):
-    """By probe: REFUSED, DROPPED, or the set of who answered and whose address it saw."""
+    """What each probe met: REFUSED, DROPPED, or the set of who answered and whose address it saw."""
 
     plain: dict
     sticky: dict
@@ -48,7 +48,7 @@ def observe(world, scenario, oracle=None):
 
 
 def _failures(world, probes):
-    """All wait at once. A silence counts only when it repeats, so that a busy machine is no drop."""
+    """Find the probes that fail, all at once. On a busy machine, only a silence that repeats is a drop."""
 
     def attempt(probe, timeout):
         return outcome(getattr(world, probe.client), probe.address, probe.port, probe.protocol, timeout)

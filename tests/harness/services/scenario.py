@@ -35,12 +35,15 @@ _CONDITIONS = (
 )
 
 
-class Probe(NamedTuple):
-    """`door` is the kind of address. `usable` counts the endpoints that are ready or still serve."""
+class ServiceProbe(NamedTuple):
+    """One connection to try to a Service.
+
+    `frontend` is the kind of address. `usable` counts the endpoints that are ready or still serve.
+    """
 
     service: str
     client: str
-    door: str
+    frontend: str
     address: str
     port: int
     protocol: str
@@ -48,8 +51,8 @@ class Probe(NamedTuple):
 
 
 @dataclass
-class Scenario:
-    """`sticky` holds some of the Services once more, with affinity switched on."""
+class ServiceScenario:
+    """Services and their probes. `sticky` holds some of the Services once more, with affinity switched on."""
 
     manifests: list = field(default_factory=list)
     sticky: list = field(default_factory=list)
@@ -60,7 +63,7 @@ class Scenario:
 
 
 def make_scenario(seed, world):
-    rng, scenario = random.Random(seed), Scenario()
+    rng, scenario = random.Random(seed), ServiceScenario()
     for index in range(SERVICES):
         # Consecutive seeds use different addresses, so that none meets the flows of the last.
         number = seed % 10 * SERVICES + index + 1
@@ -76,7 +79,7 @@ def make_scenario(seed, world):
 
 
 def _addresses(number, family):
-    """By door."""
+    """A Service's addresses, by kind of frontend."""
     if family == 4:
         return {
             "cluster": f"10.96.200.{number}",
@@ -167,7 +170,11 @@ def _endpoint(rng, address, node, hinting):
 
 def _probes(world, service, slices, number, family):
     spec, addresses = service["spec"], _addresses(number, family)
-    doors = ["cluster", *["external"] * ("externalIPs" in spec), *["balancer"] * 2 * ("status" in service)]
+    frontends = [
+        "cluster",
+        *["external"] * ("externalIPs" in spec),
+        *["balancer"] * 2 * ("status" in service),
+    ]
     for port in spec["ports"]:
         candidates = {
             (entry["addresses"][0], target["port"]): entry.get("conditions", {})
@@ -177,7 +184,11 @@ def _probes(world, service, slices, number, family):
             if item["addressType"] == f"IPv{family}" and target["name"] == port["name"]
         }
         usable = sum(conditions not in _UNUSABLE for conditions in candidates.values())
-        targets = [(client, door, addresses[door], port["port"]) for client in CLIENTS for door in doors]
+        targets = [
+            (client, frontend, addresses[frontend], port["port"])
+            for client in CLIENTS
+            for frontend in frontends
+        ]
         if node_port := port.get("nodePort"):
             targets += [
                 (client, node.name, node.address(family), node_port)
@@ -185,4 +196,6 @@ def _probes(world, service, slices, number, family):
                 for node in world.nodes[:2]
             ]
             targets += [("n1", "localhost", "127.0.0.1", node_port)] * (family == 4)
-        yield from (Probe(service["metadata"]["name"], *target, port["name"], usable) for target in targets)
+        yield from (
+            ServiceProbe(service["metadata"]["name"], *target, port["name"], usable) for target in targets
+        )

@@ -41,7 +41,10 @@ class Stage(Enum):
 
 
 class ApiWorld(World):
-    """Without a `backend`, the reference plugins network the pods."""
+    """A world on a real API server, which can move from one Stage to another.
+
+    Without a `backend`, the reference plugins network the pods.
+    """
 
     tunnelled = False
 
@@ -94,7 +97,10 @@ class ApiWorld(World):
             self._has_rules = False
 
     def begin_test(self, test):
-        """Making a Service takes a while here, so a test's variants share those that none of them changed."""
+        """Withdraw the last test's Services, unless this is a variant of that test and it changed none.
+
+        Making a Service takes a while here, so the variants share them.
+        """
         if test != self._sharers:
             self.withdraw_services()
         self._sharers = test
@@ -132,7 +138,7 @@ class ApiWorld(World):
         super().withdraw_services()
 
     def finish_sync(self):
-        """kube-proxy tends UDP flows and health ports after its rules, so only its next sync proves that."""
+        """Wait for kube-proxy's next sync, since it tends UDP flows and health ports only after its rules."""
         if self._proxies:
             self.settle()
 

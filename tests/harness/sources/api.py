@@ -36,5 +36,5 @@ def succeeds(action, *arguments):
 
 
 def create(control_plane, manifest):
-    """A new kind is served a moment after its definition."""
+    """Apply a manifest, retrying, since a new kind is served only a moment after its definition."""
     eventually(lambda: succeeds(control_plane.apply, manifest))

@@ -15,6 +15,8 @@ def eventually(condition):
 
 
 class Recorder:
+    """Keeps every delivery of a source, and the objects that they add up to."""
+
     def __init__(self, source=None):
         self.source = source
         self.deliveries = []

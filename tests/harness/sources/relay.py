@@ -6,6 +6,8 @@ from contextlib import suppress
 
 
 class Relay:
+    """Relays connections from `url` to a port on loopback."""
+
     def __init__(self, port):
         self._port = port
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -17,7 +19,7 @@ class Relay:
         threading.Thread(target=self._accept, daemon=True).start()
 
     def mute(self):
-        """Connections that are open now stay open, and never carry another byte."""
+        """Keep the open connections open, but never let them carry another byte."""
         with self._lock:
             self._muted.update(self._sockets)
 

@@ -10,43 +10,43 @@ from tests.harness.world import endpoint, is_address_of
 
 
 @pytest.mark.parametrize("backend", ["client", "neighbour", "remote", "n1", "n2"])
-def test_every_client_reaches_every_kind_of_backend(world, door, backend):
+def test_every_client_reaches_every_kind_of_backend(world, frontend, backend):
     service = world.service(getattr(world, backend))
     for protocol in ("tcp", "udp"):
         clients = [world.outside, world.client, world.n1, world.remote, world.n2, world.third]
-        assert [ask(client, *door(service), protocol).server for client in clients] == [backend] * 6
+        assert [ask(client, *frontend(service), protocol).server for client in clients] == [backend] * 6
 
 
-def test_a_remote_backend_sees_the_node(world, door, protocol):
+def test_a_remote_backend_sees_the_node(world, frontend, protocol):
     service = world.service(world.remote)
-    assert is_address_of(world.n1, ask(world.outside, *door(service), protocol).source)
+    assert is_address_of(world.n1, ask(world.outside, *frontend(service), protocol).source)
 
 
-def test_connections_from_outside_spread(world, door, protocol):
+def test_connections_from_outside_spread(world, frontend, protocol):
     service = world.service(world.neighbour, world.remote, world.third)
-    assert servers(world.outside, *door(service), protocol) == {"neighbour", "remote", "third"}
+    assert servers(world.outside, *frontend(service), protocol) == {"neighbour", "remote", "third"}
 
 
-def test_without_endpoints_it_is_refused(world, door, protocol):
+def test_without_endpoints_it_is_refused(world, frontend, protocol):
     for policy in ("Cluster", "Local"):
         service = world.service(externalTrafficPolicy=policy)
         for client in (world.outside, world.client, world.n1):
-            assert outcome(client, *door(service), protocol, timeout=2) == "refused"
+            assert outcome(client, *frontend(service), protocol, timeout=2) == "refused"
 
 
-def test_local_policy_keeps_the_clients_address_and_node(world, family, door, protocol):
+def test_local_policy_keeps_the_clients_address_and_node(world, family, frontend, protocol):
     service = world.service(world.neighbour, world.remote, externalTrafficPolicy="Local")
-    assert servers(world.outside, *door(service), protocol) == {"neighbour"}
-    assert ask(world.outside, *door(service), protocol).source == world.outside.address(family)
+    assert servers(world.outside, *frontend(service), protocol) == {"neighbour"}
+    assert ask(world.outside, *frontend(service), protocol).source == world.outside.address(family)
     for insider in (world.client, world.n1):
-        assert servers(insider, *door(service), protocol) == {"neighbour", "remote"}
-    assert ask(world.client, *door(service), protocol).source == world.client.address(family)
+        assert servers(insider, *frontend(service), protocol) == {"neighbour", "remote"}
+    assert ask(world.client, *frontend(service), protocol).source == world.client.address(family)
 
 
-def test_local_policy_drops_outsiders_where_there_is_no_endpoint(world, door):
+def test_local_policy_drops_outsiders_where_there_is_no_endpoint(world, frontend):
     service = world.service(world.remote, externalTrafficPolicy="Local")
-    assert outcome(world.outside, *door(service)) == "dropped"
-    assert ask(world.client, *door(service)).server == "remote"
+    assert outcome(world.outside, *frontend(service)) == "dropped"
+    assert ask(world.client, *frontend(service)).server == "remote"
 
 
 def test_a_pod_is_an_outsider_at_another_nodes_port(world, family):
@@ -55,11 +55,11 @@ def test_a_pod_is_an_outsider_at_another_nodes_port(world, family):
     assert outcome(world.client, world.n2.address(family), service.node_port) == "dropped"
 
 
-def test_local_policy_drains_terminating_endpoints(world, door):
+def test_local_policy_drains_terminating_endpoints(world, frontend):
     draining = endpoint(world.neighbour, ready=False, serving=True, terminating=True)
     service = world.service(draining, world.remote, externalTrafficPolicy="Local")
-    assert servers(world.outside, *door(service)) == {"neighbour"}
-    assert servers(world.client, *door(service)) == {"remote"}
+    assert servers(world.outside, *frontend(service)) == {"neighbour"}
+    assert servers(world.client, *frontend(service)) == {"remote"}
 
 
 @pytest.mark.parametrize("backend", ["neighbour", "remote", "n1", "n2"])

@@ -33,7 +33,7 @@ def test_large_messages_pass_on_every_path(world, family):
 
 @contextmanager
 def offloads_off(world):
-    """The lab's links then compute and verify every checksum, and cut up every super-packet."""
+    """Make the lab's links compute and verify every checksum, and cut up every super-packet."""
     links = [(host, "eth0") for host in (*world.nodes, world.outside, *world.lab.pods)]
     links += [(world.lab.topology.switch, host.name) for host in (*world.nodes, world.outside)]
 

@@ -28,8 +28,11 @@ GIVE_UP_SECONDS = 1800
 GUEST_MARK = "dataplane.guest=1"  # on the kernel's command line
 
 
-class Outcome(NamedTuple):
-    """`status` is None if the kernel stopped first. The console has the command's errors and the kernel's."""
+class GuestResult(NamedTuple):
+    """How a command in the guest ended.
+
+    `status` is None if the kernel stopped first. The console has the command's errors and the kernel's.
+    """
 
     status: int | None
     output: str
@@ -37,7 +40,7 @@ class Outcome(NamedTuple):
 
 
 class Guest(NamedTuple):
-    """An amd64 guest runs the machine's own programs, and another those of a root in .tools/roots."""
+    """An emulated machine. On amd64 it runs this machine's programs, and otherwise those in .tools/roots."""
 
     kernel: str
     architecture: str = "amd64"
@@ -60,7 +63,7 @@ class Guest(NamedTuple):
         return [python if word == sys.executable else word for word in sandbox.wrap([python, *arguments])]
 
     def run(self, command, directory):
-        """While it runs, `directory` has its `console` and `results/output` so far."""
+        """Boot the guest and run a command. Meanwhile `directory` has its `console` and `results/output`."""
         (image,) = self._kernel_files.glob("boot/vmlinuz-*")
         emulator, serial_port = ARCHITECTURES[self.architecture]
         results, console = directory / "results", directory / "console"
@@ -85,7 +88,7 @@ class Guest(NamedTuple):
             timeout=GIVE_UP_SECONDS,
         )
         status, output = _text(results / "status"), _text(results / "output")
-        return Outcome(int(status) if status else None, output, _text(console))
+        return GuestResult(int(status) if status else None, output, _text(console))
 
     @property
     def _is_native(self):
@@ -131,7 +134,7 @@ class Guest(NamedTuple):
 
 
 def _boot_modules(kernel_files):
-    """Those that are not built in, each after those that it depends on."""
+    """The boot modules that are not built in, each after those that it depends on."""
     (index,) = kernel_files.glob("lib/modules/*/modules.dep")
     needs = {line.partition(":")[0]: line.split()[1:] for line in index.read_text().splitlines()}
 

@@ -63,8 +63,8 @@ def observe_traffic(lab):
             for name, (address, port) in destinations.items():
                 exchanges[f"{name} {family} {protocol}"] = exchange(client, address, port, protocol)
             for origin in (lab.outside, client.node):
-                door = client.node.address(family), example.NODE_PORT
-                exchanges[f"{origin.name} {family} {protocol}"] = exchange(origin, *door, protocol)
+                frontend = client.node.address(family), example.NODE_PORT
+                exchanges[f"{origin.name} {family} {protocol}"] = exchange(origin, *frontend, protocol)
         for node, protocol in product(lab.nodes, ("tcp", "udp")):
             exchanges[f"localhost {node.name} {protocol}"] = exchange(
                 node, "127.0.0.1", example.NODE_PORT, protocol
@@ -73,7 +73,7 @@ def observe_traffic(lab):
 
 
 def leave_flow_table(node):
-    """An empty one of another size, so that the agent's compile includes the programs that carry flows."""
+    """Pin an empty flow table of another size, so that the agent has flows to migrate."""
     (programs := node.bpffs_dir / "programs/earlier").mkdir(parents=True)
     constants = {**constants_for(Limits(16, 16, 16)), "PIN_SUFFIX": f'"{PIN_SUFFIX}"'}
     # Without a program, bcc would give the maps no type information, and 6.1 would tell them from ours.

@@ -30,7 +30,7 @@ def move_addresses(lab, host, old, new):
 
 @contextmanager
 def bond(lab):
-    """Of eth0 and a second cable. It has eth0's MAC, as the first link to join gives it."""
+    """Make the uplink a bond of eth0 and a second cable. It has the MAC of eth0, the first link to join."""
     switch = lab.topology.switch
     for node in lab.nodes:
         switch.ip(
@@ -56,7 +56,7 @@ def bond(lab):
 
 @contextmanager
 def _tagged(lab, parent, cables):
-    """The switch takes only tagged frames from `cables`, which are suffixes of its ports' names."""
+    """Put the nodes on a VLAN over `parent`. `cables` are suffixes of the switch ports that now need tags."""
     ports = [node.name + cable for node in lab.nodes for cable in cables]
     for port in ports:
         lab.topology.switch.ip(
@@ -79,7 +79,7 @@ def _tagged(lab, parent, cables):
 
 @contextmanager
 def vlan(lab):
-    """Its parent is on a network of its own, so that packets pass two uplinks."""
+    """Make the uplink a VLAN. Its parent is on a network of its own, so that packets pass two uplinks."""
     with _tagged(lab, UPLINK, [""]) as link:
         for node in lab.nodes:
             addresses = f"172.31.0.{node.number}/24", f"fd00:31::{node.number}/64"
@@ -95,7 +95,7 @@ def vlan_on_bond(lab):
 
 @contextmanager
 def wireguard(lab):
-    """The nodes' own addresses and default routes are on it, and eth0 carries only what it has encrypted."""
+    """Move the nodes' addresses and default routes to WireGuard. eth0 carries only what it has encrypted."""
     hosts = (lab.outside, *lab.nodes)
     underlay = {host: f"172.31.0.{number}" for number, host in enumerate(hosts, 1)}
     keys = {}

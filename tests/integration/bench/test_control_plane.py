@@ -3,12 +3,12 @@
 import pytest
 
 from bench import cni, growth, memory, population, services, usage
-from bench.suite import Plan
+from bench.suite import Selection
 from tests.harness.prerequisites import require_incumbent, require_kubernetes
 
 pytestmark = pytest.mark.long
 
-PLAN = Plan(**dict.fromkeys(Plan._fields, ()) | {"rounds": 3})
+PLAN = Selection(**dict.fromkeys(Selection._fields, ()) | {"rounds": 3})
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness.cni.node import Node
+from tests.harness.cni.node import CniNode
 from tests.harness.prerequisites import REFERENCE_PLUGINS, require, require_reference_plugins
 
 
@@ -12,7 +12,7 @@ from tests.harness.prerequisites import REFERENCE_PLUGINS, require, require_refe
 def node(in_sandbox):
     require(shutil.which("ping"), "ping")
     with tempfile.TemporaryDirectory() as folder:  # pytest's own are too long for a socket
-        made = Node(Path(folder))
+        made = CniNode(Path(folder))
         yield made
         made.close()
 

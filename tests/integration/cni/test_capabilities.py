@@ -53,8 +53,8 @@ def test_a_mapping_given_twice_counts_once(fields, expected):
     ("given", "kept"), [(0, None), (2**31 - 1, None), (2**32 - 1, None), (2**35, None), (80_000, 80_000)]
 )
 def test_only_a_meant_burst_is_kept(given, kept):
-    wishes = parse_runtime_config({"bandwidth": {"egressRate": 1_000_000, "egressBurst": given}})
-    assert (wishes.ingress, wishes.egress) == (None, RateLimit(1_000_000, kept))
+    config = parse_runtime_config({"bandwidth": {"egressRate": 1_000_000, "egressBurst": given}})
+    assert (config.ingress, config.egress) == (None, RateLimit(1_000_000, kept))
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 
 from control.lab.traffic import eventually
 from dataplane.errors import DataplaneError
-from tests.harness.cni.node import V4, V6, Answer
+from tests.harness.cni.node import V4, V6, PluginOutput
 
 
 def assert_nothing_left(node, pod):
@@ -89,7 +89,7 @@ def test_repeated_add_gives_the_same_result_but_never_moves_a_pod(node):
 def test_parallel_adds_get_distinct_addresses(node):
     node.start_agent(V4, V6)
     pods = [node.new_pod() for _ in range(110)]
-    answers = [Answer(process) for process in [node.begin("ADD", pod) for pod in pods]]
+    answers = [PluginOutput(process) for process in [node.begin("ADD", pod) for pod in pods]]
     addresses = {address for answer in answers for address in answer.addresses}
     assert len(addresses) == 220
     assert all(map(node.reaches, addresses))
@@ -209,7 +209,7 @@ def test_agent_without_a_pod_cidr_lets_add_wait_for_one(node, caplog):
     refusal = f"ADD {pod.name} failed: the agent does not know this node's pod CIDR"
     eventually(lambda: refusal in caplog.text, 30)
     node.configure(V4)
-    assert Answer(waiting).addresses == ["10.244.1.2"]
+    assert PluginOutput(waiting).addresses == ["10.244.1.2"]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from dataplane.cni.link_alias import parse_alias
-from tests.harness.cni.node import RUNTIME_CONFIG, V4, V6, Answer, kill_agent_during_add, lose_state
+from tests.harness.cni.node import RUNTIME_CONFIG, V4, V6, PluginOutput, kill_agent_during_add, lose_state
 from tests.harness.lost_state import full
 
 pytestmark = pytest.mark.long
@@ -162,7 +162,7 @@ def test_add_outlives_a_killed_agent_on_a_full_folder(node, small_folder, step):
     with full(small_folder):
         shim = kill_agent_during_add(node, pod, step)
         node.start_agent(V4, V6)
-        assert all(map(node.reaches, Answer(shim).addresses))
+        assert all(map(node.reaches, PluginOutput(shim).addresses))
         assert len(node.links()) == len(node.backend.ports) == 1
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from dataplane.cni.protocol import CniRequest, Command, NetworkConfig
 from dataplane.errors import DataplaneError
-from tests.harness.cni import doomed_agent
-from tests.harness.cni.node import V4, V6, Answer, kill_agent_during_add
+from tests.harness.cni import crashing_agent
+from tests.harness.cni.node import V4, V6, PluginOutput, kill_agent_during_add
 
 pytestmark = pytest.mark.long
 
@@ -44,7 +44,7 @@ def test_note_does_not_undo_a_later_add(node):
     assert list((node.state_dir / "deleted").iterdir()) == []
 
 
-@pytest.mark.parametrize("step", [step for step in doomed_agent.STEPS if step != "complete"])
+@pytest.mark.parametrize("step", [step for step in crashing_agent.STEPS if step != "complete"])
 def test_kill_during_add_leaks_nothing(node, step):
     pod = node.new_pod()
     with kill_agent_during_add(node, pod, step) as shim:
@@ -60,7 +60,7 @@ def test_add_outlives_a_killed_agent(node, step):
     pod = node.new_pod()
     shim = kill_agent_during_add(node, pod, step)
     node.start_agent(V4, V6)
-    assert all(map(node.reaches, Answer(shim).addresses))
+    assert all(map(node.reaches, PluginOutput(shim).addresses))
     assert (node.recorded(), len(node.links()), len(node.backend.ports)) == ([pod.name], 1, 1)
 
 

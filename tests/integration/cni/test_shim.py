@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from dataplane.cni.protocol import VERSIONS
-from tests.harness.cni.node import V4, Answer
+from tests.harness.cni.node import V4, PluginOutput
 
 IMPATIENT = {"agentWaitSeconds": 0.3}
 
@@ -55,7 +55,7 @@ def test_half_a_reply_is_not_believed(node, listener):
         with listener.accept()[0] as connection, connection.makefile("rb") as stream:
             assert stream.read().startswith(b"CNI_COMMAND=ADD\0")
             connection.sendall(reply)
-    assert Answer(shim).body == {"ips": []}
+    assert PluginOutput(shim).body == {"ips": []}
 
 
 def test_container_id_never_becomes_a_path(node):

@@ -8,7 +8,7 @@ from control.lab.traffic import ask, eventually
 from tests.harness.agents import problem, wait_until_healthy
 from tests.harness.doctor import findings
 from tests.harness.firewalls import firewalld, ufw
-from tests.harness.services.health import HEALTHZ_PORT, get
+from tests.harness.load_balancer import HEALTHZ_PORT, get
 from tests.harness.world import PORT, World
 
 pytestmark = pytest.mark.long

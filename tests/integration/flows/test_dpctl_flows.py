@@ -16,12 +16,12 @@ from control.model.names import Name
 from dataplane.limits import Limits
 from dataplane.observation import DROP_REASONS, OUTCOMES
 from dataplane.state import FrontendKey, Protocol
-from tests.harness.flow_records import Rig, numbered, read_lines, record
+from tests.harness.flow_records import FlowPipeline, numbered, read_lines, record
 
 
 @pytest.fixture
 def rig(tmp_path, limits):
-    rig = Rig(tmp_path, f"--limit=waiting_records={limits.waiting_records}")
+    rig = FlowPipeline(tmp_path, f"--limit=waiting_records={limits.waiting_records}")
     flows = rig.flows
     queries = {
         "flows": flows.stream_recent,

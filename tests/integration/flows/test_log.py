@@ -6,7 +6,7 @@ import click
 import pytest
 
 from control.lab.traffic import eventually
-from tests.harness.flow_records import Rig, numbered, read_lines
+from tests.harness.flow_records import FlowPipeline, numbered, read_lines
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def path(tmp_path):
 
 @contextmanager
 def logging_to(path, *flags, **lost):
-    rig = Rig(path.parent, f"--flow-log={path}", *flags, **lost)
+    rig = FlowPipeline(path.parent, f"--flow-log={path}", *flags, **lost)
     try:
         yield rig
     finally:
@@ -94,7 +94,7 @@ def test_a_stalled_reader_holds_nothing_up_and_is_told_what_it_missed(path):
 
 
 def test_standard_output(tmp_path, capfd):
-    rig = Rig(tmp_path, "--flow-log=-")
+    rig = FlowPipeline(tmp_path, "--flow-log=-")
     rig.deliver(numbered(range(100)))
     rig.flows.stop()
     assert read_lines(capfd.readouterr().out) == (list(range(100)), {})
@@ -124,6 +124,6 @@ def test_the_kernel_s_losses_are_told_once_also_those_between_two_agents(path):
 )
 def test_a_bad_flag_is_named(tmp_path, flag, value, cause):
     with pytest.raises(click.UsageError) as raised:
-        Rig(tmp_path, flag, value.format(tmp_path))
+        FlowPipeline(tmp_path, flag, value.format(tmp_path))
     assert flag in raised.value.format_message()
     assert cause in raised.value.format_message()

@@ -8,12 +8,12 @@ from control.model.names import Name
 from dataplane.observation import CLIENTS, DROP_REASONS, END_REASONS, OUTCOMES
 from dataplane.state import FrontendKey, Protocol
 from tests.harness.checkout import CHECKOUT
-from tests.harness.flow_records import FedObserver, Rig, numbered, packed, record
+from tests.harness.flow_records import FedObserver, FlowPipeline, numbered, packed, record
 
 
 @pytest.fixture
 def rig(tmp_path):
-    return Rig(tmp_path)
+    return FlowPipeline(tmp_path)
 
 
 def formatted(rig, *addresses, **fields):

@@ -6,7 +6,7 @@ from tests.harness.world import World
 
 
 @pytest.fixture(scope="package")
-def cramped_world(in_sandbox):
+def limited_world(in_sandbox):
     with World(("ebpf", "netlink"), "--routing=vxlan", *FLAGS) as world:
         world.fitting = world.service(world.remote, type="NodePort", externalIPs=[])
         world._published.clear()  # so that it outlasts each test
@@ -14,10 +14,10 @@ def cramped_world(in_sandbox):
 
 
 @pytest.fixture
-def world(cramped_world):
+def world(limited_world):
     """A node of each backend, with little room for anything. Each test must see it recover."""
-    yield cramped_world
-    cramped_world.withdraw_services()
-    for node in cramped_world.nodes:
+    yield limited_world
+    limited_world.withdraw_services()
+    for node in limited_world.nodes:
         wait_until_healthy(node)
-    check_still_works(cramped_world)
+    check_still_works(limited_world)

@@ -41,7 +41,7 @@ WRONG_VALUES = (
 )
 
 
-class Door(NamedTuple):
+class AgentSocket(NamedTuple):
     """`good` is a request whose answer matches `welcome`. Any other answer must match `refusal`."""
 
     address: object
@@ -54,15 +54,15 @@ class Door(NamedTuple):
 
 def http(port, path, clients):
     good = b"GET %s HTTP/1.1\r\nHost: node\r\n\r\n" % path
-    return Door(port, good, rb"HTTP/1.0 200 ", rb"HTTP/1.0 [45]\d\d ", "http_connections", clients)
+    return AgentSocket(port, good, rb"HTTP/1.0 200 ", rb"HTTP/1.0 [45]\d\d ", "http_connections", clients)
 
 
-DOORS = {
-    "cni": Door(
+SOCKETS = {
+    "cni": AgentSocket(
         *("cni.sock", b"CNI_COMMAND=STATUS\0\0" + CONFIG, rb"0\n"),
         *(rb'\d{1,2}\n\{.*"msg":".+"\}\n\0', "cni_connections", "CNI calls"),
     ),
-    "dpctl": Door(
+    "dpctl": AgentSocket(
         *("agent.sock", TRACE, rb'\{"result":'),
         *(rb'\{"error":"(?!the agent failed).+"\}', "dpctl_connections", "dpctl commands"),
     ),
@@ -78,19 +78,19 @@ def node(world):
     return world.n1
 
 
-@pytest.fixture(params=DOORS.values(), ids=DOORS)
-def door(request, node):
+@pytest.fixture(params=SOCKETS.values(), ids=SOCKETS)
+def listener(request, node):
     yield request.param
     assert re.match(request.param.welcome, ask(node, request.param, request.param.good))
     assert "Traceback" not in node.agent_log()
     assert node.agent_log().replace("\n", "").isprintable()
 
 
-def connect(node, door):
-    is_tcp = isinstance(door.address, int)
+def connect(node, listener):
+    is_tcp = isinstance(listener.address, int)
     connection = node.socket(4 if is_tcp else socket.AF_UNIX, socket.SOCK_STREAM)
     connection.settimeout(30)
-    connection.connect(("127.0.0.1", door.address) if is_tcp else str(node.state_dir / door.address))
+    connection.connect(("127.0.0.1", listener.address) if is_tcp else str(node.state_dir / listener.address))
     return connection
 
 
@@ -102,8 +102,8 @@ def answer_on(connection):
     return answer
 
 
-def ask(node, door, request):
-    with connect(node, door) as connection:
+def ask(node, listener, request):
+    with connect(node, listener) as connection:
         with suppress(OSError):  # it has refused already
             connection.sendall(request)
             connection.shutdown(socket.SHUT_WR)
@@ -124,13 +124,13 @@ def bad_requests(rng, good):
         yield damaged(rng, bytes(14) + good, 14)[14:].strip(b"\r\n") or b"?"
 
 
-def test_each_damaged_request_is_answered_and_nothing_builds_up(node, door):
+def test_each_damaged_request_is_answered_and_nothing_builds_up(node, listener):
     def one_round():
         refused = 0
-        for request in bad_requests(rng, door.good):
-            answer = ask(node, door, request)
-            assert re.match(door.welcome + b"|" + door.refusal, answer), (request, answer)
-            refused += not re.match(door.welcome, answer)
+        for request in bad_requests(rng, listener.good):
+            answer = ask(node, listener, request)
+            assert re.match(listener.welcome + b"|" + listener.refusal, answer), (request, answer)
+            refused += not re.match(listener.welcome, answer)
         return refused
 
     rng = random.Random(1)
@@ -147,14 +147,14 @@ def test_each_damaged_request_is_answered_and_nothing_builds_up(node, door):
     eventually(lambda: usage(node)[0] <= threads and usage(node)[1] <= files)
 
 
-def test_an_endless_request_is_refused(node, door):
-    answer = ask(node, door, door.good[:5] + b"x" * (8 << 20))
-    assert re.match(door.refusal, answer) and b"the request is larger than" in answer
+def test_an_endless_request_is_refused(node, listener):
+    answer = ask(node, listener, listener.good[:5] + b"x" * (8 << 20))
+    assert re.match(listener.refusal, answer) and b"the request is larger than" in answer
 
 
 def test_a_trickle_is_cut_off_at_every_socket(node):
     with ExitStack() as stack:
-        connections = [stack.enter_context(connect(node, door)) for door in DOORS.values()]
+        connections = [stack.enter_context(connect(node, listener)) for listener in SOCKETS.values()]
         with pytest.raises(ConnectionError):
             for _ in range(300):
                 for connection in connections:
@@ -164,28 +164,30 @@ def test_a_trickle_is_cut_off_at_every_socket(node):
             assert b"the request did not end within 3 s" in answer_on(connection)
 
 
-def test_a_crowd_of_silent_clients_shuts_nobody_out(node, door):
-    threads, before = usage(node)[0], metric(node, "limit_overflows_total", limit=door.limit)
+def test_a_crowd_of_silent_clients_shuts_nobody_out(node, listener):
+    threads, before = usage(node)[0], metric(node, "limit_overflows_total", limit=listener.limit)
     with ExitStack() as stack:
-        crowd = [stack.enter_context(connect(node, door)) for _ in range(200)]
-        assert re.match(door.welcome, ask(node, door, door.good))
+        crowd = [stack.enter_context(connect(node, listener)) for _ in range(200)]
+        assert re.match(listener.welcome, ask(node, listener, listener.good))
         eventually(lambda: usage(node)[0] <= threads + 32, 1)
         turned_away = answer_on(crowd[0])
-    message = f"too many {door.clients} at once, so some are turned away; raise --limit {door.limit}=32"
-    assert re.match(door.refusal, turned_away) and message.encode() in turned_away
+    message = (
+        f"too many {listener.clients} at once, so some are turned away; raise --limit {listener.limit}=32"
+    )
+    assert re.match(listener.refusal, turned_away) and message.encode() in turned_away
     told(node, message)
-    assert metric(node, "limit_overflows_total", limit=door.limit) > before
+    assert metric(node, "limit_overflows_total", limit=listener.limit) > before
 
 
 def test_dpctl_says_why_when_followers_hold_every_slot(node):
     with ExitStack() as stack:
         for _ in range(32):
-            follower = stack.enter_context(connect(node, DOORS["dpctl"]))
+            follower = stack.enter_context(connect(node, SOCKETS["dpctl"]))
             follower.sendall(b"follow-flows\n")
             assert follower.recv(16) == b'{"result":null}\n'
         refused = node.dpctl("status")
     assert refused.returncode == 1 and "raise --limit dpctl_connections=32" in refused.stderr
-    eventually(lambda: ask(node, DOORS["dpctl"], b"status\n").startswith(b'{"result":'))
+    eventually(lambda: ask(node, SOCKETS["dpctl"], b"status\n").startswith(b'{"result":'))
 
 
 def with_wrong_values(document):
@@ -199,21 +201,24 @@ def with_wrong_values(document):
 
 
 def test_wrong_types_in_a_query_are_named(node):
-    door = DOORS["dpctl"]
+    listener = SOCKETS["dpctl"]
     whole = json.loads(TRACE.partition(b" ")[2]) | {"family": 4, "source_port": 999}
     requests = [f"trace {json.dumps(wrong)}" for wrong in with_wrong_values(whole)]
     for name in ("status", "services", "pods", "facts", "trace", "flows", "recent-flows", "dns-list"):
         requests += [f'{name} {{"{key}": 1}}' for key in ("agent", "priority", "function", "count", "self")]
     for request in requests:
-        answer = ask(node, door, request.encode() + b"\n")
+        answer = ask(node, listener, request.encode() + b"\n")
         is_default = re.search('"(family|source_port)": null', request)
-        assert re.match(door.welcome if is_default else door.refusal, answer), (request, answer)
+        assert re.match(listener.welcome if is_default else listener.refusal, answer), (
+            request,
+            answer,
+        )
         assert len(answer) < 2000 or is_default
     assert "Traceback" not in node.agent_log()
 
 
 def test_wrong_types_in_a_cni_call_are_named_and_leak_no_address(world, node):
-    door, pod = DOORS["cni"], world.pod(node)
+    listener, pod = SOCKETS["cni"], world.pod(node)
     used = metric(node, "ipam_addresses", state="used")
     pod.cni_del()
     whole = json.loads(CONFIG) | {
@@ -234,17 +239,17 @@ def test_wrong_types_in_a_cni_call_are_named_and_leak_no_address(world, node):
         header = "".join(
             f"CNI_{name}={value}\0" for name, value in {"COMMAND": command, **variables, **changed}.items()
         )
-        return ask(node, door, f"{header}\0{json.dumps(config)}".encode())
+        return ask(node, listener, f"{header}\0{json.dumps(config)}".encode())
 
     calls = [(config, {}) for config in with_wrong_values(whole)]
     places = ("", "/", "relative", "/" + "x" * 5000, str(node.directory / "agent.log"), str(node.namespace))
     calls += [(whole, {"NETNS": place}) for place in places]
     for config, changed in calls:
         answer = call("ADD", config, **changed)
-        assert re.match(door.welcome + b"|" + door.refusal, answer), (config, changed, answer)
-        if re.match(door.welcome, answer):
+        assert re.match(listener.welcome + b"|" + listener.refusal, answer), (config, changed, answer)
+        if re.match(listener.welcome, answer):
             assert not changed
-            assert re.match(door.welcome + rb"|(101|\d{1,2})\n", call("CHECK", config)), config
-            assert re.match(door.welcome, call("DEL", config))
+            assert re.match(listener.welcome + rb"|(101|\d{1,2})\n", call("CHECK", config)), config
+            assert re.match(listener.welcome, call("DEL", config))
     assert metric(node, "ipam_addresses", state="used") == used - 2
     assert "Traceback" not in node.agent_log()

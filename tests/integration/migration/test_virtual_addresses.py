@@ -19,12 +19,6 @@ def running_world(in_sandbox):
         yield world
 
 
-@pytest.fixture
-def world(running_world):
-    yield running_world
-    running_world.withdraw_services()
-
-
 def hosts_of(world, node):
     return [world.outside, *(each for each in world.nodes if each is not node)]
 

@@ -14,7 +14,8 @@ from dataplane.nftables.backend import NetlinkBackend
 from dataplane.observation import RECORD
 from dataplane.policy.primary import node_table
 from dataplane.state import LocalNode
-from tests.harness.nftables.hosts import FAR, POD, decoded, local_node, plug, uplink
+from tests.harness.flow_records import decoded
+from tests.harness.nftables.hosts import FAR, POD, local_node, plug, uplink
 from tests.harness.nftables.values import NODE_ADDRESSES, POD_CIDRS, PORT, SERVERS, pod_port
 
 
@@ -59,7 +60,7 @@ def backend(start):
 
 
 @pytest.fixture
-def scene(node, start, tmp_path):
+def hosts(node, start, tmp_path):
     pod, far = Host("pod", tmp_path / "pod"), Host("far", tmp_path / "far")
     node.set_sysctls({"ipv4/ip_forward": "1", "ipv6/conf/all/forwarding": "1"})
     plug(node, pod, "dpv0", POD.values())

@@ -23,7 +23,8 @@ from dataplane.nftables.conntrack import observer
 from dataplane.nftables.conntrack.missed_flows import ENDED_FLOWS_FILE
 from dataplane.observation import CLIENTS, DROP_REASONS, END_REASONS, OUTCOMES, RECORD, TrafficKey
 from dataplane.state import PeerPath, Protocol
-from tests.harness.nftables.hosts import FAR, POD, PRECISION, decoded, end, local_node, uplink
+from tests.harness.flow_records import decoded, end
+from tests.harness.nftables.hosts import FAR, POD, PRECISION, local_node, uplink
 from tests.harness.nftables.values import NODE_ADDRESSES, PORT, SERVICE, frontend, key, pod_port
 from tests.harness.probes import ip_header, nft_table, send_raw
 
@@ -40,19 +41,19 @@ def tcp_key(family, port=80):
     return key(SERVICE[family], port, Protocol.TCP)
 
 
-def test_a_connection_leaves_one_exact_record_and_is_summed_once(node, scene):
+def test_a_connection_leaves_one_exact_record_and_is_summed_once(node, hosts):
     """Both families at once, since each waits for its entry to expire, with no help from the test."""
     services = {tcp_key(family): frontend(FAR[family]) for family in (4, 6)}
-    observer = scene.restart(services).observer
+    observer = hosts.restart(services).observer
     wire = "".join(
         f"counter {way}{family} {{ }}\nchain {way}{family} {{ type filter hook {hook} priority 0; "
         f"meta nfproto ipv{family} meta l4proto tcp counter name {way}{family}; }}\n"
         for family in (4, 6)
         for way, hook in (("sent", "output"), ("received", "input"))
     )
-    with nft_table(scene.pod, wire):
+    with nft_table(hosts.pod, wire):
         before = time.monotonic_ns()
-        flows = {family: Connection(scene.pod, SERVICE[family], 80) for family in (4, 6)}
+        flows = {family: Connection(hosts.pod, SERVICE[family], 80) for family in (4, 6)}
         seen = {family: flow.ask() for family, flow in flows.items()}
         early = observer.take_traffic()
         assert reasons(decoded(observer.open_flows())) == ["open", "open"]
@@ -62,9 +63,9 @@ def test_a_connection_leaves_one_exact_record_and_is_summed_once(node, scene):
             flow.close()
         eventually(lambda: observer.open_flows() == b"")
         after = time.monotonic_ns()
-        eventually(lambda: sum(map(len, scene.batches)) == 2 * RECORD.size)
-        records, late = scene.records(2), observer.take_traffic()
-        listing = scene.pod.run("nft", "list counters").split()
+        eventually(lambda: sum(map(len, hosts.batches)) == 2 * RECORD.size)
+        records, late = hosts.records(2), observer.take_traffic()
+        listing = hosts.pod.run("nft", "list counters").split()
         numbers = [int(listing[at + 1]) for at, word in enumerate(listing) if word in ("packets", "bytes")]
 
     for family, counts in {4: numbers[:4], 6: numbers[4:]}.items():
@@ -84,9 +85,9 @@ def test_a_connection_leaves_one_exact_record_and_is_summed_once(node, scene):
     assert observer.take_traffic() == {}
 
 
-def test_only_pods_and_services_are_reported_or_get_our_timeouts(node, scene, family):
+def test_only_pods_and_services_are_reported_or_get_our_timeouts(node, hosts, family):
     node_port = key(NODE_ADDRESSES[family], 30080, Protocol.TCP)
-    backend = scene.restart({tcp_key(family): frontend(FAR[family]), node_port: frontend(POD[family])})
+    backend = hosts.restart({tcp_key(family): frontend(FAR[family]), node_port: frontend(POD[family])})
 
     def clients():
         open_flows = decoded(backend.observer.open_flows())
@@ -96,7 +97,7 @@ def test_only_pods_and_services_are_reported_or_get_our_timeouts(node, scene, fa
         Connection(node, FAR[family], PORT) as own,
         Connection(node, SERVICE[family], 80),
         Connection(node, POD[family], PORT),
-        Connection(scene.far, NODE_ADDRESSES[family], 30080),
+        Connection(hosts.far, NODE_ADDRESSES[family], 30080),
     ):
         local = {(SERVICE[family], "local"), (POD[family], "local")}
         assert clients() == {*local, (NODE_ADDRESSES[family], "outside")}
@@ -108,38 +109,38 @@ def test_only_pods_and_services_are_reported_or_get_our_timeouts(node, scene, fa
     assert [entry[4] for entry in lingering if entry[8] == Protocol.TCP] == [own.source_port]
 
 
-def test_each_way_to_end_is_named(node, scene):
+def test_each_way_to_end_is_named(node, hosts):
     services = {tcp_key(4): frontend(FAR[4]), key(SERVICE[4]): frontend(FAR[4])}
-    scene.restart(services)
-    with Connection(scene.pod, SERVICE[4], 80) as older_than_the_agent:
+    hosts.restart(services)
+    with Connection(hosts.pod, SERVICE[4], 80) as older_than_the_agent:
         older_than_the_agent.ask()
-        backend = scene.restart(services)
+        backend = hosts.restart(services)
         assert backend.observer.take_traffic() == {}
         older_than_the_agent.ask()
         assert [traffic.flows for traffic in backend.observer.take_traffic().values()] == [0]
         older_than_the_agent.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     with pytest.raises(ConnectionRefusedError):
-        ask(scene.pod, FAR[4], 1)
-    ask(scene.pod, SERVICE[4], 80, "udp")
+        ask(hosts.pod, FAR[4], 1)
+    ask(hosts.pod, SERVICE[4], 80, "udp")
     backend.update_frontends({key(SERVICE[4]): None})
     sysctl.ensure("netfilter/nf_conntrack_udp_timeout", "1")
     backend.observer.refresh()
-    ask(scene.pod, FAR[4], PORT, "udp")
+    ask(hosts.pod, FAR[4], PORT, "udp")
     answered = time.monotonic_ns()
-    records = scene.records(4)
+    records = hosts.records(4)
     assert reasons(records) == ["backend_changed", "reset", "reset", "timeout"]
     assert max(record.ended for record in records) < answered + PRECISION
 
     for family, echo in {4: ICMP(id=7), 6: ICMPv6EchoRequest(id=7)}.items():
-        send_raw(scene.pod, ip_header(POD[family], FAR[family]) / echo)
+        send_raw(hosts.pod, ip_header(POD[family], FAR[family]) / echo)
     backend.remove_pod(pod_port("dpv0", POD[4]))
     # As someone else would, giving no reason.
     nfnetlink.send_each(conntrack._DELETE, (flow.message for flow in conntrack.all_flows(6)))
-    told = {(end(record, "source"), END_REASONS[record.end_reason]) for record in scene.records(2)}
+    told = {(end(record, "source"), END_REASONS[record.end_reason]) for record in hosts.records(2)}
     assert told == {((POD[4], 7), "pod_removed"), ((POD[6], 7), "evicted")}
 
 
-def test_a_dropped_connection_is_one_record_however_often_it_tries(node, scene, family):
+def test_a_dropped_connection_is_one_record_however_often_it_tries(node, hosts, family):
     pod, service = POD[family], SERVICE[family]
     services = {
         tcp_key(family, 81): frontend(),
@@ -148,13 +149,13 @@ def test_a_dropped_connection_is_one_record_however_often_it_tries(node, scene, 
         tcp_key(family, 84): frontend(FAR[family]),
         key(service, 85): frontend(),
     }
-    scene.restart(services)
+    hosts.restart(services)
     for port, flags in ((81, "S"), (82, "S"), (82, "S"), (82, "S"), (83, "S"), (84, "A")):
-        send_raw(scene.pod, packet := ip_header(pod, service) / TCP(sport=1000, dport=port, flags=flags))
-    send_raw(scene.pod, ip_header(SPARE[family], service) / TCP(sport=1000, dport=86))
+        send_raw(hosts.pod, packet := ip_header(pod, service) / TCP(sport=1000, dport=port, flags=flags))
+    send_raw(hosts.pod, ip_header(SPARE[family], service) / TCP(sport=1000, dport=86))
     with pytest.raises(ConnectionRefusedError):
         ask(node, service, 85, "udp")
-    records = sorted(scene.records(6), key=lambda record: record.destination_port)
+    records = sorted(hosts.records(6), key=lambda record: record.destination_port)
     assert [(OUTCOMES[record.outcome], DROP_REASONS[record.drop_reason]) for record in records] == [
         *(("rejected", "no_endpoint"), ("dropped", "no_local_endpoint"), ("dropped", "source_range")),
         *(("rejected", "no_flow"), ("rejected", "no_endpoint"), ("dropped", "spoofed_source")),
@@ -163,7 +164,7 @@ def test_a_dropped_connection_is_one_record_however_often_it_tries(node, scene, 
     assert (end(records[0], "source"), end(records[0], "destination")) == ((pod, 1000), (service, 81))
     assert records[0][2:6] == (1, len(packet), 0, 0)
 
-    observer = scene.restart(services).observer
+    observer = hosts.restart(services).observer
     drops = {reason: count for reason, count in observer.totals().drops.items() if count}
     assert drops == {
         "no_endpoint": 2,
@@ -181,46 +182,46 @@ def flood(host, address, ports):
 
 
 @pytest.mark.parametrize("limits", [Limits(drop_record_rate=5)], ids=["lowered"])
-def test_a_storm_of_drops_is_counted_rather_than_logged(node, scene):
+def test_a_storm_of_drops_is_counted_rather_than_logged(node, hosts):
     ports = range(1, 201)
-    backend = scene.restart({key(SERVICE[4], port): frontend(drops_when_empty=True) for port in ports})
-    flood(scene.pod, SERVICE[4], ports)
+    backend = hosts.restart({key(SERVICE[4], port): frontend(drops_when_empty=True) for port in ports})
+    flood(hosts.pod, SERVICE[4], ports)
     eventually(lambda: backend.observer.totals().drops["no_local_endpoint"] == len(ports))
     node.run("nft", "flush ruleset")
     backend.maintain()
     totals = backend.observer.totals()
     assert totals.drops["no_local_endpoint"] == len(ports)
     lost = totals.lost["rate_limit"]
-    assert lost > 0 and len(scene.records(len(ports) - lost)) + lost == len(ports)
+    assert lost > 0 and len(hosts.records(len(ports) - lost)) + lost == len(ports)
 
 
 @pytest.mark.parametrize("limits", [Limits(netlink_events_bytes=1 << 14)], ids=["lowered"])
-def test_logged_and_lost_add_up_when_the_socket_overflows(scene, monkeypatch):
+def test_logged_and_lost_add_up_when_the_socket_overflows(hosts, monkeypatch):
     monkeypatch.setattr(observer, "_POLL_SECONDS", 3600)
-    backend = scene.restart()
-    flood(scene.pod, FAR[4], range(1, 1001))
+    backend = hosts.restart()
+    flood(hosts.pod, FAR[4], range(1, 1001))
     eventually(lambda: len(decoded(backend.observer.open_flows())) == 1000)
     backend.observer.take_traffic()
     backend.remove_pod(pod_port("dpv0", POD[4]))
     lost = backend.observer.totals().lost["buffer_full"]
-    assert lost > 0 and len(scene.records(1)) + lost == 1000
+    assert lost > 0 and len(hosts.records(1)) + lost == 1000
     assert sum(traffic.flows for traffic in backend.observer.take_traffic().values()) == 0
     assert not backend.observer._connections._summed
 
 
-def test_connections_that_end_while_no_agent_runs_are_counted_as_lost(scene, tmp_path, monkeypatch):
+def test_connections_that_end_while_no_agent_runs_are_counted_as_lost(hosts, tmp_path, monkeypatch):
     def ended_so_far():
         return json.loads((tmp_path / ENDED_FLOWS_FILE).read_text())["ended"]
 
     def refused(times):
         for family, _ in product(FAR, range(times)):
             with pytest.raises(ConnectionRefusedError):
-                ask(scene.pod, FAR[family], 1)
+                ask(hosts.pod, FAR[family], 1)
 
-    first = scene.restart().observer
+    first = hosts.restart().observer
     eventually(lambda: ended_so_far() == 0)
     refused(times=2)
-    with Connection(scene.pod, FAR[4], PORT) as outlasting, Connection(scene.pod, FAR[6], PORT) as ending:
+    with Connection(hosts.pod, FAR[4], PORT) as outlasting, Connection(hosts.pod, FAR[6], PORT) as ending:
         eventually(lambda: ended_so_far() == 4)
         monkeypatch.setattr(first._missed_flows, "save", lambda _: None)  # as if it were killed
         first.stop()
@@ -228,39 +229,39 @@ def test_connections_that_end_while_no_agent_runs_are_counted_as_lost(scene, tmp
         refused(times=3)
         ending.close()
         eventually(lambda: len(decoded(first.open_flows())) == 1)
-        second = scene.restart().observer
+        second = hosts.restart().observer
         eventually(lambda: ended_so_far() > 4)
         assert second.totals().lost["agent_down"] == 7
         assert outlasting.ask()
-    assert len(scene.records(5)) == 5
+    assert len(hosts.records(5)) == 5
 
 
-def test_a_full_conntrack_table_is_told(scene, monkeypatch):
+def test_a_full_conntrack_table_is_told(hosts, monkeypatch):
     monkeypatch.setattr(conntrack, "capacity", lambda: 100)  # the real limit is the whole machine's
-    scene.restart()
+    hosts.restart()
     before = overflows.counts().get("conntrack", 0)
-    flood(scene.pod, FAR[4], range(1, 101))
+    flood(hosts.pod, FAR[4], range(1, 101))
     eventually(lambda: overflows.counts().get("conntrack", 0) > before)
     assert any("raise net.netfilter.nf_conntrack_max" in line for line in overflows.recent_messages())
 
 
-def test_a_kernel_without_timeout_policies_still_reports(scene, monkeypatch):
+def test_a_kernel_without_timeout_policies_still_reports(hosts, monkeypatch):
     monkeypatch.setattr(table, "tcp_timeouts", lambda _: {"no_such_state": 1})
-    scene.restart()
+    hosts.restart()
     with pytest.raises(ConnectionRefusedError):
-        ask(scene.pod, FAR[4], 1)
-    assert reasons(scene.records(1)) == ["reset"]
+        ask(hosts.pod, FAR[4], 1)
+    assert reasons(hosts.records(1)) == ["reset"]
 
 
 @pytest.mark.parametrize("while_down", [False, True], ids=["running", "down"])
-def test_a_flow_leaves_a_lost_address_and_follows_its_route(node, scene, family, while_down):
+def test_a_flow_leaves_a_lost_address_and_follows_its_route(node, hosts, family, while_down):
     def change(*uplinks):
-        scene.restart({}, *uplinks) if while_down else backend.set_node(local_node(*uplinks))
+        hosts.restart({}, *uplinks) if while_down else backend.set_node(local_node(*uplinks))
 
     first, spare = NODE_ADDRESSES[family], SPARE[family]
     node.ip(f"address add {each} dev up0 {'nodad' if family == 6 else ''}" for each in (first, spare))
-    backend = scene.restart({}, uplink("up0", spare))
-    with Connection(scene.pod, FAR[family], PORT, "udp") as flow:
+    backend = hosts.restart({}, uplink("up0", spare))
+    with Connection(hosts.pod, FAR[family], PORT, "udp") as flow:
         assert flow.ask().source == spare
         node.ip([f"address del {spare}/{ip_address(spare).max_prefixlen} dev up0"])
         change(uplink("up0", first))
@@ -269,7 +270,7 @@ def test_a_flow_leaves_a_lost_address_and_follows_its_route(node, scene, family,
         change(uplink("up0", first), uplink("wire", spare))
         assert flow.ask() == seen
         node.ip([f"route replace {FAR[family]} dev wire"])
-        scene.restart({}, uplink("up0", first), uplink("wire", spare)) if while_down else backend.repair(
+        hosts.restart({}, uplink("up0", first), uplink("wire", spare)) if while_down else backend.repair(
             Suspect.EVERYTHING
         )
-        assert reasons(scene.records(2)) == ["address_changed"] * 2
+        assert reasons(hosts.records(2)) == ["address_changed"] * 2

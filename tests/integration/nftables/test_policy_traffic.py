@@ -17,7 +17,8 @@ from dataplane.observation import DROP_REASONS, OUTCOMES
 from dataplane.policy.primary import generations
 from dataplane.policy_state import Group, PortRange, RuleAction, Subject
 from dataplane.state import Protocol
-from tests.harness.nftables.hosts import FAR, POD, end, plug
+from tests.harness.flow_records import end
+from tests.harness.nftables.hosts import FAR, POD, plug
 from tests.harness.nftables.rules import (
     CLOSED,
     DENY_ALL,
@@ -40,8 +41,8 @@ PROTOCOLS = ("tcp", "udp")
 
 
 @pytest.fixture
-def backend(scene):
-    return scene.restart(
+def backend(hosts):
+    return hosts.restart(
         {
             key(SERVICE[family], port, protocol): frontend(server[family])
             for family in (4, 6)
@@ -80,12 +81,12 @@ def with_generation(backend, node):
     )
 
 
-def of_policy(scene, count):
+def of_policy(hosts, count):
     records = []
     reason = DROP_REASONS.index("policy_denied")
     eventually(
         lambda: (
-            records.extend(r for r in scene.records(0) if r.drop_reason == reason) or len(records) >= count
+            records.extend(r for r in hosts.records(0) if r.drop_reason == reason) or len(records) >= count
         )
     )
     return records
@@ -98,7 +99,7 @@ def listener(host, address, port):
     return server
 
 
-def test_both_ends_are_judged(node, scene, backend, family, tmp_path):
+def test_both_ends_are_judged(node, hosts, backend, family, tmp_path):
     neighbour = Host("neighbour", tmp_path / "neighbour")
     plug(node, neighbour, "dpv1", NEIGHBOUR.values())
     backend.add_pod(pod_port("dpv1", *NEIGHBOUR.values()))
@@ -113,42 +114,42 @@ def test_both_ends_are_judged(node, scene, backend, family, tmp_path):
                 assert is_denied(backend, neighbour, POD[family], PORT, protocol) == (
                     CLOSED in (egress, ingress)
                 )
-    assert is_denied(backend, scene.far, POD[family])
+    assert is_denied(backend, hosts.far, POD[family])
     neighbour.destroy()
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
-def test_it_sees_the_backend_and_the_real_client(node, scene, backend, family, protocol):
+def test_it_sees_the_backend_and_the_real_client(node, hosts, backend, family, protocol):
     groups = {FRIENDS: joining(FAR[family])}
     backend.update_policy(changes({"dpv0": Subject(*[only(FRIENDS, ports(PORT))] * 2)}, groups))
-    assert ask(scene.pod, SERVICE[family], TO_FAR, protocol).source == NODE_ADDRESSES[family]
-    assert ask(scene.far, SERVICE[family], TO_POD, protocol).server == "pod"
-    assert is_denied(backend, scene.pod, SERVICE[family], TO_POD, protocol)
+    assert ask(hosts.pod, SERVICE[family], TO_FAR, protocol).source == NODE_ADDRESSES[family]
+    assert ask(hosts.far, SERVICE[family], TO_POD, protocol).server == "pod"
+    assert is_denied(backend, hosts.pod, SERVICE[family], TO_POD, protocol)
     backend.update_policy(changes(groups={FRIENDS: joining(POD[family])}))
-    assert ask(scene.pod, SERVICE[family], TO_POD, protocol).server == "pod"
+    assert ask(hosts.pod, SERVICE[family], TO_POD, protocol).server == "pod"
 
     backend.update_policy(changes({"dpv0": Subject(*[only(on=ports(TO_POD, TO_FAR))] * 2)}))
-    assert is_denied(backend, scene.pod, SERVICE[family], TO_FAR, protocol)
-    assert is_denied(backend, scene.far, SERVICE[family], TO_POD, protocol)
+    assert is_denied(backend, hosts.pod, SERVICE[family], TO_FAR, protocol)
+    assert is_denied(backend, hosts.far, SERVICE[family], TO_POD, protocol)
 
 
-def test_it_sees_the_backend_that_someone_else_chose(node, scene, backend, family):
+def test_it_sees_the_backend_that_someone_else_chose(node, hosts, backend, family):
     """As kube-proxy does."""
     backend.update_policy(changes({"dpv0": Subject(egress=only(on=ports(PORT, 90)))}))
     ip, server = ("ip", FAR[4]) if family == 4 else ("ip6", f"[{FAR[6]}]")
     rules = f"udp dport 90 dnat {ip} to {server}:7; udp dport 91 dnat {ip} to {server}:{PORT}"
     with nft_table(node, f"chain services {{ type nat hook prerouting priority dstnat; {rules}; }}"):
-        assert is_denied(backend, scene.pod, SERVICE[family], 90)
-        assert not is_denied(backend, scene.pod, SERVICE[family], 91)
+        assert is_denied(backend, hosts.pod, SERVICE[family], 90)
+        assert not is_denied(backend, hosts.pod, SERVICE[family], 91)
 
 
-def test_a_denied_stream_does_not_come_back_the_other_way(node, scene, backend, family):
+def test_a_denied_stream_does_not_come_back_the_other_way(node, hosts, backend, family):
     backend.update_policy(changes({"dpv0": Subject(only(on=ports(7)))}))
     with_generation(backend, node)
-    with scene.pod.socket(family, socket.SOCK_STREAM) as server:
+    with hosts.pod.socket(family, socket.SOCK_STREAM) as server:
         server.bind(("", 7))
         server.listen()
-        with Connection(scene.far, POD[family], 7) as client, server.accept()[0] as accepted:
+        with Connection(hosts.far, POD[family], 7) as client, server.accept()[0] as accepted:
             backend.update_policy(changes({"dpv0": Subject(CLOSED)}))
             accepted.sendall(b"news")
             eventually(lambda: denials(backend) >= 2)  # it is sent again
@@ -157,10 +158,10 @@ def test_a_denied_stream_does_not_come_back_the_other_way(node, scene, backend, 
                 client.socket.recv(100)
 
 
-def test_totals_outlast_the_table(node, scene, backend):
+def test_totals_outlast_the_table(node, hosts, backend):
     backend.update_policy(changes({"dpv0": Subject(CLOSED)}))
     for count in (1, 2, 3):
-        assert is_denied(backend, scene.far, POD[4])
+        assert is_denied(backend, hosts.far, POD[4])
         node.run("nft", "flush table inet dataplane_policy")
         backend.maintain()
         assert denials(backend) == count
@@ -168,40 +169,40 @@ def test_totals_outlast_the_table(node, scene, backend):
     assert backend.observer.totals().drops["policy_denied"] == 3
 
 
-def test_the_node_reaches_its_pods_but_is_a_peer_like_any(node, scene, backend, family):
+def test_the_node_reaches_its_pods_but_is_a_peer_like_any(node, hosts, backend, family):
     backend.update_policy(changes({"dpv0": Subject(CLOSED, only(FRIENDS))}, {FRIENDS: joining()}))
     with EchoServer(node, PORT):
         for protocol in PROTOCOLS:
             assert ask(node, POD[family], PORT, protocol).server == "pod"
             assert ask(node, SERVICE[family], TO_POD, protocol).server == "pod"
-            assert is_denied(backend, scene.pod, NODE_ADDRESSES[family], PORT, protocol)
+            assert is_denied(backend, hosts.pod, NODE_ADDRESSES[family], PORT, protocol)
         backend.update_policy(changes(groups={FRIENDS: joining(NODE_ADDRESSES[family])}))
-        assert ask(scene.pod, NODE_ADDRESSES[family], PORT).server == "node"
+        assert ask(hosts.pod, NODE_ADDRESSES[family], PORT).server == "node"
 
 
-def test_an_error_about_an_allowed_packet_passes(scene, backend, family):
+def test_an_error_about_an_allowed_packet_passes(hosts, backend, family):
     backend.update_policy(changes({"dpv0": Subject(CLOSED, only(on=ports(9)))}))
     with pytest.raises(ConnectionRefusedError):
-        ask(scene.pod, FAR[family], 9, "udp")
+        ask(hosts.pod, FAR[family], 9, "udp")
 
 
-def test_tiers_exceptions_and_many_ports(scene, backend, family):
+def test_tiers_exceptions_and_many_ports(hosts, backend, family):
     wide, narrow = Group("wide", of_networks=True), Group("narrow", of_networks=True)
     groups = {wide: joining("0.0.0.0/0", "192.168.0.0/16", "::/0", "fd00::/8"), narrow: joining()}
     many = (*ports(1, 3, 5, 7), PortRange(Protocol.UDP, 8000, 8080), PortRange(Protocol.UDP, 8070, 8079))
     first = (rule(RuleAction.PASS, wide, many, but=narrow), rule(RuleAction.DENY, name="first"))
     second = (rule(RuleAction.DENY, on=ports(3), name="second"),)
     backend.update_policy(changes({"dpv0": Subject((first, second))}, groups))
-    assert not is_denied(backend, scene.far, POD[family])
-    assert is_denied(backend, scene.far, POD[family], 3)
-    assert is_denied(backend, scene.far, POD[family], 8081)
+    assert not is_denied(backend, hosts.far, POD[family])
+    assert is_denied(backend, hosts.far, POD[family], 3)
+    assert is_denied(backend, hosts.far, POD[family], 8081)
     backend.update_policy(changes(groups={narrow: joining("192.168.77.0/24", "fd00:77::/64")}))
-    assert is_denied(backend, scene.far, POD[family])
+    assert is_denied(backend, hosts.far, POD[family])
     assert backend.observer.totals().denials == {first[1].id: 2, second[0].id: 1}
 
 
 @pytest.mark.parametrize("audit", [False, True])
-def test_the_first_tier_to_decide_has_the_last_word(scene, backend, family, audit):
+def test_the_first_tier_to_decide_has_the_last_word(hosts, backend, family, audit):
     """The port's digits say what each tier does: 1 allows, 2 denies, 3 passes, and 4 matches nothing."""
     numbers = ["".join(digits) for digits in product("1234", repeat=3)]
 
@@ -213,29 +214,29 @@ def test_the_first_tier_to_decide_has_the_last_word(scene, backend, family, audi
 
     ruleset = tuple(map(tier, range(3)))
     backend.update_policy(changes({"dpv0": Subject(ruleset)}, audit=audit))
-    with scene.far.socket(family, socket.SOCK_DGRAM) as client:
+    with hosts.far.socket(family, socket.SOCK_DGRAM) as client:
         for number in numbers:
             client.sendto(b"", (POD[family], int(number)))
     deciding = {int(n): n.index("2") for n in numbers if n.lstrip("34").startswith("2")}
-    assert {each.destination_port: each.rule for each in of_policy(scene, len(deciding))} == {
+    assert {each.destination_port: each.rule for each in of_policy(hosts, len(deciding))} == {
         port: ruleset[place][1].id for port, place in deciding.items()
     }
 
 
-def test_a_group_holds_no_address_of_the_other_family(scene, backend):
+def test_a_group_holds_no_address_of_the_other_family(hosts, backend):
     """The same leading bytes."""
     backend.update_policy(
         changes({"dpv0": Subject(only(FRIENDS))}, {FRIENDS: joining("253.0.0.119", "c0a8:4d01::")})
     )
-    assert all(is_denied(backend, scene.far, address) for address in POD.values())
+    assert all(is_denied(backend, hosts.far, address) for address in POD.values())
 
 
 @pytest.mark.parametrize("path", ["in", "out", "to the node"])
-def test_a_change_stops_an_open_connection_both_ways(node, scene, backend, family, path):
+def test_a_change_stops_an_open_connection_both_ways(node, hosts, backend, family, path):
     client, server, address, subject = {
-        "in": (scene.far, scene.pod, POD, Subject(ingress=only(FRIENDS))),
-        "out": (scene.pod, scene.far, FAR, Subject(egress=only(FRIENDS))),
-        "to the node": (scene.pod, node, NODE_ADDRESSES, Subject(egress=only(FRIENDS))),
+        "in": (hosts.far, hosts.pod, POD, Subject(ingress=only(FRIENDS))),
+        "out": (hosts.pod, hosts.far, FAR, Subject(egress=only(FRIENDS))),
+        "to the node": (hosts.pod, node, NODE_ADDRESSES, Subject(egress=only(FRIENDS))),
     }[path]
     peers = FAR[family], NODE_ADDRESSES[family]
     backend.update_policy(changes({"dpv0": subject}, {FRIENDS: joining(*peers)}))
@@ -261,18 +262,18 @@ def test_a_change_stops_an_open_connection_both_ways(node, scene, backend, famil
         else:
             answering.sendto(b"denied", sender)
         asking.socket.send(b"denied")
-        (record,) = of_policy(scene, 1)
+        (record,) = of_policy(hosts, 1)
         assert (record.source_port, end(record, "destination")) == (asking.source_port, (address[family], 7))
         assert denials(backend) == 2
         backend.update_policy(changes(groups={FRIENDS: joining(*peers)}))
         exchange(b"after")
 
 
-def test_a_label_that_comes_round_again_is_on_no_connection(node, scene, backend, family, monkeypatch):
+def test_a_label_that_comes_round_again_is_on_no_connection(node, hosts, backend, family, monkeypatch):
     monkeypatch.setattr(generations, "LABELS", frozenset([70]))
     backend.update_policy(changes({"dpv0": Subject(only(on=ports(PORT)))}))
     with_generation(backend, node)
-    with Connection(scene.far, SERVICE[family], TO_POD, "udp") as connection:
+    with Connection(hosts.far, SERVICE[family], TO_POD, "udp") as connection:
         connection.ask()
         assert any(flow.has_label(70) for flow in conntrack.udp_flows(family))
         backend.update_policy(changes({"dpv0": Subject(CLOSED)}))
@@ -282,10 +283,10 @@ def test_a_label_that_comes_round_again_is_on_no_connection(node, scene, backend
         assert any(flow.has_label(SERVICE_LABEL) for flow in conntrack.udp_flows(family))
 
 
-def test_a_flow_to_a_free_address_is_judged_once_a_pod_has_it(node, scene, backend, family, tmp_path):
+def test_a_flow_to_a_free_address_is_judged_once_a_pod_has_it(node, hosts, backend, family, tmp_path):
     backend.update_policy(changes({"dpv1": Subject(CLOSED)}))
     with_generation(backend, node)
-    with Connection(scene.far, NEIGHBOUR[family], PORT, "udp") as connection:
+    with Connection(hosts.far, NEIGHBOUR[family], PORT, "udp") as connection:
         connection.socket.send(b"hello")
         plug(node, neighbour := Host("neighbour", tmp_path / "neighbour"), "dpv1", NEIGHBOUR.values())
         connection.socket.send(b"hello")
@@ -294,9 +295,9 @@ def test_a_flow_to_a_free_address_is_judged_once_a_pod_has_it(node, scene, backe
 
 
 @pytest.mark.parametrize("missing", ["translation", "route to the server", "route to the client"])
-def test_a_packet_that_goes_astray_does_not_lift_a_denial(node, scene, backend, family, missing):
+def test_a_packet_that_goes_astray_does_not_lift_a_denial(node, hosts, backend, family, missing):
     is_reply = missing == "route to the client"
-    client, server, port = (scene.pod, scene.far, TO_FAR) if is_reply else (scene.far, scene.pod, TO_POD)
+    client, server, port = (hosts.pod, hosts.far, TO_FAR) if is_reply else (hosts.far, hosts.pod, TO_POD)
     with Connection(client, SERVICE[family], port, "udp") as connection:
         seen = connection.ask()
         backend.update_policy(changes({"dpv0": Subject(CLOSED, CLOSED)}))
@@ -322,10 +323,10 @@ def test_a_packet_that_goes_astray_does_not_lift_a_denial(node, scene, backend, 
         assert denials(backend) == before + 1
 
 
-def test_fragments_and_extension_headers_meet_the_rule_for_their_port(scene, backend, family):
+def test_fragments_and_extension_headers_meet_the_rule_for_their_port(hosts, backend, family):
     backend.update_policy(changes({"dpv0": Subject(((rule(RuleAction.DENY, on=ports(7)),),))}))
     header = ip_header(FAR[family], POD[family])
-    with listener(scene.pod, POD[family], 7) as closed, listener(scene.pod, POD[family], 8) as allowed:
+    with listener(hosts.pod, POD[family], 7) as closed, listener(hosts.pod, POD[family], 8) as allowed:
         for port in (7, 8):
             datagram = UDP(sport=7, dport=port) / bytes(3000)
             if family == 4:
@@ -335,7 +336,7 @@ def test_fragments_and_extension_headers_meet_the_rule_for_their_port(scene, bac
                     header / IPv6ExtHdrFragment(id=port) / IPv6ExtHdrDestOpt() / datagram, 1280
                 )
             for piece in reversed(pieces):
-                send_raw(scene.far, piece)
+                send_raw(hosts.far, piece)
         assert len(allowed.recv(4000)) == 3000
         closed.setblocking(False)
         with pytest.raises(BlockingIOError):
@@ -343,18 +344,18 @@ def test_fragments_and_extension_headers_meet_the_rule_for_their_port(scene, bac
     assert denials(backend) == 1
 
 
-def test_an_authentication_header_opens_no_connection(node, scene, backend):
+def test_an_authentication_header_opens_no_connection(node, hosts, backend):
     backend.update_policy(changes({"dpv0": Subject(((rule(RuleAction.DENY, on=ports(PORT)),),))}))
     with_generation(backend, node)
     header = ip_header(FAR[6], POD[6])
     syn = header / TCP(sport=7, dport=PORT)
-    send_raw(scene.far, header / AH(nh=6, payloadlen=2, icv=bytes(4)) / bytes(syn)[40:])
-    send_raw(scene.far, syn)
+    send_raw(hosts.far, header / AH(nh=6, payloadlen=2, icv=bytes(4)) / bytes(syn)[40:])
+    send_raw(hosts.far, syn)
     totals = backend.observer.totals()
     assert (totals.drops["no_flow"], totals.drops["policy_denied"]) == (1, 1)
 
 
-def test_what_is_exempt_from_conntrack_is_judged_too(node, scene, backend, family):
+def test_what_is_exempt_from_conntrack_is_judged_too(node, hosts, backend, family):
     """As a node-local DNS server arranges it."""
     groups = {FRIENDS: joining(NODE_ADDRESSES[family])}
     backend.update_policy(changes({"dpv0": Subject(CLOSED, only(FRIENDS, ports(PORT)))}, groups))
@@ -363,20 +364,20 @@ def test_what_is_exempt_from_conntrack_is_judged_too(node, scene, backend, famil
         for hook in ("prerouting", "output")
     )
     with nft_table(node, "\n".join(chains)), EchoServer(node, PORT):
-        assert ask(scene.pod, NODE_ADDRESSES[family], PORT, "udp").server == "node"
-        assert is_denied(backend, scene.pod, NODE_ADDRESSES[family], 7)
-        assert is_denied(backend, scene.pod, FAR[family])
-        assert is_denied(backend, scene.far, POD[family])
-    assert len(of_policy(scene, 3)) == 3
+        assert ask(hosts.pod, NODE_ADDRESSES[family], PORT, "udp").server == "node"
+        assert is_denied(backend, hosts.pod, NODE_ADDRESSES[family], 7)
+        assert is_denied(backend, hosts.pod, FAR[family])
+        assert is_denied(backend, hosts.far, POD[family])
+    assert len(of_policy(hosts, 3)) == 3
 
 
-def test_a_denied_connection_has_one_record_with_what_was_dialled(scene, backend, family):
+def test_a_denied_connection_has_one_record_with_what_was_dialled(hosts, backend, family):
     backend.update_policy(changes({"dpv0": Subject(egress=CLOSED)}))
-    with Connection(scene.pod, SERVICE[family], TO_FAR, "udp") as connection:
+    with Connection(hosts.pod, SERVICE[family], TO_FAR, "udp") as connection:
         for _ in range(3):
             connection.socket.send(b"hello")
-    assert is_denied(backend, scene.pod, FAR[family], PORT, "tcp")
-    translated, direct = of_policy(scene, 2)
+    assert is_denied(backend, hosts.pod, FAR[family], PORT, "tcp")
+    translated, direct = of_policy(hosts, 2)
     assert [end(translated, name) for name in ("source", "destination", "backend")] == [
         (POD[family], connection.source_port),
         (SERVICE[family], TO_FAR),
@@ -391,13 +392,13 @@ def test_a_denied_connection_has_one_record_with_what_was_dialled(scene, backend
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
-def test_audit_tells_of_a_connection_once_and_lets_it_pass(node, scene, backend, family, protocol):
+def test_audit_tells_of_a_connection_once_and_lets_it_pass(node, hosts, backend, family, protocol):
     backend.update_policy(changes({"dpv0": Subject(CLOSED, CLOSED)}, audit=True))
-    with Connection(scene.pod, SERVICE[family], TO_POD, protocol) as connection:
+    with Connection(hosts.pod, SERVICE[family], TO_POD, protocol) as connection:
         assert connection.ask().server == "pod"
         with_generation(backend, node)
         assert connection.ask().server == "pod"
-        (record,) = of_policy(scene, 1)
+        (record,) = of_policy(hosts, 1)
         assert (OUTCOMES[record.outcome], record.rule) == ("audited", DENY_ALL.id)
         assert (end(record, "destination"), end(record, "backend")) == (
             (SERVICE[family], TO_POD),

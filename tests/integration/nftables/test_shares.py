@@ -14,7 +14,8 @@ from dataplane.kernel.netfilter import conntrack, readback
 from dataplane.nftables.conntrack.client_limit import clients_over_limit
 from dataplane.observation import DROP_REASONS
 from dataplane.state import Endpoint, Frontend, Protocol
-from tests.harness.nftables.hosts import FAR, POD, end
+from tests.harness.flow_records import end
+from tests.harness.nftables.hosts import FAR, POD
 from tests.harness.nftables.values import NODE_ADDRESSES, PORT, frontend, key
 from tests.harness.probes import outcome
 
@@ -24,11 +25,11 @@ CAPACITY, NODE_PORT, QUIET_PORT = 200, 30080, 9000
 
 
 @pytest.mark.parametrize("greedy", ["pod", "far"])
-def test_a_client_over_its_share_gets_no_more_and_the_others_do(node, scene, family, greedy, monkeypatch):
+def test_a_client_over_its_share_gets_no_more_and_the_others_do(node, hosts, family, greedy, monkeypatch):
     monkeypatch.setattr(conntrack, "capacity", lambda: CAPACITY)
     monkeypatch.setattr(overflows, "_latest", {})
     address = NODE_ADDRESSES[family]
-    backend = scene.restart(
+    backend = hosts.restart(
         {
             key(address, NODE_PORT, Protocol.TCP): frontend(POD[family]),
             key(address, QUIET_PORT, Protocol.TCP): Frontend(
@@ -36,7 +37,7 @@ def test_a_client_over_its_share_gets_no_more_and_the_others_do(node, scene, fam
             ),
         }
     )
-    ways = {"pod": (scene.pod, FAR[family], PORT), "far": (scene.far, address, NODE_PORT)}
+    ways = {"pod": (hosts.pod, FAR[family], PORT), "far": (hosts.far, address, NODE_PORT)}
     source = {"pod": POD, "far": FAR}[greedy][family]
     client, target, _ = way = ways.pop(greedy)
     (others_way,) = ways.values()
@@ -59,7 +60,7 @@ def test_a_client_over_its_share_gets_no_more_and_the_others_do(node, scene, fam
         assert outcome(*way, "tcp") == "dropped"
         assert older.ask() and ask(*others_way) and ask(node, FAR[family], PORT)
         assert any(line.startswith(f"{source} holds more") for line in overflows.recent_messages())
-        drops = [record for record in scene.records(1) if record.drop_reason]
+        drops = [record for record in hosts.records(1) if record.drop_reason]
         assert [(DROP_REASONS[r.drop_reason], end(r, "source")[0]) for r in drops] == [
             ("flow_table_full", source)
         ]

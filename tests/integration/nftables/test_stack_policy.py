@@ -11,7 +11,8 @@ from dataplane.kernel.netfilter import nflog
 from dataplane.limits import Limits
 from dataplane.observation import Histogram, Totals
 from dataplane.policy_state import Subject
-from tests.harness.nftables.hosts import FAR, decoded, local_node
+from tests.harness.flow_records import decoded
+from tests.harness.nftables.hosts import FAR, local_node
 from tests.harness.nftables.rules import CLOSED, changes
 
 pytestmark = pytest.mark.long
@@ -19,13 +20,13 @@ pytestmark = pytest.mark.long
 NOTHING = Totals({}, {}, Histogram([], 0), Histogram([], 0))
 
 
-def test_logged_and_lost_denials_add_up_when_the_socket_overflows(scene, problems, monkeypatch):
-    scene.restart().observer.stop()  # it would hold the nflog group
+def test_logged_and_lost_denials_add_up_when_the_socket_overflows(hosts, problems, monkeypatch):
+    hosts.restart().observer.stop()  # it would hold the nflog group
     monkeypatch.setattr(nflog, "_BUFFER_SIZE", 1 << 14)
     ports = range(1, 201)
     with closing(StackPolicy(local_node(), problems, Limits())) as policy:
         policy.update(changes({"dpv0": Subject(egress=CLOSED)}))
-        with scene.pod.socket(4, socket.SOCK_DGRAM) as sender:
+        with hosts.pod.socket(4, socket.SOCK_DGRAM) as sender:
             for port in ports:
                 sender.sendto(b"", (FAR[4], port))
         eventually(lambda: policy.add_to(NOTHING).drops.get("policy_denied") == len(ports))

@@ -15,7 +15,8 @@ from dataplane.nftables.conntrack.time_wait import TimeWaitScanner
 from dataplane.nftables.ruleset import skeleton
 from dataplane.nftables.ruleset.names import CLOSED_SECONDS
 from dataplane.observation import END_REASONS
-from tests.harness.nftables.hosts import FAR, POD, PRECISION, end, plug
+from tests.harness.flow_records import end
+from tests.harness.nftables.hosts import FAR, POD, PRECISION, plug
 from tests.harness.nftables.values import NODE_ADDRESSES, pod_port
 from tests.harness.probes import nft_table
 
@@ -27,10 +28,10 @@ CLOSE_WAIT = 5
 
 
 @pytest.fixture
-def listeners(scene):
+def listeners(hosts):
     with ExitStack() as stack:
         listeners = {
-            family: stack.enter_context(scene.far.socket(family, socket.SOCK_STREAM)) for family in FAR
+            family: stack.enter_context(hosts.far.socket(family, socket.SOCK_STREAM)) for family in FAR
         }
         for family, listener in listeners.items():
             listener.bind((FAR[family], SERVER_PORT))
@@ -53,11 +54,11 @@ def closed_by_server(pod, listeners, family, port=CLIENT_PORT):
 
 
 @pytest.fixture
-def other(node, scene, tmp_path):
+def other(node, hosts, tmp_path):
     """A second pod, with the backend running."""
     other = Host("other", tmp_path / "other")
     plug(node, other, "dpv1", OTHER_POD.values())
-    scene.restart().add_pod(pod_port("dpv1", *OTHER_POD.values()))
+    hosts.restart().add_pod(pod_port("dpv1", *OTHER_POD.values()))
     yield other
     other.destroy()
 
@@ -67,7 +68,7 @@ def seconds_left(state):
 
 
 @pytest.mark.parametrize("translator", ["agent", "operator"])
-def test_no_other_pod_gets_a_port_that_the_server_has_in_time_wait(node, scene, listeners, translator, other):
+def test_no_other_pod_gets_a_port_that_the_server_has_in_time_wait(node, hosts, listeners, translator, other):
     """The server would take the other pod's SYN for an old one, by its timestamp."""
     snat = (
         f"snat ip to {NODE_ADDRESSES[4]}; snat ip6 to {NODE_ADDRESSES[6]};"
@@ -76,10 +77,10 @@ def test_no_other_pod_gets_a_port_that_the_server_has_in_time_wait(node, scene, 
     )
     with nft_table(node, f"chain c {{ type nat hook postrouting priority 100; {snat} }}"):
         for family in FAR:
-            client, seen_port = closed_by_server(scene.pod, listeners, family)
+            client, seen_port = closed_by_server(hosts.pod, listeners, family)
             client.close()
             assert seen_port == CLIENT_PORT
-        assert len(scene.records(2)) == 2
+        assert len(hosts.records(2)) == 2
         time.sleep(CLOSED_SECONDS + 0.1)
         for family in FAR:
             client, seen_port = closed_by_server(other, listeners, family)
@@ -88,19 +89,19 @@ def test_no_other_pod_gets_a_port_that_the_server_has_in_time_wait(node, scene, 
 
 
 def test_a_client_whose_port_the_server_still_knows_gets_one_of_another_range(
-    scene, listeners, other, family
+    hosts, listeners, other, family
 ):
-    with Connection(scene.pod, FAR[family], SERVER_PORT) as forgotten, listeners[family].accept()[0]:
+    with Connection(hosts.pod, FAR[family], SERVER_PORT) as forgotten, listeners[family].accept()[0]:
         conntrack.delete(conntrack.all_flows(family))
         client, seen_port = closed_by_server(other, listeners, family, forgotten.source_port)
         client.close()
     assert 1024 <= seen_port < 30000
 
 
-def test_a_half_closed_connection_lasts_as_under_kube_proxy(node, scene, listeners, family):
-    scene.restart()
+def test_a_half_closed_connection_lasts_as_under_kube_proxy(node, hosts, listeners, family):
+    hosts.restart()
     with (
-        closing(closed_by_server(scene.pod, listeners, family)[0]),
+        closing(closed_by_server(hosts.pod, listeners, family)[0]),
         closing(closed_by_server(node, listeners, family, CLIENT_PORT + 1)[0]),
     ):
         eventually(lambda: len(seconds_left(CLOSE_WAIT)) == 2)
@@ -108,21 +109,21 @@ def test_a_half_closed_connection_lasts_as_under_kube_proxy(node, scene, listene
 
 
 @pytest.mark.parametrize("found", ["early", "at the stop", "on expiry"])
-def test_a_held_port_s_connection_has_one_record_with_its_end(scene, listeners, monkeypatch, found):
+def test_a_held_port_s_connection_has_one_record_with_its_end(hosts, listeners, monkeypatch, found):
     for module in (skeleton, timeouts):
         monkeypatch.setattr(module, "HELD_PORT_SECONDS", 3 if found == "on expiry" else 5)
     if found != "early":
         monkeypatch.setattr(TimeWaitScanner, "take_recent", lambda _: [])
-    backend = scene.restart()
-    clients = [closed_by_server(scene.pod, listeners, family)[0] for family in FAR]
+    backend = hosts.restart()
+    clients = [closed_by_server(hosts.pod, listeners, family)[0] for family in FAR]
     time.sleep(0.1)
     before = time.monotonic_ns()
     for client in clients:
         client.close()
     eventually(lambda: len(seconds_left(timeouts.TCP_TIME_WAIT)) == 2)
     if found == "at the stop":
-        backend = scene.restart()
-    records = scene.records(2)
+        backend = hosts.restart()
+    records = hosts.records(2)
     latest = time.monotonic_ns() - (3 * timeouts.SECOND if found == "on expiry" else 0)
     assert {end(record, "source") for record in records} == {
         (address, CLIENT_PORT) for address in POD.values()
@@ -132,4 +133,4 @@ def test_a_held_port_s_connection_has_one_record_with_its_end(scene, listeners, 
         assert before - PRECISION < record.ended < latest + PRECISION
     eventually(lambda: not seconds_left(timeouts.TCP_TIME_WAIT))
     backend.observer.collect()
-    assert scene.batches == []
+    assert hosts.batches == []

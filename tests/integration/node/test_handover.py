@@ -16,7 +16,7 @@ from control.lab.cluster import Lab
 from control.lab.traffic import eventually
 from tests.harness.agent_pod import AgentPod
 from tests.harness.agents import PATIENCE, OtherRelease, restart, status
-from tests.harness.load_balancer import Probe, all_pass, health_checked, probes_of
+from tests.harness.load_balancer import HealthCheck, all_pass, health_checked, probes_of
 from tests.harness.releases import running_from
 from tests.harness.steady import all_traffic, check_basics
 from tests.harness.world import query
@@ -73,7 +73,10 @@ def test_no_health_check_fails_in_a_roll_a_take_back_or_a_pods_replacement(world
 
     with old.running() as first, ExitStack() as stack:
         old.wait_for("serving pods")
-        with health_checked(outside, before), health_checked(node, [Probe("127.0.0.1", 19249, "/livez")]):
+        with (
+            health_checked(outside, before),
+            health_checked(node, [HealthCheck("127.0.0.1", 19249, "/livez")]),
+        ):
             with new.running(lost) as bad:
                 old.wait_for("standing by")
                 bad.terminate()
@@ -91,7 +94,7 @@ def test_no_health_check_fails_in_a_roll_a_take_back_or_a_pods_replacement(world
         world.set_endpoints(moving, world.remote)
         world.edit(removed, externalTrafficPolicy="Cluster", healthCheckNodePort=None)
         eventually(lambda: all_pass(outside, after))
-        eventually(lambda: Probe(node.address(4), ELSEWHERE).send(outside) == "ConnectionRefusedError")
+        eventually(lambda: HealthCheck(node.address(4), ELSEWHERE).send(outside) == "ConnectionRefusedError")
         eventually(lambda: node.run("ss", "-Hltnp", f"sport = {ADDED}").count(f"pid={first.pid},") == 2)
         second.kill()
         second.wait()

@@ -36,15 +36,15 @@ def test_a_pods_own_node_reaches_it_whatever_is_denied(world, here):
     service = world.service(here.pod)
     everything = {"networks": ["0.0.0.0/0", "::/0"]}
     world.enforce(isolate(here.pod, ingress=[], egress=[]), admin_deny("egress", everything))
-    doors = [
+    frontends = [
         (here.pod.addresses, PORT),
         (service.ips, SERVICE_PORT),
         (here.node.addresses, service.node_port),
     ]
     check(
-        allowed=[probe for door in doors for probe in probes(here.node, *door)],
+        allowed=[probe for frontend in frontends for probe in probes(here.node, *frontend)],
         denied=[
-            *(probe for door in doors for probe in probes(here.peer, *door)),
+            *(probe for frontend in frontends for probe in probes(here.peer, *frontend)),
             *probes(here.pod, here.node.addresses),
         ],
     )

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.harness.policy.evaluator import Connection, Evaluator
-from tests.harness.policy.scenario import Scenario
-from tests.harness.policy.world import PORTS, Probe, answered
+from tests.harness.policy.evaluator import ConnectionAttempt, Evaluator
+from tests.harness.policy.scenario import PolicyScenario
+from tests.harness.policy.world import PORTS, PolicyProbe, answered
 from tests.harness.probes import trace
 
 pytestmark = pytest.mark.long
@@ -20,12 +20,14 @@ def cases(world, family, services):
     for protocol in ("tcp", "udp"):
         for client, address in ways:
             for port in PORTS if address != client.address(family) else ():
-                seen = Connection(client.address(family), address, protocol.upper(), port)
-                yield Probe(client, address, port, protocol), seen
+                seen = ConnectionAttempt(client.address(family), address, protocol.upper(), port)
+                yield PolicyProbe(client, address, port, protocol), seen
         for client in world.pods:
             for server, service in services.items():
-                seen = Connection(client.address(family), server.address(family), protocol.upper(), PORTS[0])
-                yield Probe(client, service.ips[family], 80, protocol), seen
+                seen = ConnectionAttempt(
+                    client.address(family), server.address(family), protocol.upper(), PORTS[0]
+                )
+                yield PolicyProbe(client, service.ips[family], 80, protocol), seen
 
 
 def pytest_generate_tests(metafunc):
@@ -33,7 +35,7 @@ def pytest_generate_tests(metafunc):
 
 
 def test_traffic_and_traces_agree_with_the_specifications(world, seed):
-    scenario, verdicts = Scenario(seed), set()
+    scenario, verdicts = PolicyScenario(seed), set()
     services = {pod: world.service(pod) for pod in (world.client, world.remote)}
     for step in range(4):  # labels and policies change in turn, so that each meets the other in force
         if step == 0 or step % 2:

@@ -20,7 +20,7 @@ from dataplane.policy.secondary import enforcer
 from dataplane.policy.secondary.enforcer import SecondaryPolicy
 from dataplane.policy_state import Subject
 from dataplane.problems import Problems
-from tests.harness.nftables.hosts import decoded, end
+from tests.harness.flow_records import decoded, end
 from tests.harness.nftables.rules import CLOSED, DENY_ALL, FRIENDS, changes, joining, leaving, only, ports
 from tests.harness.probes import counted, ip_header, nft_table, send_raw
 

@@ -45,7 +45,7 @@ def is_quick(item, stage):
 def known_failure(test, stage, parameters):
     if stage.agent_serves:
         return None
-    if test is external.test_without_endpoints_it_is_refused and parameters["door"] != "node-port":
+    if test is external.test_without_endpoints_it_is_refused and parameters["frontend"] != "node-port":
         return "kube-proxy lets the node's own packets leave"
     if test is external.test_a_pod_is_an_outsider_at_another_nodes_port and stage is Stage.NO_SERVICES:
         return (

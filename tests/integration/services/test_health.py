@@ -4,7 +4,7 @@ import pytest
 
 from control.lab import objects
 from control.lab.traffic import eventually
-from tests.harness.services.health import HEALTHZ_PORT, checked_service, get
+from tests.harness.load_balancer import HEALTHZ_PORT, checked_service, get
 from tests.harness.services.worlds import Stage, in_stages
 from tests.harness.world import endpoint, query
 

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 import pytest
 
 from control.lab.traffic import Connection, eventually
+from tests.harness.load_balancer import HEALTHZ_PORT, checked_service, get
 from tests.harness.probes import outcome
-from tests.harness.services.health import HEALTHZ_PORT, checked_service, get
 from tests.harness.services.worlds import Stage, in_stages
 from tests.harness.world import query
 
@@ -15,12 +15,12 @@ pytestmark = pytest.mark.long
 
 def ways_to(world, service, clients):
     for family in world.families:
-        doors = [
+        frontends = [
             (service.ips[family], 80),
             (service.balancer_ips[family], 80),
             (world.n1.address(family), service.node_port),
         ]
-        yield from ((client, *door) for client in clients for door in doors)
+        yield from ((client, *frontend) for client in clients for frontend in frontends)
 
 
 def waiting_ports(node):

@@ -74,7 +74,10 @@ def affinity_faults(observation):
 
 def agree(probe, ours, theirs):
     """But for the intended differences that docs/guide/services.md lists."""
-    if (ours, theirs, probe.client) == (REFUSED, DROPPED, "n1") and probe.door in ("external", "balancer"):
+    if (ours, theirs, probe.client) == (REFUSED, DROPPED, "n1") and probe.frontend in (
+        "external",
+        "balancer",
+    ):
         return not probe.usable  # kube-proxy lets the node's own packets to these addresses leave
     if isinstance(ours, str) or isinstance(theirs, str):
         return ours == theirs
@@ -85,7 +88,7 @@ def agree(probe, ours, theirs):
 def may_see_the_client(probe, server):
     """No masquerade where replies come back without it."""
     backend = server.partition(":")[0]
-    entrance = probe.door if probe.door in HOSTS else HOSTS[probe.client] or "n1"
+    entrance = probe.frontend if probe.frontend in HOSTS else HOSTS[probe.client] or "n1"
     if backend in (probe.client, "outside"):
         return False
     return HOSTS[backend] == entrance or (probe.client in PODS and HOSTS[probe.client] == entrance)

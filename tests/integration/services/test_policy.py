@@ -46,12 +46,12 @@ def everyone_but(*cidrs):
 
 def ways_to(world, server):
     service = world.service(server)
-    doors = [
+    frontends = [
         (service.ips, SERVICE_PORT),
         (service.balancer_ips, SERVICE_PORT),
         (world.n1.addresses, service.node_port),
     ]
-    return [probe for door in doors for probe in probes(world.client, *door)]
+    return [probe for frontend in frontends for probe in probes(world.client, *frontend)]
 
 
 def test_egress_and_ingress_at_every_address_of_a_service(world):

@@ -28,12 +28,12 @@ def ebpf(world):
     return world.n1
 
 
-def doors(world, family, *backends):
+def frontends(world, family, *backends):
     services = [world.service(backend) for backend in backends]
     return [
-        door
+        frontend
         for service in services
-        for door in ((world.n1.address(family), service.node_port), (service.balancer_ips[family], 80))
+        for frontend in ((world.n1.address(family), service.node_port), (service.balancer_ips[family], 80))
     ]
 
 
@@ -64,7 +64,7 @@ def dropped_by(way, node, family, client):
 
 @pytest.mark.parametrize("way", ["iptables nft raw", "iptables legacy mangle", "verdict map", "ingress"])
 def test_a_blocklist_keeps_a_client_out_and_nobody_else(world, family, way):
-    targets = doors(world, family, world.neighbour, world.remote, world.n1)
+    targets = frontends(world, family, world.neighbour, world.remote, world.n1)
     with ExitStack() as stack:
         open_flows = [
             stack.enter_context(Connection(world.outside, *targets[0], p, timeout=SILENCE))
@@ -87,7 +87,7 @@ def test_a_blocklist_keeps_a_client_out_and_nobody_else(world, family, way):
 
 
 def test_rules_see_the_address_and_port_that_were_dialled(world, family, protocol):
-    node_port, balancer, *others = doors(world, family, world.neighbour, world.neighbour)
+    node_port, balancer, *others = frontends(world, family, world.neighbour, world.neighbour)
     rules = (
         f"-t raw -A PREROUTING -p {protocol} --dport {node_port[1]} -j DROP",
         f"-t raw -A PREROUTING -d {balancer[0]} -j DROP",
@@ -101,7 +101,7 @@ def test_rules_see_the_address_and_port_that_were_dialled(world, family, protoco
 
 
 def test_untracked_traffic_reaches_no_service(world, family):
-    (untracked, _, other, _) = doors(world, family, world.neighbour, world.neighbour)
+    (untracked, _, other, _) = frontends(world, family, world.neighbour, world.neighbour)
     with iptables(world.n1, family, f"-t raw -A PREROUTING -p tcp --dport {untracked[1]} -j NOTRACK"):
         wait_for_slow_path(world.n1, family)
         assert outcome(world.outside, *untracked, timeout=2) in ("refused", "dropped")
@@ -301,7 +301,11 @@ def test_only_rules_that_act_cost_the_fast_path(world, ebpf, family):
 
 def test_connections_outlive_the_coming_and_going_of_rules_and_of_the_agent(world, ebpf):
     backends = (world.neighbour, world.remote, world.n1)
-    paths = [(world.outside, *door) for family in world.families for door in doors(world, family, *backends)]
+    paths = [
+        (world.outside, *frontend)
+        for family in world.families
+        for frontend in frontends(world, family, *backends)
+    ]
     wait_for_fast_path(ebpf)
     for path in paths:
         reached(*path)
@@ -325,10 +329,10 @@ def test_connections_outlive_the_coming_and_going_of_rules_and_of_the_agent(worl
     ],
 )
 def test_the_detour_is_repaired_and_its_connections_go_on(world, ebpf, damage):
-    (door, _) = doors(world, 4, world.neighbour)
+    (frontend, _) = frontends(world, 4, world.neighbour)
     with nft_table(ebpf, BLOCKLIST):
         wait_for_slow_path(ebpf, 4)
-        with Connection(world.outside, *door, timeout=30) as connection:
+        with Connection(world.outside, *frontend, timeout=30) as connection:
             before = connection.ask()
             ebpf.run(*damage.split())
             assert connection.ask() == before
@@ -336,13 +340,13 @@ def test_the_detour_is_repaired_and_its_connections_go_on(world, ebpf, damage):
 
 
 def test_the_operator_may_choose_to_skip_the_rules(world, ebpf, family):
-    (door, _) = doors(world, family, world.neighbour)
+    (frontend, _) = frontends(world, family, world.neighbour)
     with dropped_by("verdict map", ebpf, family, world.outside.address(family)):
         restart([ebpf], "--host-rules=skip")
-        assert ask(world.outside, *door).server == "neighbour"
+        assert ask(world.outside, *frontend).server == "neighbour"
         assert query(ebpf, "status")["slowPath"] == []
         restart([ebpf])
-        assert outcome(world.outside, *door) == "dropped"
+        assert outcome(world.outside, *frontend) == "dropped"
 
 
 def test_a_forward_chain_that_stops_the_slow_path_is_named(world, ebpf):

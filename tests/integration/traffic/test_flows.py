@@ -36,7 +36,7 @@ def without(record, *fields):
     return {field: value for field, value in record.items() if field not in fields}
 
 
-class Story:
+class RecordedTraffic:
     """Connections of a pod of their own, which is deleted before any record is read."""
 
     def __init__(self, world):
@@ -117,79 +117,82 @@ def _drain(tap):
 
 
 @pytest.fixture(scope="module")
-def story(running_world):
-    yield Story(running_world)
+def recorded(running_world):
+    yield RecordedTraffic(running_world)
     running_world.withdraw_services()
 
 
-def test_a_connection_to_a_service(story, family):
-    assert story.record("service", family) == story.forwarded(
+def test_a_connection_to_a_service(recorded, family):
+    assert recorded.record("service", family) == recorded.forwarded(
         "service",
         family,
-        destination=service_end(story.web, story.web.ips[family]),
-        backend=pod_end(story.world.remote, family, PORT),
+        destination=service_end(recorded.web, recorded.web.ips[family]),
+        backend=pod_end(recorded.world.remote, family, PORT),
     )
 
 
-def test_both_nodes_tell_of_a_connection_between_pods(story, family):
-    wanted = story.forwarded("pod", family, destination=pod_end(story.world.remote, family, PORT))
-    assert story.record("pod", family) == wanted
-    assert story.record("pod", family, story.world.n2) == wanted | {"node": "n2", "direction": "ingress"}
+def test_both_nodes_tell_of_a_connection_between_pods(recorded, family):
+    wanted = recorded.forwarded("pod", family, destination=pod_end(recorded.world.remote, family, PORT))
+    assert recorded.record("pod", family) == wanted
+    assert recorded.record("pod", family, recorded.world.n2) == wanted | {
+        "node": "n2",
+        "direction": "ingress",
+    }
 
 
-def test_masquerade_is_told_as_the_server_saw_it(story, family):
-    answer = story.answers["internet", family]
-    assert story.record("internet", family) == story.forwarded(
+def test_masquerade_is_told_as_the_server_saw_it(recorded, family):
+    answer = recorded.answers["internet", family]
+    assert recorded.record("internet", family) == recorded.forwarded(
         "internet",
         family,
-        destination={"ip": story.world.internet[family], "port": PORT},
-        translatedSource={"ip": story.world.n1.address(family), "port": answer.source_port},
+        destination={"ip": recorded.world.internet[family], "port": PORT},
+        translatedSource={"ip": recorded.world.n1.address(family), "port": answer.source_port},
     )
 
 
-def test_datagrams_are_active_until_their_pod_is_removed(story, family):
-    wanted = story.forwarded(
+def test_datagrams_are_active_until_their_pod_is_removed(recorded, family):
+    wanted = recorded.forwarded(
         "datagrams",
         family,
         protocol="UDP",
         endReason="pod_removed",
-        destination=service_end(story.web, story.web.ips[family]),
-        backend=pod_end(story.world.remote, family, PORT),
+        destination=service_end(recorded.web, recorded.web.ips[family]),
+        backend=pod_end(recorded.world.remote, family, PORT),
     )
-    (active,) = (found for found in story.open[family] if found["protocol"] == "UDP")
+    (active,) = (found for found in recorded.open[family] if found["protocol"] == "UDP")
     assert without(active, "start") == without(wanted, "endReason")
-    assert story.record("datagrams", family) == wanted
+    assert recorded.record("datagrams", family) == wanted
 
 
-def test_a_ping_has_no_ports(story, family):
-    found = story.record_to(story.pod.address(family), story.world.remote.address(family), None)
+def test_a_ping_has_no_ports(recorded, family):
+    found = recorded.record_to(recorded.pod.address(family), recorded.world.remote.address(family), None)
     assert found["protocol"] == {4: "ICMP", 6: "ICMPv6"}[family]
     assert found["sent"] == found["received"] == {"packets": 1, "bytes": {4: 84, 6: 104}[family]}
     assert "port" not in found["source"]
 
 
-def test_a_closed_port_is_a_reset(story, family):
-    found = story.record_to(story.pod.address(family), story.world.remote.address(family), 9)
+def test_a_closed_port_is_a_reset(recorded, family):
+    found = recorded.record_to(recorded.pod.address(family), recorded.world.remote.address(family), 9)
     assert (found["verdict"], found["endReason"], found["sent"]["packets"]) == ("forwarded", "reset", 1)
 
 
-def test_a_service_without_endpoints_rejects(story, family):
-    found = story.record_to(story.pod.address(family), story.empty.ips[family], SERVICE_PORT)
+def test_a_service_without_endpoints_rejects(recorded, family):
+    found = recorded.record_to(recorded.pod.address(family), recorded.empty.ips[family], SERVICE_PORT)
     assert (found["verdict"], found["dropReason"], found["direction"]) == (
         "rejected",
         "no_endpoint",
         "egress",
     )
-    assert found["destination"] == service_end(story.empty, story.empty.ips[family])
-    assert (found["source"]["pod"], found["sent"]["packets"]) == (story.pod.name, 1)
+    assert found["destination"] == service_end(recorded.empty, recorded.empty.ips[family])
+    assert (found["source"]["pod"], found["sent"]["packets"]) == (recorded.pod.name, 1)
 
 
-def test_a_source_range_drops(story, family):
-    address = story.guarded.balancer_ips[family]
-    found = story.record_to(story.world.outside.address(family), address, SERVICE_PORT)
+def test_a_source_range_drops(recorded, family):
+    address = recorded.guarded.balancer_ips[family]
+    found = recorded.record_to(recorded.world.outside.address(family), address, SERVICE_PORT)
     assert (found["verdict"], found["dropReason"], found["direction"]) == (
         "dropped",
         "source_range",
         "ingress",
     )
-    assert found["destination"] == service_end(story.guarded, address)
+    assert found["destination"] == service_end(recorded.guarded, address)

@@ -24,7 +24,7 @@ def source_for(client, address):
         return probe.getsockname()[0]
 
 
-def doors(world, service, family):
+def frontends(world, service, family):
     yield from ((ips[family], 80) for ips in (service.ips, service.external_ips, service.balancer_ips))
     yield from ((node.address(family), service.node_port) for node in (world.n1, world.n2))
 
@@ -36,26 +36,30 @@ def clients(world):
 def check(world, server, client, address, port, protocol="tcp"):
     """Ask n1, whichever nodes the connection crosses, then make the connection. Returns the verdict."""
     found = trace(world.n1, source_for(client, address), address, port, protocol)
-    story = "\n".join([f"{client} to {address} {port}", *map(str, found["steps"])])
+    explanation = "\n".join([f"{client} to {address} {port}", *map(str, found["steps"])])
     if found["verdict"] == "forwarded":
         answer, last = ask(client, address, port, protocol), found["steps"][-1]
         reached = address if server is world.outside else server.address(parse_address(address).version)
-        assert answer.server == server.name, story
-        assert last["destination"] == with_port(parse_address(reached), PORT), story
+        assert answer.server == server.name, explanation
+        assert last["destination"] == with_port(parse_address(reached), PORT), explanation
         if client is server is world.remote and world.backends[0] != world.backends[1]:
             # Each backend lends a hairpin another address, and n1 cannot know which one n2 runs.
-            assert is_address_of(world.n2, last["source"]) == is_address_of(world.n2, answer.source), story
+            assert is_address_of(world.n2, last["source"]) == is_address_of(world.n2, answer.source), (
+                explanation
+            )
         else:
-            assert last["source"] == answer.source, story
+            assert last["source"] == answer.source, explanation
     else:
         patience = {"timeout": 5} if found["verdict"] == "rejected" else {}
-        assert outcome(client, address, port, protocol, **patience) == OUTCOMES[found["verdict"]], story
+        assert outcome(client, address, port, protocol, **patience) == OUTCOMES[found["verdict"]], explanation
     return found["reason"] or found["verdict"]
 
 
 def check_service(world, family, server, service):
     """At once, since each drop takes a while to show."""
-    cases = [(client, *door) for client in clients(world) for door in doors(world, service, family)]
+    cases = [
+        (client, *frontend) for client in clients(world) for frontend in frontends(world, service, family)
+    ]
     protocol = {4: "tcp", 6: "udp"}[family]
     with ThreadPoolExecutor(len(cases)) as pool:
         return set(pool.map(lambda case: check(world, server, *case, protocol), cases))

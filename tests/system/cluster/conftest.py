@@ -1,6 +1,6 @@
 import pytest
 
-from tests.harness.kubelet_cluster import IMAGE_ARCHIVE, Cluster
+from tests.harness.kubelet_cluster import IMAGE_ARCHIVE, KubeletCluster
 from tests.harness.lab import binaries, kubelet, kubernetes, workload_image
 from tests.harness.prerequisites import require
 
@@ -11,7 +11,7 @@ def cluster(in_sandbox):
         require(binaries.find(program), f"{program}: run `make test-cluster`")
     require(kubelet.containerd_folder(), "containerd 2: run `make test-cluster`")
     require(IMAGE_ARCHIVE.exists(), "the image: run `make image`")
-    with Cluster() as running:
+    with KubeletCluster() as running:
         running.start()
         yield running
 

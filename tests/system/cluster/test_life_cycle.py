@@ -15,7 +15,7 @@ from control.lab.traffic import EchoServer, ask
 from tests.harness import node_contents
 from tests.harness.kubelet_cluster import DIST, IMAGE_ARCHIVE, conditions_of, is_ready, name_of, until
 from tests.harness.lab.workload_image import WORKLOAD_IMAGE
-from tests.harness.load_balancer import Probe, all_pass, health_checked, probes_of
+from tests.harness.load_balancer import HealthCheck, all_pass, health_checked, probes_of
 from tests.harness.steady import steady_traffic
 
 pytestmark = pytest.mark.cluster
@@ -135,7 +135,7 @@ def load_balancers_content(cluster):
     n1, n2 = cluster.nodes
     probes = probes_of(n1, {WEB_CHECK_PORT: 200, CLIENT_CHECK_PORT: 200})
     probes += probes_of(n2, {WEB_CHECK_PORT: 200, CLIENT_CHECK_PORT: 503})
-    monitors = [Probe(node.address(4), METRICS_PORT, "/livez") for node in cluster.nodes]
+    monitors = [HealthCheck(node.address(4), METRICS_PORT, "/livez") for node in cluster.nodes]
     until(lambda: all_pass(cluster.outside, probes + monitors), "the health checks to pass")
     with health_checked(cluster.outside, monitors), health_checked(cluster.outside, probes) as seconds:
         yield seconds

@@ -20,12 +20,12 @@ def test_the_nodes_weather_every_fault(storm, pytestconfig):
     def growth():
         return [
             f"{node.name}: {line}"
-            for node, vitals in storm.vitals().items()
-            for line in vitals.growth_since(warm[node])
+            for node, usage in storm.resource_usage().items()
+            for line in usage.growth_since(warm[node])
         ]
 
     storm.round(SURVIVABLE)
-    warm = storm.vitals()
+    warm = storm.resource_usage()
     rounds(SURVIVABLE, until=seconds / 2)
     storm.wait_until_none(growth)
     rounds(DEADLY + SURVIVABLE if storm.is_long else DEADLY, until=seconds)

@@ -15,7 +15,7 @@ from dataplane.kernel.netfilter import conntrack
 from dataplane.state import Protocol
 from tests.harness.faults import state
 from tests.harness.faults.cluster import PATIENCE
-from tests.harness.faults.resource_usage import SLACK_KIB, Vitals
+from tests.harness.faults.resource_usage import SLACK_KIB, ResourceUsage
 from tests.harness.probes import nft_table
 
 pytestmark = pytest.mark.long
@@ -52,7 +52,7 @@ LEAKED_ENTRIES = {
 @contextmanager
 def noticed(storm, backend, part):
     """What the block plants must be a new difference, for which the agent is held still."""
-    (node,) = [site.node for site in storm.scene.sites if site.backend == backend]
+    (node,) = [site.node for site in storm.cluster.sites if site.backend == backend]
     with ExitStack() as undoing:
         undoing.callback(node.agent.send_signal, SIGCONT)
         node.agent.send_signal(SIGSTOP)
@@ -96,7 +96,7 @@ def gather(take, are_enough):
 
 
 def test_every_forbidden_attempt_would_arrive(storm):
-    lab, forbidden = storm.scene.lab, storm.forbidden
+    lab, forbidden = storm.cluster.lab, storm.forbidden
     opening = objects.network_policy("opening", ingress=[{}], egress=[{}], policyTypes=["Ingress", "Egress"])
     expected = [f"UDP passed from {attempt}," for attempt in forbidden.attempts]
     expected += [f"TCP passed from {attempt}," for attempt in forbidden.attempts if attempt.is_direct]
@@ -109,7 +109,7 @@ def test_every_forbidden_attempt_would_arrive(storm):
 
 
 def test_a_reset_of_allowed_traffic(storm):
-    server = storm.scene.sites[0].server
+    server = storm.cluster.sites[0].server
     with nft_table(server, "chain in { type filter hook input priority 0; reject; }"):
         gather(storm.allowed.take_failures, lambda said: "held UDP" in said and "dialled TCP" in said)
     with storm.allowed.outage(resets=True):
@@ -133,6 +133,6 @@ def test_a_leak_in_a_process(vital, leak):
         looks = []
         for _ in range(2):
             process.stdout.readline()
-            looks.append(Vitals.of(process.pid))
+            looks.append(ResourceUsage.of(process.pid))
             process.stdin.write(b"\n")
     assert [line.split()[0] for line in looks[1].growth_since(looks[0])] == [vital]

@@ -16,7 +16,7 @@ from tests.harness.vm.values import PORT
 BACKENDS = ("ebpf", "netlink")
 
 
-class Site(NamedTuple):
+class GuestSite(NamedTuple):
     """A node with two pods, and a Service that leads to `server`."""
 
     backend: str
@@ -53,7 +53,7 @@ def sites(lab):
                 objects.service(name, list(ips.values()), ports, type="NodePort", selector=server.labels)
             )
             servers.enter_context(EchoServer(server, PORT))
-            sites.append(Site(backend, node, client, server, ips, 30080 + number))
+            sites.append(GuestSite(backend, node, client, server, ips, 30080 + number))
         yield sites
 
 

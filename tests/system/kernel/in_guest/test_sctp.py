@@ -94,9 +94,9 @@ def test_the_node_reaches_cluster_ips(here, sites, family):
 @pytest.mark.parametrize("source_port", [0, 3868], ids=["ephemeral", "fixed"])
 def test_node_ports_lead_to_pods(lab, here, sites, family, source_port):
     for site in sites:
-        door = here.node.address(family), port_of(site)
+        frontend = here.node.address(family), port_of(site)
         port = source_port and source_port + here.node.number
-        assert sctp.ask(lab.outside, family, *door, source_port=port).server == site.server.name
+        assert sctp.ask(lab.outside, family, *frontend, source_port=port).server == site.server.name
 
 
 @pytest.mark.parametrize("source_port", [0, 3868], ids=["ephemeral", "fixed"])

@@ -51,13 +51,15 @@ def test_the_node_reaches_a_cluster_ip(here, there, family):
 
 
 def test_a_node_port_leads_to_a_local_pod(lab, here, family):
-    door = here.node.address(family)
-    assert_reaches(lab.outside, door, here.node_port, here.server, [door, lab.outside.address(family)])
+    frontend = here.node.address(family)
+    assert_reaches(
+        lab.outside, frontend, here.node_port, here.server, [frontend, lab.outside.address(family)]
+    )
 
 
 def test_a_node_port_leads_to_another_node(lab, here, there, family):
-    door = here.node.address(family)
-    assert_reaches(lab.outside, door, there.node_port, there.server, [door])
+    frontend = here.node.address(family)
+    assert_reaches(lab.outside, frontend, there.node_port, there.server, [frontend])
 
 
 def test_the_internet_sees_the_node(lab, here, family):
