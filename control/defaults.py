@@ -18,6 +18,6 @@ HEALTH_FILE = "health.json"
 PORTS_SOCKET = "ports.sock"
 
 # In the pod's folder.
-BIRTH_FILE = "birth"
+POD_START_FILE = "birth"
 KUBELET_SERVER_FILE = "kubelet-server"
 PROBE_SOCKET = "probe.sock"

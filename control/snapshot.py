@@ -18,7 +18,11 @@ SERVICES = "Service"
 
 
 class NodeSnapshot(msgspec.Struct):
-    """`routed` are the pod CIDRs that this node has a way to. `tunnelled` of them go to `tunnel_address`."""
+    """A node as the agent knows it.
+
+    `routed` are its pod CIDRs that this node has a route to. Those that are `tunnelled` go to
+    `tunnel_address`.
+    """
 
     addresses: list[str]
     pod_cidrs: list[str]
@@ -36,9 +40,10 @@ class NodeSnapshot(msgspec.Struct):
 
 
 class Desired(msgspec.Struct):
-    """`tables` and `maps` are by name. `cluster_ips` gives each address its Service.
+    """The desired state, as text that the doctor compares with the kernel's.
 
-    `health_ports` are addresses and ports, and no load balancer has one of the `inside_addresses`.
+    `tables` and `maps` are by name. `cluster_ips` gives each address its Service. `health_ports` are
+    addresses and ports, and no load balancer has one of the `inside_addresses`.
     """
 
     own: NodeSnapshot
@@ -54,7 +59,7 @@ class Desired(msgspec.Struct):
 
 
 class Snapshot(msgspec.Struct):
-    """`desired` is None until the agent knows its Node."""
+    """The agent's answer to the doctor. `desired` is None until the agent knows its Node."""
 
     node: str
     namespace: int
@@ -70,9 +75,10 @@ class Snapshot(msgspec.Struct):
 
 
 class ForeignPolicies(msgspec.Struct):
-    """Those of one kind: the first few `names`, with their namespaces, and how many `more` there are.
+    """The policies of one kind that only another network enforces.
 
-    `refusal` says why they could not be listed.
+    `names` has the first few, with their namespaces, and `more` counts the rest. `refusal` says why they
+    could not be listed.
     """
 
     network: str
@@ -99,7 +105,7 @@ def digests(frontends: Mapping[FrontendKey, Frontend]) -> Entries:
 
 
 def _digest(frontend: Frontend, version: int) -> str:
-    """Equal for frontends that act alike, however a backend stores them."""
+    """A hash that is equal for frontends that act alike, however a backend stores them."""
     outsiders, ranges = frontend.outsider_backends, frontend.source_ranges
     essence = (
         _numbers(frontend.backends),

@@ -11,7 +11,7 @@ from dataplane.errors import DataplaneError
 
 
 class AgentRunsError(DataplaneError):
-    pass
+    """Another agent holds the state folder's lock."""
 
 
 def open_in_state_dir(folder: Path, name: str) -> BinaryIO:
@@ -23,7 +23,7 @@ def open_in_state_dir(folder: Path, name: str) -> BinaryIO:
 
 
 def lock_state_dir(folder: Path) -> BinaryIO:
-    """The lock lasts until the file is closed or the process ends."""
+    """Take the state folder's lock, which lasts until the file is closed or the process ends."""
     lock = open_in_state_dir(folder, LOCK_FILE)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -34,12 +34,12 @@ def lock_state_dir(folder: Path) -> BinaryIO:
 
 
 def has_lock_and_sockets(folder: Path) -> bool:
-    """Without them a running agent is out of reach, and no longer keeps a second one out."""
+    """Whether these files still exist. Without them an agent is out of reach, and keeps no second one out."""
     return all(os.path.lexists(folder / name) for name in (LOCK_FILE, QUERY_SOCKET, SOCKET_NAME))
 
 
 def point_to_pins(folder: Path, bpffs_dir: Path) -> None:
-    """So that dpctl finds the maps while the agent is down.
+    """Link the state folder to the pins, so that dpctl finds the maps while the agent is down.
 
     A link that is right is left alone: its age tells whether an earlier release has run since.
     """

@@ -8,7 +8,10 @@ V = TypeVar("V")
 
 
 class Claims(Generic[K, V]):
-    """The claim of the lowest `rank` wins, then the first owner by name, whatever order they came in."""
+    """Values that owners claim for keys. The lowest `rank` wins, then the first owner by name.
+
+    So the result does not depend on the order in which the claims came.
+    """
 
     def __init__(self, rank: Callable[[V], Any] = lambda _: 0) -> None:
         self._rank = rank
@@ -40,7 +43,7 @@ class Claims(Generic[K, V]):
         return self._by_owner.get(owner, {}).keys()
 
     def owners(self, key: K) -> tuple[str, ...]:
-        """The winner first."""
+        """Everyone who claims the key, the winner first."""
         return self._owners.get(key, ())
 
     def winners(self) -> dict[K, V]:

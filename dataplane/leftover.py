@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 
 class Leftover(NamedTuple):
-    """Finding one changes nothing. Remove them in the order in which they were listed."""
+    """Something of ours on the node, with its removal. Remove them in the order in which they are listed."""
 
     kind: str
     name: str
@@ -16,8 +16,8 @@ class Leftover(NamedTuple):
 
 
 def emptied_folder(folder: Path, contents: Iterable[Leftover]) -> list[Leftover]:
-    """The folder too, unless it is a mount or others keep something in it."""
-    going = {remnant.name for remnant in contents}
+    """The folder as a leftover, if removing `contents` empties it and it is no mount."""
+    going = {leftover.name for leftover in contents}
     if folder.is_dir() and not folder.is_mount() and going.issuperset(map(str, folder.iterdir())):
         return [Leftover("folder", str(folder), partial(remove_if_empty, folder))]
     return []

@@ -52,7 +52,7 @@ RECORD = struct.Struct(
 
 
 class TrafficKey(NamedTuple):
-    """`frontend` is None outside Services. `protocol` is 0 for what did not fit the kernel's table."""
+    """What traffic is summed by. `frontend` is None outside Services, and `protocol` 0 in a full table."""
 
     frontend: FrontendKey | None
     protocol: int
@@ -60,6 +60,8 @@ class TrafficKey(NamedTuple):
 
 
 class Traffic(NamedTuple):
+    """Sums of connections, packets and bytes. The client is the one who sends."""
+
     flows: int
     sent_packets: int
     received_packets: int
@@ -68,14 +70,14 @@ class Traffic(NamedTuple):
 
 
 class Histogram(NamedTuple):
-    """`buckets[n]` counts the values of n bits: below 2**n microseconds, and at least half of that."""
+    """A histogram of times. `buckets[n]` counts those below 2**n microseconds, and at least half of that."""
 
     buckets: list[int]
     microseconds: int
 
 
 class Totals(NamedTuple):
-    """These only grow. `drops` counts packets by reason, and `lost` counts records by cause.
+    """Counters that only grow. `drops` counts packets by reason, and `lost` counts records by cause.
 
     `denials` counts by a rule's id the packets that it denied, or would have. A rule that is gone may be
     left out.
@@ -89,18 +91,20 @@ class Totals(NamedTuple):
 
 
 class Fill(NamedTuple):
+    """How full a kernel table is."""
+
     entries: int
     capacity: int
 
 
 class Observer(Protocol):
-    """It has a thread of its own, and its methods may be called from any other."""
+    """A backend's source of flow records and counters. It has its own thread, and any other may call it."""
 
     def start(self, deliver: Callable[[bytes], None]) -> None:
-        """`deliver` gets the records of ended and dropped connections, and must return at once."""
+        """Start giving `deliver` the records of ended and dropped connections. That must return at once."""
 
     def stop(self) -> None:
-        """After delivering what is at hand."""
+        """Deliver the records that are at hand, and stop."""
 
     def open_flows(self) -> bytes:
         """The records of connections that have not ended."""

@@ -4,7 +4,7 @@ import threading
 import time
 from collections import Counter
 
-TOLD_SECONDS = 10.0
+REPORTED_SECONDS = 10.0
 
 _lock = threading.Lock()
 _counts: Counter[str] = Counter()
@@ -12,25 +12,26 @@ _latest: dict[str, float] = {}
 
 
 def note(limit: str, message: str, count: int = 1) -> None:
-    """`message` must not vary from one time to the next."""
+    """Count that a limit was passed. `message` is kept as a key, so it must not vary."""
     with _lock:
         _counts[limit] += count
         _latest[message] = time.monotonic()
 
 
 def recent_messages() -> list[str]:
+    """The messages of the limits that were passed in the last seconds."""
     with _lock:
-        return [message for message, when in _latest.items() if time.monotonic() - when < TOLD_SECONDS]
+        return [message for message, when in _latest.items() if time.monotonic() - when < REPORTED_SECONDS]
 
 
 def counts() -> dict[str, int]:
-    """By limit."""
+    """How often each limit has been passed."""
     with _lock:
         return dict(_counts)
 
 
-class Watched:
-    """A counter in the kernel, which grows while a limit is being passed."""
+class OverflowCounter:
+    """Follows a counter in the kernel that grows while a limit is being passed, and notes its growth."""
 
     def __init__(self, limit: str, message: str) -> None:
         self._limit, self._message = limit, message

@@ -1,4 +1,4 @@
-"""What is wrong right now."""
+"""What is wrong right now, as `dpctl status` and the log tell it."""
 
 import logging
 import threading
@@ -20,7 +20,7 @@ def one_line(text: str) -> str:
 
 
 class Problems:
-    """Lines by subject. Each is logged when it appears, not each time it is found again."""
+    """The present problems, as lines by subject. Each is logged once when it appears, and when it goes."""
 
     def __init__(self, log: logging.Logger) -> None:
         self._log = log
@@ -58,7 +58,7 @@ _NAMED = 5
 
 
 def some_of(names: Iterable[object]) -> str:
-    """One fault may touch thousands of entries, and should still be one line."""
+    """The first few names and a count of the rest, so that a fault of thousands is still one line."""
     ordered = sorted(map(str, names))
     rest = f" and {len(ordered) - _NAMED} more" if len(ordered) > _NAMED else ""
     return ", ".join(ordered[:_NAMED]) + rest

@@ -42,9 +42,9 @@ class Slots:
     def take(self, connection: socket.socket) -> None:
         with self._lock:
             if len(self._asking) + len(self._answered) >= getattr(self._limits, self._name):
-                overflows.note(self._name, str(self._shortage()))
+                overflows.note(self._name, str(self._too_many()))
                 if (slowest := next(iter(self._asking), None)) is None:
-                    raise self._shortage()
+                    raise self._too_many()
                 del self._asking[slowest]
                 with suppress(OSError):
                     slowest.shutdown(socket.SHUT_RD)
@@ -62,7 +62,7 @@ class Slots:
             connection.settimeout(self._limits.request_seconds)
             with self._lock:
                 if connection not in self._asking:
-                    raise self._shortage()
+                    raise self._too_many()
                 del self._asking[connection]
                 self._answered.add(connection)
 
@@ -76,7 +76,7 @@ class Slots:
         with self._lock:
             self._lock.wait_for(lambda: not (self._asking or self._answered), seconds)
 
-    def _shortage(self) -> RequestError:
+    def _too_many(self) -> RequestError:
         flag = self._limits.flag(self._name)
         message = f"too many {self._clients} at once, so some are turned away; raise {flag}"
         return RequestError(HTTPStatus.SERVICE_UNAVAILABLE, message)
@@ -98,7 +98,7 @@ def _receive(connection: socket.socket, ends: tuple[bytes, ...], most: int, seco
 
 
 class BoundedServer(socketserver.ThreadingTCPServer):
-    """For any family of stream socket. A handler reads through `slots`, and lets its RequestError pass."""
+    """A stream server with a bounded number of clients. Handlers read through `slots`."""
 
     daemon_threads = True
     request_queue_size = socket.SOMAXCONN  # a Unix socket turns away whoever does not fit
@@ -106,7 +106,7 @@ class BoundedServer(socketserver.ThreadingTCPServer):
     slots: Slots
 
     def refusal(self, error: RequestError) -> bytes:
-        """The error, in the server's protocol."""
+        """The reply that tells a client of this error, in the server's protocol."""
         raise NotImplementedError
 
     def serve_in_background(self, name: str) -> None:
@@ -116,7 +116,7 @@ class BoundedServer(socketserver.ThreadingTCPServer):
         self._acceptor.start()
 
     def stop_accepting(self) -> None:
-        """The socket goes on listening. Those that are being served get their reply."""
+        """Accept no more clients, but leave the socket listening. The present clients get their reply."""
         stop, self._stop = self._stop, None
         if stop is not None:
             os.eventfd_write(stop, 1)
@@ -165,7 +165,7 @@ class BoundedServer(socketserver.ThreadingTCPServer):
 
 
 class PrivateServer(BoundedServer):
-    """On a Unix socket that only its owner can reach."""
+    """A server on a Unix socket that only its owner can reach."""
 
     address_family = socket.AF_UNIX
 

@@ -10,12 +10,16 @@ NODE_PORTS = range(30000, 32768)  # unless the cluster has chosen others
 
 
 class Protocol(IntEnum):
+    """The protocols that a Service can have, by their IP protocol number."""
+
     TCP = 6
     UDP = 17
     SCTP = 132
 
 
 class Endpoint(NamedTuple):
+    """An address and a port."""
+
     address: Address
     port: int
 
@@ -35,7 +39,7 @@ class FrontendKey(NamedTuple):
 
 
 class Affinity(NamedTuple):
-    """A client returns to its backend for `seconds`, through every frontend with this 32-bit `id`."""
+    """Session affinity: a client keeps its backend for `seconds`, through every frontend with this `id`."""
 
     id: int
     seconds: int
@@ -86,7 +90,7 @@ class PeerPath:
 
 
 class HostPort(NamedTuple):
-    """Without `host_address` it is open on all of the node's. An unspecified one picks a family."""
+    """A pod's host port. Without `host_address` it is on all addresses; 0.0.0.0 or :: picks a family."""
 
     host_address: Address | None
     host_port: int

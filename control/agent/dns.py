@@ -17,13 +17,17 @@ from dataplane.observation import Histogram
 
 
 def servers_to_cache(options: Options, cluster_servers: Collection[Address]) -> Collection[Address]:
+    """The servers whose answers are cached: those of --dns-server, or else the cluster's."""
     if not options.dns_cache:
         return ()
     return [address for listed in options.dns_server for address in listed] or cluster_servers
 
 
 class Dns:
-    """`use` and `set_cluster_servers` are for the loop's thread, the rest for any."""
+    """Holds the DNS cache and the resolved names for the backend in use.
+
+    Only the loop's thread may call `use` and `set_cluster_servers`. Any thread may call the rest.
+    """
 
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -32,6 +36,7 @@ class Dns:
         self._backend: Backend | None = None
 
     def use(self, backend: Backend) -> None:
+        """Start learning from the DNS replies that this backend sees."""
         if backend is self._backend:
             return
         kernel = backend.dns_cache
@@ -68,7 +73,7 @@ class Dns:
         return {"flushed": self._required_cache().flush()}
 
     def statistics(self) -> tuple[Statistics, int]:
-        """With the number of entries."""
+        """The cache's counters, and its number of entries."""
         if (cache := self._cache) is None:
             return Statistics(0, 0, Histogram([], 0)), 0
         return cache.kernel.statistics(), cache.size()

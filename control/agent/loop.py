@@ -1,4 +1,8 @@
-"""The one thread that owns the desired state and makes every kernel write."""
+"""The agent's main thread: a queue of tasks by priority, with timers.
+
+It alone changes the desired state and writes it to the kernel. docs/internals/architecture.md lists the
+other threads, and what they write.
+"""
 
 import itertools
 import logging
@@ -21,6 +25,8 @@ Task = Callable[[], None]
 
 
 class Priority(IntEnum):
+    """Which waiting task runs first: the one with the lowest number."""
+
     STOP = 0
     REPAIR = 1
     CNI = 2
@@ -29,7 +35,7 @@ class Priority(IntEnum):
 
 
 class Loop:
-    """`post` and `call` are for any thread, `after` only for the loop's own."""
+    """Runs tasks one at a time. Only tasks may use `after`, and any thread may use the rest."""
 
     def __init__(self, slow_seconds: float = SLOW_SECONDS) -> None:
         self._slow_seconds = slow_seconds
@@ -57,17 +63,17 @@ class Loop:
         return future.result()
 
     def after(self, seconds: float, task: Task) -> None:
-        """A task that is already waiting runs once, at the earlier time."""
+        """Post `task` after a delay. If it is waiting already, it runs once, at the earlier time."""
         due = time.monotonic() + seconds
         self._due[task] = min(due, self._due.get(task, due))
 
     def stop(self) -> None:
-        """After the task in hand."""
+        """Make `run` return once the running task has ended."""
         self.post(lambda: setattr(self, "_running", False), Priority.STOP)
 
     def run(self) -> None:
         threading.Thread(
-            target=self._watch, args=(threading.get_ident(),), name="watchdog", daemon=True
+            target=self._log_slow_tasks, args=(threading.get_ident(),), name="watchdog", daemon=True
         ).start()
         while self._running:
             self.last_turn = now = time.monotonic()
@@ -83,14 +89,14 @@ class Loop:
             task()
             self._task_began = None
 
-    def _watch(self, thread: int) -> None:
+    def _log_slow_tasks(self, thread: int) -> None:
         """Log where a slow task is, since every change and every new pod waits for it."""
-        told = None
+        logged = None
         while self._running:
             time.sleep(self._slow_seconds / 4)
             began = self._task_began
-            if began and began != told and (taken := time.monotonic() - began) > self._slow_seconds:
-                told, stack = began, traceback.format_stack(sys._current_frames().get(thread))
+            if began and began != logged and (taken := time.monotonic() - began) > self._slow_seconds:
+                logged, stack = began, traceback.format_stack(sys._current_frames().get(thread))
                 log.warning(
                     "the loop has been on one task for %.0f s, at:\n%s", taken, "".join(stack).rstrip()
                 )

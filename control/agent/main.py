@@ -17,7 +17,7 @@ from dataplane.problems import printable
 
 log = logging.getLogger(__name__)
 
-# A start makes little but objects that stay. At Python's 700, looking them over takes a sixth of it.
+# Most objects made at the start stay. At Python's default, collections take a sixth of the start.
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
@@ -48,7 +48,7 @@ def _run(options: Options, ports: ServedPorts) -> None:
         ports.stand_by()  # first: after a hand-over, this process may be the only one that holds them
     inputs = open_inputs(options)
     precompile = start_precompile(options)
-    # These take half a second, which the compiler is using.
+    # Importing these takes half a second, so it happens while the compiler runs.
     from control.agent.backend_choice import NoBackendError
     from control.agent.startup.process import run
 

@@ -1,4 +1,4 @@
-"""The DaemonSet's init container: the two things that need more of the node than the agent may have."""
+"""The DaemonSet's init container, which does the two things that need more privileges than the agent has."""
 
 import logging
 from collections.abc import Iterable

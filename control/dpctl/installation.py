@@ -32,7 +32,7 @@ from dataplane.cni.ipam import STATE_FILE, Assignments, Attachment
 from dataplane.cni.rebuild import with_unrecorded
 from dataplane.cni.server import PENDING_DELETES_FOLDER, SOCKET_NAME
 from dataplane.errors import DataplaneError, require_root
-from dataplane.files import draft_of
+from dataplane.files import temporary_path
 from dataplane.kernel import sysctl
 from dataplane.leftover import Leftover, emptied_folder
 from dataplane.limits import Limits
@@ -159,5 +159,5 @@ def _in_state_folder(folder: Path) -> list[Leftover]:
 def _files(*paths: Path) -> Iterator[Leftover]:
     """With the drafts that a kill may have left."""
     for path in paths:
-        for each in filter(os.path.lexists, (path, draft_of(path))):
+        for each in filter(os.path.lexists, (path, temporary_path(path))):
             yield Leftover("file", str(each), partial(each.unlink, missing_ok=True))

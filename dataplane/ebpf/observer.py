@@ -169,8 +169,10 @@ class Shortages:
     def __init__(self, maps: Mapping[str, Map], problems: Problems) -> None:
         self._maps, self._problems = maps, problems
         full = f"the BPF map flows is full at {flow_table.capacity(maps)} entries"
-        self._table = overflows.Watched("flows", f"{full}, so new connections are dropped; raise --max-flows")
-        self._ports = overflows.Watched("source_ports", _NO_SOURCE_PORT)
+        self._table = overflows.OverflowCounter(
+            "flows", f"{full}, so new connections are dropped; raise --max-flows"
+        )
+        self._ports = overflows.OverflowCounter("source_ports", _NO_SOURCE_PORT)
         self._refusals, self._refused_at = maps["extra_usage"].get(0)["refusals"], 0.0
         self.check()
 
@@ -186,6 +188,6 @@ class Shortages:
                 f"{usage['refused_client']} holds more than its share of the flow table, so its new "
                 "connections are dropped; if it needs that many, raise --max-flows",
             )
-        elif time.monotonic() - self._refused_at > overflows.TOLD_SECONDS:
+        elif time.monotonic() - self._refused_at > overflows.REPORTED_SECONDS:
             self._problems.clear(self)
         self._table.update(drops["flow_table_full"] - usage["refusals"])

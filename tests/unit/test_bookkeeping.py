@@ -45,7 +45,7 @@ def test_claims_depend_on_no_order_and_report_every_change(seed):
 
 
 def test_a_watched_counter_that_dips_is_no_overflow():
-    watched = overflows.Watched("dipping", "never said")
+    watched = overflows.OverflowCounter("dipping", "never said")
     for total in (0, -1, 0):
         watched.update(total)
     assert overflows.counts()["dipping"] == 0

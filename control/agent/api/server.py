@@ -60,6 +60,8 @@ class _Handler(socketserver.BaseRequestHandler):
 
 
 class QueryServer(PrivateServer):
+    """Answers queries on a Unix socket, each on a thread of its own."""
+
     def __init__(self, path: Path, queries: Mapping[str, Callable[..., Any]], limits: Limits) -> None:
         self.queries, self.slots = queries, Slots(limits, "dpctl_connections", "dpctl commands")
         try:

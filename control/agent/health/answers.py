@@ -6,13 +6,14 @@ from datetime import datetime, timezone
 from http import HTTPStatus
 from typing import Any
 
-from control.agent.health.report import Report
+from control.agent.health.report import HealthReport
 from control.agent.http.server import NOT_FOUND, Response
 
 _JSON = {"Content-Type": "application/json", "X-Content-Type-Options": "nosniff"}
 
 
-def node_answer(path: str, report: Report, updated: float) -> Response:
+def node_answer(path: str, report: HealthReport, updated: float) -> Response:
+    """The answer on --healthz-bind-address."""
     if path not in ("/healthz", "/livez"):
         return NOT_FOUND
     healthy, is_leaving = not report.is_stalled, report.is_leaving
@@ -26,8 +27,8 @@ def node_answer(path: str, report: Report, updated: float) -> Response:
     return _response(healthy and not is_leaving, {**body, "nodeEligible": not is_leaving})
 
 
-def service_answer(service: str, local_endpoints: int, report: Report) -> Response:
-    """`service` is namespace/name."""
+def service_answer(service: str, local_endpoints: int, report: HealthReport) -> Response:
+    """The answer on the health check node port of `service`, which is given as namespace/name."""
     namespace, _, name = service.partition("/")
     healthy = not report.is_stalled
     body = {

@@ -10,14 +10,14 @@ from dataplane.node.firewall.needs import HealthPort
 
 
 class HealthNeeds(NamedTuple):
-    """`inside` are examples of the cluster's own addresses, which no load balancer has."""
+    """The ports that must be open, and samples of the cluster's own addresses, which no balancer has."""
 
     ports: list[HealthPort]
     inside: list[Address]
 
 
 def health_needs(options: Options, cluster: Cluster) -> HealthNeeds:
-    """Each port at one address of each family, the Node's if it is served there. For the loop's thread."""
+    """Each health port at one address of each family, preferably the Node's. It must run on the loop."""
     here, own = cluster.here, cluster.own_node
     if not (options.services and own):
         return HealthNeeds([], [])

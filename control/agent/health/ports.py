@@ -6,7 +6,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from control.agent.health.firewall import health_needs
-from control.agent.health.report import Check, Report
+from control.agent.health.report import CheckedPort, HealthReport
 from control.agent.health.servers import HealthServers
 from control.agent.http.listeners import BindAddress
 from control.agent.loop import Loop, Priority
@@ -25,7 +25,7 @@ _EVERY_ADDRESS = {4: "0.0.0.0", 6: "::"}
 
 
 class HealthPorts:
-    """Decides what the node's port and each Service's health check node port say. For the loop's thread.
+    """Decides what the node's port and each Service's health check node port say. It runs on the loop.
 
     Until this agent has programmed the node, the datapath is the last agent's, and so are the answers.
     """
@@ -46,13 +46,13 @@ class HealthPorts:
             FirewallCheck(self._problems, self._blockages).run()
 
     def update(self, changes: Mapping[str, HealthCheck | None]) -> None:
-        """Also follows the Node and the node-port addresses."""
+        """Serve again if a health check, the Node or the node-port addresses have changed."""
         followed, self._followed = self._followed, (self._cluster.here, self._cluster.is_leaving)
         if self._has_started and (changes or followed != self._followed):
             self._serve()
 
     def _blockages(self, chains: list[BaseChain]) -> Iterator[Blockage]:
-        """On the check's thread."""
+        """The firewall rules that block a health port. This runs on the firewall check's thread."""
         needs = self._loop.call(partial(health_needs, self._options, self._cluster), Priority.CHANGE)
         return health_blockages(chains, *needs)
 
@@ -63,7 +63,7 @@ class HealthPorts:
             checks = (_node_check(self._options), *self._inherited.checks)
             is_leaving = self._inherited.is_leaving or self._cluster.is_leaving
             report = replace(self._inherited, checks=checks, is_leaving=is_leaving)
-        first: dict[BindAddress, Check] = {}
+        first: dict[BindAddress, CheckedPort] = {}
         reasons = {}
         for check in report.checks:
             if first.setdefault(check.address, check) != check:
@@ -76,24 +76,25 @@ class HealthPorts:
             self._loop.after(RETRY_SECONDS, self._serve)
 
 
-def report_of(options: Options, cluster: Cluster) -> Report:
+def report_of(options: Options, cluster: Cluster) -> HealthReport:
+    """The answers that the model calls for."""
     checks = [
-        Check(address, service, count)
+        CheckedPort(address, service, count)
         for service, check in sorted(cluster.health_checks.items())
         for version, count in check.local_endpoints.items()
         for address in _addresses(cluster.here, version, check.port)
     ]
-    return Report(checks=(_node_check(options), *checks), is_leaving=cluster.is_leaving)
+    return HealthReport(checks=(_node_check(options), *checks), is_leaving=cluster.is_leaving)
 
 
-def inherited_report(options: Options, last: Report) -> Report:
+def inherited_report(options: Options, last: HealthReport) -> HealthReport:
     """The last agent's report, less the ports that this one's flags leave to others."""
     checks = (check for check in last.checks if check.service or check == _node_check(options))
     return replace(last, checks=tuple(checks) if options.services else ())
 
 
-def _node_check(options: Options) -> Check:
-    return Check(BindAddress.of(*options.healthz_bind_address))
+def _node_check(options: Options) -> CheckedPort:
+    return CheckedPort(BindAddress.of(*options.healthz_bind_address))
 
 
 def _addresses(here: NodeContext, version: int, port: int) -> list[BindAddress]:
@@ -104,5 +105,5 @@ def _addresses(here: NodeContext, version: int, port: int) -> list[BindAddress]:
     return [BindAddress.of(host, port, v6_only=True) for host in hosts]
 
 
-def _title(check: Check) -> str:
+def _title(check: CheckedPort) -> str:
     return f"the health check of Service {check.service}" if check.service else "--healthz-bind-address"

@@ -10,7 +10,7 @@ STALL_SECONDS = 60.0  # kube-proxy's limit: twice its default sync period
 
 
 class Progress:
-    """Work stalls when it stays undone for too long, whether it waits or fails. For any thread."""
+    """Tracks work that is waiting or failing. Work that stays so for too long has stalled. Thread-safe."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
@@ -19,7 +19,7 @@ class Progress:
         self.last_done: float | None = None  # by the wall clock
 
     def undone(self, work: Hashable) -> None:
-        """Saying it again does not restart the wait."""
+        """Note that work is waiting or failing. Noting it again does not restart the clock."""
         with self._lock:
             self._undone_since.setdefault(work, self._clock())
 
@@ -28,7 +28,7 @@ class Progress:
             self._undone_since.pop(work, None)
 
     def awaiting(self, change: Task) -> Task:
-        """`change` counts as undone from now until the returned task has run it."""
+        """Wrap `change` in a task. It counts as undone from now until that task has run."""
 
         def task() -> None:
             change()

@@ -1,4 +1,4 @@
-"""What load balancers are to hear, and the file from which the node's other agents learn it."""
+"""The answers to load balancers' health checks, and the file from which the node's other agents read them."""
 
 import logging
 import os
@@ -19,34 +19,36 @@ log = logging.getLogger(__name__)
 _VERSION = 1
 
 
-class Check(msgspec.Struct, frozen=True, rename="camel"):
-    """One port. `service` is namespace/name, or None for the node's own health."""
+class CheckedPort(msgspec.Struct, frozen=True, rename="camel"):
+    """A port that load balancers check. `service` is namespace/name, or None for the node's own health."""
 
     address: BindAddress
     service: str | None = None
     local_endpoints: int = 0
 
 
-class Report(files.Versioned, rename="camel", kw_only=True):
+class HealthReport(files.Versioned, rename="camel", kw_only=True):
+    """All that decides the answers. `is_leaving` says that the Node is being deleted, or is about to be."""
+
     version: int = _VERSION
-    checks: tuple[Check, ...] = ()
+    checks: tuple[CheckedPort, ...] = ()
     is_leaving: bool = False
     is_stalled: bool = False
 
 
 class ReportFile:
-    """Its writer touches it all the time, so its age tells for how long no agent has followed the cluster."""
+    """The saved report. Its writer keeps touching it, so its age shows how long no agent has run."""
 
     def __init__(self, state_dir: Path) -> None:
         self._path = state_dir / HEALTH_FILE
-        self._written: Report | None = None
+        self._written: HealthReport | None = None
 
-    def read(self) -> tuple[Report, float] | None:
-        """The report, and when it was last vouched for."""
+    def read(self) -> tuple[HealthReport, float] | None:
+        """The report and the time at which it was last touched, or None if there is no usable one."""
         try:
             with self._path.open("rb") as file:
                 touched = os.fstat(file.fileno()).st_mtime
-                report = files.decode(file.read(), Report, _VERSION)
+                report = files.decode(file.read(), HealthReport, _VERSION)
         except (OSError, ValueError, msgspec.DecodeError):
             return None
         age = time.time() - touched
@@ -55,7 +57,8 @@ class ReportFile:
         report.is_stalled |= age >= STALL_SECONDS
         return report, touched
 
-    def keep(self, report: Report) -> None:
+    def keep(self, report: HealthReport) -> None:
+        """Save the report, or only touch the file if it is unchanged."""
         try:
             if report == self._written and self._path.exists():
                 os.utime(self._path)

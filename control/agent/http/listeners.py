@@ -1,6 +1,6 @@
 """The agent's listening TCP sockets, which pass from one agent to the next so that their ports never close.
 
-The agent that runs the node lends all of its sockets to whoever connects to PORTS_SOCKET. The messages hold
+The agent that runs the node sends all of its sockets to whoever connects to PORTS_SOCKET. The messages hold
 nothing but the descriptors, so agents of any release understand each other.
 """
 
@@ -24,13 +24,15 @@ _MORE, _END = b"+", b"."
 
 
 class BindAddress(NamedTuple):
+    """The address of a listening socket, by which agents recognise it."""
+
     host: str
     port: int
     v6_only: bool
 
     @classmethod
     def of(cls, host: str, port: int, *, v6_only: bool = False) -> "BindAddress":
-        """In the one spelling by which it is found again. An empty host is every address of both families."""
+        """Normalise an address. An empty host is every address of both families."""
         address = ip_address(host or ("::" if socket.has_dualstack_ipv6() else "0.0.0.0"))
         return cls(str(address), port, v6_only and address.version == 6 and address.is_unspecified)
 
@@ -39,21 +41,25 @@ class BindAddress(NamedTuple):
 
 
 class Listeners:
-    """Only the holder of the state folder's lock may `claim`, `release` and `lend`. Others `borrow`."""
+    """The listening sockets that this process holds.
+
+    Only the agent with the state folder's lock may `claim`, `release` and `share` them. Any other gets
+    copies through `fetch_shared`.
+    """
 
     def __init__(self, state_dir: Path, limits: Limits) -> None:
         self._path, self._limits = state_dir / PORTS_SOCKET, limits
         self._lock = threading.RLock()
         self._held = _by_address([int(fd) for fd in os.environ.pop(_KEPT_VARIABLE, "").split()])
         self._claimed: set[BindAddress] = set()
-        self._was_lent = threading.Event()
+        self._were_fetched = threading.Event()
 
     def held(self, address: BindAddress) -> socket.socket | None:
         listener = self._held.get(address)
         return listener if listener and _is_listening(listener) else None
 
     def claim(self, address: BindAddress) -> socket.socket:
-        """The socket that an earlier agent had there, or a new one. Raises OSError."""
+        """Take the socket that an earlier agent had at this address, or bind a new one. Raises OSError."""
         with self._lock:
             if not (listener := self.held(address)):
                 for other in self._held.keys() - self._claimed:
@@ -64,7 +70,7 @@ class Listeners:
             return listener
 
     def release(self, address: BindAddress) -> None:
-        """Closes the port, also for those who have borrowed it."""
+        """Close the port, also for the agents that hold a copy of its socket."""
         with self._lock, self._held.pop(address) as listener, suppress(OSError):
             self._claimed.discard(address)
             listener.shutdown(socket.SHUT_RDWR)
@@ -73,42 +79,43 @@ class Listeners:
         for address in self._held.keys() - self._claimed:
             self.release(address)
 
-    def lend(self) -> None:
-        _Lender(self._path, self, self._limits)
+    def share(self) -> None:
+        _SharingServer(self._path, self, self._limits)
 
-    def await_borrower(self, seconds: float) -> bool:
-        """Whether another agent has come for the present sockets within that time."""
-        self._was_lent.clear()
-        return self._was_lent.wait(seconds)
+    def await_other_agent(self, seconds: float) -> bool:
+        """Wait for another agent to fetch the present sockets, and return whether one did."""
+        self._were_fetched.clear()
+        return self._were_fetched.wait(seconds)
 
-    def borrow(self) -> bool:
-        """Hold just what the running agent holds. False, and no change, if none lends anything."""
-        if (lent := _fetch(self._path, self._limits.request_seconds)) is None:
+    def fetch_shared(self) -> bool:
+        """Hold exactly the running agent's sockets. If no agent shares any, keep ours and return False."""
+        if (fetched := _fetch(self._path, self._limits.request_seconds)) is None:
             return False
-        for address in lent:
+        for address in fetched:
             if same := self.held(address):
-                lent[address].close()
-                lent[address] = same
-        self._hold_only(lent)
+                fetched[address].close()
+                fetched[address] = same
+        self._hold_only(fetched)
         return True
 
-    def give_back(self) -> None:
+    def close_copies(self) -> None:
         self._hold_only({})
 
     def keep_across_exec(self) -> None:
+        """Leave the sockets open for the program that replaces this one, which finds them by a variable."""
         with self._lock:
             for listener in self._held.values():
                 listener.set_inheritable(True)
             os.environ[_KEPT_VARIABLE] = " ".join(str(each.fileno()) for each in self._held.values())
 
-    def send_to(self, borrower: socket.socket) -> None:
-        borrower.settimeout(self._limits.request_seconds)
+    def send_to(self, other_agent: socket.socket) -> None:
+        other_agent.settimeout(self._limits.request_seconds)
         with self._lock:
             fds = [listener.fileno() for listener in self._held.values()]
             for start in range(0, len(fds), _MOST_IN_A_MESSAGE):
-                socket.send_fds(borrower, [_MORE], fds[start : start + _MOST_IN_A_MESSAGE])
-        borrower.sendall(_END)
-        self._was_lent.set()
+                socket.send_fds(other_agent, [_MORE], fds[start : start + _MOST_IN_A_MESSAGE])
+        other_agent.sendall(_END)
+        self._were_fetched.set()
 
     def _hold_only(self, listeners: dict[BindAddress, socket.socket]) -> None:
         for address, listener in self._held.items():
@@ -157,11 +164,11 @@ def _by_address(fds: list[int]) -> dict[BindAddress, socket.socket]:
 def _fetch(path: Path, seconds: int) -> dict[BindAddress, socket.socket] | None:
     fds: list[int] = []
     message = _MORE
-    with socket.socket(socket.AF_UNIX) as lender, suppress(OSError):
-        lender.settimeout(seconds)
-        lender.connect(os.fspath(path))
+    with socket.socket(socket.AF_UNIX) as connection, suppress(OSError):
+        connection.settimeout(seconds)
+        connection.connect(os.fspath(path))
         while message == _MORE:
-            message, more, _, _ = socket.recv_fds(lender, 1, _MOST_IN_A_MESSAGE)
+            message, more, _, _ = socket.recv_fds(connection, 1, _MOST_IN_A_MESSAGE)
             fds += more
     if message == _END:
         return _by_address(fds)
@@ -170,18 +177,18 @@ def _fetch(path: Path, seconds: int) -> dict[BindAddress, socket.socket] | None:
     return None
 
 
-class _Loan(socketserver.BaseRequestHandler):
-    server: "_Lender"
+class _SharingHandler(socketserver.BaseRequestHandler):
+    server: "_SharingServer"
 
     def handle(self) -> None:
         self.server.listeners.send_to(self.request)
 
 
-class _Lender(PrivateServer):
+class _SharingServer(PrivateServer):
     def __init__(self, path: Path, listeners: Listeners, limits: Limits) -> None:
         self.listeners = listeners
         self.slots = Slots(limits, "http_connections", "agents that ask for the ports")
-        super().__init__(path, _Loan)
+        super().__init__(path, _SharingHandler)
         self.serve_in_background("ports")
 
     def refusal(self, error: RequestError) -> bytes:

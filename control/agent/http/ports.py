@@ -4,7 +4,7 @@ import errno
 import time
 from collections.abc import Callable
 
-from control.agent.health.report import Report
+from control.agent.health.report import HealthReport
 from control.agent.health.servers import HealthServers
 from control.agent.http.listeners import BindAddress, Listeners
 from control.agent.http.server import Response, WebServer, finish
@@ -12,12 +12,16 @@ from control.agent.startup.flag_types import FlagError
 from control.agent.startup.options import Options
 from dataplane.serving import Slots
 
-# An agent that ends without lending its ports gives up the lock a moment before them.
+# An agent that ends without sharing its ports gives up the lock a moment before them.
 _METRICS_SECONDS, _HEALTH_SECONDS, _RETRY_SECONDS = 10.0, 0.5, 0.005
 
 
 class ServedPorts:
-    """Any agent answers health checks. The metrics port is only held meanwhile, so its clients wait."""
+    """The health ports and the metrics port.
+
+    An agent that stands by answers health checks. It only holds the metrics port open, so those clients
+    wait for the agent that runs the node.
+    """
 
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -26,21 +30,21 @@ class ServedPorts:
         self._metrics: WebServer | None = None
 
     def stand_by(self, has_successor: Callable[[], bool] = lambda: False) -> bool:
-        """Share the running agent's ports. False if it lends none; a successor then needs ours free."""
-        is_lent = self.listeners.borrow()
-        if not is_lent and has_successor():  # asked only now, since the lender may just have ended
-            self.listeners.give_back()
+        """Share the running agent's ports. If it offers none, free ours for a successor and return False."""
+        is_shared = self.listeners.fetch_shared()
+        if not is_shared and has_successor():  # asked only now, since the sharing agent may just have ended
+            self.listeners.close_copies()
         self.health.stand_in()
-        return is_lent
+        return is_shared
 
-    def take_charge(self, respond: Callable[[str], Response], inherited: Report) -> WebServer:
-        """For the holder of the state folder's lock. Returns the server of metrics."""
+    def take_charge(self, respond: Callable[[str], Response], inherited: HealthReport) -> WebServer:
+        """Serve all ports, once the state folder's lock is held. Returns the server of metrics."""
         self._metrics = self._serve_metrics(respond)
         deadline = self._deadline(_HEALTH_SECONDS)
         while self.health.serve(inherited) and time.monotonic() < deadline:
             time.sleep(_RETRY_SECONDS)
         self.listeners.release_unclaimed()
-        self.listeners.lend()
+        self.listeners.share()
         return self._metrics
 
     def finish(self) -> None:

@@ -39,16 +39,16 @@ class Probes:
                 HTTPStatus.OK, generate_latest(self._registry), {"Content-Type": CONTENT_TYPE_LATEST}
             )
         if path == "/livez":
-            return _verdict(
+            return _probe_response(
                 time.monotonic() - self._loop.last_turn < STUCK_SECONDS, ["the agent's loop is stuck"]
             )
         if path == "/readyz":
             reasons = self._view.problem_lines() if self._view else []
-            return _verdict(bool(self._view and self._view.is_ready), reasons or ["starting"])
+            return _probe_response(bool(self._view and self._view.is_ready), reasons or ["starting"])
         return NOT_FOUND
 
 
-def _verdict(healthy: bool, reasons: list[str]) -> Response:
+def _probe_response(healthy: bool, reasons: list[str]) -> Response:
     if healthy:
         return Response(HTTPStatus.OK, b"ok\n")
     return Response(HTTPStatus.SERVICE_UNAVAILABLE, "".join(f"{reason}\n" for reason in reasons).encode())

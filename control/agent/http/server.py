@@ -12,6 +12,8 @@ from dataplane.serving import BoundedServer, RequestError, Slots
 
 
 class Response(NamedTuple):
+    """An HTTP response."""
+
     status: HTTPStatus
     body: bytes
     headers: Mapping[str, str] = {"Content-Type": "text/plain; charset=utf-8"}
@@ -49,15 +51,15 @@ class _Handler(BaseHTTPRequestHandler):
         return response.body
 
     def send_response_only(self, code: int, message: str | None = None) -> None:
-        """An error's message quotes the client, which has no place in a status line."""
+        """Send the status line without its message, since that of an error quotes the client."""
         super().send_response_only(code)
 
     def log_message(self, format: str, *args: Any) -> None:
-        """Probes would drown the log."""
+        """Log nothing, since probes would drown the log."""
 
 
 class WebServer(BoundedServer):
-    """Serves from threads of its own, on a socket that stays its caller's and that other agents may share."""
+    """An HTTP server with threads of its own, on a socket that its caller owns and other agents may share."""
 
     def __init__(self, listener: socket.socket, respond: Callable[[str], Response], slots: Slots) -> None:
         self.respond, self.slots = respond, slots
@@ -81,7 +83,7 @@ class WebServer(BoundedServer):
 
 
 def finish(servers: Iterable[WebServer], slots: Slots) -> None:
-    """Before the process ends: accept no more, and give the present clients a moment."""
+    """Stop accepting, and give the present clients a moment before the process ends."""
     for server in servers:
         server.stop_accepting()
     slots.await_none_taken(_FINISHING_SECONDS)

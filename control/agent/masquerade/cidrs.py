@@ -1,4 +1,4 @@
-"""Where pods keep their own address."""
+"""The destinations towards which pods keep their own address."""
 
 import logging
 from functools import lru_cache
@@ -22,7 +22,7 @@ _LARGEST_FILE = 1 << 20  # as much as a ConfigMap holds
 
 
 class NonMasqueradeCidrs:
-    """What the flags and the file exempt from masquerade. Raises FlagError if the file is broken."""
+    """The networks that the flags and the file exempt from masquerade. A broken file raises FlagError."""
 
     def __init__(self, options: Options, problems: Problems) -> None:
         self._path, self._limits, self._problems = options.masquerade_config, options.limits, problems
@@ -41,7 +41,7 @@ class NonMasqueradeCidrs:
                 log.warning("%s %s has no file yet, so ip-masq-agent's defaults apply", _FLAG, self._path)
 
     def follow(self) -> bool:
-        """Read the file again. True if `networks` changed."""
+        """Read the file again, and return whether `networks` has changed."""
         if self._path is None:
             return False
         try:
@@ -70,7 +70,7 @@ def _file_at(path: Path) -> Path:
 
 
 def _read(path: Path, limits: Limits) -> MasqueradeConfig:
-    """A missing file stands for the defaults, as an optional ConfigMap has none."""
+    """Read the configuration. A missing file gives the defaults, since an optional ConfigMap has none."""
     try:
         file = _file_at(path)
         if not file.exists():
@@ -87,7 +87,7 @@ def _read(path: Path, limits: Limits) -> MasqueradeConfig:
 
 @lru_cache(maxsize=1)
 def _outcome_of(content: bytes, limits: Limits) -> MasqueradeConfig | str:
-    """The config, or why there is none. It is asked for every second, on the loop's thread."""
+    """The configuration, or why it is broken. It is cached, since the loop asks every second."""
     try:
         return parse_masquerade_config(content, limits)
     except BrokenFileError as error:

@@ -16,17 +16,19 @@ _KEYS = {key.lower(): key for key in ("nonMasqueradeCIDRs", "cidrLimit", "resync
 _BOOLEANS = dict.fromkeys(("true", "yes", "y", "on"), True) | dict.fromkeys(
     ("false", "no", "n", "off"), False
 )
-# Each text has one way to match, or a long one that fails would try them all.
+# The pattern is unambiguous, so that a long text that fails cannot make it backtrack.
 _GO_DURATION = re.compile(r"[-+]?(?:0|(?:(?:\d+(?:\.\d*)?|\.\d+)(?:ns|[uµμm]s|s|m|h))+)", re.ASCII)
 
 
 class MasqueradeConfig(NamedTuple):
+    """The networks that the file exempts, and the keys in it that mean nothing."""
+
     unmasqueraded: frozenset[Network]
     unknown_keys: tuple[str, ...]
 
 
 def parse_masquerade_config(content: bytes, limits: Limits) -> MasqueradeConfig:
-    """YAML or JSON. What it leaves out has ip-masq-agent's default. Raises BrokenFileError."""
+    """Parse YAML or JSON, with ip-masq-agent's defaults for what it leaves out. Raises BrokenFileError."""
     written = _mapping(content, limits)
     fields = {_KEYS[key.lower()]: value for key, value in written.items() if key.lower() in _KEYS}
     networks = _networks(fields.get("nonMasqueradeCIDRs", _PRIVATE_RANGES), _limit(fields.get("cidrLimit")))

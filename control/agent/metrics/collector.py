@@ -1,4 +1,4 @@
-"""A scrape. It reads the kernel and the agent's state, and never waits for the loop."""
+"""The answer to a scrape. It reads the kernel and the agent's view, and never waits for the loop."""
 
 import logging
 import threading
@@ -14,7 +14,7 @@ from control.agent.flows.hub import Flows
 from control.agent.metrics.denials import Denials
 from control.agent.metrics.events import EventMetrics
 from control.agent.metrics.totals import RunningTotals, dns_metrics
-from control.agent.metrics.traffic import NO_SERVICE, OTHER_SERVICES, TrafficLedger
+from control.agent.metrics.traffic import NO_SERVICE, OTHER_SERVICES, ServiceTraffic
 from control.agent.view import AgentView
 from dataplane import overflows
 from dataplane.errors import DataplaneError
@@ -23,23 +23,25 @@ from dataplane.state import FrontendKey
 
 log = logging.getLogger(__name__)
 
-# Also while nobody scrapes: the kernel's table of sums sheds deleted Services only when it is read.
-TAKE_SECONDS = 30.0
+# The counters are also read while nobody scrapes, since only a reading frees those of deleted Services.
+_READ_SECONDS = 30.0
 
 
 class AgentMetrics(Collector):
+    """Collects all of the agent's metrics."""
+
     def __init__(self, view: AgentView, events: EventMetrics, flows: Flows, dns: Dns) -> None:
         self._view, self._events, self._flows, self._dns = view, events, flows, dns
         self._lock = threading.Lock()
-        self._last_taken = time.monotonic()
+        self._last_read = time.monotonic()
         self._totals = RunningTotals()
         self._denials = Denials(view.policy.rule_named, view.options.network_policy)
-        self._traffic = TrafficLedger(
+        self._traffic = ServiceTraffic(
             view.options.max_service_series,
             self._service_at,
             lambda service: bool(view.cluster.exposures.keys_of(service)),
         )
-        threading.Thread(target=self._keep_taking, name="metrics", daemon=True).start()
+        threading.Thread(target=self._keep_reading, name="metrics", daemon=True).start()
 
     def collect(self) -> Iterator[Metric]:
         yield from self._state()
@@ -47,7 +49,7 @@ class AgentMetrics(Collector):
         yield from self._events.collect()
         yield from dns_metrics(*self._dns.statistics())
         with self._lock:
-            self._take()
+            self._read_kernel()
             counted = [*self._traffic.metrics(), *self._totals.metrics(self._flows.lost())]
             counted.append(self._denials.metric())
         yield from counted
@@ -57,16 +59,16 @@ class AgentMetrics(Collector):
         backend = self._view.backend
         return backend.observer if backend else None
 
-    def _keep_taking(self) -> None:
+    def _keep_reading(self) -> None:
         while True:
-            time.sleep(TAKE_SECONDS)
+            time.sleep(_READ_SECONDS)
             with self._lock:
-                if time.monotonic() - self._last_taken >= TAKE_SECONDS:
-                    self._take()
+                if time.monotonic() - self._last_read >= _READ_SECONDS:
+                    self._read_kernel()
 
-    def _take(self) -> None:
-        """A failure leaves the counters as they were, since the other metrics may tell why."""
-        self._last_taken = time.monotonic()
+    def _read_kernel(self) -> None:
+        """Add the kernel's counters to the sums. A failure is only logged, so the scrape still succeeds."""
+        self._last_read = time.monotonic()
         if (observer := self._observer) is None:
             return
         try:

@@ -10,7 +10,7 @@ from dataplane.policy_state import Rule
 
 
 class Denials:
-    """Series are bounded by the rules of this node's pods: a policy's goes with the last of its rules."""
+    """Counts denials by policy. A series goes with the last of its policy's rules, which bounds them."""
 
     def __init__(self, rule_named: Callable[[int], Rule | None], mode: str) -> None:
         self._rule_named, self._mode = rule_named, mode
@@ -19,7 +19,7 @@ class Denials:
         self._source: object = None
 
     def update(self, source: object, by_rule: Mapping[int, int]) -> None:
-        """A new `source` has counted from zero, as has a rule whose count fell."""
+        """Take new counts by rule. A new `source` has counted from zero, as has a rule whose count fell."""
         if source is not self._source:
             self._source, self._last = source, dict.fromkeys(self._last, 0)
         rules = {each: rule for each in {*by_rule, *self._last} if (rule := self._rule_named(each))}

@@ -17,7 +17,7 @@ _Instant = Annotated[datetime, msgspec.Meta(tz=True)]
 
 
 class EventMetrics(Collector):
-    """For any thread."""
+    """The count of CNI requests, and the time that programming takes. Thread-safe."""
 
     def __init__(self) -> None:
         self._started = time.time()
@@ -38,7 +38,7 @@ class EventMetrics(Collector):
         self._cni_requests.labels(command.value, "error" if failed else "success").inc()
 
     def trigger_times(self, changes: Changes) -> list[float]:
-        """As in kube-proxy, what changed before the agent started says nothing of its speed."""
+        """When each of these slices' changes was caused. Like kube-proxy, it skips those before the start."""
         return [when for when in map(_trigger_time, changes.values()) if when and when >= self._started]
 
     def count_programmed(self, trigger_times: Iterable[float]) -> None:

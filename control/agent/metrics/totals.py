@@ -19,13 +19,15 @@ _Counts = Counter[str | int]
 
 
 class RunningTotals:
+    """Sums of drops, lost records, durations and handshake times over all observers so far."""
+
     def __init__(self) -> None:
         self._sums: dict[str, _Counts] = {name: Counter() for name in _SUMMED}
         self._last: dict[str, _Counts] = {}
         self._source: object = None
 
     def update(self, source: object, totals: Totals) -> None:
-        """A new `source` has counted from zero."""
+        """Add what `totals` have gained. A new `source` has counted from zero."""
         last = self._last if source is self._source else {}
         self._source = source
         self._last = {name: _counts(getattr(totals, name)) for name in _SUMMED}

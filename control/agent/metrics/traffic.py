@@ -30,7 +30,7 @@ class _Row(NamedTuple):
         return [namespace, name, self.protocol, self.client]
 
 
-class TrafficLedger:
+class ServiceTraffic:
     """Services get series in the order in which they carry traffic, and keep them until they are deleted.
 
     `service_at` gives namespace/name, NO_SERVICE or OTHER_SERVICES.
@@ -43,9 +43,9 @@ class TrafficLedger:
         self._named: dict[_Row, Traffic] = {}
         self._unnamed = {_Row(NO_SERVICE, "TCP", client): _NOTHING for client in CLIENTS[1:]}
 
-    def add(self, news: Mapping[TrafficKey, Traffic]) -> None:
+    def add(self, carried: Mapping[TrafficKey, Traffic]) -> None:
         self._named = {row: sums for row, sums in self._named.items() if self._exists(row.service)}
-        for key, traffic in news.items():
+        for key, traffic in carried.items():
             row = _Row(self._service_of(key), _PROTOCOLS.get(key.protocol, "other"), key.client)
             if row not in self._named and row.service != NO_SERVICE and len(self._named) >= self._max_rows:
                 row = row._replace(service=OTHER_SERVICES)

@@ -3,7 +3,7 @@
 import logging
 import socket
 
-from control.agent.outage.api_memory import ApiMemory
+from control.agent.outage.saved_endpoints import SavedApiEndpoints
 from control.agent.startup.options import Options
 from control.leftovers import withdraw_frontends
 from control.model.cluster import Cluster, Delta
@@ -19,9 +19,10 @@ _PROBE_SECONDS = 0.3  # the loop waits
 
 
 class ApiAccess:
-    """Joins what the model knows of the API server with how the source fares. For the loop's thread.
+    """Keeps Services from cutting the agent off from the API server. It runs on the loop.
 
-    `reachability` is None if the objects come from files.
+    It tells the model where the source dials, and the source which servers the model knows. `reachability`
+    is None if the objects come from files.
     """
 
     def __init__(
@@ -29,16 +30,16 @@ class ApiAccess:
     ) -> None:
         self._cluster, self._reachability, self._problems = cluster, reachability, problems
         self._bpffs_dir = options.bpffs_dir
-        self._memory = ApiMemory(options.state_dir)
+        self._saved = SavedApiEndpoints(options.state_dir)
         self._withdrawn: frozenset[FrontendKey] = frozenset()
         if options.services:
-            cluster.restore_api_exposures(self._memory.recall())
+            cluster.restore_api_exposures(self._saved.recall())
         if reachability:
             reachability.fallbacks = cluster.api_guard.servers
 
     def remember(self) -> None:
         """Save the API Service's endpoints and offer them to the source, after a change of the model."""
-        self._memory.keep(self._cluster.api_exposures)
+        self._saved.keep(self._cluster.api_exposures)
         if self._reachability:
             self._reachability.fallbacks = self._cluster.api_guard.servers
 

@@ -29,12 +29,12 @@ log = logging.getLogger(__name__)
 
 _VERSION = 1
 _HEADER, _LENGTH = struct.Struct("<QQ"), struct.Struct("<I")
-_BATCH = 500  # other threads run between two
+_BATCH = 500  # objects in a frame; other threads get to run between frames
 _SLACK_BYTES = 1 << 18
 _RESERVE_BYTES = 1 << 20  # of the file system, for the files that pods depend on
 _RETRY_SECONDS = 5.0
 _KINDS = {kind.__name__: kind for kind in KINDS}
-# Beside the disk's: a manifest can hold a value that MessagePack cannot.
+# Not only the disk can fail: a manifest can hold a value that MessagePack cannot encode.
 _UNWRITABLE = (OSError, ValueError, TypeError, OverflowError, RecursionError)
 _UNREADABLE = (OSError, ValueError, KeyError, RecursionError, struct.error, zlib.error, msgspec.DecodeError)
 
@@ -42,9 +42,9 @@ Objects = dict[ObjectKey, Object]
 
 
 class Journal:
-    """For any thread. The file holds all that it was told, or else there is no file.
+    """A thread-safe file of objects. It holds every change that it was given, or else it does not exist.
 
-    One that was written under another `stamp` counts as missing.
+    A file that was written under another `stamp` counts as missing.
     """
 
     def __init__(self, path: Path, stamp: str, problems: Problems) -> None:
@@ -57,7 +57,7 @@ class Journal:
         self._lock, self._rewriting = threading.Lock(), threading.Lock()
 
     def read(self) -> Objects | None:
-        """What an earlier agent left."""
+        """The objects that an earlier agent left, or None."""
         try:
             frames = _frames_in(self._path.read_bytes())
             if next(frames, None) != self._stamp:
@@ -80,7 +80,7 @@ class Journal:
             self._rewrite()
 
     def adopt(self, objects: Objects) -> None:
-        """Look after the file that `read` has given these from."""
+        """Maintain the file from now on, given the objects that `read` returned."""
         with self._rewriting:
             self._objects = objects
 
@@ -120,7 +120,7 @@ class Journal:
                 self._rewrite()
 
     def close(self) -> None:
-        """The file is the next agent's from now on."""
+        """Stop writing, and leave the file to the next agent."""
         with self._rewriting, self._lock:
             self._objects = None
             self._close_file()
@@ -158,7 +158,7 @@ class Journal:
             raise OSError(errno.ENOSPC, "its file system is nearly full")
 
     def _give_up(self, error: Exception) -> None:
-        """A file that is behind the kernel must not be found."""
+        """Delete the file, since one that is behind the kernel must not be found."""
         self._close_file()
         with suppress(OSError):  # then no agent can start in that folder either
             self._path.unlink()

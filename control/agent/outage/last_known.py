@@ -32,8 +32,8 @@ class Consumer(Protocol):
     def note_complete(self, freshness: Freshness) -> None: ...
 
 
-class _Part:
-    """The objects of some kinds, which are of use only once all have been listed."""
+class _ObjectGroup:
+    """The objects of some kinds, with their journal. They are of use only once all have been listed."""
 
     def __init__(self, journal: Journal) -> None:
         self.journal = journal
@@ -42,7 +42,7 @@ class _Part:
         self.was_read = False
 
     def take(self, changes: Changes) -> Changes:
-        """Returns what the agent may have now."""
+        """Record changes from the source, and return those that the agent may have now."""
         if self.listed is None:
             self.journal.append(changes)
             return changes
@@ -50,19 +50,20 @@ class _Part:
         return changes if self.recalled is None else {}
 
     def complete(self) -> Changes:
-        """Returns what was held back."""
+        """Note that the source has listed them all, and return the changes that were held back."""
         listed, recalled, self.listed, self.recalled = self.listed or {}, self.recalled, None, None
         self.journal.begin(listed)
         return {} if recalled is None else {**dict.fromkeys(recalled), **listed}
 
     def recall(self, objects: Objects) -> Changes:
+        """Put an earlier agent's objects in force, and return the changes that this takes."""
         self.recalled = list(objects)
         self.journal.adopt(objects)
         return {**dict.fromkeys(self.listed or ()), **objects}
 
 
 class LastKnown:
-    """Passes a source's objects on, and an earlier agent's in their place if that `is_stalled` at the start.
+    """Passes a source's objects on, or an earlier agent's if the source `is_stalled` at the start.
 
     It also keeps the Pod objects of the node's own pods, which may be deleted while those run.
     """
@@ -76,7 +77,10 @@ class LastKnown:
             name: Journal(options.state_dir / name, stamp, problems)
             for name, stamp in _stamps(options).items()
         }
-        self._network, self._policy = _Part(journals[NETWORK_JOURNAL]), _Part(journals[POLICY_JOURNAL])
+        self._network, self._policy = (
+            _ObjectGroup(journals[NETWORK_JOURNAL]),
+            _ObjectGroup(journals[POLICY_JOURNAL]),
+        )
         self._pods, self._journals = journals[PODS_JOURNAL], journals
         self._lock, self._stopped = threading.Lock(), threading.Event()
 
@@ -92,14 +96,14 @@ class LastKnown:
             journal.close()
 
     def save_anew(self) -> None:
-        """Into a state folder that has been emptied."""
+        """Write all journals again, into a state folder that has been emptied."""
         with suppress(OSError):  # the folder itself is gone
             point_to_pins(self._options.state_dir, self._options.bpffs_dir)
             for name, stamp in _stamps(self._options).items():
                 self._journals[name].restamp(stamp)
 
     def recall_local_pods(self) -> dict[str, Pod]:
-        """By link. Call it once, before the next."""
+        """The saved Pod objects of the local pods, by link. Call it once, before `keep_local_pods`."""
         objects = self._pods.read() or {}
         self._pods.begin(objects)
         return {key.name: item for key, item in objects.items() if isinstance(item, Pod)}
@@ -138,33 +142,34 @@ class LastKnown:
     def _may_recall(self) -> bool:
         return self._policy.listed is not None and not self._policy.was_read
 
-    def _recall(self, part: _Part) -> None:
-        if part.was_read or part.listed is None:
+    def _recall(self, group: _ObjectGroup) -> None:
+        if group.was_read or group.listed is None:
             return
-        part.was_read, objects = True, part.journal.read()
+        group.was_read, objects = True, group.journal.read()
         with self._lock:
-            if objects is None or part.listed is None:
+            if objects is None or group.listed is None:
                 return
             self._problems.set(self, "the last known state is kept until the cluster's objects can be read")
-            self._consumer.deliver(part.recall(objects), Freshness.LAST_KNOWN)
-            if part is self._policy:
+            self._consumer.deliver(group.recall(objects), Freshness.LAST_KNOWN)
+            if group is self._policy:
                 self._consumer.note_complete(Freshness.LAST_KNOWN)
 
 
 def _stamps(options: Options) -> dict[str, str]:
-    """By journal. Each has the flag that decides which of its objects are watched."""
+    """The stamp of each journal. It includes the flag that decides which of its objects are watched."""
     flags = {
         NETWORK_JOURNAL: options.services,
         POLICY_JOURNAL: options.network_policy != "off",
         PODS_JOURNAL: None,
     }
     return {
-        name: f"{_tenure(options.state_dir)} {options.node_name!a} {flag}" for name, flag in flags.items()
+        name: f"{_kernel_epoch(options.state_dir)} {options.node_name!a} {flag}"
+        for name, flag in flags.items()
     }
 
 
-def _tenure(state_dir: Path) -> str:
-    """It changes when the kernel may hold what no journal has heard of.
+def _kernel_epoch(state_dir: Path) -> str:
+    """A text that changes whenever the kernel may hold what no journal has heard of.
 
     That is after a reboot, and after a release without journals has run: those make the link anew.
     """

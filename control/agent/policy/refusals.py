@@ -10,14 +10,15 @@ from dataplane.policy_state import Group, Membership, PolicyChanges, PolicyState
 CLOSED = Rule(RuleAction.DENY, "rules that the kernel refused", "failing closed")
 
 _RETRY_SECONDS = 10.0
-_STEPS = 4  # and then every pod that has rules is closed
+_STEPS = 4  # attempts at closing the largest few, before every pod that has rules is closed
 
 
 class Refusal:
-    """Lasts from the kernel's refusing `wanted`, which is a live view, until it takes all of it.
+    """The state from the kernel's refusal of a policy until it accepts all of it.
 
-    Meanwhile the pods with the largest rules are `closed`, so that every other pod's stay up to date.
-    `closed` is None while the kernel takes nothing at all.
+    Meanwhile the pods with the largest rules are `closed` to all traffic, so that every other pod's rules
+    stay up to date. `closed` is None while the kernel accepts nothing at all. `wanted` is the compiler's
+    own state, and changes with it.
     """
 
     def __init__(self, backend: Backend, wanted: PolicyState, error: DataplaneError) -> None:
@@ -29,7 +30,7 @@ class Refusal:
         self._close_some(set())
 
     def follow(self, changes: PolicyChanges) -> bool:
-        """After `wanted` has had the changes. True once the kernel holds all of it."""
+        """Pass on changes that `wanted` has had already. Returns True once the kernel holds all of it."""
         closed = self.closed
         if time.monotonic() > self._next_retry or not (closed or set()).isdisjoint(changes.subjects):
             if self._give(set()):
@@ -63,6 +64,7 @@ class Refusal:
             yield {link for link, size in sizes.items() if size >= smallest}
 
     def _give(self, closed: Set[str]) -> bool:
+        """Send the wanted rules with these pods closed, and return whether the kernel took them."""
         changes = self._changes_towards(closed)
         self._given.apply(changes)  # a backend keeps what it could not write
         try:
@@ -88,6 +90,6 @@ class Refusal:
 
 
 def _closed(subject: Subject) -> Subject:
-    """In the directions that its rules govern."""
+    """The subject with everything denied, in the directions in which it has rules."""
     ingress, egress = (((CLOSED,),) if rules else () for rules in (subject.ingress, subject.egress))
     return Subject(ingress, egress, subject.may_use_dns_cache and not egress)

@@ -71,7 +71,7 @@ def _size(text: str) -> int:
 
 
 def _bind_address(text: str) -> tuple[str, int]:
-    """An empty host stands for every address.
+    """Parse ADDRESS:PORT. An empty host stands for every address.
 
     So that `[$(IP)]:PORT` fits every node, IPv4 may be in brackets too, and empty ones stand for localhost.
     """

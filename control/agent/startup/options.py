@@ -32,6 +32,8 @@ from dataplane.state import Peer
 
 @dataclass(frozen=True)
 class Options:
+    """The values of the flags, each under its flag's name."""
+
     node_name: str
     kubeconfig: Path | None
     api_server: str | None
@@ -89,15 +91,17 @@ class Options:
 
     @property
     def rules_out_ipv6(self) -> bool:
+        """Whether --mtu is too small for IPv6."""
         return self.mtu is not None and self.mtu < SMALLEST_IPV6_MTU
 
     def require_fit(self, own: Peer) -> None:
+        """Raise FlagError if the flags do not fit the own Node."""
         for cidr in own.pod_cidrs:
             if cidr.version == 6 and self.rules_out_ipv6:
                 raise FlagError(f"--mtu {self.mtu}: the pod CIDR {cidr} needs at least {SMALLEST_IPV6_MTU}")
 
     def node_port_ranges(self, own: Peer) -> list[Network] | None:
-        """None stands for all of the node's addresses."""
+        """The ranges in which node ports open, or None for all of the node's addresses."""
         primary = [host_network(address) for address in own.addresses]
         ranges = [
             network
@@ -270,7 +274,7 @@ COMMAND = click.version_option(package_name="dataplane-agent")(
 
 
 def parse_options(arguments: Sequence[str]) -> Options:
-    """Raises click's UsageError for a bad value, and its Exit after --help."""
+    """Parse the command line. Raises click's UsageError for a bad value, and its Exit after --help."""
     options = Options(**COMMAND.make_context(COMMAND.name, list(arguments)).params)
     if options.manifests and (options.kubeconfig or options.api_server):
         raise click.UsageError(

@@ -18,12 +18,14 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Precompile(NamedTuple):
+    """A running compiler: the state folder's lock, which it shares, and a function that waits for it."""
+
     lock: BinaryIO
     wait: Callable[[], None]
 
 
 def start_precompile(options: Options) -> Precompile | None:
-    """It only pins programs that nothing runs yet, which the backend then finds."""
+    """Start compiling, if this is a first start. It only pins programs, which the backend then finds."""
     if options.backend == "netlink" or options.rules_out_ipv6:
         return None
     try:

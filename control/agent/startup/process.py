@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 
 def run(options: Options, inputs: Inputs, precompile: Precompile | None, ports: ServedPorts) -> None:
+    """Take the node's lock and ports, run the agent until it is stopped, and start afresh if need be."""
     loop = Loop()
     stopping = threading.Event()
     handover = Handover(options, options.pod_dir, ports, stopping) if options.pod_dir else None
@@ -79,7 +80,7 @@ def run(options: Options, inputs: Inputs, precompile: Precompile | None, ports: 
 
 
 def _update_plugin(options: Options) -> None:
-    """Before compiling: an earlier release's plugin fails STATUS meanwhile, and the Node turns NotReady."""
+    """Replace an installed plugin at once: an earlier release's fails STATUS, so the Node turns NotReady."""
     with suppress(DataplaneError, OSError):  # the agent meets the same fault, and reports it
         if installed_plugins(options.cni_bin_dir):
             install_plugin(options.cni_bin_dir)

@@ -59,7 +59,7 @@ class NetlinkObserver:
         self._reaper, self._time_wait = GarbageCollector(), TimeWaitScanner(limits)
         self.shares = ClientLimiter()
         self._drop_log = DropLog(problems)
-        self._clients_without_affinity = overflows.Watched(
+        self._clients_without_affinity = overflows.OverflowCounter(
             "netlink_affinities",
             "too many clients have an affinity, so new ones get none; "
             f"raise {limits.flag('netlink_affinities')}",

@@ -7,7 +7,7 @@ import msgspec
 
 from control.agent.metrics.events import EventMetrics
 from control.agent.metrics.totals import RunningTotals
-from control.agent.metrics.traffic import TrafficLedger
+from control.agent.metrics.traffic import ServiceTraffic
 from control.lab import objects
 from control.model.objects import EndpointSlice, key_of
 from dataplane.observation import Histogram, Totals, Traffic, TrafficKey
@@ -29,7 +29,7 @@ def flows_by_service(ledger):
 
 def test_services_beyond_the_cap_are_summed_until_one_is_deleted():
     services = {port: f"shop/s{port}" for port in range(1, 6)}
-    ledger = TrafficLedger(10, lambda key: services[key.port], lambda name: name in services.values())
+    ledger = ServiceTraffic(10, lambda key: services[key.port], lambda name: name in services.values())
     for _ in range(2):
         ledger.add({at(port): ONE for port in services})
     assert flows_by_service(ledger) == {"s1": 2, "s2": 2, "(other)": 6}
@@ -41,7 +41,7 @@ def test_services_beyond_the_cap_are_summed_until_one_is_deleted():
 
 
 def test_odd_names_and_protocols_stay_text_and_bounded():
-    ledger = TrafficLedger(10, lambda key: "shop/\x1b[2J\ud800", lambda name: True)
+    ledger = ServiceTraffic(10, lambda key: "shop/\x1b[2J\ud800", lambda name: True)
     ledger.add({at(1): ONE, **{TrafficKey(None, number, "local"): ONE for number in (0, 47, 50, 200)}})
     assert flows_by_service(ledger) == {"\\x1b[2J\\ud800": 1, "": 3, "(other)": 1}
     assert len(select(ledger.metrics(), "flows_total", protocol="other")) == 2

@@ -9,7 +9,7 @@ import pytest
 
 from control.agent.health.answers import node_answer, service_answer
 from control.agent.health.progress import STALL_SECONDS, Progress
-from control.agent.health.report import Report, ReportFile
+from control.agent.health.report import HealthReport, ReportFile
 from control.defaults import HEALTH_FILE
 
 
@@ -62,7 +62,7 @@ def test_work_that_keeps_failing_stalls_though_changes_get_through(clock):
     [(False, False, 200, 200, 200), (False, True, 503, 200, 200), (True, False, 503, 503, 503)],
 )
 def test_statuses(stalled, leaving, healthz, livez, service):
-    report = Report(is_stalled=stalled, is_leaving=leaving)
+    report = HealthReport(is_stalled=stalled, is_leaving=leaving)
     answers = [node_answer(path, report, 0) for path in ("/healthz", "/livez", "/")]
     assert [answer.status for answer in answers] == [healthz, livez, 404]
     body = json.loads(answers[0].body)
@@ -78,11 +78,11 @@ def test_a_report_that_nobody_vouches_for_stalls_and_one_from_before_the_boot_is
         return found and found[0]
 
     file = ReportFile(tmp_path)
-    file.keep(Report(is_leaving=True))
-    assert read_at_age(0) == Report(is_leaving=True)
+    file.keep(HealthReport(is_leaving=True))
+    assert read_at_age(0) == HealthReport(is_leaving=True)
     assert read_at_age(time.clock_gettime(time.CLOCK_BOOTTIME) + 1) is None
-    assert read_at_age(STALL_SECONDS) == Report(is_leaving=True, is_stalled=True)
-    file.keep(Report(is_leaving=True))
+    assert read_at_age(STALL_SECONDS) == HealthReport(is_leaving=True, is_stalled=True)
+    file.keep(HealthReport(is_leaving=True))
     assert not file.read()[0].is_stalled
 
 
@@ -92,11 +92,15 @@ def test_a_report_follows_changes_on_a_full_file_system_and_is_back_at_once_when
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4k", "tmpfs", tmp_path], check=True)
     try:
         file = ReportFile(tmp_path)
-        for report in (Report(), Report(is_leaving=True), Report()):  # the first takes all the room
+        for report in (
+            HealthReport(),
+            HealthReport(is_leaving=True),
+            HealthReport(),
+        ):  # the first takes all the room
             file.keep(report)
             assert file.read()[0] == report
         (tmp_path / HEALTH_FILE).unlink()
-        file.keep(Report())
-        assert file.read()[0] == Report()
+        file.keep(HealthReport())
+        assert file.read()[0] == HealthReport()
     finally:
         subprocess.run(["umount", tmp_path], check=True)

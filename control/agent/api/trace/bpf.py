@@ -1,6 +1,6 @@
-"""A packet's way across this node, as the loaded eBPF programs and the kernel's routes tell it."""
+"""A packet's path across this node, as the loaded eBPF programs and the kernel's routes give it."""
 
-from control.agent.api.trace.steps import Departure, Origin, Outcome, Packet, StepLog
+from control.agent.api.trace.steps import ArrivesFrom, Departure, Outcome, Packet, StepLog
 from control.agent.api.trace.topology import NodeTopology
 from dataplane.ebpf.hooks.links import LOOPBACK
 from dataplane.kernel.links import link_name
@@ -9,7 +9,7 @@ from dataplane.tracing import HookName, KernelTracer, TraceRequest
 
 
 class BpfTrace:
-    """Asks at each hook that the packet would cross. For one packet, on the loop's thread."""
+    """Traces one packet by asking the programs at each hook that it would pass."""
 
     def __init__(
         self, tracer: KernelTracer, topology: NodeTopology, step_log: StepLog, packet: Packet
@@ -17,12 +17,12 @@ class BpfTrace:
         self._tracer, self._topology, self._step_log, self._packet = tracer, topology, step_log, packet
         self._from_socket = False
 
-    def cross(self, origin: Origin) -> Departure | Outcome:
+    def trace_on_node(self, origin: ArrivesFrom) -> Departure | Outcome:
         arrival = self._topology.arrival_link(self._packet.source.address, origin)
-        self._from_socket = origin is Origin.NODE
-        if origin is Origin.NODE:
+        self._from_socket = origin is ArrivesFrom.NODE
+        if origin is ArrivesFrom.NODE:
             return self._through_stack(arrival)
-        hook: HookName = "from_pod" if origin is Origin.POD else "from_uplink"
+        hook: HookName = "from_pod" if origin is ArrivesFrom.POD else "from_uplink"
         return self._ask(hook, arrival) or self._through_stack(arrival)
 
     def _through_stack(self, arrival: int) -> Departure | Outcome:
@@ -39,13 +39,13 @@ class BpfTrace:
         return (self._ask("to_uplink", route.ifindex) if is_hooked else None) or self._leave_by(route)
 
     def _ask(self, hook: HookName, ifindex: int) -> Departure | Outcome | None:
-        """None if the packet goes on the way it was going."""
-        question, step_log = TraceRequest(hook, ifindex, *self._packet, self._from_socket), self._step_log
-        plan = self._tracer.plan(question)
+        """Ask at one hook, and log the steps. Returns None if the program lets the packet go on as it was."""
+        request, step_log = TraceRequest(hook, ifindex, *self._packet, self._from_socket), self._step_log
+        plan = self._tracer.plan(request)
         step_log.hook = hook
-        self._tell_service(plan.to_service)
-        if plan.to_service and (not plan.reason or plan.destination != question.destination):
-            step_log.backend(plan.destination, self._tracer.candidates(question))
+        self._log_service(plan.to_service)
+        if plan.to_service and (not plan.reason or plan.destination != request.destination):
+            step_log.backend(plan.destination, self._tracer.candidates(request))
         for direction, (rule, denies) in plan.policy_verdicts.items():
             if rule or denies:
                 known = self._topology.rule_named(rule)
@@ -68,8 +68,8 @@ class BpfTrace:
             )
         return self._through_stack(ifindex) if plan.hop == "reinject" else None
 
-    def _tell_service(self, matched: bool) -> None:
-        """The agent's own state only lends the name."""
+    def _log_service(self, matched: bool) -> None:
+        """Log whether the maps have a Service for the packet. The model supplies only the name."""
         key = self._packet.frontend
         known = self._topology.service_at(self._topology.name, key)
         name, kind = (known[0], known[1].kind.value) if known else (None, None)

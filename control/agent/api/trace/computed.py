@@ -1,10 +1,10 @@
-"""A packet's way across one node, by the rules that both backends implement. Pure."""
+"""A packet's path across one node, computed by the rules that both backends implement. It does no I/O."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from control.agent.api.trace.steps import Departure, Origin, Outcome, Packet, StepLog
+from control.agent.api.trace.steps import ArrivesFrom, Departure, Outcome, Packet, StepLog
 from control.model.exposure import Exposure
 from control.model.policy.policies import Direction
 from dataplane.addresses import Address, Network
@@ -13,7 +13,7 @@ from dataplane.state import Endpoint, Frontend, FrontendKey, Protocol
 
 
 class NextHop(NamedTuple):
-    """`source` is what masquerade gives there. `link` is known only on the node that traces."""
+    """How a packet leaves a node. `source` is its masquerade address, and only this node knows `link`."""
 
     tunnelled: bool
     source: Address | None
@@ -23,14 +23,14 @@ class NextHop(NamedTuple):
 
 @dataclass(frozen=True)
 class NodeView:
-    """`way_to` gives the verdict instead where there is no route. `hairpin_sources` has one per family."""
+    """What a computed trace needs to know of one node. `next_hop` gives a verdict if there is no route."""
 
     pod_cidrs: tuple[Network, ...]
     hairpin_sources: Mapping[int, Address]
     owns: Callable[[Address], bool]
     service_at: Callable[[FrontendKey], tuple[str, Exposure] | None]
     is_cluster_ip: Callable[[Address], bool]
-    way_to: Callable[[Packet], NextHop | Outcome]
+    next_hop: Callable[[Packet], NextHop | Outcome]
     keeps_pod_source: Callable[[Address], bool]
     is_pod: Callable[[Address], bool]
     is_node: Callable[[Address], bool]
@@ -43,7 +43,10 @@ class NodeView:
         return any(address in cidr for cidr in self.pod_cidrs) and not self.owns(address)
 
 
-def cross(node: NodeView, packet: Packet, origin: Origin, step_log: StepLog) -> Departure | Outcome:
+def trace_on_node(
+    node: NodeView, packet: Packet, origin: ArrivesFrom, step_log: StepLog
+) -> Departure | Outcome:
+    """Log the packet's steps on this node, and return how it leaves or ends."""
     if found := node.service_at(packet.frontend):
         name, exposure = found
         step_log.service(packet.frontend, name, exposure.kind.value)
@@ -55,9 +58,9 @@ def cross(node: NodeView, packet: Packet, origin: Origin, step_log: StepLog) -> 
         step_log.no_service(packet.frontend)
     if not found and node.is_cluster_ip(packet.destination.address):
         return step_log.stop("no_endpoint", answered=True)
-    if _intrudes_on_tunnel(node, packet, origin, to_service=bool(found)):
+    if _is_forged_tunnel_packet(node, packet, origin, to_service=bool(found)):
         return step_log.stop("tunnel_stranger")
-    if origin is not Origin.NODE and _is_denied(node, packet, origin, step_log):
+    if origin is not ArrivesFrom.NODE and _is_denied(node, packet, origin, step_log):
         return step_log.stop("policy_denied")
     if node.owns(packet.destination.address):
         return step_log.deliver(packet)
@@ -65,12 +68,12 @@ def cross(node: NodeView, packet: Packet, origin: Origin, step_log: StepLog) -> 
 
 
 def _choose_backend(
-    frontend: Frontend, packet: Packet, origin: Origin, step_log: StepLog
+    frontend: Frontend, packet: Packet, origin: ArrivesFrom, step_log: StepLog
 ) -> Endpoint | Outcome:
     ranges, backends = frontend.source_ranges, frontend.backends
     if ranges is not None and not any(packet.source.address in network for network in ranges):
         return step_log.stop("source_range")
-    if origin in (Origin.NETWORK, Origin.TUNNEL) and frontend.outsider_backends is not None:
+    if origin in (ArrivesFrom.NETWORK, ArrivesFrom.TUNNEL) and frontend.outsider_backends is not None:
         backends = frontend.outsider_backends
     if not backends and frontend.drops_when_empty:
         return step_log.stop("no_local_endpoint")
@@ -80,9 +83,9 @@ def _choose_backend(
     return min(backends)
 
 
-def _is_denied(node: NodeView, packet: Packet, origin: Origin, step_log: StepLog) -> bool:
+def _is_denied(node: NodeView, packet: Packet, origin: ArrivesFrom, step_log: StepLog) -> bool:
     ends: dict[Direction, bool] = {
-        "egress": origin is Origin.POD,
+        "egress": origin is ArrivesFrom.POD,
         "ingress": node.hosts(packet.destination.address),
     }
     for direction, is_pod in ends.items():
@@ -93,39 +96,43 @@ def _is_denied(node: NodeView, packet: Packet, origin: Origin, step_log: StepLog
     return False
 
 
-def _intrudes_on_tunnel(node: NodeView, packet: Packet, origin: Origin, *, to_service: bool) -> bool:
+def _is_forged_tunnel_packet(
+    node: NodeView, packet: Packet, origin: ArrivesFrom, *, to_service: bool
+) -> bool:
     address, port = packet.destination
     if (packet.protocol, port) != (Protocol.UDP, node.tunnel_port) or node.is_pod(address):
         return False
     return (
-        to_service or origin is Origin.POD or (node.owns(address) and not node.is_node(packet.source.address))
+        to_service
+        or origin is ArrivesFrom.POD
+        or (node.owns(address) and not node.is_node(packet.source.address))
     )
 
 
 def _forward(
-    node: NodeView, packet: Packet, origin: Origin, step_log: StepLog, *, to_service: bool
+    node: NodeView, packet: Packet, origin: ArrivesFrom, step_log: StepLog, *, to_service: bool
 ) -> Departure | Outcome:
     source, destination = packet.source.address, packet.destination.address
-    way = node.way_to(packet)
-    if isinstance(way, Outcome):
-        return step_log.no_route(answered=way.verdict == "rejected")
+    hop = node.next_hop(packet)
+    if isinstance(hop, Outcome):
+        return step_log.no_route(answered=hop.verdict == "rejected")
     if node.hosts(destination):
         # A pod would answer its own address, or 127.0.0.1, without sending anything.
         masquerades = source == destination or source.is_loopback
         new_source = node.hairpin_sources.get(source.version)
-    elif origin is Origin.POD:
-        masquerades, new_source = not node.keeps_pod_source(destination), way.source
+    elif origin is ArrivesFrom.POD:
+        masquerades, new_source = not node.keeps_pod_source(destination), hop.source
     else:
-        masquerades, new_source = to_service or way.tunnelled, way.source
+        masquerades, new_source = to_service or hop.tunnelled, hop.source
     if masquerades and new_source is None:
         return step_log.stop("no_source_address")
     if masquerades and new_source and new_source != source:
         step_log.masquerade(new_source)
         packet = packet._replace(source=packet.source._replace(address=new_source))
-    if way.link:
-        step_log.route(way.link, way.via)
+    if hop.link:
+        step_log.route(hop.link, hop.via)
     if node.hosts(destination):
         return step_log.deliver(packet)
-    if not way.link:
-        step_log.assumed_route(destination, tunnelled=way.tunnelled)
-    return Departure(packet, way.tunnelled)
+    if not hop.link:
+        step_log.assumed_route(destination, tunnelled=hop.tunnelled)
+    return Departure(packet, hop.tunnelled)

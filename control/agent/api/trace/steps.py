@@ -27,6 +27,8 @@ _POLICY_WORDS = {"allow": "is allowed", "deny": "is denied", "audit": "would be 
 
 
 class Packet(NamedTuple):
+    """The addresses and ports of a traced packet, at one point of its path."""
+
     source: Endpoint
     destination: Endpoint
     protocol: Protocol
@@ -36,7 +38,7 @@ class Packet(NamedTuple):
         return FrontendKey(*self.destination, self.protocol)
 
 
-class Origin(Enum):
+class ArrivesFrom(Enum):
     """Where a packet comes into a node from."""
 
     POD = auto()
@@ -46,6 +48,8 @@ class Origin(Enum):
 
 
 class Outcome(NamedTuple):
+    """How a trace ends. `reason` is a drop reason."""
+
     verdict: Literal["forwarded", "dropped", "rejected"]
     reason: str | None = None
 
@@ -59,7 +63,7 @@ class Departure(NamedTuple):
 
 @dataclass
 class StepLog:
-    """Collects the steps on one node. Without a `hook`, a step is computed unless it says otherwise."""
+    """Collects a trace's steps. `node` and `hook` say where it is now; without a hook, steps are computed."""
 
     node: str
     name_of: Callable[[Address], str | None]
@@ -83,7 +87,7 @@ class StepLog:
         self._add("backend", text, backend=str(chosen), others=others)
 
     def policy(self, direction: str, rule: Rule | None, *, denies: bool, audits: bool) -> None:
-        """`rule` is None if the kernel has one that the agent does not know."""
+        """Log a policy verdict. `rule` is None if the kernel has one that the agent does not know."""
         action = "allow" if not denies else "audit" if audits else "deny"
         source = f"{rule.policy} ({rule.name})" if rule else "a rule that the agent did not write"
         text = f"{direction} {_POLICY_WORDS[action]} by {source}"

@@ -7,7 +7,7 @@ from functools import partial
 from pyroute2 import IPRoute
 
 from control.agent.api.trace.computed import NextHop, NodeView
-from control.agent.api.trace.steps import Origin, Outcome, Packet
+from control.agent.api.trace.steps import ArrivesFrom, Outcome, Packet
 from control.agent.view import AgentView
 from control.model.exposure import Exposure
 from control.model.policy.policies import Direction
@@ -21,7 +21,7 @@ from dataplane.state import FrontendKey, PodPort
 
 
 class NodeTopology:
-    """For one trace, on the loop's thread. Other nodes are taken to run with this one's flags and backend."""
+    """The nodes and pods as one trace sees them. Other nodes are assumed to have this one's flags."""
 
     def __init__(self, view: AgentView, netlink: IPRoute) -> None:
         if view.local_node is None or view.network.node_config is None:
@@ -35,12 +35,12 @@ class NodeTopology:
 
     def node_of(self, address: Address) -> str | None:
         """The node that has the address, or whose pod CIDR it is in."""
-        places = (
+        nodes = (
             name
             for name, node in self._nodes.items()
             if self.is_own(name, address) or _within(address, node.pod_cidrs)
         )
-        return next(places, None)
+        return next(nodes, None)
 
     def is_own(self, node: str, address: Address) -> bool:
         peer = self._nodes[node]
@@ -60,15 +60,15 @@ class NodeTopology:
     def is_tunnel(self, ifindex: int) -> bool:
         return self.local.tunnel is not None and ifindex == self.local.tunnel.link.ifindex
 
-    def arrival_link(self, source: Address, origin: Origin) -> int:
+    def arrival_link(self, source: Address, origin: ArrivesFrom) -> int:
         """The ifindex by which a packet comes into this node, or 0 for the node's own."""
-        if origin is Origin.NODE:
+        if origin is ArrivesFrom.NODE:
             return 0
-        if origin is Origin.POD:
+        if origin is ArrivesFrom.POD:
             if pod := self.local_pod(source):
                 return pod.ifindex
             raise DataplaneError(f"no pod of this agent has the address {source}; `dpctl pods` lists them")
-        if origin is Origin.TUNNEL and self.local.tunnel:
+        if origin is ArrivesFrom.TUNNEL and self.local.tunnel:
             return self.local.tunnel.link.ifindex
         back = look_up_route(self._netlink, source)
         uplinks = {link.ifindex for link in self.local.uplinks}
@@ -76,7 +76,7 @@ class NodeTopology:
 
     def route(self, packet: Packet, arrival: int = 0) -> FoundRoute | NoRoute:
         source = packet.source.address
-        # The kernel routes nothing from an address of its own that comes in, or from 127.0.0.1 that goes out.
+        # The kernel has no route for a packet that comes in from its own address, or leaves from 127.0.0.1.
         if source.is_loopback or (arrival and self.is_own(self.name, source)):
             return look_up_route(self._netlink, packet.destination.address)
         return look_up_route(self._netlink, packet.destination.address, source, arrival)
@@ -99,7 +99,9 @@ class NodeTopology:
             owns=partial(self.is_own, node),
             service_at=partial(self.service_at, node),
             is_cluster_ip=lambda each: self._view.cluster.is_cluster_ip(each) and not self.node_of(each),
-            way_to=partial(self._real_way, arrival) if node == self.name else partial(self._likely_way, node),
+            next_hop=partial(self._routed_hop, arrival)
+            if node == self.name
+            else partial(self._assumed_hop, node),
             keeps_pod_source=partial(self._keeps_pod_source, node),
             is_pod=self._is_pod,
             is_node=lambda address: any(address in peer.addresses for peer in self._nodes.values()),
@@ -129,12 +131,12 @@ class NodeTopology:
         return _within(destination, self.local.unmasqueraded)
 
     def _tunnels(self, node: str, other: str, version: int) -> bool:
-        """Two other nodes are taken to need the tunnel if this one needs it for either."""
+        """Whether two nodes use the tunnel. Two others are assumed to if this one uses it for either."""
         cidrs = [c for name in (node, other) for c in self._nodes[name].pod_cidrs if c.version == version]
         routes = filter(None, map(self._view.network.routes.claims.get, cidrs))
         return any(self.is_tunnel(route.ifindex) for route in routes)
 
-    def _real_way(self, arrival: int, packet: Packet) -> NextHop | Outcome:
+    def _routed_hop(self, arrival: int, packet: Packet) -> NextHop | Outcome:
         found = self.route(packet, arrival)
         if isinstance(found, NoRoute):
             return Outcome("rejected" if found.is_answered else "dropped")
@@ -146,7 +148,7 @@ class NodeTopology:
                 source = (usual if self._is_pod(destination) else link).source_towards(destination)
         return NextHop(self.is_tunnel(found.ifindex), source, link_name(found.ifindex), found.via)
 
-    def _likely_way(self, node: str, packet: Packet) -> NextHop:
+    def _assumed_hop(self, node: str, packet: Packet) -> NextHop:
         destination, peer = packet.destination.address, self._nodes[node]
         other = self.node_of(destination) if self._is_pod(destination) else None
         if other and other != node and self._tunnels(node, other, destination.version):

@@ -1,4 +1,4 @@
-"""From the names that a user gives to a connection's first packet."""
+"""The arguments of `dpctl trace`, and the first packet of the connection that they name."""
 
 import random
 from typing import Annotated, Literal
@@ -14,20 +14,22 @@ from dataplane.errors import DataplaneError
 from dataplane.state import Endpoint, FrontendKey, Protocol
 
 _EPHEMERAL_PORTS = range(32768, 61000)
-_End = Annotated[str, msgspec.Meta(min_length=1)]
+_Endpoint = Annotated[str, msgspec.Meta(min_length=1)]
 
 
-class Request(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    source: _End
-    destination: _End
+class TraceQuery(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The connection to trace. Each end is an address, or the namespace/name of a pod or Service."""
+
+    source: _Endpoint
+    destination: _Endpoint
     port: PortNumber
     protocol: Literal["TCP", "UDP", "SCTP"] = "TCP"
     family: Literal[4, 6] | None = None
     source_port: PortNumber | None = None
 
 
-def first_packet(request: Request, cluster: Cluster) -> Packet:
-    """Unless the request names a family, it is the destination's first that the source has too."""
+def first_packet(request: TraceQuery, cluster: Cluster) -> Packet:
+    """Build the packet, in the family asked for or else the destination's first that the source has."""
     protocol = Protocol[request.protocol]
     sources = _sources(request.source, cluster)
     destinations = _destinations(request.destination, request.port, protocol, cluster)
@@ -42,7 +44,7 @@ def first_packet(request: Request, cluster: Cluster) -> Packet:
 
 
 def _sources(text: str, cluster: Cluster) -> list[Address]:
-    """A Service stands for one of its endpoints, on this node if it has one."""
+    """The addresses that a source may have. A Service stands for its endpoints, local ones first."""
     if "/" not in text:
         return [_unicast(text)]
     if addresses := _pod_addresses(text, cluster):
@@ -56,7 +58,7 @@ def _sources(text: str, cluster: Cluster) -> list[Address]:
 
 
 def _destinations(text: str, port: int, protocol: Protocol, cluster: Cluster) -> list[Address]:
-    """Where a Service and a pod share the name, the Service is meant."""
+    """The addresses that a destination may have. Of a Service and a pod with one name, the Service counts."""
     if "/" not in text:
         return [_unicast(text)]
     if not cluster.exposures.keys_of(text) and (addresses := _pod_addresses(text, cluster)):

@@ -25,12 +25,12 @@ class _Port(msgspec.Struct):
     endpoints: list[tuple[str, int]]
 
 
-class _Stored(files.Versioned):
+class _SavedFile(files.Versioned):
     ports: list[_Port]
 
 
-class ApiMemory:
-    """Without the file the agent works as well, so its faults are only logged."""
+class SavedApiEndpoints:
+    """The file of those endpoints. The agent also works without it, so its faults are only logged."""
 
     def __init__(self, state_dir: Path) -> None:
         self._path = state_dir / API_SERVICE_FILE
@@ -38,7 +38,7 @@ class ApiMemory:
 
     def recall(self) -> dict[FrontendKey, Exposure]:
         try:
-            return dict(map(_decode, files.decode(self._path.read_bytes(), _Stored, _VERSION).ports))
+            return dict(map(_decode, files.decode(self._path.read_bytes(), _SavedFile, _VERSION).ports))
         except FileNotFoundError:
             return {}
         except (OSError, ValueError, msgspec.DecodeError) as error:
@@ -53,7 +53,7 @@ class ApiMemory:
             _encode(key, each) for key, each in exposures.items() if each.kind is ExposureKind.CLUSTER_IP
         ]
         try:
-            write_atomically(self._path, msgspec.json.encode(_Stored(_VERSION, ports)), 0o600)
+            write_atomically(self._path, msgspec.json.encode(_SavedFile(_VERSION, ports)), 0o600)
         except OSError as error:
             log.warning("cannot write %s: %s", self._path, error.strerror)
 

@@ -1,4 +1,4 @@
-"""Working out the answers of a running agent that has written none down."""
+"""Taking over the health checks of a running agent that neither shares its ports nor saves its answers."""
 
 import logging
 import queue
@@ -16,11 +16,11 @@ from control.model.objects import Changes
 
 log = logging.getLogger(__name__)
 
-_PATIENCE_SECONDS = 60.0
+_LONGEST_WAIT_SECONDS = 60.0
 
 
-def write_forecast(options: Options, stopping: threading.Event) -> None:
-    """Reads the cluster once, while that agent still answers. Else its ports would close for seconds."""
+def write_report_for_predecessor(options: Options, stopping: threading.Event) -> None:
+    """Read the cluster once and save the answers, so that the ports do not close for seconds at the swap."""
     if not options.services:
         return
     log.info("the running agent does not lend its health check ports, so reading the Services first")
@@ -35,7 +35,7 @@ def _objects(options: Options, stopping: threading.Event) -> Changes:
     source = open_inputs(replace(options, network_policy="off")).access.source
     deliveries: queue.SimpleQueue[Changes] = queue.SimpleQueue()
     source.start(deliveries.put, lambda: None)
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
     try:
         while time.monotonic() < deadline and not stopping.is_set():
             with suppress(queue.Empty):
