@@ -15,19 +15,19 @@ _TIMEOUT = 60
 
 def ask_agent(state_dir: Path, query: str, *, timeout: float = _TIMEOUT, **arguments: Any) -> Any:
     line = f"{query} {json.dumps(arguments)}" if arguments else query
-    with _asking(state_dir, line, timeout) as (result, _):
+    with _query(state_dir, line, timeout) as (result, _):
         return result
 
 
 def stream_from_agent(state_dir: Path, query: str) -> Iterator[str]:
     """Lines, for as long as they are wanted."""
-    with _asking(state_dir, query) as (_, lines):
+    with _query(state_dir, query) as (_, lines):
         yield from (line[:-1].decode() for line in lines if line.endswith(b"\n"))
     raise DataplaneError("the agent has stopped")
 
 
 @contextmanager
-def _asking(state_dir: Path, query: str, timeout: float = _TIMEOUT) -> Iterator[tuple[Any, BinaryIO]]:
+def _query(state_dir: Path, query: str, timeout: float = _TIMEOUT) -> Iterator[tuple[Any, BinaryIO]]:
     """The result, and what follows it."""
     path = state_dir / QUERY_SOCKET
     try:

@@ -2,11 +2,9 @@
 
 import json
 import os
-import shutil
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from datetime import datetime
+from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,9 +12,8 @@ from typing import Any, NamedTuple
 import click
 
 from control.dpctl.client import stream_from_agent
+from control.dpctl.flow_table import FlowTable
 from control.dpctl.output import Record, output_option
-from dataplane.addresses import with_port
-from dataplane.problems import printable
 
 _SHOWN = 100
 _ENDS = ("source", "destination", "backend")
@@ -113,123 +110,3 @@ def _without_losses(lines: Iterable[str]) -> Iterator[str]:
             continue
         for cause, count in json.loads(line)["lost"].items():
             click.echo(f"dpctl: missed {count} records ({cause})", err=True)
-
-
-_HEADER = ("TIME", "SOURCE", "DESTINATION", "BACKEND", "PROTO", "BYTES", "TOOK", "RESULT")
-_USUAL_WIDTHS = (8, 24, 24, 24, 6, 5, 5, 28)
-_NAMES = (1, 2, 3)
-_RESULT = 7
-_LEAST_IMPORTANT = (6, 3, 5)
-_READABLE_NAME = 22
-_SHORTEST_NAME = 12
-_GAP = "  "
-
-
-class FlowTable:
-    """Only on a terminal are columns left out and names shortened."""
-
-    def __init__(self, lines: Iterable[str], *, may_grow: bool = False, width: int | None = None) -> None:
-        rows = [_HEADER, *map(_cells, lines)]
-        self._widths = {index: max(len(row[index]) for row in rows) for index in range(len(_HEADER))}
-        if may_grow:
-            self._widths = {index: max(now, _USUAL_WIDTHS[index]) for index, now in self._widths.items()}
-        self._limit = width or (shutil.get_terminal_size().columns if sys.stdout.isatty() else None)
-        if self._limit:
-            self._fit(self._limit)
-
-    def header(self) -> str:
-        return self._join(_HEADER)
-
-    def row(self, line: str) -> str:
-        return self._join(_cells(line))
-
-    def _fit(self, limit: int) -> None:
-        if self._width(_READABLE_NAME) > limit:
-            self._widths[_RESULT] = min(self._widths[_RESULT], _USUAL_WIDTHS[_RESULT])
-        for index in _LEAST_IMPORTANT:
-            if self._width(_READABLE_NAME) > limit:
-                del self._widths[index]
-        longest = max(self._widths.values())
-        while longest > _SHORTEST_NAME and self._width(longest) > limit:
-            longest -= 1
-        self._widths = self._capped(longest)
-
-    def _capped(self, longest_name: int) -> dict[int, int]:
-        return {i: min(width, longest_name) if i in _NAMES else width for i, width in self._widths.items()}
-
-    def _width(self, longest_name: int) -> int:
-        return sum(self._capped(longest_name).values()) + len(_GAP) * (len(self._widths) - 1)
-
-    def _join(self, cells: Sequence[str]) -> str:
-        return _GAP.join(
-            (
-                _shorten(cells[index], width) if self._limit and index in (*_NAMES, _RESULT) else cells[index]
-            ).ljust(width)
-            for index, width in self._widths.items()
-        ).rstrip()
-
-
-def _shorten(text: str, width: int) -> str:
-    """In the middle, since the end tells replicas and ports apart."""
-    head = (width - 2) // 2
-    return text if len(text) <= width else f"{text[:head]}..{text[head + 2 - width :]}"
-
-
-def _cells(line: str) -> tuple[str, ...]:
-    record = json.loads(line)
-    start = _moment(record["start"])
-    end = _moment(record["end"]) if "end" in record else datetime.now().astimezone()
-    return (
-        start.astimezone().strftime("%H:%M:%S"),
-        _name(record["source"]),
-        _with_port(record["destination"]),
-        _name(record["backend"]) if "backend" in record else "-",
-        record["protocol"],
-        _size(record["sent"]["bytes"] + record["received"]["bytes"]),
-        _duration((end - start).total_seconds()) if record["verdict"] == "forwarded" else "-",
-        _result(record),
-    )
-
-
-def _result(record: Record) -> str:
-    if "policy" in record or "audit" in record:
-        name = record.get("policy", "").partition(" ")[2]  # without its kind
-        return f"{'audit' if 'audit' in record else 'denied'}:{_narrow(name or '?')}"
-    if "dropReason" in record:
-        return f"{record['verdict']}:{record['dropReason']}"
-    return str(record.get("endReason", "open"))
-
-
-def _moment(text: str) -> datetime:
-    return datetime.fromisoformat(text.replace("Z", "+00:00"))
-
-
-def _name(end: Record) -> str:
-    name = end.get("service") or end.get("pod")
-    return _narrow(f"{end['namespace']}/{name}" if name else end.get("dns") or end["ip"])
-
-
-def _narrow(text: str) -> str:
-    """Each letter is one column wide."""
-    return printable(text).encode("ascii", "backslashreplace").decode()
-
-
-def _with_port(end: Record) -> str:
-    return with_port(_name(end), end["port"]) if "port" in end else _name(end)
-
-
-def _size(count: float) -> str:
-    for unit in ("", "k", "M", "G", "T"):
-        if count < 999.5:
-            return f"{count:.3g}{unit}"
-        count /= 1000
-    return f"{count:.0f}P"
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 1:
-        return f"{max(0, seconds) * 1000:.0f}ms"
-    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:.0f}{unit}"
-    return f"{seconds:.3g}s"

@@ -88,7 +88,7 @@ def remove_installation(folders: Folders, *, dry_run: bool, force: bool) -> Unin
         obstacles = [*_lock_out_agents(stack, folders.state), *_remaining_pods(pods)]
         if obstacles and not (force or dry_run):
             raise DataplaneError(f"{'; '.join(obstacles)}. --force goes on regardless")
-        act = _pass_over if dry_run else _remove
+        act = _list_only if dry_run else _remove
         try:
             items = list(map(act, _on_the_node(folders, netlink, pods)))
         except OSError as error:
@@ -98,16 +98,16 @@ def remove_installation(folders: Folders, *, dry_run: bool, force: bool) -> Unin
     return UninstallReport(obstacles, items)
 
 
-def _pass_over(remnant: Leftover) -> RemovedItem:
-    return RemovedItem(remnant.kind, remnant.name)
+def _list_only(leftover: Leftover) -> RemovedItem:
+    return RemovedItem(leftover.kind, leftover.name)
 
 
-def _remove(remnant: Leftover) -> RemovedItem:
+def _remove(leftover: Leftover) -> RemovedItem:
     try:
-        remnant.remove()
+        leftover.remove()
     except (DataplaneError, OSError, NetlinkError) as error:
-        return RemovedItem(remnant.kind, remnant.name, str(error))
-    return RemovedItem(remnant.kind, remnant.name)
+        return RemovedItem(leftover.kind, leftover.name, str(error))
+    return RemovedItem(leftover.kind, leftover.name)
 
 
 def _attachments(state_dir: Path) -> list[Attachment]:
@@ -151,8 +151,8 @@ def _on_the_node(folders: Folders, netlink: IPRoute, attachments: list[Attachmen
 
 def _in_state_folder(folder: Path) -> list[Leftover]:
     found = list(_files(*(folder / name for name in _STATE_FILES)))
-    if (notes := folder / PENDING_DELETES_FOLDER).is_dir():
-        found.insert(0, Leftover("folder", str(notes), partial(shutil.rmtree, notes)))
+    if (pending_deletes := folder / PENDING_DELETES_FOLDER).is_dir():
+        found.insert(0, Leftover("folder", str(pending_deletes), partial(shutil.rmtree, pending_deletes)))
     return [*found, *emptied_folder(folder, found)] if found else []
 
 

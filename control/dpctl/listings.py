@@ -11,6 +11,19 @@ from dataplane.addresses import with_port
 _BACKENDS_SHOWN = 3
 
 
+_POLICY_HEADER = (
+    "NAMESPACE",
+    "NAME",
+    "INTERFACE",
+    "PROGRAMMED",
+    "POLICY",
+    "RULE",
+    "ACTION",
+    "PORTS",
+    "PEERS",
+)
+
+
 @click.command(short_help="List Service ports and their backends.")
 @output_option
 @click.pass_obj
@@ -76,19 +89,6 @@ def _node_rows(node: Record) -> Rows:
             node["addresses"],
             *map(route.get, ("podCIDR", "path", "link", "filtered", "probe")),
         )
-
-
-_POLICY_HEADER = (
-    "NAMESPACE",
-    "NAME",
-    "INTERFACE",
-    "PROGRAMMED",
-    "POLICY",
-    "RULE",
-    "ACTION",
-    "PORTS",
-    "PEERS",
-)
 
 
 @click.command(short_help="List the policy rules of this node's pods.")

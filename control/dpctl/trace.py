@@ -93,10 +93,10 @@ def trace(
 
 def _print_steps(found: Record) -> None:
     click.echo(f"{found['protocol']} {found['source']} -> {found['destination']}\n")
-    rows = [(step["node"], _authority(step), step["step"], step["text"]) for step in found["steps"]]
+    rows = [(step["node"], _decided_by(step), step["step"], step["text"]) for step in found["steps"]]
     print_table(rows, ("NODE", "ACCORDING TO", "STEP", "WHAT HAPPENS"))
     click.echo(f"\nVerdict: {found['verdict']}" + (f" ({found['reason']})" if found["reason"] else ""))
 
 
-def _authority(step: Record) -> str:
+def _decided_by(step: Record) -> str:
     return "computed" if step["computed"] else step["hook"] or "routes"

@@ -64,7 +64,7 @@ class Cluster:
         self.api_exposures: dict[FrontendKey, Exposure] = {}
         self.api_guard = ApiGuard()
         self._guarded_owners: set[str] = set()
-        self._recalled: set[str] = set()
+        self._restored: set[str] = set()
         self.exposures: Claims[FrontendKey, Exposure] = Claims(Exposure.rank)
         self._ports_by_cluster_ip: Counter[Address] = Counter()
         self.own_node: Peer | None = None
@@ -73,7 +73,7 @@ class Cluster:
 
     def apply(self, changes: Changes) -> Delta:
         delta = Delta()
-        touched, self._recalled = self._recalled, set()
+        touched, self._restored = self._restored, set()
         for key, item in changes.items():
             try:
                 touched |= self._store(key, item, delta)
@@ -86,7 +86,7 @@ class Cluster:
 
     def restore_api_exposures(self, exposures: dict[FrontendKey, Exposure]) -> None:
         """An earlier agent's `api_exposures`. They count from the next `apply`."""
-        self.api_exposures, self._recalled = exposures, {API_SERVICE}
+        self.api_exposures, self._restored = exposures, {API_SERVICE}
         self.api_guard = self.api_guard.with_service(exposures)
 
     def set_api_access(self, dialled: frozenset[Endpoint], *, is_cut_off: bool) -> Delta:
@@ -234,7 +234,7 @@ class Cluster:
             else:
                 self._translate(owner, delta)
 
-    def _spare_api(
+    def _apply_api_guard(
         self, owner: str, exposures: Mapping[FrontendKey, Exposure], delta: Delta
     ) -> Mapping[FrontendKey, Exposure]:
         if owner in self._guarded_owners:
@@ -252,7 +252,7 @@ class Cluster:
         return admitted
 
     def _claim(self, owner: str, exposures: Mapping[FrontendKey, Exposure], delta: Delta) -> None:
-        exposures = self._spare_api(owner, exposures, delta)
+        exposures = self._apply_api_guard(owner, exposures, delta)
         claimed = self.exposures.keys_of(owner) | exposures.keys()
         former_ports = self._cluster_ip_ports(claimed)
         for key, exposure in self.exposures.set(owner, exposures).items():

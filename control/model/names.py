@@ -8,14 +8,13 @@ from typing import NamedTuple
 from control.model.addresses import parse_ip
 from control.model.objects import NamedPort, Pod
 from control.model.timeline import Timeline
-from dataplane.addresses import Address
+from dataplane.addresses import IPV4_MAPPED_PREFIX, Address
 from dataplane.limits import Limits
 from dataplane.policy_state import Prefix, host_prefix
 from dataplane.state import FrontendKey
 
 UNKNOWN_NAMESPACE = "?"  # of a local pod whose record was lost, until its Pod is found
 
-_IPV4_MAPPED = bytes(10) + b"\xff\xff"
 _FINISHED = ("Succeeded", "Failed")
 
 
@@ -72,30 +71,30 @@ class Names:
         self._pods: dict[Name, KnownPod] = {}
         self._local_pods: dict[str, KnownPod] = {}
         self._local_uids: dict[Name, dict[str, str]] = {}  # by link
-        self._recalled: dict[str, Pod] = {}  # by link
+        self._restored: dict[str, Pod] = {}  # by link
         self._local_changes: dict[str, Pod | None] = {}
-        self._winners: dict[Prefix, KnownPod] = {}
-        self._rivals: dict[Prefix, list[KnownPod]] = {}  # where there are several; the latest first
-        self._owners: Timeline[Prefix, Name] = Timeline(clock, limits.former_names)
-        self._services: Timeline[FrontendKey, Name] = Timeline(clock, limits.former_names)
+        self._owners_now: dict[Prefix, KnownPod] = {}
+        self._contested: dict[Prefix, list[KnownPod]] = {}  # where there are several; the latest first
+        self._pod_history: Timeline[Prefix, Name] = Timeline(clock, limits.former_names)
+        self._service_history: Timeline[FrontendKey, Name] = Timeline(clock, limits.former_names)
 
     @property
     def contested(self) -> Set[Prefix]:
-        return self._rivals.keys()
+        return self._contested.keys()
 
     def owner_of(self, address: Prefix) -> KnownPod | None:
-        return self._winners.get(address)
+        return self._owners_now.get(address)
 
     def pod_at(self, address: Address, when: int | None = None) -> Name | None:
-        return self._owners.at(host_prefix(address), when)
+        return self._pod_history.at(host_prefix(address), when)
 
     def pod_at_packed(self, address: bytes, when: int) -> Name | None:
         """For the 16 bytes that a flow record holds."""
-        prefix = address[12:] + b"\x20" if address.startswith(_IPV4_MAPPED) else address + b"\x80"
-        return self._owners.at(Prefix(prefix), when)
+        prefix = address[12:] + b"\x20" if address.startswith(IPV4_MAPPED_PREFIX) else address + b"\x80"
+        return self._pod_history.at(Prefix(prefix), when)
 
     def service_at(self, key: FrontendKey, when: int | None = None) -> Name | None:
-        return self._services.at(key, when)
+        return self._service_history.at(key, when)
 
     def find_pod(self, namespace: str, name: str) -> KnownPod | None:
         wanted = Name(namespace, name)
@@ -142,7 +141,7 @@ class Names:
             if not self._local_uids[old.name]:
                 del self._local_uids[old.name]
         if name:
-            former = self._recalled.get(link)
+            former = self._restored.get(link)
             if former and Name(former.metadata.namespace, former.metadata.name) != name:
                 former = None
             new = KnownPod(
@@ -155,12 +154,12 @@ class Names:
 
     def restore_local_pods(self, objects: dict[str, Pod]) -> None:
         """An earlier agent's, by link. They stand in for objects that have been deleted since."""
-        self._recalled = objects
+        self._restored = objects
 
     def forget_restored_pods(self) -> None:
         """Once the local pods are all known."""
-        self._local_changes.update(dict.fromkeys(self._recalled.keys() - self._local_pods.keys()))
-        self._recalled = {}
+        self._local_changes.update(dict.fromkeys(self._restored.keys() - self._local_pods.keys()))
+        self._restored = {}
 
     def take_local_changes(self) -> dict[str, Pod | None]:
         """The objects of local pods that have changed since the last call, by link."""
@@ -168,14 +167,14 @@ class Names:
         return changes
 
     def set_service(self, key: FrontendKey, name: Name | None) -> None:
-        self._services.set(key, name)
+        self._service_history.set(key, name)
 
     def _replace(self, old: KnownPod | None, new: KnownPod | None) -> None:
         self.before_change(old, new)
         released, claimed = _owned_by(old), _owned_by(new)
         for address in claimed | released:
-            winner = self._winners.pop(address, None)
-            claimants = self._rivals.pop(address, None) or ([winner] if winner else [])
+            owner = self._owners_now.pop(address, None)
+            claimants = self._contested.pop(address, None) or ([owner] if owner else [])
             place = 0
             if old and address in released:
                 place = claimants.index(old)
@@ -183,11 +182,11 @@ class Names:
             if new and address in claimed:
                 claimants.insert(place, new)
             if len(claimants) > 1:
-                self._rivals[address] = claimants
-            winner = max(claimants, key=lambda pod: (bool(pod.link), pod.created), default=None)
-            if winner:
-                self._winners[address] = winner
-            self._owners.set(address, winner.name if winner and winner.name.name else None)
+                self._contested[address] = claimants
+            owner = max(claimants, key=lambda pod: (bool(pod.link), pod.created), default=None)
+            if owner:
+                self._owners_now[address] = owner
+            self._pod_history.set(address, owner.name if owner and owner.name.name else None)
 
 
 def _prefixes_of(pod: Pod) -> tuple[Prefix, ...]:

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
-_TENURES_PER_KEY = 16
+_PERIODS_PER_KEY = 16
 # The kernel learns of a removal a little later than the model does.
 _LINGER_NANOSECONDS = 1_000_000_000
 
@@ -15,7 +15,7 @@ _LINGER_NANOSECONDS = 1_000_000_000
 class Timeline(Generic[K, V]):
     """One thread writes and any may read. Of a time that it has forgotten, it names nobody.
 
-    News of a holder comes late, so its tenure counts from the end of the one before.
+    News of a holder comes late, so its period counts from the end of the one before.
     """
 
     def __init__(self, clock: Callable[[], int], remembered: int) -> None:
@@ -51,14 +51,14 @@ class Timeline(Generic[K, V]):
 
     def _retire(self, key: K, since: int, holder: V) -> None:
         now = self._clock()
-        self._past[key] = (*self._past.get(key, ()), (since, now, holder))[-_TENURES_PER_KEY:]
+        self._past[key] = (*self._past.get(key, ()), (since, now, holder))[-_PERIODS_PER_KEY:]
         self._endings.append((key, now))
         if len(self._endings) > self._remembered:
             self._forget(*self._endings.popleft())
 
     def _forget(self, key: K, until: int) -> None:
         self._forgotten_until = until
-        if later := tuple(tenure for tenure in self._past.get(key, ()) if tenure[1] > until):
+        if later := tuple(period for period in self._past.get(key, ()) if period[1] > until):
             self._past[key] = later
         else:
             self._past.pop(key, None)

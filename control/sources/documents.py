@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import msgspec
 import yaml
 
 from dataplane.limits import Limits
@@ -13,11 +14,7 @@ MAX_DEPTH = 100
 _LETTERS_PER_VALUE = 32  # or aliases of one long string would count for little
 
 _NULLS = frozenset(("", "~", "null", "Null", "NULL"))
-# Text that was copied from a web page has these. To YAML they are letters, so they indent nothing.
-_NO_BREAK_SPACE, _USE_PLAIN_SPACE = "\xa0", "a no-break space (U+00A0) stands where YAML needs a plain one"
 _NOT_SPACE = re.compile(r"\S")
-_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class BrokenFileError(Exception):
@@ -37,18 +34,14 @@ class Document(NamedTuple):
     lines: dict[int, int]
 
 
-def json_documents(data: bytes) -> Iterator[Document]:
-    """Several may follow each other, as jq writes them."""
-    decoder = json.JSONDecoder()
+def json_documents(data: bytes) -> list[Document]:
+    """Parse a JSON file, in which several documents may follow each other, as jq writes them."""
     try:
-        text = data.decode(json.detect_encoding(data))
-        end = 0
-        while start := _NOT_SPACE.search(text, end):
-            value, end = decoder.raw_decode(text, start.start())
-            if _ESCAPED_SURROGATE.search(text, start.start(), end):
-                # UTF-8 cannot hold half a character. An API server replaces it likewise.
-                value = json.loads(_SURROGATE.sub("\ufffd", json.dumps(value, ensure_ascii=False)))
-            yield Document(value, None, {})
+        values = json.loads(data, cls=_JsonSequenceDecoder)
+        msgspec.json.encode(values)  # objects are saved in this way later, so refuse now what would fail then
+        return [Document(value, None, {}) for value in values]
+    except UnicodeError as error:
+        raise BrokenFileError(f"not UTF-8 or UTF-16 text: {error}") from None
     except json.JSONDecodeError as error:
         raise BrokenFileError(f"{error.msg} (column {error.colno})", error.lineno) from None
     except RecursionError:
@@ -64,13 +57,22 @@ def yaml_documents(data: bytes, limits: Limits, *, keys_may_repeat: bool = False
         cause = str(error.problem)
         if "cannot start any token" in cause:
             cause += ", such as a tab, @ or `"
-        elif f":{_NO_BREAK_SPACE}".encode() in data:
-            cause += f"; perhaps {_USE_PLAIN_SPACE}"
         elif error.context and error.context_mark:
             cause += f" {error.context} that begins on line {error.context_mark.line + 1}"
         raise BrokenFileError(cause, error.problem_mark.line + 1 if error.problem_mark else None) from None
     except yaml.reader.ReaderError as error:
         raise BrokenFileError(f"not UTF-8 or UTF-16 text: {error.reason} at byte {error.position}") from None
+
+
+class _JsonSequenceDecoder(json.JSONDecoder):
+    """Decodes a text into the list of all JSON values in it."""
+
+    def decode(self, text: str, *_: Any) -> list[Any]:
+        values, end = [], 0
+        while start := _NOT_SPACE.search(text, end):
+            value, end = self.raw_decode(text, start.start())
+            values.append(value)
+        return values
 
 
 class _YamlReader:
@@ -94,8 +96,6 @@ class _YamlReader:
             if type(event) is yaml.DocumentStartEvent:
                 self._anchors, self._lines = {}, {}
                 first = self._next()
-                if type(first) is yaml.ScalarEvent and _NO_BREAK_SPACE in first.value:
-                    raise BrokenFileError(_USE_PLAIN_SPACE, _line_of(first))
                 yield Document(self._value(first, 0), _line_of(first), self._lines)
 
     def _value(self, event: Any, depth: int) -> Any:
@@ -126,8 +126,6 @@ class _YamlReader:
             key = self._value(event, depth + 1)
             if isinstance(key, (dict, list)):
                 raise BrokenFileError("a key is not text; is this an unrendered template?", _line_of(event))
-            if key and _NO_BREAK_SPACE in key:
-                raise BrokenFileError(_USE_PLAIN_SPACE, _line_of(event))
             if depth == 0 and key in mapping and not self._keys_may_repeat:
                 raise BrokenFileError(f"{key!r} appears twice; is a `---` missing?", _line_of(event))
             value = self._value(self._next(), depth + 1)

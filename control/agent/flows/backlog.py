@@ -12,7 +12,7 @@ class Backlog:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity * RECORD.size
         self._batches: deque[memoryview] = deque()
-        self._size = self.missed = self._told = 0
+        self._size = self.missed = self._reported = 0
         self._is_closed = False
         self._changed = threading.Condition()
 
@@ -30,7 +30,7 @@ class Backlog:
             self._changed.wait_for(lambda: self._batches or self._is_closed, timeout)
             if self._is_closed and not self._batches:
                 return None
-            missed, self._told = self.missed - self._told, self.missed
+            missed, self._reported = self.missed - self._reported, self.missed
             return missed, bytes(self._pop(most * RECORD.size)) if self._batches else b""
 
     def peek(self) -> bytes:

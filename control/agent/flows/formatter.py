@@ -52,26 +52,27 @@ class Formatter:
         ) in RECORD.iter_unpack(batch):  # fmt: skip
             has_ports, has_backend = protocol in _WITH_PORTS, backend != _NO_ADDRESS
             is_forwarded = outcome == _FORWARDED
-            dialled = None
+            service = None
             if has_ports and (has_backend or not is_forwarded):
-                dialled = service_at(_frontend(destination, destination_port, protocol), started)
-            target = _named("service", dialled) if dialled else _named("pod", pod_at(destination, started))
+                service = service_at(_frontend(destination, destination_port, protocol), started)
+            target = _named("service", service) if service else _named("pod", pod_at(destination, started))
             if dns := dns_names(source, destination, started):
                 target += f',"dns":{json.dumps(dns)}'
             more = ""
             if has_backend:
-                more = f',"backend":{_end(backend, backend_port, has_ports)}'
+                more = f',"backend":{_endpoint(backend, backend_port, has_ports)}'
                 more += f"{_named('pod', pod_at(backend, started))}}}"
             if translated != _NO_ADDRESS:
-                more += f',"translatedSource":{_end(translated, translated_port, has_ports)}}}'
+                more += f',"translatedSource":{_endpoint(translated, translated_port, has_ports)}}}'
             if rule:
                 more += _policy(self._rule_named(rule))
             end = "" if is_forwarded and end_reason == _OPEN else f',"end":"{stamp(max(started, ended))}"'
             lines.append(
                 f'{LINE_START}{stamp(started)}"{end},"node":{node},'
-                f"{_fate(client, protocol, outcome, end_reason, drop_reason)},"
-                f'"source":{_end(source, source_port, has_ports)}{_named("pod", pod_at(source, started))}}},'
-                f'"destination":{_end(destination, destination_port, has_ports)}{target}}}{more},'
+                f"{_verdict_fields(client, protocol, outcome, end_reason, drop_reason)},"
+                f'"source":{_endpoint(source, source_port, has_ports)}'
+                f"{_named('pod', pod_at(source, started))}}},"
+                f'"destination":{_endpoint(destination, destination_port, has_ports)}{target}}}{more},'
                 f'"sent":{{"packets":{sent_packets},"bytes":{sent_bytes}}},'
                 f'"received":{{"packets":{received_packets},"bytes":{received_bytes}}}}}\n'
             )
@@ -103,7 +104,7 @@ def _second(seconds: int) -> str:
 
 
 @lru_cache(_CACHED)
-def _fate(client: int, protocol: int, outcome: int, end_reason: int, drop_reason: int) -> str:
+def _verdict_fields(client: int, protocol: int, outcome: int, end_reason: int, drop_reason: int) -> str:
     fields: dict[str, str | bool] = {
         "direction": "egress" if CLIENTS[client] == "local" else "ingress",
         "protocol": _PROTOCOLS.get(protocol, str(protocol)),
@@ -122,7 +123,7 @@ def _policy(rule: Rule | None) -> str:
     return f',"policy":{json.dumps(rule.policy)},"policyRule":{json.dumps(rule.name)}' if rule else ""
 
 
-def _end(address: bytes, port: int, has_port: bool) -> str:
+def _endpoint(address: bytes, port: int, has_port: bool) -> str:
     """An object that is left open for names."""
     return f'{{"ip":"{_text(address)}","port":{port}' if has_port else f'{{"ip":"{_text(address)}"'
 

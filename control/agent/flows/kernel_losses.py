@@ -8,28 +8,30 @@ import msgspec
 
 from dataplane import files
 
-BOOKMARK_VERSION = 1
+_FILE_VERSION = 1
 
 
-class _Bookmark(files.Versioned):
+class _SavedTotals(files.Versioned):
     told: dict[str, int]
 
 
 class KernelLosses:
-    """The kernel counts on while no agent runs, so a `bookmark` file tells the next one what is news."""
+    """The kernel counts on while no agent runs, so a `state_file` file tells the next one what is news."""
 
-    def __init__(self, totals: Mapping[str, int], bookmark: Path | None = None) -> None:
-        self._bookmark = bookmark
-        self._told = dict(totals)
-        if bookmark:
+    def __init__(self, totals: Mapping[str, int], state_file: Path | None = None) -> None:
+        self._state_file = state_file
+        self._reported = dict(totals)
+        if state_file:
             with suppress(OSError, msgspec.DecodeError):
-                told = files.decode(bookmark.read_bytes(), _Bookmark, BOOKMARK_VERSION).told
-                self._told = {cause: count for cause, count in told.items() if count <= totals.get(cause, 0)}
+                told = files.decode(state_file.read_bytes(), _SavedTotals, _FILE_VERSION).told
+                self._reported = {
+                    cause: count for cause, count in told.items() if count <= totals.get(cause, 0)
+                }
             self._save()
 
-    def news(self, totals: Mapping[str, int]) -> dict[str, int]:
-        before, self._told = self._told, dict(totals)
-        if before != self._told:
+    def take_new(self, totals: Mapping[str, int]) -> dict[str, int]:
+        before, self._reported = self._reported, dict(totals)
+        if before != self._reported:
             self._save()
         # A total that fell is of counters that began anew.
         return {
@@ -39,6 +41,6 @@ class KernelLosses:
         }
 
     def _save(self) -> None:
-        if self._bookmark:
+        if self._state_file:
             with suppress(OSError):  # at worst, the next agent tells of these losses again
-                self._bookmark.write_bytes(msgspec.json.encode(_Bookmark(BOOKMARK_VERSION, self._told)))
+                self._state_file.write_bytes(msgspec.json.encode(_SavedTotals(_FILE_VERSION, self._reported)))

@@ -33,8 +33,8 @@ class FlowLog:
         self._sink, self._backlog, self._formatter = sink, backlog, formatter
         self._kernel_losses, self._problems = kernel_losses, problems
         self._unwritable = 0
-        self._untold: Counter[str] = Counter()
-        self._told_until = time.monotonic_ns()
+        self._unreported: Counter[str] = Counter()
+        self._reported_until = time.monotonic_ns()
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -50,8 +50,8 @@ class FlowLog:
             self._thread.join(_STOP_SECONDS)
             if self._thread.is_alive():
                 log.warning("the flow log is stalled, so %d or more records are lost", len(self._backlog))
-        if untold := self._untold.total():
-            log.warning("the flow log could not be told of %d lost records", untold)
+        if unreported := self._unreported.total():
+            log.warning("the flow log could not be told of %d lost records", unreported)
 
     def lost(self) -> dict[str, int]:
         return {BEHIND: self._backlog.missed, UNWRITABLE: self._unwritable}
@@ -61,21 +61,21 @@ class FlowLog:
         due = 0.0
         while taken := self._backlog.take(RECORDS_AT_ONCE, IDLE_SECONDS):
             missed, batch = taken
-            self._untold[BEHIND] += missed
+            self._unreported[BEHIND] += missed
             if time.monotonic() >= due:
                 due = time.monotonic() + IDLE_SECONDS
-                self._tell_losses()
+                self._report_losses()
             if unwritten := self._write("".join(self._formatter.lines(batch))):
                 self._unwritable += unwritten
-                self._untold[UNWRITABLE] += unwritten
-        self._tell_losses()
+                self._unreported[UNWRITABLE] += unwritten
+        self._report_losses()
 
-    def _tell_losses(self) -> None:
-        self._untold.update(self._kernel_losses())
-        if (lost := +self._untold) and self._write(self._formatter.loss_line(lost, self._told_until)):
+    def _report_losses(self) -> None:
+        self._unreported.update(self._kernel_losses())
+        if (lost := +self._unreported) and self._write(self._formatter.loss_line(lost, self._reported_until)):
             return
-        self._untold.clear()
-        self._told_until = time.monotonic_ns()
+        self._unreported.clear()
+        self._reported_until = time.monotonic_ns()
 
     def _write(self, text: str) -> int:
         """Returns how many lines were not written."""

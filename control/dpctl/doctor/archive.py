@@ -3,7 +3,6 @@
 import io
 import json
 import os
-import re
 import subprocess
 import tarfile
 import time
@@ -18,6 +17,7 @@ from typing import Any, BinaryIO
 from control.dpctl.client import ask_agent
 from control.dpctl.doctor.checks.cni import configurations
 from control.dpctl.doctor.context import CheckContext
+from control.dpctl.doctor.redaction import cni_configuration, is_secret_sysctl, without_url_users
 from control.dpctl.doctor.run import run_checks
 from dataplane.cni.ipam import STATE_FILE
 from dataplane.ebpf import dump as maps
@@ -108,7 +108,7 @@ def _versions() -> dict[str, str]:
 def _ask(context: CheckContext, query: str) -> Any:
     """`status` is answered even while the agent's loop is stuck. Any other would only wait again."""
     if context.snapshot is None and query != "status":
-        raise DataplaneError(context.silence)
+        raise DataplaneError(context.snapshot_error)
     return ask_agent(context.state_dir, query, timeout=_TIMEOUT_SECONDS)
 
 
@@ -166,36 +166,3 @@ def _entries(pins: Path, name: str) -> dict[str, Any]:
         "truncated": len(found) > _MOST_MAP_ENTRIES,
         "entries": [{"key": key, "value": value} for key, value in found[:_MOST_MAP_ENTRIES]],
     }
-
-
-REMOVED = "<removed>"
-
-# Any plugin may keep a credential under any name, so only what is known to be harmless stays.
-_HARMLESS_CNI_FIELDS = {"bridge", "cniVersion", "cniVersions", "mtu", "name", "stateDir", "subnet", "type"}
-_CNI_STRUCTURE = {"", "capabilities", "delegate", "delegates", "ipam", "plugins"}
-_SECRET_SYSCTL = re.compile(r"secret|key")
-_USER_IN_URL = re.compile(rb"(?<=://)[^/\s\"]+(?=@)")
-
-
-def cni_configuration(content: bytes) -> Any:
-    return _without_values(json.loads(content))
-
-
-def _without_values(value: Any, field: str = "") -> Any:
-    if isinstance(value, dict):
-        if field not in _CNI_STRUCTURE:
-            return REMOVED
-        return {name: _without_values(item, name) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_without_values(item, field) for item in value]
-    return value if field in _HARMLESS_CNI_FIELDS or isinstance(value, bool | None) else REMOVED
-
-
-def is_secret_sysctl(name: str) -> bool:
-    """Such as tcp_fastopen_key and stable_secret."""
-    return bool(_SECRET_SYSCTL.search(name))
-
-
-def without_url_users(content: bytes) -> bytes:
-    """A message may quote the API server's URL."""
-    return _USER_IN_URL.sub(REMOVED.encode(), content)

@@ -1,12 +1,9 @@
 """The node under examination."""
 
-import os
-import shlex
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 
@@ -19,7 +16,7 @@ from dataplane.cni.rebuild import with_unrecorded
 from dataplane.errors import DataplaneError
 from dataplane.limits import Limits
 
-_PATIENCE_SECONDS = 15
+_TIMEOUT_SECONDS = 15
 
 
 class CannotCheckError(Exception):
@@ -28,11 +25,11 @@ class CannotCheckError(Exception):
 
 @dataclass
 class CheckContext:
-    """Without `snapshot`, `silence` says why the agent gave none. Checks may add to `notes`."""
+    """Without `snapshot`, `snapshot_error` says why the agent gave none. Checks may add to `notes`."""
 
     state_dir: Path
     snapshot: Snapshot | None
-    silence: str = ""
+    snapshot_error: str = ""
     given_cni_conf_dir: Path | None = None
     named_peers: tuple[str, ...] = ()
     notes: list[str] = field(default_factory=list)
@@ -72,33 +69,14 @@ class CheckContext:
 
 def connect(state_dir: Path, cni_conf_dir: Path | None = None, peers: tuple[str, ...] = ()) -> CheckContext:
     try:
-        snapshot = msgspec.convert(ask_agent(state_dir, "facts", timeout=_PATIENCE_SECONDS), Snapshot)
+        snapshot = msgspec.convert(ask_agent(state_dir, "facts", timeout=_TIMEOUT_SECONDS), Snapshot)
     except DataplaneError as error:
         return CheckContext(state_dir, None, str(error), cni_conf_dir, peers)
     except msgspec.ValidationError as error:
-        silence = f"the agent and dpctl are of different versions: {error}"
-        return CheckContext(state_dir, None, silence, cni_conf_dir, peers)
+        snapshot_error = f"the agent and dpctl are of different versions: {error}"
+        return CheckContext(state_dir, None, snapshot_error, cni_conf_dir, peers)
     if snapshot.namespace != own_namespace():
         raise DataplaneError(
             f"the agent of {state_dir} runs in another network namespace: run dpctl on its node or in its pod"
         )
     return CheckContext(state_dir, snapshot, "", cni_conf_dir, peers)
-
-
-class Finding(NamedTuple):
-    """`command` is a shell line that carries the remedy out, where one can."""
-
-    problem: str
-    remedy: str
-    command: str | None = None
-
-
-def shell(*words: object) -> str:
-    """A command whose every word stays one word, and that is safe to print."""
-    return " ".join(_quote(str(word)) for word in words)
-
-
-def _quote(word: str) -> str:
-    if word.isprintable():
-        return shlex.quote(word)
-    return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"

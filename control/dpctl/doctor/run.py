@@ -12,13 +12,15 @@ from control.dpctl.doctor.checks import (
     cni,
     drift,
     firewall,
+    foreign_policies,
     kernel,
     other_networks,
     overlaps,
     peers,
     routes,
 )
-from control.dpctl.doctor.context import CannotCheckError, CheckContext, Finding
+from control.dpctl.doctor.context import CannotCheckError, CheckContext
+from control.dpctl.doctor.findings import Finding
 from dataplane.errors import DataplaneError
 
 FAILURES = (DataplaneError, OSError, NetlinkError, subprocess.SubprocessError)
@@ -35,7 +37,7 @@ CHECKS: dict[str, Callable[[CheckContext], Iterable[Finding]]] = {
     "cni-config": cni.check_configuration,
     "kube-proxy": other_networks.check_kube_proxy,
     "previous-cni": other_networks.check_previous_cni,
-    "foreign-policies": other_networks.check_foreign_policies,
+    "foreign-policies": foreign_policies.check_foreign_policies,
     "hidden-routes": routes.check_hidden_routes,
     "forward-drop": firewall.check_forwarding,
     "input-drop": firewall.check_input,

@@ -3,5 +3,5 @@
 1. `reading` turns each object into a `policies.Policy`, with the help of `schemas` and `parts`.
 2. `rulebook` finds the policies that select a pod, and `translation` makes rules of them.
 3. A rule names its peers as `groups`, whose members come from the `peer_index` of pods, nodes and Services.
-4. `feed` tells the backend which rules and which members have changed.
+4. `output` tells the backend which rules and which members have changed.
 """

@@ -21,6 +21,7 @@ from dataplane.state import Endpoint, FrontendKey, Protocol
 
 # The names that Multus gives, for a pod whose requests we cannot read.
 _USUAL_INTERFACES = [f"net{number}" for number in range(1, 9)]
+_DNS_PORT = 53
 
 
 class CompileResult(NamedTuple):
@@ -202,8 +203,10 @@ class PolicyCompiler:
     def _name_server(self, backend: Endpoint) -> _NameServer:
         address = host_prefix(backend.address)
         if (owner := self._peer_index.names.owner_of(address)) is None:
-            is_stranger = covers(PodCidrGroup(), address, self._peer_index)
-            return _NameServer(address, backend.port, None, None, None if is_stranger else DirectionRules())
+            is_unknown_pod = covers(PodCidrGroup(), address, self._peer_index)
+            return _NameServer(
+                address, backend.port, None, None, None if is_unknown_pod else DirectionRules()
+            )
         ingress = self._policy_index.rules_for(owner, self._policy_index.matching(owner), "ingress")
         return _NameServer(
             address, backend.port, owner, self._peer_index.labels_of(owner.name.namespace), ingress
@@ -225,13 +228,10 @@ class PolicyCompiler:
         return rule is None or rule.action is RuleAction.ALLOW
 
 
-def _publish(feed: Output, key: str, rules: InterfaceRules | None, may_use_dns_cache: bool) -> None:
+def _publish(output: Output, key: str, rules: InterfaceRules | None, may_use_dns_cache: bool) -> None:
     ingress, egress, _ = rules or NO_RULES
     subject = Subject(ingress.ruleset, egress.ruleset, may_use_dns_cache)
-    feed.set_subject(key, subject, ingress.definitions | egress.definitions)
-
-
-_PORT = 53
+    output.set_subject(key, subject, ingress.definitions | egress.definitions)
 
 
 def dns_backends(
@@ -240,8 +240,8 @@ def dns_backends(
     """None if a server is a Service that `cluster` does not hold."""
     found: set[Endpoint] = set()
     for server in servers:
-        exposure = cluster.exposures.get(FrontendKey(server, _PORT, Protocol.UDP))
+        exposure = cluster.exposures.get(FrontendKey(server, _DNS_PORT, Protocol.UDP))
         if exposure is None and is_cluster_ip(server):
             return None
-        found.update((exposure and exposure.frontend.backends) or [Endpoint(server, _PORT)])
+        found.update((exposure and exposure.frontend.backends) or [Endpoint(server, _DNS_PORT)])
     return found

@@ -1,6 +1,7 @@
 """What a group of addresses stands for. Equal definitions give the same `Group`."""
 
-from collections.abc import Iterable
+import hashlib
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Protocol
@@ -10,8 +11,9 @@ from control.model.names import KnownPod
 from control.model.objects import NamedPort
 from control.model.policy.peer_index import PeerIndex
 from control.model.policy.selectors import PodSelection, Selector, matches, text_of
-from control.model.policy.texts import abridged
 from dataplane.policy_state import Group, Prefix, network_of
+
+_LONGEST_LIST, _LONGEST_HEAD = 200, 80
 
 
 class GroupDefinition(Protocol):
@@ -33,13 +35,22 @@ def is_within(address: Prefix, networks: Iterable[Prefix]) -> bool:
     )
 
 
+def _abridged(words: Sequence[str]) -> str:
+    """Of bounded length, and distinct for distinct lists of words that have no comma or space."""
+    text = ",".join(words)
+    if len(text) <= _LONGEST_LIST:
+        return text
+    head = text[:_LONGEST_HEAD].rsplit(",", 1)[0]
+    return f"{head},... ({len(words)} in all, {hashlib.blake2b(text.encode(), digest_size=12).hexdigest()})"
+
+
 def _text_of(prefixes: Iterable[Prefix]) -> str:
-    return abridged([str(network_of(prefix)) for prefix in prefixes])
+    return _abridged([str(network_of(prefix)) for prefix in prefixes])
 
 
 @lru_cache(maxsize=1)  # each of a policy's peers asks in turn
 def _text_of_attachments(networks: frozenset[str]) -> str:
-    return abridged(sorted(map(quote, networks)))
+    return _abridged(sorted(map(quote, networks)))
 
 
 @dataclass(frozen=True)

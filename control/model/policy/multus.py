@@ -6,7 +6,6 @@ import msgspec
 
 from control.model.addresses import parse_ip
 from control.model.objects import NetworkStatus, Pod
-from control.model.policy.texts import well_formed
 from dataplane.policy_state import Prefix, host_prefix
 
 T = TypeVar("T")
@@ -31,7 +30,7 @@ def qualified(network: str, namespace: str) -> str:
 def requested_interfaces(pod: Pod) -> list[Interface]:
     """Raises ValueError. Multus numbers those without a name by their place in the list."""
     annotations = pod.metadata.annotations
-    text = well_formed(annotations.networks or "").strip() if annotations else ""
+    text = (annotations.networks or "").strip() if annotations else ""
     if text.startswith("["):
         listed = _decode(text, list[_Request], "networks")
         pairs = [

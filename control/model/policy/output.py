@@ -23,7 +23,7 @@ class Output:
         self._of_pods: SelectionIndex[Group] = SelectionIndex()
         self._of_others: set[Group] = set()
         self._changed_subjects: dict[str, Subject | None] = {}
-        self._came_or_went: dict[Group, GroupDefinition] = {}
+        self._added_or_removed: dict[Group, GroupDefinition] = {}
 
     def set_subject(self, key: str, subject: Subject, needs: Mapping[Group, GroupDefinition]) -> None:
         if subject == self.state.subjects.get(key, Subject()):
@@ -31,7 +31,7 @@ class Output:
         had = self._needs.pop(key, {})
         for group in needs.keys() ^ had.keys():
             self._users[group] += 1 if group in needs else -1
-            self._came_or_went[group] = needs.get(group) or had[group]
+            self._added_or_removed[group] = needs.get(group) or had[group]
         if subject == Subject():
             del self.state.subjects[key]
         else:
@@ -40,17 +40,17 @@ class Output:
 
     def take_changes(self, changes: PeerChanges) -> PolicyChanges:
         groups: dict[Group, Membership | None] = {}
-        for group in self._came_or_went:
+        for group in self._added_or_removed:
             if not self._users[group]:
                 del self._users[group]
                 if group in self.state.groups:
                     self._close(group)
                     groups[group] = None
         groups.update(self._follow(changes))
-        for group, definition in self._came_or_went.items():
+        for group, definition in self._added_or_removed.items():
             if group in self._users and group not in self.state.groups:
                 groups[group] = Membership(frozenset(self._open(group, definition)))
-        subjects, self._changed_subjects, self._came_or_went = self._changed_subjects, {}, {}
+        subjects, self._changed_subjects, self._added_or_removed = self._changed_subjects, {}, {}
         return PolicyChanges(groups, subjects, self.state.audit)
 
     def _open(self, group: Group, definition: GroupDefinition) -> set[Prefix]:
@@ -71,12 +71,12 @@ class Output:
     def _follow(self, changes: PeerChanges) -> Iterator[tuple[Group, Membership]]:
         if not self.state.groups:
             return
-        suspects = self._suspects(changes)
+        candidates = self._candidates(changes)
         for name, before in changes.namespaces.items():
             if addresses := self._peer_index.addresses_in(name):
-                for group in self._flipped(before, self._peer_index.labels_of(name)):
-                    suspects.setdefault(group, set()).update(addresses)
-        for group, prefixes in suspects.items():
+                for group in self._groups_affected(before, self._peer_index.labels_of(name)):
+                    candidates.setdefault(group, set()).update(addresses)
+        for group, prefixes in candidates.items():
             definition, members = self._definitions[group], self.state.groups[group]
             if len(prefixes) > max(len(members), _FEW):  # one pass over the selection is cheaper
                 present = definition.members(self._peer_index) & prefixes
@@ -88,16 +88,16 @@ class Output:
                 members -= left
                 yield group, Membership(joined, left)
 
-    def _suspects(self, changes: PeerChanges) -> dict[Group, set[Prefix]]:
+    def _candidates(self, changes: PeerChanges) -> dict[Group, set[Prefix]]:
         """The addresses that may have joined or left each group."""
-        suspects = {group: set(changes.addresses) for group in self._of_others}
+        candidates = {group: set(changes.addresses) for group in self._of_others}
         for prefix, former_holders in changes.addresses.items():
             for pod in (*former_holders, *self._peer_index.holders_of(prefix)):
                 for group in self._of_pods.candidates(pod.name.namespace, pod.labels):
-                    suspects.setdefault(group, set()).add(prefix)
-        return suspects
+                    candidates.setdefault(group, set()).add(prefix)
+        return candidates
 
-    def _flipped(self, before: Labels | None, after: Labels | None) -> Iterator[Group]:
+    def _groups_affected(self, before: Labels | None, after: Labels | None) -> Iterator[Group]:
         """The groups that a namespace entered or left when its labels changed."""
         for group, definition in self._definitions.items():
             if isinstance(definition, (PodGroup, KnownAddressGroup)):

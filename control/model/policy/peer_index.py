@@ -50,7 +50,7 @@ class PrefixIndex:
 
 
 class PeerIndex:
-    """With `implies_namespaces` a namespace needs no object. Otherwise its pods are strangers until then."""
+    """With `implies_namespaces` a namespace needs no object. Otherwise its pods are unknown until then."""
 
     def __init__(self, names: Names, implies_namespaces: bool) -> None:
         self.names = names

@@ -8,10 +8,11 @@ from typing import NamedTuple
 from control.model.names import UNKNOWN_NAMESPACE, KnownPod
 from control.model.objects import NamedPort, ObjectKey
 from control.model.policy.groups import ClusterIpGroup, FixedGroup, GroupDefinition, covers
+from control.model.policy.named_ports import NamedPorts
 from control.model.policy.peer_index import PeerChanges, PeerIndex
 from control.model.policy.policies import Direction, Policy, TierName
 from control.model.policy.selectors import NAME_LABEL, PodSelection, SelectionIndex, matches
-from control.model.policy.translation import NamedPorts, Translation, pods_behind, translate
+from control.model.policy.translation import Translation, pods_behind, translate
 from dataplane.policy_state import Group, Peers, Prefix, Rule, RuleAction, Ruleset, Tier, network_of
 
 _TO_SERVICES = Rule(RuleAction.ALLOW, "--no-services", "egress to kube-proxy", (Peers(ClusterIpGroup.group),))

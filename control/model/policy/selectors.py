@@ -73,7 +73,7 @@ class PodSelection(NamedTuple):
         return next((each for each in self.pods if each.values and each.wanted), None)
 
 
-_Place = tuple[str | None, tuple[str, str] | None]
+_IndexKey = tuple[str | None, tuple[str, str] | None]
 _MOST_PAIRS = 16
 
 
@@ -81,14 +81,14 @@ class SelectionIndex(Generic[T]):
     """What it finds for a pod does not depend on the labels of the pod's namespace."""
 
     def __init__(self) -> None:
-        self._items: dict[_Place, set[T]] = {}
+        self._items: dict[_IndexKey, set[T]] = {}
 
     def add(self, selection: PodSelection, item: T) -> None:
-        for place in _places_of(selection):
+        for place in _index_keys(selection):
             self._items.setdefault(place, set()).add(item)
 
     def remove(self, selection: PodSelection, item: T) -> None:
-        for place in _places_of(selection):
+        for place in _index_keys(selection):
             self._items[place].remove(item)
             if not self._items[place]:
                 del self._items[place]
@@ -100,7 +100,7 @@ class SelectionIndex(Generic[T]):
         return found
 
 
-def _places_of(selection: PodSelection) -> Iterator[_Place]:
+def _index_keys(selection: PodSelection) -> Iterator[_IndexKey]:
     """Two long lists would make too many pairs, so the shorter one stands for both."""
     names, anchor = selection.namespace_names, selection.anchor
     labels = [(anchor.key, value) for value in anchor.values] if anchor else []

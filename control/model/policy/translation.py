@@ -1,6 +1,6 @@
 """From one direction of one policy to rules."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Set
 from typing import NamedTuple
 
@@ -14,56 +14,11 @@ from control.model.policy.groups import (
     PodCidrGroup,
     PodGroup,
 )
-from control.model.policy.peer_index import PeerChanges, PeerIndex
+from control.model.policy.named_ports import NamedPorts
 from control.model.policy.policies import Clause, Direction, Policy, PolicyPeer, PortName
-from control.model.policy.selectors import PodSelection, SelectionIndex, matches
+from control.model.policy.selectors import PodSelection
 from dataplane.policy_state import Group, Peers, PortRange, Rule, RuleAction
 from dataplane.state import Protocol
-
-
-class NamedPorts:
-    """`follow` must have had the peer_index' changes before `of` is asked."""
-
-    def __init__(self, peer_index: PeerIndex) -> None:
-        self._peer_index = peer_index
-        self._counts: dict[PodSelection, Counter[NamedPort]] = {}
-        self._index: SelectionIndex[PodSelection] = SelectionIndex()
-
-    def of(self, selection: PodSelection) -> Set[NamedPort]:
-        if selection not in self._counts:
-            self._counts[selection] = self._count(selection)
-            self._index.add(selection, selection)
-        return self._counts[selection].keys()
-
-    def keep_only(self, selections: Set[PodSelection]) -> None:
-        for selection in self._counts.keys() - selections:
-            del self._counts[selection]
-            self._index.remove(selection, selection)
-
-    def follow(self, changes: PeerChanges) -> set[PodSelection]:
-        """Returns those whose pods have other ports now."""
-        before: dict[PodSelection, set[NamedPort]] = {}
-        for pod, step in changes.pods_with_ports.items():
-            name = pod.name.namespace
-            former = changes.namespaces.get(name, self._peer_index.labels_of(name))
-            for selection in self._index.candidates(name, pod.labels):
-                if selection.admits(former) and matches(selection.pods, pod.labels):
-                    before.setdefault(selection, set(self._counts[selection]))
-                    self._counts[selection].update(dict.fromkeys(pod.ports, step))
-        for name, former in changes.namespaces.items():
-            labels, pods = self._peer_index.labels_of(name), self._peer_index.pods_in(name)
-            for selection, counts in self._counts.items() if pods else ():
-                if step := selection.admits(labels) - selection.admits(former):
-                    before.setdefault(selection, set(counts))
-                    for pod in pods:
-                        if matches(selection.pods, pod.labels):
-                            counts.update(dict.fromkeys(pod.ports, step))
-        for selection in before:
-            self._counts[selection] = +self._counts[selection]
-        return {selection for selection, ports in before.items() if ports != self._counts[selection].keys()}
-
-    def _count(self, selection: PodSelection) -> Counter[NamedPort]:
-        return Counter(port for pod in self._peer_index.select(selection) for port in set(pod.ports))
 
 
 class Translation(NamedTuple):
@@ -110,7 +65,7 @@ class _Translator:
     def ingress(self, clause: Clause, own_ports: tuple[NamedPort, ...] | None) -> Iterator[Rule]:
         ports = _numbered(clause)
         if own_ports is not None:
-            ports += map(_ports_of, _answering_to(clause.port_names, own_ports))
+            ports += map(_ports_of, _ports_named(clause.port_names, own_ports))
         elif clause.port_names and clause.action is RuleAction.DENY:
             ports += map(PortRange, Protocol)
         if ports or clause.ports is None:
@@ -123,13 +78,13 @@ class _Translator:
             return
         by_number: defaultdict[PortRange, list[Peers]] = defaultdict(list)
         for selection, block in pods_behind(clause):
-            for port in _answering_to(names, self._named_ports.of(selection)):
+            for port in _ports_named(names, self._named_ports.of(selection)):
                 pods = PodGroup(selection, self._policy.networks, port, block)
                 by_number[_ports_of(port)].append(Peers(self._group(pods)))
         for number in sorted(by_number):
             yield self._rule(clause, by_number[number], [number])
-        if strangers := self._strangers(clause):  # any port of theirs may have that name
-            yield self._rule(clause, strangers, list(map(PortRange, Protocol)))
+        if unknown := self._unknown_pods(clause):  # any port of theirs may have that name
+            yield self._rule(clause, unknown, list(map(PortRange, Protocol)))
 
     def _rule(self, clause: Clause, peers: list[Peers] | None, ports: list[PortRange]) -> Rule:
         distinct = None if peers is None else tuple(dict.fromkeys(peers))
@@ -138,7 +93,7 @@ class _Translator:
         )
 
     def _peers(self, clause: Clause) -> list[Peers] | None:
-        return None if clause.peers is None else [*map(self._peer, clause.peers), *self._strangers(clause)]
+        return None if clause.peers is None else [*map(self._peer, clause.peers), *self._unknown_pods(clause)]
 
     def _peer(self, peer: PolicyPeer) -> Peers:
         if isinstance(peer, CidrBlock):
@@ -148,7 +103,7 @@ class _Translator:
             self._group(peer if isinstance(peer, NodeGroup) else PodGroup(peer, self._policy.networks))
         )
 
-    def _strangers(self, clause: Clause) -> list[Peers]:
+    def _unknown_pods(self, clause: Clause) -> list[Peers]:
         """A pod that we have not heard of yet may be one that a Deny means."""
         if clause.action is RuleAction.DENY and any(
             isinstance(peer, PodSelection) for peer in clause.peers or ()
@@ -166,7 +121,7 @@ def _numbered(clause: Clause) -> list[PortRange]:
     return [port for port in clause.ports or () if isinstance(port, PortRange)]
 
 
-def _answering_to(names: Set[PortName], declared: Iterable[NamedPort]) -> list[NamedPort]:
+def _ports_named(names: Set[PortName], declared: Iterable[NamedPort]) -> list[NamedPort]:
     return sorted(
         port
         for port in declared

@@ -17,7 +17,7 @@ from control.sources.api.credentials import Access
 
 log = logging.getLogger(__name__)
 
-_CONNECT_SECONDS, _SPARE_CONNECT_SECONDS = 10, 2
+_CONNECT_SECONDS, _FALLBACK_CONNECT_SECONDS = 10, 2
 _READ_BYTES = 1 << 16
 _LONGEST_RETRY_AFTER = 60
 _FAILURES = (urllib3.exceptions.HTTPError, OSError)
@@ -80,9 +80,9 @@ class _Body(NamedTuple):
 class ApiConnection:
     """For one thread, except `interrupt`. A read gives up after `silence` seconds without a byte."""
 
-    def __init__(self, access: Access, silence: float) -> None:
+    def __init__(self, access: Access, read_timeout: float) -> None:
         self._access = access
-        self._silence = silence
+        self._read_timeout = read_timeout
         self._pool: urllib3.PoolManager = RESTClientObject(access.configuration).pool_manager
         self._pool.connection_pool_kw["socket_options"] = _SOCKET_OPTIONS
         self._response: urllib3.BaseHTTPResponse | None = None
@@ -106,12 +106,12 @@ class ApiConnection:
         self._write(path, _Body("DELETE", "application/json", {"preconditions": {"uid": uid}}))
 
     @contextmanager
-    def stream(self, path: str, query: Query, patience: float = 0) -> Iterator[Iterator[list[bytes]]]:
+    def stream(self, path: str, query: Query, extra_timeout: float = 0) -> Iterator[Iterator[list[bytes]]]:
         """The answer's lines, grouped as they arrive, until it ends or falls silent.
 
-        `patience` adds to the silence that is allowed.
+        `extra_timeout` adds to the silence that is allowed.
         """
-        with self._request(path, query, encoding="identity", patience=patience) as response:
+        with self._request(path, query, encoding="identity", extra_timeout=extra_timeout) as response:
             yield _lines_of(response)
 
     def interrupt(self) -> None:
@@ -128,7 +128,7 @@ class ApiConnection:
 
     @contextmanager
     def _request(
-        self, path: str, query: Query, encoding: str, body: _Body | None = None, patience: float = 0
+        self, path: str, query: Query, encoding: str, body: _Body | None = None, extra_timeout: float = 0
     ) -> Iterator[urllib3.BaseHTTPResponse]:
         headers = {"Accept": "application/json", "Accept-Encoding": encoding, "User-Agent": "dataplane-agent"}
         if body:
@@ -137,7 +137,7 @@ class ApiConnection:
             with self._open(
                 body.method if body else "GET",
                 f"{path}?{urlencode(query)}",
-                self._silence + patience,
+                self._read_timeout + extra_timeout,
                 headers=headers | self._access.headers,
                 body=msgspec.json.encode(body.item) if body else None,
             ) as response:
@@ -158,12 +158,12 @@ class ApiConnection:
     def _open(
         self, method: str, target: str, read_seconds: float, headers: dict[str, str], body: bytes | None
     ) -> urllib3.BaseHTTPResponse:
-        """At the URL, or else at a spare address, which later requests then keep to."""
+        """At the URL, or else at a fallback address, which later requests then keep to."""
         options: dict[str, Any] = {"body": body, "retries": False, "preload_content": False}
         parts = urlsplit(self._access.url)
 
         def send(url: str, connect_seconds: float) -> urllib3.BaseHTTPResponse:
-            timeout = urllib3.Timeout(connect=min(self._silence, connect_seconds), read=read_seconds)
+            timeout = urllib3.Timeout(connect=min(self._read_timeout, connect_seconds), read=read_seconds)
             host = {} if url == self._access.url else {"Host": parts.netloc}
             return self._pool.request(
                 method, url + target, headers=headers | host, timeout=timeout, **options
@@ -172,21 +172,23 @@ class ApiConnection:
         try:
             return send(self._url, _CONNECT_SECONDS)
         except _FAILURES as error:
-            if spare := self._choose_spare():
+            if fallback := self._choose_fallback():
                 self._pool.connection_pool_kw.setdefault("server_hostname", parts.hostname)
-                url = parts._replace(netloc=spare).geturl()
+                url = parts._replace(netloc=fallback).geturl()
                 with suppress(*_FAILURES):
-                    response = send(url, _SPARE_CONNECT_SECONDS)
+                    response = send(url, _FALLBACK_CONNECT_SECONDS)
                     log.info("reached the API server at %s, since %s: %s", url, self._url, _root_cause(error))
                     self._url = url
                     return response
             raise
 
-    def _choose_spare(self) -> str | None:
+    def _choose_fallback(self) -> str | None:
         if not self._access.may_use_fallbacks:
             return None
         parts = urlsplit(self._url)
-        others = [spare for spare in map(str, self._access.reachability.fallbacks) if spare != parts.netloc]
+        others = [
+            fallback for fallback in map(str, self._access.reachability.fallbacks) if fallback != parts.netloc
+        ]
         return random.choice(others) if others else None
 
 

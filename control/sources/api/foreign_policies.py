@@ -21,7 +21,7 @@ KINDS = {
 }
 MOST_NAMED = 10
 
-_SILENCE_SECONDS = 5
+_READ_TIMEOUT = 5
 
 
 class _Version(Fields, frozen=True):
@@ -53,7 +53,7 @@ def plural_of(kind: str) -> str:
 def list_foreign_policies(credentials: Credentials) -> list[ForeignPolicies]:
     """Only the kinds that have any, or that the agent may not list."""
     try:
-        with closing(ApiConnection(credentials.current(), _SILENCE_SECONDS)) as connection:
+        with closing(ApiConnection(credentials.current(), _READ_TIMEOUT)) as connection:
             return [found for network in KINDS for found in _of_network(connection, network)]
     except (ApiError, msgspec.DecodeError) as error:
         raise DataplaneError(f"cannot ask the API server for other networks' policies: {error}") from None

@@ -10,7 +10,7 @@ from control.model.objects import NETWORK_UNAVAILABLE, Node, NodeCondition
 from control.sources.api.connection import ApiConnection, ApiError
 from control.sources.api.credentials import Credentials
 from control.sources.api.events import timestamp
-from control.sources.api.timing import Backoff, Tuning
+from control.sources.api.timing import ApiSettings, Backoff
 from dataplane.problems import Problems
 
 log = logging.getLogger(__name__)
@@ -21,9 +21,11 @@ _AWAITS_CLOUD_ROUTE = "NoRouteCreated"  # the reason that the cloud's route cont
 class NetworkCondition:
     """Sets it false whenever the watch shows it true. A Node that lacks it is never written to."""
 
-    def __init__(self, node_name: str, credentials: Credentials, tuning: Tuning, problems: Problems) -> None:
+    def __init__(
+        self, node_name: str, credentials: Credentials, settings: ApiSettings, problems: Problems
+    ) -> None:
         self._node_name = node_name
-        self._credentials, self._tuning, self._problems = credentials, tuning, problems
+        self._credentials, self._settings, self._problems = credentials, settings, problems
         self._condition: NodeCondition | None = None
         self._changed, self._stopped = threading.Event(), threading.Event()
 
@@ -35,7 +37,7 @@ class NetworkCondition:
 
     def keep_false(self, *, needs_cloud_route: bool) -> None:
         """Runs until `stop`. The pauses also keep a contest with another writer slow."""
-        backoff = Backoff(self._tuning.first_write_pause, self._tuning.longest_write_pause)
+        backoff = Backoff(self._settings.first_write_pause, self._settings.longest_write_pause)
         while not self._stopped.is_set():
             condition = self._condition
             if condition and not (needs_cloud_route and condition.reason == _AWAITS_CLOUD_ROUTE):
@@ -46,7 +48,7 @@ class NetworkCondition:
             idle_since = time.monotonic()
             self._changed.wait()
             self._changed.clear()
-            if time.monotonic() - idle_since > self._tuning.longest_write_pause:
+            if time.monotonic() - idle_since > self._settings.longest_write_pause:
                 backoff.reset()
 
     def stop(self) -> None:
@@ -56,7 +58,9 @@ class NetworkCondition:
     def _write(self) -> float:
         """Returns the pause that the server has asked for."""
         try:
-            with closing(ApiConnection(self._credentials.current(), self._tuning.silence)) as connection:
+            with closing(
+                ApiConnection(self._credentials.current(), self._settings.read_timeout)
+            ) as connection:
                 connection.patch(f"/api/v1/nodes/{self._node_name}/status", _patch())
         except ApiError as error:
             message = f"cannot set {NETWORK_UNAVAILABLE} to False, so this Node gets no new pods: {error}"

@@ -9,9 +9,10 @@ from typing import cast
 
 from control.model.objects import Changes, Node, Object, ObjectKey
 from control.sources.api.credentials import Credentials
-from control.sources.api.events import PolicyEvents, node_warning, publish
+from control.sources.api.events import node_warning, publish
 from control.sources.api.node_condition import NetworkCondition
-from control.sources.api.timing import Tuning
+from control.sources.api.policy_events import PolicyEvents
+from control.sources.api.timing import ApiSettings
 from control.sources.api.watch import ResourceWatch
 from control.sources.resources import Resource, needed_resources
 from control.sources.source import Deliver
@@ -31,24 +32,24 @@ class ApiSource:
         self,
         kubeconfig: Path | None,
         api_server: str | None,
-        tuning: Tuning | None = None,
+        settings: ApiSettings | None = None,
         *,
         policies: bool = True,
         services: bool = True,
         kubelet_server: str | None = None,
         node_name: str = "",
     ) -> None:
-        tuning = tuning or Tuning()
+        settings = settings or ApiSettings()
         self.credentials = credentials = Credentials(kubeconfig, api_server, kubelet_server)
         self._problems = Problems(log)
         self._watches = {
             resource: ResourceWatch(
-                resource, credentials, tuning, self._problems, partial(self._take, resource)
+                resource, credentials, settings, self._problems, partial(self._take, resource)
             )
             for resource in needed_resources(policies=policies, services=services)
         }
         self._own_key = ObjectKey(Node, "", node_name)
-        self._condition = NetworkCondition(node_name, credentials, tuning, self._problems)
+        self._condition = NetworkCondition(node_name, credentials, settings, self._problems)
         self.policy_events = PolicyEvents(node_name, credentials, self._node_names)
         self._lock = threading.RLock()
         self._deliver: Deliver | None = None

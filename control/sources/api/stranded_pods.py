@@ -25,7 +25,7 @@ from dataplane.problems import Problems
 
 log = logging.getLogger(__name__)
 
-_FIRST_PAUSE, _LONGEST_PAUSE, _SILENCE = 2, 600, 30
+_FIRST_PAUSE, _LONGEST_PAUSE, _READ_TIMEOUT = 2, 600, 30
 
 Stranded = Mapping[Name, Set[Address]]  # the addresses that each was given on this machine
 
@@ -61,17 +61,17 @@ class StrandedPods:
 
     def __init__(self, node_name: str, credentials: Credentials, problems: Problems) -> None:
         self._node_name, self._credentials, self._problems = node_name, credentials, problems
-        self._news: queue.SimpleQueue[Stranded] = queue.SimpleQueue()
+        self._updates: queue.SimpleQueue[Stranded] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="stranded-pods", daemon=True)
 
     def replace(self, names: Stranded) -> None:
         """All that are stranded now."""
-        self._news.put(names)
+        self._updates.put(names)
         if self._thread.ident is None:
             self._thread.start()
 
     def _run(self) -> None:
-        backoff, names = Backoff(_FIRST_PAUSE, _LONGEST_PAUSE), self._news.get()
+        backoff, names = Backoff(_FIRST_PAUSE, _LONGEST_PAUSE), self._updates.get()
         while True:
             try:
                 refusals = self._delete(names)
@@ -81,14 +81,14 @@ class StrandedPods:
                 self, *(f"cannot have stranded pods made again: {each}" for each in refusals[:1])
             )
             with suppress(queue.Empty):
-                names = self._news.get(timeout=backoff.next_pause() if names else None)
+                names = self._updates.get(timeout=backoff.next_pause() if names else None)
                 backoff.reset()
 
     def _delete(self, names: Stranded) -> list[str]:
         """Returns the server's refusals. One pod's holds up no other."""
         if not names:
             return []
-        with closing(ApiConnection(self._credentials.current(), _SILENCE)) as connection:
+        with closing(ApiConnection(self._credentials.current(), _READ_TIMEOUT)) as connection:
             nodes = connection.get("/api/v1/nodes", {"fieldSelector": f"metadata.name={self._node_name}"})
             listed = msgspec.json.decode(nodes, type=_Nodes).items or ()
             if not (cidrs := [cidr for node in listed for cidr in peer_of(node).pod_cidrs]):

@@ -22,12 +22,12 @@ class Backoff:
 
 
 @dataclass(frozen=True)
-class Tuning:
+class ApiSettings:
     """Times are in seconds."""
 
     page_size: int = 500
     watch_length: int = 300  # the server ends a watch after one to two times this
-    silence: float = 75  # a watch gets a bookmark every minute, though not from every server
+    read_timeout: float = 75  # a watch gets a bookmark every minute, though not from every server
     first_pause: float = 0.5
     longest_pause: float = 20
     first_write_pause: float = 4  # long enough for the watch to show the write

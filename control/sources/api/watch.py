@@ -6,15 +6,16 @@ import threading
 import time
 from contextlib import closing
 from http import HTTPStatus
-from typing import NamedTuple
 
 import msgspec
 
 from control.model.objects import Fields, Object, ObjectKey
 from control.sources.api.connection import ApiConnection, ApiError, Query, error_from_status
+from control.sources.api.crds import CRD_PATH, crd_query, look_up_crd
 from control.sources.api.credentials import Credentials
-from control.sources.api.store import Listing, Store, version_of
-from control.sources.api.timing import Backoff, Tuning
+from control.sources.api.listing import Listing
+from control.sources.api.store import Store, version_of
+from control.sources.api.timing import ApiSettings, Backoff
 from control.sources.resources import Resource
 from control.sources.source import Deliver
 from dataplane.problems import Problems
@@ -42,21 +43,21 @@ class ResourceWatch:
         self,
         resource: Resource,
         credentials: Credentials,
-        tuning: Tuning,
+        settings: ApiSettings,
         problems: Problems,
         deliver: Deliver,
     ) -> None:
         self._resource = resource
         self._credentials = credentials
-        self._tuning = tuning
+        self._settings = settings
         self._problems = problems
         self._deliver = deliver
         self._store = Store(resource.kind, problems)
-        self._backoff = Backoff(tuning.first_pause, tuning.longest_pause)
+        self._backoff = Backoff(settings.first_pause, settings.longest_pause)
         self._version = ""  # where to resume; without one, list
         self._path = resource.paths[0]
         self._listing: Listing | None = None  # one that was interrupted
-        self._page_size = tuning.page_size
+        self._page_size = settings.page_size
         self._has_listed = False
         self._connection: ApiConnection | None = None
         self._stopped = threading.Event()
@@ -65,7 +66,7 @@ class ResourceWatch:
         while not self._stopped.is_set():
             began = time.monotonic()
             asked_pause = self._attempt()
-            if time.monotonic() - began > self._tuning.longest_pause:
+            if time.monotonic() - began > self._settings.longest_pause:
                 self._backoff.reset()
                 if asked_pause is None:
                     continue
@@ -85,12 +86,12 @@ class ResourceWatch:
         """None if it ended well. Else the pause that the server has asked for, which may be zero."""
         resumed = bool(self._version)
         try:
-            self._connection = ApiConnection(self._credentials.current(), self._tuning.silence)
+            self._connection = ApiConnection(self._credentials.current(), self._settings.read_timeout)
             with closing(self._connection) as connection:
                 if resumed or self._relist(connection):
                     self._watch(connection)
                 else:
-                    self._await_definition(connection)
+                    self._await_crd(connection)
         except ApiError as error:
             is_removed = self._resource.custom and error.code == HTTPStatus.NOT_FOUND
             if is_removed or error.code in _VERSION_REFUSED:
@@ -122,12 +123,12 @@ class ResourceWatch:
             except ApiError as error:
                 if self._resource.custom and error.code == HTTPStatus.NOT_FOUND:
                     continue
-                if listing.survives(error):
+                if listing.should_retry(error):
                     self._listing = listing
                 elif error.code == HTTPStatus.GONE:  # in as many pages, the next could expire as well
                     self._page_size = min(_PAGE_GROWTH * self._page_size, _LARGEST_PAGE)
                 raise
-            self._path, self._page_size = listing.path, self._tuning.page_size
+            self._path, self._page_size = listing.path, self._settings.page_size
             self._deliver(self._store.replace(listing.found))
             self._has_listed = True
             return True
@@ -135,13 +136,13 @@ class ResourceWatch:
 
     def _new_listing(self, path: str) -> Listing:
         query: Query = {**self._resource.selectors, "limit": self._page_size}
-        backoff = Backoff(self._tuning.first_pause, self._tuning.longest_pause)
+        backoff = Backoff(self._settings.first_pause, self._settings.longest_pause)
         return Listing(path, query, self._store, backoff)
 
-    def _await_definition(self, connection: ApiConnection) -> None:
+    def _await_crd(self, connection: ApiConnection) -> None:
         """One idle watch stands in for the other, so an absent kind costs no more than an empty one."""
         try:
-            definition = look_up(connection, self._resource)
+            definition = look_up_crd(connection, self._resource)
         except ApiError as error:
             if error.code == HTTPStatus.FORBIDDEN:  # then the 404 is all there is to go by, and retries poll
                 self._deliver(self._store.replace({}))
@@ -150,9 +151,9 @@ class ResourceWatch:
             raise ApiError("it is defined, but not served yet", HTTPStatus.NOT_FOUND)
         if not (definition.served and self._has_listed):  # else they still exist, so the last known stay
             self._deliver(self._store.replace({}))
-        query = {**self._watch_query(definition.resource_version), **query_for(self._resource)}
+        query = {**self._watch_query(definition.resource_version), **crd_query(self._resource)}
         # Silence is the rule here, and each new start costs three requests.
-        with connection.stream(DEFINITIONS_PATH, query, patience=2 * self._tuning.watch_length) as batches:
+        with connection.stream(CRD_PATH, query, extra_timeout=2 * self._settings.watch_length) as batches:
             if definition.served:
                 self._report(f"the agent reads none of {', '.join(sorted(definition.served))}")
             else:
@@ -168,7 +169,7 @@ class ResourceWatch:
             **self._resource.selectors,
             "resourceVersion": version,
             "allowWatchBookmarks": "true",
-            "timeoutSeconds": random.randint(self._tuning.watch_length, 2 * self._tuning.watch_length),
+            "timeoutSeconds": random.randint(self._settings.watch_length, 2 * self._settings.watch_length),
         }
 
     def _watch(self, connection: ApiConnection) -> None:
@@ -200,62 +201,3 @@ class ResourceWatch:
         if not self._stopped.is_set():
             where = f"{self._resource.plural} at {self._credentials.url}"
             self._problems.set(self._resource, f"cannot watch {where}: {cause}")
-
-
-DEFINITIONS_PATH = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
-
-
-class _CrdState(NamedTuple):
-    """`served` holds API versions. A watch from `resource_version` sees whatever changes that."""
-
-    served: frozenset[str]
-    resource_version: str
-
-
-class _CrdVersion(Fields, frozen=True):
-    name: str
-    served: bool = False
-
-
-class _CrdSpec(Fields, frozen=True):
-    group: str
-    versions: tuple[_CrdVersion, ...] = ()
-
-
-class _CrdCondition(Fields, frozen=True):
-    type: str
-    status: str
-
-
-class _CrdStatus(Fields, frozen=True):
-    conditions: tuple[_CrdCondition, ...] | None = None
-
-
-class _Crd(Fields, frozen=True):
-    spec: _CrdSpec
-    status: _CrdStatus = _CrdStatus()
-
-
-class _ListMetadata(Fields, frozen=True):
-    resource_version: str
-
-
-class _CrdList(Fields, frozen=True):
-    metadata: _ListMetadata
-    items: tuple[_Crd, ...] | None = None
-
-
-def query_for(resource: Resource) -> Query:
-    return {"fieldSelector": f"metadata.name={resource.plural}.{resource.api_version.partition('/')[0]}"}
-
-
-def look_up(connection: ApiConnection, resource: Resource) -> _CrdState:
-    found = msgspec.json.decode(connection.get(DEFINITIONS_PATH, query_for(resource)), type=_CrdList)
-    served = frozenset(
-        f"{item.spec.group}/{version.name}"
-        for item in found.items or ()
-        if _CrdCondition("Established", "True") in (item.status.conditions or ())
-        for version in item.spec.versions
-        if version.served
-    )
-    return _CrdState(served, found.metadata.resource_version)

@@ -1,7 +1,7 @@
 """Turns the items in force into the model's objects, as a cluster's controllers would. No I/O."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import msgspec
 
@@ -9,14 +9,9 @@ from control.model import objects
 from control.model.objects import (
     SERVICE_NAME_LABEL,
     Changes,
-    EndpointConditions,
     EndpointSlice,
-    Metadata,
     Object,
     ObjectKey,
-    SliceEndpoint,
-    SliceMetadata,
-    SlicePort,
     key_of,
 )
 from control.sources.manifests.kinds import (
@@ -25,9 +20,9 @@ from control.sources.manifests.kinds import (
     ItemKey,
     Pod,
     SelectingService,
-    SelectorSpec,
-    TargetPort,
 )
+from control.sources.manifests.selector_index import SelectorIndex
+from control.sources.manifests.slices import slices_from_endpoints, slices_from_pods
 
 _ServiceName = tuple[str, str]
 
@@ -121,121 +116,3 @@ def _differences(before: list[Object], after: list[Object]) -> Changes:
     new = {key_of(item): item for item in after}
     gone: dict[ObjectKey, Object | None] = dict.fromkeys(old.keys() - new.keys())
     return gone | {key: item for key, item in new.items() if old.get(key) != item}
-
-
-Labels = Mapping[str, str]
-
-
-class SelectorIndex:
-    """Pods and Services of one namespace, by name."""
-
-    def __init__(self) -> None:
-        self._pods: dict[tuple[str, str], set[str]] = defaultdict(set)
-        # By a selector's keys, then its values: many selectors share a few sets of keys.
-        self._services: dict[tuple[str, ...], dict[tuple[str | None, ...], set[str]]] = defaultdict(dict)
-
-    def add_pod(self, name: str, labels: Labels) -> None:
-        for label in labels.items():
-            self._pods[label].add(name)
-
-    def remove_pod(self, name: str, labels: Labels) -> None:
-        for label in labels.items():
-            self._pods[label].remove(name)
-            if not self._pods[label]:
-                del self._pods[label]
-
-    def add_service(self, name: str, selector: Labels) -> None:
-        keys = tuple(sorted(selector))
-        self._services[keys].setdefault(tuple(map(selector.get, keys)), set()).add(name)
-
-    def remove_service(self, name: str, selector: Labels) -> None:
-        keys = tuple(sorted(selector))
-        by_values, values = self._services[keys], tuple(map(selector.get, keys))
-        by_values[values].remove(name)
-        if not by_values[values]:
-            del by_values[values]
-        if not by_values:
-            del self._services[keys]
-
-    def pods_selected_by(self, selector: Labels) -> list[str]:
-        fewest, *others = sorted((self._pods.get(label, set()) for label in selector.items()), key=len)
-        return sorted(fewest.intersection(*others))
-
-    def services_selecting(self, labels: Labels) -> Iterator[str]:
-        for keys, by_values in self._services.items():
-            yield from by_values.get(tuple(map(labels.get, keys)), ())
-
-
-_Member = tuple[tuple[SlicePort, ...], str, EndpointConditions, str | None]
-"""Ports, address, conditions and node."""
-
-
-def slices_from_endpoints(endpoints: Endpoints) -> list[EndpointSlice]:
-    members: list[_Member] = []
-    for subset in endpoints.subsets:
-        ports = tuple(
-            SlicePort(port=each.port, name=each.name, protocol=each.protocol) for each in subset.ports
-        )
-        for addresses, ready in ((subset.addresses, True), (subset.not_ready_addresses, False)):
-            conditions = EndpointConditions(ready=ready, serving=ready, terminating=False)
-            members += [(ports, address.ip, conditions, address.node_name) for address in addresses]
-    return _grouped(endpoints.metadata, members)
-
-
-def slices_from_pods(service: SelectingService, selected: Iterable[Pod]) -> list[EndpointSlice]:
-    members = (member for pod in selected for member in _members_of(pod, service.selection))
-    return _grouped(service.service.metadata, members)
-
-
-def _members_of(pod: Pod, selection: SelectorSpec) -> Iterator[_Member]:
-    if pod.status.phase in ("Succeeded", "Failed"):
-        return
-    ports = tuple(
-        SlicePort(port=number, name=port.name, protocol=port.protocol)
-        for port in selection.ports or ()
-        if (number := _number_of(port, pod))
-    )
-    serving = _is_ready(pod)
-    terminating = bool(pod.metadata.deletion_timestamp)
-    ready = selection.publish_not_ready_addresses or (serving and not terminating)
-    conditions = EndpointConditions(ready=ready, serving=serving, terminating=terminating)
-    for address in dict.fromkeys([pod.status.pod_ip, *(each.ip for each in pod.status.pod_ips)]):
-        if address and ports:
-            yield ports, address, conditions, pod.spec.node_name
-
-
-def _is_ready(pod: Pod) -> bool:
-    """No kubelet reports on a hand-written Pod, so one without conditions counts as ready."""
-    conditions = pod.status.conditions
-    return not conditions or any(
-        each.type == "Ready" and each.status.lower() == "true" for each in conditions
-    )
-
-
-def _number_of(port: TargetPort, pod: Pod) -> int | None:
-    if isinstance(target := port.target, int):
-        return target
-    sidecars = (each for each in pod.spec.init_containers if each.restart_policy == "Always")
-    for container in (*pod.spec.containers, *sidecars):
-        for offered in container.ports:
-            if offered.name == target and (offered.protocol or "TCP") == (port.protocol or "TCP"):
-                return offered.container_port
-    return None
-
-
-def _grouped(service: Metadata, members: Iterable[_Member]) -> list[EndpointSlice]:
-    """One slice per family and set of ports. The colon keeps its name apart from any real slice's."""
-    groups: dict[tuple[str, tuple[SlicePort, ...]], list[SliceEndpoint]] = defaultdict(list)
-    for ports, address, conditions, node in members:
-        endpoint = SliceEndpoint(addresses=(address,), conditions=conditions, node_name=node)
-        groups["IPv6" if ":" in address else "IPv4", ports].append(endpoint)
-    labels = {SERVICE_NAME_LABEL: service.name}
-    return [
-        EndpointSlice(
-            metadata=SliceMetadata(f"{service.name}:{number}", service.namespace, labels),
-            address_type=family,
-            endpoints=tuple(endpoints),
-            ports=ports,
-        )
-        for number, ((family, ports), endpoints) in enumerate(groups.items())
-    ]

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from control.sources.documents import BrokenFileError
-from control.sources.manifests.catalog import ReadResult
+from control.sources.manifests.file_index import ReadResult
 from control.sources.manifests.notifier import Notifier, Place, is_manifest_name
 from control.sources.manifests.parsing import parse
 from dataplane.limits import Limits
 
 
-class _Reading(NamedTuple):
+class _FileState(NamedTuple):
     """Both are None for what could not be read, so that it is tried again."""
 
     status: tuple[int, ...] | None = None
@@ -25,8 +25,8 @@ class Folder:
     def __init__(self, root: Path, notifier: Notifier, limits: Limits) -> None:
         self._root, self._limits = root, limits
         self._notifier = notifier
-        self._readings: dict[str, _Reading] = {}
-        self._outcomes: dict[str, ReadResult] = {}
+        self._states: dict[str, _FileState] = {}
+        self._results: dict[str, ReadResult] = {}
         self._places: dict[str, Place] = {}
 
     def scan(self) -> None:
@@ -40,18 +40,18 @@ class Folder:
         for path, cause in unreadable.items():
             self._fail(path, cause)
         out_of_sight = tuple(f"{path}/" for path in unreadable)
-        for path in self._readings.keys() - self._places.keys() - unreadable.keys():
+        for path in self._states.keys() - self._places.keys() - unreadable.keys():
             if not path.startswith(out_of_sight):
-                del self._readings[path]
-                self._outcomes[path] = None
+                del self._states[path]
+                self._results[path] = None
 
-    def take_outcomes(self) -> dict[str, ReadResult]:
+    def take_results(self) -> dict[str, ReadResult]:
         """What the scans have found since the last call, but for files that were read half-written."""
-        outcomes, self._outcomes = self._outcomes, {}
-        for path in self.unfinished() & outcomes.keys():
-            del outcomes[path]
-            self._readings[path] = _Reading()
-        return outcomes
+        results, self._results = self._results, {}
+        for path in self.unfinished() & results.keys():
+            del results[path]
+            self._states[path] = _FileState()
+        return results
 
     def unfinished(self) -> set[str]:
         return {path for path, place in self._places.items() if self._notifier.is_being_written(place)}
@@ -81,7 +81,7 @@ class Folder:
 
     def _read(self, path: str, is_written: bool) -> None:
         """Timestamps are coarse, so a write that inotify saw counts even if the status is the same."""
-        known = self._readings.get(path, _Reading())
+        known = self._states.get(path, _FileState())
         try:
             found = os.stat(path)  # noqa: PTH116 (a Path for each file would double the time of a scan)
             status = found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
@@ -98,13 +98,13 @@ class Folder:
         except BrokenFileError as error:
             self._fail(path, str(error))
         else:
-            self._readings[path] = reading = _Reading(status, hashlib.sha256(data).digest())
+            self._states[path] = reading = _FileState(status, hashlib.sha256(data).digest())
             if reading.digest != known.digest:  # a ConfigMap replaces all of its files when one changes
-                self._outcomes[path] = _outcome_of(path, data, self._limits)
+                self._results[path] = _result_of(path, data, self._limits)
 
     def _fail(self, path: str, cause: str) -> None:
-        self._readings[path] = _Reading()
-        self._outcomes[path] = cause
+        self._states[path] = _FileState()
+        self._results[path] = cause
 
 
 def _entries_of(folder: Path) -> list[os.DirEntry[str]]:
@@ -116,7 +116,7 @@ def _entries_of(folder: Path) -> list[os.DirEntry[str]]:
     return [entry for entry in entries if entry.name[0] != "."]
 
 
-def _outcome_of(path: str, data: bytes, limits: Limits) -> ReadResult:
+def _result_of(path: str, data: bytes, limits: Limits) -> ReadResult:
     try:
         return parse(path, data, limits)
     except BrokenFileError as error:

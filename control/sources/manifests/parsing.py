@@ -16,7 +16,7 @@ from control.sources.documents import (
     json_documents,
     yaml_documents,
 )
-from control.sources.manifests.coercion import Keys, convert, folded, keys_of, nearest, respell
+from control.sources.manifests.coercion import convert
 from control.sources.manifests.kinds import (
     Endpoints,
     Item,
@@ -25,6 +25,7 @@ from control.sources.manifests.kinds import (
     SelectingService,
     SelectorSpec,
 )
+from control.sources.manifests.spelling import Keys, correct_keys, folded, keys_of, nearest
 from control.sources.resources import RESOURCES
 from dataplane.limits import Limits
 
@@ -103,7 +104,7 @@ def _objects_in(document: Document, problems: list[str]) -> Iterator[tuple[Json,
     while pending:
         value = pending.pop()
         line = document.lines.get(id(value))
-        problems += (at_line(line, remark) for remark in respell(value, _OBJECT_KEYS))
+        problems += (at_line(line, remark) for remark in correct_keys(value, _OBJECT_KEYS))
         if not isinstance(kind := value.get("kind"), str):
             raise BrokenFileError("an object has no `kind`", line)
         if (right := _list_meant_by(value)) is None:
@@ -170,7 +171,7 @@ def _add(contents: FileContents, value: Json, line: int | None) -> None:
     if kind is None or _is_of_another_group(value.get("apiVersion"), kind):
         return
     structs = (kind.struct, _Selecting) if kind.struct is Service else (kind.struct,)
-    remarks = [remark for struct in structs for remark in respell(value, keys_of(struct))]
+    remarks = [remark for struct in structs for remark in correct_keys(value, keys_of(struct))]
     try:
         key = _key_of(value, kind)
     except (msgspec.ValidationError, ValueError) as error:
@@ -216,11 +217,11 @@ def _is_another_group(group: str, kind: _Kind) -> bool:
 
 
 def _stray_keys(value: Json, kind: _Kind) -> list[str]:
-    """Where a slip in a key or its indentation would lose labels, a namespace or a policy's rules."""
+    """List the unknown keys that may be typing or indentation errors, which lose labels or rules."""
     stray = [f"metadata.{key}" for key in value["metadata"] if key not in _METADATA_KEYS]
-    if issubclass(kind.struct, PolicyObject):
-        stray += (str(key) for key in value if key not in _OBJECT_KEYS.inner)
-    return stray
+    unknown = (str(key) for key in value if key not in _OBJECT_KEYS.inner)
+    # Other kinds have more top-level keys than these, but none with an invisible character.
+    return stray + [key for key in unknown if issubclass(kind.struct, PolicyObject) or not key.isprintable()]
 
 
 def _key_of(value: Json, kind: _Kind) -> ItemKey:

@@ -4,21 +4,17 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Set
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
 
-import msgspec
-
 from control.model.objects import Object, ObjectKey
-from control.sources.manifests.catalog import Catalog
 from control.sources.manifests.controller import SliceController
+from control.sources.manifests.file_index import FileIndex
 from control.sources.manifests.folder import Folder
+from control.sources.manifests.known_files import KnownFiles
 from control.sources.manifests.notifier import Notifier
 from control.sources.source import Deliver
-from dataplane import files
 from dataplane.errors import DataplaneError
-from dataplane.files import write_atomically
 from dataplane.limits import Limits
 from dataplane.problems import Problems, one_line
 
@@ -31,11 +27,11 @@ _MOST_SCANS = 3
 class ManifestSource:
     """`rescan` is the seconds between scans for what inotify cannot see, such as writes over NFS.
 
-    The file `memory` lets the next agent tell that a file has been emptied.
+    The file `state_file` lets the next agent tell that a file has been emptied.
     """
 
     def __init__(
-        self, directory: Path, limits: Limits, rescan: float = 30, memory: Path | None = None
+        self, directory: Path, limits: Limits, rescan: float = 30, state_file: Path | None = None
     ) -> None:
         try:
             os.scandir(directory).close()
@@ -44,8 +40,8 @@ class ManifestSource:
         self._root = directory.absolute()
         self._limits, self._rescan = limits, rescan
         self._problems = Problems(log)
-        self._catalog = Catalog(self._problems)
-        self._memory = FileMemory(memory)
+        self._file_index = FileIndex(self._problems)
+        self._known_files = KnownFiles(state_file)
         self._controller = SliceController()
         self._held_back: dict[ObjectKey, Object | None] | None = {}
         self._lock = threading.RLock()
@@ -70,7 +66,7 @@ class ManifestSource:
 
     def _run(self, notifier: Notifier) -> None:
         folder = Folder(self._root, notifier, self._limits)
-        self._catalog.formerly_in_force = self._memory.recall()
+        self._file_index.formerly_in_force = self._known_files.load()
         while self._deliver:
             is_settled = True
             try:
@@ -86,20 +82,20 @@ class ManifestSource:
         notifier.close()
 
     def _publish(self, folder: Folder) -> None:
-        changes = self._controller.update(self._catalog.update(folder.take_outcomes()))
+        changes = self._controller.update(self._file_index.update(folder.take_results()))
         is_first = self._held_back is not None
         if self._held_back is not None:
             self._held_back.update(changes)
             # The agent prunes what the first delivery lacks, and these files may have defined some of it.
-            if unread := self._catalog.broken | folder.unfinished():
+            if unread := self._file_index.broken | folder.unfinished():
                 text = f"nothing is applied until {min(unread)} is mended or removed"
                 self._problems.set("held back", f"{text}, lest what it defined before be pruned")
                 return
             self._problems.clear("held back")
             changes = {key: item for key, item in self._held_back.items() if item is not None}
             self._held_back = None
-            self._catalog.formerly_in_force.clear()
-        self._memory.keep(self._catalog.files_in_force)
+            self._file_index.formerly_in_force.clear()
+        self._known_files.save(self._file_index.files_in_force)
         if not (is_first or changes):
             return
         with self._lock:
@@ -119,31 +115,3 @@ def _scan_until_settled(folder: Folder, notifier: Notifier) -> bool:
         if not notifier.wait(0):
             return True
     return False
-
-
-_VERSION = 1
-
-
-class _Stored(files.Versioned):
-    paths: list[bytes]  # a name need not be UTF-8
-
-
-class FileMemory:
-    """Without a `file` it remembers nothing."""
-
-    def __init__(self, file: Path | None) -> None:
-        self._file = file
-        self._kept: Set[str] | None = None
-
-    def recall(self) -> set[str]:
-        with suppress(OSError, ValueError, msgspec.DecodeError):
-            if self._file:
-                return set(map(os.fsdecode, files.decode(self._file.read_bytes(), _Stored, _VERSION).paths))
-        return set()
-
-    def keep(self, paths: Set[str]) -> None:
-        if self._file and paths != self._kept:
-            with suppress(OSError):  # the next scan tries again, and the agent reports a full folder
-                stored = _Stored(_VERSION, sorted(map(os.fsencode, paths)))
-                write_atomically(self._file, msgspec.json.encode(stored), 0o600)
-                self._kept = set(paths)

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from control.dpctl.doctor.context import CheckContext, Finding
+from control.dpctl.doctor.context import CheckContext
+from control.dpctl.doctor.findings import Finding
 from dataplane.node.firewall.needs import is_about_the_firewall
 
 _READ_THE_LOG = "The agent's log says more. It keeps trying, so mending the cause is enough."
@@ -11,7 +12,7 @@ _READ_THE_LOG = "The agent's log says more. It keeps trying, so mending the caus
 def check_agent(context: CheckContext) -> Iterator[Finding]:
     if (snapshot := context.snapshot) is None:
         yield Finding(
-            context.silence,
+            context.snapshot_error,
             "Read the agent's log, and start it. Until then traffic goes on, "
             "but no pod starts and no change of a Service or Node arrives.",
         )

@@ -5,7 +5,8 @@ from contextlib import suppress
 
 from pyroute2 import IPRoute
 
-from control.dpctl.doctor.context import CheckContext, Finding
+from control.dpctl.doctor.context import CheckContext
+from control.dpctl.doctor.findings import Finding
 from dataplane.addresses import Network, gateway_of
 from dataplane.cni.ipam import capacity
 from dataplane.cni.previous_cni import PreviousPods

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from control.dpctl.doctor.context import CheckContext, Finding, shell
+from control.dpctl.doctor.context import CheckContext
+from control.dpctl.doctor.findings import Finding, shell
 from dataplane.cni.install import CONFLIST_NAME, PLUGIN_TYPE
 
 SUFFIXES = (".conf", ".conflist", ".json")

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from pyroute2 import IPRoute
 
-from control.dpctl.doctor.context import CheckContext, Finding, connect
+from control.dpctl.doctor.context import CheckContext, connect
+from control.dpctl.doctor.findings import Finding
 from control.snapshot import SERVICES, Desired, Entries, as_hex, as_text, digests
 from dataplane.cni.ipam import STATE_FILE
 from dataplane.ebpf.hooks import tc
@@ -30,7 +31,7 @@ _SECOND_LOOK_SECONDS = 0.5  # longer than the agent waits before a repair
 _RESTART = (
     "Restart the agent, which writes it again and loses no traffic. If it returns, find what changes it."
 )
-_UNHEARD = Problems(logging.getLogger(__name__))  # reading reports none
+_NO_PROBLEMS = Problems(logging.getLogger(__name__))  # reading reports none
 
 
 class Difference(NamedTuple):
@@ -65,9 +66,9 @@ def _in_tables(context: CheckContext) -> Iterator[Difference]:
     desired = context.desired
     is_ebpf = context.agent.backend == "ebpf"
     with IPRoute() as netlink, closing(Writer()) as unused:
-        neighbours, remotes = Neighbours(unused, _UNHEARD), Remotes(unused, _UNHEARD)
+        neighbours, remotes = Neighbours(unused, _NO_PROBLEMS), Remotes(unused, _NO_PROBLEMS)
         neighbours.ifindex = remotes.ifindex = index_of(TUNNEL_NAME)
-        for table in (Routes(unused, _UNHEARD), neighbours, remotes):
+        for table in (Routes(unused, _NO_PROBLEMS), neighbours, remotes):
             yield from _compare(table.noun, desired.tables[table.noun], as_text(table.read()))
         if is_ebpf:
             yield from _in_filters(netlink, context)
@@ -84,7 +85,9 @@ def _in_tables(context: CheckContext) -> Iterator[Difference]:
 def _in_maps(pins: Path, desired: Desired) -> Iterator[Difference]:
     with ExitStack() as stack:
         maps = {name: stack.enter_context(closing(Map(pins, name))) for name in MAPS}
-        yield from _compare(SERVICES, desired.tables[SERVICES], digests(ServiceMaps(maps, _UNHEARD).read()))
+        yield from _compare(
+            SERVICES, desired.tables[SERVICES], digests(ServiceMaps(maps, _NO_PROBLEMS).read())
+        )
         for name, wanted in desired.maps.items():
             for each in _compare(f"BPF map {name}", wanted, as_hex(maps[name].raw_items())):
                 key = MAPS[name].key.decode(bytes.fromhex(each.entry))

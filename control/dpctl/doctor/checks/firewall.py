@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from control.dpctl.doctor.context import CheckContext, Finding
+from control.dpctl.doctor.context import CheckContext
+from control.dpctl.doctor.findings import Finding
 from dataplane.addresses import parse_address
 from dataplane.node.firewall.check import ChainReader
 from dataplane.node.firewall.needs import HealthPort, forwarding_blockages, health_blockages, tunnel_blockages

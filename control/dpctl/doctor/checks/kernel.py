@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from control.dpctl.doctor.context import CheckContext, Finding
+from control.dpctl.doctor.context import CheckContext
+from control.dpctl.doctor.findings import Finding
 from dataplane.ebpf.load.compilation import OLDEST_BCC
 from dataplane.ebpf.load.loader import try_loading
 from dataplane.ebpf.preflight import Cause, PreflightError, explain_failed_load
@@ -30,8 +31,8 @@ def check_features(context: CheckContext) -> Iterator[Finding]:
         if snapshot.fallback_cause:
             yield _without_ebpf(Cause(snapshot.fallback_cause), snapshot.fallback_reason)
         yield from _ipv6(context)
-    elif obstacle := _obstacle_to_ebpf():
-        yield _without_ebpf(obstacle.cause, str(obstacle))
+    elif failure := _ebpf_preflight_error():
+        yield _without_ebpf(failure.cause, str(failure))
         yield from _fallback()
 
 
@@ -42,7 +43,7 @@ def _without_ebpf(cause: Cause, reason: str | None) -> Finding:
     )
 
 
-def _obstacle_to_ebpf() -> PreflightError | None:
+def _ebpf_preflight_error() -> PreflightError | None:
     if "bpf" not in Path("/proc/filesystems").read_text().split():
         return PreflightError(Cause.OLD_KERNEL, "the kernel was built without CONFIG_BPF_SYSCALL")
     try:

@@ -8,12 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
 from pyroute2.netlink.rtnl import RTM_GETRULE
 
-from control.dpctl.client import ask_agent
-from control.dpctl.doctor.context import CheckContext, Finding, shell
-from control.snapshot import ForeignPolicies
+from control.dpctl.doctor.context import CheckContext
+from control.dpctl.doctor.findings import Finding, shell
 from dataplane.kernel import nlmsg, rtnl_read
 from dataplane.kernel.links import link_name
 from dataplane.kernel.rtnl_read import MAIN_TABLE
@@ -113,8 +111,8 @@ def check_previous_cni(context: CheckContext) -> Iterator[Finding]:
                 "Recreate them. Until then the agent enforces no policy on them.",
             )
         yield from _pins_of(product, {_USUAL_BPFFS, context.pins.parent})
-    yield from _calicos_routes(remedy)
-    yield from _ciliums_routing_rules(remedy)
+    yield from _calico_routes(remedy)
+    yield from _cilium_routing_rules(remedy)
 
 
 def _pins_of(product: Product, roots: set[Path]) -> Iterator[Finding]:
@@ -126,12 +124,12 @@ def _pins_of(product: Product, roots: set[Path]) -> Iterator[Finding]:
         )
 
 
-def _calicos_routes(remedy: str) -> Iterator[Finding]:
+def _calico_routes(remedy: str) -> Iterator[Finding]:
     """BIRD may be the operator's own, so of its routes only those into Calico's IPIP tunnel count."""
-    felixs = rtnl_read.routes(lambda _, *place: place == (MAIN_TABLE, _CALICO_PROTOCOL))
-    birds = rtnl_read.routes(lambda _, *place: place == (MAIN_TABLE, _BIRD_PROTOCOL))
-    tunnelled = [each for each in birds if _IPIP_LINK in map(link_name, each.links)]
-    for routes, selector in (felixs, ("proto", _CALICO_PROTOCOL)), (tunnelled, ("dev", _IPIP_LINK)):
+    from_felix = rtnl_read.routes(lambda _, *place: place == (MAIN_TABLE, _CALICO_PROTOCOL))
+    from_bird = rtnl_read.routes(lambda _, *place: place == (MAIN_TABLE, _BIRD_PROTOCOL))
+    tunnelled = [each for each in from_bird if _IPIP_LINK in map(link_name, each.links)]
+    for routes, selector in (from_felix, ("proto", _CALICO_PROTOCOL)), (tunnelled, ("dev", _IPIP_LINK)):
         own = [each.destination for each in routes]
         for version in sorted({each.version for each in own}):
             yield Finding(
@@ -141,7 +139,7 @@ def _calicos_routes(remedy: str) -> Iterator[Finding]:
             )
 
 
-def _ciliums_routing_rules(remedy: str) -> Iterator[Finding]:
+def _cilium_routing_rules(remedy: str) -> Iterator[Finding]:
     for (family,), rule in nlmsg.dump(RTM_GETRULE, _RULE):
         if (table := nlmsg.integer(rule.get(_RULE_TABLE))) in _CILIUM_TABLES and family in _IP_OPTIONS:
             yield Finding(
@@ -188,23 +186,3 @@ def _read_rules() -> Rules:
         tables = (legacy.LegacyTable(each, name) for name in legacy.table_names(each))
         rules.chains[each.program] = {chain for table in tables for chain in table.chain_names()}
     return rules
-
-
-def check_foreign_policies(context: CheckContext) -> Iterator[Finding]:
-    node = context.agent.node
-    for found in msgspec.convert(
-        ask_agent(context.state_dir, "facts", foreign_policies=True), list[ForeignPolicies]
-    ):
-        kind = f"{found.network}'s {found.kind}"
-        if found.refusal:
-            yield Finding(
-                f"the agent may not look for objects of {kind}: {found.refusal}",
-                "Give it the ClusterRole of this release's chart or manifest.",
-            )
-        else:
-            more = f" and {found.more} more" if found.more else ""
-            yield Finding(
-                f"{kind} is not enforced for the agent's pods on {node}: {', '.join(found.names)}{more}",
-                "Write what they mean as NetworkPolicy or ClusterNetworkPolicy. "
-                f"Delete them once no node runs {found.network}.",
-            )

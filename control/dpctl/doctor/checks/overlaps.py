@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from ipaddress import ip_network
 from typing import NamedTuple
 
-from control.dpctl.doctor.context import CheckContext, Finding
+from control.dpctl.doctor.context import CheckContext
+from control.dpctl.doctor.findings import Finding
 from dataplane.addresses import Network
 from dataplane.problems import some_of
 
@@ -35,20 +36,20 @@ def check_overlaps(context: CheckContext) -> Iterator[Finding]:
     cases = (
         (
             "pod CIDRs overlap each other",
-            (pair for pair in _clashes(pods, pods) if pair[0].owner != pair[1].owner),
+            (pair for pair in _overlaps(pods, pods) if pair[0].owner != pair[1].owner),
             "Delete the Node that is stale, or register one of them again so that it gets a free CIDR.",
         ),
         # A network that routes pods itself may well take their addresses from the nodes' subnet.
         (
             "pod CIDRs overlap the node's networks",
-            () if is_native else _clashes(pods, networks),
+            () if is_native else _overlaps(pods, networks),
             f"Renumber those networks. Or: {_NEW_CLUSTER_CIDR}",
         ),
-        ("pod CIDRs hold addresses of nodes", _clashes(pods, hosts), _NEW_CLUSTER_CIDR),
-        ("pod CIDRs hold addresses of Services", _clashes(pods, services), _NEW_CLUSTER_CIDR),
+        ("pod CIDRs hold addresses of nodes", _overlaps(pods, hosts), _NEW_CLUSTER_CIDR),
+        ("pod CIDRs hold addresses of Services", _overlaps(pods, services), _NEW_CLUSTER_CIDR),
         (
             "the node's networks hold addresses of Services",
-            _clashes(networks, services),
+            _overlaps(networks, services),
             "Renumber those networks, or move the API server's --service-cluster-ip-range.",
         ),
     )
@@ -57,7 +58,9 @@ def check_overlaps(context: CheckContext) -> Iterator[Finding]:
             yield Finding(f"{problem}: {some_of(named)}", remedy)
 
 
-def _clashes(these: list[_OwnedRange], those: list[_OwnedRange]) -> Iterator[tuple[_OwnedRange, _OwnedRange]]:
+def _overlaps(
+    these: list[_OwnedRange], those: list[_OwnedRange]
+) -> Iterator[tuple[_OwnedRange, _OwnedRange]]:
     """CIDRs overlap only by one holding the other's start. Sorting spares comparing 5,000 with 5,000."""
     yield from _holding(these, those)
     yield from _holding(those, these)

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from control.dpctl.doctor.context import CheckContext, Finding, shell
+from control.dpctl.doctor.context import CheckContext
+from control.dpctl.doctor.findings import Finding, shell
 from dataplane.addresses import Network
 from dataplane.kernel import rtnl_read
 from dataplane.kernel.links import link_name

@@ -11,7 +11,7 @@ ReadResult = FileContents | str | None
 """Of reading a file: its contents, why it is broken, or None if it is gone."""
 
 
-class Catalog:
+class FileIndex:
     def __init__(self, problems: Problems) -> None:
         self.broken: set[str] = set()
         self.formerly_in_force: set[str] = set()  # under an earlier agent, and not read whole since
@@ -23,12 +23,12 @@ class Catalog:
     def files_in_force(self) -> Set[str]:
         return self._files.keys()
 
-    def update(self, outcomes: Mapping[str, ReadResult]) -> dict[ItemKey, Item | None]:
-        """Take outcomes by path, all at once so that an object can move. Give the items that they touch."""
+    def update(self, results: Mapping[str, ReadResult]) -> dict[ItemKey, Item | None]:
+        """Take results by path, all at once so that an object can move. Give the items that they touch."""
         touched: set[ItemKey] = set()
-        for path, outcome in outcomes.items():
+        for path, result in results.items():
             old = self._files.get(path, {})
-            new = self._accept(path, outcome, old)
+            new = self._accept(path, result, old)
             for key in old.keys() - new.keys():
                 self._paths_defining[key].remove(path)
             for key in new.keys() - old.keys():
@@ -40,23 +40,21 @@ class Catalog:
                 self._files.pop(path, None)
         return {key: self._in_force(key) for key in touched}
 
-    def _accept(self, path: str, outcome: ReadResult, old: dict[ItemKey, Item]) -> dict[ItemKey, Item]:
+    def _accept(self, path: str, result: ReadResult, old: dict[ItemKey, Item]) -> dict[ItemKey, Item]:
         if (
             (old or path in self.formerly_in_force)
-            and isinstance(outcome, FileContents)
-            and not outcome.is_manifest
+            and isinstance(result, FileContents)
+            and not result.is_manifest
         ):
             # This is what `command > file` leaves behind when the command fails.
-            outcome = "it is empty or holds no Kubernetes object (to remove its objects, delete it)"
-        if isinstance(outcome, str):
+            result = "it is empty or holds no Kubernetes object (to remove its objects, delete it)"
+        if isinstance(result, str):
             self.broken.add(path)
-            self._problems.set(
-                path, f"{path}: {outcome}{'; what it last said stays in force' if old else ''}"
-            )
+            self._problems.set(path, f"{path}: {result}{'; what it last said stays in force' if old else ''}")
             return old
         self.broken.discard(path)
         self.formerly_in_force.discard(path)
-        contents = outcome or FileContents()
+        contents = result or FileContents()
         self._problems.set(path, *(f"{path}: {problem}" for problem in contents.problems))
         return {key: old[key] for key in contents.skipped if key in old} | contents.items
 

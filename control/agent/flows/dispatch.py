@@ -33,7 +33,7 @@ class Flows:
         self._recent = Backlog(options.limits.recent_records)
         self._backlogs, self._most_waiting = [self._recent], options.limits.waiting_records
         self._lock = threading.Lock()
-        self._bookmark = options.state_dir / FLOW_LOSSES_FILE
+        self._state_file = options.state_dir / FLOW_LOSSES_FILE
         self._losses_for_log = KernelLosses({})
         self._log: FlowLog | None = None
         if options.flow_log:
@@ -43,10 +43,14 @@ class Flows:
                 raise FlagError(f"--flow-log {options.flow_log}: {error.strerror}") from None
             self._backlogs.append(backlog := Backlog(self._most_waiting))
             self._log = FlowLog(
-                sink, backlog, self._formatter, lambda: self._news(self._losses_for_log), problems
+                sink,
+                backlog,
+                self._formatter,
+                lambda: self._new_kernel_losses(self._losses_for_log),
+                problems,
             )
         else:
-            self._bookmark.unlink(missing_ok=True)
+            self._state_file.unlink(missing_ok=True)
 
     def observe(self, observer: Observer) -> None:
         """In place of the one before, whose backend has given way."""
@@ -57,7 +61,7 @@ class Flows:
         observer.start(self.deliver)
         self._observer = observer
         if self._log and not former:
-            self._losses_for_log = KernelLosses(self._kernel_totals() or {}, self._bookmark)
+            self._losses_for_log = KernelLosses(self._kernel_totals() or {}, self._state_file)
             self._log.start(_WAIT_FOR_NAMES_SECONDS)
 
     def stop(self) -> None:
@@ -103,7 +107,7 @@ class Flows:
             lost = Counter(follower_behind=missed)
             if time.monotonic() >= due:
                 due = time.monotonic() + IDLE_SECONDS
-                lost.update(self._news(losses))
+                lost.update(self._new_kernel_losses(losses))
             if +lost:
                 yield self._formatter.loss_line(+lost, since).encode()
             since = time.monotonic_ns()
@@ -122,9 +126,9 @@ class Flows:
             yield "".join(self._formatter.lines(raw[start : start + step])).encode()
         yield b"\n"
 
-    def _news(self, losses: KernelLosses) -> dict[str, int]:
+    def _new_kernel_losses(self, losses: KernelLosses) -> dict[str, int]:
         totals = self._kernel_totals()
-        return {} if totals is None else losses.news(totals)
+        return {} if totals is None else losses.take_new(totals)
 
     def _kernel_totals(self) -> dict[str, int] | None:
         with suppress(DataplaneError, OSError):  # they only grow, so the next reading makes up for it
