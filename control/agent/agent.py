@@ -21,8 +21,8 @@ from control.agent.changes import ChangeFollower
 from control.agent.cni.handler import CniHandler
 from control.agent.cni.recovery import PodRecovery
 from control.agent.dns import Dns
+from control.agent.flows.dispatch import Flows
 from control.agent.flows.formatter import Formatter
-from control.agent.flows.hub import Flows
 from control.agent.health.ports import HealthPorts
 from control.agent.health.servers import HealthServers
 from control.agent.lifecycle import Attempts, Lifecycle

@@ -7,7 +7,7 @@ from control.agent.backend_choice import BackendChoice
 from control.agent.cni.handler import CniHandler
 from control.agent.cni.recovery import PodRecovery
 from control.agent.dns import Dns
-from control.agent.flows.hub import Flows
+from control.agent.flows.dispatch import Flows
 from control.agent.lifecycle import Attempts
 from control.agent.loop import Loop
 from control.agent.outage.last_known import LastKnown

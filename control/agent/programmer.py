@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from control.agent.backend_choice import BackendChoice
 from control.agent.dns import Dns
-from control.agent.flows.hub import Flows
+from control.agent.flows.dispatch import Flows
 from control.agent.health.ports import HealthPorts
 from control.agent.lifecycle import Freshness, Lifecycle
 from control.agent.outage.last_known import LastKnown

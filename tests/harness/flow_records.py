@@ -4,8 +4,8 @@ import json
 import logging
 from ipaddress import ip_address
 
+from control.agent.flows.dispatch import Flows
 from control.agent.flows.formatter import Formatter
-from control.agent.flows.hub import Flows
 from control.agent.startup.options import parse_options
 from control.model.names import Names
 from dataplane.layout import decode_address

@@ -1,7 +1,7 @@
 """Who tells of a faulty policy, and what becomes of rules that the kernel refuses."""
 
 from control.agent.policy.refusals import CLOSED, Refusal
-from control.sources.api.events import REPORTERS, reporters
+from control.sources.api.policy_events import REPORTERS, reporters
 from dataplane.errors import DataplaneError
 from dataplane.policy_state import (
     Group,

@@ -9,7 +9,7 @@ from control.agent.api.policies import policies
 from control.agent.api.snapshot import take_snapshot
 from control.agent.api.trace.tracer import trace
 from control.agent.dns import Dns
-from control.agent.flows.hub import Flows
+from control.agent.flows.dispatch import Flows
 from control.agent.loop import Loop, Priority
 from control.agent.view import AgentView
 from control.snapshot import ForeignPolicies, Snapshot

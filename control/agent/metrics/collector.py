@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from control.agent.dns import Dns
-from control.agent.flows.hub import Flows
+from control.agent.flows.dispatch import Flows
 from control.agent.metrics.denials import Denials
 from control.agent.metrics.events import EventMetrics
 from control.agent.metrics.totals import RunningTotals, dns_metrics

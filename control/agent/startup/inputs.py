@@ -64,7 +64,7 @@ def _open_cluster(options: Options, problems: Problems) -> ClusterAccess:
             from control.sources.manifests.source import ManifestSource
 
             files = ManifestSource(
-                options.manifests, options.limits, memory=options.state_dir / MANIFESTS_FILE
+                options.manifests, options.limits, state_file=options.state_dir / MANIFESTS_FILE
             )
             return ClusterAccess(files, lambda: bool(files.problems()))
         from control.sources.api.foreign_policies import list_foreign_policies

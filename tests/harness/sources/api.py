@@ -1,10 +1,10 @@
 """Setting a real API server up for tests of the API source."""
 
-from control.sources.api.timing import Tuning
+from control.sources.api.timing import ApiSettings
 from dataplane.errors import DataplaneError
 from tests.harness.sources.recorder import eventually
 
-QUICK = Tuning(first_pause=0.05, longest_pause=0.2)
+QUICK = ApiSettings(first_pause=0.05, longest_pause=0.2)
 
 
 def reader(control_plane, namespace, name, resources=("*",)):

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from control.sources.api.source import ApiSource
-from control.sources.api.timing import Tuning
+from control.sources.api.timing import ApiSettings
 from tests.harness.checkout import CHECKOUT
 from tests.harness.lab.kubernetes import ControlPlane
 from tests.harness.prerequisites import require_kubernetes
@@ -21,7 +21,7 @@ from tests.harness.sources.relay import Relay
 pytestmark = pytest.mark.long
 
 MANIFEST = CHECKOUT / "deploy/dataplane-agent.yaml"
-QUICK = Tuning(first_pause=0.05, longest_pause=0.2, first_write_pause=0.2, longest_write_pause=0.4)
+QUICK = ApiSettings(first_pause=0.05, longest_pause=0.2, first_write_pause=0.2, longest_write_pause=0.4)
 AVAILABLE = {"status": {"conditions": [{"type": "NetworkUnavailable", "status": "False"}]}}
 READY = {"type": "Ready", "status": "True", "reason": "KubeletReady"}
 PRESSURE = {"type": "DiskPressure", "status": "False"}

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from control.dpctl.doctor.context import shell
+from control.dpctl.doctor.findings import shell
 from control.dpctl.doctor.run import CHECKS
 from control.lab import objects
 from tests.harness.doctor import problems, report

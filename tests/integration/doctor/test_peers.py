@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from control.dpctl.doctor import echo
 from control.dpctl.doctor.checks import peers
 from control.lab.topology import SECOND_UPLINK
 from tests.harness.doctor import findings, problems, report
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.long
 @pytest.fixture(autouse=True)
 def short_wait(monkeypatch):
     """In the lab, an echo is answered within the call that sends it."""
-    monkeypatch.setattr(peers, "_LONGEST_WAIT", 0.1)
+    monkeypatch.setattr(echo, "_LONGEST_WAIT", 0.1)
 
 
 @contextmanager
@@ -78,8 +79,8 @@ def test_a_black_hole_on_a_direct_path(world, family, limit, remedy):
 
 def test_a_large_cluster_is_sampled_and_a_sound_path_costs_few_packets(world, monkeypatch):
     monkeypatch.setattr(peers, "SAMPLE", 1)
-    sent, send = [], peers._Echoes._send
-    monkeypatch.setattr(peers._Echoes, "_send", lambda self, size: (sent.append(size), send(self, size)))
+    sent, send = [], echo._Echoes._send
+    monkeypatch.setattr(echo._Echoes, "_send", lambda self, size: (sent.append(size), send(self, size)))
     found = report(world.n1, "peers")
     assert found["passed"] == ["peers"]
     assert found["notes"][0].startswith("probed 1 of 2 peers")

@@ -1,8 +1,8 @@
 import pytest
 
-from control.agent.flows import hub
+from control.agent.flows import dispatch
 
 
 @pytest.fixture(autouse=True)
 def log_at_once(monkeypatch):
-    monkeypatch.setattr(hub, "_WAIT_FOR_NAMES_SECONDS", 0)
+    monkeypatch.setattr(dispatch, "_WAIT_FOR_NAMES_SECONDS", 0)

@@ -142,7 +142,7 @@ def test_without_services_only_the_systems_slices_are_sent(control_plane, space)
 
 
 def test_a_silent_connection_is_replaced(control_plane, relay, space):
-    with recording(ApiSource(control_plane.kubeconfig, relay.url, replace(QUICK, silence=1.5))) as seen:
+    with recording(ApiSource(control_plane.kubeconfig, relay.url, replace(QUICK, read_timeout=1.5))) as seen:
         eventually(lambda: seen.deliveries)
         control_plane.apply(service(space, "before"))
         eventually(lambda: seen.service("before", space))

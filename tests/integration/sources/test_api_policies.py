@@ -10,7 +10,7 @@ from control.lab import objects
 from control.model.objects import POLICY_KINDS, Namespace, NetworkPolicy, ObjectKey, Pod
 from control.sources.api.connection import ApiConnection
 from control.sources.api.source import ApiSource
-from control.sources.api.timing import Tuning
+from control.sources.api.timing import ApiSettings
 from tests.harness.sources.api import QUICK, create, reader, succeeds
 from tests.harness.sources.recorder import eventually, recording
 
@@ -70,7 +70,7 @@ def test_definitions_come_and_go_and_absent_ones_are_not_polled(control_plane, i
 
     definitions = [objects.definition(*each) for each in CUSTOM]
     with recording(
-        ApiSource(control_plane.kubeconfig, None, Tuning(first_pause=0.01, longest_pause=0.05))
+        ApiSource(control_plane.kubeconfig, None, ApiSettings(first_pause=0.01, longest_pause=0.05))
     ) as seen:
         eventually(lambda: seen.when_complete)
         seen.wait_until_healthy()
@@ -89,17 +89,17 @@ def test_definitions_come_and_go_and_absent_ones_are_not_polled(control_plane, i
 
 
 def test_silence_about_absent_kinds_causes_no_requests(control_plane, monkeypatch):
-    lists, get, tuning = [], ApiConnection.get, replace(QUICK, silence=1.5)
+    lists, get, settings = [], ApiConnection.get, replace(QUICK, read_timeout=1.5)
     monkeypatch.setattr(
         ApiConnection, "get", lambda *arguments: lists.append(arguments[1]) or get(*arguments)
     )
 
     def stays_quiet():
         asked = len(lists)
-        time.sleep(1.5 * tuning.silence)
+        time.sleep(1.5 * settings.read_timeout)
         return len(lists) == asked
 
-    with recording(ApiSource(control_plane.kubeconfig, None, tuning)) as seen:
+    with recording(ApiSource(control_plane.kubeconfig, None, settings)) as seen:
         eventually(lambda: seen.when_complete)
         eventually(stays_quiet)
 

@@ -12,12 +12,12 @@ import pytest
 from control.model.objects import KINDS
 from control.sources.api.connection import error_from_status as error_from
 from control.sources.api.source import ApiSource
-from control.sources.api.timing import Backoff, Tuning
+from control.sources.api.timing import ApiSettings, Backoff
 from control.sources.resources import RESOURCES
 from dataplane.errors import DataplaneError
 from tests.harness.sources.recorder import eventually, recording
 
-QUICK = Tuning(first_pause=0.01, longest_pause=0.05)
+QUICK = ApiSettings(first_pause=0.01, longest_pause=0.05)
 GONE = {"kind": "Status", "code": 410, "message": "too old"}
 
 

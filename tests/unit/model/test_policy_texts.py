@@ -1,9 +1,12 @@
-"""Half a character, which a JSON manifest can spell, in each text that policy shows."""
+"""Half a character, which a JSON manifest can spell, is refused in each text that policy shows."""
 
 import json
 
+import pytest
+
 from control.lab import objects
 from control.model.objects import key_of
+from control.sources.documents import BrokenFileError
 from control.sources.manifests.parsing import parse
 from dataplane.limits import Limits
 from tests.harness.model.policies import Compiled, multus, pod
@@ -17,19 +20,28 @@ def compiled_from_json(*manifests):
     return compiled
 
 
+def policy_with_rule(name):
+    rules = [{"name": name, "action": "Deny", "from": [{"namespaces": {}}]}]
+    return objects.admin_policy("a", 1, subject={"namespaces": {}}, ingress=rules)
+
+
 def test_in_the_name_of_a_rule():
-    rules = [{"name": "\U0001f600 x\ud83d", "action": "Deny", "from": [{"namespaces": {}}]}]
-    compiled = compiled_from_json(objects.admin_policy("a", 1, subject={"namespaces": {}}, ingress=rules))
-    rule = compiled.deciding("web", "ingress", "10.244.1.10")
-    assert rule.name == "ingress[0] \U0001f600 x\ufffd"
+    with pytest.raises(BrokenFileError, match="not UTF-8 or UTF-16 text"):
+        compiled_from_json(policy_with_rule("x\ud83d"))
+    rule = compiled_from_json(policy_with_rule("\U0001f600 x")).deciding("web", "ingress", "10.244.1.10")
+    assert rule.name == "ingress[0] \U0001f600 x"
     assert rule.id
 
 
 def test_in_the_names_of_networks_and_interfaces():
     rules = [{"from": [{"podSelector": {}}]}]
-    compiled = compiled_from_json(
+    for manifest in (
         objects.multi_network_policy("m", "side\ud83d", namespace="shop", ingress=rules),
-    )
-    compiled.put(pod("web", 1, 10, annotations=multus("side\ud83d@net\udc00")))
-    assert compiled.compiler.secondary_rules["web"]["net\ufffd"].networks == {"shop/side\ufffd"}
-    assert [group.name for group in compiled.secondary.groups] == ["all pods in shop on shop/side%EF%BF%BD"]
+        pod("web", 1, 10, annotations=multus("side@net\udc00")),
+    ):
+        with pytest.raises(BrokenFileError, match="not UTF-8 or UTF-16 text"):
+            compiled_from_json(manifest)
+    compiled = compiled_from_json(objects.multi_network_policy("m", "sidé", namespace="shop", ingress=rules))
+    compiled.put(pod("web", 1, 10, annotations=multus("sidé@neté")))
+    assert compiled.compiler.secondary_rules["web"]["neté"].networks == {"shop/sidé"}
+    assert [group.name for group in compiled.secondary.groups] == ["all pods in shop on shop/sid%C3%A9"]

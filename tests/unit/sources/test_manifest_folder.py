@@ -30,8 +30,8 @@ def root(tmp_path):
 def follow(root):
     """Periodic scans are off, so that they cannot hide a missed notification."""
 
-    def start(wait=True, rescan=3600, memory=None):
-        seen = sources.enter_context(recording(ManifestSource(root, Limits(), rescan, memory)))
+    def start(wait=True, rescan=3600, state_file=None):
+        seen = sources.enter_context(recording(ManifestSource(root, Limits(), rescan, state_file)))
         if wait:
             eventually(lambda: seen.deliveries and len(seen.objects) == len(seen.deliveries[0]))
         return seen
@@ -78,13 +78,13 @@ def test_an_empty_folder_is_delivered(follow):
 
 
 def test_a_file_that_was_emptied_holds_the_next_agent_back_and_a_placeholder_does_not(root, follow):
-    memory = root.parent / "memory.json"
+    state_file = root.parent / "state_file.json"
     (root / "a.yaml").write_text(service("a"))
     (root / "placeholder.yaml").touch()
-    with recording(ManifestSource(root, Limits(), memory=memory)) as first:
+    with recording(ManifestSource(root, Limits(), state_file=state_file)) as first:
         eventually(lambda: first.service("a"))
     (root / "a.yaml").write_text("")
-    seen = follow(wait=False, memory=memory)
+    seen = follow(wait=False, state_file=state_file)
     assert "a.yaml is mended or removed" in seen.problem("nothing is applied")
     assert seen.deliveries == []
     (root / "a.yaml").unlink()

@@ -192,9 +192,13 @@ BROKEN = [
     ("a.yaml", WEB.replace("name:", "nmae:"), "line 1: Service: `metadata.name` is missing"),
     ("a.yaml", WEB.replace("web", r'"w\e[2J"'), r"'w\\x1b\[2J' is not a valid name"),
     ("a.yaml", WEB.replace("web", "web\n  namespace: Shop"), "'Shop' is not a valid namespace"),
-    ("a.yaml", WEB.replace("  clusterIP", "\xa0\xa0clusterIP"), "line 6: a no-break space"),
-    ("a.yaml", WEB.replace(": ", ":\xa0").replace(":\n", ":\xa0\n"), "line 1: a no-break space"),
-    ("a.yaml", WEB.replace("kind: ", "kind:\xa0"), "perhaps a no-break space"),
+    ("a.yaml", WEB.replace("  clusterIP", "\xa0\xa0clusterIP"), "line 7: mapping values are not allowed"),
+    (
+        "a.yaml",
+        WEB.replace(": ", ":\xa0").replace(":\n", ":\xa0\n"),
+        "line 1: expected an object, found plain text",
+    ),
+    ("a.yaml", WEB.replace("kind: ", "kind:\xa0"), "could not find expected ':'.* on line 2"),
     ("a.yaml", "No resources found", "line 1: expected an object"),
     ("a.yaml", "kind: List\nitems: {a: b}", "must be a list of objects"),
     ("a.yaml", b"# caf\xe9 \n", "not UTF-8 or UTF-16 text"),
@@ -271,6 +275,13 @@ def test_any_shape_is_read_or_refused_with_a_cause(kind, fields):
             assert len(contents.problems) >= len(contents.skipped)
 
 
-def test_half_a_character_in_json_is_replaced_and_a_whole_one_is_kept():
-    (document,) = json_documents(rb'{"cut": "x\ud83d", "whole": "\ud83d\ude00"}')
-    assert document.value == {"cut": "x\ufffd", "whole": "\U0001f600"}
+def test_a_line_indented_with_no_break_spaces_is_reported():
+    (problem,) = read(WEB + "\xa0\xa0type: NodePort\n", "a.yaml").problems
+    assert r"the unknown key '\xa0\xa0type' is ignored" in problem
+
+
+def test_half_a_character_in_json_is_refused_and_a_whole_one_is_kept():
+    with pytest.raises(BrokenFileError, match=r"not UTF-8 or UTF-16 text: .*\\ud83d"):
+        json_documents(rb'{"cut": "x\ud83d"}')
+    (document,) = json_documents(rb'{"whole": "\ud83d\ude00"}')
+    assert document.value == {"whole": "\U0001f600"}
