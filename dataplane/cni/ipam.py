@@ -43,7 +43,7 @@ class Attachment(msgspec.Struct, frozen=True, rename="camel"):
     first_leases: tuple[Lease, ...] = ()
 
     @property
-    def known_by(self) -> tuple[Lease, ...]:
+    def reported_leases(self) -> tuple[Lease, ...]:
         """The leases that its Pod's status shows for life."""
         firsts: dict[int, Lease] = {}
         for lease in self.reserved:

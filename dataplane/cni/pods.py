@@ -63,6 +63,7 @@ class Pods:
         self._state_dir = state_dir
         self._programmer = programmer
         self._assignments = Assignments(state_dir, limits)
+        self._previous = PreviousPods()
         self._pod_cidrs: tuple[Network, ...] = ()
         self._mtu = self._route_mtu = 0
         self._adopted = False
@@ -74,10 +75,6 @@ class Pods:
     @cached_property
     def _node(self) -> IPRoute:
         return IPRoute()  # made on first use, because it belongs to the thread that makes it
-
-    @cached_property
-    def _previous(self) -> PreviousPods:
-        return PreviousPods(self._node)
 
     def close(self) -> None:
         """Release the netlink socket. Pods keep working."""
@@ -192,7 +189,7 @@ class Pods:
 
     def renumber(self, attachment: Attachment, others_cidrs: Collection[Network]) -> None:
         """Give a stranded pod addresses of this node's pod CIDRs, and its first ones unless others'."""
-        held, firsts = attachment.veth.leases, attachment.known_by
+        held, firsts = attachment.veth.leases, attachment.reported_leases
         kept = leases_to_keep(attachment, self._pod_cidrs, others_cidrs)
         metrics = {lease.version: lease.metric for lease in firsts}
         lacking = [
@@ -216,7 +213,7 @@ class Pods:
             self._programmer.add_pod(replace(meanwhile, veth=made))
             host_end.configure_host_end(self._node, made)
             pod.renumber(made, dropped)
-            host_end.withdraw_leases(self._node, made, dropped)
+            host_end.withdraw_leases(made, dropped)
         changed = replace(attachment, veth=made, first_leases=() if made.leases == firsts else firsts)
         self._assignments.put(changed)
         self._set_alias(changed)
@@ -354,7 +351,7 @@ class Pods:
             self._set_alias(attachment)
 
     def _set_alias(self, attachment: Attachment) -> None:
-        host_end.set_alias(attachment.veth, alias_of(attachment))
+        host_end.set_alias(self._node, attachment.veth, alias_of(attachment))
 
     def _find(self, request: CniRequest) -> Attachment | None:
         attachment = self.attachment_on(_link_of(request.key))

@@ -3,31 +3,25 @@
 import errno
 import socket
 from collections.abc import Collection, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
-
-from pyroute2 import IPRoute
-from pyroute2.netlink.rtnl.ndmsg import NTF_PROXY
 
 from dataplane.addresses import Address, parse_address
 from dataplane.kernel import netns, rtnl_read, sysctl
 from dataplane.kernel.nlmsg import explained
+from dataplane.kernel.rtnl_write import Writer
+from dataplane.node.removal import delete_proxy_neighbour
 from dataplane.node.veth import Veth
 
 # host-local's own folder, and the one that kindnet gives it.
 HOST_LOCAL_DIRS = (Path("/var/lib/cni/networks"), Path("/run/cni-ipam-state"))
 NETNS_DIR = Path("/run/netns")
 
-_RTM_F_FIB_MATCH = 0x2000
-_RTN_LOCAL = 2
-
 
 class PreviousPods:
     """Judges by what is live in the kernel, so an address comes back when its holder goes."""
 
-    def __init__(self, node: IPRoute) -> None:
-        self._node = node
+    def __init__(self) -> None:
         self._links: frozenset[int] | None = None
         self._held: set[str] = set()
         self._has_bridge = False
@@ -52,10 +46,11 @@ class PreviousPods:
     def holds(self, address: Address) -> bool:
         if str(address) in self._held:
             return True
-        route = self._route_to(address)
-        return route is not None and (
-            route["type"] == _RTN_LOCAL or route["dst_len"] == address.max_prefixlen
-        )
+        # One lookup, since a dump of the routes would grow with the cluster.
+        if not (match := rtnl_read.matching_route(address)):
+            return False
+        prefix_length, route = match
+        return route.is_local or prefix_length == address.max_prefixlen
 
     def announce(self, veth: Veth) -> None:
         """Pods on a bridge take the whole CIDR for their link, so the node must answer for our pod there.
@@ -67,31 +62,25 @@ class PreviousPods:
         for address, bridge in self._bridges(veth):
             if address.version == 6:
                 sysctl.override(f"ipv6/conf/{socket.if_indextoname(bridge)}/proxy_ndp", "1")
-            with explained(f"answer for {address} on the previous CNI's bridge"):
-                self._node.neigh("replace", ifindex=bridge, dst=str(address), flags=NTF_PROXY)
+            with explained(f"answer for {address} on the previous CNI's bridge"), closing(Writer()) as writer:
+                writer.put_proxy_neighbour(bridge, address)
 
     def withdraw(self, veth: Veth) -> None:
         """Undo `announce`, once the veth is gone."""
         for address, bridge in self._bridges(veth):
-            with explained(f"stop answering for {address}", tolerate=(errno.ENOENT, errno.ENODEV)):
-                self._node.neigh("del", ifindex=bridge, dst=str(address), flags=NTF_PROXY)
+            delete_proxy_neighbour(bridge, address)
 
     def _bridges(self, veth: Veth) -> Iterator[tuple[Address, int]]:
+        """Each of the pod's addresses that lies in a bridge's subnet, with the index of that bridge."""
         for address in veth.port.addresses:
-            route = self._route_to(address)
-            if route is None or not route["dst_len"] or route.get("gateway") or not route.get("oif"):
+            if not (match := rtnl_read.matching_route(address)):
                 continue
-            with explained("read a link of the node"):
-                link = self._node.link("get", index=route.get("oif"))[0]
-            if link.get(("linkinfo", "kind")) == "bridge":
-                yield address, link["index"]
-
-    def _route_to(self, address: Address) -> Any:
-        """The table entry that matches, or None. One lookup, where a dump would grow with the cluster."""
-        no_route = (errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EINVAL, errno.EACCES)
-        with explained(f"look up the route to {address}", tolerate=no_route):
-            return self._node.route("get", dst=str(address), flags=_RTM_F_FIB_MATCH)[0]
-        return None
+            prefix_length, route = match
+            if prefix_length and route.ifindex and not route.via:
+                with explained("read a link of the node"):
+                    link = rtnl_read.link_at(route.ifindex)
+                if link.kind == "bridge":
+                    yield address, link.ifindex
 
 
 def _addresses_in(netns_id: int | None) -> set[str]:

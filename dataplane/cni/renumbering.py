@@ -19,7 +19,7 @@ def leases_to_keep(
     The kubelet knows the pod by the first, so the pod has that whenever it is no one else's to use.
     """
     kept = []
-    for first in attachment.known_by:
+    for first in attachment.reported_leases:
         if fits(first, pod_cidrs):
             kept.append(first)
             continue

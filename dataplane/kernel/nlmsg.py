@@ -111,6 +111,11 @@ def pack_attribute(kind: int, value: bytes) -> bytes:
     return (_ATTRIBUTE.pack(length, kind) + value).ljust(aligned(length), b"\0")
 
 
+def pack_integer(kind: int, value: int) -> bytes:
+    """An attribute that holds an unsigned 32-bit number in the host's byte order."""
+    return pack_attribute(kind, struct.pack("=I", value))
+
+
 def aligned(length: int) -> int:
     return (length + 3) & ~3
 
@@ -118,6 +123,11 @@ def aligned(length: int) -> int:
 def integer(data: bytes | None) -> int:
     """0 for an attribute that is missing."""
     return int(struct.unpack_from("=i", data)[0]) if data else 0
+
+
+def unsigned(data: bytes | None) -> int:
+    """Decode an unsigned 32-bit attribute. A missing one gives 0."""
+    return integer(data) & 0xFFFFFFFF
 
 
 def text(data: bytes | None) -> str:

@@ -5,11 +5,12 @@ import os
 import socket
 import struct
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_network
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from pyroute2 import IPRoute, NetlinkError
+from pyroute2 import NetlinkError
 from pyroute2.netlink import NLMSG_ERROR
 from pyroute2.netlink.rtnl import (
     RTM_GETADDR,
@@ -21,34 +22,65 @@ from pyroute2.netlink.rtnl import (
 )
 from pyroute2.netlink.rtnl.ndmsg import NTF_PROXY, NUD_PERMANENT
 
-from dataplane.addresses import SOCKET_FAMILY, Address, Network, parse_address
+from dataplane.addresses import SOCKET_FAMILY, Address, Network
 from dataplane.errors import DataplaneError
 from dataplane.kernel import nlmsg
-from dataplane.kernel.nlmsg import Attributes, aligned, attributes, dump, integer, pack_attribute, text
+from dataplane.kernel.nlmsg import (
+    Attributes,
+    aligned,
+    attributes,
+    dump,
+    explained,
+    integer,
+    pack_attribute,
+    pack_integer,
+    text,
+    unsigned,
+)
 from dataplane.kernel.tags import ROUTE_PROTOCOL
 
+MAIN_TABLE, LOCAL_TABLE = 254, 255
+
 IFINFOMSG = struct.Struct("=2xHiI4x")  # hardware type, index, flags
-IFADDRMSG = struct.Struct("=2xBBi")  # flags, scope, index
+IFADDRMSG = struct.Struct("=xBBBi")  # prefix length, flags, scope, index
 RTMSG = struct.Struct("=BB2xBBxB4x")  # family, prefix length, table, protocol, type
 NDMSG = struct.Struct("=B3xiH2x")  # family, index, state
+_ROUTE_LOOKUP = struct.Struct("=BBB5xI")  # family, lengths of destination and source, flags
 _NEXT_HOP = struct.Struct("=H2xi")  # length, index
 
-IFLA_IFNAME, IFLA_IFALIAS = 3, 20
-IFA_LOCAL = 2
+IFLA_IFNAME = 3
+IFA_ADDRESS, IFA_LOCAL = 1, 2
 RTA_DST, RTA_OIF, RTA_GATEWAY, RTA_PRIORITY, RTA_PREFSRC = 1, 4, 5, 6, 7
+RTA_METRICS, RTA_TABLE, RTAX_MTU = 8, 15, 2
 RTN_UNICAST = 1
 NDA_DST, NDA_LLADDR = 1, 2
 _IFLA_ADDRESS, _IFLA_MTU, _IFLA_LINKINFO, _IFLA_LINK_NETNSID, _IFLA_INFO_KIND = 1, 4, 18, 37, 1
-_IFA_ADDRESS, _IFA_TARGET_NETNSID = 1, 10
+_IFA_TARGET_NETNSID = 10
 _RTA_MULTIPATH, _RTA_VIA, _FRA_PROTOCOL = 9, 18, 21
 _IFLA_LINK, _IFLA_MASTER, _IFLA_INFO_SLAVE_KIND = 5, 10, 4
-_IFLA_TARGET_NETNSID = 46
+_IFLA_IFALIAS, _IFLA_TARGET_NETNSID, _IFLA_INFO_DATA = 20, 46, 2
+_VXLAN_ID, _VXLAN_LOCAL, _VXLAN_LEARNING, _VXLAN_PORT, _VXLAN_LOCAL6, _VXLAN_UDP_CSUM = 1, 4, 7, 15, 17, 18
+_RTA_SRC, _RTA_IIF, _RTN_LOCAL, _RTM_F_FIB_MATCH = 2, 3, 2, 0x2000
 _NETNSA_NSID, _NETNSA_FD = 1, 3
-_RTGENMSG = bytes(4)
+_RTGENMSG = struct.Struct("4x")
 _IFF_UP, _ARPHRD_ETHER = 1, 1
 # PPP, raw IP, IP in IP, in IPv6 and SIT; and no type at all, as tun and WireGuard have.
 _HEADERLESS_HARDWARE = (512, 519, 768, 769, 776, 0xFFFE, 0xFFFF)
 _IP_FAMILIES = (socket.AF_INET, socket.AF_INET6)
+# How a route lookup fails. For a missing, unreachable or prohibit route the sender gets an ICMP error.
+# A blackhole route and rp_filter drop the packet silently.
+_ANSWERED = (errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EACCES)
+_SILENT = (errno.EINVAL, errno.EXDEV)
+
+
+class VxlanSettings(NamedTuple):
+    """The settings that a VXLAN link is created with."""
+
+    vni: int
+    local: Address | None
+    port: int
+    learning: bool
+    udp_checksum: bool
 
 
 class Link(NamedTuple):
@@ -69,12 +101,15 @@ class Link(NamedTuple):
     master_kind: str
     peer_index: int
     alias: str
+    ifindex: int
+    vxlan: VxlanSettings | None
 
 
 class LinkAddress(NamedTuple):
     ifindex: int
     address: Address
     flags: int
+    prefix_length: int
 
 
 class RouteEntry(NamedTuple):
@@ -88,52 +123,106 @@ class RouteEntry(NamedTuple):
     source: Address | None
 
 
+class DefaultRoute(NamedTuple):
+    """A default route of any table. `mtu` is 0 where the route has its link's."""
+
+    version: int
+    table: int
+    metric: int
+    ifindex: int
+    gateway: Address | None
+    mtu: int
+
+
+class FoundRoute(NamedTuple):
+    """Where the kernel would send a packet. `is_local` means that it would deliver it here."""
+
+    ifindex: int
+    via: Address | None
+    is_local: bool
+
+
+class NoRoute(NamedTuple):
+    """The kernel would drop the packet. `is_answered` means that the sender gets an ICMP error."""
+
+    is_answered: bool
+
+
 def links() -> dict[int, Link]:
-    """By index."""
-    return {
-        index: Link(
-            name=text(found[IFLA_IFNAME]),
-            is_up=bool(flags & _IFF_UP),
-            is_ethernet=hardware == _ARPHRD_ETHER,
-            mac=found.get(_IFLA_ADDRESS, b"").hex(":"),
-            mtu=integer(found[_IFLA_MTU]),
-            kind=text(attributes(found.get(_IFLA_LINKINFO, b"")).get(_IFLA_INFO_KIND)),
-            peer_netns=integer(found[_IFLA_LINK_NETNSID]) if _IFLA_LINK_NETNSID in found else None,
-            is_headerless=hardware in _HEADERLESS_HARDWARE,
-            master=integer(found.get(_IFLA_MASTER)),
-            master_kind=text(attributes(found.get(_IFLA_LINKINFO, b"")).get(_IFLA_INFO_SLAVE_KIND)),
-            peer_index=integer(found.get(_IFLA_LINK)),
-            alias=text(found.get(IFLA_IFALIAS)),
-        )
-        for (hardware, index, flags), found in dump(RTM_GETLINK, IFINFOMSG)
-    }
+    """Every link, by index."""
+    return {header[1]: _decode_link(header, found) for header, found in dump(RTM_GETLINK, IFINFOMSG)}
+
+
+def link_at(ifindex: int) -> Link:
+    """The link with this index. Raises NetlinkError if there is none."""
+    return _decode_link(*_get(RTM_GETLINK, IFINFOMSG, IFINFOMSG.pack(0, ifindex, 0)))
+
+
+def link_named(name: str) -> Link:
+    """The link with this name. Raises NetlinkError if there is none."""
+    request = bytes(IFINFOMSG.size) + pack_attribute(IFLA_IFNAME, os.fsencode(name) + b"\0")
+    return _decode_link(*_get(RTM_GETLINK, IFINFOMSG, request))
+
+
+def _decode_link(header: nlmsg.Header, found: Attributes) -> Link:
+    hardware, ifindex, flags = header
+    info = attributes(found.get(_IFLA_LINKINFO, b""))
+    kind = text(info.get(_IFLA_INFO_KIND))
+    return Link(
+        name=text(found[IFLA_IFNAME]),
+        is_up=bool(flags & _IFF_UP),
+        is_ethernet=hardware == _ARPHRD_ETHER,
+        mac=found.get(_IFLA_ADDRESS, b"").hex(":"),
+        mtu=integer(found[_IFLA_MTU]),
+        kind=kind,
+        peer_netns=integer(found[_IFLA_LINK_NETNSID]) if _IFLA_LINK_NETNSID in found else None,
+        is_headerless=hardware in _HEADERLESS_HARDWARE,
+        master=integer(found.get(_IFLA_MASTER)),
+        master_kind=text(info.get(_IFLA_INFO_SLAVE_KIND)),
+        peer_index=integer(found.get(_IFLA_LINK)),
+        alias=text(found.get(_IFLA_IFALIAS)),
+        ifindex=ifindex,
+        vxlan=_decode_vxlan(attributes(info[_IFLA_INFO_DATA])) if kind == "vxlan" else None,
+    )
+
+
+def _decode_vxlan(found: Attributes) -> VxlanSettings:
+    return VxlanSettings(
+        vni=integer(found.get(_VXLAN_ID)),
+        local=unpack_address(found.get(_VXLAN_LOCAL) or found.get(_VXLAN_LOCAL6)),
+        port=int.from_bytes(found[_VXLAN_PORT], "big"),
+        learning=any(found[_VXLAN_LEARNING]),
+        udp_checksum=any(found[_VXLAN_UDP_CSUM]),
+    )
 
 
 def peer_mac(link: Link) -> str | None:
-    """Of a veth's other end, in another namespace."""
+    """The MAC of a veth's other end. None unless that end exists, in another namespace."""
     if link.peer_netns is None:
         return None
-    target = pack_attribute(_IFLA_TARGET_NETNSID, struct.pack("=i", link.peer_netns))
-    answer = _ask(RTM_GETLINK, IFINFOMSG.pack(0, link.peer_index, 0) + target)
-    return attributes(answer[IFINFOMSG.size :])[_IFLA_ADDRESS].hex(":") if answer else None
+    request = IFINFOMSG.pack(0, link.peer_index, 0) + pack_integer(_IFLA_TARGET_NETNSID, link.peer_netns)
+    with suppress(NetlinkError):
+        return _decode_link(*_get(RTM_GETLINK, IFINFOMSG, request)).mac
+    return None
 
 
 def netns_id(path: Path) -> int | None:
     """The id by which this thread's namespace knows another, if it has given it one."""
-    with path.open("rb") as namespace:
-        named = pack_attribute(_NETNSA_FD, struct.pack("=i", namespace.fileno()))
-        answer = _ask(RTM_GETNSID, _RTGENMSG + named)
-    found = integer(attributes(answer[len(_RTGENMSG) :])[_NETNSA_NSID]) if answer else -1
-    return found if found >= 0 else None
+    with path.open("rb") as namespace, suppress(NetlinkError):
+        request = _RTGENMSG.pack() + pack_integer(_NETNSA_FD, namespace.fileno())
+        _, found = _get(RTM_GETNSID, _RTGENMSG, request)
+        if (number := integer(found[_NETNSA_NSID])) >= 0:
+            return number
+    return None
 
 
 def link_addresses(netns_id: int | None = None) -> list[LinkAddress]:
     """In this thread's namespace, or in the one that it knows by `netns_id`."""
-    target = b"" if netns_id is None else pack_attribute(_IFA_TARGET_NETNSID, struct.pack("=i", netns_id))
+    target = b"" if netns_id is None else pack_integer(_IFA_TARGET_NETNSID, netns_id)
     return [
-        LinkAddress(index, address, flags)
-        for (flags, _, index), found in dump(RTM_GETADDR, IFADDRMSG, selectors=target)
-        if (address := unpack_address(found.get(IFA_LOCAL) or found.get(_IFA_ADDRESS)))
+        LinkAddress(index, address, flags, length)
+        for (length, flags, _, index), found in dump(RTM_GETADDR, IFADDRMSG, selectors=target)
+        if (address := unpack_address(found.get(IFA_LOCAL) or found.get(IFA_ADDRESS)))
     ]
 
 
@@ -151,7 +240,7 @@ def routes(is_wanted: Callable[[int, int, int], bool]) -> list[RouteEntry]:
             table,
             integer(found.get(RTA_PRIORITY)),
             tuple(_links_of(found)) if kind == RTN_UNICAST else (),
-            unpack_address(found.get(RTA_GATEWAY) or found.get(_RTA_VIA, b"")[2:]),
+            _next_hop(found),
             unpack_address(found.get(RTA_PREFSRC)),
         )
         for (family, length, table, _, kind), found in entries
@@ -167,22 +256,77 @@ def rule_destinations() -> list[Network]:
     ]
 
 
+def default_routes() -> list[DefaultRoute]:
+    """The default routes of every table."""
+    entries = dump(RTM_GETROUTE, RTMSG, lambda header: header[0] in _IP_FAMILIES and not header[1])
+    return [
+        DefaultRoute(
+            version=4 if family == socket.AF_INET else 6,
+            table=unsigned(found.get(RTA_TABLE)),
+            metric=unsigned(found.get(RTA_PRIORITY)),
+            ifindex=integer(found.get(RTA_OIF)),
+            gateway=unpack_address(found.get(RTA_GATEWAY)),
+            mtu=integer(attributes(found.get(RTA_METRICS, b"")).get(RTAX_MTU)),
+        )
+        for (family, *_), found in entries
+    ]
+
+
+def look_up_route(
+    destination: Address, source: Address | None = None, arrival: int = 0
+) -> FoundRoute | NoRoute:
+    """Ask how a packet would be routed. `arrival` is the ifindex by which a forwarded one came in."""
+    request = _lookup_request(destination, source) + (pack_integer(_RTA_IIF, arrival) if arrival else b"")
+    try:
+        return _decode_found_route(*_get(RTM_GETROUTE, RTMSG, request))
+    except NetlinkError as error:
+        if error.code in (*_ANSWERED, *_SILENT):
+            return NoRoute(error.code in _ANSWERED)
+        raise DataplaneError(
+            f"cannot look up the route to {destination}: {os.strerror(error.code)}"
+        ) from None
+
+
+def matching_route(destination: Address) -> tuple[int, FoundRoute] | None:
+    """The prefix length and next hop of the routing table's entry that matches an address, if any does."""
+    with explained(f"look up the route to {destination}", tolerate=(*_ANSWERED, errno.EINVAL)):
+        header, found = _get(RTM_GETROUTE, RTMSG, _lookup_request(destination, flags=_RTM_F_FIB_MATCH))
+        return header[1], _decode_found_route(header, found)
+    return None
+
+
 def source_towards(destination: Address, ifindex: int) -> Address | None:
-    """What the kernel would give the node's own packet on that link. None without a route there."""
-    request = RTMSG.pack(SOCKET_FAMILY[destination.version], destination.max_prefixlen, 0, 0, 0)
-    request += pack_attribute(RTA_DST, destination.packed) + pack_attribute(
-        RTA_OIF, struct.pack("=i", ifindex)
-    )
-    answer = _ask(RTM_GETROUTE, request)
-    return unpack_address(attributes(answer[RTMSG.size :]).get(RTA_PREFSRC)) if answer else None
+    """The source address that the node's own packet would get on this link. None without a route there."""
+    with suppress(NetlinkError):
+        _, found = _get(RTM_GETROUTE, RTMSG, _lookup_request(destination) + pack_integer(RTA_OIF, ifindex))
+        return unpack_address(found.get(RTA_PREFSRC))
+    return None
 
 
-def _ask(kind: int, request: bytes) -> bytes | None:
-    """One entry, or None if the kernel has none."""
+def _lookup_request(destination: Address, source: Address | None = None, flags: int = 0) -> bytes:
+    family, bits = SOCKET_FAMILY[destination.version], destination.max_prefixlen
+    request = _ROUTE_LOOKUP.pack(family, bits, bits if source else 0, flags)
+    request += pack_attribute(RTA_DST, destination.packed)
+    return request + pack_attribute(_RTA_SRC, source.packed) if source else request
+
+
+def _decode_found_route(header: nlmsg.Header, route: Attributes) -> FoundRoute:
+    return FoundRoute(integer(route.get(RTA_OIF)), _next_hop(route), is_local=header[-1] == _RTN_LOCAL)
+
+
+def _next_hop(route: Attributes) -> Address | None:
+    """The route's gateway. One of the other IP family is in RTA_VIA, after two bytes that name the family."""
+    return unpack_address(route.get(RTA_GATEWAY) or route.get(_RTA_VIA, b"")[2:])
+
+
+def _get(kind: int, layout: struct.Struct, request: bytes) -> tuple[nlmsg.Header, Attributes]:
+    """Ask for one entry, whose fixed header `layout` describes. Raises NetlinkError if there is none."""
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as netlink:
         netlink.send(nlmsg.pack_request(kind, 0, request))
         answer = next(nlmsg.receive(netlink))
-    return None if answer.kind == NLMSG_ERROR else answer.body
+    if answer.kind == NLMSG_ERROR:
+        raise NetlinkError(-integer(answer.body))
+    return layout.unpack_from(answer.body), attributes(answer.body[layout.size :])
 
 
 def _links_of(route: Attributes) -> Iterator[int]:
@@ -241,39 +385,3 @@ def unpack_address(packed: bytes | None) -> Address | None:
     if packed is None or len(packed) not in (4, 16):
         return None
     return IPv4Address(packed) if len(packed) == 4 else IPv6Address(packed)
-
-
-_RTN_LOCAL = 2
-# The sender is told of a missing, unreachable or prohibiting route, but not of a blackhole or rp_filter.
-_ANSWERED = (errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EACCES)
-_SILENT = (errno.EINVAL, errno.EXDEV)
-
-
-class FoundRoute(NamedTuple):
-    ifindex: int
-    via: Address | None
-    is_local: bool
-
-
-class NoRoute(NamedTuple):
-    is_answered: bool
-
-
-def look_up_route(
-    netlink: IPRoute, destination: Address, source: Address | None = None, arrival: int = 0
-) -> FoundRoute | NoRoute:
-    """`arrival` is the ifindex by which a forwarded packet came in."""
-    selectors: dict[str, Any] = {"dst": str(destination), "src": source and str(source), "iif": arrival}
-    try:
-        (route,) = netlink.route("get", **{name: value for name, value in selectors.items() if value})
-    except NetlinkError as error:
-        if error.code in (*_ANSWERED, *_SILENT):
-            return NoRoute(error.code in _ANSWERED)
-        raise DataplaneError(
-            f"cannot look up the route to {destination}: {os.strerror(error.code)}"
-        ) from None
-    via = route.get("gateway") or (route.get("via") or {}).get("addr")
-    return FoundRoute(route.get("oif"), parse_address(via) if via else None, route["type"] == _RTN_LOCAL)
-
-
-MAIN_TABLE, LOCAL_TABLE = 254, 255

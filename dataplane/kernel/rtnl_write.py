@@ -10,31 +10,33 @@ from ipaddress import ip_network
 from pyroute2 import NetlinkError
 from pyroute2.netlink import NLM_F_ACK, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE
 from pyroute2.netlink.rtnl import (
+    RTM_DELADDR,
     RTM_DELNEIGH,
     RTM_DELROUTE,
     RTM_NEWADDR,
     RTM_NEWNEIGH,
     RTM_NEWROUTE,
-    RTM_SETLINK,
 )
 from pyroute2.netlink.rtnl.ifaddrmsg import IFA_F_NODAD, IFA_F_NOPREFIXROUTE
-from pyroute2.netlink.rtnl.ndmsg import NTF_SELF, NUD_PERMANENT
+from pyroute2.netlink.rtnl.ndmsg import NTF_PROXY, NTF_SELF, NUD_PERMANENT
 
 from dataplane.addresses import DEFAULT_ROUTE, SOCKET_FAMILY, Address, Network, host_network
 from dataplane.kernel import nlmsg
-from dataplane.kernel.nlmsg import pack_attribute
+from dataplane.kernel.nlmsg import pack_attribute, pack_integer
 from dataplane.kernel.rtnl_read import (
+    IFA_ADDRESS,
     IFA_LOCAL,
-    IFINFOMSG,
-    IFLA_IFALIAS,
     MAIN_TABLE,
     NDA_DST,
     NDA_LLADDR,
     RTA_DST,
     RTA_GATEWAY,
+    RTA_METRICS,
     RTA_OIF,
     RTA_PREFSRC,
     RTA_PRIORITY,
+    RTA_TABLE,
+    RTAX_MTU,
     RTN_UNICAST,
 )
 from dataplane.kernel.tags import ROUTE_METRIC, ROUTE_PROTOCOL, ROUTE_TABLE
@@ -42,11 +44,12 @@ from dataplane.kernel.tags import ROUTE_METRIC, ROUTE_PROTOCOL, ROUTE_TABLE
 _IFADDRMSG = struct.Struct("=BB2xi")  # family, prefix length, index
 _RTMSG = struct.Struct("=BB2xBBBBI")  # family, prefix length, table, protocol, scope, type, flags
 _NDMSG = struct.Struct("=B3xiHBx")  # family, index, state, flags
-_IFA_CACHEINFO, _IFA_FLAGS, _RTA_METRICS, _RTA_TABLE, _RTAX_MTU = 6, 8, 8, 15, 2
+_IFA_CACHEINFO, _IFA_FLAGS = 6, 8
 _DEPRECATED = pack_attribute(_IFA_CACHEINFO, struct.pack("=II8x", 0, 0xFFFFFFFF))  # preferred, valid seconds
 _PUT, _ADD = NLM_F_CREATE | NLM_F_REPLACE, NLM_F_CREATE | NLM_F_EXCL
 _GLOBAL_SCOPE, _LINK_SCOPE, _ANY_SCOPE = 0, 253, 255
 _ANY_TYPE, _UNREACHABLE = 0, 7
+_ANY_PROTOCOL = 0
 _ONLINK = 4
 
 
@@ -61,35 +64,48 @@ class Writer:
     def close(self) -> None:
         self._socket.close()
 
-    def put_alias(self, ifindex: int, alias: str) -> None:
-        self._request(
-            RTM_SETLINK, 0, IFINFOMSG.pack(0, ifindex, 0) + pack_attribute(IFLA_IFALIAS, alias.encode())
-        )
-
     def put_address(self, ifindex: int, address: Address, *, deprecated: bool = False) -> None:
         """A /32 or /128. The kernel picks a deprecated address as a source only where a route names it."""
         flags = IFA_F_NOPREFIXROUTE | (IFA_F_NODAD if address.version == 6 else 0)
         body = _IFADDRMSG.pack(SOCKET_FAMILY[address.version], address.max_prefixlen, ifindex)
-        body += pack_attribute(IFA_LOCAL, address.packed) + _number(_IFA_FLAGS, flags)
-        self._request(RTM_NEWADDR, _PUT, body + (_DEPRECATED if deprecated else b""))
+        body += pack_attribute(IFA_LOCAL, address.packed) + pack_integer(_IFA_FLAGS, flags)
+        self.request(RTM_NEWADDR, _PUT, body + (_DEPRECATED if deprecated else b""))
+
+    def delete_address(self, ifindex: int, address: Address, prefix_length: int) -> None:
+        body = _IFADDRMSG.pack(SOCKET_FAMILY[address.version], prefix_length, ifindex)
+        body += pack_attribute(IFA_LOCAL, address.packed) + pack_attribute(IFA_ADDRESS, address.packed)
+        self.request(RTM_DELADDR, 0, body)
 
     def put_pod_route(self, ifindex: int, pod: Address, source: Address) -> None:
-        body = _route_on_link(pod) + _number(RTA_OIF, ifindex) + pack_attribute(RTA_PREFSRC, source.packed)
-        self._request(RTM_NEWROUTE, _PUT, body)
+        body = (
+            _route_on_link(pod) + pack_integer(RTA_OIF, ifindex) + pack_attribute(RTA_PREFSRC, source.packed)
+        )
+        self.request(RTM_NEWROUTE, _PUT, body)
 
     def delete_pod_route(self, ifindex: int, pod: Address) -> None:
-        self._request(RTM_DELROUTE, 0, _route_on_link(pod) + _number(RTA_OIF, ifindex))
+        self.request(RTM_DELROUTE, 0, _route_on_link(pod) + pack_integer(RTA_OIF, ifindex))
+
+    def add_gateway_route(self, ifindex: int, gateway: Address, table: int, metric: int) -> None:
+        """Add the route to a pod's gateway. The default route needs it, as the link has no subnet."""
+        self.request(RTM_NEWROUTE, _ADD, _route_on_link(gateway) + _link_table_metric(ifindex, table, metric))
 
     def add_default_route(self, ifindex: int, gateway: Address, table: int, metric: int, mtu: int) -> None:
-        """After a route to the gateway itself, which lies in no network of the link."""
-        self._request(RTM_NEWROUTE, _ADD, _route_on_link(gateway) + _place(ifindex, table, metric))
-        self._request(RTM_NEWROUTE, _ADD, _default_route(gateway, mtu) + _place(ifindex, table, metric))
+        self.request(
+            RTM_NEWROUTE, _ADD, _default_route(gateway, mtu) + _link_table_metric(ifindex, table, metric)
+        )
 
     def put_default_route(self, ifindex: int, gateway: Address, table: int, metric: int, mtu: int) -> None:
-        self._request(RTM_NEWROUTE, _PUT, _default_route(gateway, mtu) + _place(ifindex, table, metric))
+        self.request(
+            RTM_NEWROUTE, _PUT, _default_route(gateway, mtu) + _link_table_metric(ifindex, table, metric)
+        )
+
+    def delete_default_route(self, ifindex: int, version: int, table: int, metric: int) -> None:
+        """Delete a default route of any protocol, since a chained plugin may have written it anew."""
+        header = _RTMSG.pack(SOCKET_FAMILY[version], 0, MAIN_TABLE, _ANY_PROTOCOL, _ANY_SCOPE, _ANY_TYPE, 0)
+        self.request(RTM_DELROUTE, 0, header + _link_table_metric(ifindex, table, metric))
 
     def put_host_route(self, ifindex: int, address: Address) -> None:
-        self._request(RTM_NEWROUTE, _PUT, _route_on_link(address) + _number(RTA_OIF, ifindex))
+        self.request(RTM_NEWROUTE, _PUT, _route_on_link(address) + pack_integer(RTA_OIF, ifindex))
 
     def put_route(
         self, destination: Network, via: Address | None, ifindex: int, source: Address | None
@@ -97,17 +113,17 @@ class Writer:
         is_on_link = source and destination.version == 4
         kind = RTN_UNICAST if via else _UNREACHABLE
         body = _route(destination, _GLOBAL_SCOPE, kind, _ONLINK if is_on_link else 0)
-        body += _number(RTA_PRIORITY, ROUTE_METRIC)
+        body += pack_integer(RTA_PRIORITY, ROUTE_METRIC)
         if via:
             body += pack_attribute(RTA_GATEWAY, via.packed)
-            body += _number(RTA_OIF, ifindex)
+            body += pack_integer(RTA_OIF, ifindex)
         if source:
             body += pack_attribute(RTA_PREFSRC, source.packed)
-        self._request(RTM_NEWROUTE, _PUT, body)
+        self.request(RTM_NEWROUTE, _PUT, body)
 
     def delete_route(self, destination: Network) -> None:
-        body = _route(destination, _ANY_SCOPE, _ANY_TYPE) + _number(RTA_PRIORITY, ROUTE_METRIC)
-        self._request(RTM_DELROUTE, 0, body)
+        body = _route(destination, _ANY_SCOPE, _ANY_TYPE) + pack_integer(RTA_PRIORITY, ROUTE_METRIC)
+        self.request(RTM_DELROUTE, 0, body)
 
     def put_frontend_route(
         self, address: Address, ifindex: int, via: Address, source: Address | None
@@ -116,28 +132,35 @@ class Writer:
         body = _route(
             host_network(address), _GLOBAL_SCOPE, RTN_UNICAST, _ONLINK if address.version == 4 else 0
         )
-        body += pack_attribute(RTA_GATEWAY, via.packed) + _place(ifindex, ROUTE_TABLE, 0)
-        self._request(
+        body += pack_attribute(RTA_GATEWAY, via.packed) + _link_table_metric(ifindex, ROUTE_TABLE, 0)
+        self.request(
             RTM_NEWROUTE, _PUT, body + (pack_attribute(RTA_PREFSRC, source.packed) if source else b"")
         )
 
     def delete_frontend_route(self, address: Address) -> None:
-        body = _route(host_network(address), _ANY_SCOPE, _ANY_TYPE) + _number(_RTA_TABLE, ROUTE_TABLE)
-        self._request(RTM_DELROUTE, 0, body)
+        body = _route(host_network(address), _ANY_SCOPE, _ANY_TYPE) + pack_integer(RTA_TABLE, ROUTE_TABLE)
+        self.request(RTM_DELROUTE, 0, body)
 
     def put_neighbour(self, ifindex: int, address: Address, mac: str) -> None:
-        self._request(RTM_NEWNEIGH, _PUT, _neighbour(ifindex, address) + _mac(mac))
+        self.request(RTM_NEWNEIGH, _PUT, _neighbour(ifindex, address) + _mac(mac))
 
     def delete_neighbour(self, ifindex: int, address: Address) -> None:
-        self._request(RTM_DELNEIGH, 0, _neighbour(ifindex, address))
+        self.request(RTM_DELNEIGH, 0, _neighbour(ifindex, address))
+
+    def put_proxy_neighbour(self, ifindex: int, address: Address) -> None:
+        """Have the node answer ARP or neighbour solicitations for `address` on this link."""
+        self.request(RTM_NEWNEIGH, _PUT, _neighbour(ifindex, address, NTF_PROXY))
+
+    def delete_proxy_neighbour(self, ifindex: int, address: Address) -> None:
+        self.request(RTM_DELNEIGH, 0, _neighbour(ifindex, address, NTF_PROXY))
 
     def put_remote(self, ifindex: int, mac: str, address: Address) -> None:
-        self._request(RTM_NEWNEIGH, _PUT, _remote(ifindex, mac) + pack_attribute(NDA_DST, address.packed))
+        self.request(RTM_NEWNEIGH, _PUT, _remote(ifindex, mac) + pack_attribute(NDA_DST, address.packed))
 
     def delete_remote(self, ifindex: int, mac: str) -> None:
-        self._request(RTM_DELNEIGH, 0, _remote(ifindex, mac))
+        self.request(RTM_DELNEIGH, 0, _remote(ifindex, mac))
 
-    def _request(self, kind: int, flags: int, body: bytes) -> None:
+    def request(self, kind: int, flags: int, body: bytes) -> None:
         self._socket.send(nlmsg.pack_request(kind, flags | NLM_F_ACK, body))
         (answer,) = nlmsg.receive(self._socket)
         if code := -nlmsg.integer(answer.body):
@@ -158,25 +181,23 @@ def _default_route(gateway: Address, mtu: int) -> bytes:
     """An `mtu` of 0 stands for the link's."""
     body = _route(ip_network(DEFAULT_ROUTE[gateway.version]), _GLOBAL_SCOPE, RTN_UNICAST)
     body += pack_attribute(RTA_GATEWAY, gateway.packed)
-    return body + pack_attribute(_RTA_METRICS, _number(_RTAX_MTU, mtu)) if mtu else body
+    return body + pack_attribute(RTA_METRICS, pack_integer(RTAX_MTU, mtu)) if mtu else body
 
 
-def _place(ifindex: int, table: int, metric: int) -> bytes:
-    return _number(RTA_OIF, ifindex) + _number(_RTA_TABLE, table) + _number(RTA_PRIORITY, metric)
+def _link_table_metric(ifindex: int, table: int, metric: int) -> bytes:
+    return (
+        pack_integer(RTA_OIF, ifindex) + pack_integer(RTA_TABLE, table) + pack_integer(RTA_PRIORITY, metric)
+    )
 
 
-def _neighbour(ifindex: int, address: Address) -> bytes:
-    header = _NDMSG.pack(SOCKET_FAMILY[address.version], ifindex, NUD_PERMANENT, 0)
+def _neighbour(ifindex: int, address: Address, flags: int = 0) -> bytes:
+    header = _NDMSG.pack(SOCKET_FAMILY[address.version], ifindex, NUD_PERMANENT, flags)
     return header + pack_attribute(NDA_DST, address.packed)
 
 
 def _remote(ifindex: int, mac: str) -> bytes:
     """NTF_SELF means the link's own table, not that of a bridge above it."""
     return _NDMSG.pack(socket.AF_BRIDGE, ifindex, NUD_PERMANENT, NTF_SELF) + _mac(mac)
-
-
-def _number(kind: int, value: int) -> bytes:
-    return pack_attribute(kind, struct.pack("=I", value))
 
 
 def _mac(mac: str) -> bytes:

@@ -4,17 +4,16 @@ import struct
 from typing import Annotated
 
 import msgspec
-from pyroute2 import IPRoute
-from pyroute2.netlink import NLM_F_ACK, NLM_F_CREATE, NLM_F_REPLACE, NLM_F_REQUEST, nla, nlmsg
+from pyroute2.netlink import NLM_F_CREATE, NLM_F_REPLACE
 from pyroute2.netlink.rtnl import RTM_GETQDISC, RTM_NEWQDISC, TC_H_ROOT
-from pyroute2.netlink.rtnl.tcmsg import sched_tbf, tcmsg
 
-from dataplane.kernel.nlmsg import attributes, dump, explained, text
+from dataplane.kernel.nlmsg import attributes, dump, explained, pack_attribute, pack_integer, text
+from dataplane.kernel.rtnl_write import Writer
 from dataplane.kernel.tags import ROUTE_PROTOCOL
 
 _HANDLE = ROUTE_PROTOCOL << 16
 _TCMSG = struct.Struct("=4xiII4x")  # index, handle, parent
-_TBF_PARMS = struct.Struct("=8xI16xI")  # rate, and the burst as the time that it takes
+_TBF_PARMS = struct.Struct("=xB6xI12xII4x")  # link layer, rate, queue size, the burst in ticks
 _TICK_SECONDS = 64e-9
 _TCA_KIND, _TCA_OPTIONS = 1, 2
 _TCA_TBF_PARMS, _TCA_TBF_RATE64, _TCA_TBF_BURST = 1, 4, 6
@@ -39,43 +38,22 @@ class RateLimit(msgspec.Struct, frozen=True):
         return self.rate // 8
 
 
-class _TokenBucket(nlmsg):  # type: ignore[misc]
-    """pyroute2's own message holds neither a rate above 34 Gbit/s nor a burst of more than 4 seconds."""
-
-    fields = tcmsg.fields
-    nla_map = ((_TCA_KIND, "TCA_KIND", "asciiz"), (_TCA_OPTIONS, "TCA_OPTIONS", "options"))
-
-    class options(nla):  # type: ignore[misc]
-        nla_map = (
-            (_TCA_TBF_PARMS, "TCA_TBF_PARMS", "parms"),
-            (_TCA_TBF_RATE64, "TCA_TBF_RATE64", "uint64"),
-            (_TCA_TBF_BURST, "TCA_TBF_BURST", "uint32"),
-        )
-
-        class parms(nla):  # type: ignore[misc]
-            fields = sched_tbf.options.tbf_parms.fields
-
-
-def put_limit(netlink: IPRoute, index: int, limit: RateLimit, mtu: int) -> None:
+def put_limit(writer: Writer, index: int, limit: RateLimit, mtu: int) -> None:
     """It takes the place of any other root qdisc, and leaves clsact alone."""
     rate = limit.bytes_per_second
     wanted = limit.burst // 8 if limit.burst else rate * _DEFAULT_BURST_SECONDS
     # TBF cuts up a super-packet that exceeds the burst, but drops a plain frame that does.
     burst = max(wanted, rate * _SHORTEST_BURST_SECONDS, 2 * (mtu + _ETHERNET_HEADER))
-    parameters = {
-        "rate": _u32(rate),
-        "rate___reserved": _LINK_LAYER_ETHERNET,
-        "limit": _u32(rate * _QUEUE_SECONDS + _SUPER_PACKET_BYTES),
-    }
-    options = [["TCA_TBF_PARMS", parameters], ["TCA_TBF_RATE64", rate], ["TCA_TBF_BURST", _u32(burst)]]
-    message = _TokenBucket()
-    message.update(index=index, handle=_HANDLE, parent=TC_H_ROOT)
-    message["attrs"] = [["TCA_KIND", "tbf"], ["TCA_OPTIONS", {"attrs": options}]]
-    message["header"].update(
-        type=RTM_NEWQDISC, flags=NLM_F_REQUEST | NLM_F_ACK | NLM_F_CREATE | NLM_F_REPLACE
+    queue = rate * _QUEUE_SECONDS + _SUPER_PACKET_BYTES
+    options = (
+        pack_attribute(_TCA_TBF_PARMS, _TBF_PARMS.pack(_LINK_LAYER_ETHERNET, _u32(rate), _u32(queue), 0))
+        + pack_attribute(_TCA_TBF_RATE64, struct.pack("=Q", rate))
+        + pack_integer(_TCA_TBF_BURST, _u32(burst))
     )
+    body = _TCMSG.pack(index, _HANDLE, TC_H_ROOT)
+    body += pack_attribute(_TCA_KIND, b"tbf\0") + pack_attribute(_TCA_OPTIONS, options)
     with explained("limit the pod's bandwidth with a tbf qdisc"):
-        netlink.nlm_request_batch([message])
+        writer.request(RTM_NEWQDISC, NLM_F_CREATE | NLM_F_REPLACE, body)
 
 
 def read_limits() -> dict[int, RateLimit]:
@@ -84,7 +62,7 @@ def read_limits() -> dict[int, RateLimit]:
     for (index, *_), found in dump(RTM_GETQDISC, _TCMSG, lambda header: header[1:] == (_HANDLE, TC_H_ROOT)):
         if text(found[_TCA_KIND]) == "tbf":
             options = attributes(found[_TCA_OPTIONS])
-            rate, ticks = _TBF_PARMS.unpack_from(options[_TCA_TBF_PARMS])
+            _, rate, _, ticks = _TBF_PARMS.unpack_from(options[_TCA_TBF_PARMS])
             if _TCA_TBF_RATE64 in options:
                 (rate,) = struct.unpack("=Q", options[_TCA_TBF_RATE64])
             limits[index] = RateLimit(8 * rate, 8 * round(rate * ticks * _TICK_SECONDS) or None)

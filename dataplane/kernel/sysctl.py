@@ -20,23 +20,23 @@ from dataplane.leftover import Leftover
 log = logging.getLogger(__name__)
 
 OVERRIDES_FILE = "sysctls.json"
-LEDGER_VERSION = 1
+OVERRIDES_VERSION = 1
 
 _ROOT = Path("/proc/sys/net")
 
 
-class Loan(msgspec.Struct):
+class _Override(msgspec.Struct):
     original: str
     ours: str
-    borrowers: set[str]
+    owners: set[str] = msgspec.field(name="borrowers")
 
 
-class _Ledger(files.Versioned):
-    loans: dict[str, Loan]
+class _OverridesFile(files.Versioned):
+    overrides: dict[str, _Override] = msgspec.field(name="loans")
 
 
-_loans: dict[str, Loan] = {}
-_ledger: Path | None = None
+_overrides: dict[str, _Override] = {}
+_file: Path | None = None
 _is_unsaved = False
 
 
@@ -56,35 +56,35 @@ def ensure(name: str, value: str) -> bool:
 
 def load_overrides(state_dir: Path) -> None:
     """Take over the loans of earlier agents, and record this process's beside them."""
-    global _ledger, _loans
-    _ledger = state_dir / OVERRIDES_FILE
+    global _file, _overrides
+    _file = state_dir / OVERRIDES_FILE
     try:
-        _loans = files.decode(_ledger.read_bytes(), _Ledger, LEDGER_VERSION).loans
+        _overrides = files.decode(_file.read_bytes(), _OverridesFile, OVERRIDES_VERSION).overrides
     except FileNotFoundError:
-        _loans = {}
+        _overrides = {}
     except files.OtherVersionError as error:
-        raise DataplaneError(f"cannot read {_ledger}: {error}") from None
+        raise DataplaneError(f"cannot read {_file}: {error}") from None
     except (OSError, ValueError, msgspec.DecodeError) as error:  # the node needs its agent more
-        log.warning("cannot read %s, so an uninstall will not restore the sysctls: %s", _ledger, error)
-        _loans = {}
+        log.warning("cannot read %s, so an uninstall will not restore the sysctls: %s", _file, error)
+        _overrides = {}
 
 
-def override(name: str, value: str, borrower: str = "node") -> bool:
-    """`ensure`, once the original value is on record. A backend gives its own name as `borrower`."""
-    found, loan = read(name), _loans.get(name)
-    if loan is None and found == value:
+def override(name: str, value: str, owner: str = "node") -> bool:
+    """`ensure`, once the original value is on record. A backend gives its own name as `owner`."""
+    found, entry = read(name), _overrides.get(name)
+    if entry is None and found == value:
         return False
-    if loan is None or borrower not in loan.borrowers or loan.ours != value:
-        loan = loan or Loan(found, value, set())
-        _loans[name] = Loan(loan.original, value, loan.borrowers | {borrower})
+    if entry is None or owner not in entry.owners or entry.ours != value:
+        entry = entry or _Override(found, value, set())
+        _overrides[name] = _Override(entry.original, value, entry.owners | {owner})
         _save()
     return ensure(name, value)
 
 
-def restore(name: str, borrower: str) -> None:
-    """Nothing happens unless `borrower` has it."""
-    if name in _loans and borrower in _loans[name].borrowers:
-        _give_back(name, borrower)
+def restore(name: str, owner: str) -> None:
+    """Nothing happens unless `owner` has it."""
+    if name in _overrides and owner in _overrides[name].owners:
+        _release(name, owner)
 
 
 def is_writable(name: str) -> bool:
@@ -93,33 +93,33 @@ def is_writable(name: str) -> bool:
 
 
 def is_overridden(name: str) -> bool:
-    return name in _loans
+    return name in _overrides
 
 
-def leftovers(borrower: str) -> list[Leftover]:
-    """What `borrower` has yet to give back."""
+def leftovers(owner: str) -> list[Leftover]:
+    """What `owner` has yet to give back."""
     return [
-        Leftover("sysctl", f"net/{name}", partial(_give_back, name, borrower))
-        for name, loan in reversed(_loans.items())
-        if borrower in loan.borrowers
+        Leftover("sysctl", f"net/{name}", partial(_release, name, owner))
+        for name, entry in reversed(_overrides.items())
+        if owner in entry.owners
     ]
 
 
-def _give_back(name: str, borrower: str) -> None:
-    """The last borrower restores the original, unless someone has set a value of their own since."""
-    loan = _loans[name]
-    loan.borrowers.remove(borrower)
-    if not loan.borrowers:
+def _release(name: str, owner: str) -> None:
+    """The last owner restores the original, unless someone has set a value of their own since."""
+    entry = _overrides[name]
+    entry.owners.remove(owner)
+    if not entry.owners:
         with suppress(FileNotFoundError):  # its link has gone
-            if read(name) == loan.ours:
-                ensure(name, loan.original)
-        del _loans[name]
+            if read(name) == entry.ours:
+                ensure(name, entry.original)
+        del _overrides[name]
     _save()
 
 
 def ensure_overrides_saved() -> None:
     """Write it again if that failed, or someone has removed it."""
-    if _ledger and _loans and (_is_unsaved or not _ledger.exists()):
+    if _file and _overrides and (_is_unsaved or not _file.exists()):
         _save()
 
 
@@ -127,11 +127,11 @@ def _save() -> None:
     """A full folder must not keep the node from forwarding."""
     global _is_unsaved
     try:
-        if _ledger:
-            write_atomically(_ledger, msgspec.json.encode(_Ledger(LEDGER_VERSION, _loans)), 0o600)
+        if _file:
+            write_atomically(_file, msgspec.json.encode(_OverridesFile(OVERRIDES_VERSION, _overrides)), 0o600)
     except OSError as error:
         if not _is_unsaved:
-            log.warning("cannot write %s: %s", _ledger, error.strerror)
+            log.warning("cannot write %s: %s", _file, error.strerror)
         _is_unsaved = True
     else:
         _is_unsaved = False

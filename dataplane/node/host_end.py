@@ -81,9 +81,9 @@ def create(node: IPRoute, veth: Veth) -> Veth:
 def configure_host_end(node: IPRoute, veth: Veth) -> None:
     """Bring the node's end up with all that belongs to it. Repeating it repairs."""
     index = veth.ifindex
-    if veth.ingress:
-        put_limit(node, index, veth.ingress, veth.mtu)
     with explained(f"configure {veth.name}"), closing(Writer()) as writer:
+        if veth.ingress:
+            put_limit(writer, index, veth.ingress, veth.mtu)
         node.link("set", index=index, state="up", mtu=veth.mtu, address=veth.host_mac)
         for name, value in host_sysctls(veth).items():  # after the MTU: too small a one removes them
             sysctl.ensure(name, value)
@@ -94,7 +94,7 @@ def configure_host_end(node: IPRoute, veth: Veth) -> None:
             writer.put_pod_route(index, pod, gateway)
 
 
-def withdraw_leases(node: IPRoute, veth: Veth, leases: Iterable[Lease]) -> None:
+def withdraw_leases(veth: Veth, leases: Iterable[Lease]) -> None:
     """Take from the node's end what it has for leases that `veth` no longer holds."""
     with closing(Writer()) as writer:
         for lease in leases:
@@ -102,12 +102,12 @@ def withdraw_leases(node: IPRoute, veth: Veth, leases: Iterable[Lease]) -> None:
                 with explained(f"take {lease.address} from {veth.name}", tolerate=NOT_THERE):
                     remove(veth.ifindex, parse_address(lease.address))
             if all(lease.gateway != kept.gateway for kept in veth.leases):
-                delete_address(node, veth.ifindex, lease.gateway)
+                delete_address(writer, veth.ifindex, lease.gateway)
 
 
-def set_alias(veth: Veth, alias: str) -> None:
-    with explained(f"set the alias of {veth.name}"), closing(Writer()) as writer:
-        writer.put_alias(veth.ifindex, alias)
+def set_alias(node: IPRoute, veth: Veth, alias: str) -> None:
+    with explained(f"set the alias of {veth.name}"):
+        node.link("set", index=veth.ifindex, ifalias=alias)
 
 
 def delete(node: IPRoute, veth: Veth) -> None:

@@ -101,7 +101,7 @@ def _read_links(own: Peer) -> dict[int, _Link]:
         for index, facts in rtnl_read.links().items()
         if not facts.name.startswith(POD_LINK_PREFIX) and facts.name not in (TUNNEL_NAME, _SERVICE_MIRROR)
     }
-    for ifindex, address, _ in sorted(
+    for ifindex, address, *_ in sorted(
         rtnl_read.link_addresses(),
         key=lambda entry: (entry.address not in own.addresses, bool(entry.flags & _POOR_SOURCE)),
     ):

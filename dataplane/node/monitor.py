@@ -117,7 +117,7 @@ def _judge_link(event: NetlinkMessage) -> int | None:
 
 
 def _judge_address(event: NetlinkMessage) -> int | None:
-    _, scope, index = IFADDRMSG.unpack_from(event.body)
+    _, _, scope, index = IFADDRMSG.unpack_from(event.body)
     if scope != _GLOBAL_SCOPE:
         return None
     if _is_pod_link(link_name(index)):

@@ -14,7 +14,7 @@ from dataplane.kernel.rtnl_write import Writer
 from dataplane.node.host_links import HostLinks
 from dataplane.node.paths import (
     PeerPlan,
-    ProbeOrigin,
+    ProbeConfig,
     ProbeTarget,
     Route,
     Routing,
@@ -92,11 +92,11 @@ class NodeNetwork:
         )
 
     @property
-    def probe_origin(self) -> ProbeOrigin | None:
+    def probe_config(self) -> ProbeConfig | None:
         if (now := self.node_config) is None:
             return None
         uplinks = frozenset(now.host_links.on_link.values())
-        return ProbeOrigin(now.own.pod_cidrs, now.tunnel, self._options.vxlan_id, now.pod_mtu, uplinks)
+        return ProbeConfig(now.own.pod_cidrs, now.tunnel, self._options.vxlan_id, now.pod_mtu, uplinks)
 
     def needs_tunnel_entry(self, key: Address | str) -> bool:
         """A neighbour's address or a remote's MAC. Any thread may ask."""

@@ -189,7 +189,7 @@ def choose_link_mtu(given: int | None, pod_mtu: int, host_links: HostLinks) -> i
 
 
 @dataclass(frozen=True)
-class ProbeOrigin:
+class ProbeConfig:
     """This node. `mtu` is the largest packet that its pods send, and `uplinks` are indexes of links."""
 
     pod_cidrs: tuple[Network, ...]

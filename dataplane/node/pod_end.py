@@ -4,18 +4,17 @@ import errno
 import socket
 import time
 from collections.abc import Collection, Iterable
-from contextlib import closing
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pyroute2 import IPRoute
 
 from dataplane.addresses import SOCKET_FAMILY, Address, parse_address
 from dataplane.errors import DataplaneError
-from dataplane.kernel import netns, sysctl
+from dataplane.kernel import netns, rtnl_read, sysctl
 from dataplane.kernel.links import index_of
 from dataplane.kernel.nlmsg import explained
-from dataplane.kernel.rtnl_read import MAIN_TABLE, FoundRoute, look_up_route
+from dataplane.kernel.rtnl_read import MAIN_TABLE, DefaultRoute, FoundRoute, LinkAddress, look_up_route
 from dataplane.kernel.rtnl_write import Writer
 from dataplane.kernel.shaping import RateLimit, put_limit, read_limits
 from dataplane.node.veth import GONE, IPV6_SETTINGS, Lease, Netns, Veth, delete_address
@@ -43,10 +42,11 @@ class PodEnd:
             raise DataplaneError(f"the pod's network namespace is no longer at {namespace.path!r}")
         self._path = Path(namespace.path)
         with netns.entered(self._path):
-            self._netlink = IPRoute()
+            self._netlink, self._writer = IPRoute(), Writer()
 
     def close(self) -> None:
         self._netlink.close()
+        self._writer.close()
 
     def index_of(self, interface: str) -> int:
         with netns.entered(self._path):
@@ -55,11 +55,10 @@ class PodEnd:
     def spare_metrics(self) -> dict[int, int]:
         """Per family, a metric that loses to every default route that the pod has; 0 if it has none."""
         metrics = {4: 0, 6: 0}
-        with explained("read the pod's routes"):
-            for route in self._netlink.route("dump", dst_len=0, table=MAIN_TABLE):
-                for version, family in SOCKET_FAMILY.items():
-                    if route["family"] == family:
-                        metrics[version] = max(metrics[version], (route.get("priority") or 0) + 1)
+        with netns.entered(self._path):
+            for route in rtnl_read.default_routes():
+                if route.table == MAIN_TABLE:
+                    metrics[route.version] = max(metrics[route.version], route.metric + 1)
         return metrics
 
     def configure(self, veth: Veth) -> None:
@@ -68,47 +67,38 @@ class PodEnd:
             for name, value in _pod_sysctls(veth).items():
                 sysctl.ensure(name, value)
         self._limit_egress(veth)
-        with explained(f"configure {veth.interface} in the pod"), self._writer() as writer:
+        with explained(f"configure {veth.interface} in the pod"):
             self._netlink.link("set", index=index, state="up")
             for lease in veth.leases:
-                writer.put_address(index, parse_address(lease.address))
-                writer.add_default_route(
-                    index, parse_address(lease.gateway), MAIN_TABLE, lease.metric, veth.route_mtu
-                )
+                self._writer.put_address(index, parse_address(lease.address))
+                gateway = parse_address(lease.gateway)
+                for table in _tables_of(lease, index):
+                    self._writer.add_gateway_route(index, gateway, table, lease.metric)
+                    self._writer.add_default_route(index, gateway, table, lease.metric, veth.route_mtu)
                 if lease.metric:
-                    self._route_by_source(writer, index, lease, veth.route_mtu)
+                    self._add_rule(index, lease)
         self.pin_gateways(veth, index)
         for lease in veth.leases:
             if lease.version == 6:
                 self._await_local_route(parse_address(lease.address))
 
-    def _writer(self) -> closing[Writer]:
-        with netns.entered(self._path):
-            return closing(Writer())
-
     def _await_local_route(self, address: Address) -> None:
         """Even without duplicate detection, the kernel makes an IPv6 address local only from a work queue."""
         deadline = time.monotonic() + _LOCAL_ROUTE_SECONDS
-        while time.monotonic() < deadline:
-            if isinstance(route := look_up_route(self._netlink, address), FoundRoute) and route.is_local:
-                return
-            time.sleep(0.001)
+        with netns.entered(self._path):
+            while time.monotonic() < deadline:
+                if isinstance(route := look_up_route(address), FoundRoute) and route.is_local:
+                    return
+                time.sleep(0.001)
 
     def _limit_egress(self, veth: Veth) -> None:
         if veth.egress:
-            put_limit(self._netlink, self.index_of(veth.interface), veth.egress, veth.mtu)
+            put_limit(self._writer, self.index_of(veth.interface), veth.egress, veth.mtu)
 
     def pin_gateways(self, veth: Veth, index: int) -> None:
-        with explained(f"set the neighbours of {veth.interface} in the pod"), self._writer() as writer:
+        with explained(f"set the neighbours of {veth.interface} in the pod"):
             for lease in veth.leases:
-                writer.put_neighbour(index, parse_address(lease.gateway), veth.host_mac)
-
-    def _route_by_source(self, writer: Writer, index: int, lease: Lease, mtu: int) -> None:
-        """Replies must leave by this interface: on the pod's first one, their source looks forged."""
-        writer.add_default_route(
-            index, parse_address(lease.gateway), _SOURCE_TABLE_BASE + index, lease.metric, mtu
-        )
-        self._add_rule(index, lease)
+                self._writer.put_neighbour(index, parse_address(lease.gateway), veth.host_mac)
 
     def _add_rule(self, index: int, lease: Lease) -> None:
         with explained("add a routing rule in the pod", tolerate=(errno.EEXIST,)):
@@ -118,40 +108,38 @@ class PodEnd:
         """Give a running pod exactly these leases. It can be repeated."""
         index, preferred = self.index_of(veth.interface), {lease.version: lease for lease in veth.leases}
         gateways = {lease.gateway for lease in (*veth.leases, *dropped)}
-        with explained(f"renumber {veth.interface} in the pod"), self._writer() as writer:
+        with explained(f"renumber {veth.interface} in the pod"):
             for lease in preferred.values():
-                writer.put_address(index, parse_address(lease.address))
-                writer.put_host_route(index, parse_address(lease.gateway))
+                self._writer.put_address(index, parse_address(lease.address))
+                self._writer.put_host_route(index, parse_address(lease.gateway))
                 if lease.metric:
                     self._add_rule(index, lease)
             self.pin_gateways(veth, index)
             routes = self._default_routes(index, gateways)
-            for gateway, (table, metric) in routes:
-                if successor := preferred.get(gateway.version):
+            for route in routes:
+                if successor := preferred.get(route.version):
                     via = parse_address(successor.gateway)
-                    writer.put_default_route(index, via, table, metric, veth.route_mtu)
+                    self._writer.put_default_route(index, via, route.table, route.metric, veth.route_mtu)
                 else:
-                    family = SOCKET_FAMILY[gateway.version]
-                    self._netlink.route("del", family=family, oif=index, table=table, priority=metric)
-            for version in preferred.keys() - {gateway.version for gateway, _ in routes}:
+                    self._writer.delete_default_route(index, route.version, route.table, route.metric)
+            for version in preferred.keys() - {route.version for route in routes}:
                 self._restore_default_routes(index, preferred[version], veth.route_mtu)
             for lease in set(veth.leases).difference(preferred.values()):
                 if lease.version == 4:  # it sends from the address that the link has had longest
-                    delete_address(self._netlink, index, lease.address)
-                writer.put_address(index, parse_address(lease.address), deprecated=lease.version == 6)
+                    delete_address(self._writer, index, lease.address)
+                self._writer.put_address(index, parse_address(lease.address), deprecated=lease.version == 6)
         for lease in dropped:
-            delete_address(self._netlink, index, lease.address)
+            delete_address(self._writer, index, lease.address)
         self.remove_rules(dropped)
         for lease in preferred.values():
             if lease.version == 6:
                 self._await_local_route(parse_address(lease.address))
 
     def _restore_default_routes(self, index: int, lease: Lease, mtu: int) -> None:
-        """For a family of which the pod had no address for a while. Another interface's route stays."""
-        route = {"family": SOCKET_FAMILY[lease.version], "oif": index, "gateway": lease.gateway}
-        for table in (MAIN_TABLE, _SOURCE_TABLE_BASE + index) if lease.metric else (MAIN_TABLE,):
+        """Add the default routes of a family that the pod lacked for a while. Another interface's stays."""
+        for table in _tables_of(lease, index):
             with explained("add a default route in the pod", tolerate=(errno.EEXIST,)):
-                self._netlink.route("add", table=table, priority=lease.metric, metrics={"mtu": mtu}, **route)
+                self._writer.add_default_route(index, parse_address(lease.gateway), table, lease.metric, mtu)
 
     def remove_rules(self, leases: Iterable[Lease]) -> None:
         """All else in the pod goes with the link."""
@@ -169,44 +157,41 @@ class PodEnd:
 
     def _set_route_mtu(self, veth: Veth) -> None:
         index = self.index_of(veth.interface)
-        with self._writer() as writer:
-            for gateway, place in self._default_routes(index, [lease.gateway for lease in veth.leases]):
-                writer.put_default_route(index, gateway, *place, veth.route_mtu)
+        for route in self._default_routes(index, [lease.gateway for lease in veth.leases]):
+            if route.gateway:
+                self._writer.put_default_route(
+                    index, route.gateway, route.table, route.metric, veth.route_mtu
+                )
 
-    def _default_routes(self, index: int, gateways: Collection[str]) -> list[tuple[Address, tuple[int, int]]]:
-        """Each one's gateway, table and metric, wherever a chained plugin has left them."""
-        return [
-            (parse_address(route.get("gateway")), (route.get("RTA_TABLE"), route.get("priority") or 0))
-            for route in self._netlink.route("dump", dst_len=0, oif=index)
-            if route.get("gateway") in gateways
-        ]
+    def _default_routes(self, index: int, gateways: Collection[str]) -> list[DefaultRoute]:
+        """The link's default routes by these gateways, in whatever table a chained plugin has left them."""
+        with netns.entered(self._path):
+            routes = rtnl_read.default_routes()
+        return [route for route in routes if route.ifindex == index and str(route.gateway) in gateways]
 
     def read_end(self, index: int) -> PodEndState:
-        with explained("read a link of the pod"):
-            link = self._netlink.link("get", index=index)[0]
-            entries = list(self._netlink.addr("dump", index=index))
-            routes = [
-                each for each in self._netlink.route("dump", dst_len=0, oif=index) if each.get("gateway")
-            ]
-        with netns.entered(self._path):
+        with explained("read a link of the pod"), netns.entered(self._path):
+            link = rtnl_read.link_at(index)
+            addresses = [each for each in rtnl_read.link_addresses() if each.ifindex == index]
+            routes = [each for each in rtnl_read.default_routes() if each.ifindex == index and each.gateway]
             limit = read_limits().get(index)
-        leases = (_lease_among(entries, routes, version, index) for version in SOCKET_FAMILY)
-        mtu = max((route.get(("metrics", "mtu")) or 0 for route in routes), default=0)
-        return PodEndState(link.get("ifname"), link.get("address"), tuple(filter(None, leases)), mtu, limit)
+        leases = (_lease_among(addresses, routes, version, index) for version in SOCKET_FAMILY)
+        mtu = max((route.mtu for route in routes), default=0)
+        return PodEndState(link.name, link.mac, tuple(filter(None, leases)), mtu, limit)
 
     def read_mac(self, veth: Veth) -> str:
-        with explained(f"read {veth.interface} in the pod"):
-            return str(self._netlink.link("get", ifname=veth.interface)[0].get("address"))
+        with explained(f"read {veth.interface} in the pod"), netns.entered(self._path):
+            return rtnl_read.link_named(veth.interface).mac
 
     def find_fault(self, veth: Veth) -> str | None:
         """Routes are not judged, since chained plugins may move them."""
         if not (index := self.index_of(veth.interface)):
             return f"the pod has no {veth.interface}"
-        with explained(f"read {veth.interface} in the pod"):
-            if self._netlink.link("get", index=index)[0]["state"] != "up":
+        with explained(f"read {veth.interface} in the pod"), netns.entered(self._path):
+            if not rtnl_read.link_at(index).is_up:
                 return f"{veth.interface} is down in the pod"
-            held = {entry.get("address") for entry in self._netlink.addr("dump", index=index)}
-        lost = [lease.address for lease in veth.leases if lease.address not in held]
+            held = rtnl_read.addresses()
+        lost = [lease.address for lease in veth.leases if (index, lease.address) not in held]
         return f"{veth.interface} in the pod has lost {' and '.join(lost)}" if lost else None
 
 
@@ -218,14 +203,24 @@ def _pod_sysctls(veth: Veth) -> dict[str, str]:
     return quiet if (IPV6_SETTINGS / "conf" / veth.interface).exists() else {}
 
 
-def _lease_among(addresses: list[Any], default_routes: list[Any], version: int, index: int) -> Lease | None:
-    single = (SOCKET_FAMILY[version], 32 if version == 4 else 128)
-    own = [each.get("address") for each in addresses if (each["family"], each["prefixlen"]) == single]
-    routes = [route for route in default_routes if route["family"] == SOCKET_FAMILY[version]]
-    by_source = (
-        route.get("priority") for route in routes if route.get("RTA_TABLE") == _SOURCE_TABLE_BASE + index
-    )
-    return Lease(own[0], routes[0].get("gateway"), next(by_source, 0) or 0) if own and routes else None
+def _tables_of(lease: Lease, index: int) -> tuple[int, ...]:
+    """The routing tables that hold a default route for this lease.
+
+    A pod's second interface also gets a table of its own, chosen by source address. Its replies would
+    otherwise leave by the first interface, where their source looks forged.
+    """
+    return (MAIN_TABLE, _SOURCE_TABLE_BASE + index) if lease.metric else (MAIN_TABLE,)
+
+
+def _lease_among(
+    addresses: list[LinkAddress], default_routes: list[DefaultRoute], version: int, index: int
+) -> Lease | None:
+    """The lease of one family that a link's addresses and default routes show, if they show one."""
+    single = (version, 32 if version == 4 else 128)
+    own = [each.address for each in addresses if (each.address.version, each.prefix_length) == single]
+    routes = [route for route in default_routes if route.version == version]
+    metric = next((route.metric for route in routes if route.table == _SOURCE_TABLE_BASE + index), 0)
+    return Lease(str(own[0]), str(routes[0].gateway), metric) if own and routes else None
 
 
 def _source_rule(lease: Lease) -> dict[str, object]:

@@ -8,7 +8,6 @@ from contextlib import closing
 from functools import partial
 
 from pyroute2 import IPRoute
-from pyroute2.netlink.rtnl.ndmsg import NTF_PROXY
 
 from dataplane.addresses import Address, Network
 from dataplane.kernel import rtnl_read
@@ -37,7 +36,7 @@ def leftovers(netlink: IPRoute, pod_addresses: Collection[Address]) -> list[Left
         *(Leftover("link", name, partial(_delete_link, netlink, name)) for name in (*pod_links(), *tunnel)),
         # On a previous CNI's bridge.
         *(
-            Leftover("proxy neighbour", str(address), partial(_delete_proxy, netlink, ifindex, address))
+            Leftover("proxy neighbour", str(address), partial(delete_proxy_neighbour, ifindex, address))
             for ifindex, address in rtnl_read.proxy_neighbours()
             if address in pod_addresses
         ),
@@ -49,9 +48,10 @@ def _delete_route(cidr: Network) -> None:
         writer.delete_route(cidr)
 
 
-def _delete_proxy(netlink: IPRoute, ifindex: int, address: Address) -> None:
-    with explained(f"stop answering for {address}", tolerate=(errno.ENOENT, errno.ENODEV)):
-        netlink.neigh("del", ifindex=ifindex, dst=str(address), flags=NTF_PROXY)
+def delete_proxy_neighbour(ifindex: int, address: Address) -> None:
+    gone = (errno.ENOENT, errno.ENODEV)
+    with closing(Writer()) as writer, explained(f"stop answering for {address}", tolerate=gone):
+        writer.delete_proxy_neighbour(ifindex, address)
 
 
 def _delete_link(netlink: IPRoute, name: str) -> None:

@@ -2,13 +2,14 @@
 
 import errno
 from dataclasses import dataclass
-from typing import Any
+from ipaddress import IPv6Address
 
 from pyroute2 import IPRoute
 
-from dataplane.addresses import Address, parse_address
-from dataplane.kernel import sysctl
+from dataplane.addresses import Address
+from dataplane.kernel import rtnl_read, sysctl
 from dataplane.kernel.nlmsg import explained
+from dataplane.kernel.rtnl_read import Link, VxlanSettings
 from dataplane.kernel.rtnl_write import Writer
 from dataplane.kernel.tags import TUNNEL_NAME
 from dataplane.node.paths import tunnel_mac
@@ -25,31 +26,25 @@ class TunnelSpec:
 
 
 def ensure_tunnel(netlink: IPRoute, writer: Writer, spec: TunnelSpec) -> Tunnel:
-    """An existing link is kept unless it differs in what the kernel cannot change."""
+    """Create or repair the link. An existing one is kept unless it differs in what cannot be changed."""
     # The outer UDP checksum lets the receiver's NIC vouch for the inner one, and GRO merge packets.
-    fixed = {
-        "vxlan_id": spec.vni,
-        "vxlan_port": spec.port,
-        "vxlan_local" if spec.address.version == 4 else "vxlan_local6": str(spec.address),
-        "vxlan_learning": 0,
-        "vxlan_udp_csum": 1,
-    }
+    settings = VxlanSettings(spec.vni, spec.address, spec.port, learning=False, udp_checksum=True)
     mac = tunnel_mac(spec.address)
     with explained(f"set up the VXLAN link {TUNNEL_NAME}"):
-        link = _find(netlink)
-        if link and any(link.get(("linkinfo", "data", name)) != value for name, value in fixed.items()):
+        link = read_tunnel_link()
+        if link and link.vxlan != settings:
             remove_tunnel(netlink)
             link = None
         if link is None:
-            netlink.link("add", ifname=TUNNEL_NAME, kind="vxlan", address=mac, mtu=spec.mtu, **fixed)
-            link = _find(netlink)
-        # Setting a MAC, even the same one, flushes the link's neighbours.
+            link = _create(netlink, settings, mac, spec.mtu)
+        # Only what differs is set: setting a MAC, even the same one, flushes the link's neighbours.
+        found = {"address": link.mac, "mtu": link.mtu, "state": "up" if link.is_up else "down"}
         wanted = {"address": mac, "mtu": spec.mtu, "state": "up"}
-        if differing := {name: value for name, value in wanted.items() if link.get(name) != value}:
+        if differing := {name: value for name, value in wanted.items() if found[name] != value}:
             with explained(f"bring {TUNNEL_NAME} up on UDP port {spec.port} (--vxlan-port)"):
-                netlink.link("set", index=link["index"], **differing)
-        _ensure_addresses(netlink, writer, link["index"], spec.gateways)
-    return Tunnel(Uplink(TUNNEL_NAME, link["index"], mac, spec.mtu, spec.gateways), spec.address, spec.port)
+                netlink.link("set", index=link.ifindex, **differing)
+        _ensure_addresses(writer, link.ifindex, spec.gateways)
+    return Tunnel(Uplink(TUNNEL_NAME, link.ifindex, mac, spec.mtu, spec.gateways), spec.address, spec.port)
 
 
 def remove_tunnel(netlink: IPRoute) -> None:
@@ -57,19 +52,34 @@ def remove_tunnel(netlink: IPRoute) -> None:
         netlink.link("del", ifname=TUNNEL_NAME)
 
 
-def _find(netlink: IPRoute) -> Any:
+def read_tunnel_link() -> Link | None:
+    """The tunnel's link as the kernel has it, or None if there is none."""
     with explained(f"read {TUNNEL_NAME}", tolerate=(errno.ENODEV,)):
-        return netlink.link("get", ifname=TUNNEL_NAME)[0]
+        return rtnl_read.link_named(TUNNEL_NAME)
     return None
 
 
-def _ensure_addresses(netlink: IPRoute, writer: Writer, ifindex: int, gateways: tuple[Address, ...]) -> None:
+def _create(netlink: IPRoute, settings: VxlanSettings, mac: str, mtu: int) -> Link:
+    vxlan = {
+        "vxlan_id": settings.vni,
+        "vxlan_port": settings.port,
+        "vxlan_local6" if isinstance(settings.local, IPv6Address) else "vxlan_local": str(settings.local),
+        "vxlan_learning": int(settings.learning),
+        "vxlan_udp_csum": int(settings.udp_checksum),
+    }
+    netlink.link("add", ifname=TUNNEL_NAME, kind="vxlan", address=mac, mtu=mtu, **vxlan)
+    return rtnl_read.link_named(TUNNEL_NAME)
+
+
+def _ensure_addresses(writer: Writer, ifindex: int, gateways: tuple[Address, ...]) -> None:
     if any(gateway.version == 6 for gateway in gateways):
         sysctl.ensure(f"ipv6/conf/{TUNNEL_NAME}/accept_ra", "0")
         sysctl.ensure(f"ipv6/conf/{TUNNEL_NAME}/disable_ipv6", "0")
-    held = {parse_address(a.get("address")): a["prefixlen"] for a in netlink.addr("dump", index=ifindex)}
+    held = {
+        each.address: each.prefix_length for each in rtnl_read.link_addresses() if each.ifindex == ifindex
+    }
     for address in held.keys() - set(gateways):
         if not address.is_link_local:
-            netlink.addr("del", index=ifindex, address=str(address), prefixlen=held[address])
+            writer.delete_address(ifindex, address, held[address])
     for gateway in set(gateways) - held.keys():
         writer.put_address(ifindex, gateway, deprecated=gateway.version == 6)

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Annotated
 
 import msgspec
-from pyroute2 import IPRoute
 
 from dataplane.addresses import parse_address
 from dataplane.errors import DataplaneError
 from dataplane.kernel import netns
 from dataplane.kernel.nlmsg import explained
+from dataplane.kernel.rtnl_write import Writer
 from dataplane.kernel.shaping import RateLimit
 from dataplane.kernel.tags import POD_LINK_PREFIX
 from dataplane.state import HostPort, PodPort, Protocol
@@ -143,6 +143,8 @@ def random_mac() -> str:
     return (b"\x02" + os.urandom(5)).hex(":")
 
 
-def delete_address(netlink: IPRoute, index: int, address: str) -> None:
+def delete_address(writer: Writer, index: int, address: str) -> None:
+    """Take a /32 or /128 from either end of a veth, if it is there."""
+    parsed = parse_address(address)
     with explained(f"delete the address {address}", tolerate=NOT_THERE):
-        netlink.addr("del", index=index, address=address, prefixlen=parse_address(address).max_prefixlen)
+        writer.delete_address(index, parsed, parsed.max_prefixlen)

@@ -7,11 +7,11 @@ from dataplane.node.firewall.extensions import Answer, all_of, passes, unless
 from dataplane.node.firewall.packet import Field, SamplePacket
 from dataplane.node.firewall.rules import (
     EXTENSION_INFO,
+    KeyRange,
     Rule,
     RuleExpression,
     RuleTable,
     RuleVerdict,
-    SetElement,
     VerdictCode,
 )
 
@@ -107,10 +107,10 @@ class _Registers:
     def get(self, register: int, size: int) -> Field:
         return (*(self._fields.get(_offset(register)) or ()), *[None] * size)[:size]
 
-    def holds(self, register: int, element: SetElement) -> Answer:
+    def holds(self, register: int, element: KeyRange) -> Answer:
         return all_of(self._parts_within(_offset(register), element))
 
-    def _parts_within(self, start: int, element: SetElement) -> Iterator[Answer]:
+    def _parts_within(self, start: int, element: KeyRange) -> Iterator[Answer]:
         at = 0
         while at < len(element.first):
             if not (field := self._fields.get(start + at)):
@@ -149,7 +149,7 @@ def _test(
             operand = expression.value(_OPERAND)
             return _compare(registers.get(register, len(operand)), expression.number(_OPERATOR), operand)
         case "range":
-            bounds = SetElement(expression.value(_OPERAND), expression.value(_RANGE_END))
+            bounds = KeyRange(expression.value(_OPERAND), expression.value(_RANGE_END))
             return unless(expression.number(_OPERATOR), registers.holds(register, bounds))
         case "lookup" if _LOOKUP_RESULT not in expression.attributes:
             answers = [answer for _, answer in _look_up(registers, expression, table)]

@@ -16,11 +16,11 @@ from dataplane.node.firewall.rules import (
     VERDICT_CHAIN,
     VERDICT_CODE,
     BaseChain,
+    KeyRange,
     NetfilterHook,
     Rule,
     RuleExpression,
     RuleVerdict,
-    SetElement,
     VerdictCode,
 )
 
@@ -122,7 +122,7 @@ class LegacyTable:
             ]
         return self._rules[chain]
 
-    def elements(self, name: str) -> list[SetElement] | None:
+    def elements(self, name: str) -> list[KeyRange] | None:
         return None
 
     def chain_names(self) -> Iterator[str]:

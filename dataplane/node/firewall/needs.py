@@ -27,7 +27,7 @@ from dataplane.node.firewall.rules import BaseChain, NetfilterHook, VerdictCode
 from dataplane.node.firewall.traversal import Drop, Examples, Traversal
 from dataplane.node.paths import Route
 from dataplane.node.tables import read_routes
-from dataplane.node.tunnel_link import read_tunnel_link
+from dataplane.node.tunnel import read_tunnel_link
 from dataplane.problems import one_line
 
 _POD_LINK = PacketLink(f"{POD_LINK_PREFIX}0", 2**31 - 1)
@@ -95,9 +95,12 @@ def tunnel_blockages(chains: list[BaseChain]) -> Iterator[Blockage]:
     """The tunnel's port matters only for the peers that are reached through it."""
     if not (chains := _foreign(chains, NetfilterHook.INPUT)) or not (tunnel := read_tunnel_link()):
         return
-    own, link = tunnel.address, _link_of(tunnel.address) or _ANY_UPLINK
+    if not (tunnel.vxlan and tunnel.vxlan.local):
+        return
+    own, port = tunnel.vxlan.local, tunnel.vxlan.port
+    link = _link_of(own) or _ANY_UPLINK
     pattern = SamplePacket(
-        NetfilterHook.INPUT, own.version, link, destination=own, protocol=socket.IPPROTO_UDP, port=tunnel.port
+        NetfilterHook.INPUT, own.version, link, destination=own, protocol=socket.IPPROTO_UDP, port=port
     )
     way, shut_out = Traversal(chains, pattern), defaultdict(list)
     for peer in sorted(_tunnelled_peers(tunnel.ifindex), key=int):
@@ -107,8 +110,8 @@ def tunnel_blockages(chains: list[BaseChain]) -> Iterator[Blockage]:
         # Whoever reaches the port can send as any pod, so it is opened to the nodes alone.
         sources = _covering([*map(host_network, senders)], _WIDEST_NODE_RANGE)
         yield Blockage(
-            f"{_culprit(drop)} the tunnel's packets from {_some(senders)} to UDP port {tunnel.port}",
-            commands.opening_ports(drop, "udp", [tunnel.port], sources),
+            f"{_culprit(drop)} the tunnel's packets from {_some(senders)} to UDP port {port}",
+            commands.opening_ports(drop, "udp", [port], sources),
         )
 
 

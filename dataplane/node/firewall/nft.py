@@ -11,10 +11,10 @@ from dataplane.kernel.nlmsg import Attributes, attribute_list, attributes, pack_
 from dataplane.node.firewall.rules import (
     DATA_VALUE,
     BaseChain,
+    KeyRange,
     NetfilterHook,
     Rule,
     RuleExpression,
-    SetElement,
     VerdictCode,
     verdict_in,
 )
@@ -40,7 +40,7 @@ class NftTable:
         self.family, self.name = FAMILIES[family], name
         self._family = family
         self._rules: dict[str, list[Rule]] = {}
-        self._elements: dict[str, list[SetElement] | None] = {}
+        self._elements: dict[str, list[KeyRange] | None] = {}
 
     def rules(self, chain: str) -> list[Rule]:
         if chain not in self._rules:
@@ -48,7 +48,7 @@ class NftTable:
             self._rules[chain] = [_rule(attributes(message.body)) for message in found]
         return self._rules[chain]
 
-    def elements(self, name: str) -> list[SetElement] | None:
+    def elements(self, name: str) -> list[KeyRange] | None:
         if name not in self._elements:
             self._elements[name] = self._read_set(self._selectors(_SET_NAME, name))
         return self._elements[name]
@@ -58,7 +58,7 @@ class NftTable:
         names = ((_TABLE, self.name), (kind, name))
         return b"".join(pack_attribute(kind, os.fsencode(name) + b"\0") for kind, name in names)
 
-    def _read_set(self, selectors: bytes) -> list[SetElement] | None:
+    def _read_set(self, selectors: bytes) -> list[KeyRange] | None:
         flags = _number(attributes(nfnetlink.get(_GET_SET, self._family, selectors).body), _SET_FLAGS)
         entries = (
             attributes(entry)
@@ -138,12 +138,12 @@ def _rule(rule: Attributes) -> Rule:
     )
 
 
-def _element(entry: Attributes) -> SetElement:
+def _element(entry: Attributes) -> KeyRange:
     first, last = (attributes(entry.get(kind, b"")).get(DATA_VALUE, b"") for kind in (_KEY, _KEY_END))
-    return SetElement(first, last or first, verdict_in(entry.get(_DATA, b"")))
+    return KeyRange(first, last or first, verdict_in(entry.get(_DATA, b"")))
 
 
-def _between_bounds(entries: list[Attributes]) -> Iterator[SetElement]:
+def _between_bounds(entries: list[Attributes]) -> Iterator[KeyRange]:
     """The kernel holds an interval as its first key, and the first key after it unless there is none."""
     bounds = sorted(
         ((_element(entry), not _number(entry, _ELEMENT_FLAGS) & _ENDS_INTERVAL) for entry in entries),

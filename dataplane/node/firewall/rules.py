@@ -67,7 +67,7 @@ class RuleExpression(NamedTuple):
 Rule = tuple[RuleExpression, ...]
 
 
-class SetElement(NamedTuple):
+class KeyRange(NamedTuple):
     """The keys from `first` to `last`. In a verdict map, they have a `verdict`."""
 
     first: bytes
@@ -84,7 +84,7 @@ class RuleTable(Protocol):
 
     def rules(self, chain: str) -> list[Rule]: ...
 
-    def elements(self, name: str) -> list[SetElement] | None:
+    def elements(self, name: str) -> list[KeyRange] | None:
         """Those of a set or a map, or None if it is too large to read."""
 
 

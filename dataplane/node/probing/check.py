@@ -219,9 +219,9 @@ class PeerCheck:
         """The large one first, lest a limit on the rate of echoes look like one on their size."""
         sockets, remote, large = self._sockets, self.target.remote, self._sequence(Probe.LARGE)
         if remote and trial.path.tunnelled:
-            sockets.send_tunnelled_echo(remote, trial.destination, large, sockets.origin.mtu)
+            sockets.send_tunnelled_echo(remote, trial.destination, large, sockets.config.mtu)
         else:
-            sockets.send_echo(trial.destination, large, sockets.origin.mtu)
+            sockets.send_echo(trial.destination, large, sockets.config.mtu)
         if self._attempts > 1 and Probe.SMALL not in trial.answered:
             sockets.send_echo(trial.destination, self._sequence(Probe.SMALL))
 
@@ -250,7 +250,7 @@ class PeerCheck:
 def message_to(
     sockets: ProbeSockets, target: ProbeTarget, kind: MessageKind, token: bytes = b"", attempt: int = 0
 ) -> AgentMessage:
-    ends = node_id(sockets.origin.pod_cidrs), node_id(target.peer.pod_cidrs)
+    ends = node_id(sockets.config.pod_cidrs), node_id(target.peer.pod_cidrs)
     return AgentMessage(kind, token, attempt, *ends, sockets.ports)
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from dataplane.addresses import Address, Network, gateway_of
-from dataplane.node.paths import ProbeOrigin, ProbeTarget, spare_address_of
+from dataplane.node.paths import ProbeConfig, ProbeTarget, spare_address_of
 from dataplane.node.probing.check import PROBE_BITS, PeerCheck, message_to, send_direct_probes
 from dataplane.node.probing.packets import AgentMessage, MessageKind, node_id, token_in
 from dataplane.node.probing.results import PathStatus, ProbeResults
@@ -45,13 +45,13 @@ class Prober:
         self,
         findings: ProbeResults,
         problems: Problems,
-        switch: Callable[[str, Mapping[Network, bool]], None],
-        settled: Callable[[], None],
+        on_switch: Callable[[str, Mapping[Network, bool]], None],
+        on_settled: Callable[[], None],
     ) -> None:
         self._findings = findings
-        self._problems, self._switch, self._settled = problems, switch, settled
+        self._problems, self._on_switch, self._on_settled = problems, on_switch, on_settled
         self._lock, self._wake = threading.Lock(), os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._origin: ProbeOrigin | None = None
+        self._config: ProbeConfig | None = None
         self._changes: dict[str, ProbeTarget | None] = {}
         self._thread = threading.Thread(target=self._run, name="prober", daemon=True)
         # The rest is the thread's own.
@@ -69,14 +69,14 @@ class Prober:
         self._has_settled = False
         self._last_attempt = self._last_sweep = -math.inf
 
-    def update(self, origin: ProbeOrigin, changes: Mapping[str, ProbeTarget | None]) -> None:
+    def update(self, config: ProbeConfig, changes: Mapping[str, ProbeTarget | None]) -> None:
         """The thread starts once the node has a pod CIDR."""
         with self._lock:
-            before, self._origin = self._origin, origin
+            before, self._config = self._config, config
             self._changes.update(changes)
-        if changes or origin != before:
+        if changes or config != before:
             os.eventfd_write(self._wake, 1)
-        if origin.pod_cidrs and self._thread.ident is None:
+        if config.pod_cidrs and self._thread.ident is None:
             self._thread.start()
 
     def _run(self) -> None:
@@ -89,7 +89,7 @@ class Prober:
                 self._findings.report()
             if not self._has_settled and not (sockets and self._unsettled):
                 self._has_settled = True
-                self._settled()
+                self._on_settled()
             self._wait(self._next_attempt() - time.monotonic() if sockets else _REOPEN_SECONDS)
 
     def _next_attempt(self) -> float:
@@ -109,20 +109,20 @@ class Prober:
 
     def _take_changes(self, now: float) -> ProbeSockets | None:
         with self._lock:
-            origin, changes, self._changes = self._origin, self._changes, {}
+            config, changes, self._changes = self._config, self._changes, {}
         for name, target in changes.items():
             self._set_target(name, target, now)
         if self._unsettled is None:
             self._unsettled = {name for name, target in self._targets.items() if _may_switch(target)}
-        if origin and not (self._sockets and self._sockets.origin == origin):
-            self._reopen(origin, now)
+        if config and not (self._sockets and self._sockets.config == config):
+            self._reopen(config, now)
         return self._sockets
 
-    def _reopen(self, origin: ProbeOrigin, now: float) -> None:
+    def _reopen(self, config: ProbeConfig, now: float) -> None:
         if self._sockets:
             self._sockets.close()
         try:
-            self._sockets = ProbeSockets(origin)
+            self._sockets = ProbeSockets(config)
         except OSError as error:
             self._sockets = None
             self._problems.set(_PROBE, f"cannot {_PROBE}: {error.strerror}")
@@ -199,11 +199,11 @@ class Prober:
         self._request_switch(name, check.own_verdicts())
         self._in_foreign_tunnel -= findings.keys()
         self._in_foreign_tunnel |= check.in_foreign_tunnel()
-        self._findings.note(name, findings.items(), now)
+        self._findings.record(name, findings.items(), now)
         self._cancel(name)
         self._settle(name)
-        is_sound = all(finding is PathStatus.OK for finding in findings.values())
-        self._schedule.put(name, self._schedule.sound if is_sound else self._schedule.doubtful, now)
+        is_healthy = all(finding is PathStatus.OK for finding in findings.values())
+        self._schedule.put(name, self._schedule.healthy if is_healthy else self._schedule.failing, now)
 
     def _take_probes(self, sockets: ProbeSockets) -> None:
         for arrival in sockets.read_responses():
@@ -234,7 +234,7 @@ class Prober:
         self._take_probes(sockets)  # those that were sent ahead of these messages
         for message in messages:
             name = self._names.get(message.sender)
-            if name is None or message.receiver != node_id(sockets.origin.pod_cidrs):
+            if name is None or message.receiver != node_id(sockets.config.pod_cidrs):
                 continue
             if message.kind is MessageKind.QUESTION:
                 self._answer(sockets, name, message)
@@ -275,7 +275,7 @@ class Prober:
             if path.switchable and verdicts.get(path.cidr) == (not path.tunnelled)
         }
         if differing:
-            self._switch(name, differing)
+            self._on_switch(name, differing)
         return bool(differing)
 
     def _sweep(self, now: float) -> None:

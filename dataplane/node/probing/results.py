@@ -61,7 +61,7 @@ class ProbeResults:
                     names[fault].add(name)
         return names
 
-    def note(self, name: str, findings: Iterable[tuple[Network, PathStatus]], now: float) -> None:
+    def record(self, name: str, findings: Iterable[tuple[Network, PathStatus]], now: float) -> None:
         before, records, lasting = self._records.get(name, {}), {}, set()
         for cidr, finding in findings:
             _, since, has_worked = before.get(cidr, _NOTHING_KNOWN)

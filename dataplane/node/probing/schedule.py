@@ -43,9 +43,9 @@ class Schedule:
     def __init__(self) -> None:
         self.undecided = PeerQueue(0, 2000)  # new ones that may need the tunnel
         self.new = PeerQueue(0, 20)
-        self.doubtful = PeerQueue(3, 20)
-        self.sound = PeerQueue(10, 10)
-        self.queues = (self.undecided, self.new, self.doubtful, self.sound)
+        self.failing = PeerQueue(3, 20)
+        self.healthy = PeerQueue(10, 10)
+        self.queues = (self.undecided, self.new, self.failing, self.healthy)
 
     def put(self, name: str, queue: PeerQueue, now: float) -> None:
         self.discard(name)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from dataplane.addresses import SOCKET_FAMILY, Address, gateway_of, parse_address
 from dataplane.kernel import nlmsg
-from dataplane.node.paths import ProbeOrigin, spare_address_of, tunnel_mac
+from dataplane.node.paths import ProbeConfig, spare_address_of, tunnel_mac
 from dataplane.node.probing import packets
 from dataplane.node.probing.packets import ETHERTYPE, ICMP, MESSAGE_ETHERTYPE, AgentMessage, EchoResponse
 
@@ -43,11 +43,11 @@ class Arrival(NamedTuple):
 class ProbeSockets(ExitStack):
     """A packet that cannot be sent counts as lost. `sent` counts all."""
 
-    def __init__(self, origin: ProbeOrigin) -> None:
+    def __init__(self, config: ProbeConfig) -> None:
         super().__init__()
-        self.origin, self.sent = origin, 0
+        self.config, self.sent = config, 0
         self.identifier = 1 + secrets.randbelow(_FIRST_NAT_PORT - 1)
-        self.gateways = {cidr.version: gateway_of(cidr) for cidr in origin.pod_cidrs}
+        self.gateways = {cidr.version: gateway_of(cidr) for cidr in config.pod_cidrs}
         self.messages: socket.socket | None = None
         self.ports: dict[int, int] = {}
         self._icmp: dict[int, socket.socket] = {}
@@ -66,7 +66,7 @@ class ProbeSockets(ExitStack):
         request = packets.echo(source, destination, self.identifier, sequence, size)
         self.sent += 1
         with suppress(OSError):
-            if as_pod and (self.origin.tunnel or _is_held(source)):
+            if as_pod and (self.config.tunnel or _is_held(source)):
                 sender.sendmsg([request], [_from(source)], 0, (str(destination), 0))
             else:
                 sender.sendto(request, (str(destination), 0))
@@ -96,7 +96,7 @@ class ProbeSockets(ExitStack):
         datagram = packets.datagram(self.gateways[version], destination, (self.ports[version], port), payload)
         self._send(self._raw[version], datagram, via, 0)
         if version == 4:
-            spare = next(spare_address_of(cidr) for cidr in self.origin.pod_cidrs if cidr.version == 4)
+            spare = next(spare_address_of(cidr) for cidr in self.config.pod_cidrs if cidr.version == 4)
             self._send(self._raw[4], packets.unasked_reply(spare, destination, payload), via, 0)
 
     def start_connection(self, destination: Address) -> socket.socket | None:
@@ -128,9 +128,9 @@ class ProbeSockets(ExitStack):
         return [message for data, _, _ in frames if (message := AgentMessage.decode(data))]
 
     def _link_at(self, ifindex: int) -> ArrivalLink:
-        if self.origin.tunnel and ifindex == self.origin.tunnel.link.ifindex:
+        if self.config.tunnel and ifindex == self.config.tunnel.link.ifindex:
             return ArrivalLink.TUNNEL
-        return ArrivalLink.UPLINK if ifindex in self.origin.uplinks else ArrivalLink.OTHER
+        return ArrivalLink.UPLINK if ifindex in self.config.uplinks else ArrivalLink.OTHER
 
     def _echo_packet(self, destination: Address, sequence: int, size: int = 0) -> bytes:
         source = self.gateways[destination.version]
@@ -138,7 +138,7 @@ class ProbeSockets(ExitStack):
         return packets.ip_packet(source, destination, ICMP[destination.version], request)
 
     def _open_all(self) -> None:
-        tunnel = self.origin.tunnel
+        tunnel = self.config.tunnel
         for version in {*self.gateways, *([tunnel.address.version] if tunnel else [])}:
             self._icmp[version] = self._open(version, socket.SOCK_RAW, ICMP[version])
             _take_only_responses(self._icmp[version], version)
@@ -170,9 +170,9 @@ class ProbeSockets(ExitStack):
         return opened
 
     def _encapsulate(self, remote: Address, ethertype: int, body: bytes) -> None:
-        if tunnel := self.origin.tunnel:
+        if tunnel := self.config.tunnel:
             macs = tunnel.link.mac, tunnel_mac(remote)
-            frame = packets.vxlan_frame(self.origin.vxlan_id, *macs, ethertype, body)
+            frame = packets.vxlan_frame(self.config.vxlan_id, *macs, ethertype, body)
             self._send(self._underlay, frame, remote, tunnel.port)
 
     def _send(self, sender: socket.socket, data: bytes, address: Address, port: int) -> None:
