@@ -51,8 +51,8 @@ class PeerPaths:
         self._prober = Prober(
             self.results,
             problems,
-            switch=lambda name, verdicts: post(partial(self._switch, name, verdicts)),
-            settled=lambda: post(self._settle),
+            on_switch=lambda name, verdicts: post(partial(self._switch, name, verdicts)),
+            on_settled=lambda: post(self._settle),
         )
 
     @property
@@ -66,8 +66,8 @@ class PeerPaths:
 
     def update_probes(self) -> None:
         """Tell the prober which paths have come, gone or changed."""
-        if origin := self._network.probe_origin:
-            self._prober.update(origin, self._network.take_changed_targets())
+        if config := self._network.probe_config:
+            self._prober.update(config, self._network.take_changed_targets())
 
     def faulty_peers(self) -> dict[str, int]:
         """The number of peers with each fault. Any thread may ask."""

@@ -63,9 +63,9 @@ def test_an_error_is_read_only_if_it_quotes_a_whole_echo(version):
 
 def test_5000_peers_are_checked_in_turn_at_a_bounded_rate_and_dead_ones_hold_up_no_others():
     schedule, sent, checked = Schedule(), 0, set()
-    costs = {schedule.sound: 2, schedule.doubtful: 40}
+    costs = {schedule.healthy: 2, schedule.failing: 40}
     for number in range(5000):
-        schedule.put(str(number), schedule.doubtful if number < 1000 else schedule.sound, 0)
+        schedule.put(str(number), schedule.failing if number < 1000 else schedule.healthy, 0)
     for now in range(820):
         for queue, cost in costs.items():
             for name in queue.take_due(now):
@@ -86,10 +86,10 @@ def test_a_fault_is_reported_once_it_has_lasted_without_a_break(first, delay):
     history = [(0, first), (1, PathStatus.UNREACHABLE), (delay, PathStatus.UNREACHABLE), (delay, first)]
     history += [(100, PathStatus.UNREACHABLE), (99 + delay, PathStatus.PODS_BLOCKED)]
     for now, finding in history:
-        findings.note("n2", [(CIDR, finding)], now)
+        findings.record("n2", [(CIDR, finding)], now)
         findings.report()
     assert reports == []
-    findings.note("n2", [(CIDR, PathStatus.PODS_BLOCKED)], 100 + delay)
+    findings.record("n2", [(CIDR, PathStatus.PODS_BLOCKED)], 100 + delay)
     findings.report()
     findings.forget("n2")
     findings.report()

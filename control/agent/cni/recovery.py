@@ -119,7 +119,7 @@ class PodRecovery:
 
 def _known_addresses(attachment: Attachment) -> list[Address]:
     """The addresses that the kubelet knows. Those added later may be other Pods' if the pod CIDR is wrong."""
-    return [parse_address(lease.address) for lease in attachment.known_by]
+    return [parse_address(lease.address) for lease in attachment.reported_leases]
 
 
 def _first_address(attachment: Attachment) -> str:

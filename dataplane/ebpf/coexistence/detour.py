@@ -89,7 +89,7 @@ class Detour:
                 self._netlink.link("set", ifname=name, flags=_IFF_NOARP, mask=_IFF_NOARP)
                 self._netlink.link("set", ifname=name, state="up")
         for address in addresses:
-            route = look_up_route(self._netlink, address)
+            route = look_up_route(address)
             if not (isinstance(route, FoundRoute) and route.ifindex == index):
                 if address.version == 6:
                     sysctl.ensure(f"ipv6/conf/{STACK_END}/disable_ipv6", "0")

@@ -1,7 +1,7 @@
 """Rules that the real programs wrote, read back from the kernel."""
 
 from dataplane.node.firewall import legacy, nft
-from dataplane.node.firewall.rules import NetfilterHook, RuleVerdict, SetElement, VerdictCode
+from dataplane.node.firewall.rules import KeyRange, NetfilterHook, RuleVerdict, VerdictCode
 
 RAW_RULES = """*raw
 :PREROUTING DROP [0:0]
@@ -58,10 +58,8 @@ def test_intervals_and_verdict_maps(host):
     host.run("nft", f"table inet wall {{ {chains}; {ports}; {verdicts}; }}")
     table = nft.base_chains()[0].table
     assert table.elements("ports") == [
-        SetElement(b"\0\1", b"\0\2"),
-        SetElement(b"\0\3", b"\0\3"),
-        SetElement(b"\1\0", b"\xff\xff"),
+        KeyRange(b"\0\1", b"\0\2"),
+        KeyRange(b"\0\3", b"\0\3"),
+        KeyRange(b"\1\0", b"\xff\xff"),
     ]
-    assert table.elements("verdicts") == [
-        SetElement(b"\0\1", b"\0\1", RuleVerdict(VerdictCode.JUMP, "gate2"))
-    ]
+    assert table.elements("verdicts") == [KeyRange(b"\0\1", b"\0\1", RuleVerdict(VerdictCode.JUMP, "gate2"))]

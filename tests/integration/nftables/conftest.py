@@ -22,8 +22,8 @@ from tests.harness.nftables.values import NODE_ADDRESSES, POD_CIDRS, PORT, SERVE
 @pytest.fixture
 def node(in_sandbox, tmp_path, monkeypatch):
     """The test runs inside it."""
-    monkeypatch.setattr(sysctl, "_ledger", None)
-    monkeypatch.setattr(sysctl, "_loans", {})
+    monkeypatch.setattr(sysctl, "_file", None)
+    monkeypatch.setattr(sysctl, "_overrides", {})
     host = Host("node", tmp_path / "netns")
     addresses = [*NODE_ADDRESSES.values(), *SERVERS[4].values(), *SERVERS[6].values()]
     host.ip(["link add eth0 up type veth peer name wire", "link set wire up"])

@@ -4,8 +4,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
-from pyroute2 import IPRoute
-
 from control.agent.api.trace.computed import NextHop, NodeView
 from control.agent.api.trace.steps import ArrivesFrom, Outcome, Packet
 from control.agent.view import AgentView
@@ -23,10 +21,10 @@ from dataplane.state import FrontendKey, PodPort
 class NodeTopology:
     """The nodes and pods as one trace sees them. Other nodes are assumed to have this one's flags."""
 
-    def __init__(self, view: AgentView, netlink: IPRoute) -> None:
+    def __init__(self, view: AgentView) -> None:
         if view.local_node is None or view.network.node_config is None:
             raise DataplaneError("the agent has not set up this node yet; `dpctl status` says why")
-        self._view, self._netlink = view, netlink
+        self._view = view
         self.name, self.local = view.options.node_name, view.local_node
         self._nodes = {self.name: view.network.node_config.own, **view.network.peers}
         self.rule_named = view.policy.rule_named
@@ -70,7 +68,7 @@ class NodeTopology:
             raise DataplaneError(f"no pod of this agent has the address {source}; `dpctl pods` lists them")
         if origin is ArrivesFrom.TUNNEL and self.local.tunnel:
             return self.local.tunnel.link.ifindex
-        back = look_up_route(self._netlink, source)
+        back = look_up_route(source)
         uplinks = {link.ifindex for link in self.local.uplinks}
         return back.ifindex if isinstance(back, FoundRoute) and back.ifindex in uplinks else self._main_link
 
@@ -78,8 +76,8 @@ class NodeTopology:
         source = packet.source.address
         # The kernel has no route for a packet that comes in from its own address, or leaves from 127.0.0.1.
         if source.is_loopback or (arrival and self.is_own(self.name, source)):
-            return look_up_route(self._netlink, packet.destination.address)
-        return look_up_route(self._netlink, packet.destination.address, source, arrival)
+            return look_up_route(packet.destination.address)
+        return look_up_route(packet.destination.address, source, arrival)
 
     def service_at(self, node: str, key: FrontendKey) -> tuple[str, Exposure] | None:
         cluster = self._view.cluster

@@ -3,7 +3,6 @@
 from typing import Any
 
 import msgspec
-from pyroute2 import IPRoute
 
 from control.agent.api.trace import computed
 from control.agent.api.trace.bpf import BpfTrace
@@ -26,11 +25,10 @@ def trace(view: AgentView, loop: Loop, /, **arguments: Any) -> dict[str, Any]:
 
 
 def _trace(view: AgentView, request: TraceQuery) -> dict[str, Any]:
-    with IPRoute() as netlink:
-        topology = NodeTopology(view, netlink)
-        packet = first_packet(request, view.cluster)
-        step_log = StepLog(topology.name, topology.name_of)
-        outcome = _follow(view, topology, packet, step_log)
+    topology = NodeTopology(view)
+    packet = first_packet(request, view.cluster)
+    step_log = StepLog(topology.name, topology.name_of)
+    outcome = _follow(view, topology, packet, step_log)
     return {
         "source": str(packet.source),
         "destination": str(packet.destination),

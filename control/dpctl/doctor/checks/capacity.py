@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from pyroute2 import IPRoute
-
 from control.dpctl.doctor.context import CheckContext
 from control.dpctl.doctor.findings import Finding
 from dataplane.addresses import Network, gateway_of
@@ -60,10 +58,9 @@ def _in_use(cidr: Network, context: CheckContext) -> int:
     """As the allocator judges it. 0 for a CIDR that is too large to search."""
     if capacity(cidr) > _LARGEST_CIDR_SEARCHED:
         return 0
-    with IPRoute() as netlink:
-        previous = PreviousPods(netlink)
-        previous.scan({pod.veth.name for pod in context.pods})
-        return sum(previous.holds(gateway_of(cidr) + 1 + step) for step in range(capacity(cidr)))
+    previous = PreviousPods()
+    previous.scan({pod.veth.name for pod in context.pods})
+    return sum(previous.holds(gateway_of(cidr) + 1 + step) for step in range(capacity(cidr)))
 
 
 def _fill(used: int, size: int) -> str | None:
