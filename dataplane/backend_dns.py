@@ -20,7 +20,10 @@ class DnsReply(NamedTuple):
 
 
 class DnsQuery(NamedTuple):
-    """`message` has the ID 0, and its name in lower case. A shared one's answer is for every pod."""
+    """A query that the cache has a key for.
+
+    `message` has the ID 0, and its name in lower case. The answer to a shared query is served to every pod.
+    """
 
     server: Address
     message: bytes
@@ -42,6 +45,8 @@ class CachedAnswer(NamedTuple):
 
 
 class StoredAnswer(NamedTuple):
+    """An answer as it is read back from the kernel."""
+
     key: bytes
     header: bytes
     records: bytes
@@ -56,31 +61,40 @@ class LookupTimes(NamedTuple):
 
 
 class Statistics(NamedTuple):
+    """The cache's hits and misses, and how long the servers took to answer the misses."""
+
     hits: int
     misses: int
     upstream: Histogram
 
 
 class Tap(Protocol):
+    """A source of copies of the DNS replies that go to local pods."""
+
     def start(self, deliver: Callable[[list[DnsReply]], None]) -> None:
         """Calls `deliver` from a thread of its own, which it may hold up: replies are then lost."""
 
 
 class KernelCache(Protocol):
+    """The answers that the kernel serves to pods by itself."""
+
     capacity: int
 
-    def set_servers(self, servers: Collection[Address], is_shared: bool) -> None: ...
+    def set_servers(self, servers: Collection[Address], is_shared: bool) -> None:
+        """Sets whose answers are cached, and whether pods share them."""
 
-    def query_of(self, key: bytes) -> DnsQuery: ...
+    def query_of(self, key: bytes) -> DnsQuery:
+        """Decodes a key."""
 
     def put(self, key: bytes, answer: CachedAnswer, learned: int, expires: int) -> bool:
-        """False if the answer does not fit."""
+        """Stores an answer. Returns False if it does not fit."""
 
     def delete(self, key: bytes) -> None: ...
 
     def stored(self) -> list[StoredAnswer]:
-        """Expired ones too, which are no longer served."""
+        """Lists all answers, including expired ones, which are no longer served."""
 
-    def hits(self, client: bytes, name_id: int) -> LookupTimes | None: ...
+    def hits(self, client: bytes, name_id: int) -> LookupTimes | None:
+        """When the cache has answered this client for this name, if it has."""
 
     def statistics(self) -> Statistics: ...

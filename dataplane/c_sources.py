@@ -10,7 +10,11 @@ _PROGRAM = re.compile(r"^int (\w+)\(struct (\w+) ", re.MULTILINE)
 
 
 def joined_source(unit: str) -> str:
-    """One text, as bcc finds map calls and programs only there. Errors still name the right line."""
+    """Joins a C file and its includes into one text.
+
+    bcc finds map calls and programs only in its main text. `#line` directives keep its errors pointing at the
+    right file.
+    """
     return "\n".join(_expand(SOURCE_FOLDER / unit, set()))
 
 

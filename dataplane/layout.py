@@ -1,4 +1,8 @@
-"""The maps' layouts, read from the C headers so that they are defined once."""
+"""The maps' layouts, read from the C headers so that they are defined once.
+
+`TYPES` holds the structs of bpf/lib/layout.h, `ENUMS` and `CONSTANTS` the rest of it, and `MAPS` what
+bpf/lib/maps.h declares. The headers keep to a small part of C, and the compiler confirms each struct's size.
+"""
 
 import re
 import struct
@@ -7,10 +11,9 @@ from dataclasses import dataclass
 from ipaddress import IPv6Address, ip_network
 from typing import Any
 
-from dataplane.addresses import Address, Network
+from dataplane.addresses import IPV4_MAPPED_PREFIX, Address, Network
 from dataplane.c_sources import SOURCE_FOLDER
 
-_IPV4_PREFIX = bytes(10) + b"\xff\xff"
 _UNREAD_FIELDS = ("pad", "padding", "lock")
 
 
@@ -25,14 +28,20 @@ class Layout:
 
 
 def _packed(code: str) -> Layout:
-    packer = struct.Struct(code)
-    return Layout(packer.size, packer.pack, lambda data: packer.unpack(data)[0])
+    codec = struct.Struct(code)
+    return Layout(codec.size, codec.pack, lambda data: codec.unpack(data)[0])
+
+
+_INTEGER_CODES = {"u8": "B", "u16": "H", "u32": "I", "u64": "Q"}
+_UNSIGNED = {name: _packed(f"={code}") for name, code in _INTEGER_CODES.items()}
+_HOST_INTEGERS = {_UNSIGNED[name]: code for name, code in _INTEGER_CODES.items()}
 
 
 def encode_address(address: Address | None) -> bytes:
+    """Gives an address as the maps hold it: 16 bytes, with IPv4 mapped, and zeros for None."""
     if address is None:
         return bytes(16)
-    return _IPV4_PREFIX + address.packed if address.version == 4 else address.packed
+    return IPV4_MAPPED_PREFIX + address.packed if address.version == 4 else address.packed
 
 
 def decode_address(data: bytes) -> Address | None:
@@ -73,7 +82,7 @@ def _array(item: Layout, count: int) -> Layout:
 
 
 def _struct(fields: list[tuple[str, Layout]]) -> Layout:
-    """Fields that are left out when encoding are zero."""
+    """The layout of a struct. Fields that are left out when encoding are zero."""
     spans, size = [], 0
     for name, field in fields:
         if name not in _UNREAD_FIELDS:
@@ -91,7 +100,7 @@ def _struct(fields: list[tuple[str, Layout]]) -> Layout:
 
 
 def parse_enums(text: str) -> dict[str, list[str]]:
-    """Members in order, without the first word that they share: DROP_NO_ROUTE is `no_route`."""
+    """Lists each enum's members in order, without their shared first word: DROP_NO_ROUTE is `no_route`."""
     bare = re.sub(r"//.*", "", text)
     return {
         name: [member.lower() for member in re.findall(r"[A-Z0-9]+_(\w+),", body)]
@@ -99,12 +108,11 @@ def parse_enums(text: str) -> dict[str, list[str]]:
     }
 
 
-def _parse_types(text: str) -> dict[str, Layout]:
+def _parse_types(text: str) -> tuple[dict[str, Layout], dict[str, Layout]]:
+    """Returns all types, and the structs once more with the fields of trie keys left as C has them."""
+    structs = {}
     types = {
-        "u8": _packed("=B"),
-        "u16": _packed("=H"),
-        "u32": _packed("=I"),
-        "u64": _packed("=Q"),
+        **_UNSIGNED,
         "__be16": _packed("!H"),
         "__be32": _packed("!I"),
         "struct bpf_spin_lock": _packed("=I"),
@@ -120,13 +128,38 @@ def _parse_types(text: str) -> dict[str, Layout]:
                 continue
             layout = _enum(ENUMS[enum]) if enum else types[type_name]
             fields.append((field_name, _array(layout, int(count)) if count else layout))
-        types[name] = _prefix(_struct(fields)) if fields[0][0] == "length" else _struct(fields)
-    return types
+        structs[name] = _struct(fields)
+        types[name] = _prefix(structs[name]) if fields[0][0] == "length" else structs[name]
+    return types, structs
+
+
+def find_field(struct_name: str, path: str) -> tuple[int, Layout]:
+    """The offset and the layout of a field. A nested one has a path such as `question.query`."""
+    offset, layout = 0, _STRUCTS[struct_name]
+    for name in path.split("."):
+        earlier = layout.fields[: list(dict(layout.fields)).index(name)]
+        offset += sum(field.size for _, field in earlier)
+        layout = dict(layout.fields)[name]
+    return offset, layout
+
+
+def packer(struct_name: str, *paths: str, header: int = 0) -> struct.Struct:
+    """Packs and unpacks these fields of a struct in one call, for code that handles thousands at a time.
+
+    The fields must be named in C's order. Integers in host order are numbers, and all else is raw bytes.
+    Other fields are skipped, and so are `header` bytes before the struct.
+    """
+    codes, end = f"={header}x", 0
+    for path in paths:
+        offset, field = find_field(struct_name, path)
+        codes += f"{offset - end}x" + _HOST_INTEGERS.get(field, f"{field.size}s")
+        end = offset + field.size
+    return struct.Struct(f"{codes}{_STRUCTS[struct_name].size - end}x")
 
 
 @dataclass(frozen=True)
 class MapSpec:
-    """`capacity` names the constant that sizes the map, or is a number."""
+    """A map as maps.h declares it. `capacity` names the constant that sizes it, or is a number."""
 
     name: str
     type: str
@@ -153,5 +186,5 @@ CONSTANTS = {name: int(value) for name, value in re.findall(r"^#define (\w+) (\d
 PIN_SUFFIX = f"_v{CONSTANTS['LAYOUT_VERSION']}"
 MAP_PIN = re.compile(r"[a-z_]+_v\d+|previous_flow[a-z_]+")  # of any release
 ENUMS = parse_enums(_HEADER)
-TYPES = _parse_types(_HEADER)
+TYPES, _STRUCTS = _parse_types(_HEADER)
 MAPS = _parse_maps((SOURCE_FOLDER / "lib/maps.h").read_text())

@@ -24,7 +24,7 @@ class _Entry(NamedTuple):
 
 
 class _Entries(TLRUCache[bytes, _Entry]):
-    """Whatever leaves it leaves the kernel too."""
+    """The agent's index of the cached answers. An entry that leaves it is deleted from the kernel too."""
 
     def __init__(self, kernel: KernelCache) -> None:
         super().__init__(
@@ -57,9 +57,10 @@ class _Entries(TLRUCache[bytes, _Entry]):
 
 
 class Cache:
-    """For any thread. It starts empty, since an earlier agent's limits may have been others.
+    """Decides which answers the kernel's DNS cache holds. Any thread may call it.
 
-    An answer is only for the pod that was given it, unless the cache `is_shared`.
+    It starts empty, since an earlier agent may have had other limits. An answer is served only to the pod
+    that was given it, unless the cache `is_shared`.
     """
 
     def __init__(self, kernel: KernelCache, max_ttl: float, is_shared: bool = False) -> None:
@@ -80,7 +81,7 @@ class Cache:
             self.flush()
 
     def wanted_query(self, reply: DnsReply) -> bytes:
-        """The message that `reply` answers, or nothing if that is not to be cached."""
+        """Gives the query that `reply` answers, or no bytes if the reply is not to be cached."""
         with self._lock:
             self._entries.expire()
             held = len(self._entries.by_asker.get(reply.client, ()))
@@ -91,7 +92,7 @@ class Cache:
         return query.message if query.is_shared == self.is_shared else b""
 
     def learn(self, reply: DnsReply, answer: CachedAnswer, lifetime: int) -> bool:
-        """True if the kernel now serves it."""
+        """Caches an answer. Returns True if the kernel now serves it."""
         expires = reply.received + int(min(lifetime, self._max_ttl) * _SECOND)
         if expires <= time.monotonic_ns():
             return False
@@ -108,6 +109,7 @@ class Cache:
         return True
 
     def forget(self, client: bytes) -> None:
+        """Drops the answers that were learned from this client's queries."""
         with self._lock:
             self._entries.drop_all_of(client)
 
@@ -116,7 +118,7 @@ class Cache:
             self._entries.expire()
 
     def flush(self) -> int:
-        """Returns how many entries there were."""
+        """Empties the cache, and returns how many unexpired entries it had."""
         with self._lock:
             stored = self.kernel.stored()
             for entry in stored:
@@ -125,7 +127,7 @@ class Cache:
         return sum(entry.expires > time.monotonic_ns() for entry in stored)
 
     def describe(self) -> list[dict[str, Any]]:
-        """Read back from the kernel."""
+        """Lists the cached answers for dpctl, as they are read back from the kernel."""
         now = time.monotonic_ns()
         with self._lock:
             stored = [entry for entry in self.kernel.stored() if entry.expires > now]

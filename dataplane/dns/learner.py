@@ -8,21 +8,22 @@ from cachetools import LRUCache
 from dataplane.backend_dns import DnsReply
 from dataplane.dns import messages
 from dataplane.dns.cache import Cache
-from dataplane.dns.messages import Reading
+from dataplane.dns.messages import ParsedReply
 from dataplane.dns.names import ResolvedNames
 from dataplane.limits import Limits
 
 log = logging.getLogger(__name__)
 
-_MOST_CHARGED_TO_THE_NODE = 0.005  # beyond that, a reply is its pod's debt alone
+_MOST_CHARGED_TO_THE_NODE = 0.005  # seconds for one reply; the rest is charged only to its pod
 _REMEMBERED_REPLIES = 1024
 _ANSWER_COUNT = slice(6, 8)
 
 
 class _Budget:
-    """Seconds of CPU, since a crafted reply takes a thousand times as long as a usual one.
+    """An allowance of CPU time, which refills at a share of one core.
 
-    It saves up for a second, and its debts stand.
+    It counts time and not replies, since a crafted reply takes a thousand times as long as a usual one. It
+    saves up at most one second's share, and an overdraft must be paid back.
     """
 
     def __init__(self, share: float) -> None:
@@ -39,11 +40,11 @@ class _Budget:
 
 
 class Learner:
-    """For the tap's thread."""
+    """Parses replies, and feeds the cache and the resolved names. Only the tap's thread calls it."""
 
     def __init__(self, names: ResolvedNames, cache: Cache | None, limits: Limits) -> None:
         self._names, self._cache, self._limits = names, cache, limits
-        self._readings: LRUCache[tuple[bytes, bytes], Reading] = LRUCache(_REMEMBERED_REPLIES)
+        self._parsed: LRUCache[tuple[bytes, bytes], ParsedReply] = LRUCache(_REMEMBERED_REPLIES)
         self._node = _Budget(limits.dns_cpu_percent / 100)
         self._pods: LRUCache[bytes, _Budget] = LRUCache(limits.dns_clients)
 
@@ -67,10 +68,10 @@ class Learner:
         query = cache.wanted_query(reply) if cache else b""
         if not query and not any(reply.message[_ANSWER_COUNT]):
             return
-        content = reply.message[2:], query  # without the ID, a server repeats itself, also to other pods
-        if (reading := self._readings.get(content)) is None:
-            reading = self._readings[content] = messages.read(reply.message, query)
-        resolution, answer, lifetime = reading
+        content = reply.message[2:], query  # but for their IDs, replies repeat, also between pods
+        if (parsed := self._parsed.get(content)) is None:
+            parsed = self._parsed[content] = messages.read(reply.message, query)
+        resolution, answer, lifetime = parsed
         if cache and answer and cache.learn(reply, answer, lifetime) and cache.is_shared and resolution:
             self._names.note_shared(resolution)
         if resolution:

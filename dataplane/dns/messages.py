@@ -23,11 +23,13 @@ _ADDRESS_TYPES = (RdataType.A, RdataType.AAAA)
 
 
 class Resolution(NamedTuple):
+    """A name that was asked for, and its addresses."""
+
     name: str
     addresses: list[Address]
 
 
-class Reading(NamedTuple):
+class ParsedReply(NamedTuple):
     """All that is learned from a reply. Without an `answer` it is not for the cache."""
 
     resolution: Resolution | None = None
@@ -35,18 +37,18 @@ class Reading(NamedTuple):
     lifetime: int = 0
 
 
-def read(reply_wire: bytes, query_wire: bytes) -> Reading:
-    """Without a query, only for its names."""
+def read(reply_wire: bytes, query_wire: bytes) -> ParsedReply:
+    """Parses a reply. Without its query, only the name and addresses are learned."""
     if (reply := parse(reply_wire)) is None:
-        return Reading()
+        return ParsedReply()
     query = parse(query_wire) if query_wire else None
     if query and (lifetime := lifetime_of(query, reply)):
-        return Reading(resolution_of(reply), answer_of(query, reply), lifetime)
-    return Reading(resolution_of(reply))
+        return ParsedReply(resolution_of(reply), answer_of(query, reply), lifetime)
+    return ParsedReply(resolution_of(reply))
 
 
 def parse(wire: bytes) -> dns.message.QueryMessage | None:
-    """None unless it is a sound message of one ordinary question."""
+    """Parses a message. Gives None unless it is well formed and has one ordinary question."""
     try:
         message = dns.message.from_wire(wire)
     except (dns.exception.DNSException, ValueError):
@@ -55,6 +57,7 @@ def parse(wire: bytes) -> dns.message.QueryMessage | None:
 
 
 def name_id(name: str) -> int:
+    """The number by which the kernel records hits on a name. It is never 0, which stands for no name."""
     return zlib.crc32(name.encode()) or 1
 
 
@@ -70,8 +73,11 @@ def resolution_of(reply: dns.message.QueryMessage) -> Resolution | None:
     return Resolution(name, [parse_address(record.address) for record in final])
 
 
-def _fits(query: dns.message.QueryMessage, reply: dns.message.QueryMessage) -> bool:
-    """A pod could send two queries under one ID, and have one's reply taken for the other's."""
+def _answers(query: dns.message.QueryMessage, reply: dns.message.QueryMessage) -> bool:
+    """Whether the reply matches this query.
+
+    A pod could send two queries under one ID, and have one's reply taken for the other's.
+    """
     echoed = dns.flags.RD | dns.flags.CD
     wants_validation = query.flags & dns.flags.AD or query.ednsflags & dns.flags.DO
     return (
@@ -84,7 +90,7 @@ def _fits(query: dns.message.QueryMessage, reply: dns.message.QueryMessage) -> b
 
 def lifetime_of(query: dns.message.QueryMessage, reply: dns.message.QueryMessage) -> int:
     """For how many seconds the reply may answer this query. 0 for what must not be cached."""
-    if reply.flags & dns.flags.TC or not _fits(query, reply):
+    if reply.flags & dns.flags.TC or not _answers(query, reply):
         return 0
     if reply.rcode() not in (dns.rcode.NOERROR, dns.rcode.NXDOMAIN) or reply.options or reply.had_tsig:
         return 0
@@ -100,7 +106,11 @@ def lifetime_of(query: dns.message.QueryMessage, reply: dns.message.QueryMessage
 
 
 def answer_of(query: dns.message.QueryMessage, reply: dns.message.QueryMessage) -> CachedAnswer | None:
-    """Written anew with compression, so that names point at the question and take its letter case."""
+    """Takes a reply apart for the cache.
+
+    It is first written anew with compression, so that its names point at the question and take each later
+    query's letter case.
+    """
     try:
         wire = reply.to_wire(max_size=max(_PLAIN_SIZE_LIMIT, query.payload), want_shuffle=False)
     except dns.exception.DNSException:

@@ -16,11 +16,11 @@ _Lookups = LRUCache[bytes, dict[str, LookupTimes]]
 
 
 class ResolvedNames:
-    """For any thread. A pod is only ever credited with names that it has looked up itself.
+    """Remembers which names each pod has resolved to which addresses. Any thread may call it.
 
-    What a pod saw in replies is kept apart from other pods', so that none can displace it. Hits do
-    not pass the agent: for those, the kernel is asked about the pod's names, and about those of
-    answers that pods have shared.
+    A pod is only ever credited with names that it has looked up itself. What it saw in replies is kept apart
+    from other pods', so that none can displace it. Cache hits do not pass the agent: for those, the kernel is
+    asked about the pod's names, and about those of answers that pods have shared.
     """
 
     def __init__(self, kernel: KernelCache | None, limits: Limits) -> None:
@@ -49,13 +49,16 @@ class ResolvedNames:
                 self._shared[address] = (resolution.name, *others[: self._limits.dns_address_names - 1])
 
     def note_departure(self, client: bytes, when: int) -> None:
-        """The address's next owner inherits no name."""
+        """Records that a pod has gone, so that its address's next owner inherits no name."""
         with self._lock:
             self._departures[client] = when
             self._memo = {}
 
     def name_for(self, client: bytes, address: bytes, when: int) -> str | None:
-        """Of several names for the address, the one whose use was nearest before `when`."""
+        """The name by which a client reached an address.
+
+        Of several, it is the one that was looked up nearest before `when`.
+        """
         if (now := time.monotonic_ns()) > self._memo_expires:
             self._memo, self._memo_expires = {}, now + _MEMO_NANOSECONDS
         if (lookups := self._memo.get((client, address))) is None:

@@ -1,1 +1,1 @@
-"""The eBPF backend: loading, maps and attachment."""
+"""The eBPF backend, which loads the programs of bpf/ and fills their maps. Read `backend` first."""

@@ -64,6 +64,8 @@ _WHEN_FULL = {
 
 
 class EbpfBackend:
+    """The `Backend` that forwards with eBPF. It hands each kind of state to the part that writes its maps."""
+
     name = "ebpf"
     hairpins_ipv6_from_node_address = False
 
@@ -89,7 +91,7 @@ class EbpfBackend:
         self.observer: Observer = EbpfObserver(datapath, problems, self._stack_policy)
         self.tracer = BpfTracer(datapath)
         self.dns_cache = self.dns_tap = KernelAnswers(datapath, problems)
-        self._shield = KubeProxyBypass(problems)
+        self._kube_proxy_bypass = KubeProxyBypass(problems)
         self._slow_path = SlowPath(
             netlink, self._maps["untracked"], self._services.keys, problems, skips_rules=skips_host_rules
         )
@@ -132,7 +134,7 @@ class EbpfBackend:
             "tunnel_ifindex": node.tunnel.link.ifindex if node.tunnel else 0,
             "tunnel_port": node.tunnel.port if node.tunnel else 0,
         }
-        self._have_flows_reviewed()
+        self._revalidate_flows()
         if self._active:
             self._attach_to_node()
             self._follow_host_rules()
@@ -146,16 +148,16 @@ class EbpfBackend:
             holes = ((_prefix(host_network(address)), 0) for address in path.tunnelled_addresses)
             self._maps["unmasqueraded"].set(name, holes)
             self._maps["tunnel_peers"].set(name, [(path.tunnel_address, 1)] if path.tunnel_address else [])
-        self._have_flows_reviewed()
+        self._revalidate_flows()
 
     def update_frontends(
         self, changes: Mapping[FrontendKey, Frontend | None], cluster_ips: Mapping[Address, bool] = {}
     ) -> None:
         self._slow_path.note_frontends(changes)
         if self._services.update(changes) | self._cluster_ips.update(cluster_ips):
-            self._have_flows_reviewed()
+            self._revalidate_flows()
         self._slow_path.end_stale_flows()
-        self._shield.update(changes)
+        self._kube_proxy_bypass.update(changes)
         self._on_link.update(changes)
 
     def update_policy(self, changes: PolicyChanges) -> None:
@@ -169,7 +171,7 @@ class EbpfBackend:
         self._ports[port.ifindex] = port
         self._policy.set_link(port.name, port.ifindex)
         if self._write_pod(port):
-            self._have_flows_reviewed()
+            self._revalidate_flows()
         if not self._maps["pods"].holds_all_of(port.name):
             raise MapFullError(self._datapath.maps["pods"])
         if self._active:
@@ -178,7 +180,7 @@ class EbpfBackend:
     def remove_pod(self, port: PodPort) -> None:
         self._ports.pop(port.ifindex, None)
         self._maps["pods"].set(port.name, [])
-        self._have_flows_reviewed()
+        self._revalidate_flows()
         with suppress(DataplaneError):  # `maintain` tries again, and a pod must always be able to go
             self._policy.set_link(port.name, None)
 
@@ -194,12 +196,12 @@ class EbpfBackend:
         self._follow_host_rules()
         for claimed in self._maps.values():
             claimed.prune()
-        self._have_flows_reviewed()
+        self._revalidate_flows()
         # The node's links first, so that replies find their way once pods' packets take ours.
         self._attach_to_node()
         self._attach_to_pods(self._ports.values())
         self._active = True
-        self._shield.maintain()
+        self._kube_proxy_bypass.maintain()
         self._on_link.repair()
         former_masquerade.retire()
         self._node_hooks.detach_all_but(self._ports.keys())
@@ -211,7 +213,7 @@ class EbpfBackend:
         conntrack_size.make_room(self._problems, flow_table.capacity(self._datapath.maps))
         self._cluster_ips.update({})
         if any([self._services.tidy(), *(claimed.retry() for claimed in self._maps.values())]):
-            self._have_flows_reviewed()
+            self._revalidate_flows()
         full = [claimed.map for claimed in self._maps.values() if claimed.unplaced]
         self._problems.set("full maps", *(fullness_of(each, _WHEN_FULL[each.spec.name]) for each in full))
         if next(self._rounds) % _ROUNDS_BETWEEN_EXPIRIES == 0:
@@ -219,7 +221,7 @@ class EbpfBackend:
                 drop_expired(self._datapath.maps[name])
         if self._active:
             let_loopback_take_replies()
-            self._shield.maintain()
+            self._kube_proxy_bypass.maintain()
             self._note_foreign_nat()
         self._policy.maintain()
         self._repair_tables()
@@ -228,14 +230,14 @@ class EbpfBackend:
         match damage:
             case Suspect.EVERYTHING:
                 self._on_link.repair()
-                _tell_of_repairs([*self._attach_to_node(), *self._attach_to_pods(self._ports.values())])
+                _log_repairs([*self._attach_to_node(), *self._attach_to_pods(self._ports.values())])
             case Suspect.TABLES:
                 self._repair_tables()
             case UnhookedLink(ifindex) if ifindex in self._ports:
-                _tell_of_repairs(self._attach_to_pods([self._ports[ifindex]]))
+                _log_repairs(self._attach_to_pods([self._ports[ifindex]]))
             case UnhookedLink(ifindex) if self._node_hooks.is_required(ifindex):
                 self._follow_host_rules()
-                _tell_of_repairs(self._attach_to_node())
+                _log_repairs(self._attach_to_node())
 
     def read_frontends(self) -> dict[FrontendKey, Frontend]:
         return self._services.read()
@@ -295,19 +297,22 @@ class EbpfBackend:
         }
         return self._maps["pods"].set(port.name, ((address, entry) for address in port.addresses))
 
-    def _switch_policy(self, edition: int, audits: bool) -> None:
-        self._settings |= {"policy_edition": edition, "audits": audits, "knows_policy": True}
+    def _switch_policy(self, version: int, audits: bool) -> None:
+        self._settings |= {"policy_edition": version, "audits": audits, "knows_policy": True}
         self._settings["stack_judges"] = bool(self._stack_policy and self._stack_policy.is_in_force)
-        self._have_flows_reviewed()
+        self._revalidate_flows()
 
     def _note_foreign_nat(self) -> None:
+        """Tells the programs whether kube-proxy may have open connections, which they must leave alone."""
         self._datapath.maps["foreign_nat"].put(0, may_have_kube_proxys_rules())
 
-    def _have_flows_reviewed(self) -> None:
+    def _revalidate_flows(self) -> None:
+        """Writes the settings with a new generation, so that each flow's next packet is checked again."""
         self._settings["generation"] = (self._settings["generation"] + 1) % 2**32
         self._datapath.maps["settings"].put(0, self._settings)
 
     def _follow_host_rules(self) -> None:
+        """Turns the detour on or off, as the operator's netfilter rules now require."""
         changed, link = self._slow_path.refresh(self._node), self._slow_path.link
         wanted = {
             "detours": [bool(address) for address in _by_family(link.sources if link else ())],
@@ -322,7 +327,7 @@ class EbpfBackend:
         ):
             self._node_hooks.attach_to_detour(link)
             self._settings |= wanted
-            self._have_flows_reviewed()
+            self._revalidate_flows()
         self._slow_path.settle()
 
     def _attach_to_node(self) -> list[str]:
@@ -335,7 +340,7 @@ class EbpfBackend:
         return attach_programs(self._netlink, self._datapath, wanted)
 
 
-def _tell_of_repairs(links: Iterable[str]) -> None:
+def _log_repairs(links: Iterable[str]) -> None:
     for name in links:
         log.warning("attached the datapath to %s again", name)
 

@@ -1,7 +1,7 @@
-"""The `backends` array.
+"""The `backends` array, in which each set of a Service's backends is a run of consecutive entries.
 
-A run of backends is never edited. A change writes a new run and then points the frontend at it, so
-a packet sees the old set or the new one. Frontends with equal sets share a run.
+A run is never edited. A change writes a new run and then points the frontend at it, so a packet sees the old
+set or the new one. Frontends with equal sets share a run.
 """
 
 import zlib
@@ -20,6 +20,8 @@ _BACKEND = MAPS["backends"].value
 
 @dataclass(slots=True)
 class Run:
+    """One set of backends: where it lies in the array, its bytes, and how many frontends use it."""
+
     entries: range
     content: bytes
     users: int = 0
@@ -45,6 +47,7 @@ def read_runs(array: Map, wanted: Iterable[range]) -> dict[range, Run]:
 
 @lru_cache(maxsize=8)
 def encode_backends(backends: frozenset[Endpoint]) -> bytes:
+    """Encodes a run, sorted by hash and with no hash twice."""
     hashed = sorted((zlib.crc32(b.address.packed + b.port.to_bytes(2, "big")), b) for b in backends)
     entries, previous = [], -1
     for digest, backend in hashed:
@@ -54,15 +57,18 @@ def encode_backends(backends: frozenset[Endpoint]) -> bytes:
 
 
 class BackendSets:
-    """`adopted` are the runs that frontends point at, with their `users` counted."""
+    """Writes runs, shares them between frontends, and frees them.
+
+    `adopted` are the runs that frontends point at already, with their `users` counted.
+    """
 
     def __init__(self, array: Map, adopted: Iterable[Run]) -> None:
         runs = list(adopted)
         self._array = array
         self._by_content = {run.content: run for run in runs}
         self._room = RunAllocator(array.capacity, (run.entries for run in runs))
-        # A packet may have read a frontend just before it changed, so its run rests before reuse.
-        self._resting: list[range] = []
+        # A packet may have read a frontend just before it changed, so a released run is not reused at once.
+        self._released: list[range] = []
 
     def acquire(self, backends: frozenset[Endpoint]) -> Run:
         content = encode_backends(backends)
@@ -76,14 +82,15 @@ class BackendSets:
     def release(self, run: Run) -> None:
         run.users -= 1
         if not run.users:
-            self._resting.append(run.entries)
+            self._released.append(run.entries)
             if self._by_content.get(run.content) is run:
                 del self._by_content[run.content]
 
     def reclaim(self) -> None:
-        for entries in filter(None, self._resting):
+        """Makes the room of released runs available again."""
+        for entries in filter(None, self._released):
             self._room.free(entries)
-        self._resting.clear()
+        self._released.clear()
 
     def _allocate(self, length: int) -> range:
         if entries := self._room.allocate(length):
@@ -95,7 +102,10 @@ class BackendSets:
 
 
 class RunAllocator:
-    """Next fit: the search goes on where it stopped, so it is short, and freed room is reused last."""
+    """Allocates ranges of the array by next fit.
+
+    The search goes on where it stopped, so it is short, and freed room is reused last.
+    """
 
     def __init__(self, capacity: int, taken: Iterable[range] = ()) -> None:
         self._free: list[range] = []

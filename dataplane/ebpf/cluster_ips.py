@@ -1,4 +1,4 @@
-"""The map `cluster_ips`."""
+"""The map `cluster_ips`, by which the programs refuse a port that a ClusterIP does not have."""
 
 from collections.abc import Mapping
 
@@ -7,7 +7,11 @@ from dataplane.ebpf.maps import Map, MapFullError
 
 
 class ClusterIpMap:
-    """It is as large as `frontends`, which therefore fills first and reports that."""
+    """Keeps the map equal to the set of ClusterIPs.
+
+    It is no `ClaimedMap`, which would keep a copy of every entry: an address has only one owner. It never
+    reports being full, since `frontends` is no larger and fills first.
+    """
 
     def __init__(self, kernel_map: Map) -> None:
         self._map = kernel_map
@@ -15,7 +19,7 @@ class ClusterIpMap:
         self._unplaced: dict[Address, bool] = {}
 
     def update(self, changes: Mapping[Address, bool]) -> bool:
-        """Also tries again what did not fit. True if the kernel changed."""
+        """Adds and deletes addresses, and retries those that did not fit. Returns True if the map changed."""
         pending, self._unplaced, changed = {**self._unplaced, **changes}, {}, False
         for address, exists in sorted(pending.items(), key=lambda change: change[1]):
             key = self._map.spec.key.encode(address)

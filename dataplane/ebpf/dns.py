@@ -1,6 +1,5 @@
 """The DNS maps, and the ring of replies."""
 
-import struct
 import threading
 import time
 from collections.abc import Callable, Collection
@@ -9,22 +8,24 @@ from itertools import pairwise
 from dataplane.addresses import Address
 from dataplane.backend_dns import CachedAnswer, DnsQuery, DnsReply, LookupTimes, Statistics, StoredAnswer
 from dataplane.ebpf.load.loader import Datapath
-from dataplane.ebpf.maps import HEADER_SIZE, MapFullError, fullness_of
-from dataplane.layout import CONSTANTS, ENUMS, TYPES, decode_address
+from dataplane.ebpf.maps import MapFullError, fullness_of
+from dataplane.ebpf.ring import HEADER_SIZE
+from dataplane.layout import CONSTANTS, ENUMS, TYPES, decode_address, find_field, packer
 from dataplane.observation import Histogram
 from dataplane.problems import Problems
 
 _QUERY, _ANSWER = TYPES["struct dns_query"], TYPES["struct dns_answer"]
 _MAX_RECORDS = dict(_ANSWER.fields)["records"].size
-_MAX_MESSAGE = dict(TYPES["struct dns_reply"].fields)["message"].size
-_REPLY = struct.Struct(f"={HEADER_SIZE}xQ16sI4x16x{_QUERY.size}s{_MAX_MESSAGE}s")  # struct dns_reply, quickly
-_NAME_LENGTH = sum(field.size for name, field in _QUERY.fields if name not in ("name_length", "pad", "pod"))
+_REPLY = packer(
+    "struct dns_reply", "received", "client", "length", "question.query", "message", header=HEADER_SIZE
+)
+_NAME_LENGTH_OFFSET = find_field("struct dns_query", "name_length")[0]
 _TYPE_AND_CLASS_SIZE = 4
 _BATCH_SECONDS = 0.01
 
 
 class KernelAnswers:
-    """Both the backend's `Tap` and its `KernelCache`."""
+    """The eBPF backend's side of the DNS cache. It is both its `Tap` and its `KernelCache`."""
 
     def __init__(self, datapath: Datapath, problems: Problems) -> None:
         self._problems = problems
@@ -37,7 +38,7 @@ class KernelAnswers:
 
     def take_replies(self) -> list[DnsReply]:
         return [
-            DnsReply(received, client, message[:length], query if query[_NAME_LENGTH] else b"")
+            DnsReply(received, client, message[:length], query if query[_NAME_LENGTH_OFFSET] else b"")
             for received, client, length, query, message in _REPLY.iter_unpack(self._ring.take())
         ]
 

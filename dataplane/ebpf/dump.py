@@ -12,7 +12,7 @@ from dataplane.layout import ENUMS, MAPS
 
 
 def entries(root: Path, name: str) -> Iterator[tuple[Any, Any]]:
-    """The entries in use. An array holds others too."""
+    """Yields a map's entries, without the unused ones of an array."""
     with closing(Map(root, name)) as pinned:
         if name == "backends":
             used = {
@@ -56,6 +56,7 @@ def opened_maps(root: Path) -> Iterator[dict[str, Map]]:
 
 
 def summaries(root: Path) -> list[dict[str, Any]]:
+    """Gives each map's type, entries in use and capacity."""
     with opened_maps(root) as pinned:
         return [
             {

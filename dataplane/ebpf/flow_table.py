@@ -25,7 +25,7 @@ def all_slots(maps: Mapping[str, Map]) -> range:
 
 
 def drawn_extra_slots(maps: Mapping[str, Map]) -> range:
-    """Those from which new flows now draw. Empty while none is in use."""
+    """The extra slots among which new flows now choose. It is empty while no extra slot is in use."""
     used, first = maps["extra_usage"].get(0)["flows"], maps["flows"].capacity
     return all_slots(maps)[first : first + 2 * used + CONSTANTS["LEAST_EXTRA_SPREAD"] if used else first]
 
@@ -37,6 +37,7 @@ def live_slots(maps: Mapping[str, Map]) -> Iterator[int]:
 
 
 def holder_of(maps: Mapping[str, Map], slot: int) -> Map:
+    """The map that holds this slot."""
     return maps["flows" if slot < maps["flows"].capacity else "flows_extra"]
 
 

@@ -1,9 +1,7 @@
-"""Pinned maps."""
+"""Reading and writing pinned maps."""
 
 import errno
-import mmap
 import os
-import select
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,7 +22,11 @@ def _possible_cpus() -> int:
 
 
 class Map:
-    """Keys and values are as `layout` decodes them. A per-CPU counter reads as its sum."""
+    """One pinned map.
+
+    Keys and values are as `layout` decodes them, or bytes in the raw and batch methods. A per-CPU counter
+    reads as its sum. `limit` is what the agent may fill: `capacity` without any spare room.
+    """
 
     def __init__(self, folder: Path, name: str) -> None:
         self.spec = MAPS[name]
@@ -74,7 +76,7 @@ class Map:
         self.write_raw(self.spec.key.encode(key), None)
 
     def write_raw(self, key: bytes, value: bytes | None) -> None:
-        """None deletes."""
+        """Writes an entry, or deletes it if `value` is None."""
         if value is None:
             syscall.delete(self._descriptor, key)
             return
@@ -88,12 +90,12 @@ class Map:
                 syscall.update_batch(self._descriptor, keys, values, len(entries))
 
     def delete_all(self, keys: Collection[bytes]) -> None:
-        """All must be there."""
+        """Deletes these keys in one call, which fails if any is missing."""
         if keys:
             syscall.delete_batch(self._descriptor, b"".join(keys), len(keys))
 
     def read_run(self, count: int) -> bytes:
-        """The first entries of an array."""
+        """Reads the first `count` entries of an array."""
         spec = self.spec
         return syscall.lookup_batch(self._descriptor, None, spec.key.size, spec.value.size, count)[1]
 
@@ -120,23 +122,30 @@ class Map:
 
 
 class MapFullError(DataplaneError):
+    """A map had no room for an entry."""
+
     def __init__(self, full: Map) -> None:
         self.map = full
         super().__init__(fullness_of(full))
 
 
 def fullness_of(full: Map, consequence: str = "") -> str:
+    """Words the problem of a full map, with the flag that makes it larger."""
     so = f", so {consequence}" if consequence else ""
     return (
         f"the BPF map {full.spec.name} is full at {full.limit} entries{so}; raise {FLAGS[full.spec.capacity]}"
     )
 
 
-THIS_NODE = ""  # as an owner it sorts first, so it wins; and in a full map, others make room for it
+# The owner of this node's own entries. It sorts first, so its claims win, and in a full map others make room.
+THIS_NODE = ""
 
 
 class ClaimedMap:
-    """Entries that do not fit wait in `unplaced`. Each method says whether the kernel changed."""
+    """A map whose entries several owners ask for, such as this node and its peers.
+
+    Entries that do not fit wait in `unplaced`. Each method that writes says whether the kernel changed.
+    """
 
     def __init__(self, kernel_map: Map) -> None:
         self.map = kernel_map
@@ -185,6 +194,7 @@ class ClaimedMap:
         return changed
 
     def _make_room(self) -> bool:
+        """Evicts one entry that is not this node's, if there is one."""
         own = self._claims.keys_of(THIS_NODE)
         evicted = next((key for key, _ in self.map.raw_items() if key not in own), None)
         if evicted is None:
@@ -193,38 +203,3 @@ class ClaimedMap:
         self._adopted.pop(evicted, None)
         self.unplaced.add(evicted)
         return True
-
-
-HEADER_SIZE = 8
-
-
-class Ring:
-    def __init__(self, pin: Path, stride: int) -> None:
-        """`stride` is the size of a record with its header."""
-        self._stride, self._descriptor, page = stride, syscall.open_pin(pin), mmap.PAGESIZE
-        self._size = syscall.map_info(self._descriptor).capacity
-        self.capacity = self._size // stride
-        self._consumer = memoryview(mmap.mmap(self._descriptor, page)).cast("Q")
-        # The kernel maps the data twice in a row, so a stretch that wraps reads as one.
-        shared = memoryview(
-            mmap.mmap(self._descriptor, page + 2 * self._size, prot=mmap.PROT_READ, offset=page)
-        )
-        self._producer, self._data = shared[:page].cast("Q"), shared[page:]
-
-    def wait(self) -> None:
-        """Until there is a record."""
-        watch = select.poll()
-        watch.register(self._descriptor, select.POLLIN)
-        watch.poll()
-
-    def take(self) -> bytes:
-        position = self._consumer[0]
-        start = position % self._size
-        waiting = self._data[start : start + self._producer[0] - position]
-        # A header holds the record's length, with a flag on top while it is being written.
-        lengths = waiting.cast("I")[:: self._stride // 4].tolist()
-        if lengths and max(lengths) > self._stride - HEADER_SIZE:
-            waiting = waiting[: lengths.index(max(lengths)) * self._stride]
-        batch = bytes(waiting)
-        self._consumer[0] = position + len(batch)
-        return batch

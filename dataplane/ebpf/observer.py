@@ -39,7 +39,11 @@ _NO_TRAFFIC = Traffic(0, 0, 0, 0, 0)
 
 
 class EbpfObserver:
-    """Its thread also sweeps the flow table, reading in between so that the ring never overflows."""
+    """The eBPF backend's `Observer`.
+
+    Its thread reads flow records from the ring and sweeps the flow table. It reads between the parts of a
+    sweep, so that the ring never overflows.
+    """
 
     def __init__(self, datapath: Datapath, problems: Problems, stack: StackPolicy | None) -> None:
         self._problems, self._stack = problems, stack
@@ -50,7 +54,7 @@ class EbpfObserver:
         self._thread: threading.Thread | None = None
         self._last_read = time.monotonic()
         self._traffic_lock = threading.Lock()
-        for client in CLIENTS[1:]:  # for what does not fit
+        for client in CLIENTS[1:]:  # where the programs count traffic once the map is full
             if self._maps["traffic"].get({"client": client}) is None:
                 self._maps["traffic"].put({"client": client}, {})
         self._shortages = Shortages(self._maps, problems)
@@ -68,7 +72,7 @@ class EbpfObserver:
             self._stack.close()
 
     def collect(self, deliver: Callable[[bytes], None], *, everything: bool = True) -> None:
-        """One sweep, of the whole table or of the parts that are in use."""
+        """Sweeps the whole flow table or the parts that are in use, and delivers the records."""
         self._sweeper.run(lambda: self._read(deliver), everything=everything)
 
     def open_flows(self) -> bytes:
@@ -82,18 +86,18 @@ class EbpfObserver:
     def take_traffic(self) -> dict[TrafficKey, Traffic]:
         with self._traffic_lock:
             before, self._taken = self._taken, dict(self._maps["traffic"].raw_items())
-            news = {}
+            deltas = {}
             for key, value in list(self._taken.items()):
                 if before.get(key) != value:
                     old = _decode_traffic(before[key]) if key in before else _NO_TRAFFIC
-                    news[_decode_key(key)] = Traffic(*map(int.__sub__, _decode_traffic(value), old))
+                    deltas[_decode_key(key)] = Traffic(*map(int.__sub__, _decode_traffic(value), old))
                 elif self._is_of_removed_service(key):
                     self._maps["traffic"].write_raw(key, None)
                     del self._taken[key]
             traffic = self._maps["traffic"]
             shortage = fullness_of(traffic, "further Services are counted without their name")
             self._problems.set("traffic", *([shortage] if len(self._taken) >= traffic.limit else []))
-            return news
+            return deltas
 
     def totals(self) -> Totals:
         timings = {name: self._maps["timings"].get(index) for index, name in enumerate(ENUMS["timing"])}
@@ -155,7 +159,7 @@ def _decode_key(raw: bytes) -> TrafficKey:
 
 
 def _decode_traffic(raw: bytes) -> Traffic:
-    """`struct traffic` holds the same counters in the same order, and a scrape decodes thousands."""
+    """Decodes `struct traffic` by a cast, since a scrape has thousands. The fields are in the same order."""
     return Traffic(*memoryview(raw).cast("Q"))
 
 
@@ -166,6 +170,12 @@ _NO_SOURCE_PORT = (
 
 
 class Shortages:
+    """Reports when new flows are dropped for lack of a slot or a source port.
+
+    A full table and a lack of ports go to `overflows`. A client that is past its share is a problem of its
+    own, whose message names the client.
+    """
+
     def __init__(self, maps: Mapping[str, Map], problems: Problems) -> None:
         self._maps, self._problems = maps, problems
         full = f"the BPF map flows is full at {flow_table.capacity(maps)} entries"

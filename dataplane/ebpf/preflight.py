@@ -13,7 +13,7 @@ from dataplane.node.host_links import HostLinks
 
 
 class Cause(Enum):
-    """The values label a metric."""
+    """Why the eBPF backend cannot be used. The values label a metric."""
 
     OLD_KERNEL = "old-kernel"
     NO_PERMISSION = "no-permission"
@@ -38,12 +38,15 @@ _SIGNS = {
 
 
 class PreflightError(DataplaneError):
+    """The eBPF backend cannot work on this node."""
+
     def __init__(self, cause: Cause, message: str) -> None:
         super().__init__(message)
         self.cause = cause
 
 
 def explain_failed_load(error: Exception) -> PreflightError:
+    """Works out the cause of a failed load from its message."""
     message = str(error)
     cause = next((cause for cause, signs in _SIGNS.items() if any(s in message for s in signs)), Cause.OTHER)
     if cause is Cause.NO_PERMISSION:
@@ -52,13 +55,18 @@ def explain_failed_load(error: Exception) -> PreflightError:
 
 
 def require_known_header(host_links: HostLinks) -> None:
+    """Raises if the main uplink has a link header that the programs cannot take off."""
     if host_links.main.has_foreign_header:
         message = f"{host_links.main.name} leads to the other nodes, and has headers other than Ethernet's"
         raise PreflightError(Cause.LINK_TYPE, message)
 
 
 def require_free_hooks(netlink: IPRoute, host_links: HostLinks) -> None:
-    """Changes nothing. Attaching to some links only would break connections that the fallback carries."""
+    """Raises if another program is in the way on any link, and changes nothing.
+
+    It runs before anything is attached, since hooks on only some links would break connections that the
+    fallback carries.
+    """
     for link in (*host_links.uplinks, LOOPBACK):
         try:
             tc.require_room(netlink, link.ifindex, link.name)

@@ -24,7 +24,10 @@ def programs_run(netlink: IPRoute) -> bool:
 
 
 def leftovers(netlink: IPRoute, root: Path) -> list[Leftover]:
-    """Hooks come before pins, without which they would lose their tail calls and drop packets."""
+    """Lists what there is to remove, in order.
+
+    Hooks come before pins, without which they would lose their tail calls and drop packets.
+    """
     tables = (
         [Leftover("nftables table", kube_proxy_bypass.TABLE, kube_proxy_bypass.remove)]
         if table_is_present(kube_proxy_bypass.TABLE_NAME)

@@ -14,13 +14,18 @@ from dataplane.state import Affinity, Endpoint, Frontend, FrontendKey, Protocol
 
 
 class _Entry(NamedTuple):
+    """A frontend as the kernel has it: its encoded value, and the two runs that it points at."""
+
     value: bytes
     insiders: Run
     outsiders: Run
 
 
 class ServiceMaps:
-    """Each method that writes says whether the kernel changed."""
+    """Writes frontends, their backends and source ranges.
+
+    Each method that writes says whether the kernel changed.
+    """
 
     def __init__(self, maps: Mapping[str, Map], problems: Problems) -> None:
         self._frontends, self._backends, self._problems = maps["frontends"], maps["backends"], problems
@@ -35,7 +40,7 @@ class ServiceMaps:
         self._shortage = self._frontends
 
     def update(self, changes: Mapping[FrontendKey, Frontend | None]) -> bool:
-        """A frontend that does not fit waits for room, with its old entry in force."""
+        """Applies changes. A frontend that does not fit waits for room, with its old entry in force."""
         changed = False
         for key, frontend in sorted(changes.items(), key=lambda change: change[1] is not None):
             self._adopted.discard(key)
@@ -148,7 +153,10 @@ class ServiceMaps:
 
 
 def supported_part(key: FrontendKey, frontend: Frontend) -> Frontend:
-    """SCTP's checksum is a CRC over the ports and all data, which BPF cannot patch."""
+    """The frontend without the backends that eBPF cannot serve: SCTP ones on another port.
+
+    SCTP's checksum is a CRC over the ports and all data, which BPF cannot patch.
+    """
     if key.protocol is not Protocol.SCTP:
         return frontend
 

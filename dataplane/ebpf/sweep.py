@@ -15,7 +15,7 @@ _ROUNDS_BETWEEN_WHOLE_SWEEPS = 20  # two CPUs can read the same cursor, and the 
 
 
 def sweep(datapath: Datapath, slots: range | None = None) -> int:
-    """Returns how many flows remain in these slots, or in all."""
+    """Runs bpf/sweep.c over these slots, or over all. Returns how many flows remain in them."""
     slots = slots or flow_table.all_slots(datapath.maps)
     rounds = -(-len(slots) // _BATCH)
     request = _REQUEST.encode({"next_slot": slots.start})
@@ -24,7 +24,7 @@ def sweep(datapath: Datapath, slots: range | None = None) -> int:
 
 
 class Sweeper:
-    """Passes over the parts of the flow table that are empty, which on a quiet node are nearly all.
+    """Sweeps the flow table, but skips its empty parts, which on a quiet node are nearly all.
 
     A new flow takes the slot at the cursor, and a random one only if that is in use. So while the cursor
     stays within slots that were seen to be free, every new flow is in one of those.
@@ -39,8 +39,8 @@ class Sweeper:
         self._extra = flow_table.all_slots(datapath.maps)[len(self._slots) :]
         self._end_of_used_extra = self._extra.stop
 
-    def run(self, make_room: Callable[[], None], *, everything: bool = False) -> None:
-        """`make_room` is called between any `most_records`."""
+    def run(self, drain_records: Callable[[], None], *, everything: bool = False) -> None:
+        """Sweeps once. It calls `drain_records` after each part, which writes `most_records` at most."""
         self._round += 1
         cursor = self._datapath.maps["flow_cursor"].get(0)
         is_predictable, taken = cursor in self._free, range(self._free.start, cursor)
@@ -48,19 +48,19 @@ class Sweeper:
             self._last_used |= {slot - slot % self._size: self._round for slot in taken}
         everything |= self._round % _ROUNDS_BETWEEN_WHOLE_SWEEPS == 0
         self._free = range(0)  # in case a sweep fails
-        self._sweep_extra(make_room, everything)
+        self._sweep_extra(drain_records, everything)
         everything |= not is_predictable
         for start in self._slots[:: self._size]:
-            # Once more after it was last in use, since a slot that is being filled does not count.
+            # A part is swept once more after it seemed empty, as a sweep misses a slot being filled.
             if everything or self._last_used.get(start, -1) >= self._round - 1:
                 if sweep(self._datapath, self._slots[start : start + self._size]):
                     self._last_used[start] = self._round
-                make_room()
+                drain_records()
         ahead = self._slots[cursor : cursor + min(_SLOTS_AHEAD, self._size)]
         self._free = range(0) if sweep(self._datapath, ahead) else ahead
-        make_room()
+        drain_records()
 
-    def _sweep_extra(self, make_room: Callable[[], None], everything: bool) -> None:
+    def _sweep_extra(self, drain_records: Callable[[], None], everything: bool) -> None:
         drawn = flow_table.drawn_extra_slots(self._datapath.maps)
         if not drawn:
             return
@@ -69,11 +69,11 @@ class Sweeper:
         for start in range(drawn.start, end, self._size):
             if sweep(self._datapath, range(start, start + self._size)):
                 self._end_of_used_extra = max(drawn.stop, start + self._size)
-            make_room()
+            drain_records()
 
 
 def drop_expired(timed: Map) -> None:
-    """For a map whose entries say when they expire. The programs ignore those that have."""
+    """Deletes the entries whose `expires` has passed. The programs ignore those already."""
     now = time.monotonic_ns()
     for key, value in list(timed.raw_items()):
         if timed.spec.value.decode(value)["expires"] < now:

@@ -34,6 +34,8 @@ class _Command(IntEnum):
 
 
 class MapInfo(NamedTuple):
+    """The part of `struct bpf_map_info` that the agent reads."""
+
     id: int
     key_size: int
     value_size: int
@@ -41,12 +43,16 @@ class MapInfo(NamedTuple):
 
 
 class ProgramInfo(NamedTuple):
+    """The part of `struct bpf_prog_info` that the agent reads."""
+
     id: int
     name: str
     verified_instructions: int
 
 
 class RunResult(NamedTuple):
+    """What a test run returned, and what it made of the packet and the context."""
+
     verdict: int
     packet: bytes
     context: bytes
@@ -60,7 +66,10 @@ def _buffer(data: bytes | int) -> Buffer:
 
 
 def _attributes(layout: str, *fields: int | Buffer | None) -> Buffer:
-    """The caller keeps the buffers among `fields` alive until the call has returned."""
+    """Builds a `union bpf_attr`.
+
+    The caller keeps the buffers among `fields` alive until the call has returned.
+    """
     attributes = _buffer(_ATTRIBUTE_SIZE)
     numbers = [f if isinstance(f, int) else 0 if f is None else ctypes.addressof(f) for f in fields]
     struct.pack_into(layout, attributes, 0, *numbers)
@@ -78,6 +87,7 @@ def _call(command: _Command, attributes: Buffer) -> int:
 
 
 def _finds(command: _Command, attributes: Buffer) -> bool:
+    """Makes the call, and returns False where the kernel says ENOENT."""
     try:
         _call(command, attributes)
     except FileNotFoundError:
@@ -125,7 +135,7 @@ def memory_of(descriptor: int) -> int:
 
 
 def program_info(descriptor: int) -> ProgramInfo:
-    """Kernels before 5.16 do not count the verifier's steps, and leave 0."""
+    """Describes a loaded program. Kernels before 5.16 do not count the verifier's steps, and leave 0."""
     number, name, steps = struct.unpack_from("4xI56x16s136xI", _info(descriptor))
     return ProgramInfo(number, name.rstrip(b"\0").decode(), steps)
 
@@ -147,7 +157,7 @@ def update(descriptor: int, key: bytes, value: bytes) -> None:
 
 
 def delete(descriptor: int, key: bytes) -> None:
-    """A key that is not there is no error."""
+    """Deletes an entry. A key that is not there is no error."""
     wanted = _buffer(key)
     _finds(_Command.MAP_DELETE_ELEM, _attributes("IQ", descriptor, wanted))
 
@@ -158,7 +168,7 @@ def update_batch(descriptor: int, keys: bytes, values: bytes, count: int) -> Non
 
 
 def delete_batch(descriptor: int, keys: bytes, count: int) -> None:
-    """It fails at the first key that is not there."""
+    """Deletes entries. It fails at the first key that is not there."""
     wanted = _buffer(keys)
     _call(_Command.MAP_DELETE_BATCH, _attributes("4QII", None, None, wanted, None, count, descriptor))
 

@@ -12,7 +12,7 @@ from dataplane.state import Endpoint, FrontendKey
 from dataplane.tracing import Plan, PolicyVerdict, TraceRequest
 
 _REQUEST = TYPES["struct trace_request"]
-_PLANNED = 2  # TC_ACT_SHOT, from the stage that decides
+_PLANNED = 2  # TC_ACT_SHOT, which `finish_trace` in bpf/trace.c returns
 
 
 class BpfTracer(NamedTuple):
@@ -28,7 +28,7 @@ class BpfTracer(NamedTuple):
 
 
 def plan_flow(datapath: Datapath, question: TraceRequest) -> Plan:
-    """Only one thread may ask at a time."""
+    """Runs bpf/trace.c on one request. Only one thread may do so at a time."""
     source, destination = question.source, question.destination
     asked = {
         "source": source.address,
@@ -54,21 +54,22 @@ def plan_flow(datapath: Datapath, question: TraceRequest) -> Plan:
         hop=plan["hop"]["kind"],
         place=plan["place"],
         server_pod=plan["server_pod"],
-        policy_verdicts=_rulings(plan)
+        policy_verdicts=_policy_verdicts(plan)
         if plan["verdict"] == "track" or plan["reason"] == "policy_denied"
         else {},
     )
 
 
-def _rulings(plan: dict[str, Any]) -> dict[str, PolicyVerdict]:
-    rulings = {}
+def _policy_verdicts(plan: dict[str, Any]) -> dict[str, PolicyVerdict]:
+    """The verdicts by direction, for the ends that are local pods, up to the one that drops the flow."""
+    verdicts = {}
     pods = (plan["client_pod"], plan["server_pod"])
-    for direction, pod, ruling in zip(ENUMS["direction"], pods, plan["rulings"], strict=True):
+    for direction, pod, found in zip(ENUMS["direction"], pods, plan["rulings"], strict=True):
         if pod and plan["standing"] != "exempt":
-            rulings[direction] = PolicyVerdict(ruling["rule"], bool(ruling["denies"]))
-            if ruling["denies"] and plan["verdict"] == "drop":
+            verdicts[direction] = PolicyVerdict(found["rule"], bool(found["denies"]))
+            if found["denies"] and plan["verdict"] == "drop":
                 break
-    return rulings
+    return verdicts
 
 
 def read_candidates(datapath: Datapath, question: TraceRequest) -> list[Endpoint]:

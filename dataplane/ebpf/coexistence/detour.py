@@ -1,6 +1,6 @@
 """The veth pair and the table of the detour, by which Service traffic passes the operator's rules.
 
-bpf/lib/detour.h tells a packet's way.
+bpf/lib/detour.h describes a packet's way through it.
 """
 
 import errno
@@ -38,7 +38,10 @@ _SPARE_ADDRESSES = {4: ip_address("169.254.219.219"), 6: ip_address("100::219")}
 
 
 def addresses_for(node: LocalNode, versions: Container[int]) -> tuple[Address, ...]:
-    """The first of each pod CIDR, which no pod gets, unless a previous CNI's link may hold it."""
+    """Chooses the detour's address for each IP version.
+
+    It is the first of the pod CIDR, which no pod gets, or a spare one if a previous CNI's link may hold that.
+    """
     return tuple(
         _SPARE_ADDRESSES[cidr.version]
         if any(address in cidr for address in node.addresses)
@@ -49,16 +52,21 @@ def addresses_for(node: LocalNode, versions: Container[int]) -> tuple[Address, .
 
 
 class Detour:
+    """Sets up, repairs and removes the detour's link, routes and nftables table."""
+
     def __init__(self, netlink: IPRoute) -> None:
         self._netlink, self._watch = netlink, TableMonitor()
         self._written_for: tuple[Address, ...] = ()
-        self._may_exist = True  # an earlier agent's
+        self._may_exist = True  # an earlier agent may have left it
 
     def watch(self, alert: Callable[[], None]) -> None:
         self._watch.alert(alert)
 
     def ensure(self, addresses: tuple[Address, ...], frontends: Container[FrontendKey]) -> Uplink:
-        """Returns the end that the datapath must hook. Cheap while nothing is amiss."""
+        """Sets up what is missing, and returns the end that the datapath must hook.
+
+        It is cheap if nothing is.
+        """
         self._may_exist = True
         with explained(f"set up the link {STACK_END}"):
             self._ensure_link(addresses)
@@ -100,7 +108,10 @@ class Detour:
 def end_udp_flows(
     frontends: Container[FrontendKey], port: int | None = None, *, unless_detoured: bool = False
 ) -> None:
-    """Conntrack keeps a flow on the detour, or off it, for as long as its client sends."""
+    """Deletes conntrack's UDP flows to these frontends.
+
+    Otherwise conntrack keeps a flow on the detour, or off it, for as long as its client sends.
+    """
 
     def is_stale(flow: Flow) -> bool:
         _, address, _, dialled = flow.original
@@ -133,13 +144,16 @@ def _delete_link(netlink: IPRoute) -> None:
 
 
 def _end_flows_to(addresses: Collection[Address]) -> None:
-    """They go on by the fast path, so a later detour would find their packets out of window."""
+    """Deletes conntrack's flows through these detour addresses.
+
+    The connections go on by the fast path, so a later detour would find their packets out of window.
+    """
     conntrack.delete(flow for address in addresses for flow in conntrack.flows_of(address))
 
 
 def _table(addresses: Collection[Address]) -> str:
     major, minor = divmod(CONSTANTS["DETOUR_PRIORITY"], 1 << 16)
-    noted = f"meta priority {major:x}:{minor:x}"
+    tagged = f"meta priority {major:x}:{minor:x}"
     chosen = [
         (family.ip, family.version, address)
         for family in FAMILIES
@@ -155,12 +169,12 @@ def _table(addresses: Collection[Address]) -> str:
     return f"""table {TABLE} {{
     chain divert {{
         type nat hook prerouting priority -110
-        {for_each(noted + " dnat {ip} to {address}")}
+        {for_each(tagged + " dnat {ip} to {address}")}
     }}
     # Untranslated, it would reach this node's stack, whose reset would end the connection.
     chain drop_strays {{
         type filter hook prerouting priority 300
-        {noted} ct state invalid drop
+        {tagged} ct state invalid drop
     }}
     chain guard {{
         type filter hook forward priority -10

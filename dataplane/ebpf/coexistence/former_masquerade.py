@@ -18,6 +18,7 @@ _TABLE = f"inet {_TABLE_NAME}"
 
 
 def retire() -> None:
+    """Empties the table's sets, so that it masquerades no new connection."""
     if table_is_present(_TABLE_NAME):
         with suppress(DataplaneError):  # it then goes on masquerading, which does no harm
             run_nft(f"add table {_TABLE}\nflush set {_TABLE} local_pods4\nflush set {_TABLE} local_pods6\n")

@@ -23,13 +23,13 @@ _ANY_POD_LINK = PacketLink(f"{POD_LINK_PREFIX}0", 0)
 
 
 class HostRules(NamedTuple):
-    """The rules at one moment."""
+    """The operator's chains before routing at one moment, and what they may do to a packet."""
 
     chains: tuple[BaseChain, ...] = ()
     actions: frozenset[PreroutingAction] = frozenset()
 
     def reasons_to_detour(self, node: LocalNode) -> dict[int, list[str]]:
-        """By IP version."""
+        """Says, by IP version, which chains may act on Service traffic and how."""
         versions = {cidr.version for cidr in node.pod_cidrs}
         verbs: dict[tuple[int, str], set[str]] = {}
         for chain, version, verb, destination in self.actions:
@@ -76,7 +76,7 @@ def _is_no_concern(verb: str, destination: Address, node: LocalNode) -> bool:
 
 
 class HostRulesWatch:
-    """Keeps up with the rules. It polls, as legacy iptables reports no change."""
+    """Keeps the current `HostRules`. It polls, as legacy iptables reports no change."""
 
     def __init__(self) -> None:
         self._reader = ChainReader(LEGACY_TABLES)
@@ -84,14 +84,17 @@ class HostRulesWatch:
         self._current: HostRules | None = None
 
     def current(self) -> HostRules:
-        """The first call reads them, so that no packet skips a rule that was there before the agent."""
+        """Gives the latest rules.
+
+        The first call reads them, so that no packet skips a rule that was there before the agent.
+        """
         for _ in range(_ATTEMPTS - 1):
             with suppress(OSError):  # the rules changed while they were read
                 return self._current or self._read()
         return self._current or self._read()
 
     def start(self, alert: Callable[[], None]) -> None:
-        """`alert` is called from a thread of its own, since large rulesets take long to read."""
+        """Polls in a thread, since large rulesets take long to read, and calls `alert` there on a change."""
 
         def watch() -> None:
             spent = 0.0

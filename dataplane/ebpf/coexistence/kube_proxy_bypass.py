@@ -23,7 +23,7 @@ TABLE_NAME = "dataplane_shield"
 TABLE = f"inet {TABLE_NAME}"
 
 _ENTRY_CHAINS = (("nat", "KUBE-SERVICES"), ("kube-proxy", "services"))  # in iptables and nftables mode
-# In nftables mode, this chain refuses each ClusterIP that NAT has not changed, as the shield leaves it.
+# In nftables mode, this chain refuses each ClusterIP that NAT has not changed. The bypass changes none.
 _CLUSTER_IP_CHECK = ("kube-proxy", "cluster-ips-check")
 _LEFT_TO_KUBE_PROXY = (
     "kube-proxy's nftables rules carry this node's own connections to Services: "
@@ -36,6 +36,8 @@ _SKELETON = f"table {TABLE} {{\n{_SETS}chain own {{\ntype nat hook output priori
 
 
 class KubeProxyBypass:
+    """Keeps the bypass table equal to the frontends, for as long as kube-proxy's rules are there."""
+
     def __init__(self, problems: Problems) -> None:
         self._problems = problems
         self._keys: set[FrontendKey] = set()
@@ -71,7 +73,10 @@ class KubeProxyBypass:
 
 
 def may_have_kube_proxys_rules() -> bool:
-    """Legacy iptables is too costly to read every few seconds, so there any nat table counts."""
+    """Whether kube-proxy may have NAT rules on this node.
+
+    Legacy iptables is too costly to read every few seconds, so there any nat table counts.
+    """
     if any(map(_has_chain, _ENTRY_CHAINS)):
         return True
     lists = (Path("/proc/thread-self/net", name) for name in LEGACY_TABLE_LISTS.values())

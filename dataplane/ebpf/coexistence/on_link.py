@@ -30,7 +30,10 @@ _GONE = (errno.ENOENT, errno.ESRCH, errno.ENODEV)
 
 
 class OnLinkFrontends:
-    """`frontends` is a live view of those in force. Nothing is written before the first `repair`."""
+    """Keeps the rules, routes and neighbours for the frontends that lie in the node's subnets.
+
+    `frontends` is a live view of those in force. Nothing is written before the first `repair`.
+    """
 
     def __init__(
         self, netlink: IPRoute, frontends: Collection[FrontendKey], problems: Problems, limits: Limits
@@ -83,14 +86,17 @@ def leftovers(netlink: IPRoute) -> list[Leftover]:
 
 
 def withdraw(keys: Collection[FrontendKey]) -> None:
-    """For frontends that have been taken out of the map: the made-up gateway would swallow their packets."""
+    """Deletes the rules of frontends that have left the map.
+
+    The made-up gateway would swallow their packets.
+    """
     with IPRoute() as netlink, explained("stop routing a Service address", tolerate=_GONE):
         for key in _rules(netlink).intersection(keys):
             netlink.rule("del", **_rule(key))
 
 
 def _write(netlink: IPRoute, wanted: Mapping[FrontendKey, Uplink]) -> None:
-    """A rule never leads to a route or a gateway that is missing."""
+    """Makes the kernel match `wanted`, in an order in which no rule leads to a missing route or gateway."""
     links = {key.address: link for key, link in wanted.items()}
     gateways = {(link.ifindex, _GATEWAYS[address.version]): link.mac for address, link in links.items()}
     with (
@@ -120,7 +126,7 @@ def _rule(key: FrontendKey) -> dict[str, Any]:
         "priority": RULE_PRIORITY,
         "protocol": ROUTE_PROTOCOL,
         "table": ROUTE_TABLE,
-        "iifname": "lo",  # the node's own
+        "iifname": "lo",  # only the node's own packets
         "dst": str(key.address),
         "dst_len": key.address.max_prefixlen,
         "ip_proto": key.protocol.value,
@@ -147,5 +153,5 @@ def _routes() -> set[Address]:
 
 
 def _gateways() -> set[tuple[int, Address]]:
-    entries = rtnl_read.permanent_entries(index_of(TUNNEL_NAME).__ne__)  # that has some for every peer
+    entries = rtnl_read.permanent_entries(index_of(TUNNEL_NAME).__ne__)  # the tunnel has some for every peer
     return {(index, address) for index, address, _ in entries if address in _GATEWAYS.values()}

@@ -1,4 +1,4 @@
-"""Sending Service traffic from the network the slower way, for as long as the operator's rules need it."""
+"""Sending Service traffic from the network by the detour, for as long as the operator's rules need it."""
 
 import logging
 import time
@@ -20,7 +20,10 @@ _LINGER_SECONDS = 5.0
 
 
 class SlowPath:
-    """`frontends` is a live view of those in force. `link` is the detour's, while there is one."""
+    """Follows the operator's rules, and keeps the detour and the `untracked` map in step with them.
+
+    `frontends` is a live view of those in force. `link` is the detour's, while there is one.
+    """
 
     def __init__(
         self,
@@ -34,8 +37,8 @@ class SlowPath:
         self._untracked, self._frontends, self._problems = untracked, frontends, problems
         self._rules = None if skips_rules else HostRulesWatch()
         self._detour = Detour(netlink)
-        self._judged: tuple[HostRules, LocalNode] | None = None
-        self._needs: dict[int, list[str]] = {}
+        self._evaluated_for: tuple[HostRules, LocalNode] | None = None
+        self._reasons_by_version: dict[int, list[str]] = {}
         self._needed_at: dict[int, float] = {}
         self._own_endpoints: set[FrontendKey] = set()
         self._stale: set[FrontendKey] = set()
@@ -48,11 +51,14 @@ class SlowPath:
             self._rules.start(alert)
 
     def note_frontends(self, changes: Mapping[FrontendKey, Frontend | None]) -> None:
-        """Call it before they are in force, and `end_stale_flows` afterwards."""
+        """Notes the UDP frontends whose conntrack flows these changes make stale.
+
+        Call it before the changes are in force, and `end_stale_flows` afterwards.
+        """
         for key, frontend in changes.items():
             is_new = key not in self._frontends
-            if is_new and self._judged and key.address in self._judged[1].addresses:
-                self._judged = None
+            if is_new and self._evaluated_for and key.address in self._evaluated_for[1].addresses:
+                self._evaluated_for = None
             if key.protocol is not Protocol.UDP:
                 continue
             # A flow to the very address and port that it has dialled takes no detour.
@@ -80,11 +86,11 @@ class SlowPath:
         changed = False
         try:
             rules = self._rules.current() if self._rules else HostRules()
-            if (rules, node) != self._judged:
+            if (rules, node) != self._evaluated_for:
                 keys = rules.untracked(node, self._frontends)
                 changed = self._untracked.set(THIS_NODE, ((key._asdict(), 1) for key in keys))
-                self._needs = rules.reasons_to_detour(node)
-                self._judged = rules, node
+                self._reasons_by_version = rules.reasons_to_detour(node)
+                self._evaluated_for = rules, node
             self._ensure_detour(node)
         except (DataplaneError, OSError) as error:
             self.link = None
@@ -94,12 +100,15 @@ class SlowPath:
         return changed
 
     def settle(self) -> None:
-        """Call it once the datapath follows the last `refresh`."""
-        former, self.reasons = self.reasons, _lines(self._needs) if self.link else []
+        """Logs new reasons, ends stale flows, and removes a detour that is no longer needed.
+
+        Call it once the datapath follows the last `refresh`.
+        """
+        former, self.reasons = self.reasons, _lines(self._reasons_by_version) if self.link else []
         for line in set(self.reasons) - set(former):
             log.info("%s", line)
         self.end_stale_flows()
-        if self._judged and not self._needed_at:
+        if self._evaluated_for and not self._needed_at:
             try:
                 self._detour.remove()
             except (DataplaneError, OSError) as error:
@@ -108,7 +117,7 @@ class SlowPath:
     def _ensure_detour(self, node: LocalNode) -> None:
         now = time.monotonic()
         recent = {version: at for version, at in self._needed_at.items() if now - at < _LINGER_SECONDS}
-        self._needed_at = recent | dict.fromkeys(self._needs, now)
+        self._needed_at = recent | dict.fromkeys(self._reasons_by_version, now)
         addresses = addresses_for(node, self._needed_at)
         self.link = self._detour.ensure(addresses, self._frontends) if addresses else None
 

@@ -36,13 +36,15 @@ class Role(Enum):
 
 
 class HookedLink(NamedTuple):
+    """A link, and the programs that belong on it."""
+
     ifindex: int
     name: str
     role: Role
 
 
 def required_hooks(node: LocalNode) -> list[HookedLink]:
-    """Without one of these, traffic is lost or leaves with a pod's address."""
+    """The links that must be hooked. Without one of these, traffic is lost or leaves with a pod's address."""
     links = (
         HookedLink(
             link.ifindex,
@@ -54,8 +56,11 @@ def required_hooks(node: LocalNode) -> list[HookedLink]:
     return [*links, HookedLink(LOOPBACK.ifindex, LOOPBACK.name, Role.LOOPBACK)]
 
 
-def _optional_attachments(node: LocalNode) -> list[HookedLink]:
-    """Such a link may be another program's, with a qdisc in our way. Its traffic then takes the stack."""
+def _optional_hooks(node: LocalNode) -> list[HookedLink]:
+    """The links that are hooked if possible.
+
+    Such a link may be another program's, with a qdisc in our way. Its traffic then takes the stack.
+    """
     return [
         *(HookedLink(port.ifindex, port.name, Role.BRIDGE_PORT) for port in node.bridge_ports),
         *(
@@ -66,7 +71,7 @@ def _optional_attachments(node: LocalNode) -> list[HookedLink]:
 
 
 class NodeHooks:
-    """The programs on all links but the pods'."""
+    """Attaches and repairs the programs on all links but the pods'."""
 
     def __init__(self, netlink: IPRoute, datapath: Datapath) -> None:
         self._netlink, self._datapath = netlink, datapath
@@ -82,9 +87,12 @@ class NodeHooks:
         attach_programs(self._netlink, self._datapath, self._detour)
 
     def attach(self, node: LocalNode) -> list[str]:
-        """Also repairs. Returns the links that lacked something."""
+        """Attaches what is missing, and detaches what is unwanted.
+
+        Returns the links that lacked something.
+        """
         let_loopback_take_replies()
-        self._required, optional = required_hooks(node), _optional_attachments(node)
+        self._required, optional = required_hooks(node), _optional_hooks(node)
         former, self._roles = self._roles, {each.ifindex: each.role for each in (*self._required, *optional)}
         # A link that needs fewer hooks now would keep the other.
         self._detach(
@@ -100,7 +108,7 @@ class NodeHooks:
         return attached
 
     def detach_all_but(self, pod_links: Iterable[int]) -> None:
-        """Remove what an earlier agent has left."""
+        """Takes our programs off every link that should have none, where an earlier agent left them."""
         hooked = {*self._roles, *pod_links, *(each.ifindex for each in self._detour)}
         self._detach({ifindex for ifindex, _ in socket.if_nameindex()} - hooked)
 
@@ -126,9 +134,10 @@ def attach_programs(netlink: IPRoute, datapath: Datapath, wanted: Iterable[Hooke
 
 
 def let_loopback_take_replies() -> None:
-    """The datapath hands `lo` packets between local addresses that the stack has not routed itself.
+    """Sets the sysctls that let `lo` accept packets between local addresses that the stack has not routed.
 
-    Unlike on other links these settings open nothing, since no packet from elsewhere arrives there.
+    The datapath hands it such packets. Unlike on other links these settings open nothing, since no packet
+    from elsewhere arrives there.
     """
     for setting in ("accept_local", "route_localnet"):
         sysctl.override(f"ipv4/conf/lo/{setting}", "1", "ebpf")

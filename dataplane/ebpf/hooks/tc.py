@@ -15,6 +15,8 @@ _CLSACT_PARENT = 0xFFFFFFF1
 
 
 class TcHook(IntEnum):
+    """The two hooks of the clsact qdisc, by their parent handles."""
+
     INGRESS = 0xFFFFFFF2
     EGRESS = 0xFFFFFFF3
 
@@ -71,6 +73,7 @@ def detach(netlink: IPRoute, ifindex: int) -> bool:
 
 
 def name_of(program: Program) -> str:
+    """The name of the filter that runs this program. It has the program's id, so it differs for each load."""
     return f"{FILTER_NAME_PREFIX}{program.name}:{program.id}"
 
 

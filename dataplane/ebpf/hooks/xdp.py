@@ -20,13 +20,18 @@ _IF_NONE_ATTACHED, _IN_DRIVER = 1, 4
 
 
 class XdpMode(Enum):
+    """The values of --xdp."""
+
     OFF = "off"
     AUTO = "auto"
     ON = "on"
 
 
 class Xdp:
-    """Attaching resets some NICs, so a link that has refused is not asked again until it changes."""
+    """Loads the XDP program and keeps it on the uplinks.
+
+    Attaching resets some NICs, so a link that has refused is not asked again until it changes.
+    """
 
     def __init__(self, datapath: Datapath, netlink: IPRoute, mode: XdpMode) -> None:
         self._datapath, self._netlink, self._mode = datapath, netlink, mode
@@ -35,7 +40,7 @@ class Xdp:
         self._unavailable = "--xdp is off" if mode is XdpMode.OFF else self._load()
 
     def attach(self, uplinks: Collection[Uplink]) -> None:
-        """Also repairs. Raises where the mode is `on` and a link refuses."""
+        """Attaches wherever the program is missing. Raises if the mode is `on` and a link refuses."""
         refusals = {link: why for link, why in self._refusals.items() if link in uplinks}
         for link in uplinks:
             if self._unavailable:
@@ -58,6 +63,7 @@ class Xdp:
         }
 
     def _load(self) -> str | None:
+        """Loads the program. Returns why it is unavailable, or None."""
         try:
             self._datapath.load_unit("xdp.c")
         except DataplaneError as error:
@@ -86,7 +92,7 @@ def is_attached(netlink: IPRoute, ifindex: int) -> bool:
 
 
 def detach(netlink: IPRoute, ifindex: int) -> None:
-    """Only our own program."""
+    """Takes the XDP program off a link, if it is ours."""
     if is_attached(netlink, ifindex):
         with explained(f"detach XDP from link {ifindex}", tolerate=(errno.ENODEV,)):
             set_program(netlink, ifindex, -1)

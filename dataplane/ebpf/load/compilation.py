@@ -21,7 +21,7 @@ OLDEST_BCC = "0.25"  # the first whose pinned maps take flags
 OLDEST_BCC_PYTHON = "3.6"  # for compiler.py
 
 _INTERPRETERS = ("/usr/bin/python3", sys.executable)
-# Importing bcc would load LLVM. PyPI's package of that name has no libbcc.
+# Finds bcc without importing it, which would load LLVM. PyPI's unrelated `bcc` fails, as it has no libbcc.
 _PROBE = """
 import importlib.machinery, importlib.util, platform, runpy
 folders = importlib.util.find_spec("bcc").submodule_search_locations
@@ -33,7 +33,7 @@ _NO_BCC = (
     "bcc is not installed: run `apt-get install python3-bpfcc linux-libc-dev`, or "
     "`dnf install python3-bcc kernel-headers` (PyPI's package of that name is something else)"
 )
-# How kernels word it has changed.
+# Kernels differ in how they word a missing helper.
 _MISSING_HELPER = re.compile(
     r"^(?:invalid func|unknown func|program of this type cannot use helper) (\S+)", re.M
 )
@@ -62,13 +62,16 @@ def find_bcc_python() -> str:
 
 
 def _is_older(version: str, oldest: str) -> bool:
-    """A build from git may have a hash for a version, and gets its try."""
+    """Compares two versions. A build from git may have a hash for a version, and counts as new enough."""
     numbers = re.match(r"(\d+)\.(\d+)", version)
     return numbers is not None and [*map(int, numbers.groups())] < [*map(int, oldest.split("."))]
 
 
 def compile_and_pin(source: str, constants: Mapping[str, int | str], maps: Path, programs: Path) -> None:
-    """The source knows the folder `maps` as PIN_FOLDER. Its programs are pinned in `programs`."""
+    """Compiles and loads `source`, and pins its programs in `programs`.
+
+    The source knows the folder `maps` as PIN_FOLDER.
+    """
     python = find_bcc_python()
     # By descriptor, so that the user's path never becomes C source.
     maps_descriptor = os.open(maps, os.O_RDONLY | os.O_DIRECTORY)

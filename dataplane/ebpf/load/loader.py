@@ -1,4 +1,8 @@
-"""Gets the programs and maps into the kernel, or finds them there."""
+"""Gets the programs and maps into the kernel, or finds them there.
+
+A load is the result of one compilation: a folder of pinned programs, named by a hash of all that they depend
+on. The maps are pinned beside those folders, and outlive them.
+"""
 
 import errno
 import hashlib
@@ -18,7 +22,8 @@ from dataplane.ebpf.load import bpffs, migration, resizing
 from dataplane.ebpf.load.compilation import compile_and_pin
 from dataplane.ebpf.load.migration import PreviousTable
 from dataplane.ebpf.map_sizes import RINGS, SMALLEST_MAPS, constants_for
-from dataplane.ebpf.maps import Map, Ring
+from dataplane.ebpf.maps import Map
+from dataplane.ebpf.ring import Ring
 from dataplane.errors import DataplaneError
 from dataplane.layout import MAP_PIN, MAPS, PIN_SUFFIX, TYPES, parse_enums
 from dataplane.limits import Limits
@@ -30,6 +35,8 @@ _STAGES = parse_enums((SOURCE_FOLDER / "lib/stage.h").read_text())["stage"]
 
 @dataclass(frozen=True)
 class Program:
+    """A loaded program, with an open descriptor."""
+
     name: str
     descriptor: int
     id: int
@@ -37,7 +44,10 @@ class Program:
 
 
 class Datapath:
-    """Maps that are pinned under `root` are adopted. So are programs, if their source is the same."""
+    """The loaded programs and their maps.
+
+    Maps that are pinned under `root` are adopted. So are programs, if their source is the same.
+    """
 
     def __init__(self, root: Path, limits: Limits) -> None:
         self._root, self._constants = root, constants_for(limits)
@@ -52,7 +62,7 @@ class Datapath:
         self.maps = {name: Map(root, name) for name in MAPS}
         self.maps["flow_layout"].put(0, {"text": migration.description()})
         if self._previous and (self._load / "migrate_next").exists():
-            migration.show_index(root, self._load)
+            migration.expose_previous_index(root, self._load)
         else:
             self._release_previous()
 
@@ -60,14 +70,17 @@ class Datapath:
         return Ring(self._root / f"{name}{PIN_SUFFIX}", stride)
 
     def map_memory(self) -> dict[str, int]:
-        """In bytes, by name. Empty on kernels that would only estimate it from a map's capacity."""
+        """The bytes that each map takes.
+
+        It is empty on kernels that only estimate that from a map's capacity.
+        """
         pins = {name: self._pins[self._root / f"{name}{PIN_SUFFIX}"] for name in (*MAPS, *RINGS)}
         sizes = {name: syscall.memory_of(descriptor) for name, descriptor in pins.items()}
-        return (
-            sizes if any(size % mmap.PAGESIZE for size in sizes.values()) else {}
-        )  # estimates are whole pages
+        are_estimates = all(size % mmap.PAGESIZE == 0 for size in sizes.values())
+        return {} if are_estimates else sizes
 
     def load_unit(self, unit: str) -> Path:
+        """Loads one C file with its includes, unless that is pinned already. Returns the load's folder."""
         source = joined_source(unit)
         folder = self._root / "programs" / _load_name(self._root, source, self._constants)
         if not folder.exists():
@@ -81,7 +94,7 @@ class Datapath:
         return folder
 
     def restore_pins(self) -> None:
-        """Our descriptors keep all alive for now, but only the pins outlast the agent."""
+        """Pins again what has lost its pin. Our descriptors keep it alive, but only while the agent runs."""
         if lost := [pin for pin in self._pins if not pin.exists()]:
             bpffs.prepare(self._root)
             for pin in lost:
@@ -101,7 +114,10 @@ class Datapath:
                 syscall.update(stages, number(_STAGES.index("successor")), entry)
 
     def drop_other_loads(self) -> None:
-        """Only once every hook has moved: a hook whose load is unpinned loses its tail calls."""
+        """Migrates the remaining flows, and unpins other loads and other layouts' maps.
+
+        Call it only once every hook has moved: a hook whose load is unpinned loses its tail calls.
+        """
         if self._previous:
             migration.migrate_all(self._root, self._load, self._previous)
             self._release_previous()
@@ -160,7 +176,7 @@ def _compile(root: Path, source: str, constants: dict[str, int], previous: Previ
     unfinished.mkdir(parents=True)
     text = source + _size_assertions()
     defined: dict[str, int | str] = {**constants, "PIN_SUFFIX": f'"{PIN_SUFFIX}"'}
-    if previous:  # it adds programs and changes none, so the load keeps its name
+    if previous:  # migrate.c adds programs and changes none, so the load keeps its name
         text, defined = f"{text}\n{joined_source('migrate.c')}", defined | previous.constants
     try:
         compile_and_pin(text, defined, root, unfinished)
@@ -171,7 +187,7 @@ def _compile(root: Path, source: str, constants: dict[str, int], previous: Previ
 
 
 def _size_assertions() -> str:
-    """Has the compiler confirm that Python reads the structs as C does."""
+    """C text that has the compiler confirm the structs' sizes as Python reads them."""
     return "".join(
         f'\n_Static_assert(sizeof({name}) == {layout.size}, "{name} has hidden padding");'
         for name, layout in TYPES.items()
@@ -191,7 +207,11 @@ _CONTEXT_SIZE = 192  # struct __sk_buff
 
 
 def require_commands(maps: Mapping[str, int], describe_slot: int) -> None:
-    """The arguments are descriptors. Empty batches change nothing, and neither does that program."""
+    """Raises if the kernel lacks a command of bpf(2) that the agent needs.
+
+    The arguments are descriptors. It changes nothing, since the batches are empty and `describe_slot` only
+    reads.
+    """
     for kind, descriptor in {MAPS[name].type: each for name, each in maps.items()}.items():
         with _required(f"BPF_MAP_LOOKUP_BATCH for maps of type {kind}"):
             syscall.lookup_batch(descriptor, None, 0, 0, 0)

@@ -1,4 +1,4 @@
-"""A flow table of another size or layout, whose flows are to be carried into ours.
+"""Migrating flows into our table from one of another size or layout. bpf/migrate.c does the copying.
 
 Each table is pinned beside a description of its fields, so any release can read any other's.
 """
@@ -21,22 +21,22 @@ MIGRATION_PROGRAMS = ("stage_migrate", "migrate_next")
 
 _HOLDERS = {"previous_index": "previous_flow_index", "previous_extra_index": "previous_flow_index_extra"}
 _INDEX_TYPES = ("struct tuple", "struct flow_reference")  # these are read as they are
-_OF_THE_SLOT = ("lock", "serial", "state")
-_ONLY = bytes(4)
+_FIELDS_NOT_MIGRATED = ("lock", "serial", "state")
+_ONLY_KEY = bytes(4)
 _PASSES = 5  # each searches once for a slot, which in a nearly full table may miss
 
 Fields = dict[str, list[int]]  # offset and size, by path
 
 
 class PreviousTable(NamedTuple):
-    """`constants` are those that bpf/migrate.c needs."""
+    """The table that flows are migrated from. `constants` are those that bpf/migrate.c needs."""
 
     slots: int
     constants: dict[str, int | str]
 
 
 class _Pins(NamedTuple):
-    """Of one table, by the names of its maps. The last two may be missing."""
+    """The pins of one flow table, by the names of its maps. The last two may be missing."""
 
     flows: Path
     flow_index: Path
@@ -46,16 +46,19 @@ class _Pins(NamedTuple):
 
 
 def description() -> bytes:
-    """Of our own table, for the map `flow_layout`."""
+    """Describes our own table's fields, for the map `flow_layout`."""
     fields = {name: fields_of(TYPES[name]) for name in ("struct flow", *_INDEX_TYPES)}
     return json.dumps(fields, separators=(",", ":")).encode()
 
 
 def set_aside(root: Path, constants: Mapping[str, int]) -> PreviousTable | None:
-    """Leave under our names only a table that fits. Of the others, the one in use becomes the previous."""
+    """Moves a table that does not fit out of the way, and returns it if there are flows to migrate.
+
+    Of several such tables, the one in use is pinned as the previous one, and the others are unpinned.
+    """
     others = [_pins(root, suffix=pin.name.removeprefix("flows")) for pin in root.glob("flows_v*")]
     ours, previous = _pins(root, suffix=PIN_SUFFIX), _pins(root, "previous_")
-    # A release without extra slots has run since. It has kept neither them nor a flow's newer fields.
+    # After a rollback to a release without extra slots, those slots and a flow's newer fields are stale.
     is_outdated = ours.flows_extra.exists() and not any(root.glob("programs/*/previous_extra_index"))
     if is_outdated:
         _unlink(root / f"{name}{PIN_SUFFIX}" for name in EXTRA_PARTS)
@@ -79,7 +82,10 @@ def set_aside(root: Path, constants: Mapping[str, int]) -> PreviousTable | None:
 
 
 def migrate_all(root: Path, load: Path, table: PreviousTable) -> None:
-    """Only once no program writes the previous table but those of `load`."""
+    """Migrates every flow that no packet has migrated yet.
+
+    Call it only once no program writes the previous table but those of `load`.
+    """
     request = TYPES["struct sweep_request"]
     with syscall.opened(load / "migrate_next") as program:
         for _ in range(_PASSES):
@@ -91,14 +97,15 @@ def migrate_all(root: Path, load: Path, table: PreviousTable) -> None:
     log.info("migrated the flows of the previous table")
 
 
-def show_index(root: Path, load: Path) -> None:
+def expose_previous_index(root: Path, load: Path) -> None:
+    """Lets the programs of `load` look flows up in the previous table."""
     for holder, name in _HOLDERS.items():
         with (
             suppress(FileNotFoundError),
             syscall.opened(root / name) as index,
             syscall.opened(load / holder) as array,
         ):
-            syscall.update(array, _ONLY, TYPES["u32"].encode(index))
+            syscall.update(array, _ONLY_KEY, TYPES["u32"].encode(index))
 
 
 def release(root: Path, load: Path, migrate_stage: int) -> None:
@@ -127,7 +134,7 @@ def _is_whole(pins: _Pins) -> bool:
 
 
 def _fits(pins: _Pins, constants: Mapping[str, int]) -> bool:
-    """Extra slots can be added to a table that has none."""
+    """Whether a table has the wanted size. One without extra slots fits too, since they can be added."""
     return (
         _is_whole(pins)
         and _capacity(pins.flows) == constants["FLOW_ARRAY_SLOTS"]
@@ -144,7 +151,7 @@ def _is_readable(pins: _Pins) -> bool:
 
 def _read_description(pins: _Pins) -> dict[str, Fields]:
     with syscall.opened(pins.flow_layout) as descriptor:
-        text = syscall.lookup(descriptor, _ONLY, syscall.map_info(descriptor).value_size) or b""
+        text = syscall.lookup(descriptor, _ONLY_KEY, syscall.map_info(descriptor).value_size) or b""
     return dict(json.loads(text.rstrip(b"\0")))
 
 
@@ -156,14 +163,17 @@ def _count(index: Path) -> int:
 
 
 def _describe(pins: _Pins) -> PreviousTable:
-    """A field that is new, or has another size, starts from zero."""
+    """Works out how to copy a flow from this table.
+
+    A field that is new, or has another size, starts from zero.
+    """
     theirs = _read_description(pins)["struct flow"]
     statements = [
         f"COPY({offset},{theirs[path][0]},{size})"
         if path in theirs and theirs[path][1] == size
         else f"ZERO({offset},{size})"
         for path, (offset, size) in fields_of(TYPES["struct flow"]).items()
-        if path not in _OF_THE_SLOT
+        if path not in _FIELDS_NOT_MIGRATED
     ]
     in_array, extra = _capacity(pins.flows), _capacity(pins.flows_extra)
     return PreviousTable(
@@ -179,6 +189,7 @@ def _describe(pins: _Pins) -> PreviousTable:
 
 
 def fields_of(layout: Layout) -> Fields:
+    """Gives the offset and size of each innermost field, by its path."""
     return {path: [offset, size] for path, offset, size in _leaves(layout, "", 0)}
 
 

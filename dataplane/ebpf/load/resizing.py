@@ -1,6 +1,6 @@
 """Replacing pinned maps whose limit has changed. The programs that run keep theirs until ours take over.
 
-The flow table, which must lose no entry, is left to `previous`.
+The flow table, which must lose no entry, is left to `migration`.
 """
 
 from collections.abc import Iterable, Mapping
@@ -22,7 +22,7 @@ _WORTH_COPYING = {"affinities", "fragments"}
 
 
 def unpin_resized(root: Path, constants: Mapping[str, int]) -> list[Map]:
-    """Returns those whose entries are for `copy_entries`."""
+    """Unpins the maps that are to be made anew, and returns those that `copy_entries` should copy."""
     sized_by = {name: spec.capacity for name, spec in MAPS.items() if name not in _FLOW_SLOTS} | RINGS
     found = {name: _capacity(root, name) for name in sized_by}
     replaced = {
@@ -38,7 +38,10 @@ def unpin_resized(root: Path, constants: Mapping[str, int]) -> list[Map]:
 
 
 def copy_entries(former: Iterable[Map], current: Mapping[str, Map]) -> None:
-    """A smaller map evicts what it has no room for."""
+    """Copies old maps into their replacements, and closes them.
+
+    A smaller map evicts what it has no room for.
+    """
     for each in former:
         with closing(each):
             current[each.spec.name].write_all(dict(each.raw_items()))

@@ -11,7 +11,10 @@ from dataplane.policy_state import Group, Membership, Prefix
 
 @dataclass(eq=False, slots=True)
 class AddressClass:
-    """`groups` has a bit for each. `size` counts the prefixes that lead here."""
+    """The addresses that are in exactly the same groups.
+
+    `groups` has a bit for each group, and `size` counts the prefixes that lead here.
+    """
 
     number: int
     groups: int
@@ -19,15 +22,21 @@ class AddressClass:
 
 
 class Moves(NamedTuple):
-    """A prefix that moves to None needs no entry of its own any more."""
+    """What a change did: new classes, prefixes with a new class, and classes that are left empty.
 
-    born: list[AddressClass]
+    A prefix that moves to None needs no entry of its own any more.
+    """
+
+    added: list[AddressClass]
     prefixes: dict[Prefix, AddressClass | None]
     emptied: list[AddressClass]
 
 
 class Classes:
-    """An address is of the class of the longest prefix that holds it, or else of class 0."""
+    """Keeps the classes up to date as groups change.
+
+    An address is of the class of the longest prefix that holds it, or else of class 0.
+    """
 
     def __init__(self) -> None:
         self.bits: dict[Group, int] = {}
@@ -87,7 +96,10 @@ class Classes:
         return self._move({prefix: shrunk[each] for prefix, each in prefixes if each in shrunk})
 
     def _add(self, group: Group, members: Collection[Prefix]) -> Iterable[Prefix]:
-        """No rule reads a new group yet, so a class can join it whole. Gives the members that must move."""
+        """Gives a new group its bit, and returns the members that must change class.
+
+        No rule reads the group yet, so a class whose prefixes are all members joins it as it is.
+        """
         taken = sum(self.bits.values())
         bit = self.bits[group] = ~taken & (taken + 1)
         if group.of_networks:
@@ -111,7 +123,7 @@ class Classes:
             if groups & self._host_bits or prefix in networks:
                 if (new := by_groups.get(groups)) is None:
                     new = by_groups[groups] = AddressClass(next(self._numbers), groups)
-                    moves.born.append(new)
+                    moves.added.append(new)
                 by_prefix[prefix] = new
                 new.size += 1
             elif old:
@@ -125,8 +137,8 @@ class Classes:
         return moves
 
 
-class Sorter:
-    """Sorts some classes by a few groups, in a time that hardly depends on how many classes there are."""
+class ClassIndex:
+    """Partitions some classes by a few groups, in a time that hardly depends on the number of classes."""
 
     def __init__(self, classes: Iterable[AddressClass]) -> None:
         self._classes = list(classes)
@@ -174,7 +186,7 @@ class _Networks:
             del by_length[length]
 
     def covering(self, prefix: Prefix) -> int:
-        """The groups that hold all of it."""
+        """The bits of the groups that hold all of this prefix."""
         bits, number, width = 0, int.from_bytes(prefix, "big"), 8 * len(prefix)
         for length, networks in self._index[len(prefix)].items():
             if length <= prefix[-1]:

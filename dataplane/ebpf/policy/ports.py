@@ -11,7 +11,11 @@ _END = 1 << 2 * PORT_BITS
 
 
 class Block(NamedTuple):
-    """A prefix of the 32 bits that are a protocol's number and a port. No rule allows."""
+    """A range of protocols and ports, and the rule that decides on it.
+
+    The range is a prefix of the 32 bits that are a protocol's number and a port. If `rule` is None, the range
+    is allowed.
+    """
 
     start: int
     length: int
@@ -19,7 +23,10 @@ class Block(NamedTuple):
 
 
 def port_table(matching: Ruleset) -> list[Block]:
-    """The rules' peers are not looked at. The longest block that holds a port decides on it."""
+    """Flattens rules that all match one peer into blocks.
+
+    The longest block that holds a port decides on it.
+    """
     spans = [[(rule, _spans(rule)) for rule in tier] for tier in matching]
     edges = sorted({0, _END}.union(*(span for tier in spans for _, some in tier for span in some)))
     position = {edge: index for index, edge in enumerate(edges)}
@@ -32,8 +39,8 @@ def port_table(matching: Ruleset) -> list[Block]:
                 decided[first:last] = (
                     later[first:last] if rule.action is RuleAction.PASS else [rule] * (last - first)
                 )
-    usual = decided[0]  # of protocol 0, which no rule can name
-    return [Block(0, 0, usual), *_exceptions(edges, decided, usual)]
+    default = decided[0]  # of protocol 0, which no rule can name
+    return [Block(0, 0, default), *_exceptions(edges, decided, default)]
 
 
 def _spans(rule: Rule) -> list[tuple[int, int]]:
@@ -45,11 +52,13 @@ def _spans(rule: Rule) -> list[tuple[int, int]]:
     ]
 
 
-def _exceptions(edges: Sequence[int], decided: Iterable[Rule | None], usual: Rule | None) -> Iterator[Block]:
+def _exceptions(
+    edges: Sequence[int], decided: Iterable[Rule | None], default: Rule | None
+) -> Iterator[Block]:
     index = 0
     for rule, run in itertools.groupby(decided):
         start, index = edges[index], index + len(list(run))
-        while rule != usual and start < edges[index]:
+        while rule != default and start < edges[index]:
             size = min(start & -start, 1 << (edges[index] - start).bit_length() - 1)
             yield Block(start, 33 - size.bit_length(), rule)
             start += size

@@ -25,7 +25,10 @@ _BATCH = 2048
 
 
 class StackPolicy:
-    """`take_records`, `add_to` and `close` are for any thread. Without rules it needs no nftables."""
+    """Enforces policy in an nftables table, and reports its drops.
+
+    Any thread may call `take_records`, `add_to` and `close`. While no pod has rules it needs no nftables.
+    """
 
     def __init__(self, node: LocalNode, problems: Problems, limits: Limits) -> None:
         self._watch = TableMonitor()

@@ -1,67 +1,86 @@
-"""One edition of the policy maps, which follows changes in an order that no packet can slip through."""
+"""One version of the policy maps, which follows changes in an order that no packet can slip through.
+
+bpf/lib/layout.h describes the four maps. Its field names call a version `edition`, and a verdict `ruling`.
+"""
 
 import itertools
-import struct
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
+from dataplane.addresses import IPV4_MAPPED_PREFIX
 from dataplane.ebpf.maps import Map, MapFullError
-from dataplane.ebpf.policy.classes import Classes, Moves, Sorter
+from dataplane.ebpf.policy.classes import Classes, ClassIndex, Moves
 from dataplane.ebpf.policy.ports import port_table
-from dataplane.layout import MAPS
+from dataplane.layout import MAPS, TYPES, find_field, packer
 from dataplane.policy_state import Group, Membership, Prefix, Rule, RuleAction, Ruleset, Subject
 
-SUBJECTS, CLASSES, TABLES, RULINGS = NAMES = (
+SUBJECTS, CLASSES, TABLES, VERDICTS = NAMES = (
     "policy_subjects",
     "policy_classes",
     "policy_tables",
     "policy_rulings",
 )
 
-# The keys and values of bpf/lib/layout.h. A change may write tens of thousands, so they are packed here.
-_NUMBER = struct.Struct("=I")
-_TWO_NUMBERS = struct.Struct("=2I")
-_THREE_NUMBERS = struct.Struct("=3I")
-_TABLE_KEY = struct.Struct("=4I")
-_ANY_CLASS_BITS, _ONE_CLASS_BITS, _BITS_BEFORE_ADDRESS, _BITS_BEFORE_PROTOCOL = 64, 96, 64, 64
-_IPV4_MAPPED = bytes(10) + b"\xff\xff"
+# A change may write tens of thousands of entries, so each is packed in one call.
+_SUBJECT_KEY = packer("struct subject_key", "ifindex", "edition")
+_CLASS_KEY = packer("struct class_key", "length", "edition", "ipv6", "address")
+_TABLE_KEY = packer("struct table_key", "bits", "edition", "ruleset", "address_class")
+_VERDICT_KEY = packer("struct ruling_key", "bits", "edition", "port_table", "protocol", "port")
+_VERDICT = packer("struct ruling", "rule", "denies")
+_NUMBER = TYPES["u32"]
+
+
+def _bits_before(key: str, field: str) -> int:
+    """The length of a trie's prefix that ends before this field. The length itself does not count."""
+    return 8 * (find_field(key, field)[0] - _NUMBER.size)
+
+
+_ANY_CLASS_BITS = _bits_before("struct table_key", "address_class")
+_ONE_CLASS_BITS = _ANY_CLASS_BITS + 8 * _NUMBER.size
+_BITS_BEFORE_PROTOCOL = _bits_before("struct ruling_key", "protocol")
+_BITS_BEFORE_IPV6 = _bits_before("struct class_key", "address")
+_BITS_BEFORE_IPV4 = _BITS_BEFORE_IPV6 + 8 * len(IPV4_MAPPED_PREFIX)
+# All four keys have the version in the same place.
+(_VERSION_OFFSET,) = {
+    find_field(f"struct {kind}_key", "edition")[0] for kind in ("subject", "class", "table", "ruling")
+}
 
 Entries = dict[bytes, bytes]
 
 
-def edition_of(key: bytes) -> int:
-    """For a key of any of the maps."""
-    return int(_NUMBER.unpack_from(key, 4)[0])
+def version_of(key: bytes) -> int:
+    """The policy version in a key of any of the four maps."""
+    return int(_NUMBER.decode(key[_VERSION_OFFSET : _VERSION_OFFSET + _NUMBER.size]))
 
 
 class _Rules:
-    """One pod's rules in one direction, and the entries that stand for them. With none, all is denied."""
+    """One pod's rules in one direction, and their entries. Rules without entries deny everything."""
 
-    def __init__(self, ruleset: Ruleset, bits: Mapping[Group, int], edition: int, ids: Iterator[int]) -> None:
+    def __init__(self, ruleset: Ruleset, bits: Mapping[Group, int], version: int, ids: Iterator[int]) -> None:
         self.ruleset, self.id = ruleset, next(ids)
-        self._edition, self._ids = edition, ids
+        self._version, self._ids = version, ids
         self._tiers = [[(rule, _peer_bits(rule, bits)) for rule in tier] for tier in ruleset]
         self._relevant = sum({bits[group] for tier in ruleset for rule in tier for group in rule.groups})
         self._by_matches: dict[tuple[bool, ...], bytes] = {}
-        self._usual_table = b""
-        self.rows: dict[int | None, bytes] = {}  # keys, by class
-        self.rulings: list[bytes] = []  # keys
+        self._default_table = b""
+        self.rows: dict[int | None, bytes] = {}  # its keys in TABLES, by class; None is for all other classes
+        self.verdicts: list[bytes] = []  # its keys in VERDICTS
 
-    def learn(self, classes: Sorter, rows: Entries, rulings: Entries) -> None:
-        """Add what these classes need. Most are treated alike, and those need no row."""
+    def add_classes(self, classes: ClassIndex, rows: Entries, verdicts: Entries) -> None:
+        """Adds the entries that these classes need. Most share the default port table, and need no row."""
         parts: defaultdict[bytes, int] = defaultdict(int)
         for groups, part in classes.by_groups(self._relevant).items():
-            parts[self._table_for(groups, rulings)] |= part
-        if not self._usual_table:
-            self._usual_table = max(parts, key=lambda table: parts[table].bit_count())
-            key = self.rows[None] = _TABLE_KEY.pack(_ANY_CLASS_BITS, self._edition, self.id, 0)
-            rows[key] = self._usual_table
-        for table in parts.keys() - {self._usual_table}:
+            parts[self._table_for(groups, verdicts)] |= part
+        if not self._default_table:
+            self._default_table = max(parts, key=lambda table: parts[table].bit_count())
+            key = self.rows[None] = _TABLE_KEY.pack(_ANY_CLASS_BITS, self._version, self.id, 0)
+            rows[key] = self._default_table
+        for table in parts.keys() - {self._default_table}:
             for number in classes.numbers_in(parts[table]):
-                key = self.rows[number] = _TABLE_KEY.pack(_ONE_CLASS_BITS, self._edition, self.id, number)
+                key = self.rows[number] = _TABLE_KEY.pack(_ONE_CLASS_BITS, self._version, self.id, number)
                 rows[key] = table
 
-    def _table_for(self, groups: int, rulings: Entries) -> bytes:
+    def _table_for(self, groups: int, verdicts: Entries) -> bytes:
         matches = tuple(
             peers is None or any(groups & group and not groups & but for group, but in peers)
             for tier in self._tiers
@@ -69,12 +88,15 @@ class _Rules:
         )
         if matches not in self._by_matches:
             table, each_match = next(self._ids), iter(matches)
-            self._by_matches[matches] = _NUMBER.pack(table)
+            self._by_matches[matches] = _NUMBER.encode(table)
             matching = tuple(tuple(rule for rule in tier if next(each_match)) for tier in self.ruleset)
             for start, length, rule in port_table(matching):
-                key = _THREE_NUMBERS.pack(_BITS_BEFORE_PROTOCOL + length, self._edition, table)
-                self.rulings.append(key := key + start.to_bytes(4, "big"))
-                rulings[key] = _TWO_NUMBERS.pack(
+                both = start.to_bytes(4, "big")  # the protocol, then the port
+                key = _VERDICT_KEY.pack(
+                    _BITS_BEFORE_PROTOCOL + length, self._version, table, both[:2], both[2:]
+                )
+                self.verdicts.append(key)
+                verdicts[key] = _VERDICT.pack(
                     *((rule.id, rule.action is RuleAction.DENY) if rule else (0, 0))
                 )
         return self._by_matches[matches]
@@ -91,10 +113,11 @@ def _peer_bits(rule: Rule, bits: Mapping[Group, int]) -> list[tuple[int, int]] |
 
 
 class PolicyVersion:
-    """Nothing is pointed at before it is whole, and no number is used twice. After a failure it is useless.
+    """The entries of the four maps that bear one version number.
 
-    A packet may still be reading what has just lost its last pointer, so that waits for `tidy`.
-    Rules that would take a map past its limit are left without entries, which cuts off their pod alone.
+    Nothing is pointed at before it is whole, and no id is used twice. A packet may still be reading what has
+    just lost its last pointer, so deleting that waits for `tidy`. Rules that would take a map past its limit
+    are left without entries, which cuts off their pod alone. After a failed write it must not be used again.
     """
 
     def __init__(self, maps: Mapping[str, Map], number: int) -> None:
@@ -102,7 +125,7 @@ class PolicyVersion:
         self._classes = Classes()
         self._ids = itertools.count(1)
         self._rules: dict[int, list[_Rules | None]] = {}  # by ifindex and direction
-        self._unused: dict[str, list[bytes]] = {TABLES: [], RULINGS: []}
+        self._unused: dict[str, list[bytes]] = {TABLES: [], VERDICTS: []}
         self._long_unused: dict[str, list[bytes]] = {}
 
     @property
@@ -115,34 +138,34 @@ class PolicyVersion:
         return {ifindex for ifindex, both in self._rules.items() if not all(map(_fits, both))}
 
     def change_groups(self, memberships: Mapping[Group, Membership]) -> None:
-        self._follow(self._classes.change(memberships))
+        self._apply_moves(self._classes.change(memberships))
 
     def remove_groups(self, groups: Iterable[Group]) -> None:
-        """Only once no subject names them."""
-        self._follow(self._classes.remove(groups))
+        """Forgets groups. Call it only once no subject names them."""
+        self._apply_moves(self._classes.remove(groups))
 
     def change_subjects(self, subjects: Mapping[int, Subject | None]) -> None:
-        """By ifindex."""
+        """Writes or deletes the rules of pods, which are given by ifindex."""
         rows: Entries = {}
-        rulings: Entries = {}
+        verdicts: Entries = {}
         pointers: Entries = {}
         unwanted = []
-        classes = Sorter(self._classes.all() if any(subjects.values()) else ())
-        self._shed_unused()
+        classes = ClassIndex(self._classes.all() if any(subjects.values()) else ())
+        self._delete_unused_early()
         for ifindex, subject in subjects.items():  # first, so that all the room that they free is known
             if self._drop_outdated(ifindex, subject) and not subject:
-                unwanted.append(_TWO_NUMBERS.pack(ifindex, self.number))
+                unwanted.append(_SUBJECT_KEY.pack(ifindex, self.number))
         for ifindex, subject in subjects.items():
             if subject:
                 both = self._rules.setdefault(ifindex, [None, None])
                 for direction, ruleset in enumerate((subject.egress, subject.ingress)):
-                    both[direction] = both[direction] or self._compile(ruleset, classes, rows, rulings)
+                    both[direction] = both[direction] or self._compile(ruleset, classes, rows, verdicts)
                 value = {
                     "rulesets": [rules.id if rules else 0 for rules in both],
                     "skips_dns_cache": not (subject.may_use_dns_cache and all(map(_fits, both))),
                 }
-                pointers[_TWO_NUMBERS.pack(ifindex, self.number)] = MAPS[SUBJECTS].value.encode(value)
-        self._maps[RULINGS].write_all(rulings)
+                pointers[_SUBJECT_KEY.pack(ifindex, self.number)] = MAPS[SUBJECTS].value.encode(value)
+        self._maps[VERDICTS].write_all(verdicts)
         self._maps[TABLES].write_all(rows)
         self._maps[SUBJECTS].delete_all(unwanted)
         self._maps[SUBJECTS].write_all(pointers)
@@ -151,7 +174,7 @@ class PolicyVersion:
         """Delete what was unused at the last call already."""
         for name, keys in self._long_unused.items():
             self._maps[name].delete_all(keys)
-        self._long_unused, self._unused = self._unused, {TABLES: [], RULINGS: []}
+        self._long_unused, self._unused = self._unused, {TABLES: [], VERDICTS: []}
 
     def _drop_outdated(self, ifindex: int, subject: Subject | None) -> bool:
         """Keep only those of its rules that `subject` has too. Says whether it had any."""
@@ -167,11 +190,11 @@ class PolicyVersion:
 
     def _retire(self, rules: _Rules) -> None:
         self._unused[TABLES] += rules.rows.values()
-        self._unused[RULINGS] += rules.rulings
+        self._unused[VERDICTS] += rules.verdicts
 
-    def _shed_unused(self) -> None:
-        """Early, if they would use up the maps' spare room."""
-        for name in (TABLES, RULINGS):
+    def _delete_unused_early(self) -> None:
+        """Deletes unused entries without waiting for `tidy`, if they would use up the maps' spare room."""
+        for name in (TABLES, VERDICTS):
             if len(self._unused[name]) + len(self._long_unused.get(name, ())) > self._maps[name].limit:
                 self.tidy()
                 self.tidy()
@@ -183,38 +206,40 @@ class PolicyVersion:
         counts = {
             CLASSES: self._classes.prefix_count,
             TABLES: sum(len(rules.rows) for rules in in_use),
-            RULINGS: sum(len(rules.rulings) for rules in in_use),
+            VERDICTS: sum(len(rules.verdicts) for rules in in_use),
         }
         return next((self._maps[name] for name, n in counts.items() if n > self._maps[name].limit), None)
 
-    def _compile(self, ruleset: Ruleset, classes: Sorter, rows: Entries, rulings: Entries) -> _Rules | None:
+    def _compile(
+        self, ruleset: Ruleset, classes: ClassIndex, rows: Entries, verdicts: Entries
+    ) -> _Rules | None:
         if not ruleset:
             return None
         rules = _Rules(ruleset, self._classes.bits, self.number, self._ids)
         own_rows: Entries = {}
-        own_rulings: Entries = {}
-        rules.learn(classes, own_rows, own_rulings)
+        own_verdicts: Entries = {}
+        rules.add_classes(classes, own_rows, own_verdicts)
         if self._overfull([*self._in_use(), rules]):
             return _Rules(ruleset, self._classes.bits, self.number, self._ids)
         rows |= own_rows
-        rulings |= own_rulings
+        verdicts |= own_verdicts
         return rules
 
-    def _follow(self, moves: Moves) -> None:
+    def _apply_moves(self, moves: Moves) -> None:
         if not any(moves):
             return
         rows: Entries = {}
-        rulings: Entries = {}
-        in_use, born = self._in_use(), Sorter(moves.born)
-        for rules in in_use if moves.born else ():
-            rules.learn(born, rows, rulings)
+        verdicts: Entries = {}
+        in_use, added = self._in_use(), ClassIndex(moves.added)
+        for rules in in_use if moves.added else ():
+            rules.add_classes(added, rows, verdicts)
         if full := self._overfull(in_use):
             raise MapFullError(full)
-        self._shed_unused()
-        self._maps[RULINGS].write_all(rulings)
+        self._delete_unused_early()
+        self._maps[VERDICTS].write_all(verdicts)
         self._maps[TABLES].write_all(rows)
         moved, key = moves.prefixes.items(), self._class_key
-        self._maps[CLASSES].write_all({key(prefix): _NUMBER.pack(to.number) for prefix, to in moved if to})
+        self._maps[CLASSES].write_all({key(prefix): _NUMBER.encode(to.number) for prefix, to in moved if to})
         self._maps[CLASSES].delete_all([key(prefix) for prefix, to in moved if not to])
         emptied = {each.number for each in moves.emptied}
         for rules in in_use if emptied else ():
@@ -222,6 +247,7 @@ class PolicyVersion:
 
     def _class_key(self, prefix: Prefix) -> bytes:
         if len(prefix) == 17:
-            return _THREE_NUMBERS.pack(_BITS_BEFORE_ADDRESS + prefix[-1], self.number, True) + prefix[:-1]
-        length = _BITS_BEFORE_ADDRESS + 8 * len(_IPV4_MAPPED) + prefix[-1]
-        return _THREE_NUMBERS.pack(length, self.number, False) + _IPV4_MAPPED + prefix[:-1]
+            return _CLASS_KEY.pack(_BITS_BEFORE_IPV6 + prefix[-1], self.number, True, prefix[:-1])
+        return _CLASS_KEY.pack(
+            _BITS_BEFORE_IPV4 + prefix[-1], self.number, False, IPV4_MAPPED_PREFIX + prefix[:-1]
+        )
