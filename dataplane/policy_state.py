@@ -1,4 +1,7 @@
-"""What every policy API is compiled into."""
+"""Network policy as the backends get it: ordered rules over groups of addresses.
+
+Every policy API is compiled into these values.
+"""
 
 import zlib
 from collections.abc import Mapping, Set
@@ -45,19 +48,25 @@ class Peers(NamedTuple):
 
 
 class PortRange(NamedTuple):
+    """The ports of one protocol from `first` to `last`, both included."""
+
     protocol: Protocol
     first: int = 0
     last: int = 65535
 
 
 class RuleAction(Enum):
+    """What a rule does with a connection that it matches."""
+
     ALLOW = "allow"
     DENY = "deny"
     PASS = "pass"  # on to the next tier
 
 
 class Rule(NamedTuple):
-    """It matches any of its `peers` on any of its `ports`, which are the server's in both directions.
+    """One rule of a policy.
+
+    It matches any of its `peers` on any of its `ports`, which are the server's in both directions.
 
     None matches everything, ICMP included. `policy` and `name` are users' text, only for showing.
     """
@@ -70,7 +79,7 @@ class Rule(NamedTuple):
 
     @property
     def id(self) -> int:
-        """What the kernel knows it by: 32 bits, never 0, and the same for every agent."""
+        """The number by which the kernel knows the rule: 32 bits, never 0, and the same for every agent."""
         return zlib.crc32(f"{self.policy}\0{self.name}".encode()) or 1
 
     @property
@@ -100,14 +109,16 @@ class Subject(NamedTuple):
 
 
 class Membership(NamedTuple):
-    """Only members leave, and only others join."""
+    """A change of a group's members. Only members leave, and only others join."""
 
     joined: Set[Prefix] = frozenset()
     left: Set[Prefix] = frozenset()
 
 
 class PolicyChanges(NamedTuple):
-    """None removes. A group comes with the first rule that names it, even if empty, and goes with the last.
+    """The groups and subjects that have changed, with None for one that is removed.
+
+    A group comes with the first rule that names it, even if it is empty, and goes with the last.
 
     Subjects go by the name of their link. Under `audit`, what they deny is recorded and let through.
     """
@@ -119,6 +130,8 @@ class PolicyChanges(NamedTuple):
 
 @dataclass
 class PolicyState:
+    """The whole policy of a node: the sum of all `PolicyChanges` so far."""
+
     groups: dict[Group, set[Prefix]] = field(default_factory=dict)
     subjects: dict[str, Subject] = field(default_factory=dict)
     audit: bool = False
@@ -139,6 +152,6 @@ class PolicyState:
                 self.subjects[link] = subject
 
     def as_changes(self) -> PolicyChanges:
-        """For whoever knows nothing yet."""
+        """Returns the changes that build this state from nothing."""
         groups = {group: Membership(frozenset(members)) for group, members in self.groups.items()}
         return PolicyChanges(groups, dict(self.subjects), self.audit)

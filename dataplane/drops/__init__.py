@@ -1,1 +1,1 @@
-"""Counting and logging the packets that our nftables tables drop. Read `rules` first."""
+"""Counts and logs the packets that our nftables tables drop. Read `rules` first."""

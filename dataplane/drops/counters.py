@@ -1,4 +1,4 @@
-"""Totals from the counters of our tables."""
+"""Turns the counters of our tables into totals of drops."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from dataplane.observation import DROP_REASONS, Totals
 
 
 class DropCounters:
-    """A table's, by name. They go on growing when someone deletes the table."""
+    """Running totals of one table's counters, which go on growing when someone deletes the table."""
 
     def __init__(self, table: str) -> None:
         self._table = table
@@ -17,7 +17,10 @@ class DropCounters:
         self._totals: dict[str, int] = {}
 
     def read(self) -> dict[str, int]:
-        """A policy rule's is forgotten once the table goes on without it."""
+        """Returns packets by counter name.
+
+        A policy rule's total is forgotten when its counter leaves the table.
+        """
         now = readback.counters(self._table)
         for name, count in now.items():
             last = self._last.get(name, 0)
@@ -31,6 +34,7 @@ class DropCounters:
 
 
 def denials_among(counts: Mapping[str, int]) -> dict[int, int]:
+    """Returns the denied packets by rule id, from packets by counter name."""
     return {rule_id: count for name, count in counts.items() if count and (rule_id := rule_id_in(name))}
 
 

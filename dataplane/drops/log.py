@@ -1,4 +1,4 @@
-"""What the tables drop: records from nflog, and totals from their counters."""
+"""Turns the dropped packets that our tables send to nflog into flow records."""
 
 import socket
 import time
@@ -20,7 +20,11 @@ _MOST_UNPAIRED = 1024  # a full socket may lose the second of a pair
 
 
 class DropLog:
-    """Makes records of logged packets. One that was translated comes twice, first as it was dialled."""
+    """Makes records of logged packets.
+
+    A translated packet that policy denies is logged twice: first with its original destination, and then with
+    the verdict.
+    """
 
     def __init__(self, problems: Problems) -> None:
         self._problems = problems
@@ -29,7 +33,7 @@ class DropLog:
         self._dialled: dict[tuple[bytes, int, int], tuple[bytes, int]] = {}  # by client and protocol
 
     def listen(self) -> None:
-        """Call it until it works. A failure is reported."""
+        """Opens the nflog socket unless it is open. A failure is reported as a problem, so call it again."""
         try:
             self._listener = self._listener or nflog.listen(LOG_GROUP)
         except OSError as error:
@@ -37,13 +41,13 @@ class DropLog:
         else:
             self._problems.clear(_LOG_DROPS)
 
-    def take(self, most: int, places: AddressKinds) -> list[bytes]:
-        """An item for each packet that was read: its record, or nothing."""
+    def take(self, most: int, address_kinds: AddressKinds) -> list[bytes]:
+        """Reads up to `most` packets, and returns an item for each: its record, or empty bytes."""
         messages = self._listener.take(most) if self._listener else []
-        return [self._record_of(message, places) for message in messages]
+        return [self._record_of(message, address_kinds) for message in messages]
 
     def lost(self) -> int:
-        """Packets that did not fit the socket."""
+        """Returns how many packets did not fit the socket."""
         return self._lost_before_closing + (self._listener.overflows() if self._listener else 0)
 
     def close(self) -> None:
@@ -52,8 +56,8 @@ class DropLog:
             self._listener.close()
             self._listener = None
 
-    def _record_of(self, message: bytes, places: AddressKinds) -> bytes:
-        """Nothing for a packet that someone else logs to our group."""
+    def _record_of(self, message: bytes, address_kinds: AddressKinds) -> bytes:
+        """Returns a packet's record, or nothing for the first of a pair or for someone else's packet."""
         parts = nflog.parts_of(message)
         words = text(parts.get(nflog.PREFIX)).split(" ")
         source, destination, protocol, length, transport = nflog.split(parts.get(nflog.PAYLOAD, b""))
@@ -88,7 +92,7 @@ class DropLog:
             backend_port=destination_port if dialled else 0,
             translated_source_port=0,
             protocol=protocol,
-            client=CLIENT_AT[POD if not is_reply and _is_from_pod(parts) else places[source]],
+            client=CLIENT_AT[POD if not is_reply and _is_from_pod(parts) else address_kinds[source]],
             outcome=OUTCOMES.index(outcome),
             end_reason=0,
             drop_reason=DROP_REASONS.index(reason),
@@ -98,17 +102,16 @@ class DropLog:
 
 
 def _is_from_pod(parts: dict[int, bytes]) -> bool:
-    """By the link, since the source may be forged."""
+    """Says whether a packet came from a local pod. It goes by the link, since the source may be forged."""
     try:
-        return socket.if_indextoname(int.from_bytes(parts[nflog.INPUT_LINK], "big")).startswith(
-            POD_LINK_PREFIX
-        )
+        index = int.from_bytes(parts[nflog.INPUT_LINK], "big")
+        return socket.if_indextoname(index).startswith(POD_LINK_PREFIX)
     except (KeyError, OSError):
         return False
 
 
 def _ports(protocol: int, header: bytes, is_reply: bool) -> tuple[int, int]:
-    """The client's and the server's."""
+    """Returns the client's port and the server's. An echo's identifier counts as the client's port."""
     if protocol in tuple(Protocol):
         source, destination = int.from_bytes(header[:2], "big"), int.from_bytes(header[2:4], "big")
         return (destination, source) if is_reply else (source, destination)

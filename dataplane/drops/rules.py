@@ -1,4 +1,7 @@
-"""The rules that count each drop, and log it once for its connection. `drops` reads the results."""
+"""The rules that count each drop, and log it once for its connection.
+
+`counters` and `log` read the results.
+"""
 
 from itertools import product
 
@@ -8,6 +11,8 @@ from dataplane.limits import Limits
 LOG_GROUP = 25712
 RATE_LIMITED = "rate_limited"  # the counter of drops that were not logged
 DROP_MEMORY_SECONDS, _REMEMBERED_DROPS = 10, 16_384
+# Words in a logged packet's prefix: it shows the destination before translation; it is the server's packet.
+DIALLED, REPLY = "dialled", "reply"
 
 LOG = f"group {LOG_GROUP} snaplen 256 queue-threshold 1"
 LOGGED_SET = (
@@ -22,6 +27,7 @@ _ENDINGS = {
     # Rejecting a local datagram fails its send with EPERM. Port 0 is always closed.
     "redirected": ("rejected", "meta l4proto udp redirect to :0"),
 }
+# Each makes a chain such as `dropped_no_flow`. A reason must be one of `observation.DROP_REASONS`.
 _REASONS = {
     "dropped": (
         "spoofed_source",
@@ -37,10 +43,11 @@ _REASONS = {
 
 
 def drop_chains(limits: Limits) -> str:
+    """Declares a counter for each reason, and the chains that the Service table's rules go to for a drop."""
     counters = sorted({RATE_LIMITED, *(reason for reasons in _REASONS.values() for reason in reasons)})
     parts = [f"counter {name} {{ }}\n" for name in counters]
     for kind, (outcome, ending) in _ENDINGS.items():
-        parts.append("\n".join([f"chain sift_{kind} {{", *sifting_rules(ending, limits), "}\n"]))
+        parts.append("\n".join([f"chain sift_{kind} {{", *log_filter_rules(ending, limits), "}\n"]))
         parts += [
             f"""
     chain {kind}_{reason} {{
@@ -54,20 +61,23 @@ def drop_chains(limits: Limits) -> str:
     return "".join(parts)
 
 
-def sifting_rules(
+def log_filter_rules(
     ending: str, limits: Limits, by_connection: bool = False, variant: int = 0
 ) -> tuple[str, ...]:
-    """They return only for a packet to log. A client that asks again is still the same connection.
+    """Returns rules that apply `ending` to a packet that is not to be logged, and let the others return.
+
+    A packet is not logged if its connection was logged lately, or if drops come too fast. A client that tries
+    again from the same port is still the same connection.
 
     `by_connection` takes the packets of both directions for the same, where conntrack knows them.
     A connection is logged once for each `variant`.
     """
-    views = {"": ("", "th sport . th dport")}
+    key_fields = {"": ("", "th sport . th dport")}
     if by_connection:
         tracked = {"": ("ct original ", "ct original proto-src . ct original proto-dst")}
-        views = {**tracked, "ct state invalid,untracked ": views[""]}
+        key_fields = {**tracked, "ct state invalid,untracked ": key_fields[""]}
     rules = []
-    for family, (state, (source, ports)) in product(FAMILIES, views.items()):
+    for family, (state, (source, ports)) in product(FAMILIES, key_fields.items()):
         guard = f"{state}meta nfproto ipv{family.version}"
         ends = f"{source}{family.ip} saddr . {source}{family.ip} daddr"
         for match, fields, seed in (
@@ -84,14 +94,11 @@ def sifting_rules(
 
 
 def denial_name(rule_id: int) -> str:
-    """Of the chain that a denied packet goes to, and of its counter."""
+    """Returns the name of the chain that a policy rule's denied packets go to, and of its counter."""
     return f"denied_{rule_id}"
 
 
 def rule_id_in(name: str) -> int:
-    """0 unless it is a `denial_name`."""
+    """Returns the rule id in a `denial_name`, or 0 for any other name."""
     word, _, number = name.partition("_")
     return int(number) if word == "denied" and number.isdecimal() else 0
-
-
-DIALLED, REPLY = "dialled", "reply"  # words of a logged packet's prefix

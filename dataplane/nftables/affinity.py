@@ -1,4 +1,4 @@
-"""The affinities that packets have written into the table."""
+"""Reads and deletes the session affinities that packets have written into the table."""
 
 import struct
 from collections.abc import Iterable
@@ -16,8 +16,8 @@ from dataplane.state import Endpoint
 _MAP = "affinity"
 
 
-def current(limits: Limits) -> Elements:
-    """Each with the time that it has left, to be carried into a new table, which may hold fewer."""
+def current_elements(limits: Limits) -> Elements:
+    """Returns the affinities with the time that each has left, for a new table, which may hold fewer."""
     elements = no_elements()
     for entry in islice(elements_of(_MAP, SERVICE_TABLE_NAME), limits.netlink_affinities):
         if entry.milliseconds_left:
@@ -26,8 +26,8 @@ def current(limits: Limits) -> Elements:
     return elements
 
 
-def forgetting(clients: Iterable[Address]) -> str:
-    """The commands that end these clients' affinities."""
+def deletion_commands(clients: Iterable[Address]) -> str:
+    """Returns the commands that end these clients' affinities."""
     hashes, elements = set(map(client_hash, clients)), no_elements()
     for entry in elements_of(_MAP, SERVICE_TABLE_NAME):
         if _client(entry) in hashes:
@@ -50,15 +50,18 @@ _FINAL_ROTATIONS = (14, 11, 25, 16, 4, 14, 24)
 
 
 def backend_hash(backend: Endpoint) -> int:
+    """Returns the number by which the rules know a backend in the affinity map."""
     hashed = _jhash(backend.address.packed + struct.pack("!H2x", backend.port))
     return FIRST_BACKEND_HASH + (hashed * FIRST_BACKEND_HASH >> 32)
 
 
 def client_hash(client: Address) -> int:
+    """Returns the number by which the rules know a client in the affinity map."""
     return _jhash(client.packed) * CLIENT_HASHES >> 32
 
 
 def _jhash(data: bytes) -> int:
+    """Computes the kernel's `jhash` with seed 0, as the rules do."""
     a = b = c = 0xDEADBEEF + len(data)
     blocks = list(struct.iter_unpack("<3I", data + bytes(-len(data) % 12)))
     for number, (x, y, z) in enumerate(blocks, 1):

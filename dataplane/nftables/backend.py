@@ -1,4 +1,4 @@
-"""The desired state, written into one nftables table, and policy into another."""
+"""The netlink backend, which writes the desired state into one nftables table, and policy into another."""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -23,7 +23,6 @@ from dataplane.nftables import affinity, bridges, dump, elements
 from dataplane.nftables.conntrack import stale
 from dataplane.nftables.conntrack.missed_flows import ENDED_FLOWS_FILE, MissedFlows
 from dataplane.nftables.conntrack.observer import SYSCTLS, NetlinkObserver
-from dataplane.nftables.conntrack.stale import end_rerouted_flows
 from dataplane.nftables.dns import NflogTap
 from dataplane.nftables.elements import additions, difference
 from dataplane.nftables.peers import PeerElements
@@ -31,27 +30,31 @@ from dataplane.nftables.ruleset.names import BACKEND_NAME, TABLE
 from dataplane.nftables.ruleset.timeouts import tcp_timeouts
 from dataplane.nftables.source_ports import SourcePorts
 from dataplane.nftables.table import ServiceTable, supported_timeouts
-from dataplane.policy import spec as policy_content
+from dataplane.policy import spec as policy_spec
 from dataplane.policy.primary.node_table import PolicyTable, read_links
 from dataplane.policy_state import PolicyChanges
 from dataplane.problems import Problems
 from dataplane.state import Frontend, FrontendKey, LocalNode, PeerPath, PodPort, Protocol
 
 _WRITE_TABLE, _END_FLOWS, _SET_SYSCTLS = f"write the table {TABLE}", "end stale flows", "set sysctls"
-_WRITE_POLICY = f"write the table {policy_content.TABLE}"
+_WRITE_POLICY = f"write the table {policy_spec.TABLE}"
 _WRITE_BRIDGES = f"write the table {bridges.TABLE}"
 _ROUTE_LOCALNET = "ipv4/conf/all/route_localnet"  # the last release set it
 _LONGEST_TIMEOUT = 2**31 // 1000  # seconds; the kernel keeps it as an int of jiffies
 
 
 class NetlinkBackend:
-    """A change is one transaction. If that fails, or someone else writes, the table is replaced whole."""
+    """Implements `Backend` with nftables and conntrack.
+
+    A change is one transaction. If that fails, or someone else writes to the table, it is replaced whole.
+    Until `activate`, changes to the Service table are only remembered.
+    """
 
     name = BACKEND_NAME
     dns_cache = tracer = None
-    # nftables leaves that choice to the kernel, which passes over the deprecated IPv6 gateway.
+    # The kernel chooses a hairpin's source here, and passes over the IPv6 gateway, which is deprecated.
     hairpins_ipv6_from_node_address = True
-    awaits_policy = False  # eBPF programs go on judging until they are removed
+    awaits_policy = False  # an earlier agent's eBPF programs enforce policy until they are removed
 
     def __init__(
         self,
@@ -64,7 +67,7 @@ class NetlinkBackend:
     ) -> None:
         idle_seconds = min(math.ceil(tcp_idle_timeout), _LONGEST_TIMEOUT)
         try:
-            policy = supported_timeouts(idle_seconds, limits)
+            timeouts = supported_timeouts(idle_seconds, limits)
         except DataplaneError as error:
             raise DataplaneError(
                 "the netlink backend needs CAP_NET_ADMIN, the package nftables (1.0.6 or later) and a kernel "
@@ -72,54 +75,54 @@ class NetlinkBackend:
             ) from error
         self._problems, self._limits = problems, limits
         self.dns_tap = NflogTap(problems)
-        watch = TableMonitor()
-        self._table, self._bridges = ServiceTable(policy, watch, limits), bridges.BridgeTable(watch)
+        monitor = TableMonitor()
+        self._table, self._bridges = ServiceTable(timeouts, monitor, limits), bridges.BridgeTable(monitor)
         self._sysctls = SYSCTLS | {
             f"netfilter/nf_conntrack_tcp_timeout_{state}": str(tcp_timeouts(idle_seconds)[state])
             for state in ("established", "close_wait")  # the two that kube-proxy sets
         }
         self._node = LocalNode((), frozenset(), (), None, frozenset())
         self.observer = NetlinkObserver(
-            problems, limits, self._node, policy, MissedFlows(state_dir and state_dir / ENDED_FLOWS_FILE)
+            problems, limits, self._node, timeouts, MissedFlows(state_dir and state_dir / ENDED_FLOWS_FILE)
         )
-        self._policy = PolicyTable(watch, problems, limits, self.observer.refresh)
+        self._policy = PolicyTable(monitor, problems, limits, self.observer.refresh)
         self._peers = PeerElements()
         self._source_ports = SourcePorts(self._node)
         self._frontends: dict[FrontendKey, Frontend] = {}
         self._cluster_ips: set[Address] = set()
         self._ports: dict[str, PodPort] = {}
-        # Flows that are yet to be checked, once the table is right.
-        self._changed: set[FrontendKey] = set()
-        self._changed_streams: set[FrontendKey] = set()
-        self._departed: set[Address] = set()
-        self._suspects_all_flows = False
-        self._lost_address = self._suspects_routes = False
+        # What may have left stale flows. Conntrack is searched for them once the table is right.
+        self._frontends_to_check: set[FrontendKey] = set()
+        self._frontends_to_check_later: set[FrontendKey] = set()
+        self._removed_pod_addresses: set[Address] = set()
+        self._must_check_all_flows = False
+        self._must_check_addresses = self._must_check_routes = False
         self._active = False
         if on_damage:
-            self.observer.shares.alert = alert = partial(on_damage, Suspect.TABLES)
-            watch.alert(alert)
+            self.observer.client_limiter.alert = alert = partial(on_damage, Suspect.TABLES)
+            monitor.alert(alert)
 
     def set_node(self, node: LocalNode) -> None:
         former, self._node = self._node, node
-        self._lost_address |= not stale.own_addresses(former) <= stale.own_addresses(node)
-        self._suspects_routes |= former.links != node.links
+        self._must_check_addresses |= not stale.own_addresses(former) <= stale.own_addresses(node)
+        self._must_check_routes |= former.links != node.links
         self._policy.set_pod_cidrs(node.pod_cidrs)
-        self._tell_observer()
+        self._update_observer()
         commands = difference(elements.of_node(former), elements.of_node(node))
         self._commit(commands + self._source_ports.set_node(node, self._frontends))
 
     def update_peers(self, changes: Mapping[str, PeerPath | None]) -> None:
         commands = self._peers.update(changes)
-        self._tell_observer()
+        self._update_observer()
         if commands:
             self._commit(commands)
 
     def update_frontends(
         self, changes: Mapping[FrontendKey, Frontend | None], cluster_ips: Mapping[Address, bool] = {}
     ) -> None:
-        gone = {address for address, exists in cluster_ips.items() if not exists} & self._cluster_ips
-        come = {address for address, exists in cluster_ips.items() if exists} - self._cluster_ips
-        self._cluster_ips ^= gone | come
+        removed = {address for address, exists in cluster_ips.items() if not exists} & self._cluster_ips
+        added = {address for address, exists in cluster_ips.items() if exists} - self._cluster_ips
+        self._cluster_ips ^= removed | added
         old = {key: self._frontends.pop(key) for key in changes if key in self._frontends}
         new = {key: frontend for key, frontend in changes.items() if frontend}
         self._frontends.update(new)
@@ -128,9 +131,13 @@ class NetlinkBackend:
         if self._active:
             for key in changes:
                 if stale.may_strand_flows(old.get(key), new.get(key)):
-                    (self._changed if key.protocol is Protocol.UDP else self._changed_streams).add(key)
+                    (
+                        self._frontends_to_check
+                        if key.protocol is Protocol.UDP
+                        else self._frontends_to_check_later
+                    ).add(key)
             commands = difference(elements.of_frontends(old.items()), elements.of_frontends(new.items()))
-            commands += difference(elements.of_cluster_ips(gone), elements.of_cluster_ips(come))
+            commands += difference(elements.of_cluster_ips(removed), elements.of_cluster_ips(added))
             self._commit(commands + port_commands, new.values())
 
     def add_pod(self, port: PodPort) -> None:
@@ -138,11 +145,11 @@ class NetlinkBackend:
         commands = difference(elements.of_pods(former), elements.of_pods([port]))
         self._ports[port.name] = port
         self._commit(commands)
-        self._insist_on_table()
+        self._require_table()
 
     def remove_pod(self, port: PodPort) -> None:
         former = [self._ports.pop(port.name)] if port.name in self._ports else []
-        self._departed.update(port.addresses)
+        self._removed_pod_addresses.update(port.addresses)
         self._commit(difference(elements.of_pods(former), no_elements()))
 
     def update_policy(self, changes: PolicyChanges) -> None:
@@ -151,29 +158,29 @@ class NetlinkBackend:
 
     def activate(self) -> None:
         self._active = True
-        self._tell_observer()
+        self._update_observer()
         self.repair(Suspect.EVERYTHING)
 
     def maintain(self) -> None:
-        # Their clients wait a second before they ask again, so these need not hold up each change.
-        self._changed |= self._changed_streams
-        self._changed_streams.clear()
+        # TCP and SCTP clients wait a second before they try again, so their flows need not hold up a change.
+        self._frontends_to_check |= self._frontends_to_check_later
+        self._frontends_to_check_later.clear()
         self._commit(
-            self._source_ports.set_listening(listening_ports()) + self.observer.shares.take_commands()
+            self._source_ports.set_listening(listening_ports()) + self.observer.client_limiter.take_commands()
         )
         conntrack_size.make_room(self._problems)
         with self._writing_policy():
             self._policy.maintain()
-        self._insist_on_table()
+        self._require_table()
 
     def repair(self, damage: Damage) -> None:
         if damage is Suspect.EVERYTHING:
-            self._suspects_routes |= len(self._node.links) > 1
+            self._must_check_routes |= len(self._node.links) > 1
             self.maintain()
         elif damage is Suspect.TABLES:
             with self._writing_policy():
                 self._policy.maintain()
-            self._commit(self.observer.shares.take_commands())
+            self._commit(self.observer.client_limiter.take_commands())
 
     def read_frontends(self) -> dict[FrontendKey, Frontend]:
         return dump.frontends()
@@ -193,7 +200,7 @@ class NetlinkBackend:
     def describe(self) -> dict[str, Any]:
         return {"table": TABLE}
 
-    def _tell_observer(self) -> None:
+    def _update_observer(self) -> None:
         if self._active:
             self.observer.set_cluster(self._node, self._peers.prefixes)
 
@@ -222,54 +229,60 @@ class NetlinkBackend:
             elements.of_pods(self._ports.values()),
             elements.of_frontends(self._frontends.items()),
             elements.of_cluster_ips(self._cluster_ips),
-            affinity.current(self._limits),
+            affinity.current_elements(self._limits),
         )
         self.observer.refresh()
-        commands = "".join(map(additions, parts)) + self.observer.shares.take_commands(for_new_table=True)
+        commands = "".join(map(additions, parts)) + self.observer.client_limiter.take_commands(
+            for_new_table=True
+        )
         self._table.replace(elements.chains_for(self._frontends.values()), commands)
-        self._suspects_all_flows = self._lost_address = self._suspects_routes = True
+        self._must_check_all_flows = self._must_check_addresses = self._must_check_routes = True
 
     def _set_sysctls(self) -> None:
-        """Only under an intact table, which has loaded conntrack."""
+        """Sets conntrack's sysctls, which exist only once our table has loaded conntrack."""
         sysctl.restore(_ROUTE_LOCALNET, self.name)
         for name, value in self._sysctls.items():
             sysctl.override(name, value, self.name)
 
     def _end_stale_flows(self) -> None:
-        if self._suspects_all_flows:
+        if self._must_check_all_flows:
             stale.end_all_stale_flows(self._frontends, self._node)
-        elif self._changed:
-            stale.end_flows_to({key: self._frontends.get(key) for key in self._changed}, self._node)
-        self._suspects_all_flows = False
-        self._changed.clear()
-        if self._lost_address:
+        elif self._frontends_to_check:
+            stale.end_flows_to(
+                {key: self._frontends.get(key) for key in self._frontends_to_check}, self._node
+            )
+        self._must_check_all_flows = False
+        self._frontends_to_check.clear()
+        if self._must_check_addresses:
             stale.end_flows_from_lost_addresses(self._node)
-            self._lost_address = False
-        if self._suspects_routes:
-            end_rerouted_flows(self._node)
-            self._suspects_routes = False
-        if self._departed:
-            flows = (flow for address in self._departed for flow in conntrack.flows_of(address))
+            self._must_check_addresses = False
+        if self._must_check_routes:
+            stale.end_rerouted_flows(self._node)
+            self._must_check_routes = False
+        if self._removed_pod_addresses:
+            flows = (flow for address in self._removed_pod_addresses for flow in conntrack.flows_of(address))
             conntrack.delete(flows, "pod_removed")
-            self._table.change(set(), affinity.forgetting(self._departed))
-            self._departed.clear()
+            self._table.change(set(), affinity.deletion_commands(self._removed_pod_addresses))
+            self._removed_pod_addresses.clear()
 
-    def _insist_on_table(self) -> None:
-        """For callers that must not succeed without it: a pod's set-up, and the agent's readiness."""
+    def _require_table(self) -> None:
+        """Raises unless the table is up to date. A pod's set-up and the agent's readiness depend on it."""
         if self._active and not self._table.is_intact():
             raise DataplaneError(f"the table {TABLE} is not up to date")
 
     @contextmanager
     def _writing_policy(self) -> Iterator[None]:
+        """Reports a failure as a problem, and raises it."""
         try:
             yield
         except (DataplaneError, OSError) as error:
-            self._problems.set(_WRITE_POLICY, complaint := f"cannot {_WRITE_POLICY}: {error}")
-            raise DataplaneError(complaint) from error
+            self._problems.set(_WRITE_POLICY, message := f"cannot {_WRITE_POLICY}: {error}")
+            raise DataplaneError(message) from error
         self._problems.clear(_WRITE_POLICY)
 
     @contextmanager
     def _attempt(self, action: str) -> Iterator[None]:
+        """Reports a failure as a problem, and goes on. The next `_commit` tries again."""
         try:
             yield
         except (DataplaneError, OSError) as error:

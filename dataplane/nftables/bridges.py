@@ -1,4 +1,4 @@
-"""Letting Service traffic leave by the bridge that it came in on.
+"""Lets Service traffic leave by the bridge that it came in on.
 
 With `bridge-nf-call-*` on, a bridge runs prerouting by itself. If that gives a packet a destination on
 the same bridge, it is bridged and not routed, and no frame goes back out by its own port. So one rule hides
@@ -20,30 +20,31 @@ from dataplane.state import LocalNode, Uplink
 TABLE_NAME = "dataplane_bridges"
 TABLE = f"inet {TABLE_NAME}"
 
-# There the bridge's own hook skips all later ones. Of two with one priority, the newer runs first.
+# br_netfilter has a hook at this priority that skips all later ones for a packet that it has seen.
+# Ours still runs, since of two hooks with one priority the newer is first.
 _FIRST_PRIORITY = -(2**31)
 
 
 class BridgeTable:
-    """It exists only while an uplink is a bridge that calls netfilter."""
+    """The table `inet dataplane_bridges`. It exists only while an uplink is a bridge that calls netfilter."""
 
-    def __init__(self, watch: TableMonitor) -> None:
-        self._watch = watch
+    def __init__(self, monitor: TableMonitor) -> None:
+        self._monitor = monitor
         self._written: str | None = None
 
     def maintain(self, node: LocalNode) -> None:
         bridges = [link for link in node.uplinks if link.is_bridge]
-        places = [
+        family_bridges = [
             (family, link) for family in FAMILIES if bridges and _calls_netfilter(family) for link in bridges
         ]
-        script = _table(places) if places else ""
-        if script and (script != self._written or not self._watch.is_intact(TABLE_NAME)):
-            with self._watch.replacing(TABLE_NAME):
+        script = _table(family_bridges) if family_bridges else ""
+        if script and (script != self._written or not self._monitor.is_intact(TABLE_NAME)):
+            with self._monitor.replacing(TABLE_NAME):
                 run_nft(deletion_of(TABLE) + script)
         elif script != self._written:
-            self._watch.forget(TABLE_NAME)
-            for remnant in leftovers():
-                remnant.remove()
+            self._monitor.forget(TABLE_NAME)
+            for leftover in leftovers():
+                leftover.remove()
         self._written = script
 
 
@@ -60,16 +61,16 @@ def _calls_netfilter(family: IpFamily) -> bool:
     return False
 
 
-def _table(places: list[tuple[IpFamily, Uplink]]) -> str:
+def _table(family_bridges: list[tuple[IpFamily, Uplink]]) -> str:
     hiding, restoring = [], []
-    for (version, ip, _), link in places:
+    for (version, ip, _), link in family_bridges:
         arriving = f"iif {link.ifindex} meta nfproto ipv{version}"
         for direction, opposite in (("original", "reply"), ("reply", "original")):
             ours = f"{arriving} ct label {SERVICE_LABEL} ct direction {direction}"
             hide = f"{ip} daddr set ct {direction} {ip} daddr"
-            turns_round = f"ether daddr {link.mac} fib daddr . mark oif {link.ifindex}"
-            hiding.append(f"{ours} {turns_round} {hide}\n")
-            # The table proper has a rule of its own for a client at 127.0.0.1.
+            leaves_by_same_bridge = f"ether daddr {link.mac} fib daddr . mark oif {link.ifindex}"
+            hiding.append(f"{ours} {leaves_by_same_bridge} {hide}\n")
+            # The Service table has a rule of its own for a client at 127.0.0.1.
             routable = "ct original ip saddr != 127.0.0.0/8" if version == 4 else ""
             restoring.append(f"{ours} {routable} {ip} daddr set ct {opposite} {ip} saddr\n")
     return f"""table {TABLE} {{

@@ -1,4 +1,4 @@
-"""DNS replies on their way to pods. This backend only looks at them, to name flows."""
+"""Reads copies of the DNS replies that go to pods, to put names into flow records. It caches nothing."""
 
 import threading
 import time
@@ -16,6 +16,8 @@ _BATCH_SECONDS = 0.01
 
 
 class NflogTap:
+    """Delivers the replies that the chain `copy_dns_reply` logs, in batches, from a thread of its own."""
+
     def __init__(self, problems: Problems) -> None:
         self._problems = problems
 

@@ -1,4 +1,4 @@
-"""Reading frontends and pods back from the Service table."""
+"""Reads frontends and pods back from the Service table."""
 
 import struct
 from collections import defaultdict
@@ -47,13 +47,13 @@ def _frontends_of(version: int) -> Iterator[tuple[FrontendKey, Frontend]]:
             )
 
 
-def _backend_lists(audience: str, version: int) -> dict[bytes, frozenset[Endpoint]]:
+def _backend_lists(clients: str, version: int) -> dict[bytes, frozenset[Endpoint]]:
     lists = defaultdict(list)
-    for key, _, value, *_ in elements_of(f"{audience}backends{version}", SERVICE_TABLE_NAME):
+    for key, _, value, *_ in elements_of(f"{clients}backends{version}", SERVICE_TABLE_NAME):
         if number_in(key) < FIRST_BACKEND_HASH:
             backend = Endpoint(ip_address(value[: -_PORT.size]), *_PORT.unpack(value[-_PORT.size :]))
             lists[key[: -_NUMBER.size]].append(backend)
-    return {key: frozenset(lists[key]) for key in _numbers(f"{audience}sizes{version}")}
+    return {key: frozenset(lists[key]) for key in _numbers(f"{clients}sizes{version}")}
 
 
 def _source_ranges(version: int) -> dict[bytes, frozenset[Network]]:

@@ -1,4 +1,4 @@
-"""The desired state as elements of the table's sets and maps. No I/O."""
+"""Turns the desired state into elements of the table's sets and maps. It does no I/O."""
 
 from collections.abc import Collection, Iterable, Iterator
 from itertools import pairwise
@@ -15,7 +15,7 @@ from dataplane.kernel.netfilter.sets import (
 )
 from dataplane.nftables.affinity import backend_hash
 from dataplane.nftables.ruleset.names import EVERYONE, OUTSIDERS, RANGE_SETS, TABLE
-from dataplane.nftables.ruleset.skeleton import keeper, picker
+from dataplane.nftables.ruleset.services import affinity_update_chain, random_choice_chain
 from dataplane.state import Endpoint, Frontend, FrontendKey, LocalNode, PeerPath, PodPort
 
 
@@ -33,10 +33,10 @@ def of_cluster_ips(addresses: Iterable[Address]) -> Elements:
 
 
 def chains_for(frontends: Collection[Frontend]) -> set[str]:
-    """The declarations of the shared chains that these frontends lead to."""
+    """Returns the declarations of the shared chains that these frontends lead to."""
     sizes = {len(listed or ()) for each in frontends for listed in (each.backends, each.outsider_backends)}
     timeouts = {frontend.affinity.seconds for frontend in frontends if frontend.affinity}
-    return {*map(picker, sizes - {0}), *map(keeper, timeouts)}
+    return {*map(random_choice_chain, sizes - {0}), *map(affinity_update_chain, timeouts)}
 
 
 def of_pods(ports: Iterable[PodPort]) -> Elements:
@@ -83,19 +83,21 @@ def of_peer_addresses(paths: Collection[PeerPath]) -> Elements:
 
 
 def additions(elements: Elements) -> str:
+    """Returns the nft commands that add `elements`."""
     return element_additions(TABLE, elements)
 
 
 def difference(old: Elements, new: Elements) -> str:
+    """Returns the nft commands that turn `old` into `new`."""
     return element_changes(TABLE, old, new, RANGE_SETS)
 
 
 def _add_frontend(elements: Elements, key: FrontendKey, frontend: Frontend) -> None:
     v, name = key.address.version, f"{text_of(key.address)} . {key.protocol.value} . {key.port}"
-    for audience, backends in ((EVERYONE, frontend.backends), (OUTSIDERS, frontend.outsider_backends)):
+    for clients, backends in ((EVERYONE, frontend.backends), (OUTSIDERS, frontend.outsider_backends)):
         if backends is not None:
-            elements[f"{audience}sizes{v}"][name] = str(len(backends))
-            indexed = elements[f"{audience}backends{v}"]
+            elements[f"{clients}sizes{v}"][name] = str(len(backends))
+            indexed = elements[f"{clients}backends{v}"]
             for position, backend in enumerate(sorted(map(_backend_text, backends))):
                 indexed[f"{name} . {position}"] = backend
             for endpoint in backends if frontend.affinity else ():
@@ -126,17 +128,17 @@ def _add_ranges(elements: Elements, name: str, networks: Collection[Network]) ->
 
 
 def _flattened(sources: Collection[tuple[Network, Address]]) -> Iterator[tuple[Address, Address, Address]]:
-    """First address, last address and source of ranges that do not overlap. An inner network wins."""
+    """Yields first address, last address and source of ranges that do not overlap. An inner network wins."""
     for version in SOCKET_FAMILY:
         entries = [
             (int(net[0]), int(net[-1]) + 1, source) for net, source in sources if net.version == version
         ]
-        waiting = sorted(entries, key=lambda entry: (-entry[0], entry[1]))
-        open_ones: list[tuple[int, int, Address]] = []
+        upcoming = sorted(entries, key=lambda entry: (-entry[0], entry[1]))
+        enclosing: list[tuple[int, int, Address]] = []
         for start, end in pairwise(sorted({bound for entry in entries for bound in entry[:2]})):
-            open_ones = [entry for entry in open_ones if entry[1] > start]
-            while waiting and waiting[-1][0] == start:
-                open_ones.append(waiting.pop())
-            if open_ones:
-                source = open_ones[-1][2]
+            enclosing = [entry for entry in enclosing if entry[1] > start]
+            while upcoming and upcoming[-1][0] == start:
+                enclosing.append(upcoming.pop())
+            if enclosing:
+                source = enclosing[-1][2]
                 yield type(source)(start), type(source)(end - 1), source

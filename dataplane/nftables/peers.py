@@ -1,11 +1,11 @@
-"""The table's elements for other nodes, kept up a node at a time. Nodes may share addresses and ranges."""
+"""Keeps the table's elements for other nodes, and updates them a node at a time."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from ipaddress import IPv4Address, IPv6Address
 from typing import TypeVar
 
-from dataplane.address_kinds import Shape, prefix_of
+from dataplane.address_kinds import Shape, shape_and_prefix
 from dataplane.addresses import host_network
 from dataplane.kernel.netfilter.sets import Elements, no_elements, text_of
 from dataplane.nftables.elements import difference, of_peer_addresses
@@ -15,7 +15,10 @@ K = TypeVar("K")
 
 
 class PeerElements:
-    """`prefixes` has all that is a peer's, for `Places`."""
+    """The other nodes' addresses and pod CIDRs, with a count for each, since nodes may share them.
+
+    `prefixes` holds all of them in the form that `AddressKinds` reads.
+    """
 
     def __init__(self) -> None:
         self.prefixes: defaultdict[Shape, Counter[int]] = defaultdict(Counter)
@@ -29,17 +32,17 @@ class PeerElements:
         return self._present(self._addresses)
 
     def update(self, changes: Mapping[str, PeerPath | None]) -> str:
-        """Gives the commands that make the change."""
+        """Applies `changes`, and returns the commands that do the same to the table."""
         differing = {name: path for name, path in changes.items() if self._paths.get(name) != path}
         if not differing:
             return ""
-        gone = [self._paths.pop(name) for name in differing if name in self._paths]
-        come = {name: path for name, path in differing.items() if path}
-        self._paths |= come
-        touched = set(_addresses_of([*gone, *come.values()]))
+        removed = [self._paths.pop(name) for name in differing if name in self._paths]
+        added = {name: path for name, path in differing.items() if path}
+        self._paths |= added
+        touched = set(_addresses_of([*removed, *added.values()]))
         before = self._present(touched)
         # Additions first, so that a reader of `prefixes` never misses what stays.
-        for paths, step in ((come.values(), 1), (gone, -1)):
+        for paths, step in ((added.values(), 1), (removed, -1)):
             for path in paths:
                 self._count(path, step)
         self._ranges = no_elements()
@@ -48,7 +51,7 @@ class PeerElements:
         return difference(before, self._present(touched))
 
     def _present(self, addresses: Iterable[tuple[str, str]]) -> Elements:
-        """Those of `addresses` that some peer has, and all ranges."""
+        """Returns the elements for those of `addresses` that some peer has, and for all ranges."""
         elements = self._ranges.copy()
         for name, key in filter(self._addresses.__contains__, addresses):
             elements[name][key] = ""
@@ -62,7 +65,7 @@ class PeerElements:
             _add(self._edges[cidr.version], first, step)
             _add(self._edges[cidr.version], first + (1 << cidr.max_prefixlen - cidr.prefixlen), -step)
         hosts = filter(None, [*path.direct_addresses, *path.tunnelled_addresses, path.tunnel_address])
-        for shape, prefix in map(prefix_of, [*path.pod_cidrs, *map(host_network, hosts)]):
+        for shape, prefix in map(shape_and_prefix, [*path.pod_cidrs, *map(host_network, hosts)]):
             _add(self.prefixes[shape], prefix, step)
 
 
@@ -77,7 +80,10 @@ def _addresses_of(paths: list[PeerPath]) -> Iterator[tuple[str, str]]:
 
 
 def _ranges_of(edges: Mapping[int, int], version: int) -> Iterator[str]:
-    """Merged: the kernel refuses overlaps, and nft reads every range back before each change."""
+    """Yields merged ranges.
+
+    The kernel refuses overlaps, and nft reads every range back before each change.
+    """
     address = IPv4Address if version == 4 else IPv6Address
     first = depth = 0
     for edge in sorted(edges):

@@ -1,4 +1,4 @@
-"""Removing what the netlink backend left in the kernel."""
+"""Removes what the netlink backend left in the kernel."""
 
 from collections.abc import Iterator, Set
 from functools import partial
@@ -14,7 +14,7 @@ from dataplane.leftover import Leftover
 from dataplane.nftables import dump
 from dataplane.nftables.ruleset.names import BACKEND_NAME, MASQUERADE_LABEL, SERVICE_LABEL, TABLE
 from dataplane.nftables.table import DELETION
-from dataplane.policy import spec as policy
+from dataplane.policy import spec as policy_spec
 from dataplane.state import FrontendKey
 
 
@@ -23,18 +23,23 @@ def is_present() -> bool:
 
 
 def policy_leftovers() -> list[Leftover]:
-    """Its labels can stay: whoever uses them next clears them first."""
-    remnant = Leftover("nftables table", policy.TABLE, partial(run_nft, policy.DELETION))
-    return [remnant] if table_is_present(policy.TABLE_NAME) else []
+    """Returns the node's policy table, if there is one.
+
+    Its conntrack labels can stay, since whoever uses them next clears them first.
+    """
+    leftover = Leftover("nftables table", policy_spec.TABLE, partial(run_nft, policy_spec.DELETION))
+    return [leftover] if table_is_present(policy_spec.TABLE_NAME) else []
 
 
 def remove() -> None:
-    """The sysctls come back from the ledger, which must be open. Without a table, nft is not needed."""
+    """Restores the sysctls, deletes the Service table, and ends the flows that it translated.
+
+    The sysctl ledger must be open. If there is no table, nft is not needed.
+    """
     try:
-        for loan in sysctl.leftovers(
-            BACKEND_NAME
-        ):  # first: the last release's route_localnet needs the table
-            loan.remove()
+        # The sysctls go first: the last release set route_localnet, which is safe only with the table.
+        for override in sysctl.leftovers(BACKEND_NAME):
+            override.remove()
         if not is_present():
             return
         run_nft(DELETION)

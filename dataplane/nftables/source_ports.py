@@ -1,4 +1,4 @@
-"""Which source ports a masqueraded flow may not keep, and the pods that may all the same. No I/O."""
+"""Works out which source ports a masqueraded flow may not keep, and which pods are exempt. It does no I/O."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,10 @@ from dataplane.state import NODE_PORTS, Frontend, FrontendKey, LocalNode, Protoc
 
 
 class SourcePorts:
-    """Each method that takes a change returns the commands that bring the table up to date."""
+    """The elements of the sets `taken_ports` and `published`.
+
+    Each method that takes a change returns the commands that bring the table up to date.
+    """
 
     def __init__(self, node: LocalNode) -> None:
         self._node = node

@@ -1,4 +1,4 @@
-"""Writing the table, and knowing whether it still is what was written."""
+"""Writes the Service table, and knows whether it still is what was written."""
 
 import logging
 import re
@@ -12,7 +12,8 @@ from dataplane.kernel.netfilter.table_monitor import TableMonitor
 from dataplane.kernel.tags import SERVICE_TABLE_NAME
 from dataplane.limits import Limits
 from dataplane.nftables.ruleset.names import TABLE
-from dataplane.nftables.ruleset.skeleton import keeper, picker, skeleton
+from dataplane.nftables.ruleset.services import affinity_update_chain, random_choice_chain
+from dataplane.nftables.ruleset.skeleton import skeleton
 from dataplane.nftables.ruleset.timeouts import tcp_timeouts
 
 log = logging.getLogger(__name__)
@@ -24,22 +25,25 @@ _PLAIN_NAME = re.compile(r"\w+", re.ASCII)
 
 
 def supported_timeouts(tcp_idle_seconds: int, limits: Limits) -> dict[str, int]:
-    """Have the kernel judge every kind of rule that we use, without keeping any.
+    """Has the kernel check every kind of rule that we use, without keeping any.
 
-    Gives the TCP timeouts for our flows, or none if the kernel has only those of the whole node.
+    Returns the TCP timeouts for our flows, or none if the kernel has only those of the whole node.
     """
 
-    def check(policy: dict[str, int]) -> dict[str, int]:
-        run_nft(DELETION + skeleton(policy, limits) + picker(1) + keeper(1), check_only=True)
-        return policy
+    def check(timeouts: dict[str, int]) -> dict[str, int]:
+        run_nft(
+            DELETION + skeleton(timeouts, limits) + random_choice_chain(1) + affinity_update_chain(1),
+            check_only=True,
+        )
+        return timeouts
 
     with suppress(DataplaneError):
         return check(tcp_timeouts(tcp_idle_seconds))
     return check({})
 
 
-def _clearing() -> str:
-    """The commands that leave the table only its counters and timeout policies."""
+def _clearing_commands() -> str:
+    """Returns the commands that leave the table only its counters and timeout objects."""
     sets = list(filter(_PLAIN_NAME.fullmatch, all_sets := readback.set_names(SERVICE_TABLE_NAME)))
     chains = list(filter(_PLAIN_NAME.fullmatch, all_chains := readback.chain_names(SERVICE_TABLE_NAME)))
     if not chains or (sets, chains) != (all_sets, all_chains):
@@ -56,33 +60,40 @@ def _clearing() -> str:
 
 
 class ServiceTable:
-    """`chains` are declarations of shared chains. Each stays until the table is next replaced."""
+    """The table `inet dataplane` in the kernel.
 
-    def __init__(self, policy: dict[str, int], watch: TableMonitor, limits: Limits) -> None:
-        self._skeleton, self._watch = skeleton(policy, limits), watch
+    The methods' `chains` are declarations of the chains that frontends share. Each stays until the table is
+    next replaced.
+    """
+
+    def __init__(self, timeouts: dict[str, int], monitor: TableMonitor, limits: Limits) -> None:
+        self._skeleton, self._monitor = skeleton(timeouts, limits), monitor
         self._chains: set[str] = set()
 
     def is_intact(self) -> bool:
-        return self._watch.is_intact(SERVICE_TABLE_NAME)
+        return self._monitor.is_intact(SERVICE_TABLE_NAME)
 
     def replace(self, chains: set[str], elements: str) -> None:
-        """Open flows lose their timeout policy with its table, so that is deleted only if it must be."""
-        with self._watch.replacing(SERVICE_TABLE_NAME):
-            content, clearing = self._skeleton + "".join(sorted(chains)) + elements, _clearing()
+        """Writes the whole table in one transaction.
+
+        Open flows lose their timeouts when the table is deleted, so it is only emptied if that works.
+        """
+        with self._monitor.replacing(SERVICE_TABLE_NAME):
+            script, clearing = self._skeleton + "".join(sorted(chains)) + elements, _clearing_commands()
             try:
-                run_nft(clearing + content)
+                run_nft(clearing + script)
             except DataplaneError:
                 if clearing == DELETION:
                     raise
-                run_nft(DELETION + content)
+                run_nft(DELETION + script)
         self._chains = set(chains)
 
     def change(self, chains: set[str], commands: str) -> None:
-        """Only for a table that is intact. After a failure it no longer is."""
+        """Runs `commands` on a table that is intact. After a failure it no longer is."""
         if not (script := "".join(sorted(chains - self._chains)) + commands):
             return
         try:
-            with self._watch.changing(SERVICE_TABLE_NAME):
+            with self._monitor.changing(SERVICE_TABLE_NAME):
                 run_nft(script)
         except DataplaneError as error:
             log.warning("cannot change the table %s, so it will be replaced: %s", TABLE, error)

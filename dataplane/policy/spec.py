@@ -1,4 +1,4 @@
-"""What a policy table holds, and the commands that turn one content into another. No I/O."""
+"""Describes a policy table's contents, and makes the commands that change them. It does no I/O."""
 
 import hashlib
 import socket
@@ -21,9 +21,10 @@ _FAMILY_BY_VERSION = {4: (socket.AF_INET, 5), 6: (socket.AF_INET6, 17)}  # and t
 
 @dataclass
 class TableSpec:
-    """Only a chain's rules and the elements may differ between two contents that use the same name.
+    """The wanted contents of a policy table, or a part of them.
 
     `objects` holds the bodies of sets, maps and counters by kind and name, and `hooks` those of base chains.
+    Between two specs, only a chain's rules and a set's elements may differ under the same name.
     """
 
     chains: dict[str, tuple[str, ...]] = field(default_factory=dict)
@@ -42,7 +43,7 @@ class TableSpec:
 
 
 def digest(text: str) -> str:
-    """A name that is the same for the same text, and holds none of it."""
+    """Returns a name that is the same for the same text, and holds none of it."""
     return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=10).hexdigest()
 
 
@@ -51,14 +52,18 @@ def set_name(group: Group, version: int) -> str:
     return f"{'networks' if group.of_networks else 'addresses'}{version}_{digest(group.name)}"
 
 
-def replacement(content: TableSpec, members: Members) -> str:
-    return f"{DELETION}add table {TABLE}\n{transition(TableSpec(), content, members, {})}"
+def replacement(spec: TableSpec, members: Members) -> str:
+    """Returns the commands that replace the table, whatever it holds, with `spec`."""
+    return f"{DELETION}add table {TABLE}\n{transition(TableSpec(), spec, members, {})}"
 
 
 def transition(
-    old: TableSpec, new: TableSpec, members: Members, moves: Mapping[Group, Membership | None]
+    old: TableSpec, new: TableSpec, members: Members, memberships: Mapping[Group, Membership | None]
 ) -> str:
-    """`members` are those after the `moves`."""
+    """Returns the commands that turn `old` into `new`.
+
+    `members` already includes the changes in `memberships`.
+    """
     changed = [name for name, rules in new.chains.items() if old.chains.get(name) != rules]
     gone = [name for name in old.chains if name not in new.chains]
     commands = [
@@ -70,9 +75,9 @@ def transition(
         ),
         *(_new_sets(group, members.get(group, ())) for group in sorted(new.groups - old.groups)),
         *(
-            _moves(group, members.get(group, ()), move)
-            for group, move in moves.items()
-            if move and group in old.groups and group in new.groups
+            _membership_commands(group, members.get(group, ()), membership)
+            for group, membership in memberships.items()
+            if membership and group in old.groups and group in new.groups
         ),
         *(
             f"add chain {TABLE} {name} {{ {new.hooks.get(name, '')} }}\n"
@@ -101,10 +106,10 @@ def _new_sets(group: Group, members: Collection[Prefix]) -> str:
     return "".join(declarations) + _elements("add", group, members)
 
 
-def _moves(group: Group, members: Collection[Prefix], move: Membership) -> str:
+def _membership_commands(group: Group, members: Collection[Prefix], membership: Membership) -> str:
     if not group.of_networks:
-        return _elements("delete", group, move.left) + _elements("add", group, move.joined)
-    if not (move.left or move.joined):
+        return _elements("delete", group, membership.left) + _elements("add", group, membership.joined)
+    if not (membership.left or membership.joined):
         return ""
     # nft mishandles deleting and adding neighbouring ranges in one transaction.
     flushes = (f"flush set {TABLE} {set_name(group, family.version)}\n" for family in FAMILIES)

@@ -1,4 +1,4 @@
-"""Running nft. A process of its own gives back the memory that parsing a large table takes."""
+"""Runs the nft program. A process of its own gives back the memory that parsing a large table takes."""
 
 import os
 import re
@@ -22,12 +22,12 @@ _CACHE_FILTER = "cache_filter"  # the name of an empty chain and an empty set in
 
 
 def find_tool(name: str) -> str | None:
-    """Also where only root's PATH leads."""
+    """Finds a program on PATH, or in the sbin folders that only root's PATH has."""
     return shutil.which(name) or shutil.which(name, path=os.pathsep.join(["/usr/sbin", "/sbin"]))
 
 
 def run_nft(script: str, *, check_only: bool = False) -> None:
-    """One transaction on one table: the kernel takes all of it or nothing.
+    """Runs `script` as one transaction on one table: the kernel takes all of it or nothing.
 
     nft does not read the sets' elements, so a set of ranges must be flushed and filled anew to change it.
     """
@@ -42,23 +42,25 @@ def run_nft(script: str, *, check_only: bool = False) -> None:
     seconds = (_CHECK_SECONDS if check_only else _LEAST_SECONDS) + len(script) // _BYTES_PER_SECOND
     try:
         with (
-            _holding(script) as file,
+            _memory_file(script) as file,
             subprocess.Popen(command, stdin=file, stdout=DEVNULL, stderr=PIPE, text=True) as process,
         ):
             try:
-                _, complaints = process.communicate(timeout=seconds)
+                _, errors = process.communicate(timeout=seconds)
             except subprocess.TimeoutExpired:
-                raise DataplaneError(f"nft did not end in {seconds} s: {_doing(process.pid)}") from None
+                raise DataplaneError(
+                    f"nft did not end in {seconds} s: {_process_state(process.pid)}"
+                ) from None
             finally:
                 process.kill()
     except OSError as error:
         raise DataplaneError(f"cannot run nft: {error}") from error
     if process.returncode != 0:
-        raise DataplaneError(f"nft failed: {_first_error(complaints) or f'status {process.returncode}'}")
+        raise DataplaneError(f"nft failed: {_first_error(errors) or f'status {process.returncode}'}")
 
 
 def _cache_filter(script: str, table: str) -> str:
-    """The last commands of a script, which keep nft from reading other tables.
+    """Returns the commands to end a script with, which keep nft from reading other tables.
 
     Before it writes, nft reads every set on the node, and up to 1.1.1 it crashes on those that a later one
     has made (kubernetes#136786). Only a `list` at the end narrows what it reads.
@@ -72,7 +74,7 @@ def _cache_filter(script: str, table: str) -> str:
 
 
 def _delete(table: str) -> None:
-    """Without nft, since nothing would be left to list."""
+    """Deletes a table over netlink. nft cannot, since `_cache_filter` would have nothing left to list."""
     try:
         nfnetlink.delete_table(*table.split())
     except OSError as error:
@@ -80,20 +82,23 @@ def _delete(table: str) -> None:
 
 
 @contextmanager
-def _holding(script: str) -> Iterator[IO[str]]:
-    """Not a pipe: were the agent killed while it fills one, nft would commit the part that had come."""
+def _memory_file(script: str) -> Iterator[IO[str]]:
+    """Yields a file that holds `script`.
+
+    A pipe would not do: were the agent killed while it fills one, nft would commit the part that had come.
+    """
     with os.fdopen(os.memfd_create("nft"), "w+") as file:
         file.write(script)
         file.seek(0)
         yield file
 
 
-def _doing(pid: int) -> str:
+def _process_state(pid: int) -> str:
     state = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
     return f"its state was {state}, and its wait channel {Path(f'/proc/{pid}/wchan').read_text()}"
 
 
-def _first_error(complaints: str) -> str:
-    """nft follows each error with the line that caused it."""
-    lines = [line.strip() for line in complaints.strip().splitlines()[:2]]
+def _first_error(errors: str) -> str:
+    """Returns nft's first error, with the line of the script that nft prints after it."""
+    lines = [line.strip() for line in errors.strip().splitlines()[:2]]
     return ": ".join(line.rpartition("Error: ")[2][:200] for line in lines)

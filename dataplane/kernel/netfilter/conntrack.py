@@ -1,4 +1,4 @@
-"""Listing and changing conntrack entries. The kernel filters where it can, and little of each is decoded."""
+"""Lists and changes conntrack entries. The kernel filters where it can, and little of each is decoded."""
 
 import socket
 import struct
@@ -47,7 +47,10 @@ _PORTS = struct.Struct("!16xH6xH")
 
 
 class FlowTuple(NamedTuple):
-    """Addresses are packed. The ports mean something only in a protocol that has ports."""
+    """One direction of a flow.
+
+    Addresses are packed, and ports mean something only if the protocol has them.
+    """
 
     source: bytes
     destination: bytes
@@ -56,6 +59,8 @@ class FlowTuple(NamedTuple):
 
 
 class Flow(NamedTuple):
+    """A listed conntrack entry: its two tuples, and the message, from which the rest is read on demand."""
+
     original: FlowTuple
     reply: FlowTuple
     message: NetfilterMessage
@@ -77,23 +82,25 @@ def all_flows(version: int) -> Iterator[Flow]:
 
 
 def masqueraded_flows(version: int) -> Iterator[Flow]:
-    """Those whose source anyone translated."""
+    """Lists the flows whose source anyone translated."""
     return (_decode(version, message) for message in _dump(version, _MASQUERADED))
 
 
 def udp_flows(version: int, port: int | None = None) -> Iterator[Flow]:
-    """Those that dialled `port`, if it is given."""
-    return (_decode(version, message) for message in _dump(version, _dialling(Protocol.UDP, port)))
+    """Lists the UDP flows, or only those whose original destination port is `port`."""
+    return (_decode(version, message) for message in _dump(version, _destination_filter(Protocol.UDP, port)))
 
 
 def unanswered_flows(version: int, protocol: Protocol, port: int | None = None) -> Iterator[Flow]:
     status = pack_attribute(_STATUS, bytes(4)) + pack_attribute(_STATUS_MASK, struct.pack("!I", SEEN_REPLY))
-    flows = (_decode(version, message) for message in _dump(version, _dialling(protocol, port) + status))
+    flows = (
+        _decode(version, message) for message in _dump(version, _destination_filter(protocol, port) + status)
+    )
     return (flow for flow in flows if not flow.was_answered)  # not every kernel filters by status
 
 
 def flows_of(address: Address) -> Iterator[Flow]:
-    """Those that `address` began or answers."""
+    """Lists the flows that `address` began or answers."""
     packed = address.packed
     requests = [b""]  # many kernels invert a filter on an IPv6 address
     if address.version == 4:
@@ -108,12 +115,15 @@ def flows_of(address: Address) -> Iterator[Flow]:
 
 
 def delete(flows: Iterable[Flow], reason: str = "evicted") -> None:
-    """An entry carries its id, so a newer flow between the same ends is safe."""
+    """Deletes these flows, and has their records give `reason`.
+
+    Each request carries the entry's id, so a newer flow between the same ends is safe.
+    """
     nfnetlink.send_each(_DELETE, (flow.message for flow in flows), _FIRST_PORT + END_REASONS.index(reason))
 
 
 def create(protocol: int, connections: Iterable[FlowTuple]) -> None:
-    """As established ones, of TCP or UDP. The kernel refuses those that it knows already."""
+    """Creates entries for established TCP or UDP connections. The kernel refuses those that it knows."""
     common = pack_attribute(_STATUS, struct.pack("!I", SEEN_REPLY | ASSURED | _CONFIRMED))
     common += pack_attribute(_TIMEOUT, struct.pack("!I", _FIRST_TIMEOUTS[protocol]))
     if protocol == Protocol.TCP:  # the window's scale was in the handshake, so no window can be checked
@@ -129,7 +139,7 @@ def create(protocol: int, connections: Iterable[FlowTuple]) -> None:
 
 
 def clear_labels(bits: Iterable[int]) -> None:
-    """From every entry, leaving its other labels."""
+    """Clears these labels from every entry, and leaves its other labels."""
     mask = sum(1 << bit for bit in bits)
     clearing = pack_attribute(_LABELS, bytes(_LABELS_SIZE))
     clearing += pack_attribute(_LABELS_MASK, mask.to_bytes(_LABELS_SIZE, sys.byteorder))
@@ -145,7 +155,7 @@ def clear_labels(bits: Iterable[int]) -> None:
 
 
 def reason_of_deletion(event: bytes) -> int:
-    """The index of what was given to `delete`, or 0 if the entry ended otherwise."""
+    """Returns the index of the reason that was given to `delete`, or 0 if the entry ended otherwise."""
     return _REASON_BY_PORT.get(event[_PORT_IN_HEADER], 0)
 
 
@@ -154,12 +164,12 @@ def listen_to_ends(buffer_size: int) -> nfnetlink.Listener:
 
 
 def all_messages() -> Iterator[bytes]:
-    """The attributes of each entry, of both families."""
+    """Yields the attributes of each entry, of both families."""
     return (message.body for message in nfnetlink.dump(_GET, socket.AF_UNSPEC))
 
 
 def masqueraded_messages() -> Iterator[bytes]:
-    """The same, of those whose source anyone translated."""
+    """Yields the attributes of each entry whose source anyone translated."""
     return (message.body for message in nfnetlink.dump(_GET, socket.AF_UNSPEC, _MASQUERADED))
 
 
@@ -171,7 +181,7 @@ def delete_expired() -> None:
 
 
 def all_identities() -> list[NetfilterMessage]:
-    """What `remaining` takes."""
+    """Returns the original tuple and zone of each entry, as `remaining` takes them."""
     return [
         NetfilterMessage(family, _identity(attributes(body)))
         for family, body in nfnetlink.dump(_GET, socket.AF_UNSPEC)
@@ -179,7 +189,7 @@ def all_identities() -> list[NetfilterMessage]:
 
 
 def remaining(identities: Iterable[NetfilterMessage]) -> list[NetfilterMessage]:
-    """Asking deletes those that have expired."""
+    """Returns those of the entries that still exist. Asking for one that has expired deletes it."""
     return list(nfnetlink.existing(_GET, identities))
 
 
@@ -196,7 +206,7 @@ def capacity() -> int:
     return int(sysctl.read("netfilter/nf_conntrack_max"))
 
 
-def _dialling(protocol: Protocol, port: int | None) -> bytes:
+def _destination_filter(protocol: Protocol, port: int | None) -> bytes:
     fields, flags = [pack_attribute(_PROTO_NUMBER, bytes([protocol]))], _BY_PROTOCOL
     if port is not None:
         fields.append(pack_attribute(_DESTINATION_PORT, struct.pack("!H", port)))

@@ -1,4 +1,4 @@
-"""Conntrack's messages as tuples, at the rate at which a busy node makes them.
+"""Decodes conntrack's messages into tuples, at the rate at which a busy node makes them.
 
 The kernel writes few distinct layouts. Each is walked once, and from then on read with one `struct`.
 """
@@ -13,11 +13,22 @@ from dataplane.kernel.nlmsg import aligned
 Entry = tuple[
     bytes, bytes, bytes, bytes, int, int, int, int, int, int, int, int, int, int, int, int, int, int, int
 ]
-"""The fields below, in that order. One that the message lacks is 0."""
+"""A conntrack entry, as a plain tuple for speed, with the indexes below.
+
+A field that the message lacks is 0. The kernel reuses ids, so `ID` and `START` together identify an entry.
+"""
+
+SOURCE, DESTINATION, REPLY_SOURCE, REPLY_DESTINATION = range(4)
+SOURCE_PORT, DESTINATION_PORT, REPLY_SOURCE_PORT, REPLY_DESTINATION_PORT = range(4, 8)
+PROTOCOL, STATE, STATUS, ID, SECONDS_LEFT, START, STOP = range(8, 15)
+SENT_PACKETS, SENT_BYTES, RECEIVED_PACKETS, RECEIVED_BYTES = range(15, 19)
+ADDRESSES_AND_PORTS = slice(PROTOCOL)
+PROTOCOL_TO_START = slice(PROTOCOL, START + 1)
+COUNTERS = slice(SENT_PACKETS, None)
 
 _Path = tuple[int, ...]
 
-# Each field's format, and where it may be among the nested attributes of nfnetlink_conntrack.h.
+# In the order of `Entry`: each field's format, and its paths among the attributes of nfnetlink_conntrack.h.
 _FIELDS: dict[str, tuple[str, list[_Path]]] = {
     "source": ("s", [(1, 1, 1), (1, 1, 3)]),
     "destination": ("s", [(1, 1, 2), (1, 1, 4)]),
@@ -47,7 +58,10 @@ _MOST_LENGTHS = 256
 
 
 class _Layout(NamedTuple):
-    """A message has this layout if its outermost attributes have these headers."""
+    """How to read one kind of message.
+
+    A message is of this kind if its outermost attributes have `headers`.
+    """
 
     headers: tuple[Any, ...]
     read_headers: Callable[[bytes], tuple[Any, ...]]
@@ -56,7 +70,7 @@ class _Layout(NamedTuple):
 
 
 class EntryDecoder:
-    """For messages whose attributes begin at `offset`."""
+    """Decodes messages whose attributes begin at `offset`, and remembers each layout that it meets."""
 
     def __init__(self, offset: int) -> None:
         self._offset = offset
@@ -88,7 +102,7 @@ def _layout_of(message: bytes, offset: int) -> _Layout:
 
 
 def _walk(message: bytes, offset: int, end: int, parents: _Path) -> Iterator[tuple[_Path, int, int]]:
-    """Each attribute's path, and its value's offset and size."""
+    """Yields each attribute's path, and its value's offset and size."""
     while offset < end:
         length, kind = _ATTRIBUTE.unpack_from(message, offset)
         path, start = (*parents, kind & _TYPE_MASK), offset + _ATTRIBUTE.size

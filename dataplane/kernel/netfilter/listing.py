@@ -1,4 +1,7 @@
-"""The node's whole ruleset as text. An old nft's `list ruleset` crashes if a new one has made any set."""
+"""Lists the node's whole ruleset as text.
+
+An old nft's `list ruleset` crashes if a new one has made any set.
+"""
 
 import re
 import socket
@@ -19,7 +22,10 @@ _PLAIN_TABLE = re.compile(r"\w+ [\w./-]+", re.ASCII)  # nft takes its arguments 
 
 
 def ruleset(nft: Callable[..., bytes]) -> bytes:
-    """Table by table, with a comment for each that is left out. `nft` runs it, and gives its output."""
+    """Lists each table, with a comment for one that is left out.
+
+    `nft` runs the program and gives its output.
+    """
     version = tuple(map(int, re.findall(rb"\d+", nft("--version"))[:3]))
     too_new = _tables_with_constants() if version < _FIRST_TO_DESCRIBE_CONSTANTS else set()
     sections = []
@@ -36,6 +42,7 @@ def ruleset(nft: Callable[..., bytes]) -> bytes:
 
 
 def _tables_with_constants() -> set[str]:
+    """Returns the tables that have a set described in the way that crashes an old nft."""
     return {
         table
         for table, each in _dump(_GET_SETS)
@@ -51,7 +58,7 @@ def _dump(kind: int) -> Iterator[tuple[str, Attributes]]:
 
 
 def _fields(userdata: bytes) -> dict[int, bytes]:
-    """Each is a byte of type, a byte of length, and the value."""
+    """Parses a set's user data. Each field is a byte of type, a byte of length, and the value."""
     fields = {}
     while len(userdata) >= 2:
         kind, end = userdata[0], 2 + userdata[1]

@@ -1,4 +1,4 @@
-"""Packets that the table's rules copy to the agent."""
+"""Receives the packets that `log group` rules copy to the agent."""
 
 import socket
 import struct
@@ -31,7 +31,7 @@ def parts_of(message: bytes) -> dict[int, bytes]:
 
 
 def split(packet: bytes) -> tuple[bytes, bytes, int, int, bytes]:
-    """Source, destination, protocol, length, and the transport header if the packet has one."""
+    """Returns an IP packet's source, destination, protocol, length, and transport header if it has one."""
     packet = packet.ljust(_IPV6.size, b"\0")
     if packet[0] >> 4 == 4:
         first, length, fragment, protocol, source, destination = _IPV4.unpack_from(packet)

@@ -1,4 +1,4 @@
-"""Requests to netfilter. Dumps are streamed, since a conntrack table can hold a million entries."""
+"""Sends netlink requests to netfilter. Dumps are streamed, since conntrack can hold a million entries."""
 
 import select
 import socket
@@ -25,7 +25,7 @@ TABLE_FAMILIES = {"inet": 1, "ip": 2, "arp": 3, "netdev": 5, "bridge": 7, "ip6":
 
 
 class NetfilterMessage(NamedTuple):
-    """`body` holds the attributes."""
+    """A netfilter message without its headers: the address family, and the attributes as `body`."""
 
     family: int
     body: bytes
@@ -40,7 +40,7 @@ def open_socket() -> socket.socket:
 
 
 class Listener:
-    """For events that come one to a datagram. The kernel drops and counts those that do not fit."""
+    """A socket for events that come one to a datagram. The kernel drops and counts those that do not fit."""
 
     def __init__(self, buffer_size: int, group: int = 0) -> None:
         self._socket = open_socket()
@@ -57,10 +57,10 @@ class Listener:
         next(nlmsg.answers(self._socket), None)
 
     def wait(self) -> None:
-        """Until there is a message."""
-        watch = select.poll()
-        watch.register(self._socket, select.POLLIN)
-        watch.poll()
+        """Blocks until there is a message."""
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN)
+        poller.poll()
 
     def take(self, most: int) -> list[bytes]:
         events, receive = [], self._socket.recv
@@ -70,6 +70,7 @@ class Listener:
         return events
 
     def overflows(self) -> int:
+        """Returns how many events the kernel has dropped because the socket was full."""
         info = self._socket.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, _DROPS_IN_MEMINFO.size)
         return int(_DROPS_IN_MEMINFO.unpack(info)[0])
 
@@ -89,7 +90,7 @@ def get(kind: int, family: int, body: bytes = b"") -> NetfilterMessage:
 
 
 def existing(kind: int, entries: Iterable[NetfilterMessage]) -> Iterator[NetfilterMessage]:
-    """Those for which a request of `kind` finds something."""
+    """Yields the entries for which a request of `kind` finds something."""
     with open_socket() as netlink:
         for entry in entries:
             netlink.send(pack_request(kind, 0, *entry))
@@ -117,7 +118,7 @@ def send_each(kind: int, entries: Iterable[NetfilterMessage], port: int = 0) -> 
 
 
 def delete_table(family: str, name: str) -> None:
-    """One that is missing is no error."""
+    """Deletes an nftables table. One that is missing is no error."""
     begin, end = (pack_request(mark, 0, 0, b"", _NFTABLES) for mark in (_BATCH_BEGIN, _BATCH_END))
     deletion = pack_request(_DELETE_TABLE, NLM_F_ACK, TABLE_FAMILIES[family], pack_name(_TABLE_NAME, name))
     with open_socket() as netlink, suppress(FileNotFoundError):

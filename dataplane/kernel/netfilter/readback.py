@@ -1,4 +1,4 @@
-"""Reading the table from the kernel, over netlink: nft would take seconds to list a large one."""
+"""Reads our nftables tables from the kernel over netlink, since nft takes seconds to list a large one."""
 
 import struct
 from collections.abc import Iterator
@@ -23,6 +23,8 @@ _NUMBER = struct.Struct("=I")
 
 
 class SetElement(NamedTuple):
+    """An element of a set or map, as the kernel packs it. `key_end` is a range's last key."""
+
     key: bytes
     key_end: bytes
     value: bytes
@@ -30,13 +32,13 @@ class SetElement(NamedTuple):
     statement: bytes
 
     def counted(self) -> tuple[int, int]:
-        """The packets and bytes of an element that has a counter."""
+        """Returns the packets and bytes of an element that has a counter."""
         counter = attributes(attributes(self.statement)[_STATEMENT_DATA])
         return _number(counter, _PACKETS), _number(counter, _BYTES)
 
 
 def generation() -> int:
-    """It grows by one with each transaction in this namespace."""
+    """Returns the ruleset's generation, which grows by one with each transaction in this namespace."""
     return _number(attributes(nfnetlink.get(_GET_GENERATION, 0).body), _GENERATION)
 
 
@@ -69,14 +71,14 @@ def chain_names(table: str) -> list[str]:
 
 
 def set_names(table: str) -> list[str]:
-    """Maps too, but not the anonymous sets that belong to rules."""
+    """Returns the names of a table's sets and maps, without the anonymous sets that belong to rules."""
     return [
         text(each[_SET]) for each in _parts(_GET_SETS, table) if not _number(each, _SET_FLAGS) & _ANONYMOUS
     ]
 
 
 def counters(table: str) -> dict[str, int]:
-    """Packets, by the counter's name."""
+    """Returns the packets of each of a table's counters, by name."""
     return {
         text(each[_OBJECT_NAME]): _number(attributes(each[_OBJECT_DATA]), _PACKETS)
         for each in _parts(_GET_OBJECTS, table)
@@ -89,13 +91,13 @@ def has_rules(table: str) -> bool:
 
 
 def fingerprint(table: str) -> int:
-    """It changes with the table's flags, chains and rules, but not with its sets' elements."""
+    """Returns a hash of the table's flags, chains and rules. Its sets' elements do not count."""
     parts = (part for kind in (_GET_TABLE, _GET_CHAINS, _GET_RULES) for part in _parts(kind, table))
     return hash(tuple(tuple(part.items()) for part in parts))
 
 
 def elements_of(name: str, table: str) -> Iterator[SetElement]:
-    """None, if the set or the table is missing."""
+    """Yields the elements of a set or map, or nothing if it or the table is missing."""
     request = pack_name(_TABLE, table) + pack_name(_SET, name)
     with suppress(FileNotFoundError):
         for message in nfnetlink.dump(_GET_ELEMENTS, NFPROTO_INET, request):
@@ -106,7 +108,7 @@ def elements_of(name: str, table: str) -> Iterator[SetElement]:
 
 
 def number_in(data: bytes) -> int:
-    """The mark or class id that `data` ends with."""
+    """Returns the mark or class id that `data` ends with."""
     return int(_NUMBER.unpack(data[-_NUMBER.size :])[0])
 
 

@@ -10,6 +10,8 @@ from dataplane.addresses import SOCKET_FAMILY, Address, Network
 from dataplane.errors import DataplaneError
 
 Elements = defaultdict[str, dict[str, str]]
+"""By the name of a set or map, its keys and their values in nft's language. A set's values are empty."""
+
 PLAIN_LINK_NAME = re.compile(r"[\w.-]{1,15}", re.ASCII)
 
 
@@ -18,7 +20,7 @@ def no_elements() -> Elements:
 
 
 def text_of(address: Address) -> str:
-    """Faster than `str`, and without an IPv6 scope, which can be any text."""
+    """Formats an address. It is faster than `str`, and leaves out an IPv6 scope, which can be any text."""
     return socket.inet_ntop(SOCKET_FAMILY[address.version], address.packed)
 
 
@@ -33,7 +35,7 @@ def element_additions(table: str, elements: Elements) -> str:
 
 
 def element_changes(table: str, old: Elements, new: Elements, range_sets: Collection[str] = ()) -> str:
-    """The commands that turn `old` into `new`."""
+    """Returns the commands that turn `old` into `new`. A changed set of `range_sets` is filled anew."""
     commands = []
     for name in sorted(old.keys() | new.keys()):
         before, after = old.get(name, {}), new.get(name, {})
@@ -54,7 +56,7 @@ def _add(name: str, members: Mapping[str, str], table: str) -> str:
 
 
 def disjoint(networks: Collection[Network], version: int) -> list[str]:
-    """The kernel refuses ranges that overlap."""
+    """Returns the networks of one family as text, merged, since the kernel refuses ranges that overlap."""
     merged: Iterable[Network]
     if version == 4:
         merged = collapse_addresses(each for each in networks if isinstance(each, IPv4Network))

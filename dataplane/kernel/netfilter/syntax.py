@@ -6,11 +6,12 @@ nft 1.1.2 and later describe the set in a way that crashes every older nft on th
 
 from typing import NamedTuple
 
-CLIENT_HASHES = (1 << 32) - 1
+CLIENT_HASHES = (1 << 32) - 1  # the modulus of `jhash` for clients and connections: the largest there is
 
 # nft knows the size of `ct original proto-dst` only after a match on a single protocol.
 PROTOCOLS = ("tcp", "udp", "sctp")
-HAS_PORTS = "meta l4proto { tcp, udp, sctp }"
+PORT_PROTOCOLS = "{ tcp, udp, sctp }"
+HAS_PORTS = f"meta l4proto {PORT_PROTOCOLS}"
 
 
 class IpFamily(NamedTuple):
@@ -43,5 +44,5 @@ FAMILIES = (IpFamily(4, "ip", "ipv4_addr"), IpFamily(6, "ip6", "ipv6_addr"))
 
 
 def deletion_of(table: str) -> str:
-    """It adds the table first, so that it may be missing."""
+    """Returns the commands that delete a table. They add it first, so that it may be missing."""
     return f"add table {table}\ndelete table {table}\n"

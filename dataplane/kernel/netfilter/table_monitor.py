@@ -1,4 +1,4 @@
-"""Noticing who changes our tables, from the kernel's notifications. It costs nothing while nobody does."""
+"""Notices who changes our tables, from the kernel's notifications. It costs nothing while nobody does."""
 
 import errno
 import logging
@@ -23,27 +23,32 @@ _ONCE = select.EPOLLIN | select.EPOLLONESHOT
 class TableMonitor:
     """Knows which tables of the inet family are as we wrote them.
 
-    They share it, since a large change of one would look to another's watch like news that was missed.
+    Our tables share one monitor. With one each, a large change of one table would overflow the others'
+    sockets, and they could no longer be trusted.
     """
 
     def __init__(self) -> None:
         self._socket: socket.socket | None = None
         self._intact: set[str] = set()
-        self._bell = select.epoll()
+        self._epoll = select.epoll()
         self._alert: Callable[[], None] = lambda: None
 
     def alert(self, callback: Callable[[], None]) -> None:
-        """Have it called from any thread when `is_intact` may have news, once until that is asked."""
+        """Starts a thread that calls `callback` when a table may have been changed.
+
+        After a call, the thread waits until someone has asked `is_intact`. `replacing` may call it too, on
+        its caller's thread.
+        """
         self._alert = callback
 
         def listen() -> None:
-            while self._bell.poll():
+            while self._epoll.poll():
                 callback()
 
         threading.Thread(target=listen, name="nftables-watch", daemon=True).start()
 
     def is_intact(self, table: str) -> bool:
-        self._read_news()
+        self._read_notifications()
         return table in self._intact
 
     def forget(self, table: str) -> None:
@@ -51,19 +56,22 @@ class TableMonitor:
 
     @contextmanager
     def changing(self, table: str) -> Iterator[None]:
-        """Around one transaction of ours. After a failure the table is no longer intact."""
+        """Wraps one transaction of ours. After a failure the table is no longer intact."""
         try:
             yield
         except BaseException:
             self.forget(table)
             raise
-        self._read_news(changed=table)
+        self._read_notifications(changed=table)
 
     @contextmanager
     def replacing(self, table: str) -> Iterator[None]:
-        """It stops listening meanwhile, which spares the kernel a notification for each element."""
+        """Wraps the writing of a whole table, which is intact afterwards.
+
+        It stops listening meanwhile, which spares the kernel a notification for each element.
+        """
         self.forget(table)
-        self._read_news()
+        self._read_notifications()
         others = {other: readback.fingerprint(other) for other in self._intact}
         self._intact.clear()
         self._close()
@@ -71,7 +79,7 @@ class TableMonitor:
             yield
         finally:
             self._socket = _listen()
-            self._bell.register(self._socket, _ONCE)
+            self._epoll.register(self._socket, _ONCE)
             self._intact.update(other for other, was in others.items() if readback.fingerprint(other) == was)
         if readback.has_rules(table):  # it may have been flushed again before the listening began
             self._intact.add(table)
@@ -79,8 +87,11 @@ class TableMonitor:
             self._alert()
 
     @contextmanager
-    def changing_much(self, table: str) -> Iterator[None]:
-        """As `replacing`, but the table stays intact only if nobody else wrote anything meanwhile."""
+    def changing_in_bulk(self, table: str) -> Iterator[None]:
+        """Wraps a large change as `replacing` does.
+
+        The table stays intact only if nobody else wrote anything meanwhile.
+        """
         expected = readback.generation() + 1
         was_intact = self.is_intact(table)
         with self.replacing(table):
@@ -88,12 +99,13 @@ class TableMonitor:
         if not was_intact or readback.generation() != expected:
             self.forget(table)
 
-    def _read_news(self, changed: str | None = None) -> None:
+    def _read_notifications(self, changed: str | None = None) -> None:
+        """Forgets each table that someone else has written to. `changed` is one that we have just written."""
         if not (self._intact and self._socket):
             self._close()
             return
         writers, is_complete = _writers(self._socket, self._intact)
-        self._bell.modify(self._socket, _ONCE)
+        self._epoll.modify(self._socket, _ONCE)
         for table in sorted(self._intact):
             if len(writers[table]) > (table == changed):
                 log.warning("someone changed the table inet %s, so it will be replaced", table)
@@ -104,7 +116,7 @@ class TableMonitor:
 
     def _close(self) -> None:
         if self._socket:
-            self._bell.unregister(self._socket)
+            self._epoll.unregister(self._socket)
             self._socket.close()
         self._socket = None
 
@@ -118,7 +130,7 @@ def _listen() -> socket.socket:
 
 
 def _writers(listener: socket.socket, tables: set[str]) -> tuple[dict[str, set[int]], bool]:
-    """The sockets that changed each table since the last call, and whether that is all of them."""
+    """Returns the sockets that changed each table since the last call, and whether that is all of them."""
     # Every notification about a table, chain, rule, set or element starts with this attribute.
     starts = [(table, nfnetlink.pack_name(1, table)) for table in tables]
     writers: dict[str, set[int]] = defaultdict(set)

@@ -1,4 +1,4 @@
-"""Keeping one client from taking all of conntrack.
+"""Keeps one client from taking all of conntrack.
 
 `ct count` would walk a list for each new connection. So nothing is counted until the table is filling up,
 and then only a sample: a listing comes in the order of a keyed hash.
@@ -13,18 +13,26 @@ from itertools import islice
 from dataplane import overflows
 from dataplane.addresses import Address
 from dataplane.kernel.netfilter import conntrack
-from dataplane.kernel.netfilter.conntrack_events import Entry, EntryDecoder
+from dataplane.kernel.netfilter.conntrack_events import (
+    SOURCE,
+    STATUS,
+    Entry,
+    EntryDecoder,
+)
 from dataplane.kernel.netfilter.syntax import FAMILIES
 from dataplane.nftables.ruleset.names import TABLE
 
-_CROWDED = 0.75
+_NEARLY_FULL = 0.75
 _SAMPLE_SIZE, _SAMPLE_SECONDS = 4096, 0.5
 _MOST_CLIENTS = 64
 _HOLD_SECONDS = 60  # outlasts a restart, and frees the client if the agent stays away
 
 
 class ClientLimiter:
-    """`review` is for one thread, and the commands are for another."""
+    """Finds the clients that hold too much of conntrack, for the set `over_share`.
+
+    The observer's thread calls `check`, and the thread that writes the table calls `take_commands`.
+    """
 
     def __init__(self) -> None:
         self.alert: Callable[[], None] = lambda: None
@@ -33,10 +41,10 @@ class ClientLimiter:
         self._written: frozenset[Address] = frozenset()
         self._sample_due = self._renewal_due = 0.0
 
-    def review(self, entries: int, capacity: int, is_of_client: Callable[[Entry], bool]) -> None:
-        """Calls `alert` when there are new commands."""
+    def check(self, entries: int, capacity: int, is_of_client: Callable[[Entry], bool]) -> None:
+        """Samples conntrack if it is nearly full, and calls `alert` when there are new commands."""
         over: list[Address] = []
-        if 0 < _CROWDED * capacity <= entries:
+        if 0 < _NEARLY_FULL * capacity <= entries:
             if time.monotonic() < self._sample_due:
                 return
             self._sample_due = time.monotonic() + _SAMPLE_SECONDS
@@ -53,6 +61,7 @@ class ClientLimiter:
             self.alert()
 
     def take_commands(self, *, for_new_table: bool = False) -> str:
+        """Returns the commands that bring the set up to date, or renew its elements before they expire."""
         over, now = self._over, time.monotonic()
         if over == self._written and not (over and (for_new_table or now >= self._renewal_due)):
             return ""
@@ -68,16 +77,16 @@ class ClientLimiter:
 def clients_over_limit(
     sample: Collection[Entry], entries: int, capacity: int, is_of_client: Callable[[Entry], bool]
 ) -> list[Address]:
-    """The clients that hold more than remains free, the largest first.
+    """Returns the clients that hold more entries than remain free, the largest first.
 
-    Others' entries that never became a conversation count as free, since the kernel evicts those for a
+    Others' entries that are not assured count as free, since the kernel evicts those for a
     new one. Otherwise a flood from forged addresses would shut out every real client.
     """
     scale = entries / max(len(sample), 1)
-    assured = sum(bool(entry[10] & conntrack.ASSURED) for entry in sample)
+    assured = sum(bool(entry[STATUS] & conntrack.ASSURED) for entry in sample)
     of_clients = list(filter(is_of_client, sample))
-    held = Counter(entry[0] for entry in of_clients)
-    unassured = Counter(entry[0] for entry in of_clients if not entry[10] & conntrack.ASSURED)
+    held = Counter(entry[SOURCE] for entry in of_clients)
+    unassured = Counter(entry[SOURCE] for entry in of_clients if not entry[STATUS] & conntrack.ASSURED)
     return [
         ip_address(client)
         for client, count in held.most_common(_MOST_CLIENTS)

@@ -1,4 +1,4 @@
-"""From conntrack's entries to records and sums. No I/O, and no lock."""
+"""Turns conntrack's entries into flow records and traffic sums. It does no I/O, and takes no lock."""
 
 import socket
 import struct
@@ -9,7 +9,23 @@ from ipaddress import ip_address
 from dataplane.address_kinds import CLIENT_AT, NODE, POD, AddressKinds
 from dataplane.addresses import PREFIX_BY_SIZE
 from dataplane.kernel.netfilter.conntrack import DESTINATION_NAT, SOURCE_NAT
-from dataplane.kernel.netfilter.conntrack_events import Entry
+from dataplane.kernel.netfilter.conntrack_events import (
+    ADDRESSES_AND_PORTS,
+    COUNTERS,
+    DESTINATION,
+    DESTINATION_PORT,
+    ID,
+    PROTOCOL,
+    PROTOCOL_TO_START,
+    REPLY_SOURCE,
+    REPLY_SOURCE_PORT,
+    SENT_PACKETS,
+    SOURCE,
+    START,
+    STATE,
+    STATUS,
+    Entry,
+)
 from dataplane.limits import Limits
 from dataplane.nftables.conntrack.timeouts import TCP_CLOSE, TCP_TIME_WAIT, Timeouts
 from dataplane.observation import CLIENTS, END_REASONS, RECORD, Histogram, Traffic, TrafficKey
@@ -22,25 +38,28 @@ OPEN, CLOSED, RESET, TIMEOUT, EVICTED = map(
 _TCP_ENDS = {TCP_TIME_WAIT: CLOSED, TCP_CLOSE: RESET}
 _COUNTS = struct.Struct("=4Q")
 
-Dialled = tuple[bytes, int, int]
-_SumKey = tuple[Dialled | None, int, int]  # frontend, protocol, client
+PackedFrontend = tuple[bytes, int, int]  # address, port, protocol
+_SumKey = tuple[PackedFrontend | None, int, int]  # frontend, protocol, client
 
 
 class Connections:
-    """Conntrack's times are of the wall clock, and `to_monotonic` is what must be added to them.
+    """Makes the record of each pod's or Service's flow, and sums their traffic by frontend.
+
+    Conntrack's times are of the wall clock, and `to_monotonic` is what must be added to them.
 
     What a flow carried before it is first seen is not summed if it began before `since`, as an earlier
     agent may have summed it.
     """
 
-    def __init__(self, places: AddressKinds, timeouts: Timeouts, since: int, limits: Limits) -> None:
+    def __init__(self, address_kinds: AddressKinds, timeouts: Timeouts, since: int, limits: Limits) -> None:
         self._since, self._most_summed = since, limits.netlink_counted_flows
-        self.places, self.timeouts, self.frontends = places, timeouts, KnownFrontends(limits.former_names)
+        self.address_kinds, self.timeouts = address_kinds, timeouts
+        self.frontends = KnownFrontends(limits.former_names)
         self.to_monotonic = 0
         self._sums: defaultdict[_SumKey, list[int]] = defaultdict(lambda: [0] * len(Traffic._fields))
         self._summed: dict[int, bytes] = {}  # the counts of open flows that are in the sums already
         self._unseen: set[int] = set()
-        self._ended_in_census: set[int] | None = None
+        self._ended_during_listing: set[int] | None = None
         self._durations, self._microseconds = [0] * 64, 0
 
     def end(self, entry: Entry, reason: int, stop: int, last: int | None = None) -> bytes:
@@ -50,20 +69,21 @@ class Connections:
         """
         if not (key := self._sum_key(entry)):
             return b""
-        protocol, state, status, identifier, left, start = entry[8:14]
+        protocol, state, status, identifier, left, start = entry[PROTOCOL_TO_START]
         identity = identifier ^ start
-        if self._ended_in_census is not None:
-            self._ended_in_census.add(identity)
+        if self._ended_during_listing is not None:
+            self._ended_during_listing.add(identity)
         self._add(key, entry, self._summed.pop(identity, None))
-        holds_port = bool(status & SOURCE_NAT) and self.places[entry[0]] != NODE
+        holds_port = bool(status & SOURCE_NAT) and self.address_kinds[entry[SOURCE]] != NODE
         last = max(last or self.timeouts.last_packet(entry, stop, holds_port), start)
         microseconds = (last - start) // 1000
         self._durations[microseconds.bit_length()] += 1
         self._microseconds += microseconds
-        natural = _TCP_ENDS.get(state) if protocol == socket.IPPROTO_TCP else None
-        return self._record(entry, key, last, natural or reason or (EVICTED if left else TIMEOUT))
+        tcp_reason = _TCP_ENDS.get(state) if protocol == socket.IPPROTO_TCP else None
+        return self._record(entry, key, last, tcp_reason or reason or (EVICTED if left else TIMEOUT))
 
     def describe_open(self, entry: Entry, now: int) -> bytes:
+        """Returns the record of an open flow, or nothing if it is closed or is not reported."""
         if _is_closed(entry) or not (key := self._sum_key(entry)):
             return b""
         return self._record(entry, key, self.timeouts.last_packet(entry, now), OPEN)
@@ -73,29 +93,33 @@ class Connections:
 
     def is_of_client(self, entry: Entry) -> bool:
         """Whether it is a reported flow that the node itself did not open."""
-        return self.places[entry[0]] != NODE and self.is_reported(entry)
+        return self.address_kinds[entry[SOURCE]] != NODE and self.is_reported(entry)
 
-    def begin_census(self) -> None:
-        self._unseen, self._ended_in_census = set(self._summed), set()
+    def begin_listing(self) -> None:
+        """Starts a pass over all open flows, which `count_open` gets in parts."""
+        self._unseen, self._ended_during_listing = set(self._summed), set()
 
     def count_open(self, entries: Iterable[Entry]) -> None:
-        """Sum what they have carried since the last census. Some may have ended since they were listed."""
+        """Sums what these flows have carried since the last listing. Some may have ended meanwhile."""
         for entry in entries:
-            identity = entry[11] ^ entry[13]
+            identity = entry[ID] ^ entry[START]
             self._unseen.discard(identity)
-            if _is_closed(entry) or identity in (self._ended_in_census or ()):
+            if _is_closed(entry) or identity in (self._ended_during_listing or ()):
                 continue
             before = self._summed.get(identity)
             if (before or len(self._summed) < self._most_summed) and (key := self._sum_key(entry)):
-                counts = self._summed[identity] = _COUNTS.pack(*entry[15:])
+                counts = self._summed[identity] = _COUNTS.pack(*entry[COUNTERS])
                 if counts != before:
                     self._add(key, entry, before)
 
-    def end_census(self, complete: bool) -> None:
-        """After the waiting events are read: the end of a flow that has gone without one was lost."""
+    def end_listing(self, complete: bool) -> None:
+        """Forgets the flows that a complete listing did not show, whose end events must have been lost.
+
+        Call it after the waiting events are read.
+        """
         for identity in self._unseen if complete else ():
             self._summed.pop(identity, None)
-        self._unseen, self._ended_in_census = set(), None
+        self._unseen, self._ended_during_listing = set(), None
 
     def take_traffic(self) -> dict[TrafficKey, Traffic]:
         traffic = {_traffic_key(*key): Traffic(*sums) for key, sums in self._sums.items()}
@@ -106,21 +130,26 @@ class Connections:
         return Histogram(list(self._durations), self._microseconds)
 
     def _sum_key(self, entry: Entry) -> _SumKey | None:
-        """None for a flow that is not reported."""
-        if not (entry[13] and entry[15]):  # it began before conntrack was told to keep times and counts
-            return None
-        places, protocol = self.places, entry[8]
-        place = places[entry[0]]
-        if entry[10] & DESTINATION_NAT and (dialled := (entry[1], entry[5], protocol)) in self.frontends:
+        """Returns what the flow's traffic is summed under, or None for a flow that is not reported."""
+        if not (entry[START] and entry[SENT_PACKETS]):
+            return None  # it began before conntrack was told to keep times and counts
+        address_kinds, protocol = self.address_kinds, entry[PROTOCOL]
+        kind = address_kinds[entry[SOURCE]]
+        if (
+            entry[STATUS] & DESTINATION_NAT
+            and (dialled := (entry[DESTINATION], entry[DESTINATION_PORT], protocol)) in self.frontends
+        ):
             # Port 0 is how the node's own datagram is refused, which has a record already.
-            return (dialled, protocol, CLIENT_AT[place]) if entry[6] else None
-        return (None, protocol, CLIENT_AT[place]) if place == POD or places[entry[2]] == POD else None
+            return (dialled, protocol, CLIENT_AT[kind]) if entry[REPLY_SOURCE_PORT] else None
+        if kind == POD or address_kinds[entry[REPLY_SOURCE]] == POD:
+            return None, protocol, CLIENT_AT[kind]
+        return None
 
     def _add(self, key: _SumKey, entry: Entry, before: bytes | None) -> None:
-        counts: Iterable[int] = entry[15:]
+        counts: Iterable[int] = entry[COUNTERS]
         if before:  # someone may have zeroed the counters since
             counts = (max(now - then, 0) for now, then in zip(counts, _COUNTS.unpack(before), strict=True))
-        elif entry[13] < self._since:
+        elif entry[START] < self._since:
             return
         sent_packets, sent_bytes, received_packets, received_bytes = counts
         sums = self._sums[key]
@@ -131,16 +160,15 @@ class Connections:
         sums[4] += received_bytes
 
     def _record(self, entry: Entry, key: _SumKey, last: int, reason: int) -> bytes:
-        source, destination, server, seen_as, source_port, destination_port, server_port, seen_port = entry[
-            :8
-        ]
+        ends = entry[ADDRESSES_AND_PORTS]
+        source, destination, server, seen_as, source_port, destination_port, server_port, seen_port = ends
         frontend, protocol, client = key
         prefix, to_monotonic = PREFIX_BY_SIZE[len(source)], self.to_monotonic
         translated = seen_as != source or seen_port != source_port
         return RECORD.pack(
-            max(entry[13] + to_monotonic, 0),  # the wall clock may have been set since
+            max(entry[START] + to_monotonic, 0),  # the wall clock may have been set since
             max(last + to_monotonic, 0),
-            *entry[15:],
+            *entry[COUNTERS],
             prefix + source,
             prefix + destination,
             prefix + server if frontend else b"",
@@ -159,24 +187,24 @@ class Connections:
 
 
 def _is_closed(entry: Entry) -> bool:
-    return entry[8] == socket.IPPROTO_TCP and entry[9] in _TCP_ENDS
+    return entry[PROTOCOL] == socket.IPPROTO_TCP and entry[STATE] in _TCP_ENDS
 
 
-def _traffic_key(dialled: Dialled | None, protocol: int, client: int) -> TrafficKey:
+def _traffic_key(dialled: PackedFrontend | None, protocol: int, client: int) -> TrafficKey:
     frontend = FrontendKey(ip_address(dialled[0]), dialled[1], Protocol(protocol)) if dialled else None
     return TrafficKey(frontend, protocol, CLIENTS[client])
 
 
 class KnownFrontends:
-    """They tell our translations from others', since an ended flow's message lacks its labels.
+    """The frontends, by which we tell our translations from others': an end event lacks the flow's labels.
 
     Flows outlive their Service, so the last ones that were removed still count.
     """
 
     def __init__(self, most_removed: int) -> None:
         self._most_removed = most_removed
-        self._present: set[Dialled] = set()
-        self._removed: OrderedDict[Dialled, None] = OrderedDict()
+        self._present: set[PackedFrontend] = set()
+        self._removed: OrderedDict[PackedFrontend, None] = OrderedDict()
 
     def update(self, changes: Mapping[FrontendKey, Frontend | None]) -> None:
         for key, frontend in changes.items():
@@ -189,5 +217,5 @@ class KnownFrontends:
         while len(self._removed) > self._most_removed:
             self._removed.popitem(last=False)
 
-    def __contains__(self, dialled: Dialled) -> bool:
+    def __contains__(self, dialled: PackedFrontend) -> bool:
         return dialled in self._present or dialled in self._removed

@@ -1,4 +1,4 @@
-"""Counting the connections that ended while no agent listened, which conntrack tells nobody of.
+"""Counts the connections that ended while no agent listened, since conntrack keeps no events.
 
 The table counts those that begin. What is neither open nor known to have ended was missed.
 """
@@ -20,9 +20,9 @@ class _Saved(files.Versioned):
 
 
 class MissedFlows:
-    """`file` tells the next agent how many have ended, also after a kill.
+    """Works out `missed`, and keeps the number of ended flows in `file` for the next agent.
 
-    `accounted` is always how many ends this agent has recorded or counted as lost.
+    The methods' `accounted` is how many ends this agent has recorded or counted as lost.
     """
 
     def __init__(self, file: Path | None) -> None:
@@ -36,7 +36,10 @@ class MissedFlows:
                 self._before = files.decode(file.read_bytes(), _Saved, _VERSION).ended
 
     def recount(self, begun: int, still_open: int, accounted: int) -> None:
-        """Only the first can show a loss. Later ones correct the drift, as from a deleted table."""
+        """Compares the flows begun with those open and ended.
+
+        Only the first call can show a loss. Later ones correct drift, as from a deleted table.
+        """
         before = begun - still_open - accounted
         if not self._has_counted and self._before is not None:
             self.missed = max(before - self._before, 0)
@@ -44,7 +47,7 @@ class MissedFlows:
         self.save(accounted)
 
     def save(self, accounted: int) -> None:
-        """In place, so that it needs no room on the disk and no wait for it."""
+        """Overwrites the file in place, which needs no room on the disk and no wait for it."""
         if not self._file or self._before is None or (ended := self._before + accounted) == self._saved:
             return
         with suppress(OSError), os.fdopen(os.open(self._file, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:

@@ -1,4 +1,4 @@
-"""Flow records and counters, out of conntrack's events and nflog."""
+"""Makes flow records and counters out of conntrack's events and nflog."""
 
 import threading
 import time
@@ -13,7 +13,12 @@ from dataplane.drops.counters import DropCounters, denials_among
 from dataplane.drops.log import DropLog
 from dataplane.drops.rules import RATE_LIMITED
 from dataplane.kernel.netfilter import conntrack, nfnetlink, readback
-from dataplane.kernel.netfilter.conntrack_events import Entry, EntryDecoder
+from dataplane.kernel.netfilter.conntrack_events import (
+    START,
+    STOP,
+    Entry,
+    EntryDecoder,
+)
 from dataplane.kernel.tags import SERVICE_TABLE_NAME
 from dataplane.limits import Limits
 from dataplane.nftables.conntrack.client_limit import ClientLimiter
@@ -22,15 +27,15 @@ from dataplane.nftables.conntrack.garbage import CollectionSchedule, GarbageColl
 from dataplane.nftables.conntrack.missed_flows import MissedFlows
 from dataplane.nftables.conntrack.time_wait import TimeWaitScanner
 from dataplane.nftables.conntrack.timeouts import Timeouts
-from dataplane.nftables.ruleset.names import BEGUN, NO_AFFINITY
+from dataplane.nftables.ruleset.names import FLOWS_BEGUN, NO_AFFINITY
 from dataplane.observation import DROP_REASONS, Fill, Histogram, Totals, Traffic, TrafficKey
-from dataplane.policy import spec as policy_content
+from dataplane.policy import spec as policy_spec
 from dataplane.problems import Problems
 from dataplane.state import Frontend, FrontendKey, LocalNode
 
 SYSCTLS = {f"netfilter/nf_conntrack_{name}": "1" for name in ("acct", "timestamp", "events")}
 
-_POLL_SECONDS, _CALM_POLL_SECONDS = 0.1, 0.5
+_POLL_SECONDS, _IDLE_POLL_SECONDS = 0.1, 0.5
 _REFRESH_SECONDS, _RECOUNT_SECONDS = 5.0, 300.0
 _BATCH = 2048
 _MOST_BATCHES = 32  # more than a full socket holds, yet an end to reading in a flood
@@ -42,47 +47,55 @@ _OBSERVE = "observe flows"
 
 
 class NetlinkObserver:
-    """Its thread polls, since being woken for each event would cost the packet that caused it."""
+    """The netlink backend's source of flow records, drop records and traffic counts.
+
+    Its thread polls, since being woken for each event would cost the packet that caused it.
+    """
 
     def __init__(
         self,
         problems: Problems,
         limits: Limits,
         node: LocalNode,
-        tcp_policy: dict[str, int],
-        tally: MissedFlows,
+        tcp_timeouts: dict[str, int],
+        missed_flows: MissedFlows,
     ) -> None:
-        self._problems, self._tcp_policy, self._missed_flows = problems, tcp_policy, tally
+        self._problems, self._tcp_timeouts, self._missed_flows = problems, tcp_timeouts, missed_flows
         self._limits = limits
-        self._connections = Connections(AddressKinds(node, {}), Timeouts(tcp_policy), time.time_ns(), limits)
-        self._counters = [DropCounters(table) for table in (SERVICE_TABLE_NAME, policy_content.TABLE_NAME)]
-        self._reaper, self._time_wait = GarbageCollector(), TimeWaitScanner(limits)
-        self.shares = ClientLimiter()
+        self._connections = Connections(
+            AddressKinds(node, {}), Timeouts(tcp_timeouts), time.time_ns(), limits
+        )
+        self._counters = [DropCounters(table) for table in (SERVICE_TABLE_NAME, policy_spec.TABLE_NAME)]
+        self._garbage_collector, self._time_wait = GarbageCollector(), TimeWaitScanner(limits)
+        self.client_limiter = ClientLimiter()
         self._drop_log = DropLog(problems)
         self._clients_without_affinity = overflows.OverflowCounter(
             "netlink_affinities",
             "too many clients have an affinity, so new ones get none; "
             f"raise {limits.flag('netlink_affinities')}",
         )
-        self._ended, self._listed = EntryDecoder(nfnetlink.HEADER_SIZE), EntryDecoder(0)
+        self._event_decoder, self._listing_decoder = EntryDecoder(nfnetlink.HEADER_SIZE), EntryDecoder(0)
         self._events: nfnetlink.Listener | None = None
         self._deliver: Callable[[bytes], None] = lambda records: None
         self._conntrack_capacity = self._events_read = self._events_lost_before_closing = 0
-        self._lock, self._census_lock = threading.Lock(), threading.Lock()
+        self._lock, self._listing_lock = threading.Lock(), threading.Lock()
         self._stopping, self._knows_cluster = threading.Event(), threading.Event()
         self._thread: threading.Thread | None = None
 
     def set_cluster(self, node: LocalNode, peers: Mapping[Shape, Container[int]]) -> None:
-        """Events wait in their sockets until the first call, when all frontends must be known too."""
-        self._connections.places = AddressKinds(node, peers)
+        """Takes the addresses by which flows are classified.
+
+        Events wait in their sockets until the first call, by when all frontends must be known too.
+        """
+        self._connections.address_kinds = AddressKinds(node, peers)
         self._knows_cluster.set()
 
     def update_frontends(self, changes: Mapping[FrontendKey, Frontend | None]) -> None:
         self._connections.frontends.update(changes)
 
     def refresh(self) -> None:
-        """Note the node's timeouts, and the counters, lest someone delete them."""
-        self._connections.timeouts = Timeouts(self._tcp_policy)
+        """Reads the node's timeouts again, and the tables' counters, which are lost if a table is deleted."""
+        self._connections.timeouts = Timeouts(self._tcp_timeouts)
         with suppress(FileNotFoundError):  # until our table has loaded conntrack
             self._conntrack_capacity = conntrack.capacity()
         with self._lock:
@@ -114,20 +127,20 @@ class NetlinkObserver:
     def collect(self) -> None:
         """Deliver the records of all that has ended or expired by now."""
         self._read()
-        self._reaper.reap()
+        self._garbage_collector.reap()
         self._read()
-        if not self._census_lock.locked():
+        if not self._listing_lock.locked():
             self._report_closed(self._time_wait.take_recent)
 
     def open_flows(self) -> bytes:
         now = self._set_clock()
-        entries = map(self._listed.decode, conntrack.all_messages())
+        entries = map(self._listing_decoder.decode, conntrack.all_messages())
         return b"".join(self._connections.describe_open(entry, now) for entry in entries)
 
     def take_traffic(self) -> dict[TrafficKey, Traffic]:
         if not self._knows_cluster.is_set():
             return {}
-        with self._census_lock:
+        with self._listing_lock:
             self._count_open_flows()
             with self._lock:
                 return self._connections.take_traffic()
@@ -154,19 +167,16 @@ class NetlinkObserver:
         return {}
 
     def _run(self) -> None:
-        pace, refresh_due, events_noted = CollectionSchedule(), 0.0, 0
-        is_roomy, recount_due = True, 0.0
-        while not self._stopping.wait(_CALM_POLL_SECONDS if pace.is_calm and is_roomy else _POLL_SECONDS):
+        schedule, refresh_due, events_noted = CollectionSchedule(), 0.0, 0
+        has_room, recount_due = True, 0.0
+        while not self._stopping.wait(_IDLE_POLL_SECONDS if schedule.is_idle and has_room else _POLL_SECONDS):
             try:
                 self._read()
-                now, ended, events_noted = (
-                    time.monotonic(),
-                    self._events_read - events_noted,
-                    self._events_read,
-                )
+                now = time.monotonic()
+                ended, events_noted = self._events_read - events_noted, self._events_read
                 flows = conntrack.count()
-                is_roomy = self._check_room(flows)
-                if pace.is_due(now, flows, ended):
+                has_room = self._check_room(flows)
+                if schedule.is_due(now, flows, ended):
                     self.collect()
                 self._missed_flows.save(self._accounted())
                 if now >= recount_due and self._knows_cluster.is_set():
@@ -180,27 +190,30 @@ class NetlinkObserver:
                 self._problems.set(_OBSERVE, f"cannot {_OBSERVE}: {error}")
 
     def _recount(self) -> None:
-        begun, now = readback.counters(SERVICE_TABLE_NAME).get(BEGUN, 0), time.time_ns()
+        begun, now = readback.counters(SERVICE_TABLE_NAME).get(FLOWS_BEGUN, 0), time.time_ns()
         still_open = sum(
-            entry[13] <= now and self._connections.is_reported(entry) and not self._time_wait.was_taken(entry)
-            for entry in map(self._listed.decode, conntrack.all_messages())
+            entry[START] <= now
+            and self._connections.is_reported(entry)
+            and not self._time_wait.was_taken(entry)
+            for entry in map(self._listing_decoder.decode, conntrack.all_messages())
         )
         self._read()
         self._missed_flows.recount(begun, still_open, self._accounted())
 
     def _accounted(self) -> int:
+        """Returns how many ends of flows this agent has recorded or counted as lost."""
         with self._lock:
             overflowed = self._events.overflows() if self._events else 0
             return sum(self._connections.durations().buckets) + overflowed
 
     def _check_room(self, flows: int) -> bool:
-        """False once conntrack is half full."""
+        """Warns of a full conntrack and limits clients. Returns False once conntrack is half full."""
         if is_half_full := 0 < self._conntrack_capacity < 2 * flows:
             self._conntrack_capacity = conntrack.capacity()  # it may just have been raised
         if 0 < self._conntrack_capacity <= flows:
             overflows.note("conntrack", _CONNTRACK_IS_FULL)
         if self._knows_cluster.is_set():
-            self.shares.review(flows, self._conntrack_capacity, self._connections.is_of_client)
+            self.client_limiter.check(flows, self._conntrack_capacity, self._connections.is_of_client)
         return not is_half_full
 
     def _listen(self) -> None:
@@ -213,10 +226,11 @@ class NetlinkObserver:
         self._drop_log.listen()
 
     def _read(self) -> None:
+        """Delivers the records of the end events and logged drops that wait in the sockets."""
         for _ in range(_MOST_BATCHES if self._knows_cluster.is_set() else 0):
             with self._lock:
                 ends = self._events.take(_BATCH) if self._events else []
-                dropped = self._drop_log.take(_BATCH, self._connections.places)
+                dropped = self._drop_log.take(_BATCH, self._connections.address_kinds)
                 if not ends and not dropped:
                     return
                 self._events_read += len(ends)
@@ -230,18 +244,21 @@ class NetlinkObserver:
             conntrack.reason_of_deletion,
             self._time_wait.forget,
         )
-        entries = zip(ends, map(self._ended.decode, ends), strict=True)
+        entries = zip(ends, map(self._event_decoder.decode, ends), strict=True)
         return b"".join(
             [
-                end(entry, reason_of(message), entry[14])
+                end(entry, reason_of(message), entry[STOP])
                 for message, entry in entries
                 if not was_reported(entry)
             ]
         )
 
     def _report_closed(self, take: Callable[[], list[tuple[Entry, int | None]]]) -> None:
-        """Not during a census, which could read the end of an entry that is just being taken."""
-        with self._census_lock:
+        """Delivers the records of the closed connections that `take` finds in TIME_WAIT.
+
+        It excludes a listing, which could read the end event of an entry that is just being taken.
+        """
+        with self._listing_lock:
             closed = take() if self._knows_cluster.is_set() else []
             with self._lock:
                 now = self._set_clock()
@@ -249,26 +266,26 @@ class NetlinkObserver:
                     self._deliver(records)
 
     def _count_open_flows(self) -> None:
-        """A part at a time, so that events are read meanwhile."""
+        """Sums the traffic of all open flows, a batch at a time, so that events are read meanwhile."""
         complete = False
         with self._lock:
-            self._connections.begin_census()
+            self._connections.begin_listing()
         try:
             messages = conntrack.all_messages()
-            while entries := list(map(self._listed.decode, islice(messages, _BATCH))):
+            while entries := list(map(self._listing_decoder.decode, islice(messages, _BATCH))):
                 with self._lock:
                     self._connections.count_open(entries)
             self._read()
             complete = True
         finally:
             with self._lock:
-                self._connections.end_census(complete)
+                self._connections.end_listing(complete)
 
     def _read_counters(self) -> Counter[str]:
         return sum((Counter(table.read()) for table in self._counters), Counter())
 
     def _set_clock(self) -> int:
-        """Gives the wall clock's time."""
+        """Updates the offset between the two clocks, and returns the wall clock's time."""
         now = time.time_ns()
         self._connections.to_monotonic = time.monotonic_ns() - now
         return now

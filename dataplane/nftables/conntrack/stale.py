@@ -1,4 +1,4 @@
-"""Ending flows that go where they no longer should. Conntrack keeps them as long as the client sends.
+"""Ends flows that go where they no longer should. Conntrack keeps them as long as the client sends.
 
 Any UDP flow may move to another backend. One of TCP or SCTP only may until it is answered.
 """
@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from ipaddress import ip_address
 
+from dataplane.address_kinds import Shape, shape_and_prefix
 from dataplane.addresses import SOCKET_FAMILY, Address
 from dataplane.kernel import rtnl_read
 from dataplane.kernel.netfilter import conntrack
@@ -23,7 +24,7 @@ _Packed = tuple[bytes, int]
 
 
 def may_strand_flows(old: Frontend | None, new: Frontend | None) -> bool:
-    """False for the common change that only adds to a list of backends."""
+    """Says whether a frontend's change can leave stale flows. One that only adds backends cannot."""
     if old == new:
         return False
     if old is None or new is None or old.source_ranges != new.source_ranges:
@@ -33,41 +34,41 @@ def may_strand_flows(old: Frontend | None, new: Frontend | None) -> bool:
 
 
 def end_flows_to(frontends: Mapping[FrontendKey, Frontend | None], node: LocalNode) -> None:
-    """Check the flows to these frontends; None stands for one that is gone."""
+    """Ends the stale flows to these frontends. None stands for a frontend that is gone."""
     for protocol in {key.protocol for key in frontends}:
         keys = [key for key in frontends if key.protocol is protocol]
         requests: set[tuple[int, int | None]] = {(key.address.version, key.port) for key in keys}
         if len(requests) > _MOST_REQUESTS:
             requests = {(version, None) for version, _ in requests}
-        judge_of = _judges(frontends, protocol, node)
+        check_of = _frontend_checks(frontends, protocol, node)
         flows = (flow for version, port in requests for flow in movable_flows(version, protocol, port))
-        stale = (flow for flow in flows if (judge := judge_of(flow)) and judge.is_stale(flow))
+        stale = (flow for flow in flows if (check := check_of(flow)) and check.is_stale(flow))
         conntrack.delete(stale, "backend_changed")
 
 
 def end_all_stale_flows(frontends: Mapping[FrontendKey, Frontend], node: LocalNode) -> None:
-    """For when it is not known what the table held, or whether there was one."""
+    """Ends stale flows to any destination, for when it is not known what the table held before."""
 
-    def is_stale(flow: Flow, judge: _Judge | None) -> bool:
-        if judge:
-            return judge.is_stale(flow)
-        if _answering(flow) != _dialled(flow):
+    def is_stale(flow: Flow, check: _FrontendCheck | None) -> bool:
+        if check:
+            return check.is_stale(flow)
+        if _reply_source(flow) != _original_destination(flow):
             return flow.has_label(SERVICE_LABEL)
         return _may_have_missed_masquerade(flow, node)
 
     for protocol in {Protocol.UDP, Protocol.TCP, *(key.protocol for key in frontends)}:
-        judge_of = _judges(frontends, protocol, node)
+        check_of = _frontend_checks(frontends, protocol, node)
         flows = (flow for version in SOCKET_FAMILY for flow in movable_flows(version, protocol))
-        conntrack.delete((flow for flow in flows if is_stale(flow, judge_of(flow))), "backend_changed")
+        conntrack.delete((flow for flow in flows if is_stale(flow, check_of(flow))), "backend_changed")
 
 
 def own_addresses(node: LocalNode) -> set[Address]:
-    """Those that a flow may be masqueraded to."""
+    """Returns the addresses that a flow may be masqueraded to."""
     return {*node.addresses, *(source for link in node.links for source in link.all_sources)}
 
 
 def end_flows_from_lost_addresses(node: LocalNode) -> None:
-    """Of any protocol: no reply reaches an address that has left the node."""
+    """Ends flows of any protocol that are masqueraded to an address that has left the node."""
     owned = {address.packed for address in own_addresses(node)}
     lost = (
         flow
@@ -78,7 +79,9 @@ def end_flows_from_lost_addresses(node: LocalNode) -> None:
     conntrack.delete(lost, "address_changed")
 
 
-class _Judge:
+class _FrontendCheck:
+    """Tells whether a flow to one frontend still leads to a backend that its client may use."""
+
     def __init__(self, frontend: Frontend | None, node: LocalNode) -> None:
         self._frontend, self._node = frontend, node
         self._backends = _packed(frontend.backends if frontend else ())
@@ -88,30 +91,34 @@ class _Judge:
         if (frontend := self._frontend) is None:
             return flow.has_label(SERVICE_LABEL)
         if frontend.source_ranges is None and frontend.outsider_backends is None:
-            return _answering(flow) not in self._backends
+            return _reply_source(flow) not in self._backends
         client = ip_address(flow.original.source)
         if frontend.source_ranges is not None and not any(client in each for each in frontend.source_ranges):
             return True
         is_insider = client in self._node.addresses or any(client in cidr for cidr in self._node.pod_cidrs)
         if is_insider or client.is_loopback or frontend.outsider_backends is None:
-            return _answering(flow) not in self._backends
-        return _answering(flow) not in self._outsider_backends
+            return _reply_source(flow) not in self._backends
+        return _reply_source(flow) not in self._outsider_backends
 
 
-def _judges(
+def _frontend_checks(
     frontends: Mapping[FrontendKey, Frontend | None], protocol: Protocol, node: LocalNode
-) -> Callable[[Flow], _Judge | None]:
-    """Most frontends have no flow to judge, so each gets its judge when it does."""
+) -> Callable[[Flow], _FrontendCheck | None]:
+    """Returns a function that finds a flow's check.
+
+    Most frontends have no flow, so checks are made lazily.
+    """
 
     @cache
-    def judge_of(address: bytes, port: int) -> _Judge | None:
+    def check_of(address: bytes, port: int) -> _FrontendCheck | None:
         key = FrontendKey(ip_address(address), port, protocol)
-        return _Judge(frontends[key], node) if key in frontends else None
+        return _FrontendCheck(frontends[key], node) if key in frontends else None
 
-    return lambda flow: judge_of(*_dialled(flow))
+    return lambda flow: check_of(*_original_destination(flow))
 
 
 def movable_flows(version: int, protocol: Protocol, port: int | None = None) -> Iterator[Flow]:
+    """Lists the flows that can be ended without harm: all of UDP, and the unanswered ones of TCP and SCTP."""
     if protocol is Protocol.UDP:
         return conntrack.udp_flows(version, port)
     return conntrack.unanswered_flows(version, protocol, port)
@@ -132,33 +139,36 @@ def _packed(backends: Iterable[Endpoint]) -> set[_Packed]:
     return {(backend.address.packed, backend.port) for backend in backends}
 
 
-def _dialled(flow: Flow) -> _Packed:
+def _original_destination(flow: Flow) -> _Packed:
     return flow.original.destination, flow.original.destination_port
 
 
-def _answering(flow: Flow) -> _Packed:
+def _reply_source(flow: Flow) -> _Packed:
     return flow.reply.source, flow.reply.source_port
 
 
 def end_rerouted_flows(node: LocalNode) -> None:
-    holders: defaultdict[bytes, set[int]] = defaultdict(set)
+    """Ends the movable flows whose route now leaves by a link that needs another source address."""
+    links_by_address: defaultdict[bytes, set[int]] = defaultdict(set)
     for entry in rtnl_read.link_addresses():
-        holders[entry.address.packed].add(entry.ifindex)
+        links_by_address[entry.address.packed].add(entry.ifindex)
     for link in node.links:
         for source in link.all_sources:
-            holders[source.packed].add(link.ifindex)
+            links_by_address[source.packed].add(link.ifindex)
     links_to = cache(_Routes(rtnl_read.routes(lambda *_: True)).links_to)
     tunnel = {node.tunnel.link.ifindex} if node.tunnel else set()
     for version in SOCKET_FAMILY:
-        lenders = {link.ifindex for link in node.links if any(s.version == version for s in link.sources)}
+        masquerading_links = {
+            link.ifindex for link in node.links if any(s.version == version for s in link.sources)
+        }
         rerouted = (
             flow
-            for protocol in (Protocol if lenders else ())
+            for protocol in (Protocol if masquerading_links else ())
             for flow in movable_flows(version, protocol)
-            if (holding := holders.get(flow.reply.destination))
+            if (links_with_source := links_by_address.get(flow.reply.destination))
             and (links := links_to(flow.reply.source))
             # What the node itself sends is masqueraded only into the tunnel.
-            and links <= (lenders if _is_masqueraded(flow) else tunnel) - holding
+            and links <= (masquerading_links if _is_masqueraded(flow) else tunnel) - links_with_source
         )
         conntrack.delete(rerouted, "address_changed")
 
@@ -168,15 +178,16 @@ def _is_masqueraded(flow: Flow) -> bool:
 
 
 class _Routes:
-    """Marks and hashes may choose among routes, and a flow shows neither, so all that may apply count."""
+    """Finds the links by which an address may be reached.
+
+    Marks and hashes may choose among routes, and a flow shows neither, so all routes that may apply count.
+    """
 
     def __init__(self, routes: list[RouteEntry]) -> None:
-        self._prefixes: defaultdict[tuple[int, int], dict[int, list[RouteEntry]]] = defaultdict(dict)
+        self._prefixes: defaultdict[Shape, dict[int, list[RouteEntry]]] = defaultdict(dict)
         for route in routes:
-            network = route.destination
-            host_bits = network.max_prefixlen - network.prefixlen
-            by_prefix = self._prefixes[network.max_prefixlen // 8, host_bits]
-            by_prefix.setdefault(int(network.network_address) >> host_bits, []).append(route)
+            shape, prefix = shape_and_prefix(route.destination)
+            self._prefixes[shape].setdefault(prefix, []).append(route)
 
     def links_to(self, address: bytes) -> set[int]:
         number = int.from_bytes(address, "big")

@@ -1,11 +1,19 @@
-"""Finding closed connections whose entry stays on to hold their port, so that their records need not wait."""
+"""Finds closed connections whose entry stays on to hold their port, so that their records need not wait."""
 
 import socket
 import time
 from collections.abc import Iterator
 
 from dataplane.kernel.netfilter import conntrack, readback
-from dataplane.kernel.netfilter.conntrack_events import Entry, EntryDecoder
+from dataplane.kernel.netfilter.conntrack_events import (
+    ID,
+    PROTOCOL,
+    SECONDS_LEFT,
+    START,
+    STATE,
+    Entry,
+    EntryDecoder,
+)
 from dataplane.kernel.tags import SERVICE_TABLE_NAME
 from dataplane.limits import Limits
 from dataplane.nftables.conntrack.timeouts import SECOND, TCP_TIME_WAIT
@@ -17,7 +25,10 @@ _MILLISECOND = SECOND // 1000
 
 
 class TimeWaitScanner:
-    """A connection that it misses, as under load, gets its record when the entry expires."""
+    """Lists masqueraded connections in TIME_WAIT, each once.
+
+    One that it misses, as under load, gets its record when the entry expires.
+    """
 
     def __init__(self, limits: Limits) -> None:
         self._most_reported = limits.netlink_counted_flows
@@ -26,13 +37,16 @@ class TimeWaitScanner:
         self._due = 0.0
 
     def skip_present(self) -> None:
-        """For a starting agent: the one before it has reported these."""
+        """Marks the present entries as reported, since the agent before this one has reported them."""
         for entry in self._entries():
-            if entry[12] > CLOSED_SECONDS:
-                self._note(entry)
+            if entry[SECONDS_LEFT] > CLOSED_SECONDS:
+                self._remember(entry)
 
     def take_recent(self) -> list[tuple[Entry, int | None]]:
-        """Each with the wall clock's time of its last FIN. It gives nothing while it is over its budget."""
+        """Returns the newly closed entries, each with the wall clock's time of its last FIN.
+
+        It returns nothing while it is over its CPU budget.
+        """
         if (now := time.monotonic()) < self._due:
             return []
         started = time.thread_time()
@@ -40,37 +54,41 @@ class TimeWaitScanner:
         closed: list[tuple[Entry, int | None]] = []
         if fins := _recent_fins():
             for entry in self._entries():
-                is_wanted = entry[11] in fins and len(self._reported) < self._most_reported
-                if is_wanted and self._note(entry):
-                    closed.append((entry, fins[entry[11]]))
+                is_wanted = entry[ID] in fins and len(self._reported) < self._most_reported
+                if is_wanted and self._remember(entry):
+                    closed.append((entry, fins[entry[ID]]))
         self._due = now + (time.thread_time() - started) / _SHARE_OF_A_CORE
         return closed
 
     def take_all(self) -> list[tuple[Entry, int | None]]:
-        """For an agent that stops."""
+        """Returns all entries that are not reported yet, whatever it costs, for an agent that stops."""
         fins = _recent_fins()
-        return [(entry, fins.get(entry[11])) for entry in self._entries() if self._note(entry)]
+        return [(entry, fins.get(entry[ID])) for entry in self._entries() if self._remember(entry)]
 
     def was_taken(self, entry: Entry) -> bool:
-        return entry[11] ^ entry[13] in self._reported
+        return entry[ID] ^ entry[START] in self._reported
 
     def forget(self, deleted: Entry) -> bool:
-        """True if it was taken before."""
-        return self._reported.pop(deleted[11] ^ deleted[13], None) is not None
+        """Forgets an entry that the kernel has deleted, and says whether it was reported before."""
+        return self._reported.pop(deleted[ID] ^ deleted[START], None) is not None
 
     def _entries(self) -> Iterator[Entry]:
         entries = map(self._decoder.decode, conntrack.masqueraded_messages())
-        return (entry for entry in entries if entry[9] == TCP_TIME_WAIT and entry[8] == socket.IPPROTO_TCP)
+        return (
+            entry
+            for entry in entries
+            if entry[STATE] == TCP_TIME_WAIT and entry[PROTOCOL] == socket.IPPROTO_TCP
+        )
 
-    def _note(self, entry: Entry) -> bool:
-        """True the first time."""
-        is_new = (identity := entry[11] ^ entry[13]) not in self._reported
-        self._reported[identity] = time.monotonic() + entry[12] + _GRACE_SECONDS
+    def _remember(self, entry: Entry) -> bool:
+        """Marks an entry as reported, and says whether that is new."""
+        is_new = (identity := entry[ID] ^ entry[START]) not in self._reported
+        self._reported[identity] = time.monotonic() + entry[SECONDS_LEFT] + _GRACE_SECONDS
         return is_new
 
 
 def _recent_fins() -> dict[int, int]:
-    """By the entry's id. Conntrack itself tells a live entry's age only in whole seconds."""
+    """Returns the times of recent FINs by entry id. Conntrack tells a live entry's age only in seconds."""
     return {
         int.from_bytes(element.key, "big"): (
             time.time_ns() + element.milliseconds_left * _MILLISECOND - CLOSING_SECONDS * SECOND

@@ -1,11 +1,14 @@
-"""When a flow's last packet passed. Conntrack does not say, but each packet sets the entry's expiry."""
+"""Works out when a flow's last packet passed. Conntrack does not say, but each packet sets the expiry."""
 
 import socket
 from contextlib import suppress
 
 from dataplane.kernel import sysctl
 from dataplane.kernel.netfilter.conntrack import ASSURED, SEEN_REPLY
-from dataplane.kernel.netfilter.conntrack_events import Entry
+from dataplane.kernel.netfilter.conntrack_events import (
+    PROTOCOL_TO_START,
+    Entry,
+)
 from dataplane.nftables.ruleset.names import HELD_PORT_SECONDS
 
 SECOND = 10**9
@@ -27,8 +30,8 @@ _SCTP_STATES = (
     *("shutdown_sent", "shutdown_recd", "shutdown_ack_sent", "heartbeat_sent"),
 )
 _NAMES = {
-    **{(6, state): f"tcp_timeout_{name}" for state, name in enumerate(_TCP_STATES, 1)},
-    **{(132, state): f"sctp_timeout_{name}" for state, name in enumerate(_SCTP_STATES, 1)},
+    **{(socket.IPPROTO_TCP, state): f"tcp_timeout_{name}" for state, name in enumerate(_TCP_STATES, 1)},
+    **{(socket.IPPROTO_SCTP, state): f"sctp_timeout_{name}" for state, name in enumerate(_SCTP_STATES, 1)},
     (socket.IPPROTO_UDP, 0): "udp_timeout",
     (socket.IPPROTO_ICMP, 0): "icmp_timeout",
     (socket.IPPROTO_ICMPV6, 0): "icmpv6_timeout",
@@ -36,20 +39,22 @@ _NAMES = {
 
 
 class Timeouts:
-    """The node's as they are now, under the table's own `tcp_policy`. Times are in nanoseconds."""
+    """The timeouts in force, in nanoseconds: the table's own `tcp_timeouts`, and otherwise the node's."""
 
-    def __init__(self, tcp_policy: dict[str, int]) -> None:
+    def __init__(self, tcp_timeouts: dict[str, int]) -> None:
         self._by_state = {key: _read(name) for key, name in _NAMES.items()}
-        for name, seconds in tcp_policy.items():
-            self._by_state[6, _TCP_STATES.index(name) + 1] = seconds * SECOND
-        self._held_port = HELD_PORT_SECONDS * SECOND if tcp_policy else self._by_state[6, TCP_TIME_WAIT]
+        for name, seconds in tcp_timeouts.items():
+            self._by_state[socket.IPPROTO_TCP, _TCP_STATES.index(name) + 1] = seconds * SECOND
+        self._held_port = (
+            HELD_PORT_SECONDS * SECOND if tcp_timeouts else self._by_state[socket.IPPROTO_TCP, TCP_TIME_WAIT]
+        )
         self._generic = _read("generic_timeout")
         self._stream = _read("udp_timeout_stream")
         self._unacknowledged = _read("tcp_timeout_unacknowledged")
 
     def last_packet(self, entry: Entry, stop: int, holds_port: bool = False) -> int:
-        """For an entry as it was at the time `stop`."""
-        protocol, state, status, _, left, start = entry[8:14]
+        """Returns the time of the last packet of an entry that was read at the time `stop`."""
+        protocol, state, status, _, left, start = entry[PROTOCOL_TO_START]
         expiry = stop + left * SECOND
         last = expiry - self._by_state.get((protocol, state), self._generic)
         if protocol == socket.IPPROTO_TCP:

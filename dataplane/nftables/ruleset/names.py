@@ -7,14 +7,15 @@ BACKEND_NAME = "netlink"
 TABLE = f"inet {SERVICE_TABLE_NAME}"
 # Conntrack labels, by which the backend knows the flows that it translated.
 SERVICE_LABEL, MASQUERADE_LABEL = 118, 119
-# What the names of a backend list's maps and chains start with.
+# A frontend has a backend list for everyone, and under `externalTrafficPolicy: Local` one for clients from
+# elsewhere. The names of a list's maps and chains start with these.
 EVERYONE, OUTSIDERS = "", "outsider_"
-# A backend list is indexed by position below this, and by affinity token from here on.
+# A backend list is indexed by position below this, and by a backend's hash from here on.
 FIRST_BACKEND_HASH = 1 << 30
-NO_AFFINITY = "no_affinity"  # the counter of clients for whom the map had no room
-BEGUN = "begun"  # the counter of the flows that are reported
+NO_AFFINITY = "no_affinity"  # the counter of clients for whom the affinity map had no room
+FLOWS_BEGUN = "begun"  # the counter of pods' and Services' new flows
 DNS_LOG_GROUP = 25713
-CLOSED_SECONDS = 2  # for stragglers; a connection's record waits that long
+CLOSED_SECONDS = 2  # a closed connection's entry stays for late packets, and its record waits that long
 # Clients that share an address must not get a port that the server still has in TIME_WAIT. Linux keeps
 # that for 60 s, and its timers may run 5 s late.
 HELD_PORT_SECONDS = 65

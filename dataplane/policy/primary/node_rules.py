@@ -1,4 +1,4 @@
-"""The node's policy table. No I/O.
+"""Renders the node's policy table. It does no I/O.
 
 Subjects are known by their links. A packet is judged after the destination is translated and before the
 source is, and its connection then gets the label of the rules' generation, which lets the next ones through.
@@ -8,23 +8,23 @@ from collections.abc import Collection, Mapping
 from functools import cache
 
 from dataplane.addresses import Network
-from dataplane.drops.rules import DIALLED, LOG, LOGGED_SET, RATE_LIMITED, REPLY, denial_name, sifting_rules
+from dataplane.drops.rules import DIALLED, LOG, LOGGED_SET, RATE_LIMITED, REPLY, denial_name, log_filter_rules
 from dataplane.kernel.netfilter.sets import disjoint, quoted_link
-from dataplane.kernel.netfilter.syntax import FAMILIES
+from dataplane.kernel.netfilter.syntax import FAMILIES, PROTOCOLS
 from dataplane.kernel.tags import POD_LINK_PREFIX
 from dataplane.limits import Limits
 from dataplane.policy import chains
 from dataplane.policy.chains import (
     EGRESS,
     INGRESS,
+    NO_FLOW,
     POLICY_DENIED,
-    SCREEN,
+    PRECHECK,
     SIDES,
-    STRAY,
-    Rendered,
-    denial_token,
+    RenderedChains,
+    denial_priority,
     once_under_audit,
-    screening,
+    prechecks,
 )
 from dataplane.policy.spec import TableSpec
 from dataplane.policy_state import Subject
@@ -35,13 +35,13 @@ _PRIORITY = "filter - 5"  # after the other table's checks, and ahead of whoever
 _EGRESS_MAPS = {"egress": chains.SERVER_AS_PEER, "untracked_egress": chains.RECEIVER_AS_PEER}
 _INGRESS_MAPS = {"ingress": chains.CLIENT_AS_PEER, "untracked_ingress": chains.SENDER_AS_PEER}
 
-_SCREENS = (SCREEN, "ct state invalid goto stray")
-_UNLOGGED = 1  # a priority that says so, for a moment
+_PRECHECKS = (PRECHECK, "ct state invalid goto stray")
+_UNLOGGED = 1  # the priority with which the log filter returns a packet that is not to be logged
 _DENY = "meta priority vmap @denials"
-_JUDGES = {
+_VERDICT_CHAINS = {
     "judge_forwarded": (
-        "ct state new meta l4proto != ah goto judge_request",  # the usual case, which needs no screening
-        *_SCREENS,
+        "ct state new meta l4proto != ah goto judge_request",  # the usual case, which needs no prechecks
+        *_PRECHECKS,
         "ct direction original goto judge_request",
         "ct direction reply goto judge_reply",
         "iifname vmap @untracked_egress",
@@ -65,52 +65,61 @@ _JUDGES = {
     ),
     "judge_to_node": (
         "icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert } accept",
-        *_SCREENS,
+        *_PRECHECKS,
         "ct direction original iifname vmap @egress",
         _DENY,
         "ct state untracked iifname vmap @untracked_egress",
         _DENY,
         "goto request_allowed",
     ),
-    "judge_node_reply": (*_SCREENS, "oifname vmap @egress", _DENY, "goto allowed"),
+    "judge_node_reply": (*_PRECHECKS, "oifname vmap @egress", _DENY, "goto allowed"),
 }
 
 
 class NodeRules:
-    """It keeps each subject's chains, so that a change renders only what is new."""
+    """Renders the subjects' rules.
+
+    It keeps each subject's chains, so that a change renders only what is new.
+    """
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._rendered: dict[str, tuple[Subject, dict[str, Rendered]]] = {}
+        self._rendered: dict[str, tuple[Subject, dict[str, RenderedChains]]] = {}
 
     def of_subjects(self, subjects: Mapping[str, Subject], audit: bool) -> TableSpec:
-        """All but what `of_generation` gives."""
+        """Returns the whole table except for the part that `of_generation` gives."""
         self._rendered = {link: (subject, self._render(link, subject)) for link, subject in subjects.items()}
-        content, denying = TableSpec(), dict[int, str]()
-        content.include(_frame(audit, self._limits))
+        spec, denying = TableSpec(), dict[int, str]()
+        spec.include(_fixed_part(audit, self._limits))
         for link, (_, by_map) in self._rendered.items():
-            content.elements[LINKS][key := quoted_link(link)] = ""
+            spec.elements[LINKS][key := quoted_link(link)] = ""
             for name, rendered in by_map.items():
-                content.elements[name][key] = f"jump {rendered.entry}"
-                content.include(rendered.content)
+                spec.elements[name][key] = f"jump {rendered.entry}"
+                spec.include(rendered.spec)
                 denying |= dict.fromkeys(rendered.denying, EGRESS if name in _EGRESS_MAPS else INGRESS)
         for rule_id, side in sorted(denying.items()):
-            content.objects["counter", name := denial_name(rule_id)] = ""
-            content.chains[name] = _audit(rule_id, side) if audit else _denial(rule_id)
-            content.elements["denials"][str(denial_token(rule_id))] = f"jump {name}"
-        return content
+            spec.objects["counter", name := denial_name(rule_id)] = ""
+            spec.chains[name] = _audit(rule_id, side) if audit else _denial(rule_id)
+            spec.elements["denials"][str(denial_priority(rule_id))] = f"jump {name}"
+        return spec
 
-    def _render(self, link: str, subject: Subject) -> dict[str, Rendered]:
+    def _render(self, link: str, subject: Subject) -> dict[str, RenderedChains]:
         if (known := self._rendered.get(link)) and known[0] == subject:
             return known[1]
         sides = ((subject.egress, _EGRESS_MAPS), (subject.ingress, _INGRESS_MAPS))
         return {
-            name: chains.render(rules, view) for rules, maps in sides if rules for name, view in maps.items()
+            name: chains.render(rules, fields)
+            for rules, maps in sides
+            if rules
+            for name, fields in maps.items()
         }
 
 
 def of_generation(label: int | None, pod_cidrs: Collection[Network]) -> TableSpec:
-    """Without a label, every packet is judged."""
+    """Returns the base chains, which accept connections with `label`, and the chains that set it.
+
+    Without a label, every packet is judged.
+    """
     known = () if label is None else (f"ct label {label} accept",)
     paths = {
         "forward": ("goto judge_forwarded",),
@@ -120,20 +129,20 @@ def of_generation(label: int | None, pod_cidrs: Collection[Network]) -> TableSpe
     chains = {f"at_{hook}": (*known, *rules) for hook, rules in paths.items()}
     hooks = {f"at_{hook}": f"type filter hook {hook} priority {_PRIORITY};" for hook in paths}
     chains["allowed"] = () if label is None else (f"ct label set {label}",)
-    # A local end's rules are found by its link. A packet that goes astray has missed them, as when the
+    # A local end's rules are found by its link. A misrouted packet has missed them, as when the
     # address is free or a route or the translation is missing, so it must not speak for its connection.
     server, client = "ct reply {} saddr", "ct original {} saddr"
     for name, ends in (
         ("request_allowed", {"oifname": server}),
         ("reply_allowed", {"iifname": server, "oifname": client}),
     ):
-        astray = (
+        misrouted = (
             f'{link} != "{POD_LINK_PREFIX}*" {end.format(ip)} {cidr} accept'
             for link, end in ends.items()
             for version, ip, _ in FAMILIES
             for cidr in disjoint(pod_cidrs, version)
         )
-        chains[name] = (*astray, *chains["allowed"])
+        chains[name] = (*misrouted, *chains["allowed"])
     return TableSpec(chains, hooks)
 
 
@@ -146,7 +155,10 @@ def _denial(rule_id: int) -> tuple[str, ...]:
 
 
 def _audit(rule_id: int, side: str) -> tuple[str, ...]:
-    """It always returns, so that the other end's rules get their turn."""
+    """Returns the rules that record a denial under audit.
+
+    They always return, so that the other end's rules get their turn.
+    """
     return (
         "meta priority set 0",
         *once_under_audit(side),
@@ -165,38 +177,42 @@ def _logging(prefix: str, ending: str) -> tuple[str, ...]:
 
 
 @cache
-def _frame(audit: bool, limits: Limits) -> TableSpec:
-    content = screening("goto stray")
-    content.objects |= {
+def _fixed_part(audit: bool, limits: Limits) -> TableSpec:
+    """Returns the sets, counters and chains that do not depend on any policy."""
+    spec = prechecks("goto stray")
+    spec.objects |= {
         ("set", LINKS): "typeof iifname;",
         ("map", "denials"): "typeof meta priority : verdict;",
         ("set", "logged"): LOGGED_SET,
         **{("map", name): "typeof iifname : verdict;" for name in (*_EGRESS_MAPS, *_INGRESS_MAPS)},
-        **{("counter", name): "" for name in (POLICY_DENIED, RATE_LIMITED, STRAY)},
+        **{("counter", name): "" for name in (POLICY_DENIED, RATE_LIMITED, NO_FLOW)},
     }
-    content.chains |= {
-        **_JUDGES,
+    spec.chains |= {
+        **_VERDICT_CHAINS,
         "log_dialled": _dialled_rules(),
     }
     if audit:
-        content.chains["stray"] = ("accept",)
+        spec.chains["stray"] = ("accept",)
         for variant, side in enumerate(SIDES):
             ending = f"meta priority set {_UNLOGGED} return"
-            content.chains[f"sift_{side}"] = sifting_rules(
+            spec.chains[f"sift_{side}"] = log_filter_rules(
                 ending, limits, by_connection=True, variant=variant
             )
     else:
-        content.chains["stray"] = (
+        spec.chains["stray"] = (
             f"iifname != @{LINKS} oifname != @{LINKS} accept",
-            f"counter name {STRAY} jump sift",
-            f'log prefix "dropped {STRAY}" {LOG} drop',
+            f"counter name {NO_FLOW} jump sift",
+            f'log prefix "dropped {NO_FLOW}" {LOG} drop',
         )
-        content.chains["sift"] = sifting_rules("drop", limits, by_connection=True)
-    return content
+        spec.chains["sift"] = log_filter_rules("drop", limits, by_connection=True)
+    return spec
 
 
 def _dialled_rules() -> tuple[str, ...]:
-    """Not every kernel logs a packet's connection, so the packet shows for a moment what was dialled."""
+    """Returns the rules that log a translated packet with its original destination.
+
+    Not every kernel logs a packet's connection, so they rewrite the packet, log it, and rewrite it back.
+    """
     ends = {"original": ("daddr", "@th,16,16", ""), "reply": ("saddr", "@th,0,16", f" {REPLY}")}
     return tuple(
         f"ct direction {direction} meta l4proto {protocol} "
@@ -205,5 +221,5 @@ def _dialled_rules() -> tuple[str, ...]:
         f"{ip} {address} set ct reply {ip} saddr {port} set ct reply proto-src"
         for direction, (address, port, suffix) in ends.items()
         for _, ip, _ in FAMILIES
-        for protocol in ("tcp", "udp", "sctp")
+        for protocol in PROTOCOLS
     )

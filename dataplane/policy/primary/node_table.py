@@ -1,4 +1,4 @@
-"""Keeping the node's policy table equal to the desired state."""
+"""Keeps the node's policy table equal to the desired state."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -23,19 +23,21 @@ _LARGE_SCRIPT = 20_000  # characters
 
 
 def read_links() -> set[str]:
+    """Returns the pod links that the kernel's table has rules for."""
     return {text(element.key) for element in readback.elements_of(LINKS, TABLE_NAME)}
 
 
 class PolicyTable:
-    """A change is one transaction. If that fails, or someone else writes, the table is replaced whole.
+    """The table `inet dataplane_policy` in the node's namespace.
 
-    `note_counters` is called on both sides of a replacement, which zeroes them.
+    A change is one transaction. If that fails, or someone else writes, the table is replaced whole.
+    `read_counters` is called before and after a replacement, which zeroes the counters.
     """
 
     def __init__(
-        self, watch: TableMonitor, problems: Problems, limits: Limits, note_counters: Callable[[], object]
+        self, monitor: TableMonitor, problems: Problems, limits: Limits, read_counters: Callable[[], object]
     ) -> None:
-        self._watch, self._note_counters = watch, note_counters
+        self._monitor, self._read_counters = monitor, read_counters
         self._state: PolicyState | None = None
         self._rules, self._generations = NodeRules(limits), Generations(problems)
         self._subjects: dict[str, Subject] = {}  # those with rules
@@ -47,7 +49,10 @@ class PolicyTable:
         self._pod_cidrs: tuple[Network, ...] = ()
 
     def set_pod_cidrs(self, cidrs: tuple[Network, ...]) -> None:
-        """They reach the kernel with the next update, so before any pod that has an address of them."""
+        """Notes the pod CIDRs.
+
+        They reach the kernel with the next update, so before any pod that uses them.
+        """
         if cidrs != self._pod_cidrs:
             self._pod_cidrs, self._written = cidrs, None
 
@@ -66,67 +71,76 @@ class PolicyTable:
         self._commit(state, changes.groups, has_new_rules or self._may_revoke(changes.groups))
 
     def maintain(self) -> None:
-        """What an earlier agent left stays until the first update."""
+        """Repairs the table. What an earlier agent left stays until the first update."""
         if self._state:
             self._commit(self._state, {}, renew=self._label is None and self._generations.has_free())
 
-    def _may_revoke(self, moves: Mapping[Group, Membership | None]) -> bool:
+    def _may_revoke(self, memberships: Mapping[Group, Membership | None]) -> bool:
+        """Says whether these changes of groups could deny a connection that is allowed now."""
         may_grow, may_shrink = self._harmless
         return any(
-            (move.joined and group not in may_grow) or (move.left and group not in may_shrink)
-            for group, move in moves.items()
-            if move and group in self._wanted.groups
+            (membership.joined and group not in may_grow) or (membership.left and group not in may_shrink)
+            for group, membership in memberships.items()
+            if membership and group in self._wanted.groups
         )
 
-    def _commit(self, state: PolicyState, moves: Mapping[Group, Membership | None], renew: bool) -> None:
-        """`renew` has every open connection judged again."""
+    def _commit(
+        self, state: PolicyState, memberships: Mapping[Group, Membership | None], renew: bool
+    ) -> None:
+        """Brings the kernel up to date. With `renew`, every open connection is judged again."""
         written, self._written = self._written, None  # until it is known to have worked
         if not self._subjects:
             self._delete()
             return
         self._is_absent = False
-        if written and self._watch.is_intact(TABLE_NAME):
-            self._change(written, state, moves, renew)
-        if not (self._written and self._watch.is_intact(TABLE_NAME)):
+        if written and self._monitor.is_intact(TABLE_NAME):
+            self._change(written, state, memberships, renew)
+        if not (self._written and self._monitor.is_intact(TABLE_NAME)):
             self._replace(state)
         self._generations.reclaim(self._label)
 
     def _change(
-        self, written: TableSpec, state: PolicyState, moves: Mapping[Group, Membership | None], renew: bool
+        self,
+        written: TableSpec,
+        state: PolicyState,
+        memberships: Mapping[Group, Membership | None],
+        renew: bool,
     ) -> None:
-        content = self._next_generation() if renew else written
+        spec = self._next_generation() if renew else written
         try:
-            if (renew or moves) and (script := transition(written, content, state.groups, moves)):
-                watching = self._watch.changing_much if len(script) > _LARGE_SCRIPT else self._watch.changing
-                with watching(TABLE_NAME):
+            if (renew or memberships) and (script := transition(written, spec, state.groups, memberships)):
+                transaction = (
+                    self._monitor.changing_in_bulk if len(script) > _LARGE_SCRIPT else self._monitor.changing
+                )
+                with transaction(TABLE_NAME):
                     run_nft(script)
         except DataplaneError as error:
             log.warning("cannot change the table %s, so it will be replaced: %s", TABLE, error)
         else:
-            self._written = content
+            self._written = spec
 
     def _replace(self, state: PolicyState) -> None:
-        self._written, content = None, self._next_generation()
-        self._note_counters()
-        with self._watch.replacing(TABLE_NAME):
-            run_nft(replacement(content, state.groups))
-        self._written = content
-        self._note_counters()
+        self._written, spec = None, self._next_generation()
+        self._read_counters()
+        with self._monitor.replacing(TABLE_NAME):
+            run_nft(replacement(spec, state.groups))
+        self._written = spec
+        self._read_counters()
 
     def _delete(self) -> None:
-        self._watch.forget(TABLE_NAME)
+        self._monitor.forget(TABLE_NAME)
         if not self._is_absent and readback.table_exists(TABLE_NAME):
-            self._note_counters()
-            with self._watch.changing(TABLE_NAME):
+            self._read_counters()
+            with self._monitor.changing(TABLE_NAME):
                 run_nft(DELETION)
-            self._note_counters()
+            self._read_counters()
         self._is_absent = True
 
     def _next_generation(self) -> TableSpec:
         self._label = self._generations.take()
-        content = of_generation(self._label, self._pod_cidrs)
-        content.include(self._wanted)
-        return content
+        spec = of_generation(self._label, self._pod_cidrs)
+        spec.include(self._wanted)
+        return spec
 
 
 def _rules_of(subjects: Mapping[str, Subject], audit: bool) -> object:
@@ -134,7 +148,7 @@ def _rules_of(subjects: Mapping[str, Subject], audit: bool) -> object:
 
 
 def _harmless_groups(subjects: Mapping[str, Subject]) -> tuple[set[Group], set[Group]]:
-    """Those that can gain members, and those that can lose some, without an allowed connection's noticing."""
+    """Returns the groups that can gain members, and those that can lose some, with no new denial."""
     allowing, denying, passing = set[Group](), set[Group](), set[Group]()
     roles = {RuleAction.ALLOW: (allowing, denying), RuleAction.DENY: (denying, allowing)}
     # By identity, since a tier that all pods share may be long.

@@ -1,4 +1,4 @@
-"""Policy on pods' secondary interfaces, which is enforced inside each pod under either backend."""
+"""Keeps a policy table in each pod that has rules for a secondary interface."""
 
 import threading
 from collections import Counter, defaultdict
@@ -23,15 +23,16 @@ from dataplane.problems import Problems
 
 
 class SecondaryPolicy:
-    """Subjects go by "<the pod's link on the node>/<the interface in the pod>".
+    """Writes the pods' tables, and collects what they deny.
 
-    It holds nothing of a pod's between calls, so a namespace ends with its pod.
+    A subject's name is "<the pod's link on the node>/<the interface in the pod>". Nothing of a pod's is held
+    open between calls, so a namespace ends with its pod.
     """
 
     def __init__(
         self, icmp_types: Set[int], icmpv6_types: Set[int], problems: Problems, limits: Limits
     ) -> None:
-        self._exemptions = AlwaysAllowed(icmp_types, icmpv6_types)
+        self._always_allowed = AlwaysAllowed(icmp_types, icmpv6_types)
         self._problems, self._limits = problems, limits
         self._state = PolicyState()
         self._known: set[Netns] = set()
@@ -41,7 +42,10 @@ class SecondaryPolicy:
         self._counts, self._counts_lock = Counter[str](), threading.Lock()
 
     def update(self, changes: PolicyChanges, namespaces: Mapping[str, Netns]) -> None:
-        """`namespaces` holds every local pod's, by its link. What fails is tried again by `maintain`."""
+        """Writes the tables that `changes` concern.
+
+        `namespaces` holds every local pod's, by its link. What fails is tried again by `maintain`.
+        """
         has_new_mode = changes.audit != self._state.audit
         self._state.apply(changes)
         former, self._wanted = self._wanted, _by_namespace(self._state.subjects, namespaces)
@@ -53,51 +57,51 @@ class SecondaryPolicy:
             or (subjects := self._wanted.get(namespace, {})) != former.get(namespace)
             or any(not subject.groups.isdisjoint(changes.groups) for subject in subjects.values())
         }
-        complaints = [self._write(namespace, changes.groups) for namespace in concerned | unseen]
-        if complaint := next(filter(None, complaints), None):
-            raise DataplaneError(complaint)
+        failures = [self._write(namespace, changes.groups) for namespace in concerned | unseen]
+        if failure := next(filter(None, failures), None):
+            raise DataplaneError(failure)
 
     def maintain(self) -> bytes:
-        """Repairs, and gives the records of what was denied since the last call."""
+        """Repairs the tables, and returns the records of what was denied since the last call."""
         for namespace in list(self._tables):
             self._write(namespace, {})
         records, self._records = self._records, []
         return b"".join(records)
 
     def add_to(self, totals: Totals) -> Totals:
-        """With what the pods' tables had counted at the last `maintain`. Called from any thread."""
+        """Adds what the pods' tables had counted at the last `maintain`. Any thread may call it."""
         with self._counts_lock:
             counts = self._counts.copy()
         return with_counts(totals, counts)
 
-    def _write(self, namespace: Netns, moves: Mapping[Group, Membership | None]) -> str | None:
-        """Gives the complaint if it fails for a pod that is still there."""
+    def _write(self, namespace: Netns, memberships: Mapping[Group, Membership | None]) -> str | None:
+        """Writes one pod's table. Returns the error's text if that fails for a pod that is still there."""
         subjects = self._wanted.get(namespace, {})
         table = self._tables.pop(namespace, None) or self._new_table()
-        complaint = f"cannot {'enforce' if subjects else 'end'} policy in the namespace {namespace.path}"
+        failure = f"cannot {'enforce' if subjects else 'end'} policy in the namespace {namespace.path}"
         try:
             if namespace.is_reachable():
                 with netns.entered(Path(namespace.path)):
-                    table.write(subjects, self._state, moves)
+                    table.write(subjects, self._state, memberships)
             elif subjects:
-                table.distrust()
+                table.invalidate()
                 self._tables[namespace] = table
-                self._problems.set((TABLE, namespace), f"{complaint}: it is no longer there")
+                self._problems.set((TABLE, namespace), f"{failure}: it is no longer there")
                 return None
         except (DataplaneError, OSError) as error:
-            table.distrust()
+            table.invalidate()
             self._tables[namespace] = table
-            self._problems.set((TABLE, namespace), complaint := f"{complaint}: {error}")
-            return complaint if namespace.is_reachable() else None
+            self._problems.set((TABLE, namespace), failure := f"{failure}: {error}")
+            return failure if namespace.is_reachable() else None
         self._problems.clear((TABLE, namespace))
         if subjects:
             self._tables[namespace] = table
         return None
 
     def _new_table(self) -> PodTable:
-        return PodTable(self._exemptions, self._limits, self._note)
+        return PodTable(self._always_allowed, self._limits, self._add_denials)
 
-    def _note(self, records: bytes, counts: Counter[str]) -> None:
+    def _add_denials(self, records: bytes, counts: Counter[str]) -> None:
         self._records.append(records)
         with self._counts_lock:
             self._counts.update(counts)

@@ -1,4 +1,4 @@
-"""Telling conntrack of the connections that a namespace had before anything tracked them.
+"""Tells conntrack of the connections that a namespace had before anything tracked them.
 
 Left to itself it would take whoever speaks next for the client, and the wrong rules would judge them.
 """
@@ -10,17 +10,20 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from dataplane.addresses import IPV4_MAPPED_PREFIX
 from dataplane.kernel.netfilter import conntrack
 from dataplane.kernel.netfilter.conntrack import FlowTuple
 
 _CONNECTED, _LISTENING = "01", "0A"
-_MAPPED = bytes(10) + b"\xff\xff"
 
 _End = tuple[bytes, int]
 
 
 def track_open_connections() -> None:
-    """Those of this thread's namespace. A connected UDP socket counts as a client's."""
+    """Creates an entry for each connected socket in this thread's namespace.
+
+    A connected UDP socket counts as a client's.
+    """
     for protocol, name in ((socket.IPPROTO_TCP, "tcp"), (socket.IPPROTO_UDP, "udp")):
         sockets = [*_sockets(name), *_sockets(f"{name}6")]
         served = {local[1] for state, local, _ in sockets if state == _LISTENING}
@@ -40,8 +43,8 @@ def _sockets(name: str) -> Iterator[tuple[str, _End, _End]]:
 
 
 def _end(text: str) -> _End:
-    """The kernel prints an address as 32-bit numbers in its own byte order."""
+    """Parses an address and port of /proc/net, where an address is 32-bit numbers in host byte order."""
     address, _, port = text.partition(":")
     words = struct.iter_unpack("!I", bytes.fromhex(address))
     packed = b"".join(word.to_bytes(4, sys.byteorder) for (word,) in words)
-    return packed.removeprefix(_MAPPED), int(port, 16)
+    return packed.removeprefix(IPV4_MAPPED_PREFIX), int(port, 16)

@@ -1,4 +1,4 @@
-"""The policy table inside a pod, for interfaces that never cross the node's namespace. No I/O.
+"""Renders the policy table inside a pod, for interfaces that never cross the node's namespace.
 
 Every packet is judged, as it is on the wire. Denied connections are noted in sets, since a socket for nflog
 would keep the pod's namespace alive.
@@ -10,29 +10,28 @@ from typing import NamedTuple
 
 from dataplane.drops.rules import DROP_MEMORY_SECONDS, RATE_LIMITED, denial_name
 from dataplane.kernel.netfilter.sets import PLAIN_LINK_NAME
-from dataplane.kernel.netfilter.syntax import FAMILIES
+from dataplane.kernel.netfilter.syntax import FAMILIES, PORT_PROTOCOLS, PROTOCOLS
 from dataplane.limits import Limits
 from dataplane.policy import chains
 from dataplane.policy.chains import (
     EGRESS,
     INGRESS,
+    NO_FLOW,
     POLICY_DENIED,
-    PORT_PROTOCOLS,
-    SCREEN,
-    STRAY,
-    Rendered,
-    View,
+    PRECHECK,
+    MatchFields,
+    RenderedChains,
     once_under_audit,
-    screening,
+    prechecks,
 )
 from dataplane.policy.spec import TableSpec
 from dataplane.policy_state import Ruleset, Subject
 
 _PACKET_TOO_BIG, _MULTICAST_LISTENERS, _NEIGHBOUR_DISCOVERY = 2, (130, 131, 132, 143), range(133, 138)
-_ANSWERS = {"icmp": {8: 0, 13: 14, 15: 16, 17: 18}, "icmpv6": {128: 129, 139: 140}}
+_ICMP_REPLIES = {"icmp": {8: 0, 13: 14, 15: 16, 17: 18}, "icmpv6": {128: 129, 139: 140}}
 
 _TRACKED = {
-    INGRESS: View("ct original {ip} saddr", "ct original proto-dst", f"_{INGRESS}"),
+    INGRESS: MatchFields("ct original {ip} saddr", "ct original proto-dst", f"_{INGRESS}"),
     EGRESS: chains.SERVER_AS_PEER._replace(suffix=f"_{EGRESS}"),
 }
 _UNTRACKED = {
@@ -44,81 +43,87 @@ _PATHS = (("prerouting", "iif", INGRESS, EGRESS), ("postrouting", "oif", EGRESS,
 
 
 class AlwaysAllowed(NamedTuple):
+    """The ICMP types that pass whatever the policies say."""
+
     icmp_types: Set[int]
     icmpv6_types: Set[int]
 
 
 @dataclass
-class _PodContent(TableSpec):
-    """It holds what it was made of, so that the next pod with the same tiers need not render them."""
+class _PodTableSpec(TableSpec):
+    """A spec that keeps its rendered rulesets alive, so that the next pod with the same tiers reuses them."""
 
-    rulesets: list[Rendered] = field(default_factory=list)
+    rulesets: list[RenderedChains] = field(default_factory=list)
 
 
 def is_writable(interface: str) -> bool:
+    """Says whether an interface's name can be written in nft's language."""
     return bool(PLAIN_LINK_NAME.fullmatch(interface))
 
 
-def notes_name(side: str, version: int, rule_id: int) -> str:
-    """Of a set whose keys are client, server, protocol and both ports."""
+def denial_set_name(side: str, version: int, rule_id: int) -> str:
+    """Names the set of a rule's denied connections. Its keys are client, server, protocol and both ports."""
     return f"{side}{version}_{denial_name(rule_id)}"
 
 
 def of_interfaces(
-    subjects: Mapping[str | int, Subject], exemptions: AlwaysAllowed, audit: bool, limits: Limits
+    subjects: Mapping[str | int, Subject], always_allowed: AlwaysAllowed, audit: bool, limits: Limits
 ) -> TableSpec:
-    """An interface goes by its name if that `is_writable`, and else by its index."""
-    stray = "accept" if audit else f"counter name {STRAY} drop"
-    content = _PodContent()
-    content.include(screening(stray))
-    content.objects |= {("counter", name): "" for name in (POLICY_DENIED, RATE_LIMITED, STRAY)}
-    content.chains["exempt"] = _exempting_rules(exemptions)
-    for hook, link, asking, answering in _PATHS:
+    """Returns a pod's whole table. An interface goes by its name if that `is_writable`, or else by index."""
+    invalid_verdict = "accept" if audit else f"counter name {NO_FLOW} drop"
+    spec = _PodTableSpec()
+    spec.include(prechecks(invalid_verdict))
+    spec.objects |= {("counter", name): "" for name in (POLICY_DENIED, RATE_LIMITED, NO_FLOW)}
+    spec.chains["exempt"] = _exempting_rules(always_allowed)
+    for hook, link, client_side, server_side in _PATHS:
         dispatch = []
         for number, (interface, subject) in enumerate(subjects.items()):
             match = f"{link} {interface}" if isinstance(interface, int) else f'{link}name "{interface}"'
             dispatch.append(f"{match} goto {hook}_{number}")
             cases = (
-                ("ct direction original", asking, _TRACKED),
-                ("ct direction reply", answering, _TRACKED),
-                ("ct state invalid,untracked", asking, _UNTRACKED),
+                ("ct direction original", client_side, _TRACKED),
+                ("ct direction reply", server_side, _TRACKED),
+                ("ct state invalid,untracked", client_side, _UNTRACKED),
             )
             judgements = [
-                f"{case} goto {_add_ruleset(content, ruleset, side, views[side], audit, limits)}"
-                for case, side, views in cases
+                f"{case} goto {_add_ruleset(spec, ruleset, side, fields_by_side[side], audit, limits)}"
+                for case, side, fields_by_side in cases
                 if (ruleset := getattr(subject, side))
             ]
-            content.chains[f"{hook}_{number}"] = ("jump exempt", SCREEN, *judgements)
-        content.hooks[f"at_{hook}"] = f"type filter hook {hook} priority filter;"
-        content.chains[f"at_{hook}"] = tuple(dispatch)
-    return content
+            spec.chains[f"{hook}_{number}"] = ("jump exempt", PRECHECK, *judgements)
+        spec.hooks[f"at_{hook}"] = f"type filter hook {hook} priority filter;"
+        spec.chains[f"at_{hook}"] = tuple(dispatch)
+    return spec
 
 
-def _exempting_rules(exemptions: AlwaysAllowed) -> tuple[str, ...]:
+def _exempting_rules(always_allowed: AlwaysAllowed) -> tuple[str, ...]:
     needed = {_PACKET_TOO_BIG, *_MULTICAST_LISTENERS, *_NEIGHBOUR_DISCOVERY}
     rules = ["icmp type destination-unreachable icmp code frag-needed accept"]
-    for protocol, types in (("icmp", exemptions.icmp_types), ("icmpv6", needed | exemptions.icmpv6_types)):
+    for protocol, types in (
+        ("icmp", always_allowed.icmp_types),
+        ("icmpv6", needed | always_allowed.icmpv6_types),
+    ):
         if types:
             rules.append(f"{protocol} type {{ {', '.join(map(str, sorted(types)))} }} accept")
         rules += [
             f"ct direction reply {protocol} type {answer} accept"
-            for question, answer in _ANSWERS[protocol].items()
+            for question, answer in _ICMP_REPLIES[protocol].items()
             if question in types
         ]
     return tuple(rules)
 
 
 def _add_ruleset(
-    content: _PodContent, ruleset: Ruleset, side: str, view: View, audit: bool, limits: Limits
+    spec: _PodTableSpec, ruleset: Ruleset, side: str, fields: MatchFields, audit: bool, limits: Limits
 ) -> str:
-    rendered = chains.render(ruleset, view)
-    content.rulesets.append(rendered)
-    content.include(rendered.content)
+    rendered = chains.render(ruleset, fields)
+    spec.rulesets.append(rendered)
+    spec.include(rendered.spec)
     for rule_id in rendered.denying:
-        content.objects["counter", denial_name(rule_id)] = ""
-        content.chains[denial_name(rule_id) + view.suffix] = _denial(rule_id, side, view, audit)
+        spec.objects["counter", denial_name(rule_id)] = ""
+        spec.chains[denial_name(rule_id) + fields.suffix] = _denial(rule_id, side, fields, audit)
         for version, _, address in FAMILIES:
-            content.objects["set", notes_name(side, version, rule_id)] = (
+            spec.objects["set", denial_set_name(side, version, rule_id)] = (
                 f"type {address} . {address} . inet_proto . inet_service . inet_service; "
                 f"flags dynamic, timeout; timeout {DROP_MEMORY_SECONDS}s; "
                 f"size {limits.secondary_denial_records};"
@@ -126,17 +131,17 @@ def _add_ruleset(
     return rendered.entry
 
 
-def _denial(rule_id: int, side: str, view: View, audit: bool) -> tuple[str, ...]:
-    if view == _TRACKED[side]:
+def _denial(rule_id: int, side: str, fields: MatchFields, audit: bool) -> tuple[str, ...]:
+    if fields == _TRACKED[side]:
         source, ports = "ct original ", "ct original proto-src . ct original proto-dst"
     else:
         source, ports = "", "th sport . th dport"
-    cases = [(f"meta l4proto {protocol}", ports) for protocol in ("tcp", "udp", "sctp")]
-    notes = [
+    cases = [(f"meta l4proto {protocol}", ports) for protocol in PROTOCOLS]
+    set_entries = [
         (
             f"meta nfproto ipv{version} {match}",
             f"{source}{ip} saddr . {source}{ip} daddr . meta l4proto . {rest}",
-            notes_name(side, version, rule_id),
+            denial_set_name(side, version, rule_id),
         )
         for version, ip, _ in FAMILIES
         for match, rest in (*cases, (f"meta l4proto != {PORT_PROTOCOLS}", "0 . 0"))
@@ -144,11 +149,11 @@ def _denial(rule_id: int, side: str, view: View, audit: bool) -> tuple[str, ...]
     ending = "accept" if audit else "drop"
     return (
         # A late packet of an allowed connection looks like this too, so it is no denial.
-        f"ct state invalid {'' if audit else f'counter name {STRAY} '}{ending}",
+        f"ct state invalid {'' if audit else f'counter name {NO_FLOW} '}{ending}",
         *(once_under_audit(side) if audit else ()),
         # Connections that are older than the table have no room for a label.
-        *(f"{match} {key} @{name} accept" for match, key, name in notes if audit and ports in key),
+        *(f"{match} {key} @{name} accept" for match, key, name in set_entries if audit and ports in key),
         f"counter name {denial_name(rule_id)}{'' if audit else f' counter name {POLICY_DENIED}'}",
-        *(f"{match} add @{name} {{ {key} counter }} {ending}" for match, key, name in notes),
+        *(f"{match} add @{name} {{ {key} counter }} {ending}" for match, key, name in set_entries),
         f"counter name {RATE_LIMITED} {ending}",
     )

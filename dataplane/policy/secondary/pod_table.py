@@ -1,4 +1,4 @@
-"""Keeping one pod's policy table equal to the desired state. It works in the calling thread's namespace."""
+"""Keeps one pod's policy table equal to the desired state. It works in the calling thread's namespace."""
 
 import logging
 import socket
@@ -19,12 +19,16 @@ log = logging.getLogger(__name__)
 
 
 class PodTable:
-    """A change is one transaction. After anyone else's in the namespace, the table is replaced whole."""
+    """The table `inet dataplane_policy` in one pod's namespace.
+
+    A change is one transaction. After anyone else's transaction in the namespace, the table is replaced
+    whole.
+    """
 
     def __init__(
-        self, exemptions: AlwaysAllowed, limits: Limits, report: Callable[[bytes, Counter[str]], None]
+        self, always_allowed: AlwaysAllowed, limits: Limits, report: Callable[[bytes, Counter[str]], None]
     ) -> None:
-        self._exemptions, self._limits, self._report = exemptions, limits, report
+        self._always_allowed, self._limits, self._report = always_allowed, limits, report
         self._written: TableSpec | None = None
         self._subjects: Mapping[str | int, Subject] = {}
         self._audit = False
@@ -32,9 +36,12 @@ class PodTable:
         self._denials: PodDenials | None = None
 
     def write(
-        self, subjects: Mapping[str, Subject], state: PolicyState, moves: Mapping[Group, Membership | None]
+        self,
+        subjects: Mapping[str, Subject],
+        state: PolicyState,
+        memberships: Mapping[Group, Membership | None],
     ) -> None:
-        """`subjects` go by the interface's name. Without any, there is no table."""
+        """Brings the table up to date with `subjects`, by interface name. Without any, there is no table."""
         written = self._written
         if self._denials:
             self._report(*self._denials.take())
@@ -47,15 +54,15 @@ class PodTable:
         if state.audit != self._audit or readback.generation() != self._generation:
             written = None
         if written and identified == self._subjects:
-            content = written
+            spec = written
         else:
-            content = of_interfaces(identified, self._exemptions, state.audit, self._limits)
-        if not (written and self._change(transition(written, content, state.groups, moves))):
-            self._replace(content, state)
-        self._written, self._subjects, self._audit = content, identified, state.audit
+            spec = of_interfaces(identified, self._always_allowed, state.audit, self._limits)
+        if not (written and self._change(transition(written, spec, state.groups, memberships))):
+            self._replace(spec, state)
+        self._written, self._subjects, self._audit = spec, identified, state.audit
 
-    def distrust(self) -> None:
-        """For when a `write` has failed or was left out."""
+    def invalidate(self) -> None:
+        """Makes the next `write` replace the table, after one has failed or was left out."""
         self._written = None
 
     def _change(self, script: str) -> bool:
@@ -68,16 +75,16 @@ class PodTable:
             return False
         return True
 
-    def _replace(self, content: TableSpec, state: PolicyState) -> None:
+    def _replace(self, spec: TableSpec, state: PolicyState) -> None:
         if not readback.table_exists(TABLE_NAME):
             track_open_connections()
         self._generation = readback.generation() + 1
-        run_nft(replacement(content, state.groups))
+        run_nft(replacement(spec, state.groups))
         self._denials = PodDenials(state.audit)
 
 
 def _identified(subjects: Mapping[str, Subject]) -> dict[str | int, Subject]:
-    """An interface whose name nft cannot write goes by its index, once it has one."""
+    """Keys the subjects by interface name, or, once it exists, by index if nft cannot write the name."""
     needs_indexes = not all(map(is_writable, subjects))
     indexes = {name: index for index, name in socket.if_nameindex()} if needs_indexes else {}
     return {
