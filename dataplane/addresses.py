@@ -16,7 +16,10 @@ LARGEST_MTU = 65000
 
 
 def parse_address(text: str) -> Address:
-    """Like `ip_address`, several times faster: a large cluster lists 100,000s of endpoints."""
+    """Parse an address like `ip_address`, but several times faster, and unmap an IPv4-mapped one.
+
+    The speed matters since a large cluster lists hundreds of thousands of endpoints.
+    """
     try:
         if ":" not in text:
             return IPv4Address(socket.inet_pton(socket.AF_INET, text))
@@ -38,5 +41,6 @@ def gateway_of(pod_cidr: Network) -> Address:
 
 
 def with_port(host: Address | str, port: int) -> str:
+    """Format `host:port`, with an IPv6 address in brackets."""
     text = str(host)
     return f"[{text}]:{port}" if ":" in text else f"{text}:{port}"

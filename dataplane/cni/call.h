@@ -23,6 +23,7 @@ static const char *const VERSIONS[] = {"0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.
 static char config[MAX_CONFIG_BYTES + 2];
 static char cni_version[16] = "1.1.0";
 
+/* The value of an environment variable, or "" if it is not set. */
 static const char *variable(const char *name)
 {
     const char *value = getenv(name);
@@ -42,6 +43,7 @@ static bool is_one_of(const char *text, const char *const *choices)
     return *choices != NULL;
 }
 
+/* Prints a CNI error and exits. */
 __attribute__((noreturn, format(printf, 2, 3))) static void fail(enum cni_error code, const char *format, ...)
 {
     char message[1024];

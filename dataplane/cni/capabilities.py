@@ -33,20 +33,20 @@ class _Bandwidth(msgspec.Struct, rename="camel"):
     egress_burst: _Bits = 0
 
 
-class _RuntimeConfig(msgspec.Struct, rename="camel"):
+class _RuntimeConfigJson(msgspec.Struct, rename="camel"):
     port_mappings: list[_Mapping] | None = None
     bandwidth: _Bandwidth | None = None
 
 
 _SPELLINGS = {
     name.lower(): name
-    for struct in (_RuntimeConfig, _Mapping, _Bandwidth)
+    for struct in (_RuntimeConfigJson, _Mapping, _Bandwidth)
     for name in struct.__struct_encode_fields__
 }
 
 
 class RuntimeConfig(NamedTuple):
-    """`ingress` limits the traffic to the pod."""
+    """A pod's host ports and bandwidth limits. `ingress` limits the traffic to the pod."""
 
     port_mappings: tuple[PortMapping, ...]
     ingress: RateLimit | None
@@ -54,8 +54,12 @@ class RuntimeConfig(NamedTuple):
 
 
 def parse_runtime_config(runtime_config: Any) -> RuntimeConfig:
+    """Validate a request's `runtimeConfig`. Raises CniError if it is bad."""
     try:
-        config = msgspec.convert(_respelled(runtime_config), _RuntimeConfig | None) or _RuntimeConfig()
+        config = (
+            msgspec.convert(_normalise_keys(runtime_config), _RuntimeConfigJson | None)
+            or _RuntimeConfigJson()
+        )
         bandwidth = config.bandwidth or _Bandwidth()
         return RuntimeConfig(
             _port_mappings(config.port_mappings or []),
@@ -66,12 +70,17 @@ def parse_runtime_config(runtime_config: Any) -> RuntimeConfig:
         raise CniError(ErrorCode.INVALID_CONFIG, f"bad runtimeConfig: {error}") from None
 
 
-def _respelled(value: Any) -> Any:
-    """Go reads keys in any case, and containerd relies on it: it writes `HostPort` and `IngressRate`."""
+def _normalise_keys(value: Any) -> Any:
+    """Spell the known keys as the specification does, and drop the others.
+
+    Go reads keys in any case, and containerd relies on it: it writes `HostPort` and `IngressRate`.
+    """
     if isinstance(value, list):
-        return [_respelled(item) for item in value]
+        return [_normalise_keys(item) for item in value]
     if isinstance(value, dict):
-        return {_SPELLINGS[key.lower()]: _respelled(value[key]) for key in value if key.lower() in _SPELLINGS}
+        return {
+            _SPELLINGS[key.lower()]: _normalise_keys(value[key]) for key in value if key.lower() in _SPELLINGS
+        }
     return value
 
 

@@ -38,11 +38,11 @@ def install_plugin(bin_dir: Path) -> bool:
     plugin, loopback = bin_dir / PLUGIN_TYPE, bin_dir / "loopback"
     written = []
     try:
-        if _examine(plugin) is not _Binary.CURRENT:
+        if _classify(plugin) is not _Binary.CURRENT:
             bin_dir.mkdir(parents=True, exist_ok=True)
             write_atomically(plugin, _shim(), 0o755)
             written.append(plugin.name)
-        if (found := _examine(loopback)) in (_Binary.MISSING, _Binary.OUTDATED):
+        if (found := _classify(loopback)) in (_Binary.MISSING, _Binary.OUTDATED):
             with suppress(FileExistsError):  # another installer was quicker
                 write_atomically(loopback, _shim(), 0o755, replace=found is _Binary.OUTDATED)
                 written.append(loopback.name)
@@ -54,9 +54,9 @@ def install_plugin(bin_dir: Path) -> bool:
 
 
 def installed_plugins(bin_dir: Path) -> list[Path]:
-    """Those of any version of ours."""
+    """The plugins in `bin_dir` that are copies of our shim, of any version."""
     paths = (bin_dir / PLUGIN_TYPE, bin_dir / "loopback")
-    return [path for path in paths if _examine(path) in (_Binary.CURRENT, _Binary.OUTDATED)]
+    return [path for path in paths if _classify(path) in (_Binary.CURRENT, _Binary.OUTDATED)]
 
 
 @cache
@@ -67,19 +67,19 @@ def _shim() -> bytes:
         raise DataplaneError(f"{SHIM} was not built: install the package again, with pip") from None
 
 
-def _examine(path: Path) -> _Binary:
+def _classify(path: Path) -> _Binary:
     try:
         status = path.lstat()
     except FileNotFoundError:
         return _Binary.MISSING
     if not stat.S_ISREG(status.st_mode):
         return _Binary.FOREIGN
-    return _examine_content(path, (status.st_ino, status.st_size, status.st_mode, status.st_ctime_ns))
+    return _classify_content(path, (status.st_ino, status.st_size, status.st_mode, status.st_ctime_ns))
 
 
 @lru_cache(maxsize=8)
-def _examine_content(path: Path, _revision: tuple[int, ...]) -> _Binary:
-    """Cached by revision, so that the periodic check costs one `lstat` a file."""
+def _classify_content(path: Path, _revision: tuple[int, ...]) -> _Binary:
+    """Compare a file with our shim. It is cached by revision, so a periodic check costs one `lstat`."""
     content = path.read_bytes()
     if content == _shim() and os.access(path, os.X_OK):
         return _Binary.CURRENT
@@ -108,7 +108,7 @@ def write_conflist(conf_dir: Path, state_dir: Path) -> bool:
 
 
 def has_capability(conf_dir: Path, name: str) -> bool:
-    """True unless the operator has turned it off."""
+    """Whether the conflist offers a capability. It does unless the operator has turned it off."""
     try:
         plugins = _read_conflist(conf_dir / CONFLIST_NAME)["plugins"]
     except OSError:
@@ -122,7 +122,7 @@ def _our_settings(state_dir: Path, entry: dict[str, Any]) -> dict[str, Any]:
 
 
 def _capabilities(entry: dict[str, Any]) -> dict[str, Any]:
-    """One that the operator has turned off stays off."""
+    """The capabilities for our entry. One that the operator has turned off stays off."""
     chosen = entry.get("capabilities")
     return dict.fromkeys(CAPABILITIES, True) | (chosen if isinstance(chosen, dict) else {})
 

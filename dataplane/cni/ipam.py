@@ -1,6 +1,6 @@
 """Which pod has which address, kept in one file that outlives the agent."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 
@@ -21,6 +21,8 @@ STATE_VERSION = 1
 
 
 class DamagedFileError(DataplaneError):
+    """The file of assignments cannot be read, so they must be rebuilt from the pods' links."""
+
     pass
 
 
@@ -28,8 +30,8 @@ class Attachment(msgspec.Struct, frozen=True, rename="camel"):
     """One interface of one pod. It is recorded before it is made, and removed unless it is `complete`.
 
     One that was rebuilt from the kernel may lack its `network`, and then has its link's name as its
-    `container_id`. If it `follows_pod`, its name and host ports are those of the Pod that has its address.
-    While it has other leases than those that the runtime was told, these are its `first_leases`.
+    `container_id`. If it `follows_pod`, its name and host ports are taken from the Pod object that has its
+    address. After a renumbering, `first_leases` are those that the runtime was told at ADD.
     """
 
     network: str
@@ -44,7 +46,7 @@ class Attachment(msgspec.Struct, frozen=True, rename="camel"):
 
     @property
     def reported_leases(self) -> tuple[Lease, ...]:
-        """The leases that its Pod's status shows for life."""
+        """The leases that ADD reported, which the Pod's status shows for the rest of its life."""
         firsts: dict[int, Lease] = {}
         for lease in self.reserved:
             firsts.setdefault(lease.version, lease)
@@ -57,6 +59,7 @@ class Attachment(msgspec.Struct, frozen=True, rename="camel"):
 
     @property
     def is_identified(self) -> bool:
+        """Whether it is known which pod this belongs to."""
         return bool(self.pod_name) or not self.follows_pod
 
     @property
@@ -81,7 +84,7 @@ class Attachment(msgspec.Struct, frozen=True, rename="camel"):
 
 
 class _History(msgspec.Struct):
-    """For one family: how far the walk through the CIDR has come, and what was freed, oldest first."""
+    """The allocator's memory for one family: the last address given out, and those freed, oldest first."""
 
     last: str | None = None
     freed: list[str] = []
@@ -97,12 +100,15 @@ class _State(files.Versioned):
 
 
 def capacity(cidr: Network) -> int:
-    """All but the network address, the gateway and IPv4's broadcast address."""
+    """The number of addresses for pods: all but the network address, the gateway and IPv4's broadcast."""
     return max(0, cidr.num_addresses - (3 if cidr.version == 4 else 2))
 
 
 class Assignments:
-    """Every change is in the file before its method returns, or else `fault` says why it is not."""
+    """The attachments of this node's pods, and the allocator of their addresses.
+
+    Every change is in the file before its method returns, or else `fault` says why it is not.
+    """
 
     def __init__(self, state_dir: Path, limits: Limits) -> None:
         self._path, self._limits = state_dir / STATE_FILE, limits
@@ -113,11 +119,11 @@ class Assignments:
 
     @property
     def attachments(self) -> Mapping[AttachmentKey, Attachment]:
-        """A snapshot: later changes do not alter it."""
+        """A snapshot of the attachments, which later changes do not alter."""
         return self._attachments
 
     def load(self) -> None:
-        """Raises DamagedFileError, or DataplaneError for a file of another version."""
+        """Read the file. Raises DamagedFileError, or DataplaneError for a file of another version."""
         complaint = f"cannot use the address assignments in {self._path}"
         try:
             state = _decode(self._path.read_bytes())
@@ -135,11 +141,16 @@ class Assignments:
         self._history = {4: state.ipv4, 6: state.ipv6}
 
     def choose(self, cidr: Network, is_foreign: Callable[[Address], bool]) -> Address:
-        """The address to give out next. It stays free until `put` records it."""
+        """Choose the address to give out next. It stays free until `put` records it.
+
+        Unused addresses come first, and then those that were freed longest ago.
+        """
         used = {lease.address for attachment in self._attachments.values() for lease in attachment.reserved}
         history = self._history[cidr.version]
         recently_used = used.union(history.freed)
-        unused = (address for address in _walk(cidr, history.last) if str(address) not in recently_used)
+        unused = (
+            address for address in _round_robin(cidr, history.last) if str(address) not in recently_used
+        )
         freed = (parse_address(text) for text in history.freed if text not in used)
         foreign = 0
         for address in chain(unused, (address for address in freed if is_assignable(address, cidr))):
@@ -153,7 +164,7 @@ class Assignments:
         )
 
     def restore(self, attachments: Iterable[Attachment]) -> None:
-        """Take these in place of those that were loaded."""
+        """Replace the loaded attachments with these, which were checked against the kernel."""
         restored, history = {each.key: each for each in attachments}, dict(self._history)
         if restored == self._attachments:
             return
@@ -165,10 +176,10 @@ class Assignments:
 
     def keep_file(self) -> bool:
         """Write the file again if need be. True if someone had removed or changed it."""
-        was_disturbed = not self.fault and self._revision() != self._written
-        if self.fault or was_disturbed:
+        was_changed = not self.fault and self._revision() != self._written
+        if self.fault or was_changed:
             self._commit(self._attachments, self._history)
-        return was_disturbed
+        return was_changed
 
     def put(self, attachment: Attachment) -> None:
         history = dict(self._history)
@@ -219,7 +230,33 @@ def is_assignable(address: Address, cidr: Network) -> bool:
     return address in cidr and 0 < int(address) - int(gateway_of(cidr)) <= capacity(cidr)
 
 
-def _walk(cidr: Network, last: str | None) -> Iterator[Address]:
+def is_within(lease: Lease, pod_cidrs: Iterable[Network]) -> bool:
+    """Whether one of these pod CIDRs could have given out the lease's address."""
+    return any(is_assignable(parse_address(lease.address), cidr) for cidr in pod_cidrs)
+
+
+def leases_to_keep(
+    attachment: Attachment, pod_cidrs: Collection[Network], others_cidrs: Collection[Network]
+) -> list[Lease]:
+    """Choose the leases that a running pod keeps once its node's pod CIDRs have changed.
+
+    The kubelet knows the pod by its first address of each family, so the pod keeps that unless it now belongs
+    to another node. If it lies outside `pod_cidrs`, the pod also keeps one that lies inside.
+    """
+    kept = []
+    for first in attachment.reported_leases:
+        if is_within(first, pod_cidrs):
+            kept.append(first)
+            continue
+        addresses = parse_address(first.address), parse_address(first.gateway)
+        if not any(address in cidr for cidr in others_cidrs for address in addresses):
+            kept.append(first)
+        held = (lease for lease in attachment.veth.leases if lease.version == first.version)
+        kept += [lease for lease in held if is_within(lease, pod_cidrs)][:1]
+    return kept
+
+
+def _round_robin(cidr: Network, last: str | None) -> Iterator[Address]:
     """Every assignable address once, starting after `last`."""
     size, start = capacity(cidr), 0
     if last is not None and is_assignable(parse_address(last), cidr):

@@ -1,4 +1,4 @@
-"""A second record of whose a veth is, in the alias of its end on the node.
+"""A backup of each attachment's identity, kept in the alias of the veth's end on the node.
 
 It lasts exactly as long as the link, needs no room in the state folder, and is out of the pod's reach.
 """
@@ -15,7 +15,10 @@ _MOST_BYTES = 255
 
 
 class Alias(msgspec.Struct, frozen=True, array_like=True):
-    """What the links themselves do not show. Without `host_ports`, the Pod must tell them and the name."""
+    """The facts about an attachment that its links do not show.
+
+    Without `host_ports`, they and the pod's name must be taken from the Pod object.
+    """
 
     interface: str
     namespace: str = ""
@@ -40,19 +43,20 @@ class Alias(msgspec.Struct, frozen=True, array_like=True):
 
 
 def alias_of(attachment: Attachment) -> str:
-    """As much as fits."""
-    encoded = map(msgspec.json.encode, _ever_shorter(attachment))
+    """Encode as much about an attachment as fits in a link's alias."""
+    encoded = map(msgspec.json.encode, _aliases_longest_first(attachment))
     return next(each for each in encoded if len(each) <= _MOST_BYTES).decode()
 
 
 def parse_alias(text: str) -> Alias | None:
+    """Decode an alias. None if it is damaged, or is not ours."""
     try:
         return msgspec.json.decode(text, type=Alias)
     except (msgspec.DecodeError, UnicodeError):
         return None
 
 
-def _ever_shorter(attachment: Attachment) -> Iterator[Alias]:
+def _aliases_longest_first(attachment: Attachment) -> Iterator[Alias]:
     ports = tuple(map(msgspec.structs.astuple, attachment.veth.port_mappings))
     whole = Alias(
         attachment.interface,

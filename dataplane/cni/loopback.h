@@ -33,6 +33,7 @@ static void print_loopback_result(void)
            cni_version[0] == '0' ? "\"version\":\"4\"," : "");
 }
 
+/* ADD brings the pod's lo up, and CHECK tests that it is. */
 static void serve_loopback(void)
 {
     struct ifreq link = {.ifr_name = "lo"};

@@ -19,7 +19,10 @@ NETNS_DIR = Path("/run/netns")
 
 
 class PreviousPods:
-    """Judges by what is live in the kernel, so an address comes back when its holder goes."""
+    """Finds the addresses that a previous CNI's pods hold, and lets those pods reach ours.
+
+    It goes by what is live in the kernel, so an address is free again once its holder goes.
+    """
 
     def __init__(self) -> None:
         self._links: frozenset[int] | None = None
@@ -44,6 +47,7 @@ class PreviousPods:
         self._has_bridge = any(link.kind == "bridge" for link in others)
 
     def holds(self, address: Address) -> bool:
+        """Whether another CNI's pod or the node itself has this address. Call `scan` first."""
         if str(address) in self._held:
             return True
         # One lookup, since a dump of the routes would grow with the cluster.
@@ -53,7 +57,7 @@ class PreviousPods:
         return route.is_local or prefix_length == address.max_prefixlen
 
     def announce(self, veth: Veth) -> None:
-        """Pods on a bridge take the whole CIDR for their link, so the node must answer for our pod there.
+        """Answer ARP and NDP for our pod on a previous CNI's bridge, whose pods take the CIDR for on-link.
 
         Call it after `scan`, and before the pod's own routes exist, since they hide the bridge's.
         """
@@ -95,7 +99,7 @@ def _addresses_in(netns_id: int | None) -> set[str]:
 def _host_local_addresses() -> set[str]:
     addresses = set()
     for file in (file for folder in HOST_LOCAL_DIRS for file in folder.glob("*/*")):
-        with suppress(ValueError):  # its lock and its cursor
+        with suppress(ValueError):  # host-local's lock file and last_reserved_ip
             addresses.add(str(parse_address(file.name)))
     return addresses
 

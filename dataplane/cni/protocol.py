@@ -13,7 +13,9 @@ from typing import Any
 
 import msgspec
 
+from dataplane.addresses import DEFAULT_ROUTE
 from dataplane.errors import DataplaneError
+from dataplane.node.veth import Veth
 from dataplane.problems import printable
 
 VERSIONS = ("0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0")
@@ -25,6 +27,8 @@ _INTERFACE_NAME = re.compile(r"(?!\.\.?$)(?:(?![/:%])[!-~]){1,15}")
 
 
 class Command(Enum):
+    """The values of CNI_COMMAND that the agent understands."""
+
     ADD = "ADD"
     DEL = "DEL"
     CHECK = "CHECK"
@@ -51,18 +55,22 @@ class ErrorCode(IntEnum):
 
 
 class CniError(DataplaneError):
+    """A failure that is reported to the runtime with its own CNI error code."""
+
     def __init__(self, code: ErrorCode, message: str) -> None:
         super().__init__(message)
         self.code = code
 
 
 class AttachmentKey(msgspec.Struct, frozen=True):
+    """What identifies an attachment in the specification: a container and an interface in it."""
+
     container_id: str = msgspec.field(name="containerID")
     interface: str = msgspec.field(name="ifname")
 
 
-class Result(msgspec.Struct, frozen=True):
-    """What the plugins before ours made."""
+class PreviousResult(msgspec.Struct, frozen=True):
+    """The result of the plugins before ours in the chain."""
 
     interfaces: list[dict[str, Any]] | None = None
     ips: list[dict[str, Any]] | None = None
@@ -74,10 +82,12 @@ _KeysIfGiven = frozenset[AttachmentKey] | None | msgspec.UnsetType
 
 
 class NetworkConfig(msgspec.Struct, frozen=True, rename="camel"):
+    """The fields that we read of the JSON which the runtime passes on standard input."""
+
     cni_version: str
     name: str
-    prev_result: Result | None = None
-    runtime_config: Any = None  # only ADD judges it: the DEL after a refused ADD carries the same
+    prev_result: PreviousResult | None = None
+    runtime_config: Any = None  # only ADD validates it, or the DEL after a refused ADD would fail too
     valid_attachments: _KeysIfGiven = msgspec.field(default=msgspec.UNSET, name="cni.dev/valid-attachments")
     # The name under which the first edition of specification 1.1.0 gave the same list.
     attachments: _KeysIfGiven = msgspec.field(default=msgspec.UNSET, name="cni.dev/attachments")
@@ -92,7 +102,7 @@ class NetworkConfig(msgspec.Struct, frozen=True, rename="camel"):
 
 @dataclass(frozen=True, slots=True)
 class CniRequest:
-    """`is_abandoned` tells whether the shim has stopped waiting for the reply."""
+    """One call by the runtime. `is_abandoned` tells whether the shim has stopped waiting for the reply."""
 
     command: Command
     config: NetworkConfig
@@ -111,7 +121,7 @@ class CniRequest:
 
 @dataclass(frozen=True, slots=True)
 class CniReply:
-    """Success, with a result for ADD; or else an error's code and message."""
+    """The answer to a call: success, with a result for ADD, or else an error's code and message."""
 
     result: dict[str, Any] | None = None
     error: ErrorCode | None = None
@@ -127,8 +137,34 @@ class CniReply:
         return b"%d\n%s\0" % (self.error or 0, output)
 
 
+def add_result(veth: Veth, config: NetworkConfig) -> dict[str, Any]:
+    """Build ADD's result, in the shape that the request's version of the specification gives it.
+
+    Our interfaces, addresses and routes follow those of earlier plugins in the chain.
+    """
+    previous = config.prev_result or PreviousResult()
+    mtu = {"mtu": veth.mtu} if config.cni_version >= "1.1.0" else {}
+    route_mtu = {"mtu": veth.route_mtu} if mtu and veth.route_mtu else {}
+    interfaces = [
+        *(previous.interfaces or ()),
+        {"name": veth.name, "mac": veth.host_mac, **mtu},
+        {"name": veth.interface, "mac": veth.pod_mac, "sandbox": veth.netns.path, **mtu},
+    ]
+    ips, routes = list(previous.ips or ()), list(previous.routes or ())
+    for lease in veth.leases:
+        version = {"version": str(lease.version)} if config.cni_version < "1.0.0" else {}
+        address = f"{lease.address}/{lease.prefix_length}"
+        ips.append(
+            {**version, "address": address, "gateway": lease.gateway, "interface": len(interfaces) - 1}
+        )
+        # Multus takes the interface that reports a default route for the pod's way out.
+        if not lease.metric:
+            routes.append({"dst": DEFAULT_ROUTE[lease.version], "gw": lease.gateway, **route_mtu})
+    return {"interfaces": interfaces, "ips": ips, "routes": routes, "dns": previous.dns or {}}
+
+
 def parse_request(message: bytes) -> CniRequest:
-    """Raises CniError unless the request has all that its command needs."""
+    """Parse what the shim sent. Raises CniError unless the request has all that its command needs."""
     header, separator, document = message.partition(b"\0\0")
     if not separator:
         raise CniError(ErrorCode.UNDECODABLE, "the request did not come from the dataplane CNI plugin")

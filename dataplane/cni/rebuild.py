@@ -1,4 +1,4 @@
-"""The pods' records as the kernel has them, for links of which the state file knows nothing."""
+"""Rebuilding attachments from the kernel, for pods' links that the state file does not account for."""
 
 import os
 import re
@@ -17,8 +17,7 @@ from dataplane.kernel import rtnl_read, shaping
 from dataplane.kernel.rtnl_read import MAIN_TABLE
 from dataplane.kernel.tags import ROUTE_PROTOCOL
 from dataplane.node.pod_end import PodEnd, PodEndState
-from dataplane.node.removal import is_pod_link
-from dataplane.node.veth import UNKNOWN_NETNS, Lease, Netns, Veth
+from dataplane.node.veth import UNKNOWN_NETNS, Lease, Netns, Veth, is_pod_link
 
 _NAMESPACE_MOUNT = re.compile(rb"^\d+ \d+ \S+ net:\[\d+\] (\S+)", re.MULTILINE)
 _ESCAPE = re.compile(rb"\\([0-7]{3})")
@@ -26,12 +25,15 @@ _USUAL_INTERFACE = "eth0"
 
 
 def with_unrecorded(recorded: Collection[Attachment]) -> list[Attachment]:
-    """`recorded` and one for each other pod's link, less the records that such a link proves outdated."""
-    node, by_name = _Node(), {each.veth.name: each for each in recorded}
+    """Add to `recorded` a rebuilt attachment for each pod link that it does not match.
+
+    A record is left out if such a link has its name or one of its addresses.
+    """
+    pod_links, by_name = _PodLinks(), {each.veth.name: each for each in recorded}
     rebuilt = [
-        node.attachment_on(index)
-        for index, link in node.links.items()
-        if not node.bears_out(by_name.get(link.name), index)
+        pod_links.attachment_on(index)
+        for index, link in pod_links.links.items()
+        if not pod_links.confirms(by_name.get(link.name), index)
     ]
     names = {each.veth.name for each in rebuilt}
     held = {address for each in rebuilt for address in each.port.addresses}
@@ -39,7 +41,9 @@ def with_unrecorded(recorded: Collection[Attachment]) -> list[Attachment]:
     return [*(each for each in others if held.isdisjoint(each.port.addresses)), *rebuilt]
 
 
-class _Node:
+class _PodLinks:
+    """A snapshot of the pods' links on the node, and of what else the kernel knows about them."""
+
     def __init__(self) -> None:
         self.links = {index: link for index, link in rtnl_read.links().items() if is_pod_link(link.name)}
         self._routes = defaultdict[int, dict[str, str]](dict)  # by link: each address's gateway
@@ -47,8 +51,11 @@ class _Node:
             if index in self.links and gateway:
                 self._routes[index][address] = gateway
 
-    def bears_out(self, record: Attachment | None, index: int) -> bool:
-        """A record without an index is of an ADD that broke off, unless the alias shows that it finished."""
+    def confirms(self, record: Attachment | None, index: int) -> bool:
+        """Whether a record still describes this link.
+
+        A record without an index is of an ADD that broke off, unless the alias shows that it finished.
+        """
         if record is None:
             return False
         if not record.veth.ifindex:
@@ -66,7 +73,7 @@ class _Node:
 
     @cached_property
     def _namespaces(self) -> dict[int | None, Netns]:
-        """By the id under which the node's links refer to them."""
+        """The mounted network namespaces, by the id under which the node's links refer to them."""
         found: dict[int | None, Netns] = {}
         for path in _namespace_mounts():
             with suppress(DataplaneError, OSError):  # the node's own, or one that is going
@@ -77,7 +84,7 @@ class _Node:
     def attachment_on(self, index: int) -> Attachment:
         link = self.links[index]
         namespace = self._namespaces.get(link.peer_netns, UNKNOWN_NETNS)
-        inside = _pod_end(namespace, link.peer_index)
+        inside = _read_pod_end(namespace, link.peer_index)
         alias = parse_alias(link.alias) or Alias(inside.interface)
         firsts = {lease.address: lease for lease in alias.first_leases()}
         leases = tuple(firsts.get(lease.address, lease) for lease in self._leases(index, inside.leases))
@@ -108,11 +115,14 @@ class _Node:
         )
 
     def _leases(self, index: int, inside: Iterable[Lease]) -> Iterator[Lease]:
-        """A pod may be able to change its own end, so that counts only where the node has lost its routes."""
+        """A link's leases, as the node's routes show them.
+
+        A pod may be able to change its own end, so `inside` counts only where the node has lost its routes.
+        """
         claimed = {lease.version: lease for lease in inside}
         in_use = {lease.gateway for lease in claimed.values()}
         routed = [Lease(*each) for each in self._routes[index].items()]
-        routed.sort(key=lambda lease: lease.gateway in in_use)  # an added one has the default route
+        routed.sort(key=lambda lease: lease.gateway in in_use)  # the one with the default route goes last
         for version in (4, 6):
             own = claimed.get(version)
             if found := [lease for lease in routed if lease.version == version]:
@@ -121,7 +131,7 @@ class _Node:
                 yield own
 
 
-def _pod_end(namespace: Netns, index: int) -> PodEndState:
+def _read_pod_end(namespace: Netns, index: int) -> PodEndState:
     try:
         with closing(PodEnd(namespace)) as pod:
             return pod.read_end(index)

@@ -1,4 +1,4 @@
-"""The socket on which the agent hears from the shim."""
+"""Receiving the shim's requests: over a Unix socket, or from the files it leaves while the agent is away."""
 
 import logging
 import os
@@ -27,6 +27,7 @@ from dataplane.serving import PrivateServer, RequestError, Slots
 log = logging.getLogger(__name__)
 
 SOCKET_NAME = "cni.sock"
+PENDING_DELETES_FOLDER = "deleted"
 _MAX_SOCKET_PATH = 107
 _CODES = {
     HTTPStatus.REQUEST_ENTITY_TOO_LARGE: ErrorCode.UNDECODABLE,
@@ -36,17 +37,17 @@ _CODES = {
 
 
 class CniServer:
-    """Calls `handle` for each well-formed request, from that connection's own thread."""
+    """Listens for the shim, and calls `handle` for each valid request from that connection's own thread."""
 
     def __init__(self, state_dir: Path, limits: Limits, handle: Callable[[CniRequest], CniReply]) -> None:
         self._path, self._limits, self._handle = state_dir.absolute() / SOCKET_NAME, limits, handle
-        self._listener: _Listener | None = None
+        self._listener: _CniListener | None = None
 
     def start(self) -> None:
         _require_usable(self._path)
         try:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._listener = _Listener(self._path, self._limits, self._handle)
+            self._listener = _CniListener(self._path, self._limits, self._handle)
         except OSError as error:
             raise DataplaneError(f"cannot listen on {self._path}: {error.strerror}") from error
 
@@ -58,18 +59,18 @@ class CniServer:
             listener.close()
 
 
-class _Listener(PrivateServer):
+class _CniListener(PrivateServer):
     def __init__(self, path: Path, limits: Limits, answer: Callable[[CniRequest], CniReply]) -> None:
         self.answer, self.slots = answer, Slots(limits, "cni_connections", "CNI calls")
-        super().__init__(path, _Handler)
+        super().__init__(path, _CniConnection)
         self.serve_in_background("cni")
 
     def refusal(self, error: RequestError) -> bytes:
         return CniReply.failure(_CODES[error.status], str(error)).encode(VERSIONS[-1])
 
 
-class _Handler(socketserver.BaseRequestHandler):
-    server: _Listener
+class _CniConnection(socketserver.BaseRequestHandler):
+    server: _CniListener
 
     def handle(self) -> None:
         self.request.sendall(self._answer())
@@ -98,7 +99,7 @@ def _require_usable(path: Path) -> None:
 
 
 def _is_closed(connection: socket.socket) -> bool:
-    """The shim shuts down its sending half after the request; only its exit gives POLLHUP."""
+    """Whether the shim has exited. It shuts its sending half after the request, which gives no POLLHUP."""
     if connection.fileno() < 0:
         return True
     watch = select.poll()
@@ -106,20 +107,17 @@ def _is_closed(connection: socket.socket) -> bool:
     return bool(watch.poll(0))
 
 
-log = logging.getLogger(__name__)
-
-PENDING_DELETES_FOLDER = "deleted"
-
-
 def apply_pending_deletes(state_dir: Path, delete: Callable[[CniRequest], None]) -> None:
-    """Pass each note to `delete`. A note stays until that has returned, so a kill loses none."""
-    for note in list(
-        (state_dir / PENDING_DELETES_FOLDER).glob("[!.]*")
-    ):  # hidden ones are still being written
+    """Pass each DEL that the shim saved while the agent was away to `delete`.
+
+    A file is removed only once `delete` has returned, so an agent that is killed loses none.
+    """
+    folder = state_dir / PENDING_DELETES_FOLDER
+    for file in list(folder.glob("[!.]*")):  # hidden ones are still being written
         try:
-            request = parse_request(note.read_bytes())
+            request = parse_request(file.read_bytes())
         except CniError as error:
-            log.warning("dropping the DEL note %r: %s", note.name, printable(str(error)))
+            log.warning("dropping the pending DEL %r: %s", file.name, printable(str(error)))
         else:
             delete(request)
-        note.unlink()
+        file.unlink()

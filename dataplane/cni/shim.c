@@ -74,6 +74,7 @@ static void build_request(void)
         fail(INTERNAL, "out of memory");
 }
 
+/* Waits until the connection is ready for `event`. False if the deadline passes first. */
 static bool ready_in_time(int connection, short event)
 {
     struct pollfd watched = {.fd = connection, .events = event};
@@ -96,7 +97,7 @@ static bool send_request(int connection)
     return shutdown(connection, SHUT_WR) == 0;
 }
 
-/* Only a reply that ends in a zero byte is whole: the agent may die halfway through it. */
+/* Reads the reply up to its final zero byte. One without that is from an agent that died halfway. */
 static bool receive_reply(int connection)
 {
     size_t length = 0;
@@ -129,7 +130,7 @@ static int ask_agent(void)
     return answered ? atoi(reply) : NO_ANSWER;
 }
 
-/* ADD rides out an agent's restart. Asking again is safe: a repeated ADD gives the same result. */
+/* An ADD waits for an agent that restarts. Asking again is safe: a repeated ADD gives the same result. */
 static bool should_ask_again(int code)
 {
     bool not_ready = code == TRY_AGAIN_LATER || (code == NO_ANSWER && errno != EACCES);
@@ -138,10 +139,11 @@ static bool should_ask_again(int code)
     return command_is("ADD") && not_ready && deadline - now() > 4 * RETRY_MICROSECONDS / 1e6;
 }
 
-/* The note is the request itself. It is written under a hidden name, so the agent never reads half. */
-static bool leave_note(void)
+/* Saves the request in a file, for the agent to apply when it is back. The file is written under a hidden
+ * name and then renamed, so the agent never reads half of it. */
+static bool save_pending_delete(void)
 {
-    char folder[sizeof(state_dir) + sizeof("/deleted")], draft[PATH_MAX], note[PATH_MAX];
+    char folder[sizeof(state_dir) + sizeof("/deleted")], draft[PATH_MAX], path[PATH_MAX];
 
     snprintf(folder, sizeof(folder), "%s/deleted", state_dir);
     if (mkdir(folder, 0700) < 0 && errno != EEXIST)
@@ -151,14 +153,15 @@ static bool leave_note(void)
     int file = mkstemp(draft);
     if (file < 0)
         return false;
-    snprintf(note, sizeof(note), "%s/%d-%s", folder, (int)getpid(), strrchr(draft, '.') + 1);
+    snprintf(path, sizeof(path), "%s/%d-%s", folder, (int)getpid(), strrchr(draft, '.') + 1);
     bool written = write(file, request, request_length) == (ssize_t)request_length;
-    if (close(file) == 0 && written && rename(draft, note) == 0)
+    if (close(file) == 0 && written && rename(draft, path) == 0)
         return true;
     unlink(draft);
     return false;
 }
 
+/* Sends the call to the agent and prints its reply. Returns the exit status. */
 static int relay_to_agent(void)
 {
     double seconds = wait_seconds();
@@ -180,15 +183,16 @@ static int relay_to_agent(void)
     if (!command_is("DEL"))
         fail(TRY_AGAIN_LATER, "dataplane-agent does not answer at %s (%s); try again later", agent.sun_path,
              strerror(errno));
-    /* Failing would keep the pod from ending. Without a note, its address is freed once its veth is gone. */
-    if (!leave_note())
-        fprintf(stderr, "cannot leave a note for the agent in %s: %s\n", state_dir, strerror(errno));
+    /* A failed DEL would keep the pod from ending. Even if the request cannot be saved, the agent frees the
+     * pod's address once its veth is gone. */
+    if (!save_pending_delete())
+        fprintf(stderr, "cannot save the DEL for the agent in %s: %s\n", state_dir, strerror(errno));
     return EXIT_SUCCESS;
 }
 
-/* A failure would turn the Node NotReady, which evicts its pods and keeps crashed containers down,
- * although the kernel forwards without the agent. So the agent is not asked: it wrote the conflist once it
- * could serve pods. */
+/* Answers STATUS with success, without asking the agent, which wrote the conflist only once it could serve
+ * pods. A failure would turn the Node NotReady, which evicts its pods and keeps crashed containers down,
+ * although the kernel forwards without the agent. */
 static int report_status(void)
 {
     if (strcmp(cni_version, "1.1.0") != 0)
@@ -196,7 +200,8 @@ static int report_status(void)
     return EXIT_SUCCESS;
 }
 
-static void give_up(int signal_number)
+/* Handles SIGALRM, so that a blocked read or write cannot keep the runtime waiting for ever. */
+static void on_timeout(int signal_number)
 {
     static const char error[] = "{\"cniVersion\":\"1.1.0\",\"code\":5,"
                                 "\"msg\":\"timed out on standard input, standard output or stateDir\"}\n";
@@ -213,7 +218,7 @@ int main(int argc, char **argv)
         fputs(ABOUT ". The container runtime calls it, with CNI_COMMAND set.\n", stderr);
         return EXIT_FAILURE;
     }
-    signal(SIGALRM, give_up);
+    signal(SIGALRM, on_timeout);
     alarm(STDIO_SECONDS);
 
     bool has_version = read_config();

@@ -10,19 +10,22 @@ from dataplane.problems import Problems
 log = logging.getLogger(__name__)
 
 _MAX, _BUCKETS = "netfilter/nf_conntrack_max", "netfilter/nf_conntrack_buckets"
-_PER_CORE, _LEAST, _PER_BUCKET = 32_768, 131_072, 4  # kube-proxy's
+_PER_CORE, _MINIMUM, _PER_BUCKET = 32_768, 131_072, 4  # kube-proxy's defaults
 _UNLIMITED = 0
 _ENLARGE = "enlarge the conntrack table"
 
 
 @cache
 def kube_proxy_connections() -> int:
-    """As many as kube-proxy makes room for on this machine."""
-    return max(_PER_CORE * (os.cpu_count() or 1), _LEAST)
+    """The number of connections that kube-proxy makes room for on this machine."""
+    return max(_PER_CORE * (os.cpu_count() or 1), _MINIMUM)
 
 
 def make_room(problems: Problems, connections: int = 0) -> None:
-    """For these, and at least for kube-proxy's number. It lowers nothing, and does not load conntrack."""
+    """Enlarge the table to hold `connections`, and at least kube-proxy's number.
+
+    It never shrinks the table, and does nothing if conntrack is not loaded.
+    """
     connections = max(connections, kube_proxy_connections())
     try:
         _raise_to(_BUCKETS, connections // _PER_BUCKET)
@@ -42,9 +45,9 @@ def _raise_to(name: str, least: int) -> None:
         sysctl.override(name, str(least))
         log.info("raised net/%s from %d to %d", name, found, least)
     else:
-        _tell_once(name, least)
+        _warn_once(name, least)
 
 
 @cache
-def _tell_once(name: str, least: int) -> None:
+def _warn_once(name: str, least: int) -> None:
     log.warning("this node is a container, so its machine must raise net/%s to %d", name, least)

@@ -1,4 +1,4 @@
-"""The ports on which the node's own sockets wait for anyone."""
+"""Reading the TCP and UDP ports on which the node's own sockets listen."""
 
 import socket
 import struct

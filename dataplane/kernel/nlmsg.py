@@ -1,7 +1,7 @@
-"""Netlink messages as bytes.
+"""Packing and parsing netlink messages as bytes.
 
-pyroute2 takes over 0.1 ms to decode one, which is seconds for the routes of a large cluster. This
-decodes only the entries that are wanted, and leaves their attributes as bytes.
+pyroute2 decodes every attribute of every entry, which takes seconds for the routes and neighbours of a large
+cluster. This decodes only the entries that are wanted, and leaves their attributes as bytes.
 """
 
 import errno
@@ -30,7 +30,10 @@ _ATTEMPTS = 5
 
 
 class NetlinkMessage(NamedTuple):
-    """In an event, `port` is that of the socket whose request caused it, where the kernel tells."""
+    """One message from the kernel.
+
+    In an event, `port` is that of the socket whose request caused it, where the kernel tells.
+    """
 
     kind: int
     flags: int
@@ -47,7 +50,11 @@ def dump(
     selectors: bytes = b"",
     protocol: int = socket.NETLINK_ROUTE,
 ) -> list[tuple[Header, Attributes]]:
-    """A whole table. `layout` describes its fixed header. The request's starts with `header`."""
+    """Read a whole kernel table, and start again if it changes meanwhile.
+
+    `layout` describes an entry's fixed header, by whose fields `is_wanted` chooses. The request's own header
+    starts with `header`, and `selectors` are attributes by which the kernel filters.
+    """
     request = header.ljust(layout.size, b"\0") + selectors
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol) as netlink:
         if selectors:  # otherwise the kernel ignores them
@@ -69,13 +76,14 @@ def pack_request(kind: int, flags: int, body: bytes) -> bytes:
 
 
 def set_buffer_size(netlink: socket.socket, size: int) -> None:
+    """Set a socket's receive buffer, beyond the system's limit where that is allowed."""
     netlink.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, size)
     with suppress(PermissionError):  # in a user namespace
         netlink.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, size)
 
 
 def answers(netlink: socket.socket) -> Iterator[NetlinkMessage]:
-    """Up to the end of a dump, or an acknowledgement."""
+    """Yield the messages of a reply, up to the end of a dump or an acknowledgement."""
     while True:
         for message in receive(netlink):
             if message.kind in (NLMSG_DONE, NLMSG_ERROR):
@@ -86,7 +94,7 @@ def answers(netlink: socket.socket) -> Iterator[NetlinkMessage]:
 
 
 def receive(netlink: socket.socket) -> Iterator[NetlinkMessage]:
-    """The messages of one datagram."""
+    """Read one datagram and yield its messages."""
     data, offset = netlink.recv(1 << 16), 0
     while offset < len(data):
         length, kind, flags, port = _MESSAGE.unpack_from(data, offset)
@@ -95,6 +103,7 @@ def receive(netlink: socket.socket) -> Iterator[NetlinkMessage]:
 
 
 def attribute_list(data: bytes) -> Iterator[tuple[int, bytes]]:
+    """Yield the type and value of each attribute. Unlike `attributes`, it keeps those of a repeated type."""
     offset = 0
     while offset < len(data):
         length, kind = _ATTRIBUTE.unpack_from(data, offset)
@@ -121,7 +130,7 @@ def aligned(length: int) -> int:
 
 
 def integer(data: bytes | None) -> int:
-    """0 for an attribute that is missing."""
+    """Decode a signed 32-bit attribute. A missing one gives 0."""
     return int(struct.unpack_from("=i", data)[0]) if data else 0
 
 
@@ -136,7 +145,10 @@ def text(data: bytes | None) -> str:
 
 @contextmanager
 def explained(action: str, *, tolerate: tuple[int, ...] = ()) -> Iterator[None]:
-    """pyroute2's errors are no OSError, and do not say what was tried."""
+    """Turn a NetlinkError into a DataplaneError that names `action`, or ignore it if it is in `tolerate`.
+
+    A NetlinkError is no OSError, and does not say what was tried.
+    """
     try:
         yield
     except NetlinkError as error:

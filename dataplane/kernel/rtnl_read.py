@@ -1,4 +1,8 @@
-"""The node's links, addresses, routes and neighbours, read fast and a table at a time."""
+"""Reading the links, addresses, routes, neighbours and routing rules of the calling thread's namespace.
+
+It speaks netlink itself, since pyroute2 takes 4 to 9 times as long for a table, and over 15 times as long for
+one entry. Each call opens its own socket, so any thread may call.
+"""
 
 import errno
 import os
@@ -84,7 +88,9 @@ class VxlanSettings(NamedTuple):
 
 
 class Link(NamedTuple):
-    """`peer_netns` is the id of the namespace that holds the other end, if that is not this one.
+    """A network interface.
+
+    `peer_netns` is the id of the namespace that holds the other end, if that is not this one.
 
     `master` is the index of the link that it is a port of, or 0, and `master_kind` that link's kind.
     """
@@ -106,6 +112,8 @@ class Link(NamedTuple):
 
 
 class LinkAddress(NamedTuple):
+    """An address on a link. `flags` are the kernel's IFA_F_* bits."""
+
     ifindex: int
     address: Address
     flags: int
@@ -113,7 +121,7 @@ class LinkAddress(NamedTuple):
 
 
 class RouteEntry(NamedTuple):
-    """`links` is empty unless the route leads somewhere."""
+    """An entry of a routing table. `links` are those of its next hops, and are empty unless it is unicast."""
 
     destination: Network
     table: int
@@ -217,7 +225,7 @@ def netns_id(path: Path) -> int | None:
 
 
 def link_addresses(netns_id: int | None = None) -> list[LinkAddress]:
-    """In this thread's namespace, or in the one that it knows by `netns_id`."""
+    """Every address in this thread's namespace, or in the one that it knows by `netns_id`."""
     target = b"" if netns_id is None else pack_integer(_IFA_TARGET_NETNSID, netns_id)
     return [
         LinkAddress(index, address, flags, length)
@@ -227,12 +235,12 @@ def link_addresses(netns_id: int | None = None) -> list[LinkAddress]:
 
 
 def addresses(netns_id: int | None = None) -> set[tuple[int, str]]:
-    """Link index and address."""
+    """The same as `link_addresses`, as pairs of a link's index and an address in text."""
     return {(entry.ifindex, str(entry.address)) for entry in link_addresses(netns_id)}
 
 
 def routes(is_wanted: Callable[[int, int, int], bool]) -> list[RouteEntry]:
-    """`is_wanted` is given a route's prefix length, table and protocol."""
+    """The routes that `is_wanted` accepts, given their prefix length, table and protocol."""
     entries = dump(RTM_GETROUTE, RTMSG, lambda header: header[0] in _IP_FAMILIES and is_wanted(*header[1:4]))
     return [
         RouteEntry(
@@ -248,7 +256,7 @@ def routes(is_wanted: Callable[[int, int, int], bool]) -> list[RouteEntry]:
 
 
 def rule_destinations() -> list[Network]:
-    """The networks that others' routing rules single out."""
+    """The destination networks that others' routing rules match on."""
     return [
         ip_network((found[RTA_DST], length), strict=False)
         for (family, length, *_), found in dump(RTM_GETRULE, RTMSG)
@@ -340,7 +348,7 @@ def _links_of(route: Attributes) -> Iterator[int]:
 
 
 def host_routes(table: int, protocol: int) -> set[tuple[int, str, str]]:
-    """Link index, destination and preferred source of the routes to single addresses."""
+    """The link index, destination and preferred source of each route to a single address."""
     wanted = {(32, table, protocol), (128, table, protocol)}
     return {
         (index, str(route.destination.network_address), str(route.source or ""))
@@ -352,7 +360,7 @@ def host_routes(table: int, protocol: int) -> set[tuple[int, str, str]]:
 def permanent_entries(
     is_wanted_link: Callable[[int], bool], family: int = socket.AF_UNSPEC
 ) -> list[tuple[int, Address, str]]:
-    """Link index, address and MAC of neighbours, or with AF_BRIDGE of a tunnel's remotes."""
+    """The link index, address and MAC of each permanent neighbour, or with AF_BRIDGE of each FDB entry."""
     entries = dump(
         RTM_GETNEIGH,
         NDMSG,
@@ -367,12 +375,12 @@ def permanent_entries(
 
 
 def permanent_neighbours(is_wanted_link: Callable[[int], bool]) -> set[tuple[int, str, str]]:
-    """Link index, address and MAC."""
+    """The link index, address in text and MAC of each permanent neighbour."""
     return {(index, str(address), mac) for index, address, mac in permanent_entries(is_wanted_link)}
 
 
 def proxy_neighbours() -> list[tuple[int, Address]]:
-    """Link index and address."""
+    """The link index and address of each proxy ARP or proxy NDP entry."""
     return [
         (index, address)
         for (_, index, _), found in dump(RTM_GETNEIGH, NDMSG, header=struct.pack("10xB", NTF_PROXY))
@@ -381,7 +389,7 @@ def proxy_neighbours() -> list[tuple[int, Address]]:
 
 
 def unpack_address(packed: bytes | None) -> Address | None:
-    """None for what is missing, or is no IP address."""
+    """Decode an attribute as an IP address. None if it is missing, or is no IP address."""
     if packed is None or len(packed) not in (4, 16):
         return None
     return IPv4Address(packed) if len(packed) == 4 else IPv6Address(packed)

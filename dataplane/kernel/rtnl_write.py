@@ -1,6 +1,7 @@
-"""Writing addresses, routes and neighbours.
+"""Writing addresses, routes and neighbours as raw netlink messages.
 
-pyroute2 takes 0.8 ms for one. A pod needs 14, and 5,000 peers need 25,000.
+pyroute2 takes 0.3 to 0.6 ms for one, and this takes 0.02 ms. A pod needs 14, and 5,000 peers need 25,000.
+Links, routing rules and tc filters are few, so pyroute2 writes those.
 """
 
 import socket
@@ -54,7 +55,11 @@ _ONLINK = 4
 
 
 class Writer:
-    """Raises NetlinkError, as pyroute2 does. The kernel's events about its writes carry `port`."""
+    """A netlink socket that writes to the namespace in which it was made.
+
+    `put_` creates or replaces, and `add_` fails if the entry exists. A failure raises NetlinkError, as in
+    pyroute2. The kernel's events about these writes carry `port`, by which the monitor knows them for ours.
+    """
 
     def __init__(self) -> None:
         self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
@@ -65,7 +70,7 @@ class Writer:
         self._socket.close()
 
     def put_address(self, ifindex: int, address: Address, *, deprecated: bool = False) -> None:
-        """A /32 or /128. The kernel picks a deprecated address as a source only where a route names it."""
+        """Put a /32 or /128 on a link. A deprecated one is used as a source only where a route names it."""
         flags = IFA_F_NOPREFIXROUTE | (IFA_F_NODAD if address.version == 6 else 0)
         body = _IFADDRMSG.pack(SOCKET_FAMILY[address.version], address.max_prefixlen, ifindex)
         body += pack_attribute(IFA_LOCAL, address.packed) + pack_integer(_IFA_FLAGS, flags)
@@ -110,6 +115,7 @@ class Writer:
     def put_route(
         self, destination: Network, via: Address | None, ifindex: int, source: Address | None
     ) -> None:
+        """Write the route to a pod CIDR. Without `via`, it is an unreachable route."""
         is_on_link = source and destination.version == 4
         kind = RTN_UNICAST if via else _UNREACHABLE
         body = _route(destination, _GLOBAL_SCOPE, kind, _ONLINK if is_on_link else 0)
@@ -128,7 +134,7 @@ class Writer:
     def put_frontend_route(
         self, address: Address, ifindex: int, via: Address, source: Address | None
     ) -> None:
-        """In our own table."""
+        """Write the route to a Service address, in our own routing table."""
         body = _route(
             host_network(address), _GLOBAL_SCOPE, RTN_UNICAST, _ONLINK if address.version == 4 else 0
         )
@@ -155,12 +161,14 @@ class Writer:
         self.request(RTM_DELNEIGH, 0, _neighbour(ifindex, address, NTF_PROXY))
 
     def put_remote(self, ifindex: int, mac: str, address: Address) -> None:
+        """Write the FDB entry that tells a VXLAN link which node has this MAC."""
         self.request(RTM_NEWNEIGH, _PUT, _remote(ifindex, mac) + pack_attribute(NDA_DST, address.packed))
 
     def delete_remote(self, ifindex: int, mac: str) -> None:
         self.request(RTM_DELNEIGH, 0, _remote(ifindex, mac))
 
     def request(self, kind: int, flags: int, body: bytes) -> None:
+        """Send one message, and wait for the kernel to acknowledge it."""
         self._socket.send(nlmsg.pack_request(kind, flags | NLM_F_ACK, body))
         (answer,) = nlmsg.receive(self._socket)
         if code := -nlmsg.integer(answer.body):
@@ -178,7 +186,7 @@ def _route_on_link(address: Address) -> bytes:
 
 
 def _default_route(gateway: Address, mtu: int) -> bytes:
-    """An `mtu` of 0 stands for the link's."""
+    """The start of a message about a default route. An `mtu` of 0 stands for the link's."""
     body = _route(ip_network(DEFAULT_ROUTE[gateway.version]), _GLOBAL_SCOPE, RTN_UNICAST)
     body += pack_attribute(RTA_GATEWAY, gateway.packed)
     return body + pack_attribute(RTA_METRICS, pack_integer(RTAX_MTU, mtu)) if mtu else body
@@ -196,7 +204,7 @@ def _neighbour(ifindex: int, address: Address, flags: int = 0) -> bytes:
 
 
 def _remote(ifindex: int, mac: str) -> bytes:
-    """NTF_SELF means the link's own table, not that of a bridge above it."""
+    """The start of a message about an FDB entry. NTF_SELF means the link's own table, not a bridge's."""
     return _NDMSG.pack(socket.AF_BRIDGE, ifindex, NUD_PERMANENT, NTF_SELF) + _mac(mac)
 
 

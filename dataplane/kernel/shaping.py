@@ -1,4 +1,8 @@
-"""Limiting the rate at which a link sends, with a token bucket (TBF) as its root qdisc."""
+"""Limiting the rate at which a link sends, with a token bucket (TBF) as its root qdisc.
+
+It speaks netlink itself, since pyroute2's TBF message holds neither a rate above 34 Gbit/s nor a burst of
+more than 4 seconds.
+"""
 
 import struct
 from typing import Annotated
@@ -19,7 +23,7 @@ _TCA_KIND, _TCA_OPTIONS = 1, 2
 _TCA_TBF_PARMS, _TCA_TBF_RATE64, _TCA_TBF_BURST = 1, 4, 6
 _U32_MAX = 2**32 - 1
 _ETHERNET_HEADER = 14
-_LINK_LAYER_ETHERNET = 1  # spares us the rate table
+_LINK_LAYER_ETHERNET = 1  # with a link layer named, the kernel needs no rate table
 
 _DEFAULT_BURST_SECONDS = 0.05
 _SHORTEST_BURST_SECONDS = 0.002  # with less, a late timer costs throughput
@@ -28,7 +32,10 @@ _SUPER_PACKET_BYTES = 80_000  # 64 KiB of offloaded data, with the headers of al
 
 
 class RateLimit(msgspec.Struct, frozen=True):
-    """In bits a second and bits, Ethernet headers included. Without a `burst`, one is chosen to suit."""
+    """A bandwidth limit, in bits a second and bits, Ethernet headers included.
+
+    Without a `burst`, one is chosen to suit the rate.
+    """
 
     rate: Annotated[int, msgspec.Meta(ge=8)]
     burst: Annotated[int, msgspec.Meta(gt=0)] | None = None
@@ -39,7 +46,7 @@ class RateLimit(msgspec.Struct, frozen=True):
 
 
 def put_limit(writer: Writer, index: int, limit: RateLimit, mtu: int) -> None:
-    """It takes the place of any other root qdisc, and leaves clsact alone."""
+    """Limit what a link sends. The qdisc replaces any other root qdisc, and leaves clsact alone."""
     rate = limit.bytes_per_second
     wanted = limit.burst // 8 if limit.burst else rate * _DEFAULT_BURST_SECONDS
     # TBF cuts up a super-packet that exceeds the burst, but drops a plain frame that does.
@@ -57,7 +64,7 @@ def put_limit(writer: Writer, index: int, limit: RateLimit, mtu: int) -> None:
 
 
 def read_limits() -> dict[int, RateLimit]:
-    """By the index of each link in this thread's namespace that `put_limit` has limited."""
+    """The limits that `put_limit` has set in this thread's namespace, by link index."""
     limits = {}
     for (index, *_), found in dump(RTM_GETQDISC, _TCMSG, lambda header: header[1:] == (_HANDLE, TC_H_ROOT)):
         if text(found[_TCA_KIND]) == "tbf":

@@ -1,7 +1,7 @@
-"""Network sysctls of the calling thread's namespace.
+"""Reading and writing the network sysctls of the calling thread's namespace.
 
-`ensure` is for settings that end with a link of ours, or that are meant to stay. Any other is taken
-with `override`, so that a change of backend or an uninstall can give it back.
+`ensure` is for settings that end with a link of ours, or that are meant to stay. Any other is written with
+`override`, which saves the original value so that a change of backend or an uninstall can restore it.
 """
 
 import logging
@@ -26,6 +26,8 @@ _ROOT = Path("/proc/sys/net")
 
 
 class _Override(msgspec.Struct):
+    """A sysctl that the agent has changed. `owners` are the parts of the agent that need it so."""
+
     original: str
     ours: str
     owners: set[str] = msgspec.field(name="borrowers")
@@ -41,13 +43,13 @@ _is_unsaved = False
 
 
 def read(name: str) -> str:
-    """`name` is a path below /proc/sys/net, since a link's name may hold dots."""
-    with open(f"{_ROOT}/{name}", "rb", buffering=0) as file:  # noqa: PTH123 (an idle agent does little else)
+    """Read a sysctl. `name` is a path below /proc/sys/net, since a link's name may hold dots."""
+    with open(f"{_ROOT}/{name}", "rb", buffering=0) as file:  # noqa: PTH123 (cheaper than Path)
         return file.read().decode().strip()
 
 
 def ensure(name: str, value: str) -> bool:
-    """Write only if it differs, since some writes reset other settings. True if it did."""
+    """Write a sysctl only if it differs, since some writes reset other settings. True if it was written."""
     if read(name) == value:
         return False
     (_ROOT / name).write_text(value)
@@ -55,7 +57,7 @@ def ensure(name: str, value: str) -> bool:
 
 
 def load_overrides(state_dir: Path) -> None:
-    """Take over the loans of earlier agents, and record this process's beside them."""
+    """Take over the overrides that earlier agents saved, and save this process's in the same file."""
     global _file, _overrides
     _file = state_dir / OVERRIDES_FILE
     try:
@@ -64,13 +66,13 @@ def load_overrides(state_dir: Path) -> None:
         _overrides = {}
     except files.OtherVersionError as error:
         raise DataplaneError(f"cannot read {_file}: {error}") from None
-    except (OSError, ValueError, msgspec.DecodeError) as error:  # the node needs its agent more
+    except (OSError, ValueError, msgspec.DecodeError) as error:  # not worth failing the start for
         log.warning("cannot read %s, so an uninstall will not restore the sysctls: %s", _file, error)
         _overrides = {}
 
 
 def override(name: str, value: str, owner: str = "node") -> bool:
-    """`ensure`, once the original value is on record. A backend gives its own name as `owner`."""
+    """Save a sysctl's original value, and then `ensure` the new one. A backend gives its name as `owner`."""
     found, entry = read(name), _overrides.get(name)
     if entry is None and found == value:
         return False
@@ -82,13 +84,13 @@ def override(name: str, value: str, owner: str = "node") -> bool:
 
 
 def restore(name: str, owner: str) -> None:
-    """Nothing happens unless `owner` has it."""
+    """End `owner`'s override of a sysctl, if it has one."""
     if name in _overrides and owner in _overrides[name].owners:
         _release(name, owner)
 
 
 def is_writable(name: str) -> bool:
-    """Outside the machine's first namespace, the kernel shows a setting of the whole machine as read-only."""
+    """Whether a sysctl can be written. One of the whole machine is read-only outside its first namespace."""
     return bool((_ROOT / name).stat().st_mode & stat.S_IWUSR)
 
 
@@ -97,7 +99,7 @@ def is_overridden(name: str) -> bool:
 
 
 def leftovers(owner: str) -> list[Leftover]:
-    """What `owner` has yet to give back."""
+    """The sysctls that `owner` has yet to restore."""
     return [
         Leftover("sysctl", f"net/{name}", partial(_release, name, owner))
         for name, entry in reversed(_overrides.items())
@@ -106,7 +108,7 @@ def leftovers(owner: str) -> list[Leftover]:
 
 
 def _release(name: str, owner: str) -> None:
-    """The last owner restores the original, unless someone has set a value of their own since."""
+    """Drop one owner. The last restores the original value, unless someone else has changed it since."""
     entry = _overrides[name]
     entry.owners.remove(owner)
     if not entry.owners:
@@ -118,13 +120,13 @@ def _release(name: str, owner: str) -> None:
 
 
 def ensure_overrides_saved() -> None:
-    """Write it again if that failed, or someone has removed it."""
+    """Write the file of overrides again if the last write failed, or someone has removed it."""
     if _file and _overrides and (_is_unsaved or not _file.exists()):
         _save()
 
 
 def _save() -> None:
-    """A full folder must not keep the node from forwarding."""
+    """Write the file of overrides. A failure is only logged: a full disk must not stop forwarding."""
     global _is_unsaved
     try:
         if _file:

@@ -1,1 +1,1 @@
-"""What every backend shares: links, routes, sysctls and veths."""
+"""The node's network under every backend: uplinks, routes to peers, the tunnel and pods' veths."""

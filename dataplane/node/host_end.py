@@ -21,7 +21,7 @@ from dataplane.node.veth import GONE, IPV6_SETTINGS, NOT_THERE, Lease, Veth, del
 
 
 class HostEnds:
-    """The node's links, addresses, routes and neighbours at one moment: four dumps for all pods."""
+    """A snapshot of the node's ends of all veths, to check pods against. It takes four dumps in all."""
 
     def __init__(self) -> None:
         self._links = rtnl_read.links()
@@ -32,7 +32,7 @@ class HostEnds:
 
     @cached_property
     def _rates(self) -> dict[int, int]:
-        """Read only where a pod is shaped."""
+        """Each link's rate limit in bytes a second. It is read only if some pod has a limit."""
         return {index: limit.bytes_per_second for index, limit in shaping.read_limits().items()}
 
     def alias_of(self, veth: Veth) -> str | None:
@@ -40,6 +40,7 @@ class HostEnds:
         return link.alias if link else None
 
     def find_fault(self, veth: Veth) -> str | None:
+        """Describe the first way in which the node's end differs from `veth`, if it does."""
         return next(self._faults(veth), None)
 
     def _faults(self, veth: Veth) -> Iterator[str]:
@@ -117,6 +118,7 @@ def delete(node: IPRoute, veth: Veth) -> None:
 
 
 def host_sysctls(veth: Veth) -> dict[str, str]:
+    """The sysctls that the node's end needs, with their values."""
     conf = f"ipv6/conf/{veth.name}"
     if veth.has_ipv6:
         return {f"{conf}/accept_ra": "0", f"{conf}/accept_dad": "0", f"{conf}/disable_ipv6": "0"}

@@ -1,4 +1,4 @@
-"""What the node's network looks like, apart from what the agent made."""
+"""Reading the node's own links, addresses and routes, and choosing its uplinks among them."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -16,15 +16,15 @@ from dataplane.state import BridgePort, Peer, Uplink
 # IFA_F_SECONDARY marks temporary addresses in IPv6.
 _POOR_SOURCE = IFA_F_SECONDARY | IFA_F_DEPRECATED | IFA_F_DADFAILED
 # kube-proxy's IPVS mode puts every Service's address on this link.
-_SERVICE_MIRROR = "kube-ipvs0"
+_IPVS_LINK = "kube-ipvs0"
 
 
 @dataclass
 class _Link:
-    """`addresses` lists the best source address first."""
+    """A link with its addresses and routes. `addresses` lists the best source address first."""
 
     ifindex: int
-    facts: rtnl_read.Link
+    info: rtnl_read.Link
     addresses: list[Address] = field(default_factory=list)
     routes: list[rtnl_read.RouteEntry] = field(default_factory=list)
 
@@ -35,10 +35,11 @@ class _Link:
 
 @dataclass(frozen=True)
 class HostLinks:
-    """`main` carries the traffic between nodes. `on_link` maps networks to the link they are on.
+    """The node's links and addresses, apart from those that the agent made.
 
-    On the `settled_links`, a route changes nothing here unless it names a source: they have one address
-    for each family.
+    `main` is the uplink that carries the traffic between nodes. `on_link` maps each connected network to its
+    uplink's index. `inbound_links` are up, but have neither an address nor a route. The `single_source_links`
+    have one address for each family, so a new route on them matters only if it names a source.
     """
 
     main: Uplink
@@ -47,14 +48,16 @@ class HostLinks:
     on_link: dict[Network, int]
     inbound_links: tuple[Uplink, ...] = ()
     bridge_ports: tuple[BridgePort, ...] = ()
-    settled_links: frozenset[int] = frozenset()
+    single_source_links: frozenset[int] = frozenset()
 
     def link_to(self, address: Address) -> int | None:
+        """The index of the uplink on whose network `address` is, if there is one."""
         matches = [network for network in self.on_link if address in network]
         return self.on_link[max(matches, key=lambda network: network.prefixlen)] if matches else None
 
 
 def read_host_links(own: Peer, named_uplinks: Collection[str]) -> HostLinks:
+    """Read the node's links. The uplinks are those named, or else all that may lead to other machines."""
     links = _read_links(own)
     on_link = _read_routes(links)
     usable = [link for link in links.values() if _may_lead_to_other_machines(link, own)]
@@ -67,23 +70,23 @@ def read_host_links(own: Peer, named_uplinks: Collection[str]) -> HostLinks:
         chosen, key=lambda link: (any(a in link.addresses for a in own.addresses), link.has_default_route)
     )
     addresses = frozenset(address for link in links.values() for address in link.addresses)
-    ruled = rtnl_read.rule_destinations()
-    uplinks = {link.ifindex: _as_uplink(link, own, addresses, ruled) for link in chosen}
+    rule_destinations = rtnl_read.rule_destinations()
+    uplinks = {link.ifindex: _as_uplink(link, own, addresses, rule_destinations) for link in chosen}
     return HostLinks(
         uplinks[main.ifindex],
         tuple(uplinks.values()),
         addresses,
         {network: ifindex for network, ifindex in on_link.items() if ifindex in uplinks},
         tuple(
-            _as_uplink(link, own, addresses, ruled)
+            _as_uplink(link, own, addresses, rule_destinations)
             for link in usable
             if not named_uplinks and _is_inbound(link)
         ),
         tuple(
-            BridgePort(link.facts.name, link.ifindex, link.facts.master)
+            BridgePort(link.info.name, link.ifindex, link.info.master)
             for link in links.values()
-            if link.facts.master_kind == "bridge"
-            and link.facts.master in uplinks
+            if link.info.master_kind == "bridge"
+            and link.info.master in uplinks
             and link.ifindex not in uplinks
         ),
         frozenset(
@@ -97,9 +100,9 @@ def read_host_links(own: Peer, named_uplinks: Collection[str]) -> HostLinks:
 
 def _read_links(own: Peer) -> dict[int, _Link]:
     links = {
-        index: _Link(index, facts)
-        for index, facts in rtnl_read.links().items()
-        if not facts.name.startswith(POD_LINK_PREFIX) and facts.name not in (TUNNEL_NAME, _SERVICE_MIRROR)
+        index: _Link(index, info)
+        for index, info in rtnl_read.links().items()
+        if not info.name.startswith(POD_LINK_PREFIX) and info.name not in (TUNNEL_NAME, _IPVS_LINK)
     }
     for ifindex, address, *_ in sorted(
         rtnl_read.link_addresses(),
@@ -112,6 +115,7 @@ def _read_links(own: Peer) -> dict[int, _Link]:
 
 
 def _read_routes(links: dict[int, _Link]) -> dict[Network, int]:
+    """Give each link its routes. Returns the connected networks, each with its link's index."""
     on_link: dict[Network, int] = {}
     for route in rtnl_read.routes(
         lambda _, table, protocol: protocol != ROUTE_PROTOCOL and table != LOCAL_TABLE
@@ -131,20 +135,24 @@ def _read_routes(links: dict[int, _Link]) -> dict[Network, int]:
 
 
 def _named(links: Iterable[_Link], names: Collection[str]) -> list[_Link]:
-    by_name = {link.facts.name: link for link in links}
+    by_name = {link.info.name: link for link in links}
     if missing := [name for name in names if name not in by_name]:
         raise DataplaneError(f"--uplink: this node has no link {missing[0]!r}")
     return [by_name[name] for name in dict.fromkeys(names)]
 
 
 def _may_lead_to_other_machines(link: _Link, own: Peer) -> bool:
-    """A previous CNI's bridge, veths and tunnel hold addresses of the pod CIDR, or lead to single pods."""
-    if link.facts.name == "lo" or link.facts.kind == "dummy":
+    """Whether a link could be an uplink.
+
+    A previous CNI's bridge, veths and tunnel cannot: they hold addresses of the pod CIDR, or lead to single
+    pods.
+    """
+    if link.info.name == "lo" or link.info.kind == "dummy":
         return False
     if link.addresses or link.has_default_route:
         return not any(address in cidr for address in link.addresses for cidr in own.pod_cidrs)
     leads_to_pods = [
-        (link.facts.kind == "veth" and route.destination.num_addresses == 1 and route.via is None)
+        (link.info.kind == "veth" and route.destination.num_addresses == 1 and route.via is None)
         or any(route.destination.network_address in cidr for cidr in own.pod_cidrs)
         for route in link.routes
     ]
@@ -152,20 +160,24 @@ def _may_lead_to_other_machines(link: _Link, own: Peer) -> bool:
 
 
 def _is_inbound(link: _Link) -> bool:
-    """What arrives on a port is its bridge's or bond's."""
-    return link.facts.is_up and not (link.addresses or link.routes or link.facts.master)
+    """Whether a link may receive traffic though it has no address. A port's counts as its master's."""
+    return link.info.is_up and not (link.addresses or link.routes or link.info.master)
 
 
-def _as_uplink(link: _Link, own: Peer, addresses: frozenset[Address], ruled: list[Network]) -> Uplink:
-    """An unnumbered link borrows the node's address."""
+def _as_uplink(
+    link: _Link, own: Peer, addresses: frozenset[Address], rule_destinations: list[Network]
+) -> Uplink:
+    """Describe a link with its source addresses. An unnumbered link uses the node's address."""
 
     def ask_kernel(destination: Address) -> Address | None:
         source = rtnl_read.source_towards(destination, link.ifindex)
         return source if source in addresses else None
 
-    lendable = sorted(addresses.intersection(own.addresses), key=str)
+    node_addresses = sorted(addresses.intersection(own.addresses), key=str)
     named = [route.source for route in link.routes if route.source in addresses]
-    sources = {address.version: address for address in (*named, *lendable, *link.addresses[::-1]) if address}
+    sources = {
+        address.version: address for address in (*named, *node_addresses, *link.addresses[::-1]) if address
+    }
     exceptions = (
         entry
         for version, usual in sources.items()
@@ -173,19 +185,19 @@ def _as_uplink(link: _Link, own: Peer, addresses: frozenset[Address], ruled: lis
             usual,
             [address for address in link.addresses if address.version == version],
             [route for route in link.routes if route.destination.version == version],
-            [network for network in ruled if network.version == version],
+            [network for network in rule_destinations if network.version == version],
             ask_kernel,
         )
     )
-    facts = link.facts
+    info = link.info
     return Uplink(
-        facts.name,
+        info.name,
         link.ifindex,
-        facts.mac if facts.is_ethernet else "",
-        facts.mtu,
+        info.mac if info.is_ethernet else "",
+        info.mtu,
         tuple(sources.values()),
         tuple(exceptions),
         has_default_route=link.has_default_route,
-        is_bridge=facts.kind == "bridge",
-        has_foreign_header=not (facts.is_ethernet or facts.is_headerless),
+        is_bridge=info.kind == "bridge",
+        has_foreign_header=not (info.is_ethernet or info.is_headerless),
     )

@@ -28,7 +28,9 @@ from dataplane.kernel.tags import FILTER_PRIORITY, POD_LINK_PREFIX, ROUTE_METRIC
 from dataplane.node.network import NodeNetwork
 from dataplane.node.paths import tunnel_mac
 
-WHOLE_NODE, OTHERS_ROUTES = 0, -1
+# The scope of a change says what must be checked again. It is a pod link's index, or one of these.
+WHOLE_NODE = 0
+OTHERS_ROUTES = -1  # routes and rules that are not ours, which may change a source address
 
 _GROUPS = (
     rtnl.RTMGRP_LINK
@@ -43,27 +45,29 @@ _GROUPS = (
 )
 _TCMSG = struct.Struct("=4xi8xI")  # index; a filter's priority and protocol
 _GLOBAL_SCOPE = 0
-_BUFFER_BYTES = 16 << 20  # a limit, not an allocation: it holds the news of writing 5,000 peers
+_BUFFER_BYTES = 16 << 20  # a limit, not an allocation: it holds the events from writing 5,000 peers
 
 
 class Monitor:
-    """Calls `disturbed` from a thread of its own, with WHOLE_NODE, OTHERS_ROUTES or a pod link's index.
+    """A thread that listens to rtnetlink events, and reports the changes that others make.
 
-    A pod that goes loses its routes and addresses just before its link, so an index only counts if
-    the link is still there a moment later. What `own` or `network` did disturbs nothing.
-    `unhooked` is also called, with the index of any link that has lost a tc filter.
+    It calls `on_change` with the scope of each: WHOLE_NODE, OTHERS_ROUTES or a pod link's index. A pod that
+    goes loses its routes and addresses just before its link, so an index only counts if the link is still
+    there a moment later. It also calls `on_filter_lost` with the index of any link that has lost a tc filter.
+
+    Writes through `own` or through `network` are ours, and are not reported.
     """
 
     def __init__(
         self,
         own: IPRoute,
         network: NodeNetwork,
-        disturbed: Callable[[int], None],
-        unhooked: Callable[[int], None],
+        on_change: Callable[[int], None],
+        on_filter_lost: Callable[[int], None],
     ) -> None:
         own.link("get", index=1)  # a socket gets its port with its first request
         self._own_ports = (own.getsockname()[0], network.writer.port)
-        self._network, self._disturbed, self._unhooked = network, disturbed, unhooked
+        self._network, self._on_change, self._on_filter_lost = network, on_change, on_filter_lost
         self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
         nlmsg.set_buffer_size(self._socket, _BUFFER_BYTES)
         self._socket.bind((0, _GROUPS))
@@ -73,31 +77,37 @@ class Monitor:
         while True:
             try:
                 for event in nlmsg.receive(self._socket):
-                    judge = None if self._is_own_doing(event) else _JUDGES.get(event.kind)
-                    if judge is _judge_route and self._may_change_a_source(event):
-                        self._disturbed(OTHERS_ROUTES)
-                    if judge and (place := judge(event)) is not None:
+                    scope_of = None if self._is_our_write(event) else _SCOPE_BY_EVENT.get(event.kind)
+                    if scope_of is _route_scope and self._may_change_a_source(event):
+                        self._on_change(OTHERS_ROUTES)
+                    if scope_of and (scope := scope_of(event)) is not None:
                         if event.kind in (rtnl.RTM_DELQDISC, rtnl.RTM_DELTFILTER):
-                            self._unhooked(_TCMSG.unpack_from(event.body)[0])
-                        self._disturbed(place)
+                            self._on_filter_lost(_TCMSG.unpack_from(event.body)[0])
+                        self._on_change(scope)
             except OSError as error:
                 if error.errno != errno.ENOBUFS:
                     raise
-                self._disturbed(WHOLE_NODE)  # events were lost
+                self._on_change(WHOLE_NODE)  # events were lost
 
     def _may_change_a_source(self, route: NetlinkMessage) -> bool:
-        """Or may make an uplink of a link that has no address."""
+        """Whether a route may change a source address, or make an uplink of a link without an address."""
         _, _, table, protocol, kind = RTMSG.unpack_from(route.body)
         if protocol == ROUTE_PROTOCOL or table == LOCAL_TABLE or kind != rtnl_read.RTN_UNICAST:
             return False
-        found, now = nlmsg.attributes(route.body[RTMSG.size :]), self._network.node_config
+        found, config = nlmsg.attributes(route.body[RTMSG.size :]), self._network.node_config
         index = nlmsg.integer(found.get(rtnl_read.RTA_OIF))
         if index and _is_pod_link(link_name(index)):
             return False
-        return rtnl_read.RTA_PREFSRC in found or not now or index not in now.host_links.settled_links
+        return (
+            rtnl_read.RTA_PREFSRC in found or not config or index not in config.host_links.single_source_links
+        )
 
-    def _is_own_doing(self, event: NetlinkMessage) -> bool:
-        """The end of a neighbour names no sender, so a peer that leaves would look like damage."""
+    def _is_our_write(self, event: NetlinkMessage) -> bool:
+        """Whether the agent caused this event, which the sender's port usually shows.
+
+        A neighbour's deletion names no sender. It is taken for ours if no peer needs the entry, or every peer
+        that leaves would look like damage.
+        """
         if event.kind != rtnl.RTM_DELNEIGH:
             return event.port in self._own_ports
         family, index, _ = NDMSG.unpack_from(event.body)
@@ -107,25 +117,25 @@ class Monitor:
 
 
 def _is_pod_link(name: str | None) -> bool:
-    """A link that has gone is taken for one. If it was not, its own event says so."""
+    """Whether a link is a pod's. One that has gone counts too; if it was not, its own event says so."""
     return name is None or name.startswith(POD_LINK_PREFIX)
 
 
-def _judge_link(event: NetlinkMessage) -> int | None:
+def _link_scope(event: NetlinkMessage) -> int | None:
     name = nlmsg.text(nlmsg.attributes(event.body[IFINFOMSG.size :]).get(rtnl_read.IFLA_IFNAME))
     return None if _is_pod_link(name) else WHOLE_NODE
 
 
-def _judge_address(event: NetlinkMessage) -> int | None:
-    _, _, scope, index = IFADDRMSG.unpack_from(event.body)
-    if scope != _GLOBAL_SCOPE:
+def _address_scope(event: NetlinkMessage) -> int | None:
+    _, _, address_scope, index = IFADDRMSG.unpack_from(event.body)
+    if address_scope != _GLOBAL_SCOPE:
         return None
     if _is_pod_link(link_name(index)):
         return index if event.kind == rtnl.RTM_DELADDR else None
     return WHOLE_NODE
 
 
-def _judge_route(event: NetlinkMessage) -> int | None:
+def _route_scope(event: NetlinkMessage) -> int | None:
     _, prefix_length, table, protocol, _ = RTMSG.unpack_from(event.body)
     found = nlmsg.attributes(event.body[RTMSG.size :])
     if not prefix_length:
@@ -143,20 +153,20 @@ def _judge_route(event: NetlinkMessage) -> int | None:
     return WHOLE_NODE if is_on_link or may_replace_a_pods else None
 
 
-def _judge_neighbour(event: NetlinkMessage) -> int | None:
+def _neighbour_scope(event: NetlinkMessage) -> int | None:
     family, index, state = NDMSG.unpack_from(event.body)
     name, is_deletion = link_name(index), event.kind == rtnl.RTM_DELNEIGH
     if family == socket.AF_BRIDGE:
-        return WHOLE_NODE if name == TUNNEL_NAME and (is_deletion or not _is_true_remote(event)) else None
-    if state & (NUD_NOARP | NUD_STALE):  # the kernel's own come and go
+        return WHOLE_NODE if name == TUNNEL_NAME and (is_deletion or not _is_correct_remote(event)) else None
+    if state & (NUD_NOARP | NUD_STALE):  # entries that the kernel learned itself come and go
         return None
     if name == TUNNEL_NAME:
         return WHOLE_NODE if is_deletion or event.port else None
     return index if is_deletion and _is_pod_link(name) else None
 
 
-def _is_true_remote(event: NetlinkMessage) -> bool:
-    """These events do not say who caused them, but every entry of ours is right."""
+def _is_correct_remote(event: NetlinkMessage) -> bool:
+    """Whether an FDB entry is one that we would write. Its event does not say who wrote it."""
     remote, mac = _neighbour_in(event)
     return remote is not None and mac == tunnel_mac(remote)
 
@@ -166,18 +176,19 @@ def _neighbour_in(event: NetlinkMessage) -> tuple[Address | None, str]:
     return rtnl_read.unpack_address(found.get(NDA_DST)), found.get(NDA_LLADDR, b"").hex(":")
 
 
-def _judge_tc(event: NetlinkMessage) -> int | None:
+def _tc_scope(event: NetlinkMessage) -> int | None:
     index, filter_info = _TCMSG.unpack_from(event.body)
     if event.kind == rtnl.RTM_NEWTFILTER and filter_info >> 16 != FILTER_PRIORITY:
         return None
     return index if _is_pod_link(link_name(index)) else WHOLE_NODE
 
 
-_JUDGES: dict[int, Callable[[NetlinkMessage], int | None]] = {
-    **dict.fromkeys((rtnl.RTM_NEWLINK, rtnl.RTM_DELLINK), _judge_link),
-    **dict.fromkeys((rtnl.RTM_NEWADDR, rtnl.RTM_DELADDR), _judge_address),
-    **dict.fromkeys((rtnl.RTM_NEWROUTE, rtnl.RTM_DELROUTE), _judge_route),
+# Each function gives the scope of an event, or None for one that does not concern the agent.
+_SCOPE_BY_EVENT: dict[int, Callable[[NetlinkMessage], int | None]] = {
+    **dict.fromkeys((rtnl.RTM_NEWLINK, rtnl.RTM_DELLINK), _link_scope),
+    **dict.fromkeys((rtnl.RTM_NEWADDR, rtnl.RTM_DELADDR), _address_scope),
+    **dict.fromkeys((rtnl.RTM_NEWROUTE, rtnl.RTM_DELROUTE), _route_scope),
     **dict.fromkeys((rtnl.RTM_NEWRULE, rtnl.RTM_DELRULE), lambda event: OTHERS_ROUTES),
-    **dict.fromkeys((rtnl.RTM_NEWNEIGH, rtnl.RTM_DELNEIGH), _judge_neighbour),
-    **dict.fromkeys((rtnl.RTM_DELQDISC, rtnl.RTM_NEWTFILTER, rtnl.RTM_DELTFILTER), _judge_tc),
+    **dict.fromkeys((rtnl.RTM_NEWNEIGH, rtnl.RTM_DELNEIGH), _neighbour_scope),
+    **dict.fromkeys((rtnl.RTM_DELQDISC, rtnl.RTM_NEWTFILTER, rtnl.RTM_DELTFILTER), _tc_scope),
 }

@@ -1,7 +1,7 @@
-"""The part of the node's network that is the same under every backend."""
+"""Keeping the tunnel and the routes to peers as they should be. This is the same under every backend."""
 
 import logging
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -11,6 +11,7 @@ from dataplane.addresses import Address, Network, gateway_of
 from dataplane.errors import DataplaneError
 from dataplane.kernel import sysctl
 from dataplane.kernel.rtnl_write import Writer
+from dataplane.node.forwarding import ensure_forwarding
 from dataplane.node.host_links import HostLinks
 from dataplane.node.paths import (
     PeerPlan,
@@ -30,12 +31,14 @@ from dataplane.state import LocalNode, Peer, PeerPath, Tunnel
 
 log = logging.getLogger(__name__)
 
-_THIS_NODE = ""
-_LOOSE = "2"  # the larger of a link's rp_filter and the node's applies
+_THIS_NODE = ""  # in place of a peer's name, as the owner of the routes for our own pod CIDRs
+_LOOSE_RP_FILTER = "2"  # the larger of a link's rp_filter and the node's applies
 
 
 @dataclass(frozen=True)
 class NetworkOptions:
+    """The flags that say how peers are reached."""
+
     routing: Routing
     vxlan_port: int
     vxlan_id: int
@@ -44,7 +47,10 @@ class NetworkOptions:
 
 @dataclass(frozen=True)
 class NodeConfig:
-    """All that decides how peers are reached. Pods send up to `pod_mtu`, and take up to `pod_link_mtu`."""
+    """The facts about this node that decide how peers are reached.
+
+    Pods send packets of up to `pod_mtu`, and receive up to `pod_link_mtu`.
+    """
 
     own: Peer
     host_links: HostLinks
@@ -53,6 +59,7 @@ class NodeConfig:
     pod_link_mtu: int
 
     def local_node(self, unmasqueraded: frozenset[Network]) -> LocalNode:
+        """This node as a backend is told of it."""
         return LocalNode(
             self.own.pod_cidrs,
             self.host_links.addresses,
@@ -67,7 +74,10 @@ class NodeConfig:
 
 
 class NodeNetwork:
-    """Nothing is written before the first `reconcile`, which also removes what no peer accounts for."""
+    """Plans the path to each peer, and writes the tunnel, routes and neighbours for it.
+
+    Nothing is written before the first `reconcile`, which also removes what no peer accounts for.
+    """
 
     def __init__(self, netlink: IPRoute, options: NetworkOptions, problems: Problems) -> None:
         self._netlink, self._options, self._problems = netlink, options, problems
@@ -87,24 +97,28 @@ class NodeNetwork:
 
     @property
     def is_incomplete(self) -> bool:
+        """Whether a write has failed, so that `reconcile` should run again."""
         return self._lacks_tunnel or bool(
             self.routes.failed or self._neighbours.failed or self._remotes.failed
         )
 
     @property
     def probe_config(self) -> ProbeConfig | None:
-        if (now := self.node_config) is None:
+        if (config := self.node_config) is None:
             return None
-        uplinks = frozenset(now.host_links.on_link.values())
-        return ProbeConfig(now.own.pod_cidrs, now.tunnel, self._options.vxlan_id, now.pod_mtu, uplinks)
+        uplinks = frozenset(config.host_links.on_link.values())
+        return ProbeConfig(
+            config.own.pod_cidrs, config.tunnel, self._options.vxlan_id, config.pod_mtu, uplinks
+        )
 
     def needs_tunnel_entry(self, key: Address | str) -> bool:
-        """A neighbour's address or a remote's MAC. Any thread may ask."""
+        """Whether some peer needs this neighbour's address or this remote's MAC. Any thread may ask."""
         return bool(
             self._remotes.claims.owners(key) if isinstance(key, str) else self._neighbours.claims.owners(key)
         )
 
     def update_peers(self, changes: Mapping[str, Peer | None]) -> None:
+        """Take in peers that came, changed or (with None) left, and write only their entries."""
         for name, peer in changes.items():
             if before := self.peers.get(name):
                 self.filtered -= set(before.pod_cidrs).difference(peer.pod_cidrs if peer else ())
@@ -121,24 +135,24 @@ class NodeNetwork:
             self.routes.set(name, plan.routes)
             self._changed_paths[name] = plan.path
 
-    def switch_paths(self, name: str, verdicts: Mapping[Network, bool]) -> list[Network]:
+    def switch_paths(self, name: str, use_tunnel: Mapping[Network, bool]) -> list[Network]:
         """Tunnel some of a peer's pod CIDRs, or cease to. Returns those that changed."""
         peer = self.peers.get(name)
-        cidrs = [cidr for cidr in verdicts if peer and cidr in peer.pod_cidrs]
-        if switched := [cidr for cidr in cidrs if verdicts[cidr] != (cidr in self.filtered)]:
+        cidrs = [cidr for cidr in use_tunnel if peer and cidr in peer.pod_cidrs]
+        if switched := [cidr for cidr in cidrs if use_tunnel[cidr] != (cidr in self.filtered)]:
             self.filtered.symmetric_difference_update(switched)
             self.update_peers({name: peer})
         return switched
 
     def reconcile(self, own: Peer, host_links: HostLinks) -> NodeConfig:
-        """Mend what differs from what `own` and the peers need."""
-        before, now = self.node_config, self._adapt_to(own, host_links)
-        self.node_config = now
-        self._neighbours.ifindex = self._remotes.ifindex = now.tunnel.link.ifindex if now.tunnel else 0
-        plans = {name: self._plan(name, now) for name in self.peers} if now != before else {}
+        """Compare the kernel with what this node and all its peers need, and repair what differs."""
+        before, config = self.node_config, self._configure_node(own, host_links)
+        self.node_config = config
+        self._neighbours.ifindex = self._remotes.ifindex = config.tunnel.link.ifindex if config.tunnel else 0
+        plans = {name: self._plan(name, config) for name in self.peers} if config != before else {}
         if before is None:
-            plans |= {name: self._plan(name, now) for name in self._adopt_tunnelled(plans, now)}
-        # Else packets for an unassigned address would leave by the default route.
+            plans |= {name: self._plan(name, config) for name in self._adopt_tunnelled(plans, config)}
+        # An unreachable route keeps packets for our unassigned pod addresses off the default route.
         self.routes.claims.set(_THIS_NODE, dict.fromkeys(own.pod_cidrs, Route()))
         for name, plan in plans.items():
             self._remotes.claims.set(name, plan.remotes)
@@ -146,52 +160,60 @@ class NodeNetwork:
             self.routes.claims.set(name, plan.routes)
         self._changed_paths |= {name: plan.path for name, plan in plans.items()}
         for table in self.tables:
-            if (mended := table.reconcile()) and now == before and not table.failed:
-                log.warning("repaired %d %s(s)", mended, table.noun)
-        return now
+            if (repaired := table.reconcile()) and config == before and not table.failed:
+                log.warning("repaired %d %s(s)", repaired, table.noun)
+        return config
 
     def take_changed_paths(self) -> dict[str, PeerPath | None]:
-        """Those that may have changed since the last call."""
+        """The peers' paths that may have changed since the last call, for the backend."""
         changed, self._changed_paths = self._changed_paths, {}
         return changed
 
     def take_changed_targets(self) -> dict[str, ProbeTarget | None]:
+        """The peers' paths that may have changed since the last call, for the prober."""
         changed, self._changed_targets = self._changed_targets, {}
         return changed
 
     def ensure_sysctls(self, api_versions: Collection[int]) -> None:
-        """The API's Service comes before any pod CIDR, and BPF looks up no route without forwarding."""
-        if now := self.node_config:
-            versions = {*api_versions, *(cidr.version for cidr in now.own.pod_cidrs)}
+        """Turn on forwarding for the IP versions of the pod CIDRs and of the API's Service.
+
+        That Service is needed before the node has a pod CIDR, and BPF looks up no route without forwarding.
+        """
+        if config := self.node_config:
+            versions = {*api_versions, *(cidr.version for cidr in config.own.pod_cidrs)}
             links = [
-                link.name for link in (*now.host_links.uplinks, *([now.tunnel.link] if now.tunnel else []))
+                link.name
+                for link in (*config.host_links.uplinks, *([config.tunnel.link] if config.tunnel else []))
             ]
             for name in ensure_forwarding(versions, links):
                 log.info("set net/%s", name)
-            if now.tunnel and self._options.routing is Routing.AUTO:
+            if config.tunnel and self._options.routing is Routing.AUTO:
                 # A peer may begin to tunnel before this node does. Only known nodes can send there.
                 with suppress(FileNotFoundError):
-                    sysctl.ensure(f"ipv4/conf/{now.tunnel.link.name}/rp_filter", _LOOSE)
+                    sysctl.ensure(f"ipv4/conf/{config.tunnel.link.name}/rp_filter", _LOOSE_RP_FILTER)
 
-    def _adopt_tunnelled(self, plans: Mapping[str, PeerPlan], now: NodeConfig) -> set[str]:
-        """The kernel's routes are the record of what an earlier agent found. Returns the peers concerned."""
+    def _adopt_tunnelled(self, plans: Mapping[str, PeerPlan], config: NodeConfig) -> set[str]:
+        """Keep tunnelling where an earlier agent's routes do. Returns the peers concerned."""
         switchable = {
             path.cidr: name
             for name, plan in plans.items()
             for path in (plan.target.paths if plan.target else ())
             if path.switchable
         }
-        if switchable and now.tunnel:
-            tunnel = now.tunnel.link.ifindex
+        if switchable and config.tunnel:
+            tunnel = config.tunnel.link.ifindex
             found = {cidr for cidr, route in self.routes.read().items() if route.ifindex == tunnel}
             self.filtered = found.intersection(switchable)
         return {switchable[cidr] for cidr in self.filtered}
 
-    def _plan(self, name: str, now: NodeConfig) -> PeerPlan:
+    def _plan(self, name: str, config: NodeConfig) -> PeerPlan:
+        """Plan one peer, and record its path, probe target and problems. It writes nothing to the kernel."""
         peer = self.peers.get(name)
         plan = PeerPlan()
         if peer:
-            plan = plan_peer(peer, now.own, self._options.routing, now.host_links, now.tunnel, self.filtered)
+            plan = plan_peer(
+                peer, config.own, self._options.routing, config.host_links, config.tunnel, self.filtered
+            )
         self._changed_targets[name] = plan.target
         if any(route.via is None for route in plan.routes.values()):
             self.unroutable.add(name)
@@ -204,15 +226,16 @@ class NodeNetwork:
             self.paths.pop(name, None)
         return plan
 
-    def _adapt_to(self, own: Peer, host_links: HostLinks) -> NodeConfig:
+    def _configure_node(self, own: Peer, host_links: HostLinks) -> NodeConfig:
+        """Choose the MTUs, and set the tunnel up to match."""
         mtu, problem = choose_mtu(self._options.mtu, self._options.routing, own, host_links.main)
         self._problems.set("MTU", *filter(None, [problem]))
         link_mtu = choose_link_mtu(self._options.mtu, mtu, host_links)
-        self._problems.set("own addresses", *_address_faults(own, host_links))
-        return NodeConfig(own, host_links, self._settle_tunnel(own, mtu), mtu, link_mtu)
+        self._problems.set("own addresses", *_address_problems(own, host_links))
+        return NodeConfig(own, host_links, self._reconcile_tunnel(own, mtu), mtu, link_mtu)
 
-    def _settle_tunnel(self, own: Peer, mtu: int) -> Tunnel | None:
-        """Without the tunnel, peers on the node's own links are still reached."""
+    def _reconcile_tunnel(self, own: Peer, mtu: int) -> Tunnel | None:
+        """Create, repair or remove the tunnel. If that fails, peers on the node's links are still reached."""
         options, underlay, tunnel = self._options, underlay_of(own), None
         try:
             if underlay and options.routing.may_tunnel:
@@ -230,48 +253,10 @@ class NodeNetwork:
         return tunnel
 
 
-def _address_faults(own: Peer, host_links: HostLinks) -> list[str]:
+def _address_problems(own: Peer, host_links: HostLinks) -> list[str]:
     underlay = underlay_of(own)
     if underlay is None:
         return ["this Node has no InternalIP yet, so other nodes cannot reach its pods"]
     if underlay not in host_links.addresses:
         return [f"this Node's address {underlay} is on none of its links; see the kubelet's --node-ip"]
     return []
-
-
-_Setting = tuple[Callable[[str, str], bool], str, str]
-
-
-def ensure_forwarding(versions: Collection[int], links: Collection[str]) -> list[str]:
-    """Returns the sysctls that had to change."""
-    changed = []
-    try:
-        for write, name, value in _settings(versions, links):
-            with suppress(FileNotFoundError):  # a link may have gone, or have no IPv6
-                if write(name, value):
-                    changed.append(name)
-    except OSError as error:
-        raise DataplaneError(f"cannot turn on IP forwarding: {error.filename}: {error.strerror}") from None
-    return changed
-
-
-def _settings(versions: Collection[int], links: Collection[str]) -> Iterator[_Setting]:
-    if 4 in versions:
-        yield sysctl.ensure, "ipv4/ip_forward", "1"
-        yield from ((sysctl.ensure, f"ipv4/conf/{link}/forwarding", "1") for link in links)
-    if 6 in versions:
-        # A router ignores advertisements unless told otherwise, and would lose its default route.
-        # A link's own `forwarding` only says that it acts as one, so that is given back too.
-        listening = [link for link in links if _listens_to_routers(link)]
-        yield from ((sysctl.override, f"ipv6/conf/{link}/accept_ra", "2") for link in listening)
-        yield from ((sysctl.override, f"ipv6/conf/{link}/forwarding", "1") for link in listening)
-        yield from ((sysctl.ensure, f"ipv6/conf/{link}/forwarding", "1") for link in ("all", *links))
-
-
-def _listens_to_routers(link: str) -> bool:
-    """Whether it does as a host, now or before the agent came."""
-    accept_ra = f"ipv6/conf/{link}/accept_ra"
-    with suppress(FileNotFoundError):
-        is_host = sysctl.read(f"ipv6/conf/{link}/forwarding") == "0"
-        return sysctl.read(accept_ra) == "1" and (is_host or sysctl.is_overridden(accept_ra))
-    return False

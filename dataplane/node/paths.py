@@ -1,4 +1,4 @@
-"""Choosing how to reach each peer. No I/O."""
+"""Choosing the path to each peer, and the MTU that those paths leave for pods. No I/O."""
 
 import hashlib
 from collections.abc import Container
@@ -11,8 +11,13 @@ from dataplane.addresses import LARGEST_MTU, SMALLEST_IPV6_MTU, Address, Network
 from dataplane.node.host_links import HostLinks
 from dataplane.state import Peer, PeerPath, Tunnel, Uplink
 
+# Outer IP, UDP and VXLAN headers and the inner Ethernet header, by the underlay's family.
+TUNNEL_OVERHEAD = {4: 50, 6: 70}
+
 
 class Routing(Enum):
+    """The values of --routing."""
+
     AUTO = "auto"
     DIRECT = "direct"
     VXLAN = "vxlan"
@@ -24,7 +29,7 @@ class Routing(Enum):
 
 
 class Route(NamedTuple):
-    """Without a link, the destination is unreachable."""
+    """The next hop of a route to a pod CIDR. Without one, the route is an unreachable route."""
 
     via: Address | None = None
     ifindex: int = 0
@@ -40,19 +45,33 @@ class ProbedPath(NamedTuple):
 
 
 class ProbeTarget(NamedTuple):
-    """A peer, with the address of its tunnel if this node's can reach that."""
+    """A peer as the prober sees it. `remote` is its tunnel address, if this node's tunnel can reach that."""
 
     peer: Peer
     remote: Address | None
     paths: tuple[ProbedPath, ...]
 
     def address(self, version: int) -> Address | None:
-        return next((address for address in self.peer.addresses if address.version == version), None)
+        return address_of(self.peer, version)
+
+
+@dataclass(frozen=True)
+class ProbeConfig:
+    """This node as the prober sees it. `mtu` is the largest packet that pods send; `uplinks` are indexes."""
+
+    pod_cidrs: tuple[Network, ...]
+    tunnel: Tunnel | None
+    vxlan_id: int
+    mtu: int
+    uplinks: frozenset[int]
 
 
 @dataclass
 class PeerPlan:
-    """`neighbours` gives the tunnel's next hops their MACs, and `remotes` gives the MACs their nodes."""
+    """All that one peer needs in the kernel, in the backend and from the prober.
+
+    `neighbours` gives the tunnel's next hops their MACs, and `remotes` gives the MACs their nodes.
+    """
 
     path: PeerPath | None = None
     target: ProbeTarget | None = None
@@ -62,8 +81,15 @@ class PeerPlan:
     problems: list[str] = field(default_factory=list)
 
 
+class MtuChoice(NamedTuple):
+    """The pods' MTU, with a message if it will not work everywhere."""
+
+    mtu: int
+    problem: str | None = None
+
+
 def tunnel_mac(node_address: Address) -> str:
-    """Every node derives it alike, so nodes need not tell each other."""
+    """The MAC of a node's tunnel link. It follows from the node's address, so nodes need not exchange it."""
     return (b"\x0e" + hashlib.sha256(node_address.packed).digest()[:5]).hex(":")
 
 
@@ -72,8 +98,13 @@ def address_of(node: Peer, version: int) -> Address | None:
 
 
 def underlay_of(node: Peer) -> Address | None:
-    """The address that its tunnel uses."""
+    """The address that a node's tunnel uses."""
     return address_of(node, 4) or address_of(node, 6)
+
+
+def spare_address_of(pod_cidr: Network) -> Address:
+    """An address of a pod CIDR that neither a pod nor the node gets. In IPv4, flannel holds the first."""
+    return pod_cidr.broadcast_address if pod_cidr.version == 4 else pod_cidr.network_address
 
 
 def plan_peer(
@@ -84,7 +115,10 @@ def plan_peer(
     tunnel: Tunnel | None,
     filtered: Container[Network] = (),
 ) -> PeerPlan:
-    """`filtered` are the pod CIDRs to which the network does not carry pod addresses."""
+    """Choose a direct, tunnelled or unreachable route for each of a peer's pod CIDRs.
+
+    `filtered` are the pod CIDRs to which the network does not carry pod addresses.
+    """
     plan = PeerPlan()
     if shared := host_links.addresses.intersection(peer.addresses):
         plan.problems.append(f"its address {next(iter(shared))} is this node's")
@@ -115,16 +149,18 @@ def plan_peer(
             tunnelled += [address] if address else []
             probed.append(ProbedPath(cidr, tunnelled=True, switchable=switchable))
         else:
-            # Rather than let its pods' traffic leave by the default route.
+            # An unreachable route keeps traffic for its pods off the default route.
             plan.routes[cidr] = Route()
-            plan.problems.append(f"{cidr} is unreachable: {_obstacle(peer, routing, tunnel, cidr.version)}")
+            plan.problems.append(
+                f"{cidr} is unreachable: {_why_unreachable(peer, routing, tunnel, cidr.version)}"
+            )
     plan.path = PeerPath(tuple(cidrs), tuple(direct), remote, tuple(tunnelled))
     plan.target = ProbeTarget(peer, remote, tuple(probed)) if probed else None
     return plan
 
 
 def _may_go_direct(peer: Peer, own: Peer, routing: Routing, version: int) -> bool:
-    """Both ends must come to the same answer."""
+    """Whether pod traffic may skip the tunnel. Both nodes must come to the same answer."""
     if routing is not Routing.AUTO:
         return routing is Routing.DIRECT
     in_cloud = peer.drops_foreign_addresses or own.drops_foreign_addresses
@@ -142,7 +178,7 @@ def _add_tunnel_route(plan: PeerPlan, cidr: Network, tunnel: Tunnel, remote: Add
     plan.remotes[mac] = remote
 
 
-def _obstacle(peer: Peer, routing: Routing, tunnel: Tunnel | None, version: int) -> str:
+def _why_unreachable(peer: Peer, routing: Routing, tunnel: Tunnel | None, version: int) -> str:
     address = address_of(peer, version)
     if not peer.addresses:
         return "the Node has no address yet"
@@ -155,16 +191,8 @@ def _obstacle(peer: Peer, routing: Routing, tunnel: Tunnel | None, version: int)
     return f"{address} is not on a link of this node, which --routing direct needs"
 
 
-# Outer IP, UDP and VXLAN headers and the inner Ethernet header, by the underlay's family.
-TUNNEL_OVERHEAD = {4: 50, 6: 70}
-
-
-class MtuChoice(NamedTuple):
-    mtu: int
-    problem: str | None = None
-
-
 def choose_mtu(given: int | None, routing: Routing, own: Peer, uplink: Uplink) -> MtuChoice:
+    """Choose the largest packet that pods may send: --mtu, or the uplink's MTU less the tunnel's headers."""
     underlay = underlay_of(own)
     overhead = TUNNEL_OVERHEAD[underlay.version if underlay else 4] if routing.may_tunnel else 0
     room = min(uplink.mtu - overhead, LARGEST_MTU)
@@ -183,22 +211,9 @@ def choose_mtu(given: int | None, routing: Routing, own: Peer, uplink: Uplink) -
 
 
 def choose_link_mtu(given: int | None, pod_mtu: int, host_links: HostLinks) -> int:
-    """A pod's link takes whatever comes from outside, whose sender may never hear of a smaller MTU."""
+    """Choose the MTU of pods' links, which may be larger than what pods send.
+
+    A pod must take whatever comes from outside, since that sender may never hear of a smaller MTU.
+    """
     widest = max(link.mtu for link in host_links.uplinks if link.has_default_route or link == host_links.main)
     return given or max(pod_mtu, min(widest, LARGEST_MTU))
-
-
-@dataclass(frozen=True)
-class ProbeConfig:
-    """This node. `mtu` is the largest packet that its pods send, and `uplinks` are indexes of links."""
-
-    pod_cidrs: tuple[Network, ...]
-    tunnel: Tunnel | None
-    vxlan_id: int
-    mtu: int
-    uplinks: frozenset[int]
-
-
-def spare_address_of(pod_cidr: Network) -> Address:
-    """An address of a pod CIDR that neither a pod nor the node gets. In IPv4, flannel holds the first."""
-    return pod_cidr.broadcast_address if pod_cidr.version == 4 else pod_cidr.network_address

@@ -25,7 +25,7 @@ _SOURCE_RULE_PRIORITY = 1000
 
 
 class PodEndState(NamedTuple):
-    """What a pod's end of the veth shows."""
+    """What can be read back from a pod's end of the veth."""
 
     interface: str
     mac: str = ""
@@ -35,7 +35,7 @@ class PodEndState(NamedTuple):
 
 
 class PodEnd:
-    """A pod's namespace, with a netlink socket in it."""
+    """Configures and reads a pod's end of its veth. Its sockets hold the pod's namespace until `close`."""
 
     def __init__(self, namespace: Netns) -> None:
         if not namespace.is_reachable():
@@ -52,8 +52,8 @@ class PodEnd:
         with netns.entered(self._path):
             return index_of(interface)
 
-    def spare_metrics(self) -> dict[int, int]:
-        """Per family, a metric that loses to every default route that the pod has; 0 if it has none."""
+    def unused_metrics(self) -> dict[int, int]:
+        """For each IP version, a metric above those of the pod's default routes, or 0 if it has none."""
         metrics = {4: 0, 6: 0}
         with netns.entered(self._path):
             for route in rtnl_read.default_routes():
@@ -62,6 +62,7 @@ class PodEnd:
         return metrics
 
     def configure(self, veth: Veth) -> None:
+        """Bring the pod's end up, with its sysctls, rate limit, addresses, routes and neighbours."""
         with netns.entered(self._path):
             index = socket.if_nametoindex(veth.interface)
             for name, value in _pod_sysctls(veth).items():
@@ -77,13 +78,16 @@ class PodEnd:
                     self._writer.add_default_route(index, gateway, table, lease.metric, veth.route_mtu)
                 if lease.metric:
                     self._add_rule(index, lease)
-        self.pin_gateways(veth, index)
+        self.set_gateway_neighbours(veth, index)
         for lease in veth.leases:
             if lease.version == 6:
                 self._await_local_route(parse_address(lease.address))
 
     def _await_local_route(self, address: Address) -> None:
-        """Even without duplicate detection, the kernel makes an IPv6 address local only from a work queue."""
+        """Wait until an IPv6 address works.
+
+        Even without duplicate detection, the kernel makes an IPv6 address local only from a work queue.
+        """
         deadline = time.monotonic() + _LOCAL_ROUTE_SECONDS
         with netns.entered(self._path):
             while time.monotonic() < deadline:
@@ -95,7 +99,8 @@ class PodEnd:
         if veth.egress:
             put_limit(self._writer, self.index_of(veth.interface), veth.egress, veth.mtu)
 
-    def pin_gateways(self, veth: Veth, index: int) -> None:
+    def set_gateway_neighbours(self, veth: Veth, index: int) -> None:
+        """Give the pod a permanent neighbour entry for each gateway, with the MAC of the node's end."""
         with explained(f"set the neighbours of {veth.interface} in the pod"):
             for lease in veth.leases:
                 self._writer.put_neighbour(index, parse_address(lease.gateway), veth.host_mac)
@@ -105,7 +110,7 @@ class PodEnd:
             self._netlink.rule("add", table=_SOURCE_TABLE_BASE + index, **_source_rule(lease))
 
     def renumber(self, veth: Veth, dropped: Collection[Lease]) -> None:
-        """Give a running pod exactly these leases. It can be repeated."""
+        """Give a running pod exactly the leases of `veth`, and take `dropped` away. It can be repeated."""
         index, preferred = self.index_of(veth.interface), {lease.version: lease for lease in veth.leases}
         gateways = {lease.gateway for lease in (*veth.leases, *dropped)}
         with explained(f"renumber {veth.interface} in the pod"):
@@ -114,7 +119,7 @@ class PodEnd:
                 self._writer.put_host_route(index, parse_address(lease.gateway))
                 if lease.metric:
                     self._add_rule(index, lease)
-            self.pin_gateways(veth, index)
+            self.set_gateway_neighbours(veth, index)
             routes = self._default_routes(index, gateways)
             for route in routes:
                 if successor := preferred.get(route.version):
@@ -125,7 +130,7 @@ class PodEnd:
             for version in preferred.keys() - {route.version for route in routes}:
                 self._restore_default_routes(index, preferred[version], veth.route_mtu)
             for lease in set(veth.leases).difference(preferred.values()):
-                if lease.version == 4:  # it sends from the address that the link has had longest
+                if lease.version == 4:  # IPv4 sends from a link's oldest address, so add this one anew
                     delete_address(self._writer, index, lease.address)
                 self._writer.put_address(index, parse_address(lease.address), deprecated=lease.version == 6)
         for lease in dropped:
@@ -142,7 +147,7 @@ class PodEnd:
                 self._writer.add_default_route(index, parse_address(lease.gateway), table, lease.metric, mtu)
 
     def remove_rules(self, leases: Iterable[Lease]) -> None:
-        """All else in the pod goes with the link."""
+        """Remove these leases' routing rules. All else in the pod goes with the link."""
         for lease in leases:
             if lease.metric:
                 with explained("remove a routing rule in the pod", tolerate=GONE):
@@ -184,7 +189,10 @@ class PodEnd:
             return rtnl_read.link_named(veth.interface).mac
 
     def find_fault(self, veth: Veth) -> str | None:
-        """Routes are not judged, since chained plugins may move them."""
+        """Describe the first way in which the pod's end differs from `veth`, if it does.
+
+        Routes are not checked, since chained plugins may move them.
+        """
         if not (index := self.index_of(veth.interface)):
             return f"the pod has no {veth.interface}"
         with explained(f"read {veth.interface} in the pod"), netns.entered(self._path):

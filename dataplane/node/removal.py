@@ -1,7 +1,6 @@
 """Finding the links, routes and neighbours that the agent made under any backend."""
 
 import errno
-import re
 import socket
 from collections.abc import Collection
 from contextlib import closing
@@ -13,15 +12,10 @@ from dataplane.addresses import Address, Network
 from dataplane.kernel import rtnl_read
 from dataplane.kernel.nlmsg import explained
 from dataplane.kernel.rtnl_write import Writer
-from dataplane.kernel.tags import POD_LINK_PREFIX, TUNNEL_NAME
+from dataplane.kernel.tags import TUNNEL_NAME
 from dataplane.leftover import Leftover
 from dataplane.node.tables import read_routes
-
-_POD_LINK = re.compile(f"{POD_LINK_PREFIX}[0-9a-f]{{12}}")
-
-
-def is_pod_link(name: str) -> bool:
-    return bool(_POD_LINK.fullmatch(name))
+from dataplane.node.veth import is_pod_link
 
 
 def pod_links() -> list[str]:
@@ -29,12 +23,12 @@ def pod_links() -> list[str]:
 
 
 def leftovers(netlink: IPRoute, pod_addresses: Collection[Address]) -> list[Leftover]:
-    """Addresses, neighbours and the routes to single pods go with their links."""
+    """List what an uninstall must remove. Addresses, neighbours and pods' routes go with their links."""
     tunnel = [name for _, name in socket.if_nameindex() if name == TUNNEL_NAME]
     return [
         *(Leftover("route", str(cidr), partial(_delete_route, cidr)) for cidr in read_routes()),
         *(Leftover("link", name, partial(_delete_link, netlink, name)) for name in (*pod_links(), *tunnel)),
-        # On a previous CNI's bridge.
+        # These answer for our pods on a previous CNI's bridge, which is not ours to delete.
         *(
             Leftover("proxy neighbour", str(address), partial(delete_proxy_neighbour, ifindex, address))
             for ifindex, address in rtnl_read.proxy_neighbours()

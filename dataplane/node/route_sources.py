@@ -18,25 +18,34 @@ def route_sources(
     usual: Address,
     addresses: Sequence[Address],
     routes: Collection[RouteEntry],
-    ruled: Collection[Network],
+    rule_destinations: Collection[Network],
     ask_kernel: Callable[[Address], Address | None],
 ) -> list[tuple[Network, Address]]:
-    """Where the source is not `usual`, for one link and family. The longest match counts.
+    """List the destinations whose source address is not `usual`, for one link and family.
 
-    The routes, and the networks that routing rules single out, only say where the answer may change.
+    The longest match counts. The kernel gives each answer, through `ask_kernel`. The routes and the rules'
+    destinations only say where its answer may change.
     """
     if list(addresses) == [usual] and all(route.source in (None, usual) for route in routes):
         return []
-    regions = {*ruled, *_ipv6_regions(addresses)}
-    ways: defaultdict[Network, set[Hashable]] = defaultdict(set, {region: {region} for region in regions})
+    regions = {*rule_destinations, *_ipv6_regions(addresses)}
+    next_hops: defaultdict[Network, set[Hashable]] = defaultdict(
+        set, {region: {region} for region in regions}
+    )
     for route in routes:
-        ways[route.destination].add((route.table, route.via, route.source, not route.destination.prefixlen))
-    lengths = sorted({network.prefixlen for network in ways}, reverse=True)
+        next_hops[route.destination].add(
+            (route.table, route.via, route.source, not route.destination.prefixlen)
+        )
+    lengths = sorted({network.prefixlen for network in next_hops}, reverse=True)
     found: dict[Network, Address] = {}
-    answers: dict[Hashable, Address] = {}  # a routing daemon's thousands of routes have a few ways
-    for network in sorted(ways, key=lambda network: network.prefixlen):
-        kind = frozenset(ways[network]), *(network.network_address in region for region in regions)
-        own = (each for each in _samples(network, ways) if _longest_match(ways, lengths, each) == network)
+    answers: dict[Hashable, Address] = {}  # a routing daemon's thousands of routes share a few next hops
+    for network in sorted(next_hops, key=lambda network: network.prefixlen):
+        kind = frozenset(next_hops[network]), *(network.network_address in region for region in regions)
+        own = (
+            each
+            for each in _samples(network, next_hops)
+            if _longest_match(next_hops, lengths, each) == network
+        )
         if source := answers.get(kind) or next(filter(None, map(ask_kernel, own)), None):
             answers[kind] = source
             shorter = [length for length in lengths if length < network.prefixlen]
@@ -47,7 +56,10 @@ def route_sources(
 
 
 def _ipv6_regions(addresses: Sequence[Address]) -> Iterator[Network]:
-    """Within one route, IPv6 still chooses by the destination's kind and by the longest common prefix."""
+    """The networks at whose edges IPv6 may choose another source, even within one route.
+
+    It chooses by the destination's kind and by the longest common prefix.
+    """
     for pair in combinations((address for address in addresses if address.version == 6), 2):
         first_difference = 129 - (int(pair[0]) ^ int(pair[1])).bit_length()
         yield _UNIQUE_LOCAL
@@ -55,7 +67,7 @@ def _ipv6_regions(addresses: Sequence[Address]) -> Iterator[Network]:
 
 
 def _samples(network: Network, others: Iterable[Network]) -> Iterator[Address]:
-    """Addresses in it, at first away from its ends, where those with special meanings are.
+    """Addresses in `network` to ask the kernel about, at first away from its ends, which are special.
 
     If `others` leave a gap in it, one of these is in a gap.
     """
@@ -66,6 +78,6 @@ def _samples(network: Network, others: Iterable[Network]) -> Iterator[Address]:
 
 
 def _longest_match(networks: Container[Network], lengths: list[int], address: Address) -> Network | None:
-    """`lengths` are the prefix lengths to try, the longest first."""
+    """The most specific of `networks` that holds `address`. `lengths` are theirs, the longest first."""
     holding = (ip_network((address, length), strict=False) for length in lengths)
     return next((network for network in holding if network in networks), None)

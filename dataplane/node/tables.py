@@ -35,6 +35,7 @@ class SyncedTable(ABC, Generic[K, V]):
         self.failed: set[K] = set()
 
     def set(self, owner: str, entries: Mapping[K, V]) -> None:
+        """Replace one owner's entries, and write those that changed."""
         self._write(self.claims.set(owner, entries))
 
     def reconcile(self) -> int:
@@ -78,7 +79,7 @@ class SyncedTable(ABC, Generic[K, V]):
 
 
 class Routes(SyncedTable[Network, Route]):
-    """Routes to pod CIDRs. Their metric sets them apart from those to single pods."""
+    """The routes to pod CIDRs. Their metric sets them apart from those to single pods."""
 
     noun = "route"
 
@@ -93,6 +94,7 @@ class Routes(SyncedTable[Network, Route]):
 
 
 def read_routes() -> dict[Network, Route]:
+    """Read our routes to pod CIDRs from the kernel."""
     return {
         found.destination: Route(found.via, found.links[0], found.source) if found.links else Route()
         for found in rtnl_read.routes(lambda _, *place: place == (MAIN_TABLE, ROUTE_PROTOCOL))
@@ -109,6 +111,8 @@ class _TunnelTable(SyncedTable[K, V]):
 
 
 class Neighbours(_TunnelTable[Address, str]):
+    """The tunnel's neighbour entries, which give each next hop its MAC."""
+
     noun = "tunnel neighbour"
 
     def read(self) -> dict[Address, str]:
@@ -123,6 +127,8 @@ class Neighbours(_TunnelTable[Address, str]):
 
 
 class Remotes(_TunnelTable[str, Address]):
+    """The tunnel's FDB entries, which give each MAC the address of its node."""
+
     noun = "tunnel remote"
 
     def read(self) -> dict[str, Address]:

@@ -18,6 +18,8 @@ from dataplane.state import Tunnel, Uplink
 
 @dataclass(frozen=True)
 class TunnelSpec:
+    """The tunnel as it should be. `address` is the node's own, and `gateways` go on the link."""
+
     address: Address
     port: int
     vni: int

@@ -1,8 +1,9 @@
-"""The point-to-point veth between a pod and its node."""
+"""The values that describe the point-to-point veth between a pod and its node. They are stored in ipam.json."""
 
 import errno
 import hashlib
 import os
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -20,7 +21,9 @@ from dataplane.state import HostPort, PodPort, Protocol
 PortNumber = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 
 _MAX_LINK_NAME = 15
+_POD_LINK = re.compile(f"{POD_LINK_PREFIX}[0-9a-f]{{12}}")
 IPV6_SETTINGS = Path("/proc/sys/net/ipv6")
+# What the kernel answers for a link or rule that is missing, and also for a route or address that is.
 GONE = (errno.ENODEV, errno.ENOENT)
 NOT_THERE = (*GONE, errno.ESRCH, errno.EADDRNOTAVAIL)
 
@@ -33,6 +36,7 @@ class Netns(msgspec.Struct, frozen=True):
 
     @classmethod
     def of_pod(cls, path: str) -> "Netns":
+        """Identify the namespace at `path`. Raises unless it is a network namespace other than the node's."""
         own = Path("/proc/thread-self/ns/net").stat()
         try:
             found = Path(path).stat()
@@ -50,13 +54,14 @@ class Netns(msgspec.Struct, frozen=True):
             raise DataplaneError(f"cannot enter {path!r}: {cause}") from error
 
     def is_reachable(self) -> bool:
+        """Whether the path still leads to this same namespace."""
         try:
             return Netns.of_pod(self.path) == self
         except DataplaneError:
             return False
 
 
-UNKNOWN_NETNS = Netns("", 0)
+UNKNOWN_NETNS = Netns("", 0)  # for a record that was rebuilt from a link whose namespace was not found
 
 
 class Lease(msgspec.Struct, frozen=True):
@@ -96,11 +101,13 @@ class PortMapping(msgspec.Struct, frozen=True, rename="camel"):
 
 
 class Veth(msgspec.Struct, frozen=True, rename="camel"):
-    """`interface` is the pod's end. `name` and `ifindex` (0 until it exists) are of the node's end.
+    """A pod's veth pair, with all that is configured on its two ends.
 
-    `ingress` limits what the node's end sends, and `egress` what the pod's does. `route_mtu` is on the
-    pod's default routes, and is 0 where they have the link's. Of two `leases` of a family, the pod sends
-    from the later.
+    `interface` is the pod's end. `name` and `ifindex` (0 until it exists) are of the node's end.
+
+    `ingress` limits what the node's end sends, and `egress` what the pod's does. `route_mtu` is on the pod's
+    default routes, and is 0 where they have the link's. Of two `leases` of a family, the pod sends from the
+    later.
     """
 
     name: Annotated[str, msgspec.Meta(pattern=f"^{POD_LINK_PREFIX}[0-9a-f]+$")]
@@ -118,6 +125,7 @@ class Veth(msgspec.Struct, frozen=True, rename="camel"):
 
     @property
     def port(self) -> PodPort:
+        """This veth as a backend is told of it."""
         return PodPort(
             self.name,
             self.ifindex,
@@ -134,12 +142,17 @@ class Veth(msgspec.Struct, frozen=True, rename="camel"):
 
 
 def veth_name(container_id: str, interface: str) -> str:
+    """The name of the node's end. It is a hash, so a DEL can find the link without any record."""
     digest = hashlib.sha256(f"{container_id}/{interface}".encode()).hexdigest()
     return (POD_LINK_PREFIX + digest)[:_MAX_LINK_NAME]
 
 
+def is_pod_link(name: str) -> bool:
+    return bool(_POD_LINK.fullmatch(name))
+
+
 def random_mac() -> str:
-    """Locally administered. udev replaces a MAC that the kernel chose, but not one that was given."""
+    """A locally administered MAC. udev replaces a MAC that the kernel chose, but not one that was given."""
     return (b"\x02" + os.urandom(5)).hex(":")
 
 

@@ -21,7 +21,10 @@ Search = Callable[[list[BaseChain]], Iterable[Blockage]]
 
 
 class ChainReader:
-    """Reads nftables again only once it has changed, since kube-proxy can leave 100,000 chains to list."""
+    """Reads the base chains of nftables and of legacy iptables.
+
+    It reads nftables again only once that has changed, since kube-proxy can leave 100,000 chains to list.
+    """
 
     def __init__(self, legacy_tables: Collection[str] = _FILTERING_TABLES) -> None:
         self._legacy_tables = legacy_tables
@@ -43,14 +46,17 @@ def pod_blockages(chains: list[BaseChain]) -> list[Blockage]:
 
 
 class FirewallCheck:
-    """Keeps what `search` finds among the problems. It has a thread, since large rulesets take long."""
+    """Runs `search` over the firewall again and again, and reports what it finds as problems.
+
+    It has a thread of its own, since large rulesets take long.
+    """
 
     def __init__(self, problems: Problems, search: Search = pod_blockages) -> None:
         self._problems, self._search = problems, search
         self._thread = threading.Thread(target=self._watch, name="firewall", daemon=True)
 
     def run(self) -> None:
-        """The first call starts it."""
+        """Start the thread, unless it is running."""
         if self._thread.ident is None:
             self._thread.start()
 

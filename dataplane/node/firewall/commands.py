@@ -27,7 +27,7 @@ _IP = {4: "ip", 6: "ip6"}
 def opening_ports(
     drop: Drop, protocol: str, ports: Sequence[int], sources: Sequence[Network] = ()
 ) -> str | None:
-    """`ports` are sorted. Without `sources` they open to all."""
+    """The command that opens `ports`, which are sorted, to `sources`, or without those to all."""
     ranges = _ranges(ports)
     listed = ",".join(ranges)
     with_colons = listed.replace("-", ":")
@@ -49,7 +49,10 @@ def opening_ports(
 
 
 def forwarding(drop: Drop, networks: Sequence[Network], *, inbound: bool) -> str | None:
-    """For traffic from and to `networks`, of one family. `inbound` says that what goes to them is dropped."""
+    """The command that allows forwarding from and to `networks`, which are of one family.
+
+    `inbound` says that what goes to them is dropped.
+    """
     if _is_ufw(drop):
         return _all(f"ufw route allow {side} {each}" for each in networks for side in ("from", "to"))
     if _is_firewalld(drop):
@@ -61,7 +64,7 @@ def forwarding(drop: Drop, networks: Sequence[Network], *, inbound: bool) -> str
 
 
 def _ranges(ports: Sequence[int]) -> list[str]:
-    """More than a few become two ranges, since the node's own port lies far from the Services'."""
+    """The ports as text. Many become two ranges, since the node's own port lies far from the Services'."""
     if len(ports) <= _MOST_LISTED_PORTS:
         return list(map(str, ports))
     gap = max(range(1, len(ports)), key=lambda at: ports[at] - ports[at - 1])

@@ -1,9 +1,9 @@
-"""All that one rule may do to a packet. What is unknown, of either, leaves each possibility open."""
+"""Evaluating one rule against a packet. Whatever is unknown about either leaves both outcomes possible."""
 
 from collections.abc import Iterator
 from enum import Enum, auto
 
-from dataplane.node.firewall.extensions import Answer, all_of, passes, unless
+from dataplane.node.firewall.extensions import Answer, all_of, invert_if, passes
 from dataplane.node.firewall.packet import Field, SamplePacket
 from dataplane.node.firewall.rules import (
     EXTENSION_INFO,
@@ -19,6 +19,8 @@ CONTINUE = RuleVerdict(VerdictCode.CONTINUE)
 
 
 class Effect(Enum):
+    """What a rule may do to a packet besides giving a verdict."""
+
     MARK = auto()
     UNTRACK = auto()
 
@@ -53,7 +55,7 @@ _STATEMENTS: dict[str, Outcome] = {
 
 
 def outcomes(table: RuleTable, rule: Rule, packet: SamplePacket) -> set[Outcome]:
-    """CONTINUE is among them unless the rule is sure to end the chain."""
+    """All that a rule may do to a packet. CONTINUE is among them unless the rule is sure to end the chain."""
     registers, found = _Registers(), set[Outcome]()
     for expression in rule:
         answer: Answer = True
@@ -62,7 +64,7 @@ def outcomes(table: RuleTable, rule: Rule, packet: SamplePacket) -> set[Outcome]
         if (outcome := outcome_of(expression)) is None:
             answer = _test(registers, expression, table, packet)
         elif isinstance(outcome, Effect):
-            # A mark that may be set is unknown. A packet is taken for tracked unless it surely is not.
+            # A mark that may be set is unknown. A packet is taken for tracked invert_if it surely is not.
             if outcome is Effect.MARK or CONTINUE not in found:
                 found.add(outcome)
         elif outcome != CONTINUE:
@@ -75,13 +77,13 @@ def outcomes(table: RuleTable, rule: Rule, packet: SamplePacket) -> set[Outcome]
 
 
 def verdict_map_of(expression: RuleExpression) -> str | None:
-    """The name of the map from which it takes a verdict, if it does."""
+    """The name of the map from which an expression takes a verdict, if it does."""
     is_verdict = expression.name == "lookup" and expression.attributes.get(_LOOKUP_RESULT) == bytes(4)
     return expression.text(_LOOKUP_SET) if is_verdict else None
 
 
 def outcome_of(expression: RuleExpression) -> Outcome | None:
-    """None for what loads or tests."""
+    """The verdict or effect of an expression, or None for one that only loads or tests."""
     if expression.name == "target":
         if expression.extension == "CT" and expression.attributes[EXTENSION_INFO][0] & _CT_TARGET_UNTRACKS:
             return Effect.UNTRACK
@@ -93,7 +95,10 @@ def outcome_of(expression: RuleExpression) -> Outcome | None:
 
 
 class _Registers:
-    """Fields by the offset at which they were loaded. The key of a concatenation is several in a row."""
+    """nftables' registers, as fields by the offset at which they were loaded.
+
+    The key of a concatenation is several fields in a row.
+    """
 
     def __init__(self) -> None:
         self._fields: dict[int, Field | None] = {}
@@ -122,7 +127,10 @@ class _Registers:
 
 
 def _offset(register: int) -> int:
-    """Registers 1 to 4 have 16 bytes each. From 8 on, the same space is numbered in words."""
+    """A register's offset in bytes.
+
+    Registers 1 to 4 have 16 bytes each. From 8 on, the same space is numbered in words.
+    """
     return 16 * register if register < 8 else 4 * (register - 4)
 
 
@@ -136,7 +144,7 @@ def _within(field: Field, first: bytes, last: bytes) -> Answer:
 def _test(
     registers: _Registers, expression: RuleExpression, table: RuleTable, packet: SamplePacket
 ) -> Answer:
-    """Whether the rule goes on."""
+    """Evaluate an expression that loads or tests. Returns whether the rule goes on."""
     register = expression.number(_REGISTER)
     match expression.name:
         case "payload" | "meta" | "ct" | "fib":
@@ -150,11 +158,11 @@ def _test(
             return _compare(registers.get(register, len(operand)), expression.number(_OPERATOR), operand)
         case "range":
             bounds = KeyRange(expression.value(_OPERAND), expression.value(_RANGE_END))
-            return unless(expression.number(_OPERATOR), registers.holds(register, bounds))
+            return invert_if(expression.number(_OPERATOR), registers.holds(register, bounds))
         case "lookup" if _LOOKUP_RESULT not in expression.attributes:
             answers = [answer for _, answer in _look_up(registers, expression, table)]
-            is_missing = all_of(unless(True, answer) for answer in answers)
-            return unless(not expression.number(_LOOKUP_IS_INVERTED), is_missing)
+            is_missing = all_of(invert_if(True, answer) for answer in answers)
+            return invert_if(not expression.number(_LOOKUP_IS_INVERTED), is_missing)
         case "match":
             return passes(packet, expression)
         case _:
@@ -177,13 +185,13 @@ def _masked(registers: _Registers, bitwise: RuleExpression) -> Field | None:
 def _compare(field: Field, operator: int, operand: bytes) -> Answer:
     first = bytes(len(operand)) if operator in (_LESS_OR_EQUAL, _GREATER) else operand
     last = b"\xff" * len(operand) if operator in (_GREATER_OR_EQUAL, _LESS) else operand
-    return unless(operator in (_NOT_EQUAL, _LESS, _GREATER), _within(field, first, last))
+    return invert_if(operator in (_NOT_EQUAL, _LESS, _GREATER), _within(field, first, last))
 
 
 def _look_up(
     registers: _Registers, lookup: RuleExpression, table: RuleTable
 ) -> Iterator[tuple[RuleVerdict, Answer]]:
-    """The elements that may hold the key, up to one that does."""
+    """Yield the verdict of each element that may hold the key, up to one that surely does."""
     elements = table.elements(lookup.text(_LOOKUP_SET))
     if elements is None:
         yield RuleVerdict(VerdictCode.ACCEPT), None

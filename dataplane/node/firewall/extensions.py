@@ -15,16 +15,17 @@ _CONNTRACK_STATE, _CONNTRACK_TRANSLATED, _CONNTRACK_UNTRACKED = 1, 1 << 7, 1 << 
 
 
 def passes(packet: SamplePacket, match: RuleExpression) -> Answer:
-    judge = _MATCHES.get((match.extension or "", match.number(EXTENSION_REVISION)))
-    return judge(packet, match.attributes.get(EXTENSION_INFO, b"")) if judge else None
+    evaluate = _MATCHES.get((match.extension or "", match.number(EXTENSION_REVISION)))
+    return evaluate(packet, match.attributes.get(EXTENSION_INFO, b"")) if evaluate else None
 
 
 def all_of(answers: Iterable[Answer]) -> Answer:
+    """The logical AND of answers that may be unknown."""
     found = set(answers)
     return False if False in found else None if None in found else True
 
 
-def unless(is_inverted: int, answer: Answer) -> Answer:
+def invert_if(is_inverted: int, answer: Answer) -> Answer:
     return None if answer is None else answer != bool(is_inverted)
 
 
@@ -38,8 +39,8 @@ def _ports(packet: SamplePacket, info: bytes, inverted: int) -> Answer:
     sources, destinations = struct.iter_unpack("=2H", info[:8])
     return all_of(
         [
-            unless(inverted & 1, _in_range(SOURCE_PORT, *sources)),
-            unless(inverted & 2, _in_range(packet.port, *destinations)),
+            invert_if(inverted & 1, _in_range(SOURCE_PORT, *sources)),
+            invert_if(inverted & 2, _in_range(packet.port, *destinations)),
         ]
     )
 
@@ -50,7 +51,7 @@ def _udp(packet: SamplePacket, info: bytes) -> Answer:
 
 def _tcp(packet: SamplePacket, info: bytes) -> Answer:
     option, mask, flags, inverted = info[8:12]
-    has_flags = unless(inverted & 4, packet.tcp_flags & mask == flags)
+    has_flags = invert_if(inverted & 4, packet.tcp_flags & mask == flags)
     return all_of([_ports(packet, info, inverted), has_flags, None if option else True])
 
 
@@ -58,8 +59,8 @@ def _multiport(packet: SamplePacket, info: bytes) -> Answer:
     side, count, *listed, begins_range, is_inverted = struct.unpack_from("=BB15H15sB", info)
     ports = ([SOURCE_PORT], [packet.port], [SOURCE_PORT, packet.port])[side]
     ranges = [(listed[at], listed[at + bool(begins_range[at])]) for at in range(count)]
-    is_in_none = all_of(unless(True, _in_range(port, *each)) for port in ports for each in ranges)
-    return unless(not is_inverted, is_in_none)
+    is_in_none = all_of(invert_if(True, _in_range(port, *each)) for port in ports for each in ranges)
+    return invert_if(not is_inverted, is_in_none)
 
 
 def _conntrack(packet: SamplePacket, info: bytes) -> Answer:
@@ -67,7 +68,7 @@ def _conntrack(packet: SamplePacket, info: bytes) -> Answer:
     state = _CONNTRACK_UNTRACKED if packet.state is ConntrackState.UNTRACKED else packet.state
     state |= _CONNTRACK_TRANSLATED if packet.is_translated else 0
     has_state = (
-        unless(inverted & _CONNTRACK_STATE, bool(state & states)) if tested & _CONNTRACK_STATE else True
+        invert_if(inverted & _CONNTRACK_STATE, bool(state & states)) if tested & _CONNTRACK_STATE else True
     )
     return all_of([has_state, None if tested & ~(_CONNTRACK_STATE | 1 << 13) else True])  # 13: as -m state
 
@@ -79,14 +80,14 @@ def _state(packet: SamplePacket, info: bytes) -> Answer:
 def _address_types(packet: SamplePacket, info: bytes) -> Answer:
     sources, destinations, flags = struct.unpack_from("=HHI", info)
     sides = ((sources, UNICAST, flags & 1), (destinations, packet.destination_type, flags & 2))
-    return all_of(unless(inverted, bool(types >> kind & 1)) for types, kind, inverted in sides if types)
+    return all_of(invert_if(inverted, bool(types >> kind & 1)) for types, kind, inverted in sides if types)
 
 
 def _address_ranges(packet: SamplePacket, info: bytes) -> Answer:
     *bounds, flags = struct.unpack_from("=16s16s16s16sB", info)
     sides = ((packet.source, bounds[:2], 0x11), (packet.destination, bounds[2:], 0x22))
     return all_of(
-        unless(flags & bits & 0xF0, first <= address.packed.ljust(16, b"\0") <= last) if address else None
+        invert_if(flags & bits & 0xF0, first <= address.packed.ljust(16, b"\0") <= last) if address else None
         for address, (first, last), bits in sides
         if flags & bits
     )
@@ -94,12 +95,12 @@ def _address_ranges(packet: SamplePacket, info: bytes) -> Answer:
 
 def _mark(packet: SamplePacket, info: bytes) -> Answer:
     mark, mask, is_inverted = struct.unpack_from("=IIB", info)
-    return None if packet.mark is None else unless(is_inverted, packet.mark & mask == mark)
+    return None if packet.mark is None else invert_if(is_inverted, packet.mark & mask == mark)
 
 
 def _packet_type(_packet: SamplePacket, info: bytes) -> Answer:
     kind, is_inverted = struct.unpack_from("=ii", info)
-    return unless(is_inverted, kind == 0)
+    return invert_if(is_inverted, kind == 0)
 
 
 # By name and revision.

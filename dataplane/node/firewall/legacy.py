@@ -44,7 +44,10 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class LegacyFamily(NamedTuple):
-    """`entry` unpacks to `_Entry`. `goto` and `fragments` are bits of its flags."""
+    """What differs between iptables and ip6tables.
+
+    `entry` unpacks to `_IptablesEntry`. `goto` and `fragments` are bits of its flags.
+    """
 
     name: str
     program: str
@@ -74,7 +77,7 @@ IPV6 = LegacyFamily(
 FAMILIES = (IPV4, IPV6)
 
 
-class _Entry(NamedTuple):
+class _IptablesEntry(NamedTuple):
     source: bytes
     destination: bytes
     source_mask: bytes
@@ -91,15 +94,15 @@ class _Entry(NamedTuple):
 
 
 class LegacyTable:
-    """The kernel hands a table over whole. Its rules are decoded when they are asked for."""
+    """One table of legacy iptables. The kernel hands it over whole, and rules are decoded on demand."""
 
     is_legacy = True
 
     def __init__(self, family: LegacyFamily, name: str) -> None:
         self.family, self.name, self._family = family.name, name, family
-        _, hooks, *offsets, size = _INFO.unpack(_ask(family, _GET_INFO, name.encode(), _INFO.size))
+        _, hooks, *offsets, size = _INFO.unpack(_getsockopt(family, _GET_INFO, name.encode(), _INFO.size))
         request = _ENTRIES.pack(name.encode(), size)
-        self._entries = _ask(family, _GET_ENTRIES, request, _ENTRIES.size + size)[_ENTRIES.size :]
+        self._entries = _getsockopt(family, _GET_ENTRIES, request, _ENTRIES.size + size)[_ENTRIES.size :]
         self._starts = {hook.name: offsets[hook] for hook in NetfilterHook if hooks >> hook & 1}
         self._policies = {
             hook: offsets[len(NetfilterHook) + hook] for hook in NetfilterHook if hooks >> hook & 1
@@ -115,7 +118,7 @@ class LegacyTable:
             yield BaseChain(self, hook.name, hook, priority, kind, policy)
 
     def rules(self, chain: str) -> list[Rule]:
-        """`chain` is a base chain, or one that a rule which was read leads to."""
+        """The rules of a base chain, or of a chain that a rule which was read leads to."""
         if chain not in self._rules:
             self._rules[chain] = [
                 tuple(self._expressions(*each)) for each in self._chain(self._starts[chain])
@@ -126,30 +129,30 @@ class LegacyTable:
         return None
 
     def chain_names(self) -> Iterator[str]:
-        """Those that users have made."""
+        """The names of the user-defined chains."""
         offset = 0
         while (end := offset + (entry := self._entry(offset)).size) < len(self._entries):
             if self._is_head(offset, entry):
                 yield self._name_before(end)
             offset = end
 
-    def _entry(self, offset: int) -> _Entry:
-        return _Entry(*self._family.entry.unpack_from(self._entries, offset))
+    def _entry(self, offset: int) -> _IptablesEntry:
+        return _IptablesEntry(*self._family.entry.unpack_from(self._entries, offset))
 
     def _extension(self, offset: int) -> tuple[bytes, int, bytes]:
-        """Its name, revision and data."""
+        """The name, revision and data of the match or target at `offset`."""
         size, name, revision = _EXTENSION.unpack_from(self._entries, offset)
         return name.partition(b"\0")[0], revision, self._entries[offset + _EXTENSION.size : offset + size]
 
-    def _is_head(self, offset: int, entry: _Entry) -> bool:
-        """Such an entry names the user's chain that follows it, or ends the table."""
+    def _is_head(self, offset: int, entry: _IptablesEntry) -> bool:
+        """Whether an entry is no rule, but names the user-defined chain that follows it or ends the table."""
         return self._extension(offset + entry.target_offset)[0] == b"ERROR"
 
     def _name_before(self, start: int) -> str:
         return os.fsdecode(self._entries[start - _CHAIN_NAME_SIZE : start].partition(b"\0")[0])
 
-    def _chain(self, offset: int) -> list[tuple[int, _Entry]]:
-        """Without the last entry, which is a base chain's policy or another's RETURN."""
+    def _chain(self, offset: int) -> list[tuple[int, _IptablesEntry]]:
+        """A chain's entries without the last, which is a base chain's policy or another's RETURN."""
         entries = []
         while not self._is_head(offset, entry := self._entry(offset)):
             entries.append((offset, entry))
@@ -158,7 +161,7 @@ class LegacyTable:
             offset += entry.size
         return entries[:-1]
 
-    def _expressions(self, offset: int, entry: _Entry) -> Iterator[RuleExpression]:
+    def _expressions(self, offset: int, entry: _IptablesEntry) -> Iterator[RuleExpression]:
         yield from _header_tests(self._family, entry)
         position, target = offset + self._family.entry.size, offset + entry.target_offset
         while position <= target:
@@ -169,7 +172,7 @@ class LegacyTable:
                 yield _immediate(verdict)
             position += _EXTENSION.size + len(info)
 
-    def _verdict(self, offset: int, entry: _Entry) -> RuleVerdict:
+    def _verdict(self, offset: int, entry: _IptablesEntry) -> RuleVerdict:
         (number,) = struct.unpack_from("=i", self._extension(offset + entry.target_offset)[2])
         if number < 0:
             return RuleVerdict(_STANDARD_VERDICTS[number])
@@ -180,14 +183,14 @@ class LegacyTable:
 
 
 def table_names(family: LegacyFamily) -> list[str]:
-    """Asking the kernel for any other table would create it."""
+    """The tables that exist. Asking the kernel for any other would create it."""
     with suppress(FileNotFoundError):
         return Path("/proc/thread-self/net", family.table_list).read_text().split()
     return []
 
 
 def base_chains(tables: Collection[str] = tuple(PRIORITIES)) -> list[BaseChain]:
-    """Those of the named tables. kube-proxy's nat table can take a hundred megabytes."""
+    """The base chains of the named tables only, since kube-proxy's nat table can take 100 MB."""
     return [
         chain
         for family in FAMILIES
@@ -197,8 +200,8 @@ def base_chains(tables: Collection[str] = tuple(PRIORITIES)) -> list[BaseChain]:
     ]
 
 
-def _ask(family: LegacyFamily, option: int, request: bytes, size: int) -> bytes:
-    """Python's own getsockopt cannot send a request."""
+def _getsockopt(family: LegacyFamily, option: int, request: bytes, size: int) -> bytes:
+    """Call libc's getsockopt, since Python's cannot send a request."""
     buffer, length = ctypes.create_string_buffer(request, size), ctypes.c_uint(size)
     with socket.socket(family.domain, socket.SOCK_DGRAM) as any_socket:
         if _libc.getsockopt(any_socket.fileno(), family.level, option, buffer, ctypes.byref(length)):
@@ -206,7 +209,9 @@ def _ask(family: LegacyFamily, option: int, request: bytes, size: int) -> bytes:
     return buffer.raw
 
 
-def _header_tests(family: LegacyFamily, entry: _Entry) -> Iterator[RuleExpression]:
+def _header_tests(family: LegacyFamily, entry: _IptablesEntry) -> Iterator[RuleExpression]:
+    """An entry's tests of links, protocol, addresses and fragments, as nftables expressions."""
+
     def meta(key: int) -> RuleExpression:
         return _expression("meta", _REGISTER, key)
 
@@ -249,7 +254,7 @@ def _immediate(verdict: RuleVerdict) -> RuleExpression:
 
 
 def _expression(name: str, *values: int | bytes) -> RuleExpression:
-    """`values` are its attributes, in the order of their numbers."""
+    """Build an expression whose attributes are `values`, in the order of their numbers."""
     packed = (value.to_bytes(4, "big") if isinstance(value, int) else value for value in values)
     return RuleExpression(name, dict(enumerate(packed, 1)))
 

@@ -32,9 +32,10 @@ from dataplane.problems import one_line
 
 _POD_LINK = PacketLink(f"{POD_LINK_PREFIX}0", 2**31 - 1)
 _ANY_UPLINK = PacketLink("eth0", 2**31 - 2)
-# These are only compared with rules. The ranges for documentation would be on lists of bogons.
+# Sample public addresses, which are compared with rules and never sent to. Addresses from the ranges for
+# documentation would match lists of bogons.
 _PUBLIC = {4: ip_address("100.1.2.3"), 6: ip_address("2600::1")}
-_NEVER_FROM_AFAR = [*map(ip_address, ("127.0.0.1", "169.254.0.1", "::1", "fe80::1"))]
+_NEVER_REMOTE = [*map(ip_address, ("127.0.0.1", "169.254.0.1", "::1", "fe80::1"))]
 _WIDEST_POD_RANGE, _WIDEST_NODE_RANGE = {4: 8, 6: 32}, {4: 16, 6: 48}
 _MOST_NAMED = 4
 _FROM_PODS, _TO_PODS = "from pods", "to pods"
@@ -42,19 +43,21 @@ _START = "the firewall's chain "
 
 
 class Blockage(NamedTuple):
-    """`command` is a shell line that lets the traffic pass."""
+    """Traffic that the firewall drops. `command` is a shell line that lets it pass."""
 
     problem: str
     command: str | None
 
     @property
     def line(self) -> str:
-        """It has the command too, unless a log would cut that short."""
+        """The problem as one log line, with the command unless the log would cut that short."""
         whole = f"{self.problem}; to accept them, run: {self.command}"
         return whole if self.command and one_line(whole) == whole else f"{self.problem}; see `dpctl doctor`"
 
 
 class HealthPort(NamedTuple):
+    """An address and TCP port on which load balancers check this node's health."""
+
     address: Address
     port: int
 
@@ -66,8 +69,11 @@ def is_about_the_firewall(line: str) -> bool:
 def health_blockages(
     chains: list[BaseChain], ports: Collection[HealthPort], inside: Collection[Address]
 ) -> Iterator[Blockage]:
-    """Load balancers' addresses are unknown, so a port is open if it lets in any that is not `inside`."""
-    if not (chains := _foreign(chains, NetfilterHook.INPUT)):
+    """Find the chains that drop load balancers' health checks.
+
+    Their addresses are unknown, so a port counts as open if it lets in any address that is not `inside`.
+    """
+    if not (chains := _others_chains(chains, NetfilterHook.INPUT)):
         return
     closed: dict[Drop, set[int]] = defaultdict(set)
     for address in sorted({each.address for each in ports}, key=str):
@@ -77,23 +83,26 @@ def health_blockages(
             for link in links
             if link
         ]
-        ways = {
-            each: Traversal(chains, each, _outsiders([address], inside, each.version)) for each in patterns
+        traversals = {
+            each: Traversal(chains, each, _external_addresses([address], inside, each.version))
+            for each in patterns
         }
         for port in (each.port for each in ports if each.address == address):
-            drops = [way.drops(pattern._replace(port=port)) for pattern, way in ways.items()]
+            drops = [
+                traversal.drops(pattern._replace(port=port)) for pattern, traversal in traversals.items()
+            ]
             for drop in drops[0] if drops and all(drops) else ():
                 closed[next((seen for seen in closed if seen[:2] == drop[:2]), drop)].add(port)
     for drop, numbers in closed.items():
         yield Blockage(
-            f"{_culprit(drop)} load balancers' health checks to TCP port {_some(sorted(numbers))}",
+            f"{_describe_drop(drop)} load balancers' health checks to TCP port {_first_few(sorted(numbers))}",
             commands.opening_ports(drop, "tcp", sorted(numbers)),
         )
 
 
 def tunnel_blockages(chains: list[BaseChain]) -> Iterator[Blockage]:
-    """The tunnel's port matters only for the peers that are reached through it."""
-    if not (chains := _foreign(chains, NetfilterHook.INPUT)) or not (tunnel := read_tunnel_link()):
+    """Find the chains that drop the tunnel's packets from the peers that are reached through it."""
+    if not (chains := _others_chains(chains, NetfilterHook.INPUT)) or not (tunnel := read_tunnel_link()):
         return
     if not (tunnel.vxlan and tunnel.vxlan.local):
         return
@@ -102,21 +111,21 @@ def tunnel_blockages(chains: list[BaseChain]) -> Iterator[Blockage]:
     pattern = SamplePacket(
         NetfilterHook.INPUT, own.version, link, destination=own, protocol=socket.IPPROTO_UDP, port=port
     )
-    way, shut_out = Traversal(chains, pattern), defaultdict(list)
+    traversal, blocked = Traversal(chains, pattern), defaultdict(list)
     for peer in sorted(_tunnelled_peers(tunnel.ifindex), key=int):
-        for drop in way.drops(pattern._replace(source=peer)):
-            shut_out[drop].append(peer)
-    for drop, senders in shut_out.items():
+        for drop in traversal.drops(pattern._replace(source=peer)):
+            blocked[drop].append(peer)
+    for drop, senders in blocked.items():
         # Whoever reaches the port can send as any pod, so it is opened to the nodes alone.
         sources = _covering([*map(host_network, senders)], _WIDEST_NODE_RANGE)
         yield Blockage(
-            f"{_culprit(drop)} the tunnel's packets from {_some(senders)} to UDP port {port}",
+            f"{_describe_drop(drop)} the tunnel's packets from {_first_few(senders)} to UDP port {port}",
             commands.opening_ports(drop, "udp", [port], sources),
         )
 
 
 def _tunnelled_peers(tunnel: int) -> set[Address]:
-    """A peer may have its entries in the tunnel while no route uses them."""
+    """The peers that a route leads to through the tunnel. Others may have unused entries in it."""
     next_hops = {route.via for route in read_routes().values() if route.ifindex == tunnel}
     macs = {mac for _, hop, mac in rtnl_read.permanent_entries(tunnel.__eq__) if hop in next_hops}
     remotes = rtnl_read.permanent_entries(tunnel.__eq__, socket.AF_BRIDGE)
@@ -124,9 +133,12 @@ def _tunnelled_peers(tunnel: int) -> set[Address]:
 
 
 def forwarding_blockages(chains: list[BaseChain], *, guess: bool = False) -> Iterator[Blockage]:
-    """With `guess`, a node that has no pod CIDR yet is taken to get one of each family."""
+    """Find the chains that drop pods' forwarded traffic.
+
+    With `guess`, a node that has no pod CIDR yet is taken to get one of each family.
+    """
     tables = {chain.table.name for chain in chains}
-    if not (chains := _foreign(chains, NetfilterHook.FORWARD)):
+    if not (chains := _others_chains(chains, NetfilterHook.FORWARD)):
         return
     routes = {cidr: route for cidr, route in read_routes().items() if cidr.num_addresses > 1}
     for version in (4, 6):
@@ -148,11 +160,11 @@ def _forwarding_blockages(
     uplink = _default_link(version) or _ANY_UPLINK
     own = [each.address for each in rtnl_read.link_addresses() if each.ifindex == uplink.ifindex]
     ordered = sorted(cidrs, key=lambda cidr: int(cidr.network_address))
-    examples = _outsiders(
+    examples = _external_addresses(
         [each for each in own if not each.is_link_local], map(gateway_of, ordered[:1]), version
     )
     found: dict[BaseChain, tuple[Drop, dict[str, None]]] = {}
-    for traffic, packet in _forwarded(
+    for traffic, packet in _forwarded_samples(
         version, uplink, {each: cidrs[each] for each in ordered}, all_in_stack, detours
     ):
         for drop in Traversal(chains, packet, examples).drops(packet):
@@ -160,15 +172,18 @@ def _forwarding_blockages(
     pod_range = _covering(ordered, _WIDEST_POD_RANGE) if ordered else []
     for drop, kinds in found.values():
         yield Blockage(
-            f"{_culprit(drop)} forwarded IPv{version} packets {' and '.join(kinds)}",
+            f"{_describe_drop(drop)} forwarded IPv{version} packets {' and '.join(kinds)}",
             commands.forwarding(drop, pod_range, inbound=_TO_PODS in kinds) if pod_range else None,
         )
 
 
-def _forwarded(
+def _forwarded_samples(
     version: int, uplink: PacketLink, cidrs: dict[Network, Route], all_in_stack: bool, detours: bool
 ) -> Iterator[tuple[str, SamplePacket]]:
-    """eBPF takes the traffic between pods past the firewall, and that of node ports unless it `detours`."""
+    """Yield a sample of each kind of packet that passes the FORWARD hook, with a label.
+
+    eBPF takes the traffic between pods past the firewall, and that of node ports unless it `detours`.
+    """
     pod = next((gateway_of(cidr) + 1 for cidr, route in cidrs.items() if not route.via), None)
     leaving = SamplePacket(NetfilterHook.FORWARD, version, _POD_LINK, uplink, source=pod)
     arriving = SamplePacket(NetfilterHook.FORWARD, version, uplink, _POD_LINK, destination=pod)
@@ -188,8 +203,8 @@ def _forwarded(
         yield _TO_PODS, arriving._replace(link_out=link, destination=remote, is_translated=True)
 
 
-def _foreign(chains: list[BaseChain], hook: NetfilterHook) -> list[BaseChain]:
-    """Empty, unless one of them is on `hook` and does anything."""
+def _others_chains(chains: list[BaseChain], hook: NetfilterHook) -> list[BaseChain]:
+    """The chains that are not ours, or none if no chain on `hook` does anything."""
     others = [chain for chain in chains if chain.table.name.partition("_")[0] != SERVICE_TABLE_NAME]
     on_hook = (chain for chain in others if chain.hook is hook and chain.kind != "nat")
     return (
@@ -199,8 +214,8 @@ def _foreign(chains: list[BaseChain], hook: NetfilterHook) -> list[BaseChain]:
     )
 
 
-def _outsiders(neighbours: Iterable[Address], inside: Iterable[Address], version: int) -> Examples:
-    possible, impossible = [_PUBLIC[version], *neighbours], [*inside, *_NEVER_FROM_AFAR]
+def _external_addresses(neighbours: Iterable[Address], inside: Iterable[Address], version: int) -> Examples:
+    possible, impossible = [_PUBLIC[version], *neighbours], [*inside, *_NEVER_REMOTE]
     return Examples(*([each for each in kind if each.version == version] for kind in (possible, impossible)))
 
 
@@ -217,20 +232,20 @@ def _default_link(version: int) -> PacketLink | None:
 
 
 def _first_link(indexes: Iterable[int]) -> PacketLink | None:
-    """Never lo, by which nothing arrives from afar."""
+    """The first of these links that exists and is not lo, by which nothing arrives from other machines."""
     links = (PacketLink(link_name(index) or "", index) for index in indexes)
     return next((link for link in links if link.name not in ("", "lo")), None)
 
 
 def _covering(networks: Sequence[Network], widest: dict[int, int]) -> Sequence[Network]:
-    """One network around them all, or the first few if that would be too wide. They are sorted."""
+    """One network around these sorted ones, or the first few of them if that would be too wide."""
     around = networks[0]
     while networks[-1].broadcast_address not in around:
         around = around.supernet()
     return [around] if around.prefixlen >= widest[around.version] else networks[:_MOST_NAMED]
 
 
-def _culprit(drop: Drop) -> str:
+def _describe_drop(drop: Drop) -> str:
     base, table = drop.base, drop.base.table
     place = (
         f"{table.family}tables-legacy's {table.name} table"
@@ -247,6 +262,6 @@ def _culprit(drop: Drop) -> str:
     return f"{_START}{base.name} of {place} drops, by {means},"
 
 
-def _some(items: Sequence[object]) -> str:
+def _first_few(items: Sequence[object]) -> str:
     rest = f" and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
     return ", ".join(map(str, items[:_MOST_NAMED])) + rest

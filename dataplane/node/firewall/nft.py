@@ -34,6 +34,8 @@ _TYPE_ATTRIBUTES = tuple(pack_attribute(_CHAIN_TYPE, kind) for kind in _BASE_CHA
 
 
 class NftTable:
+    """One nftables table, whose rules and sets are read on demand."""
+
     is_legacy = False
 
     def __init__(self, family: int, name: str) -> None:
@@ -54,7 +56,7 @@ class NftTable:
         return self._elements[name]
 
     def _selectors(self, kind: int, name: str) -> bytes:
-        """Names need not be UTF-8."""
+        """The attributes that name a chain or set of this table. Names need not be UTF-8."""
         names = ((_TABLE, self.name), (kind, name))
         return b"".join(pack_attribute(kind, os.fsencode(name) + b"\0") for kind, name in names)
 
@@ -75,7 +77,7 @@ class NftTable:
 
 
 def base_chains() -> list[BaseChain]:
-    """Those for IP that packets pass.
+    """The base chains that IP packets pass.
 
     The kernel can only list every chain, which takes a second for 100,000. What is read stays true for as
     long as `readback.generation()` stays what it was before.
@@ -97,14 +99,14 @@ def base_chains() -> list[BaseChain]:
 
 
 def has_bridge_tables() -> bool:
-    """Those of nft, and of ebtables unless it is the legacy one."""
+    """Whether there are bridge tables of nft, or of ebtables unless it is the legacy one."""
     with suppress(OSError):  # a kernel without nftables
         return any(nfnetlink.dump(_GET_TABLES, socket.AF_BRIDGE))
     return False
 
 
 def chain_names() -> Iterator[tuple[str, str, str]]:
-    """Family, table and name of every chain for IP."""
+    """The family, table and name of every chain for IP."""
     for family, body in nfnetlink.dump(_GET_CHAINS, socket.AF_UNSPEC):
         if family in FAMILIES:
             chain = attributes(body)
@@ -124,7 +126,7 @@ def _base_chain(table: NftTable, chain: Attributes) -> BaseChain:
 
 
 def _hook_of(family: str, number: int) -> NetfilterHook:
-    """A link's ingress counts as prerouting, which it comes just before."""
+    """The hook with this number. A link's ingress counts as prerouting, which it comes just before."""
     if family == "netdev":
         return {0: NetfilterHook.PREROUTING}[number]
     return NetfilterHook.PREROUTING if number == _INET_INGRESS else NetfilterHook(number)
@@ -144,7 +146,10 @@ def _element(entry: Attributes) -> KeyRange:
 
 
 def _between_bounds(entries: list[Attributes]) -> Iterator[KeyRange]:
-    """The kernel holds an interval as its first key, and the first key after it unless there is none."""
+    """Join an interval set's bounds into ranges.
+
+    The kernel holds an interval as its first key, and the first key after it unless there is none.
+    """
     bounds = sorted(
         ((_element(entry), not _number(entry, _ELEMENT_FLAGS) & _ENDS_INTERVAL) for entry in entries),
         key=lambda bound: (bound[0].first, bound[1]),

@@ -23,7 +23,7 @@ _LINK_NAME_SIZE = 16
 
 
 class ConntrackState(IntEnum):
-    """conntrack's, as nftables numbers them."""
+    """A connection's state, as nftables numbers it."""
 
     ESTABLISHED = 2
     NEW = 8
@@ -31,6 +31,8 @@ class ConntrackState(IntEnum):
 
 
 class PacketLink(NamedTuple):
+    """A link by which a sample packet comes or goes."""
+
     name: str
     ifindex: int
 
@@ -43,7 +45,10 @@ NO_LINK = PacketLink("", 0)
 
 
 class SamplePacket(NamedTuple):
-    """None stands for any value. `port` is the destination's, and `mark` is the connection's too."""
+    """A packet to test rules with, in which None stands for any value.
+
+    `port` is the destination's, and `mark` is both the packet's and the connection's.
+    """
 
     hook: NetfilterHook
     version: int
@@ -66,6 +71,7 @@ class SamplePacket(NamedTuple):
         return LOCAL if self.link_out == NO_LINK else UNICAST
 
     def completed_by(self, address: Address) -> "SamplePacket":
+        """This packet, with `address` in place of each address that is unknown."""
         return self._replace(source=self.source or address, destination=self.destination or address)
 
     def load(self, expression: RuleExpression) -> Field | None:
@@ -99,7 +105,7 @@ class SamplePacket(NamedTuple):
         return ()
 
     def _meta(self) -> dict[int, bytes]:
-        """By enum nft_meta_keys."""
+        """The values that a meta expression can load, by enum nft_meta_keys."""
         return {
             1: ETHERTYPES[self.version],
             3: _word(self.mark),
@@ -113,7 +119,7 @@ class SamplePacket(NamedTuple):
         }
 
     def _connection(self) -> dict[int, bytes]:
-        """By enum nft_ct_keys."""
+        """The values that a ct expression can load, by enum nft_ct_keys."""
         status = _DESTINATION_NAT if self.is_translated else 0
         status |= _SEEN_REPLY_AND_CONFIRMED if self.state is ConntrackState.ESTABLISHED else 0
         return {0: _word(self.state), 2: _word(status), 3: _word(self.mark)}

@@ -41,7 +41,10 @@ class PreroutingAction(NamedTuple):
 
 
 def early_chains(chains: Iterable[BaseChain]) -> list[BaseChain]:
-    """Not those for NAT: under kube-proxy, a Service's own rule comes first there and ends the chain."""
+    """The operator's chains on the prerouting hook, apart from those for NAT.
+
+    Under kube-proxy, a Service's own rule comes first in a NAT chain and ends it.
+    """
     return [
         chain
         for chain in chains
@@ -52,6 +55,7 @@ def early_chains(chains: Iterable[BaseChain]) -> list[BaseChain]:
 
 
 def actions_of(chains: Collection[BaseChain]) -> set[PreroutingAction]:
+    """All that these chains, and those that they lead to, may do to packets."""
     return {
         action
         for version in SOCKET_FAMILY
@@ -72,7 +76,7 @@ def _walk(base: BaseChain, version: int) -> Iterator[PreroutingAction]:
     waiting, seen = [base.name], {base.name}
     while waiting:
         for rule in table.rules(waiting.pop()):
-            is_for_version, destination = _demands(rule, version)
+            is_for_version, destination = _version_and_destination(rule, version)
             for outcome in _outcomes(table, rule) if is_for_version else ():
                 if verb := _ACTIONS.get(outcome):
                     yield PreroutingAction(name, version, verb, destination)
@@ -92,7 +96,7 @@ def _outcomes(table: RuleTable, rule: Rule) -> Iterator[Outcome]:
             yield outcome
 
 
-def _demands(rule: Rule, version: int) -> tuple[bool, bytes | None]:
+def _version_and_destination(rule: Rule, version: int) -> tuple[bool, bytes | None]:
     """Whether the rule can apply to this IP version, and the one destination that it is for, if it says."""
     is_for_version, destination = True, None
     family = {_NFPROTO: bytes([SOCKET_FAMILY[version]]), _PROTOCOL: ETHERTYPES[version]}

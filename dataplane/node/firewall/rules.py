@@ -13,6 +13,8 @@ EXTENSION_NAME, EXTENSION_REVISION, EXTENSION_INFO = 1, 2, 3
 
 
 class NetfilterHook(IntEnum):
+    """A point in the IP stack at which base chains run."""
+
     PREROUTING = 0
     INPUT = 1
     FORWARD = 2
@@ -21,6 +23,8 @@ class NetfilterHook(IntEnum):
 
 
 class VerdictCode(IntEnum):
+    """A verdict, as the kernel numbers it."""
+
     RETURN = -5
     GOTO = -4
     JUMP = -3
@@ -32,14 +36,17 @@ class VerdictCode(IntEnum):
 
 
 class RuleVerdict(NamedTuple):
-    """`chain` is where a JUMP or a GOTO leads."""
+    """The verdict of a rule. `chain` is where a JUMP or a GOTO leads."""
 
     code: VerdictCode
     chain: str = ""
 
 
 class RuleExpression(NamedTuple):
-    """`name` is the kernel's, such as "payload" or "cmp". iptables' extensions are "match" and "target"."""
+    """One step of a rule.
+
+    `name` is the kernel's, such as "payload" or "cmp". iptables' extensions are "match" and "target".
+    """
 
     name: str
     attributes: Attributes
@@ -68,7 +75,7 @@ Rule = tuple[RuleExpression, ...]
 
 
 class KeyRange(NamedTuple):
-    """The keys from `first` to `last`. In a verdict map, they have a `verdict`."""
+    """An element of a set: the keys from `first` to `last`. In a verdict map, it has a `verdict`."""
 
     first: bytes
     last: bytes
@@ -76,7 +83,10 @@ class KeyRange(NamedTuple):
 
 
 class RuleTable(Protocol):
-    """It reads only what it is asked for, since kube-proxy can leave 100,000 chains, and each part once."""
+    """A table of nftables or of legacy iptables.
+
+    It reads only what it is asked for, and each part once, since kube-proxy can leave 100,000 chains.
+    """
 
     family: str  # "ip", "ip6", "inet" or "netdev"
     name: str
@@ -85,11 +95,11 @@ class RuleTable(Protocol):
     def rules(self, chain: str) -> list[Rule]: ...
 
     def elements(self, name: str) -> list[KeyRange] | None:
-        """Those of a set or a map, or None if it is too large to read."""
+        """The elements of a set or a map, or None if it is too large to read."""
 
 
 class BaseChain(NamedTuple):
-    """`kind` is "filter", "nat" or "route"."""
+    """A chain that is attached to a hook. `kind` is "filter", "nat" or "route"."""
 
     table: RuleTable
     name: str

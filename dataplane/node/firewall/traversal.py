@@ -8,12 +8,17 @@ from dataplane.node.firewall.evaluation import CONTINUE, Effect, Outcome, outcom
 from dataplane.node.firewall.packet import NO_LINK, ConntrackState, SamplePacket
 from dataplane.node.firewall.rules import BaseChain, NetfilterHook, Rule, RuleTable, VerdictCode
 
+# The most rules that one Traversal evaluates.
 # Thousands of ports, each with a rule of its own, would take minutes.
 _MOST_STEPS = 100_000
 
 
 class Drop(NamedTuple):
-    """`chain` has the rule that drops, or is None for the policy of `base`. `visited` is in order."""
+    """Where a packet is dropped.
+
+    `chain` has the rule that drops, or is None for the policy of `base`. `visited` lists the chains passed,
+    in order.
+    """
 
     base: BaseChain
     chain: str | None
@@ -31,7 +36,7 @@ class Examples(NamedTuple):
     impossible: Sequence[Address] = ()
 
 
-class _Ends(NamedTuple):
+class _ChainExits(NamedTuple):
     """How a packet may leave a chain. `dropped_in` is the last chain that may drop it."""
 
     may_pass: bool
@@ -40,7 +45,10 @@ class _Ends(NamedTuple):
 
 
 class Traversal:
-    """For packets that are `pattern`, with more of it known. Rules that can match none are passed over."""
+    """Follows packets through base chains, and the chains that those lead to.
+
+    Each packet must be `pattern` with more of it known, so that rules which cannot match that are skipped.
+    """
 
     def __init__(
         self, chains: Iterable[BaseChain], pattern: SamplePacket, examples: Examples | None = None
@@ -50,42 +58,45 @@ class Traversal:
         self._pattern, self._examples = pattern, examples or Examples()
         self._rules: dict[tuple[RuleTable, str, NetfilterHook], list[Rule]] = {}
         self._packet, self._steps = pattern, 0
-        self._ends: dict[str, _Ends] = {}
+        self._exits: dict[str, _ChainExits] = {}
 
     def drops(self, packet: SamplePacket) -> list[Drop]:
-        """One for each base chain that does. A later chain can drop what an earlier one has accepted."""
-        judges = [each for each in self._chains if each.hook is packet.hook]
-        if not judges or self._steps > _MOST_STEPS:
+        """A Drop for each base chain that is sure to drop the packet, even if an earlier one accepts it."""
+        on_hook = [each for each in self._chains if each.hook is packet.hook]
+        if not on_hook or self._steps > _MOST_STEPS:
             return []
         self._pass_prerouting(packet)
         self._packet = self._packet._replace(hook=packet.hook, link_out=packet.link_out)
-        return [drop for chain in judges if (drop := self._drop_in(chain))]
+        return [drop for chain in on_hook if (drop := self._drop_in(chain))]
 
     def leaves_untracked(self, packet: SamplePacket) -> bool:
+        """Whether the prerouting chains are sure to exempt the packet from conntrack."""
         self._pass_prerouting(packet)
         return self._packet.state is ConntrackState.UNTRACKED
 
     def _pass_prerouting(self, packet: SamplePacket) -> None:
-        """Only for the marks that it sets, and what it leaves untracked."""
+        """Run the prerouting chains, only to learn whether they mark the packet or leave it untracked."""
         self._packet = packet._replace(hook=NetfilterHook.PREROUTING, link_out=NO_LINK)
         for chain in self._chains:
             if chain.hook is NetfilterHook.PREROUTING:
                 self._drop_in(chain)
 
     def _drop_in(self, base: BaseChain) -> Drop | None:
-        self._ends = {}
-        ends = self._follow(base.table, base.name)
-        if ends.may_pass or (ends.may_return and base.policy is VerdictCode.ACCEPT):
+        self._exits = {}
+        exits = self._follow(base.table, base.name)
+        if exits.may_pass or (exits.may_return and base.policy is VerdictCode.ACCEPT):
             return None
-        return Drop(base, None if ends.may_return else ends.dropped_in, tuple(self._ends))
+        return Drop(base, None if exits.may_return else exits.dropped_in, tuple(self._exits))
 
-    def _follow(self, table: RuleTable, chain: str) -> _Ends:
-        if chain not in self._ends:
-            self._ends[chain] = _Ends(True, False, None)  # rules that change while they are read can loop
-            self._ends[chain] = self._run(table, chain)
-        return self._ends[chain]
+    def _follow(self, table: RuleTable, chain: str) -> _ChainExits:
+        if chain not in self._exits:
+            self._exits[chain] = _ChainExits(
+                True, False, None
+            )  # rules that change while they are read can loop
+            self._exits[chain] = self._run(table, chain)
+        return self._exits[chain]
 
-    def _run(self, table: RuleTable, chain: str) -> _Ends:
+    def _run(self, table: RuleTable, chain: str) -> _ChainExits:
         may_pass = may_return = False
         dropped_in = None
         for rule in self._rules_of(table, chain):
@@ -107,8 +118,8 @@ class Traversal:
                     goes_on |= outcome.code is VerdictCode.BREAK
                     dropped_in = chain if outcome.code is VerdictCode.DROP else dropped_in
             if not goes_on:
-                return _Ends(may_pass, may_return, dropped_in)
-        return _Ends(may_pass, True, dropped_in)
+                return _ChainExits(may_pass, may_return, dropped_in)
+        return _ChainExits(may_pass, True, dropped_in)
 
     def _apply(self, effect: Effect) -> None:
         if effect is Effect.MARK:
@@ -131,7 +142,7 @@ class Traversal:
     def _outcomes(self, table: RuleTable, rule: Rule) -> set[Outcome]:
         packet = self._packet
         found = outcomes(table, rule, packet)
-        # A set may hold the impossible beside others.
+        # The examples do not narrow a lookup: its set may hold an impossible address beside possible ones.
         if (
             (packet.source and packet.destination)
             or len(found) == 1

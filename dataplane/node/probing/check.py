@@ -23,10 +23,12 @@ _ATTEMPTS_IF_NODE_ANSWERS = 10  # the network may drop pod addresses, and the pe
 _MOST_ATTEMPTS = 60
 # How often the agents must reach each other through the tunnel, and not directly, to give that way up.
 # A switch ends the node's own connections to the peer's pods, so a path that has worked gets longer.
-_MISSES_TO_STAY, _MISSES, _MISSES_IF_PROVEN = 3, 4, 25
+_MISSES_TO_STAY, _MISSES, _MISSES_IF_IT_WORKED = 3, 4, 25
 
 
 class Probe(IntEnum):
+    """The kinds of probe. An echo carries its kind in the low bits of its sequence number."""
+
     LARGE = 0  # an echo of the pods' MTU along the path
     SMALL = 1
     NODE = 2  # an echo between the nodes' own addresses
@@ -35,17 +37,17 @@ class Probe(IntEnum):
     TCP = 5  # a connection along the path, for firewalls that drop all ICMP
 
 
-class _Trial:
-    """What is known of one path. `tunnels` is the agents' verdict on a switchable one."""
+class _PathCheck:
+    """What a check has learned of one path. `tunnels` is the agents' decision on a switchable one."""
 
-    def __init__(self, path: ProbedPath, destination: Address, is_proven: bool) -> None:
+    def __init__(self, path: ProbedPath, destination: Address, has_worked: bool) -> None:
         self.path, self.destination, self.version = path, destination, path.cidr.version
         self.answered: set[Probe] = set()
         self.echoed_by: set[ArrivalLink] = set()
-        self.caller: socket.socket | None = None
+        self.tcp_socket: socket.socket | None = None
         self.tunnels: bool | None = None
         self.peer_tunnels = False
-        self.misses_allowed = _MISSES_IF_PROVEN if is_proven else _MISSES
+        self.misses_allowed = _MISSES_IF_IT_WORKED if has_worked else _MISSES
         if path.tunnelled:
             self.misses_allowed = _MISSES_TO_STAY
 
@@ -59,27 +61,30 @@ class _Trial:
         return self.path.switchable and ArrivalLink.OTHER in self.echoed_by
 
     @property
-    def is_in_question(self) -> bool:
-        """Whether the agents have yet to agree on its way."""
+    def is_undecided(self) -> bool:
+        """Whether the agents have yet to agree on tunnelling this path or not."""
         if self.tunnels is not None:
             return self.tunnels != self.peer_tunnels
         return self.path.switchable and (self.path.tunnelled or not self.has_round_trip)
 
 
 class PeerCheck:
-    """`proven` are the pod CIDRs that have been reached before. `serial` marks this check's echoes."""
+    """One check of all the paths to one peer.
+
+    `proven` are the pod CIDRs that have been reached before. `serial` marks this check's echoes.
+    """
 
     def __init__(
         self, sockets: ProbeSockets, target: ProbeTarget, serial: int, proven: Collection[Network]
     ) -> None:
         self._sockets, self.target, self._serial = sockets, target, serial
         self.token = secrets.token_bytes(8)
-        self._trials: dict[int, _Trial] = {}
+        self._paths: dict[int, _PathCheck] = {}
         for path in target.paths:
             # Without a tunnel, a node holds its gateway's address only while it has a pod.
             destination = gateway_of(path.cidr) if target.remote else target.address(path.cidr.version)
             if destination and path.cidr.version in sockets.gateways:
-                self._trials[path.cidr.version] = _Trial(path, destination, path.cidr in proven)
+                self._paths[path.cidr.version] = _PathCheck(path, destination, path.cidr in proven)
         self._attempts = self._last_answer = 0
         self._peer_ports: dict[int, int] | None = None
         self._tried_directly: set[int] = set()  # attempts whose answer has yet to come
@@ -87,63 +92,69 @@ class PeerCheck:
         self._node_answers = self._node_is_gone = False
 
     def close(self) -> None:
-        for trial in self._trials.values():
-            if trial.caller:
-                trial.caller.close()
+        for state in self._paths.values():
+            if state.tcp_socket:
+                state.tcp_socket.close()
 
     def attempt(self) -> None:
-        trials = self._trials.values()
+        """Send the probes that are still unanswered, and ask the peer's agent if a path is in doubt."""
+        paths = self._paths.values()
         self._attempts += 1
-        for trial in trials:
-            if Probe.LARGE not in trial.answered and self._attempts <= _ATTEMPTS:
-                self._send_echoes(trial)
+        for state in paths:
+            if Probe.LARGE not in state.answered and self._attempts <= _ATTEMPTS:
+                self._send_echoes(state)
             if self._attempts > 2 and not self._agent_answers:
-                self._ask_kernel(trial)
-        is_lost = self._attempts > 1 and not all(trial.has_round_trip for trial in trials)
-        may_move = any(t.is_in_question and (t.path.tunnelled or t.uses_foreign_tunnel) for t in trials)
+                self._probe_peers_kernel(state)
+        is_lost = self._attempts > 1 and not all(state.has_round_trip for state in paths)
+        may_move = any(
+            each.is_undecided and (each.path.tunnelled or each.uses_foreign_tunnel) for each in paths
+        )
         if is_lost or may_move or self._agent_answers:
             self.ask_agent()
 
     def ask_agent(self) -> None:
+        """Send the peer's agent our decisions so far, after direct probes that it is to confirm."""
         if self.target.remote is None:
             return
         if self._peer_ports is not None:
             send_direct_probes(self._sockets, self.target, self._peer_ports, self.token)
             self._tried_directly.add(self._attempts)
         question = message_to(self._sockets, self.target, MessageKind.QUESTION, self.token, self._attempts)
-        verdicts = {version: trial.tunnels for version, trial in self._trials.items()}
+        decisions = {version: state.tunnels for version, state in self._paths.items()}
         question = question._replace(
-            tunnelled=frozenset(version for version, tunnels in verdicts.items() if tunnels),
-            direct=frozenset(version for version, tunnels in verdicts.items() if tunnels is False),
+            tunnelled=frozenset(version for version, tunnels in decisions.items() if tunnels),
+            direct=frozenset(version for version, tunnels in decisions.items() if tunnels is False),
         )
         self._sockets.send_message(self.target.remote, question)
 
-    def note_response(self, probe: int, arrival: Arrival) -> None:
+    def record_response(self, probe: int, arrival: Arrival) -> None:
         source, is_error = arrival.source, arrival.response.is_error
         is_peers = source in self.target.peer.addresses
-        trial = self._trials.get(source.version)
+        state = self._paths.get(source.version)
         if probe == Probe.NODE:
             self._node_answers |= is_peers and not is_error
             self._node_is_gone |= is_error
-        elif trial and (is_peers or source == trial.destination) and is_error == (probe == Probe.SPARE):
-            # These two are there to show how the peer routes to us.
+        elif state and (is_peers or source == state.destination) and is_error == (probe == Probe.SPARE):
+            # These two probes show how the peer routes to us, so they count only by the expected link.
             if probe == Probe.TUNNEL and arrival.link is not ArrivalLink.TUNNEL:
                 return
-            if probe == Probe.SPARE and trial.path.switchable and arrival.link is not ArrivalLink.UPLINK:
+            if probe == Probe.SPARE and state.path.switchable and arrival.link is not ArrivalLink.UPLINK:
                 return
-            trial.answered.update(known for known in Probe if known == probe)
+            state.answered.update(known for known in Probe if known == probe)
             if probe in (Probe.LARGE, Probe.SMALL):
-                trial.echoed_by.add(arrival.link)
-            if trial.uses_foreign_tunnel:
-                trial.tunnels = True
+                state.echoed_by.add(arrival.link)
+            if state.uses_foreign_tunnel:
+                state.tunnels = True
 
-    def note_connections(self) -> None:
-        for trial in self._trials.values():
-            if trial.caller and is_answered(trial.caller):
-                trial.answered.add(Probe.TCP)
+    def record_connections(self) -> None:
+        for state in self._paths.values():
+            if state.tcp_socket and is_answered(state.tcp_socket):
+                state.answered.add(Probe.TCP)
 
-    def note_answer(self, answer: AgentMessage, heard: Collection[int]) -> dict[Network, bool]:
-        """`heard` are the families in which the peer's direct probes came. Returns the new verdicts.
+    def record_answer(self, answer: AgentMessage, heard: Collection[int]) -> dict[Network, bool]:
+        """Take in the answer of the peer's agent. Returns the new decisions on whether to tunnel.
+
+        `heard` are the families in which the peer's direct probes came.
 
         Misses are counted in answers and not in time, so a slow agent or a dead link causes none.
         """
@@ -151,97 +162,97 @@ class PeerCheck:
         if answer.attempt in self._tried_directly:
             self._tried_directly.remove(answer.attempt)
             self._exchanges += 1
-        verdicts = {}
-        for version, trial in self._trials.items():
-            trial.peer_tunnels = version in answer.tunnelled
-            if trial.tunnels is None and trial.is_in_question:
+        decisions = {}
+        for version, state in self._paths.items():
+            state.peer_tunnels = version in answer.tunnelled
+            if state.tunnels is None and state.is_undecided:
                 if version in answer.heard and version in heard:
-                    trial.tunnels = verdicts[trial.path.cidr] = False
-                elif self._exchanges >= trial.misses_allowed:
-                    trial.tunnels = verdicts[trial.path.cidr] = True
-        return verdicts
+                    state.tunnels = decisions[state.path.cidr] = False
+                elif self._exchanges >= state.misses_allowed:
+                    state.tunnels = decisions[state.path.cidr] = True
+        return decisions
 
     def is_complete(self) -> bool:
         """Whether nothing is left to learn."""
-        return all(Probe.LARGE in t.answered and not t.is_in_question for t in self._trials.values())
+        return all(Probe.LARGE in each.answered and not each.is_undecided for each in self._paths.values())
 
     def is_exhausted(self) -> bool:
         """Whether a further attempt is not worth making."""
-        doubtful = [trial for trial in self._trials.values() if trial.is_in_question]
-        if not doubtful or self._attempts >= _MOST_ATTEMPTS:
+        undecided = [state for state in self._paths.values() if state.is_undecided]
+        if not undecided or self._attempts >= _MOST_ATTEMPTS:
             return self._attempts >= _ATTEMPTS
-        is_filtered = self._node_answers and not all(trial.answered for trial in doubtful)
-        patience = _ATTEMPTS_IF_NODE_ANSWERS if is_filtered or self._agent_answers else _ATTEMPTS
-        return self._attempts - self._last_answer >= patience
+        is_filtered = self._node_answers and not all(state.answered for state in undecided)
+        limit = _ATTEMPTS_IF_NODE_ANSWERS if is_filtered or self._agent_answers else _ATTEMPTS
+        return self._attempts - self._last_answer >= limit
 
     def in_foreign_tunnel(self) -> set[Network]:
-        return {trial.path.cidr for trial in self._trials.values() if trial.uses_foreign_tunnel}
+        return {state.path.cidr for state in self._paths.values() if state.uses_foreign_tunnel}
 
-    def own_verdicts(self) -> dict[Network, bool]:
-        """Whether to tunnel, where the way that the peer's kernel answers by decides it."""
+    def one_sided_decisions(self) -> dict[Network, bool]:
+        """Whether to tunnel each pod CIDR for which the link that echoes came back by decides that."""
         followed = {
-            trial.path.cidr: not trial.path.tunnelled
-            for trial in self._trials.values()
-            if trial.is_in_question and not self._agent_answers
-            if (Probe.SPARE if trial.path.tunnelled else Probe.TUNNEL) in trial.answered
+            state.path.cidr: not state.path.tunnelled
+            for state in self._paths.values()
+            if state.is_undecided and not self._agent_answers
+            if (Probe.SPARE if state.path.tunnelled else Probe.TUNNEL) in state.answered
         }
         return followed | dict.fromkeys(self.in_foreign_tunnel(), True)
 
-    def findings(self) -> Iterator[tuple[Network, PathStatus]]:
-        verdicts = self.own_verdicts()
-        for trial in self._trials.values():
-            has_moved = verdicts.get(trial.path.cidr, trial.tunnels) not in (None, trial.path.tunnelled)
-            yield trial.path.cidr, PathStatus.UNKNOWN if has_moved else self._judge(trial)
+    def statuses(self) -> Iterator[tuple[Network, PathStatus]]:
+        decisions = self.one_sided_decisions()
+        for state in self._paths.values():
+            has_moved = decisions.get(state.path.cidr, state.tunnels) not in (None, state.path.tunnelled)
+            yield state.path.cidr, PathStatus.UNKNOWN if has_moved else self._status_of(state)
 
     @property
     def _agent_answers(self) -> bool:
         return self._peer_ports is not None
 
-    def _judge(self, trial: _Trial) -> PathStatus:
-        if Probe.LARGE in trial.answered:
+    def _status_of(self, state: _PathCheck) -> PathStatus:
+        if Probe.LARGE in state.answered:
             return PathStatus.OK
         # Someone else's route may have taken the small echo past the tunnel.
-        if Probe.SMALL in trial.answered and (
-            not trial.path.tunnelled or ArrivalLink.TUNNEL in trial.echoed_by
+        if Probe.SMALL in state.answered and (
+            not state.path.tunnelled or ArrivalLink.TUNNEL in state.echoed_by
         ):
             return PathStatus.SMALL_MTU
-        agents_used_it = trial.tunnels is False or (trial.path.tunnelled and self._agent_answers)
-        if trial.answered or agents_used_it:
+        agents_used_it = state.tunnels is False or (state.path.tunnelled and self._agent_answers)
+        if state.answered or agents_used_it:
             return PathStatus.OK
         if self._agent_answers:
             return PathStatus.UNKNOWN
         if self._node_answers:
-            return PathStatus.TUNNEL_BLOCKED if trial.path.tunnelled else PathStatus.PODS_BLOCKED
+            return PathStatus.TUNNEL_BLOCKED if state.path.tunnelled else PathStatus.PODS_BLOCKED
         # With no agent to ask, a firewall that drops every probe looks the same.
         return PathStatus.UNREACHABLE if self.target.remote or self._node_is_gone else PathStatus.UNKNOWN
 
-    def _send_echoes(self, trial: _Trial) -> None:
-        """The large one first, lest a limit on the rate of echoes look like one on their size."""
+    def _send_echoes(self, state: _PathCheck) -> None:
+        """Send the echoes, the large one first, so that a rate limit does not look like a size limit."""
         sockets, remote, large = self._sockets, self.target.remote, self._sequence(Probe.LARGE)
-        if remote and trial.path.tunnelled:
-            sockets.send_tunnelled_echo(remote, trial.destination, large, sockets.config.mtu)
+        if remote and state.path.tunnelled:
+            sockets.send_tunnelled_echo(remote, state.destination, large, sockets.config.mtu)
         else:
-            sockets.send_echo(trial.destination, large, sockets.config.mtu)
-        if self._attempts > 1 and Probe.SMALL not in trial.answered:
-            sockets.send_echo(trial.destination, self._sequence(Probe.SMALL))
+            sockets.send_echo(state.destination, large, sockets.config.mtu)
+        if self._attempts > 1 and Probe.SMALL not in state.answered:
+            sockets.send_echo(state.destination, self._sequence(Probe.SMALL))
 
-    def _ask_kernel(self, trial: _Trial) -> None:
-        """The probes that stand in for an agent that does not answer."""
-        sockets, remote, path = self._sockets, self.target.remote, trial.path
-        if self._attempts > _ATTEMPTS or (trial.has_round_trip and not trial.is_in_question):
+    def _probe_peers_kernel(self, state: _PathCheck) -> None:
+        """Send the probes that the peer's kernel answers, for when its agent does not."""
+        sockets, remote, path = self._sockets, self.target.remote, state.path
+        if self._attempts > _ATTEMPTS or (state.has_round_trip and not state.is_undecided):
             return
-        address, spare = self.target.address(trial.version), spare_address_of(path.cidr)
+        address, spare = self.target.address(state.version), spare_address_of(path.cidr)
         if address and path.switchable:
             sockets.send_direct_echo(address, spare, self._sequence(Probe.SPARE))
         else:
             sockets.send_echo(spare, self._sequence(Probe.SPARE))
-        if trial.has_round_trip:
+        if state.has_round_trip:
             return
-        trial.caller = trial.caller or sockets.start_connection(trial.destination)
+        state.tcp_socket = state.tcp_socket or sockets.start_connection(state.destination)
         if node := remote if path.tunnelled else address:
             sockets.send_echo(node, self._sequence(Probe.NODE), as_pod=False)
         if remote and path.switchable and not path.tunnelled:
-            sockets.send_tunnelled_echo(remote, trial.destination, self._sequence(Probe.TUNNEL))
+            sockets.send_tunnelled_echo(remote, state.destination, self._sequence(Probe.TUNNEL))
 
     def _sequence(self, probe: Probe) -> int:
         return self._serial << PROBE_BITS | probe
@@ -250,6 +261,7 @@ class PeerCheck:
 def message_to(
     sockets: ProbeSockets, target: ProbeTarget, kind: MessageKind, token: bytes = b"", attempt: int = 0
 ) -> AgentMessage:
+    """Build a message from this node's agent to the target's."""
     ends = node_id(sockets.config.pod_cidrs), node_id(target.peer.pod_cidrs)
     return AgentMessage(kind, token, attempt, *ends, sockets.ports)
 
@@ -257,6 +269,7 @@ def message_to(
 def send_direct_probes(
     sockets: ProbeSockets, target: ProbeTarget, ports: dict[int, int], token: bytes
 ) -> None:
+    """Send the peer's agent a probe outside the tunnel, on each path that could switch."""
     for path in target.paths:
         version = path.cidr.version
         if path.switchable and version in sockets.ports and (via := target.address(version)):

@@ -1,4 +1,4 @@
-"""The probes as bytes. No I/O."""
+"""Building and parsing the packets that probes and agents' messages consist of. No I/O."""
 
 import socket
 import struct
@@ -11,7 +11,8 @@ IP_HEADER = {4: 20, 6: 40}
 ICMP = {4: socket.IPPROTO_ICMP, 6: socket.IPPROTO_ICMPV6}
 ECHO_REQUEST, ECHO_REPLY, UNREACHABLE = {4: 8, 6: 128}, {4: 0, 6: 129}, {4: 3, 6: 1}
 ETHERTYPE = {4: 0x0800, 6: 0x86DD}
-# IEEE 802's first for local use. Such a frame passes no firewall, and no pod can send one into the tunnel.
+# Agents' messages use IEEE 802's first EtherType for local use. No IP firewall sees such a frame, and no pod
+# can send one into the tunnel.
 MESSAGE_ETHERTYPE = 0x88B5
 
 _MAGIC = b"dpa1"
@@ -22,6 +23,8 @@ _HOPS, _DONT_FRAGMENT, _VXLAN_HAS_ID = 64, 0x4000, 0x08 << 24
 
 
 class MessageKind(IntEnum):
+    """The kinds of message between agents."""
+
     QUESTION = 1
     ANSWER = 2
     GREETING = 3  # an agent has started, or has just learned of the receiver
@@ -74,7 +77,7 @@ def token_in(payload: bytes) -> bytes | None:
 
 
 class EchoResponse(NamedTuple):
-    """An echo's reply, or with `is_error` the news that it reached no host."""
+    """An echo's reply, or with `is_error` the ICMP error that says it reached no host."""
 
     identifier: int
     sequence: int
@@ -83,7 +86,7 @@ class EchoResponse(NamedTuple):
 
 
 def parse_response(version: int, data: bytes) -> EchoResponse | None:
-    """`data` is from a raw socket, so it starts with the IP header in IPv4 only."""
+    """Parse an ICMP packet from a raw socket, where it starts with the IP header in IPv4 only."""
     try:
         data = _after_header(4, data) if version == 4 else data
         kind, code, _, identifier, sequence = _ECHO.unpack_from(data)
@@ -105,7 +108,7 @@ def echo(source: Address, destination: Address, identifier: int, sequence: int, 
 
 
 def unasked_reply(source: Address, destination: Address, payload: bytes) -> bytes:
-    """A whole packet, for which conntrack makes no entry."""
+    """Build the IP packet of an echo reply that answers no request. Conntrack makes no entry for it."""
     body = _ECHO.pack(ECHO_REPLY[source.version], 0, 0, 0, 0) + payload
     protocol = ICMP[source.version]
     return ip_packet(source, destination, protocol, _with_checksum(source, destination, protocol, body, 2))
@@ -137,7 +140,7 @@ def _after_header(version: int, packet: bytes) -> bytes:
 def _with_checksum(
     source: Address, destination: Address, protocol: int, body: bytes, offset: int, length: int = 0
 ) -> bytes:
-    """Padded to `length` with zeros, which add nothing to the sum."""
+    """Put the checksum into `body` at `offset`, and pad it to `length` with zeros, which add nothing."""
     length = max(length, len(body))
     pseudo_header = source.packed + destination.packed + struct.pack("!HH", protocol, length)
     checksum = _checksum(body if protocol == socket.IPPROTO_ICMP else pseudo_header + body)
@@ -145,5 +148,5 @@ def _with_checksum(
 
 
 def _checksum(data: bytes) -> bytes:
-    """Of an even number of bytes."""
+    """The Internet checksum of an even number of bytes."""
     return (0xFFFF - int.from_bytes(data, "big") % 0xFFFF).to_bytes(2, "big")

@@ -24,7 +24,7 @@ ATTEMPT_SECONDS = 0.2
 
 _IDLE_SECONDS = 1.0  # checks that fall due meanwhile share one waking
 _REOPEN_SECONDS = 2.0
-_SECONDS_BETWEEN_SWEEPS = 60.0
+_SECONDS_BETWEEN_RECHECKS = 60.0
 _SERIALS = 1 << 16 - PROBE_BITS
 _REMEMBERED_PROBES = 4096
 _PROBE = "probe other nodes"
@@ -37,24 +37,26 @@ class _Running(NamedTuple):
 
 
 class Prober:
-    """It changes nothing itself. From its thread, it calls `switch` with a peer and whether to tunnel
-    some of its pod CIDRs, and `settled` once, when each of the first peers has had its way chosen.
+    """Runs the checks of all peers on a thread of its own. It changes nothing in the kernel itself.
+
+    From that thread it calls `on_switch` with a peer and whether to tunnel some of its pod CIDRs. It calls
+    `on_settled` once, when the path to each of the first peers has been chosen.
     """
 
     def __init__(
         self,
-        findings: ProbeResults,
+        results: ProbeResults,
         problems: Problems,
         on_switch: Callable[[str, Mapping[Network, bool]], None],
         on_settled: Callable[[], None],
     ) -> None:
-        self._findings = findings
+        self._results = results
         self._problems, self._on_switch, self._on_settled = problems, on_switch, on_settled
         self._lock, self._wake = threading.Lock(), os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._config: ProbeConfig | None = None
         self._changes: dict[str, ProbeTarget | None] = {}
         self._thread = threading.Thread(target=self._run, name="prober", daemon=True)
-        # The rest is the thread's own.
+        # Only the prober's thread uses the rest, so it needs no lock.
         self._sockets: ProbeSockets | None = None
         self._schedule = Schedule()
         self._targets: dict[str, ProbeTarget] = {}
@@ -67,10 +69,10 @@ class Prober:
         self._ungreeted: set[str] = set()
         self._unsettled: set[str] | None = None
         self._has_settled = False
-        self._last_attempt = self._last_sweep = -math.inf
+        self._last_attempt = self._last_recheck = -math.inf
 
     def update(self, config: ProbeConfig, changes: Mapping[str, ProbeTarget | None]) -> None:
-        """The thread starts once the node has a pod CIDR."""
+        """Hand the thread this node's settings and the changed peers. It starts once there is a pod CIDR."""
         with self._lock:
             before, self._config = self._config, config
             self._changes.update(changes)
@@ -86,7 +88,7 @@ class Prober:
                 self._take_messages(sockets, now)
                 if now >= self._next_attempt():
                     self._make_attempts(sockets, now)
-                self._findings.report()
+                self._results.report()
             if not self._has_settled and not (sockets and self._unsettled):
                 self._has_settled = True
                 self._on_settled()
@@ -99,7 +101,10 @@ class Prober:
         return min(urgent, max(self._schedule.next_time(), self._last_attempt + _IDLE_SECONDS))
 
     def _wait(self, seconds: float) -> None:
-        """Only agents wake this thread. What anyone can send waits in its socket until it is needed."""
+        """Sleep until the time is up, `update` is called or an agent's message comes.
+
+        Packets that anyone can send do not wake the thread. They wait in their socket until they are needed.
+        """
         waiting = select.poll()
         waiting.register(self._wake, select.POLLIN)
         if self._sockets and self._sockets.messages:
@@ -135,7 +140,7 @@ class Prober:
         before = self._targets.get(name)
         if before and (target is None or target.peer != before.peer):
             self._cancel(name)
-            self._findings.forget(name)
+            self._results.forget(name)
             self._in_foreign_tunnel.difference_update(before.peer.pod_cidrs)
             del self._targets[name]
             if self._names.get(node_id(before.peer.pod_cidrs)) == name:
@@ -145,7 +150,7 @@ class Prober:
             self._settle(name)
             return
         self._targets[name], self._names[node_id(target.peer.pod_cidrs)] = target, name
-        if before is None or _without_verdicts(before) != _without_verdicts(target):
+        if before is None or _without_decisions(before) != _without_decisions(target):
             self._ungreeted.add(name)
             self._start_over(name, now)
 
@@ -170,7 +175,7 @@ class Prober:
         self._last_attempt = now
         self._take_probes(sockets)
         for name, (check, _, queue) in list(self._running.items()):
-            check.note_connections()
+            check.record_connections()
             if check.is_complete() or check.is_exhausted():
                 self._finish(name, now)
             else:
@@ -178,7 +183,7 @@ class Prober:
         for queue in self._schedule.queues:
             for name in queue.take_due(now):
                 serial = next(self._serials)
-                check = PeerCheck(sockets, self._targets[name], serial, self._findings.proven(name))
+                check = PeerCheck(sockets, self._targets[name], serial, self._results.proven(name))
                 self._running[name], self._by_serial[serial] = _Running(check, serial, queue), check
                 self._attempt(sockets, name, queue, now)
         self._take_probes(sockets)  # on a quick network, that spares a waking
@@ -195,14 +200,14 @@ class Prober:
 
     def _finish(self, name: str, now: float) -> None:
         check = self._running[name].check
-        findings = dict(check.findings())
-        self._request_switch(name, check.own_verdicts())
-        self._in_foreign_tunnel -= findings.keys()
+        statuses = dict(check.statuses())
+        self._request_switch(name, check.one_sided_decisions())
+        self._in_foreign_tunnel -= statuses.keys()
         self._in_foreign_tunnel |= check.in_foreign_tunnel()
-        self._findings.record(name, findings.items(), now)
+        self._results.record(name, statuses.items(), now)
         self._cancel(name)
         self._settle(name)
-        is_healthy = all(finding is PathStatus.OK for finding in findings.values())
+        is_healthy = all(status is PathStatus.OK for status in statuses.values())
         self._schedule.put(name, self._schedule.healthy if is_healthy else self._schedule.failing, now)
 
     def _take_probes(self, sockets: ProbeSockets) -> None:
@@ -210,18 +215,21 @@ class Prober:
             identifier, sequence, _, payload = arrival.response
             serial, probe = divmod(sequence, 1 << PROBE_BITS)
             if identifier != sockets.identifier:
-                self._note_direct_probe(payload, arrival.source)
+                self._record_direct_probe(payload, arrival.source)
             elif check := self._by_serial.get(serial):
-                check.note_response(probe, arrival)
+                check.record_response(probe, arrival)
         for payload, source in sockets.read_datagrams():
-            self._note_direct_probe(payload, source)
+            self._record_direct_probe(payload, source)
 
-    def _note_direct_probe(self, payload: bytes, source: Address) -> None:
+    def _record_direct_probe(self, payload: bytes, source: Address) -> None:
         if token := token_in(payload):
             self._heard[token, source] = None
 
     def _families_heard(self, token: bytes, target: ProbeTarget) -> frozenset[int]:
-        """A probe that someone's rule has masqueraded proves nothing, and another's tunnel overrules any."""
+        """The IP versions in which the peer's direct probes with this token arrived.
+
+        A probe that someone's rule has masqueraded does not count, nor does a path in another CNI's tunnel.
+        """
         return frozenset(
             cidr.version
             for cidr in {path.cidr for path in target.paths} - self._in_foreign_tunnel
@@ -240,7 +248,7 @@ class Prober:
                 self._answer(sockets, name, message)
             elif message.kind is MessageKind.ANSWER:
                 self._take_answer(name, message, now)
-            elif any(self._findings.latest(name, path.cidr).is_fault for path in self._targets[name].paths):
+            elif any(self._results.latest(name, path.cidr).is_fault for path in self._targets[name].paths):
                 self._cancel(name)
                 self._schedule.put(name, self._schedule.undecided, now)
 
@@ -262,26 +270,30 @@ class Prober:
     def _take_answer(self, name: str, answer: AgentMessage, now: float) -> None:
         if name not in self._running or (check := self._running[name].check).token != answer.token:
             return
-        verdicts = check.note_answer(answer, self._families_heard(check.token, check.target))
-        if self._request_switch(name, verdicts):
+        decisions = check.record_answer(answer, self._families_heard(check.token, check.target))
+        if self._request_switch(name, decisions):
             check.ask_agent()  # so that both ends switch at nearly the same moment
-            if not set(self._findings.proven(name)).isdisjoint(verdicts):
-                self._sweep(now)
+            if not set(self._results.proven(name)).isdisjoint(decisions):
+                self._recheck_all(now)
 
-    def _request_switch(self, name: str, verdicts: Mapping[Network, bool]) -> bool:
+    def _request_switch(self, name: str, decisions: Mapping[Network, bool]) -> bool:
+        """Ask for the decisions that differ from the present paths. True if there were any."""
         differing = {
             path.cidr: not path.tunnelled
             for path in self._targets[name].paths
-            if path.switchable and verdicts.get(path.cidr) == (not path.tunnelled)
+            if path.switchable and decisions.get(path.cidr) == (not path.tunnelled)
         }
         if differing:
             self._on_switch(name, differing)
         return bool(differing)
 
-    def _sweep(self, now: float) -> None:
-        """The network has changed for one peer. In a large cluster, the others' turns are far off."""
-        if now - self._last_sweep >= _SECONDS_BETWEEN_SWEEPS:
-            self._last_sweep = now
+    def _recheck_all(self, now: float) -> None:
+        """Check every switchable peer soon, since the network has changed for one.
+
+        In a large cluster, the others' turns would be far off.
+        """
+        if now - self._last_recheck >= _SECONDS_BETWEEN_RECHECKS:
+            self._last_recheck = now
             for name, target in self._targets.items():
                 if name not in self._running and _may_switch(target):
                     self._schedule.put(name, self._schedule.undecided, now)
@@ -291,7 +303,7 @@ def _may_switch(target: ProbeTarget) -> bool:
     return any(path.switchable for path in target.paths)
 
 
-def _without_verdicts(target: ProbeTarget) -> ProbeTarget:
+def _without_decisions(target: ProbeTarget) -> ProbeTarget:
     return target._replace(
         paths=tuple(p._replace(tunnelled=False) if p.switchable else p for p in target.paths)
     )

@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 from dataplane.addresses import Network
 
-FAULT_SECONDS = 20.0
-# For a path that has never worked. A Node is registered some time before its agent runs.
+FAULT_SECONDS = 20.0  # how long a fault must last before it is reported
+# A path that has never worked gets longer, since a Node is registered some time before its agent runs.
 NEW_PEER_SECONDS = 45.0
 
 
 class PathStatus(Enum):
+    """What the last check of a path found."""
+
     OK = "ok"
     UNKNOWN = "unknown"
     UNREACHABLE = "unreachable"
@@ -27,9 +29,9 @@ class PathStatus(Enum):
 
 
 class _Record(NamedTuple):
-    """`faulty_since` is the first of an unbroken run of faults, of whatever kind."""
+    """The history of one path. `faulty_since` is the start of an unbroken run of faults of any kind."""
 
-    finding: PathStatus
+    status: PathStatus
     faulty_since: float | None
     has_worked: bool
 
@@ -38,7 +40,7 @@ _NOTHING_KNOWN = _Record(PathStatus.UNKNOWN, None, False)
 
 
 class ProbeResults:
-    """By peer and pod CIDR. The prober's thread writes, and any may read."""
+    """The status of each path, by peer and pod CIDR. The prober's thread writes, and any may read."""
 
     def __init__(self, report: Callable[[Mapping[PathStatus, set[str]]], None]) -> None:
         self._report, self._lock = report, threading.Lock()
@@ -47,13 +49,14 @@ class ProbeResults:
         self._is_reported = True
 
     def latest(self, name: str, cidr: Network) -> PathStatus:
-        return self._records.get(name, {}).get(cidr, _NOTHING_KNOWN).finding
+        return self._records.get(name, {}).get(cidr, _NOTHING_KNOWN).status
 
     def proven(self, name: str) -> list[Network]:
+        """The peer's pod CIDRs that have been reached at least once."""
         return [cidr for cidr, record in self._records.get(name, {}).items() if record.has_worked]
 
     def lasting(self) -> Mapping[PathStatus, set[str]]:
-        """The peers with each fault that has lasted."""
+        """For each kind of fault, the peers that have had it long enough to be reported."""
         names: defaultdict[PathStatus, set[str]] = defaultdict(set)
         with self._lock:
             for name, faults in self._lasting.items():
@@ -61,15 +64,15 @@ class ProbeResults:
                     names[fault].add(name)
         return names
 
-    def record(self, name: str, findings: Iterable[tuple[Network, PathStatus]], now: float) -> None:
+    def record(self, name: str, statuses: Iterable[tuple[Network, PathStatus]], now: float) -> None:
         before, records, lasting = self._records.get(name, {}), {}, set()
-        for cidr, finding in findings:
+        for cidr, status in statuses:
             _, since, has_worked = before.get(cidr, _NOTHING_KNOWN)
-            has_worked |= finding in (PathStatus.OK, PathStatus.SMALL_MTU)
-            since = (now if since is None else since) if finding.is_fault else None
-            records[cidr] = _Record(finding, since, has_worked)
+            has_worked |= status in (PathStatus.OK, PathStatus.SMALL_MTU)
+            since = (now if since is None else since) if status.is_fault else None
+            records[cidr] = _Record(status, since, has_worked)
             if since is not None and now - since >= (FAULT_SECONDS if has_worked else NEW_PEER_SECONDS):
-                lasting.add(finding)
+                lasting.add(status)
         self._records[name] = records
         self._set_lasting(name, lasting)
 

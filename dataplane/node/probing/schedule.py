@@ -4,12 +4,16 @@ import math
 from collections import OrderedDict
 from collections.abc import Iterator
 
-# Each may add an entry to the kernel's neighbour table, which by default holds 1,024 of the last 5 s.
+# The most checks that one queue starts at a time. Each may add an entry to the kernel's neighbour table,
+# which by default holds 1,024 of the last 5 s.
 _MOST_STARTS = 20
 
 
 class PeerQueue:
-    """Peers that wait `pause` seconds, and longer if their checks have sent over `rate` packets a second."""
+    """A rate-limited queue of peers.
+
+    Each waits `pause` seconds, and longer if the queue's checks have sent over `rate` packets a second.
+    """
 
     def __init__(self, pause: float, rate: float) -> None:
         self._pause, self._rate = pause, rate
@@ -23,14 +27,14 @@ class PeerQueue:
         self._due.pop(name, None)
 
     def charge(self, packets: int, now: float) -> None:
-        """A second's worth can be saved up."""
+        """Count sent packets against the rate. A second's worth can be saved up."""
         self._paid_until = max(self._paid_until, now - 1) + packets / self._rate
 
     def next_time(self) -> float:
         return max(next(iter(self._due.values())), self._paid_until) if self._due else math.inf
 
     def take_due(self, now: float) -> Iterator[str]:
-        """The caller charges for each before it takes the next."""
+        """Yield the peers whose turn has come. The caller charges for each before it takes the next."""
         for _ in range(_MOST_STARTS):
             if self.next_time() > now:
                 return

@@ -29,19 +29,26 @@ _FIRST_NAT_PORT = 32768  # the eBPF datapath keeps a flow for echoes from this i
 
 
 class ArrivalLink(Enum):
+    """The kind of link by which a response arrived."""
+
     UPLINK = auto()
     TUNNEL = auto()
     OTHER = auto()  # such as the tunnel of a previous CNI
 
 
 class Arrival(NamedTuple):
+    """A response to an echo, with its sender and the kind of link that it came by."""
+
     response: EchoResponse
     source: Address
     link: ArrivalLink
 
 
 class ProbeSockets(ExitStack):
-    """A packet that cannot be sent counts as lost. `sent` counts all."""
+    """The prober's sockets, which send and read every kind of probe.
+
+    A packet that cannot be sent counts as lost. `sent` counts those too.
+    """
 
     def __init__(self, config: ProbeConfig) -> None:
         super().__init__()
@@ -60,34 +67,40 @@ class ProbeSockets(ExitStack):
             raise
 
     def send_echo(self, destination: Address, sequence: int, size: int = 0, *, as_pod: bool = True) -> None:
-        """By the node's routes. A node with neither a tunnel nor a pod lacks its gateway's address."""
+        """Send an echo by the node's routes, and with `as_pod` from the pods' gateway address.
+
+        A node with neither a tunnel nor a pod lacks that address, and sends from its own.
+        """
         version, sender = destination.version, self._icmp[destination.version]
         source = self.gateways.get(version, destination)  # the kernel computes IPv6's checksum itself
         request = packets.echo(source, destination, self.identifier, sequence, size)
         self.sent += 1
         with suppress(OSError):
-            if as_pod and (self.config.tunnel or _is_held(source)):
-                sender.sendmsg([request], [_from(source)], 0, (str(destination), 0))
+            if as_pod and (self.config.tunnel or _is_local_address(source)):
+                sender.sendmsg([request], [_source_option(source)], 0, (str(destination), 0))
             else:
                 sender.sendto(request, (str(destination), 0))
 
     def send_tunnelled_echo(
         self, remote: Address, destination: Address, sequence: int, size: int = 0
     ) -> None:
-        """Whatever the routes say, and unlike the tunnel's own packets, so that no router may fragment it."""
+        """Send an echo through the tunnel, whatever the routes say.
+
+        It is encapsulated here and not by the tunnel's link, so that no router may fragment it.
+        """
         self._encapsulate(
             remote, ETHERTYPE[destination.version], self._echo_packet(destination, sequence, size)
         )
 
     def send_direct_echo(self, via: Address, destination: Address, sequence: int) -> None:
-        """Handed to the node at `via`, whatever the routes say."""
+        """Send an echo straight to the node at `via`, whatever the routes say."""
         self._send(self._raw[via.version], self._echo_packet(destination, sequence), via, 0)
 
     def send_message(self, remote: Address, message: AgentMessage) -> None:
         self._encapsulate(remote, MESSAGE_ETHERTYPE, message.encode())
 
     def send_direct(self, via: Address, destination: Address, port: int, token: bytes) -> None:
-        """Packets between pod addresses, handed to the node at `via` whatever the routes say.
+        """Send probes between pod addresses straight to the node at `via`, whatever the routes say.
 
         The datagram passes a stateful firewall, since the peer sends its mirror image. But while the peer
         tunnels, IPv4's rp_filter admits only the spare address, to which it keeps a direct route.
@@ -100,31 +113,31 @@ class ProbeSockets(ExitStack):
             self._send(self._raw[4], packets.unasked_reply(spare, destination, payload), via, 0)
 
     def start_connection(self, destination: Address) -> socket.socket | None:
-        """To a TCP port that the peer's kernel refuses. The caller closes it."""
+        """Start connecting to a TCP port that the peer's kernel refuses. The caller closes the socket."""
         self.sent += 1
         with suppress(OSError), ExitStack() as on_failure:
-            caller = on_failure.enter_context(socket.socket(SOCKET_FAMILY[destination.version]))
-            caller.setblocking(False)
+            connection = on_failure.enter_context(socket.socket(SOCKET_FAMILY[destination.version]))
+            connection.setblocking(False)
             with suppress(OSError):
-                caller.bind((str(self.gateways[destination.version]), 0))
-            if caller.connect_ex((str(destination), _DISCARD_PORT)) == errno.EINPROGRESS:
+                connection.bind((str(self.gateways[destination.version]), 0))
+            if connection.connect_ex((str(destination), _DISCARD_PORT)) == errno.EINPROGRESS:
                 on_failure.pop_all()
-                return caller
+                return connection
         return None
 
     def read_responses(self) -> Iterator[Arrival]:
         for version, receiver in self._icmp.items():
-            for data, info, source in _waiting(receiver):
+            for data, info, source in _read_queued(receiver):
                 if info and (response := packets.parse_response(version, data)):
                     ifindex = _PKTINFO4.unpack(info)[0] if version == 4 else _PKTINFO6.unpack(info)[1]
                     yield Arrival(response, _address_in(source), self._link_at(ifindex))
 
     def read_datagrams(self) -> Iterator[tuple[bytes, Address]]:
         for receiver in self._udp.values():
-            yield from ((data, _address_in(source)) for data, _, source in _waiting(receiver))
+            yield from ((data, _address_in(source)) for data, _, source in _read_queued(receiver))
 
     def read_messages(self) -> list[AgentMessage]:
-        frames = _waiting(self.messages) if self.messages else ()
+        frames = _read_queued(self.messages) if self.messages else ()
         return [message for data, _, _ in frames if (message := AgentMessage.decode(data))]
 
     def _link_at(self, ifindex: int) -> ArrivalLink:
@@ -181,14 +194,14 @@ class ProbeSockets(ExitStack):
             sender.sendto(data, (str(address), port))
 
 
-def is_answered(caller: socket.socket) -> bool:
+def is_answered(connection: socket.socket) -> bool:
     """Whether the connection was refused or accepted. It can tell only once."""
     with suppress(OSError):
-        return bool(caller.getpeername())
-    return caller.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) == errno.ECONNREFUSED
+        return bool(connection.getpeername())
+    return connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) == errno.ECONNREFUSED
 
 
-def _is_held(address: Address) -> bool:
+def _is_local_address(address: Address) -> bool:
     with suppress(OSError), socket.socket(SOCKET_FAMILY[address.version], socket.SOCK_DGRAM) as asker:
         asker.connect((str(address), _DISCARD_PORT))  # sends nothing; `bind` may be allowed any address
         return _address_in(asker.getsockname()) == address
@@ -207,15 +220,15 @@ def _take_only_responses(receiver: socket.socket, version: int) -> None:
         receiver.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_RECVPKTINFO, 1)
 
 
-def _from(source: Address) -> tuple[int, int, bytes]:
+def _source_option(source: Address) -> tuple[int, int, bytes]:
     if source.version == 4:
         return socket.IPPROTO_IP, _IP_PKTINFO, _PKTINFO4.pack(0, source.packed)
     return socket.IPPROTO_IPV6, socket.IPV6_PKTINFO, _PKTINFO6.pack(source.packed, 0)
 
 
-def _waiting(receiver: socket.socket) -> Iterator[tuple[bytes, bytes, Any]]:
-    """The start of each packet, its ancillary data and its sender."""
-    with suppress(OSError):  # nothing more, or the news that the link went down
+def _read_queued(receiver: socket.socket) -> Iterator[tuple[bytes, bytes, Any]]:
+    """Yield the start of each queued packet, its ancillary data and its sender."""
+    with suppress(OSError):  # nothing more, or an error because the link went down
         for _ in range(_MOST_READS):
             data, ancillary, _, source = receiver.recvmsg(192, 64)
             yield data, ancillary[0][2] if ancillary else b"", source
