@@ -1,1 +1,1 @@
-"""The dpctl command."""
+"""Implements the dpctl command. `main` lists its subcommands."""

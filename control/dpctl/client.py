@@ -1,4 +1,4 @@
-"""Asking the agent."""
+"""Sends queries to the agent's Unix socket."""
 
 import json
 import socket
@@ -20,7 +20,7 @@ def ask_agent(state_dir: Path, query: str, *, timeout: float = _TIMEOUT, **argum
 
 
 def stream_from_agent(state_dir: Path, query: str) -> Iterator[str]:
-    """Lines, for as long as they are wanted."""
+    """Yield the lines of a streamed answer. Raises DataplaneError if the agent ends it."""
     with _query(state_dir, query) as (_, lines):
         yield from (line[:-1].decode() for line in lines if line.endswith(b"\n"))
     raise DataplaneError("the agent has stopped")
@@ -28,7 +28,7 @@ def stream_from_agent(state_dir: Path, query: str) -> Iterator[str]:
 
 @contextmanager
 def _query(state_dir: Path, query: str, timeout: float = _TIMEOUT) -> Iterator[tuple[Any, BinaryIO]]:
-    """The result, and what follows it."""
+    """Send a query, and give its result and the stream that follows the result."""
     path = state_dir / QUERY_SOCKET
     try:
         with socket.socket(socket.AF_UNIX) as connection:

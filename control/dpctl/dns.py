@@ -1,4 +1,4 @@
-"""`dpctl dns`."""
+"""Implements `dpctl dns`."""
 
 from pathlib import Path
 

@@ -12,6 +12,7 @@ from dataplane.problems import printable
 
 _HEADER = ("TIME", "SOURCE", "DESTINATION", "BACKEND", "PROTO", "BYTES", "TOOK", "RESULT")
 _USUAL_WIDTHS = (8, 24, 24, 24, 6, 5, 5, 28)
+# These three are indexes of columns.
 _NAMES = (1, 2, 3)
 _RESULT = 7
 _LEAST_IMPORTANT = (6, 3, 5)
@@ -21,7 +22,10 @@ _GAP = "  "
 
 
 class FlowTable:
-    """Only on a terminal are columns left out and names shortened."""
+    """Formats records as rows. Only on a terminal are columns left out and names shortened.
+
+    With `may_grow`, the columns leave room for rows that come later.
+    """
 
     def __init__(self, lines: Iterable[str], *, may_grow: bool = False, width: int | None = None) -> None:
         rows = [_HEADER, *map(_cells, lines)]
@@ -65,7 +69,7 @@ class FlowTable:
 
 
 def _shorten(text: str, width: int) -> str:
-    """In the middle, since the end tells replicas and ports apart."""
+    """Cut out the middle of a text, since its end tells replicas and ports apart."""
     head = (width - 2) // 2
     return text if len(text) <= width else f"{text[:head]}..{text[head + 2 - width :]}"
 
@@ -105,7 +109,7 @@ def _name(end: Record) -> str:
 
 
 def _narrow(text: str) -> str:
-    """Each letter is one column wide."""
+    """Escape all but ASCII, so that each character is one column wide."""
     return printable(text).encode("ascii", "backslashreplace").decode()
 
 

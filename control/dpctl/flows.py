@@ -1,4 +1,4 @@
-"""`dpctl flows`: choosing records."""
+"""Implements `dpctl flows`, which filters and prints flow records."""
 
 import json
 import os
@@ -20,7 +20,7 @@ _ENDS = ("source", "destination", "backend")
 
 
 class Filter(NamedTuple):
-    """A record must meet all that are given, each at any of its ends."""
+    """The conditions that a record must all meet. A name may match its source, destination or backend."""
 
     pod: str | None
     namespace: str | None

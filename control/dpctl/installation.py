@@ -1,4 +1,4 @@
-"""All that agents have made on this node, and its removal."""
+"""Finds and removes all that agents have made on this node, for `dpctl uninstall`."""
 
 import os
 import shutil
@@ -63,6 +63,8 @@ _PODS_NAMED = 3
 
 
 class Folders(NamedTuple):
+    """The folders that the agent was given."""
+
     state: Path
     bpffs: Path | None
     cni_conf: Path
@@ -70,18 +72,25 @@ class Folders(NamedTuple):
 
 
 class RemovedItem(NamedTuple):
+    """One thing that was removed, or would be. `error` says why its removal failed."""
+
     kind: str
     name: str
     error: str | None = None
 
 
 class UninstallReport(NamedTuple):
+    """What was removed, and the `obstacles` that stop an uninstall without --force."""
+
     obstacles: list[str]
     items: list[RemovedItem]
 
 
 def remove_installation(folders: Folders, *, dry_run: bool, force: bool) -> UninstallReport:
-    """A failure stops nothing else, but keeps the state folder, which a second run needs."""
+    """Remove all that agents have made.
+
+    A failure stops no other removal, but keeps the state folder, which a second run needs.
+    """
     require_root("look at and remove what the agent made")
     with ExitStack() as stack:
         netlink, pods = stack.enter_context(IPRoute()), _attachments(folders.state)
@@ -135,7 +144,7 @@ def _remaining_pods(attachments: list[Attachment]) -> list[str]:
 
 
 def _on_the_node(folders: Folders, netlink: IPRoute, attachments: list[Attachment]) -> list[Leftover]:
-    """The conflist goes first, so that the runtime stops sending pods."""
+    """List what to remove outside the state folder. The conflist is first, so that no new pods come."""
     sysctl.load_overrides(folders.state)
     held: set[Address] = {a for item in attachments for a in item.port.addresses}
     return [
@@ -157,7 +166,7 @@ def _in_state_folder(folder: Path) -> list[Leftover]:
 
 
 def _files(*paths: Path) -> Iterator[Leftover]:
-    """With the drafts that a kill may have left."""
+    """Yield the files that exist, and any temporary copies that a killed agent has left."""
     for path in paths:
         for each in filter(os.path.lexists, (path, temporary_path(path))):
             yield Leftover("file", str(each), partial(each.unlink, missing_ok=True))

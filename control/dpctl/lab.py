@@ -1,4 +1,4 @@
-"""`dpctl demo` and `dpctl lab`. Each command imports the lab itself, so that the others start fast."""
+"""Implements `dpctl demo` and `dpctl lab`. They import the lab lazily, so that other commands start fast."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""`dpctl services`, `pods` and `nodes`."""
+"""Implements the commands that print one table: `dpctl services`, `pods`, `nodes` and `policies`."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""The command line. Heavy modules are imported by the commands that need them."""
+"""Assembles the command line. Heavy modules are imported only by the commands that need them."""
 
 import sys
 from pathlib import Path

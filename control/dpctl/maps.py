@@ -1,4 +1,4 @@
-"""`dpctl map`, which reads the pins itself and so works while the agent is down."""
+"""Implements `dpctl map`, which reads the pins itself and so works while the agent is down."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

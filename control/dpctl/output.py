@@ -1,4 +1,4 @@
-"""Tables for people and JSON for scripts."""
+"""Prints tables for people and JSON for scripts."""
 
 import json
 from collections.abc import Callable, Iterable, Sequence
@@ -34,7 +34,7 @@ def print_records(
 
 
 def print_table(rows: Rows, header: Sequence[str] = ()) -> None:
-    """Plain columns, as kubectl prints them: nothing is cut or wrapped, so grep and awk work."""
+    """Print plain columns, as kubectl does. Nothing is cut or wrapped, so grep and awk work."""
     cells = [[_cell(value) for value in row] for row in (*([header] if header else []), *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     click.echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))

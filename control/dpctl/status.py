@@ -1,4 +1,4 @@
-"""`dpctl status`."""
+"""Implements `dpctl status`."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`dpctl trace`."""
+"""Implements `dpctl trace`. The agent works the trace out, and this prints it."""
 
 import sys
 from ipaddress import ip_address

@@ -1,4 +1,4 @@
-"""`dpctl uninstall`."""
+"""Implements `dpctl uninstall`. The work is done in `installation`."""
 
 import sys
 from collections.abc import Callable

@@ -1,1 +1,1 @@
-"""Pure translation of Kubernetes objects into desired state. No I/O."""
+"""Translates Kubernetes objects into desired state, without any I/O. Start reading at `cluster`."""

@@ -1,4 +1,4 @@
-"""Addresses as the API server accepts them: for compatibility, 010.0.0.1 stands for 10.0.0.1."""
+"""Parses addresses as the API server accepts them: for compatibility, 010.0.0.1 stands for 10.0.0.1."""
 
 import re
 from ipaddress import ip_network
@@ -16,5 +16,5 @@ def parse_ip(text: str) -> Address:
 
 
 def parse_cidr(text: str) -> Network:
-    """Spaces around it and host bits in it are ignored."""
+    """Parse a CIDR, ignoring spaces around it and host bits in it."""
     return ip_network(_LEADING_ZEROS.sub("", text.strip()), strict=False)

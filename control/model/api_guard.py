@@ -1,4 +1,4 @@
-"""Keeping Services and host ports from cutting the node off from the API server."""
+"""Keeps Services and host ports from cutting the node off from the API server."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -15,9 +15,10 @@ API_SERVICE = "default/kubernetes"
 class ApiGuard:
     """The addresses at which this node reaches the API server, and what a Service may do there.
 
-    `cluster_ips` and `servers` are the frontends and endpoints of `default/kubernetes`. The agent and the
-    kubelet are configured with the `dialled` addresses. One of those may be a load balancer that works only
-    as a Service, so that is carried if it leads to `servers`, and unless the agent `is_cut_off`.
+    `cluster_ips` and `servers` are the frontends and endpoints of `default/kubernetes`. `dialled` holds the
+    addresses that the agent and the kubelet are configured with. One of those may be a load balancer that
+    works only as a Service. Such a Service is programmed if it leads to `servers`, except while the agent
+    gets no answers (`is_cut_off`).
     """
 
     cluster_ips: frozenset[FrontendKey] = frozenset()
@@ -26,6 +27,7 @@ class ApiGuard:
     is_cut_off: bool = False
 
     def with_service(self, exposures: Mapping[FrontendKey, Exposure]) -> "ApiGuard":
+        """Return a guard that knows these exposures of `default/kubernetes`."""
         own = {key: each.frontend for key, each in exposures.items() if each.kind is ExposureKind.CLUSTER_IP}
         servers = frozenset(backend for frontend in own.values() for backend in frontend.backends)
         return replace(self, cluster_ips=frozenset(own), servers=servers)
@@ -49,7 +51,7 @@ class ApiGuard:
     def admit(
         self, owner: str, exposures: Mapping[FrontendKey, Exposure], here: NodeContext
     ) -> tuple[dict[FrontendKey, Exposure], list[FrontendKey]]:
-        """What is left of an owner's exposures, and those that would have led away from the API server."""
+        """Split an owner's exposures into those to program and those that lead away from the API server."""
         admitted, refused = dict(exposures), []
         for key in self.guarded_among(exposures):
             exposure = exposures[key]

@@ -1,4 +1,4 @@
-"""The cluster as last heard of, and what each change to it means for the desired state."""
+"""Holds the last known state of the cluster, and works out what each change means for the desired state."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -33,7 +33,11 @@ _LOCALHOST = IPv4Address("127.0.0.1")
 
 @dataclass
 class Delta:
-    """None removes. `health_checks` is by Service. `problems` has an entry for each subject looked at."""
+    """A change of the desired state, in which None removes an entry.
+
+    `health_checks` is keyed by Service. `problems` has an entry for each subject that was looked at, which is
+    None if all is well with it.
+    """
 
     peers: dict[str, Peer | None] = field(default_factory=dict)
     frontends: dict[FrontendKey, Frontend | None] = field(default_factory=dict)
@@ -43,10 +47,12 @@ class Delta:
 
 
 class Cluster:
-    """A bad object is reported and skipped, and its last good version stays in force.
+    """The model of Services, EndpointSlices, Nodes and host ports. Each change to it returns a `Delta`.
 
-    `exposures` are owned by Services, as namespace/name, and by pods, under their link's name.
-    `clock` dates changes of `names`.
+    A bad object is reported and skipped, and its last good version stays in force.
+
+    The owner of an entry in `exposures` is a Service, as namespace/name, or a pod, by its link's name.
+    `clock` dates the changes of `names`.
     """
 
     def __init__(
@@ -72,6 +78,7 @@ class Cluster:
         self.dns_servers: list[Address] = []
 
     def apply(self, changes: Changes) -> Delta:
+        """Store changed objects, and translate again only the Services that they touch."""
         delta = Delta()
         touched, self._restored = self._restored, set()
         for key, item in changes.items():
@@ -80,17 +87,17 @@ class Cluster:
                 delta.problems[key] = None
             except ValueError as error:
                 delta.problems[key] = f"{key} is skipped: {error}"
-        for name in sorted(touched, key=API_SERVICE.__ne__):  # that first, since it limits the others
+        for name in sorted(touched, key=API_SERVICE.__ne__):  # it goes first: the API guard needs it
             self._translate(name, delta)
         return delta
 
     def restore_api_exposures(self, exposures: dict[FrontendKey, Exposure]) -> None:
-        """An earlier agent's `api_exposures`. They count from the next `apply`."""
+        """Take over an earlier agent's `api_exposures`. They count from the next `apply`."""
         self.api_exposures, self._restored = exposures, {API_SERVICE}
         self.api_guard = self.api_guard.with_service(exposures)
 
     def set_api_access(self, dialled: frozenset[Endpoint], *, is_cut_off: bool) -> Delta:
-        """See `ApiGuard`."""
+        """Set the addresses at which the API server is dialled, and whether it fails to answer there."""
         delta = Delta()
         if (dialled, is_cut_off) != (self.api_guard.dialled, self.api_guard.is_cut_off):
             self._set_guard(replace(self.api_guard, dialled=dialled, is_cut_off=is_cut_off), delta)
@@ -99,7 +106,7 @@ class Cluster:
     def set_addresses(
         self, addresses: Iterable[Address], node_port_ranges: Iterable[Network] | None
     ) -> Delta:
-        """The node's own addresses."""
+        """Set the node's own addresses, on which node ports and host ports open."""
         here = _with_addresses(self.here, addresses, node_port_ranges)
         delta = Delta()
         if here != self.here:
@@ -112,7 +119,7 @@ class Cluster:
         return delta
 
     def set_pod(self, link: str, port: PodPort | None) -> Delta:
-        """A local pod, for its host ports."""
+        """Set or remove the host ports of a local pod."""
         self._host_ports.pop(link, None)
         if port and port.host_ports:
             self._host_ports[link] = port
@@ -130,7 +137,7 @@ class Cluster:
     def exposure_on(
         self, node_name: str, peer: Peer, node_port_ranges: Iterable[Network] | None, key: FrontendKey
     ) -> tuple[str, Exposure] | None:
-        """The Service that another node has at `key`, and what that node makes of it."""
+        """Return the Service that another node has at `key`, and how that node exposes it."""
         there = NodeContext(node_name, self._zones.get(node_name), peer.addresses)
         there = _with_addresses(there, peer.addresses, node_port_ranges)
         # Its node ports are at other addresses here.
@@ -142,7 +149,7 @@ class Cluster:
         return (claims.owners(key)[0], exposure) if (exposure := claims.get(key)) else None
 
     def _store(self, key: ObjectKey, item: Object | None, delta: Delta) -> set[str]:
-        """Returns the Services that the change touches."""
+        """Store one object, and return the names of the Services that it touches."""
         if key.kind is Node:
             node = item if isinstance(item, Node) else None
             if key.name == self.here.name:
@@ -199,6 +206,7 @@ class Cluster:
         return touched
 
     def _translate(self, name: str, delta: Delta) -> None:
+        """Work out one Service's frontends and health check, and add what differs to `delta`."""
         service, slices = self._services.get(name), self._slices.get(name, {}).values()
         exposures = exposures_of(service, slices, self.here) if service else {}
         if name == API_SERVICE:
@@ -212,9 +220,11 @@ class Cluster:
             self.health_checks[name] = check
 
     def _keep_api_reachable(self, exposures: dict[FrontendKey, Exposure]) -> dict[FrontendKey, Exposure]:
-        """A stopping API server takes itself off the list, and only it can say that it is back.
+        """Keep the last endpoints of `default/kubernetes` when it has none.
 
-        The same goes for its Service, which it creates anew if someone deletes it.
+        A stopping API server removes its own endpoint, and we could only learn of its return by reaching it.
+        For the same reason the frontends outlive the Service, which the server creates again if it is
+        deleted.
         """
         self.api_exposures = {
             key: exposure if exposure.frontend.backends else self.api_exposures.get(key, exposure)
@@ -237,6 +247,7 @@ class Cluster:
     def _apply_api_guard(
         self, owner: str, exposures: Mapping[FrontendKey, Exposure], delta: Delta
     ) -> Mapping[FrontendKey, Exposure]:
+        """Return the exposures that the API guard admits, and report the others."""
         if owner in self._guarded_owners:
             self._guarded_owners.remove(owner)
             delta.problems[owner] = None
@@ -252,6 +263,7 @@ class Cluster:
         return admitted
 
     def _claim(self, owner: str, exposures: Mapping[FrontendKey, Exposure], delta: Delta) -> None:
+        """Replace an owner's exposures. Of several claims to one address and port, the best rank wins."""
         exposures = self._apply_api_guard(owner, exposures, delta)
         claimed = self.exposures.keys_of(owner) | exposures.keys()
         former_ports = self._cluster_ip_ports(claimed)
@@ -279,7 +291,7 @@ class Cluster:
 def _with_addresses(
     here: NodeContext, addresses: Iterable[Address], node_port_ranges: Iterable[Network] | None
 ) -> NodeContext:
-    """Node ports open on the addresses within the ranges.
+    """Return the context with these addresses. Node ports open on those within the ranges.
 
     As in kube-proxy, a family for which no range is given is not restricted.
     """

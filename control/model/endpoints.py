@@ -1,4 +1,4 @@
-"""Which of a Service's endpoints get its traffic."""
+"""Chooses which of a Service's endpoints get its traffic."""
 
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
@@ -13,6 +13,8 @@ _NO_HINTS = EndpointHints()
 
 
 class Candidate(NamedTuple):
+    """An endpoint of one Service port, with all that decides whether it becomes a backend."""
+
     endpoint: Endpoint
     ready: bool
     draining: bool  # serving, though terminating
@@ -29,7 +31,10 @@ def check_slice(endpoint_slice: EndpointSlice) -> None:
 
 
 def candidates_for(port: ServicePort, version: int, slices: Iterable[EndpointSlice]) -> list[Candidate]:
-    """An endpoint may be listed twice. Only its first address counts, as in kube-proxy."""
+    """List the endpoints of one Service port in one family. An endpoint may be listed twice.
+
+    Only an endpoint's first address counts, as in kube-proxy.
+    """
     wanted = (port.name or "", port.protocol or "TCP")
     candidates = []
     for endpoint_slice in slices:
@@ -56,6 +61,7 @@ def candidates_for(port: ServicePort, version: int, slices: Iterable[EndpointSli
 def cluster_backends(
     candidates: Collection[Candidate], node_name: str, zone: str | None
 ) -> frozenset[Endpoint]:
+    """Choose backends for the traffic policy Cluster: by node hints, else by zone hints, else all."""
     ready = [candidate for candidate in candidates if candidate.ready]
     return (
         _hinted(ready, node_name, lambda hints: hints.for_nodes)
@@ -65,6 +71,7 @@ def cluster_backends(
 
 
 def local_backends(candidates: Collection[Candidate], node_name: str) -> frozenset[Endpoint]:
+    """Choose backends for the traffic policy Local."""
     return _ready_or_draining([candidate for candidate in candidates if candidate.node_name == node_name])
 
 
@@ -73,7 +80,7 @@ def _hinted(
     here: str | None,
     hints_of: Callable[[EndpointHints], tuple[Hint, ...] | None],
 ) -> frozenset[Endpoint]:
-    """Hints count only if every ready endpoint has some."""
+    """Return the endpoints that are hinted for `here`. Hints count only if every ready endpoint has some."""
     if not here or not all(hints_of(candidate.hints) for candidate in ready):
         return frozenset()
     return frozenset(

@@ -1,4 +1,4 @@
-"""The ways in which an address and port lead to pods."""
+"""Defines exposures: the ways in which an address and port lead to pods."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -9,6 +9,8 @@ from dataplane.state import Endpoint, Frontend, FrontendKey, PodPort
 
 
 class ExposureKind(Enum):
+    """The reason why a frontend exists."""
+
     CLUSTER_IP = "ClusterIP"
     LOAD_BALANCER = "LoadBalancer"
     EXTERNAL_IP = "ExternalIP"
@@ -27,14 +29,14 @@ _PRECEDENCE = {
 
 
 class Exposure(NamedTuple):
-    """`created` is when its Service was, in seconds."""
+    """A frontend and its origin. `created` is its Service's creation time, in seconds since 1970."""
 
     kind: ExposureKind
     frontend: Frontend
     created: int | None = None
 
     def rank(self) -> tuple[int, bool, int, bool]:
-        """The lowest wins a contested address and port. Only the objects decide, so all nodes agree."""
+        """Rank claims to one address and port; the lowest wins. Only objects decide, so all nodes agree."""
         return (
             _PRECEDENCE[self.kind],
             self.created is None,

@@ -1,4 +1,4 @@
-"""Which pod or Service is behind an address, and which was when a connection started."""
+"""Tells which pod or Service is behind an address, now or when a connection started."""
 
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field
@@ -19,6 +19,8 @@ _FINISHED = ("Succeeded", "Failed")
 
 
 class Name(NamedTuple):
+    """The namespace and name of a pod or a Service."""
+
     namespace: str
     name: str
 
@@ -28,13 +30,16 @@ class Name(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class KnownPod:
-    """A pod on the host's network has its node's addresses, and a finished one has none. It never changes."""
+    """What is known of one pod, from its Pod object or from this node's IPAM. It is replaced, not changed.
+
+    A pod on the host's network has its node's addresses, and a finished one has none.
+    """
 
     name: Name
     node: str | None
     prefixes: tuple[Prefix, ...]
     api_object: Pod | None
-    link: str = ""  # if this node's IPAM is the witness, and not the Pod object
+    link: str = ""  # set if the addresses come from this node's IPAM, and not from the Pod object
     labels: Mapping[str, str] = field(init=False)
     ports: tuple[NamedPort, ...] = field(init=False)
     is_peer: bool = field(init=False)  # whether a policy's selector can mean it
@@ -55,14 +60,15 @@ class KnownPod:
 
     @property
     def created(self) -> str:
-        """The API server's timestamps sort as text."""
+        """The creation timestamp. The API server's timestamps sort correctly as text."""
         return (self.api_object.metadata.creation_timestamp or "") if self.api_object else ""
 
 
 class Names:
-    """One thread writes and any may read. Times are nanoseconds of `clock`; without one, now is meant.
+    """An index from addresses to pods and from frontends to Services, with a short history.
 
-    `before_change` hears of each pod that is about to be replaced, and of its successor.
+    One thread writes and any may read. A `when` is in nanoseconds of `clock`, and None means now.
+    `before_change` is called with each pod that is about to be replaced, and with its successor.
     """
 
     def __init__(self, node_name: str, limits: Limits, clock: Callable[[], int]) -> None:
@@ -74,12 +80,13 @@ class Names:
         self._restored: dict[str, Pod] = {}  # by link
         self._local_changes: dict[str, Pod | None] = {}
         self._owners_now: dict[Prefix, KnownPod] = {}
-        self._contested: dict[Prefix, list[KnownPod]] = {}  # where there are several; the latest first
+        self._contested: dict[Prefix, list[KnownPod]] = {}  # all claimants, the latest first
         self._pod_history: Timeline[Prefix, Name] = Timeline(clock, limits.former_names)
         self._service_history: Timeline[FrontendKey, Name] = Timeline(clock, limits.former_names)
 
     @property
     def contested(self) -> Set[Prefix]:
+        """The addresses that more than one pod claims."""
         return self._contested.keys()
 
     def owner_of(self, address: Prefix) -> KnownPod | None:
@@ -89,7 +96,7 @@ class Names:
         return self._pod_history.at(host_prefix(address), when)
 
     def pod_at_packed(self, address: bytes, when: int) -> Name | None:
-        """For the 16 bytes that a flow record holds."""
+        """Like `pod_at`, for the 16 bytes that a flow record holds."""
         prefix = address[12:] + b"\x20" if address.startswith(IPV4_MAPPED_PREFIX) else address + b"\x80"
         return self._pod_history.at(Prefix(prefix), when)
 
@@ -102,7 +109,7 @@ class Names:
         return next(local, None) or self._pods.get(wanted)
 
     def object_of(self, name: Name, uid: str, prefixes: Iterable[Prefix] = ()) -> Pod | None:
-        """The Pod object of a local pod, and not that of an earlier or later pod of the same name."""
+        """Find the Pod object of a local pod, but not that of an earlier or later pod of the same name."""
         known = self._pods.get(name)
         if known is None or known.api_object is None or known.node not in (None, "", self._node_name):
             return None
@@ -112,7 +119,9 @@ class Names:
         return known.api_object if is_same else None
 
     def set_pod(self, name: Name, pod: Pod | None) -> None:
-        """Raises ValueError, and changes nothing, if the Pod has a bad address.
+        """Store or remove a Pod object.
+
+        Raises ValueError, and changes nothing, if the Pod has a bad address.
 
         A local pod that outlives its object keeps the labels that it had.
         """
@@ -132,7 +141,10 @@ class Names:
     def set_local_pod(
         self, link: str, name: Name | None, addresses: Iterable[Address] = (), uid: str = ""
     ) -> None:
-        """What IPAM has assigned, which the API server hears of only later. The name may be empty."""
+        """Store the addresses that IPAM gave a pod, before the API server hears of them.
+
+        A `name` of None removes the pod. A container that the runtime did not name has an empty `Name`.
+        """
         old, prefixes, new = self._local_pods.get(link), tuple(map(host_prefix, addresses)), None
         if old and (old.name, old.prefixes) == (name, prefixes):
             return
@@ -153,16 +165,16 @@ class Names:
         self._replace(old, new)
 
     def restore_local_pods(self, objects: dict[str, Pod]) -> None:
-        """An earlier agent's, by link. They stand in for objects that have been deleted since."""
+        """Take over an earlier agent's Pod objects, by link, to stand in for any that were deleted since."""
         self._restored = objects
 
     def forget_restored_pods(self) -> None:
-        """Once the local pods are all known."""
+        """Drop the restored objects. Call it once all local pods are known."""
         self._local_changes.update(dict.fromkeys(self._restored.keys() - self._local_pods.keys()))
         self._restored = {}
 
     def take_local_changes(self) -> dict[str, Pod | None]:
-        """The objects of local pods that have changed since the last call, by link."""
+        """Return the objects of local pods that have changed since the last call, by link."""
         changes, self._local_changes = self._local_changes, {}
         return changes
 
@@ -170,6 +182,10 @@ class Names:
         self._service_history.set(key, name)
 
     def _replace(self, old: KnownPod | None, new: KnownPod | None) -> None:
+        """Move addresses from a pod to its successor.
+
+        If several pods claim an address, a local one wins, and then the newest.
+        """
         self.before_change(old, new)
         released, claimed = _owned_by(old), _owned_by(new)
         for address in claimed | released:

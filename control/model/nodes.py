@@ -1,4 +1,4 @@
-"""From a Node object to what the dataplane needs of it."""
+"""Extracts from a Node object what the dataplane needs."""
 
 from collections.abc import Iterable
 from ipaddress import ip_network
@@ -16,7 +16,7 @@ _SMALLEST_POD_CIDR = 4  # the network's own address, the gateway, a pod and broa
 
 
 def peer_of(node: Node) -> Peer:
-    """Raises ValueError for a bad address or CIDR."""
+    """Return a Node's addresses and pod CIDRs, one per family. Raises ValueError for a bad one."""
     listed = node.status.addresses or ()
     ranked = [
         entry.address for kind in ("InternalIP", "ExternalIP") for entry in listed if entry.type == kind

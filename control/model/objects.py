@@ -1,7 +1,7 @@
-"""The few fields of Kubernetes objects that the agent reads.
+"""Declares the few fields of Kubernetes objects that the agent reads.
 
-Lists and maps may be null on the wire, hence `| None`. Addresses stay text here: the model parses
-them, and reports the object that holds a bad one.
+Lists and maps may be null on the wire, hence the optional types. Addresses stay text here: the model parses
+them, and reports the object that holds a bad one. The name of a top-level class is its Kubernetes kind.
 """
 
 from collections.abc import Callable, Mapping
@@ -25,10 +25,12 @@ NETWORK_UNAVAILABLE = "NetworkUnavailable"
 
 
 class Fields(msgspec.Struct, frozen=True, rename="camel", gc=False):
-    pass
+    """The base of all these structs: immutable, camelCase on the wire, and blind to unknown fields."""
 
 
 class Metadata(Fields, frozen=True):
+    """An object's `metadata`."""
+
     name: str
     namespace: str = ""
     labels: dict[str, str] | None = None
@@ -36,15 +38,21 @@ class Metadata(Fields, frozen=True):
 
 
 class NodeAddress(Fields, frozen=True):
+    """An entry of a Node's `status.addresses`."""
+
     type: str
     address: str
 
 
 class Taint(Fields, frozen=True):
+    """An entry of a Node's `spec.taints`."""
+
     key: str
 
 
 class NodeSpec(Fields, frozen=True):
+    """A Node's `spec`."""
+
     pod_cidr: str | None = msgspec.field(default=None, name="podCIDR")
     pod_cidrs: tuple[str, ...] | None = msgspec.field(default=None, name="podCIDRs")
     provider_id: str | None = msgspec.field(default=None, name="providerID")
@@ -52,33 +60,41 @@ class NodeSpec(Fields, frozen=True):
 
 
 class NodeCondition(Fields, frozen=True):
+    """An entry of a Node's `status.conditions`."""
+
     type: str = ""
     status: Any = None  # text, or a boolean to YAML
     reason: str | None = None
 
 
 class NodeStatus(Fields, frozen=True):
+    """A Node's `status`."""
+
     addresses: tuple[NodeAddress, ...] | None = None
     conditions: tuple[NodeCondition, ...] | None = None
 
     def __post_init__(self) -> None:
-        """Only one condition is kept, so that the others cost no memory, and their changes no work."""
+        """Keep only NetworkUnavailable, so that other conditions cost no memory and their changes no work."""
         found = (each for each in self.conditions or () if each.type == NETWORK_UNAVAILABLE)
         force_setattr(self, "conditions", tuple(each for each in found if each.status != "False") or None)
 
     @property
     def network_unavailable(self) -> NodeCondition | None:
-        """That condition, unless it is false."""
+        """The condition NetworkUnavailable, unless it is absent or false."""
         return self.conditions[0] if self.conditions else None
 
 
 class Node(Fields, frozen=True):
+    """A v1 Node."""
+
     metadata: Metadata
     spec: NodeSpec = NodeSpec()
     status: NodeStatus = NodeStatus()
 
 
 class ServicePort(Fields, frozen=True):
+    """An entry of a Service's `spec.ports`."""
+
     port: PortNumber
     name: str | None = None
     protocol: str | None = None
@@ -86,14 +102,20 @@ class ServicePort(Fields, frozen=True):
 
 
 class ClientIpAffinity(Fields, frozen=True):
+    """A Service's `spec.sessionAffinityConfig.clientIP`."""
+
     timeout_seconds: Annotated[int, msgspec.Meta(ge=1, le=86400)] | None = None
 
 
 class AffinityConfig(Fields, frozen=True):
+    """A Service's `spec.sessionAffinityConfig`."""
+
     client_ip: ClientIpAffinity | None = msgspec.field(default=None, name="clientIP")
 
 
 class ServiceSpec(Fields, frozen=True):
+    """A Service's `spec`."""
+
     type: str | None = None
     cluster_ip: str | None = msgspec.field(default=None, name="clusterIP")
     cluster_ips: tuple[str, ...] | None = msgspec.field(default=None, name="clusterIPs")
@@ -108,23 +130,31 @@ class ServiceSpec(Fields, frozen=True):
 
 
 class LoadBalancerIngress(Fields, frozen=True):
+    """An entry of a Service's `status.loadBalancer.ingress`."""
+
     ip: str | None = None
     ip_mode: str | None = None
 
 
 class LoadBalancerStatus(Fields, frozen=True):
+    """A Service's `status.loadBalancer`."""
+
     ingress: tuple[LoadBalancerIngress, ...] | None = None
 
 
 class ServiceStatus(Fields, frozen=True):
+    """A Service's `status`."""
+
     load_balancer: LoadBalancerStatus | None = None
 
 
 class ServiceMetadata(Metadata, frozen=True):
+    """A Service's `metadata`, with the creation time that settles conflicts over an address."""
+
     creation_timestamp: Any = None  # text, or a date to YAML; then seconds since 1970
 
     def __post_init__(self) -> None:
-        """A bad one must not cost the Service."""
+        """Convert the timestamp to seconds. A bad one becomes None, so that the Service is not skipped."""
         force_setattr(self, "creation_timestamp", _seconds_of(self.creation_timestamp))
 
 
@@ -138,27 +168,37 @@ def _seconds_of(timestamp: Any) -> int | None:
 
 
 class Service(Fields, frozen=True):
+    """A v1 Service."""
+
     metadata: ServiceMetadata
     spec: ServiceSpec = ServiceSpec()
     status: ServiceStatus | None = None
 
 
 class EndpointConditions(Fields, frozen=True):
+    """An endpoint's `conditions`."""
+
     ready: bool | None = None
     serving: bool | None = None
     terminating: bool | None = None
 
 
 class Hint(Fields, frozen=True):
+    """The name of a zone or a node in an endpoint's hints."""
+
     name: str
 
 
 class EndpointHints(Fields, frozen=True):
+    """An endpoint's topology `hints`."""
+
     for_zones: tuple[Hint, ...] | None = None
     for_nodes: tuple[Hint, ...] | None = None
 
 
 class SliceEndpoint(Fields, frozen=True):
+    """An entry of an EndpointSlice's `endpoints`."""
+
     addresses: tuple[str, ...] | None = None
     conditions: EndpointConditions | None = None
     node_name: str | None = None
@@ -166,21 +206,29 @@ class SliceEndpoint(Fields, frozen=True):
 
 
 class SlicePort(Fields, frozen=True):
+    """An entry of an EndpointSlice's `ports`."""
+
     port: PortNumber | None = None
     name: str | None = None
     protocol: str | None = None
 
 
 class SliceAnnotations(Fields, frozen=True):
-    # Text, or a date to YAML. A bad one must not cost the slice.
+    """The annotation of an EndpointSlice from which programming latency is measured."""
+
+    # Text, or a date to YAML. Any type is accepted, so that a bad value does not skip the slice.
     trigger_time: Any = msgspec.field(default=None, name="endpoints.kubernetes.io/last-change-trigger-time")
 
 
 class SliceMetadata(Metadata, frozen=True):
+    """An EndpointSlice's `metadata`."""
+
     annotations: SliceAnnotations | None = None
 
 
 class EndpointSlice(Fields, frozen=True):
+    """A discovery.k8s.io/v1 EndpointSlice."""
+
     metadata: SliceMetadata
     address_type: str
     endpoints: tuple[SliceEndpoint, ...] | None = None
@@ -191,7 +239,7 @@ _remembered: Callable[[Any], Any] = lru_cache(maxsize=4096)(lambda value: value)
 
 
 def shared(value: T) -> T:
-    """An equal value that is held already, if there is one: replicas have most things in common."""
+    """Return an equal value that is in memory already, if any: replicas have most things in common."""
     held: T = _remembered(value)
     return held
 
@@ -202,7 +250,7 @@ def shared_labels(*pairs: tuple[str, str]) -> dict[str, str]:
 
 
 class NetworkStatus(Fields, frozen=True, omit_defaults=True):
-    """An entry of Multus' annotation."""
+    """An entry of Multus' network-status annotation."""
 
     name: str = ""
     interface: str | None = None
@@ -211,7 +259,10 @@ class NetworkStatus(Fields, frozen=True, omit_defaults=True):
 
 
 class PodAnnotations(Fields, frozen=True):
-    """`mirror` is the UID that the kubelet knows a static pod by."""
+    """The annotations of a Pod that the agent reads.
+
+    `mirror` is the UID that the kubelet knows a static pod by.
+    """
 
     mirror: str | None = msgspec.field(default=None, name="kubernetes.io/config.mirror")
     networks: str | None = msgspec.field(default=None, name="k8s.v1.cni.cncf.io/networks")
@@ -231,6 +282,8 @@ class PodAnnotations(Fields, frozen=True):
 
 
 class PodMetadata(Fields, frozen=True):
+    """A Pod's `metadata`."""
+
     name: str
     namespace: str = ""
     uid: str | None = None
@@ -245,6 +298,8 @@ class PodMetadata(Fields, frozen=True):
 
 
 class ContainerPort(Fields, frozen=True):
+    """An entry of a container's `ports`."""
+
     container_port: int = 0
     name: str | None = None
     protocol: str | None = None
@@ -253,17 +308,23 @@ class ContainerPort(Fields, frozen=True):
 
 
 class Container(Fields, frozen=True):
+    """An entry of a Pod's `containers` or `initContainers`."""
+
     ports: tuple[ContainerPort, ...] | None = None
     restart_policy: str | None = None
 
 
 class NamedPort(NamedTuple):
+    """A container port that a policy can refer to by name."""
+
     name: str
     protocol: str
     container_port: int
 
 
 class PodSpec(Fields, frozen=True):
+    """A Pod's `spec`."""
+
     node_name: str | None = None
     host_network: bool | None = None
     containers: tuple[Container, ...] | None = None
@@ -275,7 +336,7 @@ class PodSpec(Fields, frozen=True):
 
     @property
     def named_ports(self) -> tuple[NamedPort, ...]:
-        """Of init containers, only sidecars count."""
+        """The ports that have a name. Of init containers, only sidecars count."""
         sidecars = (each for each in self.init_containers or () if each.restart_policy == "Always")
         declared = (port for each in (*(self.containers or ()), *sidecars) for port in each.ports or ())
         return shared(
@@ -290,10 +351,14 @@ class PodSpec(Fields, frozen=True):
 
 
 class PodAddress(Fields, frozen=True):
+    """An entry of a Pod's `status.podIPs`."""
+
     ip: str
 
 
 class PodStatus(Fields, frozen=True):
+    """A Pod's `status`."""
+
     phase: str | None = None
     pod_ip: str | None = msgspec.field(default=None, name="podIP")
     pod_ips: tuple[PodAddress, ...] | None = msgspec.field(default=None, name="podIPs")
@@ -305,7 +370,7 @@ class PodStatus(Fields, frozen=True):
 
 
 class Pod(Fields, frozen=True):
-    """Every node holds every Pod, so each field here costs memory."""
+    """A v1 Pod. Every node holds every Pod, so each field here costs memory."""
 
     metadata: PodMetadata
     spec: PodSpec = PodSpec()
@@ -313,45 +378,55 @@ class Pod(Fields, frozen=True):
 
 
 class Namespace(Fields, frozen=True):
+    """A v1 Namespace."""
+
     metadata: Metadata
 
 
 class PolicyAnnotations(Fields, frozen=True):
+    """The annotation that names the networks of a MultiNetworkPolicy."""
+
     policy_for: Any = msgspec.field(default=None, name="k8s.v1.cni.cncf.io/policy-for")
 
 
 class PolicyMetadata(Fields, frozen=True):
+    """A policy's `metadata`."""
+
     name: str
     namespace: str = ""
     annotations: PolicyAnnotations | None = None
-    uid: Any = None  # a bad one must not cost the policy
+    uid: Any = None  # of any type, so that a bad value does not skip the policy
 
 
 class PolicyObject(Fields, frozen=True):
-    """The model reads `spec`: a source would skip a faulty policy, which must fail closed."""
+    """The base of all kinds of policy.
+
+    `spec` stays undecoded for the model to parse. A source skips an object that it cannot decode, whereas a
+    faulty policy must fail closed.
+    """
 
     metadata: PolicyMetadata
     spec: Any = None
 
 
 class NetworkPolicy(PolicyObject, frozen=True):
-    pass
+    """A networking.k8s.io NetworkPolicy."""
 
 
 class MultiNetworkPolicy(PolicyObject, frozen=True):
-    pass
+    """A k8s.cni.cncf.io MultiNetworkPolicy, which governs secondary interfaces."""
 
 
 class AdminNetworkPolicy(PolicyObject, frozen=True):
-    pass
+    """A policy.networking.k8s.io AdminNetworkPolicy."""
 
 
 class BaselineAdminNetworkPolicy(PolicyObject, frozen=True):
-    pass
+    """A policy.networking.k8s.io BaselineAdminNetworkPolicy."""
 
 
 class ClusterNetworkPolicy(PolicyObject, frozen=True):
-    pass
+    """A policy.networking.k8s.io ClusterNetworkPolicy."""
 
 
 SERVICE_NAME_LABEL = "kubernetes.io/service-name"
@@ -368,7 +443,7 @@ KINDS: tuple[type[Object], ...] = (Node, Service, EndpointSlice, Pod, Namespace,
 
 
 class ObjectKey(NamedTuple):
-    """`namespace` is empty for a kind that has none."""
+    """Identifies an object. `namespace` is empty for a kind that has none."""
 
     kind: type[Object]
     namespace: str

@@ -1,4 +1,4 @@
-"""From a Service and its slices to frontends, as kube-proxy reads them."""
+"""Translates a Service and its EndpointSlices into frontends, by kube-proxy's rules."""
 
 import zlib
 from collections.abc import Collection, Iterable, Iterator
@@ -17,7 +17,10 @@ _DEFAULT_AFFINITY_SECONDS = 10800
 
 @dataclass(frozen=True)
 class HealthCheck:
-    """`local_endpoints` counts this node's ready endpoints, for each family that the Service has."""
+    """What a Service's health check node port reports.
+
+    `local_endpoints` counts this node's ready endpoints, for each family that the Service has.
+    """
 
     port: int
     local_endpoints: dict[int, int]
@@ -31,6 +34,7 @@ def check_service(service: Service) -> None:
 def exposures_of(
     service: Service, slices: Collection[EndpointSlice], here: NodeContext
 ) -> dict[FrontendKey, Exposure]:
+    """Return every address and port at which the Service is reached on this node, with its backends."""
     exposures: dict[FrontendKey, Exposure] = {}
     for cluster_ip in cluster_ips_of(service):
         for port in service.spec.ports or ():
@@ -59,7 +63,7 @@ def health_check_of(
 def _expose_port(
     service: Service, cluster_ip: Address, port: ServicePort, candidates: list[Candidate], here: NodeContext
 ) -> Iterator[tuple[FrontendKey, ExposureKind, Frontend]]:
-    """In their order of precedence."""
+    """Yield the frontends of one Service port in one family, in their order of precedence."""
     spec, version, protocol = service.spec, cluster_ip.version, _protocol(port)
     cluster = Frontend(cluster_backends(candidates, here.name, here.zone), affinity=_affinity(service, port))
     internal = external = cluster
@@ -83,7 +87,7 @@ def _expose_port(
 
 
 def cluster_ips_of(service: Service) -> list[Address]:
-    """None, if the Service is not ours to carry."""
+    """Return the Service's ClusterIPs. A headless or ExternalName Service, or another proxy's, has none."""
     spec = service.spec
     if spec.type == "ExternalName" or _OTHER_PROXY_LABEL in (service.metadata.labels or {}):
         return []
@@ -101,7 +105,7 @@ def _of_family(texts: Iterable[str], version: int) -> list[Address]:
 
 
 def _source_ranges(service: Service, balancer: Address, here: NodeContext) -> frozenset[Network] | None:
-    """A family for which no range is listed is open to all."""
+    """Return the clients that may use a load balancer's address. None allows all of that family."""
     listed = map(parse_cidr, service.spec.load_balancer_source_ranges or ())
     ranges = {network for network in listed if network.version == balancer.version}
     # A node that holds the balancer's address dials it from that address.

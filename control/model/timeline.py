@@ -1,4 +1,4 @@
-"""Who holds each key now, and who held it lately."""
+"""Implements a mapping that also remembers its recent values."""
 
 from collections import deque
 from collections.abc import Callable, Hashable
@@ -13,9 +13,10 @@ _LINGER_NANOSECONDS = 1_000_000_000
 
 
 class Timeline(Generic[K, V]):
-    """One thread writes and any may read. Of a time that it has forgotten, it names nobody.
+    """Tells who holds a key now, and who held it at a recent time. One thread writes and any may read.
 
-    News of a holder comes late, so its period counts from the end of the one before.
+    We learn of a new holder late, so its period counts from the end of the previous one. For a time that has
+    been forgotten, the answer is None.
     """
 
     def __init__(self, clock: Callable[[], int], remembered: int) -> None:
@@ -38,7 +39,7 @@ class Timeline(Generic[K, V]):
             self._present[key] = past[-1][1] if past else self._forgotten_until, holder
 
     def at(self, key: K, when: int | None = None) -> V | None:
-        """Without `when`, the present holder."""
+        """Return the holder at the time `when`, or the present one."""
         present = self._present.get(key)
         if when is None:
             return present[1] if present else None

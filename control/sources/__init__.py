@@ -1,1 +1,1 @@
-"""Kubernetes objects, from the API server or from files."""
+"""Delivers Kubernetes objects, from the API server or from files."""

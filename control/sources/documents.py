@@ -1,4 +1,7 @@
-"""A file's bytes as plain lists, dicts and scalars, within limits."""
+"""Parses YAML and JSON files into plain lists, dicts and scalars, within limits.
+
+The parsers themselves turn bytes into text, and accept UTF-8 and UTF-16 with a byte order mark.
+"""
 
 import json
 import re
@@ -11,13 +14,15 @@ import yaml
 from dataplane.limits import Limits
 
 MAX_DEPTH = 100
-_LETTERS_PER_VALUE = 32  # or aliases of one long string would count for little
+_LETTERS_PER_VALUE = 32  # a long string counts as several values towards the limit on aliases
 
 _NULLS = frozenset(("", "~", "null", "Null", "NULL"))
 _NOT_SPACE = re.compile(r"\S")
 
 
 class BrokenFileError(Exception):
+    """A file cannot be used at all. The message gives the cause and, where known, the line."""
+
     def __init__(self, cause: str, line: int | None = None) -> None:
         super().__init__(at_line(line, cause))
 
@@ -27,7 +32,7 @@ def at_line(line: int | None, text: str) -> str:
 
 
 class Document(NamedTuple):
-    """`lines` tells, where it is known, on which line an object begins, by the `id` of its dict."""
+    """One top-level value of a file. `lines` maps the `id` of an object's dict to its line, if known."""
 
     value: Any
     line: int | None
@@ -51,6 +56,7 @@ def json_documents(data: bytes) -> list[Document]:
 
 
 def yaml_documents(data: bytes, limits: Limits, *, keys_may_repeat: bool = False) -> Iterator[Document]:
+    """Parse a YAML file. A repeated top-level key is an error, unless `keys_may_repeat`."""
     try:
         yield from _YamlReader(data, limits, keys_may_repeat).documents()
     except yaml.MarkedYAMLError as error:

@@ -1,4 +1,4 @@
-"""Where each kind of object lives in Kubernetes' API. A new kind needs one row here."""
+"""Lists where each kind of object lives in Kubernetes' API. A new kind needs one row here."""
 
 from dataclasses import dataclass, replace
 
@@ -24,10 +24,10 @@ _SYSTEM_ONLY = "metadata.namespace=kube-system"
 
 @dataclass(frozen=True)
 class Resource:
-    """The selectors have the server leave out objects that are not ours.
+    """One kind of object in the API, with selectors that make the server leave out what is not ours.
 
-    The network is programmed without waiting for a kind that is not `essential`. A `custom` one exists only
-    while its definition is installed, which may serve one of `older_versions` instead.
+    The network is programmed without waiting for a kind that is not `essential`. A `custom` kind exists only
+    while its CRD is installed, which may serve one of `older_versions` instead.
     """
 
     kind: type[Object]
@@ -89,7 +89,7 @@ RESOURCES = (
 
 
 def needed_resources(*, policies: bool, services: bool) -> list[Resource]:
-    """Beside another proxy, the only endpoints of use are those of the cluster's DNS."""
+    """List the resources to watch. Without `services`, only kube-system's slices are needed, for DNS."""
     needed = (each for each in RESOURCES if policies or not each.is_for_policy)
     return [
         each if services or each.kind is not EndpointSlice else replace(each, field_selector=_SYSTEM_ONLY)

@@ -1,4 +1,4 @@
-"""What the agent asks of a source of objects."""
+"""Defines what the agent asks of a source of objects."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -9,6 +9,8 @@ Deliver = Callable[[Changes], None]
 
 
 class Source(Protocol):
+    """Delivers Kubernetes objects and their changes. `ApiSource` and `ManifestSource` implement it."""
+
     def start(self, deliver: Deliver, on_complete: Callable[[], None]) -> None:
         """Return at once, and call `deliver` from background threads.
 
@@ -20,4 +22,4 @@ class Source(Protocol):
     def stop(self) -> None: ...
 
     def problems(self) -> list[str]:
-        """What is wrong right now, a line each: a broken file, a bad object, a lost server."""
+        """List what is wrong right now, a line each: a broken file, a bad object, a lost server."""

@@ -1,1 +1,1 @@
-"""Connection records, from the backend's observer to the flow log and to dpctl."""
+"""Carries flow records from the backend's observer to the flow log and to dpctl."""

@@ -1,4 +1,4 @@
-"""Raw records that wait for a reader."""
+"""Queues raw flow records for one reader."""
 
 import threading
 from collections import deque
@@ -7,7 +7,10 @@ from dataplane.observation import RECORD
 
 
 class Backlog:
-    """Holds the newest `capacity` records, and counts the `missed`. Backlogs share their batches' memory."""
+    """A bounded queue that keeps the newest `capacity` records, and counts the others as `missed`.
+
+    A batch is not copied, so several backlogs share its memory.
+    """
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity * RECORD.size
@@ -25,7 +28,10 @@ class Backlog:
             self._changed.notify()
 
     def take(self, most: int, timeout: float) -> tuple[int, bytes] | None:
-        """How many records were missed, and those that follow them. None once it is closed and empty."""
+        """Wait for records, and return the number missed since the last call and the records after those.
+
+        Returns None once the backlog is closed and empty.
+        """
         with self._changed:
             self._changed.wait_for(lambda: self._batches or self._is_closed, timeout)
             if self._is_closed and not self._batches:

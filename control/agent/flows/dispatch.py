@@ -1,4 +1,4 @@
-"""Where the observer's records arrive. They stay raw until somebody reads them."""
+"""Hands the observer's flow records to their readers. Records stay raw until somebody reads them."""
 
 import json
 import threading
@@ -20,12 +20,15 @@ from dataplane.errors import DataplaneError
 from dataplane.observation import RECORD, Observer
 from dataplane.problems import Problems
 
-# After a restart the kernel has records at once, and their names are still on the way.
+# After a restart the kernel has records at once, but the Pods and Services that name them are not read yet.
 _WAIT_FOR_NAMES_SECONDS = 2.0
 
 
 class Flows:
-    """`observe` and `stop` are for the loop's thread, the rest for any."""
+    """Copies each batch of records to the recent history, the flow log and every `dpctl flows --follow`.
+
+    Only the loop's thread may call `observe` and `stop`. Any thread may call the rest.
+    """
 
     def __init__(self, options: Options, formatter: Formatter, problems: Problems) -> None:
         self._formatter = formatter
@@ -53,7 +56,7 @@ class Flows:
             self._state_file.unlink(missing_ok=True)
 
     def observe(self, observer: Observer) -> None:
-        """In place of the one before, whose backend has given way."""
+        """Take records from this observer, and stop that of the previous backend."""
         if observer is (former := self._observer):
             return
         if former:
@@ -71,12 +74,12 @@ class Flows:
             self._log.stop()
 
     def recent(self, count: int) -> list[dict[str, Any]]:
-        """The last records, oldest first."""
+        """Return the last `count` records, oldest first."""
         raw = self._recent.peek()
         return list(map(json.loads, self._formatter.lines(raw[max(0, len(raw) - count * RECORD.size) :])))
 
     def lost(self) -> dict[str, int]:
-        """Records that reached the agent but not its log, by cause. These only grow."""
+        """Count the records that reached the agent but not its log, by cause. The counts only grow."""
         return self._log.lost() if self._log else {BEHIND: 0, UNWRITABLE: 0}
 
     def stream_recent(self) -> Iterator[bytes]:
@@ -88,9 +91,9 @@ class Flows:
         return self._format(self._observer.open_flows())
 
     def follow(self) -> Iterator[bytes]:
-        """The recent records, an empty line, then records and losses as they come."""
+        """Yield the recent records, an empty line, and then records and losses as they come."""
         backlog, losses = Backlog(self._most_waiting), KernelLosses(self._kernel_totals() or {})
-        with self._lock:  # so that no record is told twice or skipped
+        with self._lock:  # so that no record is sent twice or skipped
             recent = self._recent.peek()
             self._backlogs.append(backlog)
         try:
@@ -120,7 +123,7 @@ class Flows:
                 backlog.put(batch)
 
     def _format(self, raw: bytes) -> Iterator[bytes]:
-        """An empty line marks the end."""
+        """Yield the records as lines, and then an empty line that marks the end."""
         step = RECORDS_AT_ONCE * RECORD.size
         for start in range(0, len(raw), step):
             yield "".join(self._formatter.lines(raw[start : start + step])).encode()
@@ -131,6 +134,6 @@ class Flows:
         return {} if totals is None else losses.take_new(totals)
 
     def _kernel_totals(self) -> dict[str, int] | None:
-        with suppress(DataplaneError, OSError):  # they only grow, so the next reading makes up for it
+        with suppress(DataplaneError, OSError):  # the totals only grow, so the next reading makes up for it
             return self._observer.totals().lost if self._observer else {}
         return None

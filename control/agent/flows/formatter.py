@@ -1,4 +1,7 @@
-"""Raw records as JSON lines. They are joined from cached pieces, several times faster than encoded."""
+"""Formats raw flow records as JSON lines.
+
+A line is joined from cached pieces of text, which is faster than building a dict and encoding it.
+"""
 
 import json
 import socket
@@ -8,6 +11,7 @@ from functools import lru_cache
 from ipaddress import IPv6Address
 
 from control.model.names import Name, Names
+from dataplane.addresses import IPV4_MAPPED_PREFIX
 from dataplane.layout import decode_address
 from dataplane.observation import CLIENTS, DROP_REASONS, END_REASONS, OUTCOMES, RECORD
 from dataplane.policy_state import Rule
@@ -30,7 +34,7 @@ _CACHED = 4096
 
 
 class Formatter:
-    """For any thread. Its lines are ASCII."""
+    """Turns records into ASCII lines, with the names of pods, Services and rules. Any thread may use it."""
 
     def __init__(
         self, node_name: str, names: Names, dns_names: DnsNames, rule_named: Callable[[int], Rule | None]
@@ -79,7 +83,7 @@ class Formatter:
         return lines
 
     def loss_line(self, lost: Mapping[str, int], since: int) -> str:
-        """A record of the time in which others were lost, with counts by cause."""
+        """Format a line that says how many records were lost since `since`, by cause."""
         period = f'{LINE_START}{self._stamp(since)}","end":"{self._stamp(time.monotonic_ns())}"'
         return f'{period},"node":{self._node},"lost":{json.dumps(lost, separators=(",", ":"))}}}\n'
 
@@ -88,7 +92,7 @@ class Formatter:
         return _second(milliseconds // 1000) + _MILLISECONDS[milliseconds % 1000]
 
     def _follow_wall_clock(self) -> None:
-        """Only when it was set, so that a record reads the same every time."""
+        """Adopt a step of the wall clock. Jitter is ignored, so that a record reads the same every time."""
         if abs((epoch := _wall_time_of_boot()) - self._epoch) > 1_000_000:
             self._epoch = epoch
 
@@ -124,14 +128,15 @@ def _policy(rule: Rule | None) -> str:
 
 
 def _endpoint(address: bytes, port: int, has_port: bool) -> str:
-    """An object that is left open for names."""
+    """Format an address and port as a JSON object without its closing brace, so that names can follow."""
     return f'{{"ip":"{_text(address)}","port":{port}' if has_port else f'{{"ip":"{_text(address)}"'
 
 
 @lru_cache(_CACHED)
 def _text(address: bytes) -> str:
-    text = socket.inet_ntop(socket.AF_INET6, address)
-    return text.removeprefix("::ffff:") if "." in text else text
+    if address.startswith(IPV4_MAPPED_PREFIX):
+        return socket.inet_ntop(socket.AF_INET, address.removeprefix(IPV4_MAPPED_PREFIX))
+    return socket.inet_ntop(socket.AF_INET6, address)
 
 
 @lru_cache(_CACHED)

@@ -1,4 +1,4 @@
-"""How many records the kernel has lost since it was last asked."""
+"""Counts the flow records that the kernel has lost since the last report."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,35 +12,39 @@ _FILE_VERSION = 1
 
 
 class _SavedTotals(files.Versioned):
-    told: dict[str, int]
+    reported: dict[str, int] = msgspec.field(name="told")
 
 
 class KernelLosses:
-    """The kernel counts on while no agent runs, so a `state_file` file tells the next one what is news."""
+    """Turns the kernel's running totals of lost records into increments.
+
+    The kernel goes on counting while no agent runs, so `state_file` tells the next agent what was reported.
+    """
 
     def __init__(self, totals: Mapping[str, int], state_file: Path | None = None) -> None:
         self._state_file = state_file
         self._reported = dict(totals)
         if state_file:
             with suppress(OSError, msgspec.DecodeError):
-                told = files.decode(state_file.read_bytes(), _SavedTotals, _FILE_VERSION).told
+                saved = files.decode(state_file.read_bytes(), _SavedTotals, _FILE_VERSION).reported
                 self._reported = {
-                    cause: count for cause, count in told.items() if count <= totals.get(cause, 0)
+                    cause: count for cause, count in saved.items() if count <= totals.get(cause, 0)
                 }
             self._save()
 
     def take_new(self, totals: Mapping[str, int]) -> dict[str, int]:
+        """Return the losses since the last call, by cause."""
         before, self._reported = self._reported, dict(totals)
         if before != self._reported:
             self._save()
-        # A total that fell is of counters that began anew.
+        # A total that has fallen means that the kernel's counters started again from zero.
         return {
-            cause: total - told if total > told else total
+            cause: total - last if total > last else total
             for cause, total in totals.items()
-            if total and total != (told := before.get(cause, 0))
+            if total and total != (last := before.get(cause, 0))
         }
 
     def _save(self) -> None:
         if self._state_file:
-            with suppress(OSError):  # at worst, the next agent tells of these losses again
+            with suppress(OSError):  # at worst, the next agent reports these losses again
                 self._state_file.write_bytes(msgspec.json.encode(_SavedTotals(_FILE_VERSION, self._reported)))

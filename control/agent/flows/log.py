@@ -1,4 +1,4 @@
-"""The thread that writes the flow log, and accounts for each record that it cannot."""
+"""Writes the flow log, and accounts for each record that could not be written."""
 
 import logging
 import threading
@@ -20,7 +20,10 @@ _STOP_SECONDS = 3.0
 
 
 class FlowLog:
-    """`kernel_losses` gives those since its last call."""
+    """The thread that formats a backlog's records and writes them to a sink.
+
+    `kernel_losses` returns the kernel's losses since it was last called.
+    """
 
     def __init__(
         self,
@@ -43,7 +46,7 @@ class FlowLog:
         self._thread.start()
 
     def stop(self) -> None:
-        """After writing what waits, unless the reader has stalled."""
+        """Write the records that still wait, and end the thread. A stalled sink is not waited for long."""
         self._stopping.set()
         self._backlog.close()
         if self._thread:
@@ -78,7 +81,7 @@ class FlowLog:
         self._reported_until = time.monotonic_ns()
 
     def _write(self, text: str) -> int:
-        """Returns how many lines were not written."""
+        """Write the lines, and return how many of them could not be written."""
         if not (lines := text.encode()):
             return 0
         try:

@@ -1,4 +1,4 @@
-"""Where the flow log's lines go. A sink takes whole lines or nothing."""
+"""Implements the destinations of the flow log: a rotating file, a pipe or standard output."""
 
 import os
 import select
@@ -13,6 +13,8 @@ _LONGEST_LINE = 1 << 16
 
 
 class Sink(Protocol):
+    """A destination for the flow log. It never leaves half a line behind."""
+
     def write(self, lines: bytes) -> int:
         """Write the first line or more, and return their size. It may block, or raise OSError."""
 
@@ -27,21 +29,21 @@ def open_sink(target: str, max_size: int, max_files: int) -> Sink:
 
 
 class Stream:
-    """A pipe or a device; without a path, standard output."""
+    """Writes to a pipe or a device, or to standard output if there is no path."""
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
         self._descriptor = None if path else _STANDARD_OUTPUT
 
     def write(self, lines: bytes) -> int:
-        if self._descriptor is None:  # not before, since a pipe makes this wait for its reader
+        if self._descriptor is None:  # opened late, since opening a pipe waits for its reader
             self._descriptor = os.open(str(self._path), os.O_WRONLY | os.O_NOCTTY)
         # A pipe takes this much whole or not at all, so neither a kill nor another writer splits a line.
         return _write_whole_lines(self._descriptor, _lines_within(lines, select.PIPE_BUF))
 
 
 class RotatingFile:
-    """`path`, then `path.1` and so on: `max_files` in all, none larger than `max_size`."""
+    """Writes to `path`, and rotates it to `path.1` and so on: `max_files` in all, of `max_size` at most."""
 
     def __init__(self, path: Path, max_size: int, max_files: int) -> None:
         self._path, self._max_size = path, max_size
@@ -81,7 +83,7 @@ class RotatingFile:
 
 
 def _lines_within(lines: bytes, size: int) -> bytes:
-    """At least one."""
+    """Return the leading lines that fit into `size` bytes, but at least one."""
     return lines[: lines.rfind(b"\n", 0, size) + 1 or lines.index(b"\n") + 1]
 
 
@@ -101,7 +103,7 @@ def _write_whole_lines(descriptor: int, lines: bytes) -> int:
 
 
 def _cut_half_record(descriptor: int) -> None:
-    """What an agent left that was killed while it wrote."""
+    """Remove the unfinished last line of an agent that was killed while it wrote."""
     size = os.fstat(descriptor).st_size
     tail = os.pread(descriptor, _LONGEST_LINE, max(0, size - _LONGEST_LINE)).rpartition(b"\n")[2]
     if tail and LINE_START.encode().startswith(tail[: len(LINE_START)]):

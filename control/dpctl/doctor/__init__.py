@@ -1,1 +1,1 @@
-"""Finding the faults of a node, and collecting its state for a bug report."""
+"""Finds the faults of a node (`dpctl doctor`), and collects its state for a bug report (`dpctl dump`)."""

@@ -1,4 +1,4 @@
-"""The node's state in one archive."""
+"""Collects the node's state into the archive of `dpctl dump`."""
 
 import io
 import json
@@ -58,7 +58,7 @@ Part = tuple[str, Callable[[], Any]]
 
 
 def write_archive(file: BinaryIO, context: CheckContext) -> dict[str, str]:
-    """Returns why each part that is missing could not be read, as the archive's unread.json does."""
+    """Write the archive. Returns the reason for each part that is missing, as its unread.json does."""
     unread = {}
     with tarfile.open(fileobj=file, mode="w|gz") as archive:
         for name, read in _parts(context):
@@ -106,7 +106,7 @@ def _versions() -> dict[str, str]:
 
 
 def _ask(context: CheckContext, query: str) -> Any:
-    """`status` is answered even while the agent's loop is stuck. Any other would only wait again."""
+    """Query the agent. If it gave no snapshot, only `status` is tried, which a stuck loop does not delay."""
     if context.snapshot is None and query != "status":
         raise DataplaneError(context.snapshot_error)
     return ask_agent(context.state_dir, query, timeout=_TIMEOUT_SECONDS)
@@ -143,7 +143,7 @@ def _sysctls() -> bytes:
 
 
 def _cni_parts(folder: Path) -> Iterator[Part]:
-    """Other files there, such as kubeconfigs, are only named."""
+    """Yield the CNI configurations, redacted. Other files there, such as kubeconfigs, are only named."""
     yield "cni-files.json", lambda: sorted(path.name for path in folder.iterdir())
     with suppress(OSError):  # the list of files has noted it
         for path in configurations(folder):

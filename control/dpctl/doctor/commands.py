@@ -1,4 +1,4 @@
-"""`dpctl doctor`."""
+"""Implements `dpctl doctor` and `dpctl dump`."""
 
 import os
 import sys
@@ -56,7 +56,7 @@ def doctor(
         and (unknown := set(peers) - context.desired.peers.keys())
     ):
         raise click.BadParameter(f"{min(unknown)!r} is no other node; see `dpctl nodes`", param_hint="--peer")
-    # A silent agent is always a finding, since it leaves checks undone.
+    # An agent that does not answer is always a finding, since it leaves checks undone.
     chosen = {*(checks or CHECKS), *([] if context.snapshot and context.snapshot.desired else ["agent"])}
     report = run_checks(context, [name for name in CHECKS if name in chosen])
     if output == "json":
@@ -123,7 +123,7 @@ def dump(state_dir: Path, file: str | None, cni_conf_dir: Path | None, output: s
 
 @contextmanager
 def _created(name: str) -> Iterator[BinaryIO]:
-    """Never over another file or through a symbolic link, and never left half written."""
+    """Open a new file, never over another or through a symbolic link, and remove it if writing fails."""
     if name == "-":
         yield sys.stdout.buffer
         return

@@ -1,4 +1,4 @@
-"""The node under examination."""
+"""Gathers what the checks are given: the agent's snapshot, its folders and the node's pods."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -25,7 +25,11 @@ class CannotCheckError(Exception):
 
 @dataclass
 class CheckContext:
-    """Without `snapshot`, `snapshot_error` says why the agent gave none. Checks may add to `notes`."""
+    """What a check knows of the node. Checks may add remarks for the user to `notes`.
+
+    If the agent gave no `snapshot`, `snapshot_error` says why, and `agent` and `desired` raise
+    CannotCheckError.
+    """
 
     state_dir: Path
     snapshot: Snapshot | None
@@ -56,7 +60,7 @@ class CheckContext:
 
     @cached_property
     def recorded(self) -> list[Attachment]:
-        """What the state file holds, if it is sound."""
+        """The pods in IPAM's state file, or none if it is damaged."""
         assignments = Assignments(self.state_dir, Limits())
         with suppress(DamagedFileError):
             assignments.load()
@@ -68,6 +72,7 @@ class CheckContext:
 
 
 def connect(state_dir: Path, cni_conf_dir: Path | None = None, peers: tuple[str, ...] = ()) -> CheckContext:
+    """Ask the agent for its snapshot, and build the context with or without it."""
     try:
         snapshot = msgspec.convert(ask_agent(state_dir, "facts", timeout=_TIMEOUT_SECONDS), Snapshot)
     except DataplaneError as error:

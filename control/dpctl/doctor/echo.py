@@ -19,7 +19,7 @@ _GRACE = 1.0  # bounds the reading while others' ICMP keeps coming
 
 
 def largest_answered(target: Address, most: int, source: Address | None = None) -> int:
-    """In bytes of IP packet, up to `most`. 0 if nothing is answered.
+    """Return the size of the largest IP packet that is answered, up to `most`, or 0 if none is.
 
     A sound path costs two packets. The search of any other takes at most 150, in 21 waits.
     """
@@ -34,6 +34,8 @@ def largest_answered(target: Address, most: int, source: Address | None = None) 
 
 
 class _Echoes:
+    """A raw ICMP socket that sends echoes of chosen sizes to one target."""
+
     def __init__(self, target: Address, source: Address | None) -> None:
         self._target, self._version = target, target.version
         self._identifier = secrets.randbits(16)
@@ -66,24 +68,24 @@ class _Echoes:
         return best
 
     def _note_answer(self, seconds: float) -> None:
-        """A packet that is too large is never answered, so the wait for it follows the round trip."""
+        """Shorten the wait to a few round trips, since a packet that is too large is never answered."""
         if self._wait == _LONGEST_WAIT:
             self._wait = min(max(4 * seconds, _SHORTEST_WAIT), _LONGEST_WAIT)
 
     def _send(self, size: int) -> None:
-        """Its sequence number is its size. IPv6's checksum, which needs the source, is the kernel's job."""
+        """Send an echo whose sequence number is its size. The kernel fills in IPv6's checksum."""
         request = packets.echo(self._target, self._target, self._identifier, size, size)
         self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)  # an earlier one's would fail this send
         with suppress(OSError):  # too large for the link, or refused by the node's firewall
             self._socket.send(request)
 
     def _awaits_reading(self, deadline: float) -> bool:
-        """On a busy node the deadline may pass before this thread runs. What has come by then counts."""
+        """Wait for a packet. On a busy node the deadline may have passed; what has come by now counts."""
         left = deadline - time.monotonic()
         return left > -_GRACE and bool(select.select([self._socket], [], [], max(left, 0))[0])
 
     def _receive(self) -> int:
-        """The size that was answered, or 0."""
+        """Read one packet, and return the size that it answers, or 0."""
         with suppress(OSError):  # an ICMP error
             response = packets.parse_response(self._version, self._socket.recv(128))
             if response and response.identifier == self._identifier and not response.is_error:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Finding(NamedTuple):
-    """`command` is a shell line that carries the remedy out, where one can."""
+    """One fault and its remedy. `command` is a shell line that carries the remedy out, where one can."""
 
     problem: str
     remedy: str
@@ -14,7 +14,7 @@ class Finding(NamedTuple):
 
 
 def shell(*words: object) -> str:
-    """A command whose every word stays one word, and that is safe to print."""
+    """Join words into a shell command in which each stays one word, and that is safe to print."""
     return " ".join(_quote(str(word)) for word in words)
 
 

@@ -13,6 +13,7 @@ _USER_IN_URL = re.compile(rb"(?<=://)[^/\s\"]+(?=@)")
 
 
 def cni_configuration(content: bytes) -> Any:
+    """Parse a CNI configuration, and remove every value that is not known to be harmless."""
     return _without_values(json.loads(content))
 
 
@@ -27,10 +28,10 @@ def _without_values(value: Any, field: str = "") -> Any:
 
 
 def is_secret_sysctl(name: str) -> bool:
-    """Such as tcp_fastopen_key and stable_secret."""
+    """Whether a sysctl holds a secret, as tcp_fastopen_key and stable_secret do."""
     return bool(_SECRET_SYSCTL.search(name))
 
 
 def without_url_users(content: bytes) -> bytes:
-    """A message may quote the API server's URL."""
+    """Remove user names and passwords from URLs, since a message may quote the API server's."""
     return _USER_IN_URL.sub(REMOVED.encode(), content)

@@ -1,4 +1,4 @@
-"""Running every check."""
+"""Lists the checks, and runs them."""
 
 import subprocess
 from collections.abc import Callable, Iterable
@@ -25,7 +25,7 @@ from dataplane.errors import DataplaneError
 
 FAILURES = (DataplaneError, OSError, NetlinkError, subprocess.SubprocessError)
 
-# The names are a promise to scripts.
+# Every check, in the order in which they run. Users' scripts rely on the names.
 CHECKS: dict[str, Callable[[CheckContext], Iterable[Finding]]] = {
     "agent": agent.check_agent,
     "kernel": kernel.check_features,
@@ -46,7 +46,7 @@ CHECKS: dict[str, Callable[[CheckContext], Iterable[Finding]]] = {
 
 
 def run_checks(context: CheckContext, checks: Iterable[str] = CHECKS) -> dict[str, Any]:
-    """What `dpctl doctor -o json` prints."""
+    """Run the named checks, and return the report that `dpctl doctor -o json` prints."""
     findings, passed, skipped = [], [], []
     for name in checks:
         try:
@@ -67,7 +67,7 @@ def run_checks(context: CheckContext, checks: Iterable[str] = CHECKS) -> dict[st
 
 
 def _run(name: str, context: CheckContext) -> list[Finding]:
-    """A check that breaks off is a finding, so that exit code 0 always means that all was looked at."""
+    """Run one check. If it breaks off, that is a finding, so that exit code 0 means that all was checked."""
     found: list[Finding] = []
     try:
         found.extend(CHECKS[name](context))

@@ -25,7 +25,10 @@ _DNS_PORT = 53
 
 
 class CompileResult(NamedTuple):
-    """`problems` has an entry for each policy and link that was looked at."""
+    """The changes for the pods' own interfaces (`primary`) and for Multus' (`secondary`).
+
+    `problems` has an entry for each policy and link that was looked at.
+    """
 
     primary: PolicyChanges
     secondary: PolicyChanges
@@ -33,7 +36,7 @@ class CompileResult(NamedTuple):
 
 
 class InterfaceRules(NamedTuple):
-    """The rules of one interface. The pod's own has no `networks`."""
+    """The rules of one interface. `networks` is None for a pod's primary interface."""
 
     ingress: DirectionRules
     egress: DirectionRules
@@ -48,7 +51,7 @@ NO_RULES = InterfaceRules(DirectionRules(), DirectionRules())
 
 
 class _NameServer(NamedTuple):
-    """All that decides who may ask it. Without `ingress`, that is not known."""
+    """All that decides which pods may query one DNS server. `ingress` is None if its rules are unknown."""
 
     address: Prefix
     port: int
@@ -58,7 +61,10 @@ class _NameServer(NamedTuple):
 
 
 class PolicyCompiler:
-    """It hears of pods through `names`, which must be empty yet, and of all else through `apply`."""
+    """Compiles all policies into rules for each local pod.
+
+    It learns of pods through `names`, which must still be empty, and of all other objects through `apply`.
+    """
 
     def __init__(
         self, names: Names, *, audit: bool = False, services: bool = True, implies_namespaces: bool = False
@@ -93,7 +99,7 @@ class PolicyCompiler:
                     self._peer_index.set_service(str(key), item if isinstance(item, Service) else None)
 
     def compile(self, dns_backends: Set[Endpoint] | None = frozenset()) -> CompileResult:
-        """What changed since the last call. `dns_backends` is None if they are not known."""
+        """Return what changed since the last call. `dns_backends` is None if they are not known."""
         changes = self._peer_index.take_changes()
         links = self._affected_links(changes)
         for link in links:
@@ -114,14 +120,14 @@ class PolicyCompiler:
     def judge(
         self, direction: Direction, pod: Address, peer: Address, protocol: int, port: int
     ) -> Rule | None:
-        """The rule that decides for the pod at that address, local or not. Call `compile` first."""
+        """Find the rule that decides for the pod at that address, local or not. Call `compile` first."""
         if (owner := self._peer_index.names.owner_of(host_prefix(pod))) is None:
             return None
         rules = self._policy_index.rules_for(owner, self._policy_index.matching(owner), direction)
         return rules.judge(host_prefix(peer), protocol, port, self._peer_index)
 
     def lacks_objects_for(self, name: Name, uid: str) -> bool:
-        """Whether a pod that came now would be filtered more than its missing objects may ask for."""
+        """Whether a new pod would be filtered too strictly, because its Pod or Namespace is not known yet."""
         if not self._policy_index.policies:
             return False
         pod = KnownPod(name, None, (), self._peer_index.names.object_of(name, uid))
@@ -129,7 +135,7 @@ class PolicyCompiler:
         return not is_known and bool(self._policy_index.matching(pod))
 
     def is_cluster_ip(self, address: Address) -> bool:
-        """Only known where another proxy carries Services."""
+        """Whether the address is a ClusterIP. They are tracked here only under --no-services."""
         return host_prefix(address) in self._peer_index.cluster_ips.names_at
 
     def _affected_links(self, changes: PeerChanges) -> set[str]:
@@ -170,7 +176,10 @@ class PolicyCompiler:
     def _secondary_interfaces(
         self, pod: KnownPod, matching: list[PolicyMatch]
     ) -> Iterator[tuple[str, InterfaceRules]]:
-        """Those that the pod asks for count too, since Multus makes them before it reports them."""
+        """Yield the rules of each secondary interface.
+
+        Those that the pod only requests count too, since Multus creates them before it reports them.
+        """
         governed = {network for policy, _ in matching for network in policy.networks or ()}
         networks_of: dict[str, set[str]] = {}
         is_complete = pod.api_object is not None
@@ -213,7 +222,10 @@ class PolicyCompiler:
         )
 
     def _may_ask_all(self, pod: KnownPod, egress: DirectionRules) -> bool:
-        """A cached answer passes no rule, so only a pod that may ask every name server gets one."""
+        """Whether policy lets the pod query every DNS server.
+
+        Only then may it use the DNS cache, since a cached answer passes no rule.
+        """
         return self._name_servers is not None and all(
             server.ingress is not None
             and self._allows(egress, server.address, server.port)
@@ -237,7 +249,7 @@ def _publish(output: Output, key: str, rules: InterfaceRules | None, may_use_dns
 def dns_backends(
     servers: Iterable[Address], cluster: Cluster, is_cluster_ip: Callable[[Address], bool]
 ) -> set[Endpoint] | None:
-    """None if a server is a Service that `cluster` does not hold."""
+    """Resolve DNS servers to their endpoints. Returns None if one is a Service that `cluster` lacks."""
     found: set[Endpoint] = set()
     for server in servers:
         exposure = cluster.exposures.get(FrontendKey(server, _DNS_PORT, Protocol.UDP))

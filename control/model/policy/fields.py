@@ -76,7 +76,7 @@ def cluster_peer(written: schemas.ClusterPeer) -> PolicyPeer:
 
 
 def merged(peers: Iterable[PolicyPeer]) -> tuple[PolicyPeer, ...]:
-    """Blocks with the same exceptions, or none, become one: a group costs far more than a member."""
+    """Merge the ipBlocks that have the same exceptions, since a group costs far more than a member."""
     others: list[PolicyPeer] = []
     networks: dict[tuple[Prefix, ...], set[Prefix]] = {}
     for peer in peers:

@@ -1,4 +1,4 @@
-"""What a group of addresses stands for. Equal definitions give the same `Group`."""
+"""Defines the groups of addresses that rules refer to. Equal definitions give the same `Group`."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -17,13 +17,15 @@ _LONGEST_LIST, _LONGEST_HEAD = 200, 80
 
 
 class GroupDefinition(Protocol):
+    """Says which addresses belong to a group."""
+
     @property
     def group(self) -> Group: ...
 
     def members(self, peer_index: PeerIndex) -> set[Prefix]: ...
 
     def has(self, prefix: Prefix, peer_index: PeerIndex) -> bool:
-        """Whether it is one of `members`."""
+        """Whether the prefix is one of `members`."""
 
 
 def is_within(address: Prefix, networks: Iterable[Prefix]) -> bool:
@@ -36,7 +38,10 @@ def is_within(address: Prefix, networks: Iterable[Prefix]) -> bool:
 
 
 def _abridged(words: Sequence[str]) -> str:
-    """Of bounded length, and distinct for distinct lists of words that have no comma or space."""
+    """Join words into a name of bounded length. Distinct lists give distinct names.
+
+    The words must hold no comma or space.
+    """
     text = ",".join(words)
     if len(text) <= _LONGEST_LIST:
         return text
@@ -55,6 +60,8 @@ def _text_of_attachments(networks: frozenset[str]) -> str:
 
 @dataclass(frozen=True)
 class CidrBlock:
+    """An ipBlock: some networks, less the `excepted` ones."""
+
     networks: tuple[Prefix, ...]
     excepted: tuple[Prefix, ...] = ()
 
@@ -68,6 +75,8 @@ class CidrBlock:
 
 @dataclass(frozen=True)
 class FixedGroup:
+    """A group whose members never change."""
+
     group: Group
     prefixes: tuple[Prefix, ...]
 
@@ -84,7 +93,10 @@ class FixedGroup:
 
 @dataclass(frozen=True)
 class PodGroup:
-    """Their addresses on `networks` if given, else their own. `port` and `block` narrow it further."""
+    """The addresses of the selected pods: on the secondary `networks` if given, else the primary ones.
+
+    `port` keeps only the pods that declare it, and `block` only the addresses within it.
+    """
 
     selection: PodSelection
     networks: frozenset[str] | None = None
@@ -136,6 +148,8 @@ class PodGroup:
 
 @dataclass(frozen=True)
 class NodeGroup:
+    """The addresses of the selected nodes."""
+
     selector: Selector
 
     @property
@@ -151,6 +165,8 @@ class NodeGroup:
 
 
 class PodCidrGroup:
+    """The pod CIDRs of all nodes."""
+
     group = Group("pod CIDRs", of_networks=True)
 
     def members(self, peer_index: PeerIndex) -> set[Prefix]:
@@ -161,7 +177,10 @@ class PodCidrGroup:
 
 
 class KnownAddressGroup:
-    """A node's gateway address counts: it is the source of what the node sends into the tunnel."""
+    """The addresses in the pod CIDRs whose owner is known.
+
+    A node's gateway address counts: it is the source of what the node sends into the tunnel.
+    """
 
     group = Group("addresses with a known owner")
     _pods = PodGroup(PodSelection())
@@ -176,6 +195,8 @@ class KnownAddressGroup:
 
 
 class ClusterIpGroup:
+    """The ClusterIPs of all Services."""
+
     group = Group("ClusterIPs")
 
     def members(self, peer_index: PeerIndex) -> set[Prefix]:
@@ -186,6 +207,7 @@ class ClusterIpGroup:
 
 
 def covers(definition: GroupDefinition, address: Prefix, peer_index: PeerIndex) -> bool:
+    """Whether the address is a member of the group, or lies within one."""
     if isinstance(definition, PodCidrGroup):
         return is_within(address, peer_index.pod_cidrs.names_at)
     if isinstance(definition, FixedGroup):

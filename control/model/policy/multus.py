@@ -1,4 +1,4 @@
-"""A pod's secondary interfaces, from the annotations that Multus reads and writes."""
+"""Finds a pod's secondary interfaces in the annotations that Multus reads and writes."""
 
 from typing import NamedTuple, TypeVar
 
@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 
 class Interface(NamedTuple):
+    """A pod's interface on a secondary network."""
+
     name: str
     network: str
     prefixes: tuple[Prefix, ...] = ()
@@ -28,7 +30,10 @@ def qualified(network: str, namespace: str) -> str:
 
 
 def requested_interfaces(pod: Pod) -> list[Interface]:
-    """Raises ValueError. Multus numbers those without a name by their place in the list."""
+    """List the interfaces that the pod asks for. Raises ValueError for a bad annotation.
+
+    Multus numbers those without a name by their place in the list.
+    """
     annotations = pod.metadata.annotations
     text = (annotations.networks or "").strip() if annotations else ""
     if text.startswith("["):
@@ -44,7 +49,7 @@ def requested_interfaces(pod: Pod) -> list[Interface]:
 
 
 def attached_interfaces(pod: Pod) -> list[Interface]:
-    """Raises ValueError."""
+    """List the interfaces that Multus reports. Raises ValueError for a bad annotation."""
     annotations = pod.metadata.annotations
     if not (annotations and annotations.network_status):
         return []

@@ -9,7 +9,10 @@ from control.model.policy.selectors import PodSelection, SelectionIndex, matches
 
 
 class NamedPorts:
-    """`follow` must have had the peer_index' changes before `of` is asked."""
+    """Counts the named ports of the pods in each selection.
+
+    Give `follow` the peer index's changes before calling `of`.
+    """
 
     def __init__(self, peer_index: PeerIndex) -> None:
         self._peer_index = peer_index
@@ -28,7 +31,7 @@ class NamedPorts:
             self._index.remove(selection, selection)
 
     def follow(self, changes: PeerChanges) -> set[PodSelection]:
-        """Returns those whose pods have other ports now."""
+        """Update the counts, and return the selections whose set of ports has changed."""
         before: dict[PodSelection, set[NamedPort]] = {}
         for pod, step in changes.pods_with_ports.items():
             name = pod.name.namespace

@@ -1,4 +1,4 @@
-"""The subjects and groups that one enforcer has been given, and what it has yet to hear."""
+"""Works out which changes of rules and of group members an enforcer has to be given."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -8,11 +8,14 @@ from control.model.policy.peer_index import PeerChanges, PeerIndex
 from control.model.policy.selectors import Labels, PodSelection, SelectionIndex
 from dataplane.policy_state import Group, Membership, PolicyChanges, PolicyState, Prefix, Subject
 
-_FEW = 64
+_FEW = 64  # up to this many addresses are always tested one by one
 
 
 class Output:
-    """After `take_changes`, `state` is the sum of all that it has given."""
+    """The policy state of one enforcer, with the changes that it has not taken yet.
+
+    After `take_changes`, `state` is the sum of all changes so far. A group exists while some subject uses it.
+    """
 
     def __init__(self, peer_index: PeerIndex, audit: bool) -> None:
         self.state = PolicyState(audit=audit)
@@ -69,6 +72,7 @@ class Output:
         self._of_others.discard(group)
 
     def _follow(self, changes: PeerChanges) -> Iterator[tuple[Group, Membership]]:
+        """Update the members of the existing groups, and yield who joined and left each."""
         if not self.state.groups:
             return
         candidates = self._candidates(changes)
@@ -89,7 +93,7 @@ class Output:
                 yield group, Membership(joined, left)
 
     def _candidates(self, changes: PeerChanges) -> dict[Group, set[Prefix]]:
-        """The addresses that may have joined or left each group."""
+        """Find the addresses that may have joined or left each group."""
         candidates = {group: set(changes.addresses) for group in self._of_others}
         for prefix, former_holders in changes.addresses.items():
             for pod in (*former_holders, *self._peer_index.holders_of(prefix)):
@@ -98,7 +102,7 @@ class Output:
         return candidates
 
     def _groups_affected(self, before: Labels | None, after: Labels | None) -> Iterator[Group]:
-        """The groups that a namespace entered or left when its labels changed."""
+        """Yield the groups that a namespace entered or left when its labels changed."""
         for group, definition in self._definitions.items():
             if isinstance(definition, (PodGroup, KnownAddressGroup)):
                 selection = definition.selection if isinstance(definition, PodGroup) else PodSelection()

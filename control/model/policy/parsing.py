@@ -1,4 +1,7 @@
-"""From a policy object to a `Policy`. Reading never fails: what is faulty fails closed, and is named."""
+"""Parses a policy object of any kind into a `Policy`.
+
+Parsing never fails: a faulty part fails closed, and is named in the policy's `faults`.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -53,6 +56,8 @@ def parse_policy(item: PolicyObject) -> Policy:
 
 
 class _PolicyParser:
+    """Parses one object. It removes each field that it knows from `_unread`; any that remain are faults."""
+
     def __init__(self, item: PolicyObject) -> None:
         self._item = item
         self._title = str(key_of(item))
@@ -62,6 +67,7 @@ class _PolicyParser:
         self._unread = self._guarded("spec", lambda: dict(_convert(dict[str, Any], item.spec or {})), {})
 
     def namespaced(self) -> Policy:
+        """Parse a NetworkPolicy or a MultiNetworkPolicy."""
         namespace = self._item.metadata.namespace
         implied = ["Ingress", "Egress"] if self._unread.get("egress") or self._is_doubtful else ["Ingress"]
         subject = PodSelection(namespace_named(namespace), self._field("podSelector", _selector, ()))
@@ -73,6 +79,7 @@ class _PolicyParser:
         return self._policy(TierName.NETWORK_POLICY, 0, subject, governed, networks)
 
     def cluster(self) -> Policy:
+        """Parse one of the cluster-wide kinds."""
         tier_name, priority = TierName.BASELINE, _AFTER_EVERY_PRIORITY
         if not isinstance(self._item, BaselineAdminNetworkPolicy):
             tier_name, priority = (
@@ -105,7 +112,7 @@ class _PolicyParser:
         )
 
     def _subject(self, value: Any) -> PodSelection:
-        """A selector that cannot be read selects everything, and the other still narrows it."""
+        """Parse `spec.subject`. A faulty selector selects everything, and the other one still applies."""
         written = (
             {name: each for name, each in value.items() if each is not None}
             if isinstance(value, dict)
@@ -183,6 +190,7 @@ class _PolicyParser:
             return fallback
 
     def _add_policy_fault(self, path: str, cause: str) -> None:
+        """Record a fault outside the rules, after which the policy restricts but allows nothing."""
         self._is_doubtful = True
         self._faults.append(f"{self._title}: {path}: {cause}; the policy restricts, but allows nothing")
 

@@ -1,4 +1,4 @@
-"""All that a peer can stand for: pods, namespaces, nodes and Services, and what changed among them."""
+"""Indexes all that a policy's peer can select (pods, namespaces, nodes, Services), and tracks changes."""
 
 from collections.abc import Iterable, Iterator, Set
 from contextlib import suppress
@@ -21,7 +21,10 @@ V = TypeVar("V")
 
 @dataclass
 class PeerChanges:
-    """`addresses` has the pods that held each before, and `namespaces` the former labels."""
+    """What has changed in the peer index.
+
+    `addresses` maps each to the pods that held it before, and `namespaces` each to its former labels.
+    """
 
     addresses: dict[Prefix, list[KnownPod]] = field(default_factory=dict)
     namespaces: dict[str, Labels | None] = field(default_factory=dict)
@@ -38,7 +41,7 @@ class PrefixIndex:
         self.names_at: dict[Prefix, set[str]] = {}
 
     def set(self, name: str, prefixes: Iterable[Prefix]) -> list[Prefix]:
-        """Returns the old ones and the new."""
+        """Replace an object's prefixes, and return both the old ones and the new."""
         old, new = self.by_name.pop(name, ()), tuple(dict.fromkeys(prefixes))
         for prefix in old:
             _discard(self.names_at, prefix, name)
@@ -50,7 +53,11 @@ class PrefixIndex:
 
 
 class PeerIndex:
-    """With `implies_namespaces` a namespace needs no object. Otherwise its pods are unknown until then."""
+    """Finds the pods and nodes that a selector matches.
+
+    No selector matches a pod until its Namespace is known. With `implies_namespaces`, as for manifests, a
+    namespace needs no object.
+    """
 
     def __init__(self, names: Names, implies_namespaces: bool) -> None:
         self.names = names
@@ -78,7 +85,7 @@ class PeerIndex:
             self._namespaces[name] = {**(namespace.metadata.labels or {}), NAME_LABEL: name}
 
     def set_node(self, name: str, node: Node | None) -> None:
-        """Raises ValueError, and changes nothing, for a bad address."""
+        """Store or remove a Node. Raises ValueError, and changes nothing, for a bad address."""
         cidrs = peer_of(node).pod_cidrs if node else ()
         listed = (node.status.addresses or ()) if node else ()
         addresses = [parse_ip(each.address) for each in listed if each.type in ("InternalIP", "ExternalIP")]
@@ -91,7 +98,7 @@ class PeerIndex:
         self._changes.of_nodes = True
 
     def set_service(self, name: str, service: Service | None) -> None:
-        """Raises ValueError, and changes nothing, for a bad address."""
+        """Store or remove a Service. Raises ValueError, and changes nothing, for a bad address."""
         self._touch(self.cluster_ips.set(name, map(host_prefix, cluster_ips_of(service) if service else ())))
 
     def labels_of(self, namespace: str) -> Labels | None:
@@ -103,14 +110,14 @@ class PeerIndex:
         return self._pods_in.get(namespace, frozenset())
 
     def addresses_in(self, namespace: str) -> set[Prefix]:
-        """On any network."""
+        """Return the addresses of a namespace's pods, on any network."""
         pods = self.pods_in(namespace)
         interfaces = (each for pod in pods for each in self.interfaces.get(pod, ()))
         own = {prefix for pod in pods for prefix in pod.prefixes}
         return own.union(*(each.prefixes for each in interfaces))
 
     def selects(self, selection: PodSelection, pod: KnownPod) -> bool:
-        """As a peer."""
+        """Whether the selection matches the pod as a peer."""
         return (
             pod.is_peer
             and matches(selection.pods, pod.labels)
@@ -118,7 +125,7 @@ class PeerIndex:
         )
 
     def select(self, selection: PodSelection) -> Iterator[KnownPod]:
-        """All that `selects` is true of."""
+        """Yield every pod for which `selects` is true."""
         anchor, names = selection.anchor, selection.namespace_names
         if anchor:
             by_value = self._by_value_of(anchor.key)
@@ -137,7 +144,7 @@ class PeerIndex:
         return max(claimants, key=lambda pod: (pod.created, pod.name), default=None)
 
     def holders_of(self, prefix: Prefix) -> list[KnownPod]:
-        """On any network."""
+        """List the pods that hold the address, on any network."""
         owner = self.names.owner_of(prefix)
         return [*([owner] if owner else ()), *(pod for _, pod in self._secondary_claims.get(prefix, ()))]
 

@@ -1,4 +1,4 @@
-"""The one form that the policies of every API are read into."""
+"""Defines the one form into which the policies of every API are parsed."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -16,7 +16,7 @@ PolicyPeer = PodSelection | NodeGroup | CidrBlock
 
 
 class TierName(Enum):
-    """The tiers, in order."""
+    """The tiers of rules, in the order in which they are tried."""
 
     SERVICES = "Services"
     ADMIN = "Admin"
@@ -25,14 +25,14 @@ class TierName(Enum):
 
 
 class PortName(NamedTuple):
-    """Without `protocol`, under whichever the container declares."""
+    """A port that a rule gives by name. Without `protocol`, it matches under any protocol."""
 
     name: str
     protocol: Protocol | None = None
 
 
 class Clause(NamedTuple):
-    """A rule as its policy has it. None matches everything."""
+    """A rule as written in its policy. None for `peers` or `ports` matches everything."""
 
     action: RuleAction
     name: str
@@ -46,9 +46,11 @@ class Clause(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Policy:
-    """`clauses` has the directions that it governs. With `networks`, it is for secondary interfaces.
+    """A parsed policy of any kind.
 
-    One that `is_doubtful` may select more pods than was meant, so it must open nothing.
+    `clauses` has an entry for each direction that it governs. With `networks`, it is for secondary
+    interfaces. A policy that `is_doubtful` has a fault that may make it select too many pods, so it must
+    allow nothing.
     """
 
     title: str

@@ -1,4 +1,4 @@
-"""Every policy, and the rules that they add up to for any one pod."""
+"""Holds every policy, and builds the rules that they add up to for one pod."""
 
 from collections.abc import Set
 from dataclasses import dataclass, field
@@ -21,7 +21,11 @@ _Variant = tuple[Direction, tuple[NamedPort, ...] | None, bool]
 
 
 class PolicyMatch(NamedTuple):
-    """It is not `sure` while the pod's labels or its namespace's are unknown, or the policy is faulty."""
+    """A policy that selects a pod, or may select it.
+
+    The match is not `sure` while the labels of the pod or of its namespace are unknown, or the policy is
+    faulty.
+    """
 
     policy: Policy
     sure: bool
@@ -29,7 +33,7 @@ class PolicyMatch(NamedTuple):
 
 @dataclass
 class DirectionRules:
-    """One direction of one interface."""
+    """The rules for one direction of one interface, with the groups that they refer to."""
 
     tiers: dict[TierName, Tier] = field(default_factory=dict)
     definitions: dict[Group, GroupDefinition] = field(default_factory=dict)
@@ -39,7 +43,7 @@ class DirectionRules:
         return tuple(self.tiers.values())
 
     def judge(self, peer: Prefix, protocol: int, port: int, peer_index: PeerIndex) -> Rule | None:
-        """The rule that decides, if any does."""
+        """Return the rule that decides a connection, if any does."""
         for tier in self.tiers.values():
             for rule in tier:
                 if _has_port(rule, protocol, port) and self._has_peer(rule, peer, peer_index):
@@ -66,7 +70,11 @@ def _has_port(rule: Rule, protocol: int, port: int) -> bool:
 
 
 class PolicyIndex:
-    """With `spares_cluster_ips`, egress is judged only once another proxy has translated it."""
+    """Finds the policies that select a pod, and caches their translations into rules.
+
+    With `spares_cluster_ips`, egress to a ClusterIP is allowed, and judged after kube-proxy has translated
+    it.
+    """
 
     def __init__(self, peer_index: PeerIndex, spares_cluster_ips: bool) -> None:
         self.policies: dict[ObjectKey, Policy] = {}
@@ -79,7 +87,7 @@ class PolicyIndex:
         self._named_ports, self._has_fewer_names = NamedPorts(peer_index), False
 
     def set_policy(self, key: ObjectKey, policy: Policy | None) -> list[Policy]:
-        """Returns the old one and the new."""
+        """Store or remove a policy, and return both the old one and the new."""
         if old := self.policies.pop(key, None):
             self._index.remove(old.subject, old)
             del self._translations[old]
@@ -98,7 +106,7 @@ class PolicyIndex:
         return [each for each in (old, policy) if each]
 
     def outdated_by(self, changes: PeerChanges) -> list[Policy]:
-        """Those whose named ports may have other numbers now."""
+        """Return the policies whose named ports may have other numbers now, and drop their translations."""
         if self._has_fewer_names:
             self._named_ports.keep_only(set().union(*self._naming_peer_ports.values()))
             self._has_fewer_names = False
@@ -113,7 +121,7 @@ class PolicyIndex:
         return outdated
 
     def match(self, policy: Policy, pod: KnownPod) -> PolicyMatch | None:
-        """Labels that are not known yet may be any, and so may a namespace."""
+        """Match a policy against a pod. Labels or a namespace that are not known yet give an unsure match."""
         if pod.name.namespace == UNKNOWN_NAMESPACE:
             return PolicyMatch(policy, sure=False)
         namespaces, pods = policy.subject
@@ -129,7 +137,7 @@ class PolicyIndex:
         return PolicyMatch(policy, sure) if matches(namespaces, labels) else None
 
     def matching(self, pod: KnownPod) -> list[PolicyMatch]:
-        """In order. A container that the runtime did not name is no pod, so it has none."""
+        """List the policies that select the pod, in order. A container without a pod's name has none."""
         if not pod.name.name:
             return []
         candidates = (
@@ -147,7 +155,7 @@ class PolicyIndex:
         direction: Direction,
         networks: Set[str] | None = None,
     ) -> DirectionRules:
-        """For the pod's own interface, or else for a secondary one that is on `networks`."""
+        """Build the rules of the pod's primary interface, or of a secondary one that is on `networks`."""
         result = DirectionRules()
         governing = [
             match
@@ -194,6 +202,7 @@ def _is_for(policy: Policy, networks: Set[str] | None) -> bool:
 
 
 def _hairpin(result: DirectionRules, pod: KnownPod, isolating: Policy, direction: Direction) -> Rule:
+    """Make the rule that lets an isolated pod reach itself through a Service."""
     own = _own_addresses(pod.prefixes)
     result.definitions[own.group] = own
     return Rule(RuleAction.ALLOW, isolating.title, f"{direction} hairpin", (Peers(own.group),))

@@ -1,4 +1,4 @@
-"""Label selectors, and finding those that may match a pod without trying them all."""
+"""Implements label selectors, and an index that finds those that may match a pod without trying them all."""
 
 from collections.abc import Hashable, Iterator, Mapping
 from itertools import product
@@ -11,7 +11,10 @@ NAME_LABEL = "kubernetes.io/metadata.name"
 
 
 class Requirement(NamedTuple):
-    """Without `values`, it is about whether the key exists."""
+    """One term of a selector: the label has one of `values`, or exists if there are none.
+
+    `wanted` is False for the negation.
+    """
 
     key: str
     values: tuple[str, ...]
@@ -59,17 +62,17 @@ class PodSelection(NamedTuple):
         return f"{pods} in namespaces {text_of(self.namespaces)}"
 
     def admits(self, namespace_labels: Labels | None) -> bool:
-        """Never a namespace whose labels are not known."""
+        """Whether a namespace with these labels matches. One whose labels are unknown never does."""
         return namespace_labels is not None and matches(self.namespaces, namespace_labels)
 
     @property
     def namespace_names(self) -> tuple[str, ...]:
-        """The only ones that can match, if it names any."""
+        """The only namespaces that can match, or nothing if the selector names none."""
         return next((each.values for each in self.namespaces if each.key == NAME_LABEL and each.wanted), ())
 
     @property
     def anchor(self) -> Requirement | None:
-        """A label that each of its pods has."""
+        """A label that every selected pod must have, under which the selection can be indexed."""
         return next((each for each in self.pods if each.values and each.wanted), None)
 
 
@@ -78,7 +81,10 @@ _MOST_PAIRS = 16
 
 
 class SelectionIndex(Generic[T]):
-    """What it finds for a pod does not depend on the labels of the pod's namespace."""
+    """Finds the items whose selection may match a pod, by its namespace's name and its own labels.
+
+    The result does not depend on the labels of the namespace.
+    """
 
     def __init__(self) -> None:
         self._items: dict[_IndexKey, set[T]] = {}
@@ -101,7 +107,10 @@ class SelectionIndex(Generic[T]):
 
 
 def _index_keys(selection: PodSelection) -> Iterator[_IndexKey]:
-    """Two long lists would make too many pairs, so the shorter one stands for both."""
+    """Return the pairs of namespace and label under which a selection is filed. None means any.
+
+    Two long lists would make too many pairs, so then only the shorter one is used.
+    """
     names, anchor = selection.namespace_names, selection.anchor
     labels = [(anchor.key, value) for value in anchor.values] if anchor else []
     if len(names) * len(labels) > max(len(names), len(labels), _MOST_PAIRS):

@@ -1,4 +1,4 @@
-"""From one direction of one policy to rules."""
+"""Translates one direction of one policy into rules."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Set
@@ -22,6 +22,8 @@ from dataplane.state import Protocol
 
 
 class Translation(NamedTuple):
+    """The rules of one direction of one policy, with the groups that they refer to."""
+
     rules: tuple[Rule, ...]
     definitions: dict[Group, GroupDefinition]
 
@@ -33,7 +35,10 @@ def translate(
     own_ports: tuple[NamedPort, ...] | None,
     is_sure: bool,
 ) -> Translation:
-    """`own_ports` are the subject's, None if unknown. Unless it `is_sure` to be a subject, nothing opens."""
+    """Translate a policy for one pod, whose named ports are `own_ports` (None if unknown).
+
+    Unless the policy `is_sure` to select the pod, its Allow rules are left out and its Pass rules deny.
+    """
     translator = _Translator(policy, named_ports)
     rules: list[Rule] = []
     for written in policy.clauses[direction]:
@@ -51,7 +56,7 @@ def translate(
 
 
 def pods_behind(clause: Clause) -> Iterator[tuple[PodSelection, CidrBlock | None]]:
-    """Those among a clause's peers that can have named ports."""
+    """Yield those of a clause's peers that can have named ports."""
     for peer in clause.peers or (PodSelection(),):
         if not isinstance(peer, NodeGroup):
             yield (PodSelection(), peer) if isinstance(peer, CidrBlock) else (peer, None)
@@ -83,7 +88,7 @@ class _Translator:
                 by_number[_ports_of(port)].append(Peers(self._group(pods)))
         for number in sorted(by_number):
             yield self._rule(clause, by_number[number], [number])
-        if unknown := self._unknown_pods(clause):  # any port of theirs may have that name
+        if unknown := self._unknown_pods(clause):  # any of their ports may have that name
             yield self._rule(clause, unknown, list(map(PortRange, Protocol)))
 
     def _rule(self, clause: Clause, peers: list[Peers] | None, ports: list[PortRange]) -> Rule:
@@ -104,7 +109,7 @@ class _Translator:
         )
 
     def _unknown_pods(self, clause: Clause) -> list[Peers]:
-        """A pod that we have not heard of yet may be one that a Deny means."""
+        """Return the pod addresses of unknown owner, if the clause denies pods: it may mean one of them."""
         if clause.action is RuleAction.DENY and any(
             isinstance(peer, PodSelection) for peer in clause.peers or ()
         ):

@@ -1,4 +1,4 @@
-"""Requests to the API server, as bytes."""
+"""Sends HTTP requests to the API server, and returns the answers undecoded."""
 
 import logging
 import random
@@ -61,7 +61,7 @@ class _Status(msgspec.Struct):
 
 
 def error_from_status(body: bytes, code: int | None = None, retry_after: float = 0) -> ApiError:
-    """The error that a Status object describes. A proxy on the way may send any other text."""
+    """Make an error from a Status object, or from any other text that a proxy on the way has sent."""
     try:
         status = msgspec.json.decode(body, type=_Status)
     except (msgspec.DecodeError, UnicodeError):
@@ -78,7 +78,10 @@ class _Body(NamedTuple):
 
 
 class ApiConnection:
-    """For one thread, except `interrupt`. A read gives up after `silence` seconds without a byte."""
+    """A connection to the API server. A read gives up after `read_timeout` seconds without a byte.
+
+    It belongs to one thread, but any may call `interrupt`.
+    """
 
     def __init__(self, access: Access, read_timeout: float) -> None:
         self._access = access
@@ -98,18 +101,18 @@ class ApiConnection:
         self._write(path, _Body("POST", "application/json", item))
 
     def patch(self, path: str, changes: object) -> None:
-        """Lists such as a Node's conditions are merged by their keys, so others' entries stay."""
+        """Send a strategic merge patch, which keeps others' entries in lists such as a Node's conditions."""
         self._write(path, _Body("PATCH", "application/strategic-merge-patch+json", changes))
 
     def delete(self, path: str, uid: str) -> None:
-        """Only that very object, and not a later one of its name."""
+        """Delete the object with this UID, and not a later one of the same name."""
         self._write(path, _Body("DELETE", "application/json", {"preconditions": {"uid": uid}}))
 
     @contextmanager
     def stream(self, path: str, query: Query, extra_timeout: float = 0) -> Iterator[Iterator[list[bytes]]]:
-        """The answer's lines, grouped as they arrive, until it ends or falls silent.
+        """Give the answer's lines, in batches as they arrive, until it ends or a read times out.
 
-        `extra_timeout` adds to the silence that is allowed.
+        `extra_timeout` is added to the read timeout.
         """
         with self._request(path, query, encoding="identity", extra_timeout=extra_timeout) as response:
             yield _lines_of(response)
@@ -158,7 +161,7 @@ class ApiConnection:
     def _open(
         self, method: str, target: str, read_seconds: float, headers: dict[str, str], body: bytes | None
     ) -> urllib3.BaseHTTPResponse:
-        """At the URL, or else at a fallback address, which later requests then keep to."""
+        """Send a request to the URL, or else to a fallback address, which later requests then keep to."""
         options: dict[str, Any] = {"body": body, "retries": False, "preload_content": False}
         parts = urlsplit(self._access.url)
 
@@ -193,7 +196,7 @@ class ApiConnection:
 
 
 def _retry_after(response: urllib3.BaseHTTPResponse) -> float:
-    """The header holds seconds or a date."""
+    """Return the Retry-After header in seconds. It may hold seconds or a date."""
     try:
         return urllib3.Retry().get_retry_after(response) or 0
     except (urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
@@ -202,7 +205,7 @@ def _retry_after(response: urllib3.BaseHTTPResponse) -> float:
 
 def _lines_of(response: urllib3.BaseHTTPResponse) -> Iterator[list[bytes]]:
     unfinished = b""
-    # Silence alone is no fault, since bookmarks are not promised. The next request will tell.
+    # A timeout is no fault, since a server need not send bookmarks. The next request shows if it is down.
     with suppress(urllib3.exceptions.ReadTimeoutError):
         while chunk := response.read1(_READ_BYTES):
             *lines, unfinished = (unfinished + chunk).split(b"\n")
@@ -210,7 +213,7 @@ def _lines_of(response: urllib3.BaseHTTPResponse) -> Iterator[list[bytes]]:
 
 
 def _root_cause(error: BaseException) -> str:
-    """The same words for the same fault: urllib3's own messages hold addresses of objects."""
+    """Describe a fault in words that stay the same: urllib3's own messages hold memory addresses."""
     while not isinstance(error, OSError) and (inner := error.__cause__ or error.__context__):
         error = inner
     if isinstance(error, OSError):

@@ -12,7 +12,7 @@ CRD_PATH = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 
 
 class CrdState(NamedTuple):
-    """`served` holds API versions. A watch from `resource_version` sees whatever changes that."""
+    """The API versions that a CRD serves. A watch from `resource_version` sees any change to them."""
 
     served: frozenset[str]
     resource_version: str

@@ -1,4 +1,4 @@
-"""Where the API server is, and what proves who we are."""
+"""Finds the API server's URL and the agent's credentials, in a kubeconfig or in the pod."""
 
 import logging
 import os
@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 
 class Access(NamedTuple):
+    """All that one connection needs to reach the API server and to authenticate."""
+
     configuration: Any
     url: str
     headers: dict[str, str]
@@ -31,16 +33,17 @@ class Access(NamedTuple):
 
     @property
     def may_use_fallbacks(self) -> bool:
-        """Only if the server must prove there that it is the URL's, since it gets our token."""
+        """Whether other addresses may be tried. They get our token, so TLS must verify the server there."""
         is_verified = urlsplit(self.url).scheme == "https" and self.configuration.verify_ssl
         return is_verified and not self.configuration.proxy
 
 
 class Credentials:
-    """Read again for every connection, so that rotated tokens and certificates are picked up.
+    """Reads the credentials again for every connection, so that rotated ones are picked up.
 
-    A pod's own credentials name the `kubernetes` Service, which may wait for this very agent. So the
-    `kubelet_server` comes first, and the two take turns only until that one has answered.
+    A pod's own credentials name the `kubernetes` Service, which may not work until this agent has programmed
+    it. So the kubelet's server is tried first. The two are tried in turn until the kubelet's has answered
+    once.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Events, which `kubectl describe` shows."""
+"""Builds and records Kubernetes Events, which `kubectl describe` shows."""
 
 import logging
 import time
@@ -31,7 +31,7 @@ def node_warning(node_name: str, reason: str, message: str) -> dict[str, Any]:
 
 
 def warning(about: dict[str, str], suffix: str, node_name: str, reason: str, message: str) -> dict[str, Any]:
-    """The `suffix` fixes its name, so that it cannot be recorded twice."""
+    """Build a Warning Event. `suffix` fixes its name, so that it cannot be recorded twice."""
     now = timestamp()
     return {
         "apiVersion": "v1",
@@ -52,7 +52,7 @@ def warning(about: dict[str, str], suffix: str, node_name: str, reason: str, mes
 
 
 def record(credentials: Credentials, event: dict[str, Any]) -> None:
-    """Raises ApiError unless the server has it now."""
+    """Create the Event, unless it exists. Raises ApiError if that fails."""
     try:
         with closing(ApiConnection(credentials.current(), _READ_TIMEOUT)) as connection:
             connection.create(f"/api/v1/namespaces/{event['metadata']['namespace']}/events", event)
@@ -62,7 +62,7 @@ def record(credentials: Credentials, event: dict[str, Any]) -> None:
 
 
 def publish(credentials: Credentials, event: dict[str, Any]) -> None:
-    """Returns when the server has it, which may be never."""
+    """Record the Event, and retry until that succeeds, which may be never."""
     backoff, last_cause = Backoff(_FIRST_PAUSE, _LONGEST_PAUSE), ""
     while True:
         try:

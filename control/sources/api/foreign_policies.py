@@ -1,4 +1,4 @@
-"""Listing the policies of other networks' custom resources, which the agent does not enforce."""
+"""Lists the policies in other CNIs' custom resources, which the agent does not enforce."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -51,7 +51,7 @@ def plural_of(kind: str) -> str:
 
 
 def list_foreign_policies(credentials: Credentials) -> list[ForeignPolicies]:
-    """Only the kinds that have any, or that the agent may not list."""
+    """Return an entry for each kind that has objects, or that the agent may not list."""
     try:
         with closing(ApiConnection(credentials.current(), _READ_TIMEOUT)) as connection:
             return [found for network in KINDS for found in _of_network(connection, network)]
@@ -60,7 +60,11 @@ def list_foreign_policies(credentials: Credentials) -> list[ForeignPolicies]:
 
 
 def _of_network(connection: ApiConnection, network: str) -> Iterator[ForeignPolicies]:
-    """The group is asked for first, since a list is forbidden before it is found to be missing."""
+    """List one CNI's policies.
+
+    Its API group is looked up first, since the server answers 403, not 404, to a list of a missing kind that
+    we have no right to.
+    """
     group, kinds = KINDS[network]
     if (described := _get(connection, f"/apis/{group}")) is None:
         return

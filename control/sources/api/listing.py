@@ -9,7 +9,7 @@ from control.sources.api.connection import ApiConnection, ApiError, Query
 from control.sources.api.store import Store
 from control.sources.api.timing import Backoff
 
-# The server may never accept the page's token again, as after a restore of etcd.
+# Retries are limited, since the server may never accept the page's token again, as after a restore of etcd.
 _TRIES_OF_A_PAGE = 5
 
 
@@ -27,7 +27,10 @@ _PAGE = msgspec.json.Decoder(_Page)
 
 
 class Listing:
-    """No resource version is named, so that a lagging server cannot take us back in time."""
+    """One paginated list request in progress.
+
+    It names no resource version, so that a lagging server cannot take us back in time.
+    """
 
     def __init__(self, path: str, query: Query, store: Store, backoff: Backoff) -> None:
         self.path, self.backoff = path, backoff
@@ -51,7 +54,7 @@ class Listing:
             self.backoff.reset()
 
     def should_retry(self, error: ApiError) -> bool:
-        """Counts a failure, and tells whether to ask for the same page again."""
+        """Count a failure, and tell whether to ask for the same page again."""
         if error.code == HTTPStatus.TOO_MANY_REQUESTS:  # starting over would only add to the load
             return self.has_begun
         self._failures += 1

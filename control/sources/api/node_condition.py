@@ -1,4 +1,4 @@
-"""The Node's condition NetworkUnavailable, which keeps pods off it while it is true."""
+"""Clears the Node's condition NetworkUnavailable, which keeps pods off the node while it is true."""
 
 import logging
 import threading
@@ -19,7 +19,7 @@ _AWAITS_CLOUD_ROUTE = "NoRouteCreated"  # the reason that the cloud's route cont
 
 
 class NetworkCondition:
-    """Sets it false whenever the watch shows it true. A Node that lacks it is never written to."""
+    """Sets the condition to false whenever the watch shows it true. A Node without it is not written to."""
 
     def __init__(
         self, node_name: str, credentials: Credentials, settings: ApiSettings, problems: Problems
@@ -30,13 +30,13 @@ class NetworkCondition:
         self._changed, self._stopped = threading.Event(), threading.Event()
 
     def observe(self, node: Node | None) -> None:
-        """A Node that was registered again is not served until it has a pod CIDR."""
+        """Note the latest version of the Node. Until it has a pod CIDR, its condition is left alone."""
         is_served = node and (node.spec.pod_cidrs or node.spec.pod_cidr)
         self._condition = node.status.network_unavailable if node and is_served else None
         self._changed.set()
 
     def keep_false(self, *, needs_cloud_route: bool) -> None:
-        """Runs until `stop`. The pauses also keep a contest with another writer slow."""
+        """Clear the condition until `stop` is called. The pauses keep a fight with another writer slow."""
         backoff = Backoff(self._settings.first_write_pause, self._settings.longest_write_pause)
         while not self._stopped.is_set():
             condition = self._condition
@@ -56,7 +56,7 @@ class NetworkCondition:
         self._changed.set()
 
     def _write(self) -> float:
-        """Returns the pause that the server has asked for."""
+        """Patch the Node, and return the pause that the server has asked for."""
         try:
             with closing(
                 ApiConnection(self._credentials.current(), self._settings.read_timeout)

@@ -25,7 +25,10 @@ _API_VERSIONS = {resource.kind: resource.api_version for resource in RESOURCES}
 
 
 def reporters(digest: str, node_names: Sequence[str]) -> set[str]:
-    """The nodes that record an Event, spread over the sorted names, whose neighbours often fail together."""
+    """Choose the nodes that record an Event.
+
+    They are spread over the sorted names, since nodes with neighbouring names often fail together.
+    """
     count, first = len(node_names), int(digest, 16)
     return {
         node_names[(first + turn * count // REPORTERS) % count] for turn in range(REPORTERS if count else 0)
@@ -33,7 +36,11 @@ def reporters(digest: str, node_names: Sequence[str]) -> set[str]:
 
 
 class PolicyEvents:
-    """`node_names` gives the cluster's. The reporters' Events have one name, so the server keeps one."""
+    """The thread that records an Event for each faulty policy, if this node is one of its reporters.
+
+    All reporters give the Event the same name, so the server keeps one. `node_names` lists the cluster's
+    nodes.
+    """
 
     def __init__(
         self, node_name: str, credentials: Credentials, node_names: Callable[[], Iterable[str]]
@@ -45,7 +52,7 @@ class PolicyEvents:
         self._thread: threading.Thread | None = None
 
     def announce(self, faulty: Mapping[ObjectKey, Policy]) -> None:
-        """All that are faulty now."""
+        """Replace the set of faulty policies."""
         self._faulty = faulty
         self._changed.set()
         if faulty and self._thread is None:
@@ -68,7 +75,7 @@ class PolicyEvents:
                 self._changed.wait(_REPEAT_SECONDS - time.time() % _REPEAT_SECONDS)
 
     def _record_all(self) -> ApiError | None:
-        """One namespace's refusal holds up no other's Events."""
+        """Record the Events that are due, and return the last error. A refusal holds up no other Event."""
         due, refusal = self._due(), None
         self._recorded &= due.keys()
         for digest in due.keys() - self._recorded:

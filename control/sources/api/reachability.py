@@ -1,4 +1,4 @@
-"""Where the API server is on the network, and whether it answers."""
+"""Tracks the API server's addresses, and whether it answers."""
 
 import socket
 import threading
@@ -19,9 +19,10 @@ _ADDRESS_MEMORY_SECONDS = 3600.0
 
 
 class ApiReachability:
-    """For any thread. `urls` gives all that the agent or the kubelet may dial, and `addresses` has theirs.
+    """Resolves the API server's URLs, and notes whether requests get answers. Any thread may use it.
 
-    A request that gets no answer at its URL is tried at one of the `fallbacks`, if it `may_use_fallbacks`.
+    `urls` returns all that the agent or the kubelet may dial, and `addresses` is what they resolve to. If
+    `may_use_fallbacks`, a request that gets no answer at its URL is tried at one of the `fallbacks`.
     """
 
     def __init__(self, urls: Callable[[], Iterable[str]]) -> None:
@@ -38,7 +39,7 @@ class ApiReachability:
     def should_bypass_services(self) -> bool:
         """Whether to try without the Services at `addresses`, since requests get no answer.
 
-        It is so only every other turn, because such a Service may also be the only way to the server.
+        The answer alternates every few seconds, because such a Service may also be the only way there.
         """
         if (since := self._failing_since) is None:
             return False
@@ -74,7 +75,7 @@ class ApiReachability:
             self._stopped.wait(_RESOLVE_SECONDS if is_resolved else backoff.next_pause())
 
     def _resolve(self, flags: int = 0) -> bool:
-        """False if a name gave no answer. Then nothing is forgotten."""
+        """Update `addresses`. If a name does not resolve, forget no address and return False."""
         now, answers = time.monotonic(), [_addresses_of(url, flags) for url in self._urls()]
         self._last_seen.update((address, now) for answer in answers for address in answer)
         if all(answers):

@@ -1,4 +1,4 @@
-"""One watch per kind, joined into one stream of changes."""
+"""Runs one watch per kind, and joins them into one stream of changes."""
 
 import logging
 import threading
@@ -22,10 +22,12 @@ log = logging.getLogger(__name__)
 
 
 class ApiSource:
-    """Without `kubeconfig` it uses the pod's ServiceAccount. `api_server` replaces the server's address.
+    """The source that follows an API server.
 
-    Without `policies` or `services` it watches nothing that only those need.
-    `node_name` is the agent's own Node.
+    Without `kubeconfig` it uses the pod's ServiceAccount. `api_server` replaces the server's address.
+
+    Without `policies` or `services` it watches nothing that only those need. `node_name` is the agent's own
+    Node.
     """
 
     def __init__(
@@ -64,7 +66,7 @@ class ApiSource:
         self._start_watches(essential=True)
 
     def stop(self) -> None:
-        """Nothing is delivered after this. It does not wait for a thread that is still connecting."""
+        """Stop all delivery. This does not wait for a thread that is still connecting."""
         with self._lock:
             self._deliver = None
         for watch in self._watches.values():
@@ -96,6 +98,7 @@ class ApiSource:
                 threading.Thread(target=watch.run, name=f"watch-{resource.plural}", daemon=True).start()
 
     def _take(self, resource: Resource, changes: Changes) -> None:
+        """Pass a watch's changes on. They are held back until every essential kind has been listed."""
         with self._lock:
             if self._deliver is None:
                 return

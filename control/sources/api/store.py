@@ -1,4 +1,4 @@
-"""The last good version of each object of one kind, which turns what the server says into differences."""
+"""Turns what the API server sends into changes, by comparing it with what it sent before."""
 
 from collections.abc import Mapping
 
@@ -26,6 +26,8 @@ def version_of(raw: msgspec.Raw) -> str:
 
 
 class Store:
+    """Holds the last good version of each object of one kind. Its methods return only real changes."""
+
     def __init__(self, kind: type[Object], problems: Problems) -> None:
         self._kind = kind
         self._decoder = msgspec.json.Decoder(kind)
@@ -53,7 +55,7 @@ class Store:
         return changes
 
     def decode(self, raw: msgspec.Raw) -> tuple[ObjectKey, Object | None]:
-        """Stores nothing. A bad object is reported, and comes as None."""
+        """Decode an object without storing it. A bad one is reported, and returned as None."""
         try:
             item = self._decoder.decode(raw)
         except (msgspec.ValidationError, UnicodeError) as error:

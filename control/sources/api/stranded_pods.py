@@ -1,6 +1,7 @@
-"""Deleting pods whose addresses their Node has lost, so that their controllers make them again.
+"""Deletes stranded pods, so that their controllers create them again.
 
-Nothing else gives a pod another address: neither the kubelet nor the runtime ever looks again.
+A pod is stranded if its address is no longer in its Node's pod CIDRs. Nothing else would give it another
+address: neither the kubelet nor the runtime ever looks again.
 """
 
 import logging
@@ -35,7 +36,7 @@ class _Owner(Fields, frozen=True):
     controller: bool | None = None
 
 
-class _Metadata(Fields, frozen=True):
+class _PodIdentity(Fields, frozen=True):
     name: str
     namespace: str
     uid: str
@@ -44,7 +45,7 @@ class _Metadata(Fields, frozen=True):
 
 
 class _Pod(Fields, frozen=True):
-    metadata: _Metadata
+    metadata: _PodIdentity
     status: PodStatus = PodStatus()
 
 
@@ -57,7 +58,7 @@ class _Nodes(Fields, frozen=True):
 
 
 class StrandedPods:
-    """It deletes from a thread of its own, and only what the API server itself shows to be stranded."""
+    """The thread that deletes stranded pods, once the API server confirms that they are stranded."""
 
     def __init__(self, node_name: str, credentials: Credentials, problems: Problems) -> None:
         self._node_name, self._credentials, self._problems = node_name, credentials, problems
@@ -65,7 +66,7 @@ class StrandedPods:
         self._thread = threading.Thread(target=self._run, name="stranded-pods", daemon=True)
 
     def replace(self, names: Stranded) -> None:
-        """All that are stranded now."""
+        """Replace the set of pods that seem stranded."""
         self._updates.put(names)
         if self._thread.ident is None:
             self._thread.start()
@@ -85,7 +86,7 @@ class StrandedPods:
                 backoff.reset()
 
     def _delete(self, names: Stranded) -> list[str]:
-        """Returns the server's refusals. One pod's holds up no other."""
+        """Delete the pods, and return the server's refusals. A refusal holds up no other pod."""
         if not names:
             return []
         with closing(ApiConnection(self._credentials.current(), _READ_TIMEOUT)) as connection:
@@ -103,13 +104,20 @@ class StrandedPods:
 
 
 def _would_come_back(pod: _Pod) -> bool:
-    """A static pod's controller is its Node, and deleting it would only renew its mirror."""
+    """Whether a controller would replace the pod.
+
+    A static pod's controller is its Node, and deleting it would only renew its mirror.
+    """
     controllers = (owner.kind for owner in pod.metadata.owner_references or () if owner.controller)
     return next(controllers, "Node") != "Node" and not pod.metadata.deletion_timestamp
 
 
 def _lies_outside(pod: _Pod, given: Set[Address], cidrs: list[Network]) -> bool:
-    """Only an address that was given here counts: under a wrong node name, the Pod may be a namesake."""
+    """Whether the pod runs with an address that is outside the CIDRs.
+
+    Only an address that was given here counts: under a wrong node name, the Pod may be another of the same
+    name.
+    """
     addresses = given & {parse_ip(each.ip) for each in pod.status.pod_ips or ()}
     is_running = pod.status.phase not in ("Succeeded", "Failed")
     return is_running and any(all(address not in cidr for cidr in cidrs) for address in addresses)

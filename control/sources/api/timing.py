@@ -1,11 +1,11 @@
-"""Pauses between attempts."""
+"""Defines the timeouts of requests to the API server, and the pauses between attempts."""
 
 import random
 from dataclasses import dataclass
 
 
 class Backoff:
-    """Doubles up to `longest`, with jitter, so that a cluster's nodes do not all return at once."""
+    """A pause that doubles up to `longest`, with jitter, so that the nodes do not all retry at once."""
 
     def __init__(self, first: float, longest: float) -> None:
         self._first = first
@@ -23,7 +23,7 @@ class Backoff:
 
 @dataclass(frozen=True)
 class ApiSettings:
-    """Times are in seconds."""
+    """The page size, timeouts and pauses of an `ApiSource`. Times are in seconds."""
 
     page_size: int = 500
     watch_length: int = 300  # the server ends a watch after one to two times this

@@ -1,4 +1,8 @@
-"""List one kind of object, then watch it, for as long as the agent runs."""
+"""Lists one kind of object and then watches it, for as long as the agent runs.
+
+The `kubernetes` client's own `Watch` is not used: it asks for no bookmarks, has no read timeout, and raises
+KeyError on an ERROR event unless it builds its models, which take six times as long as msgspec.
+"""
 
 import logging
 import random
@@ -37,7 +41,10 @@ _EVENT = msgspec.json.Decoder(_Event)
 
 
 class ResourceWatch:
-    """Calls `deliver` after each list, even with nothing, and after events that changed something."""
+    """The list-and-watch loop of one kind.
+
+    Calls `deliver` after each list, even with nothing, and after events that changed something.
+    """
 
     def __init__(
         self,
@@ -79,11 +86,14 @@ class ResourceWatch:
             self._connection.interrupt()
 
     def known_keys(self) -> list[ObjectKey]:
-        """Any thread may ask."""
+        """List the keys of the objects that exist now. Any thread may call it."""
         return self._store.known_keys()
 
     def _attempt(self) -> float | None:
-        """None if it ended well. Else the pause that the server has asked for, which may be zero."""
+        """List if need be, and watch until the request ends.
+
+        Returns None if it ended well, or else the pause that the server has asked for, which may be zero.
+        """
         resumed = bool(self._version)
         try:
             self._connection = ApiConnection(self._credentials.current(), self._settings.read_timeout)
@@ -115,7 +125,7 @@ class ResourceWatch:
         return 0
 
     def _relist(self, connection: ApiConnection) -> bool:
-        """False if it is a custom resource that the server does not have."""
+        """List all objects, and deliver the changes. Returns False if the kind's CRD is missing."""
         interrupted, self._listing = self._listing, None
         for listing in [interrupted] if interrupted else map(self._new_listing, self._resource.paths):
             try:
@@ -140,7 +150,7 @@ class ResourceWatch:
         return Listing(path, query, self._store, backoff)
 
     def _await_crd(self, connection: ApiConnection) -> None:
-        """One idle watch stands in for the other, so an absent kind costs no more than an empty one."""
+        """Watch for a missing CRD to appear, so that an absent kind costs no more than an empty one."""
         try:
             definition = look_up_crd(connection, self._resource)
         except ApiError as error:
@@ -152,7 +162,7 @@ class ResourceWatch:
         if not (definition.served and self._has_listed):  # else they still exist, so the last known stay
             self._deliver(self._store.replace({}))
         query = {**self._watch_query(definition.resource_version), **crd_query(self._resource)}
-        # Silence is the rule here, and each new start costs three requests.
+        # This watch is usually idle, and starting over costs three requests, so it gets a longer timeout.
         with connection.stream(CRD_PATH, query, extra_timeout=2 * self._settings.watch_length) as batches:
             if definition.served:
                 self._report(f"the agent reads none of {', '.join(sorted(definition.served))}")

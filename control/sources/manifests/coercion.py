@@ -1,4 +1,4 @@
-"""Reading what was meant where a kind, an API group or a key is not spelled as Kubernetes spells it."""
+"""Converts parsed YAML or JSON into structs, and allows the loose types of hand-written files."""
 
 import json
 from collections.abc import Callable
@@ -15,7 +15,7 @@ _shape_of: Callable[[type], inspect.Type] = cache(inspect.type_info)
 
 
 def convert(value: Any, kind: type[T]) -> T:
-    """Raises msgspec.ValidationError, which names the field."""
+    """Convert a value to `kind`. Raises msgspec.ValidationError, which names the field."""
     try:
         return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError:  # rare, so the walk in Python may be slow

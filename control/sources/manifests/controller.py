@@ -1,4 +1,4 @@
-"""Turns the items in force into the model's objects, as a cluster's controllers would. No I/O."""
+"""Turns the items in force into the model's objects, as a cluster's controllers would. It does no I/O."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -28,6 +28,8 @@ _ServiceName = tuple[str, str]
 
 
 class SliceController:
+    """Stands in for Kubernetes' EndpointSlice controllers, and passes all other objects through."""
+
     def __init__(self) -> None:
         self._items: dict[ItemKey, Item] = {}
         self._selectors: dict[str, SelectorIndex] = defaultdict(SelectorIndex)
@@ -87,7 +89,7 @@ class SliceController:
                 del self._real_slices[owner]
 
     def _slices_for(self, namespace: str, name: str) -> list[EndpointSlice]:
-        """The most explicit wins: real slices, then Endpoints, then the selector."""
+        """Make a Service's slices from its Endpoints, or else its selector, unless it has real slices."""
         if self._real_slices[namespace, name]:
             return []
         if isinstance(endpoints := self._items.get(ItemKey("Endpoints", namespace, name)), Endpoints):

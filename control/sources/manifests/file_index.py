@@ -1,4 +1,4 @@
-"""What each file last said, and which definition of an object is in force. No I/O."""
+"""Tracks what each file last defined, and which definition of an object is in force. It does no I/O."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Set
@@ -8,10 +8,12 @@ from control.sources.manifests.parsing import FileContents
 from dataplane.problems import Problems
 
 ReadResult = FileContents | str | None
-"""Of reading a file: its contents, why it is broken, or None if it is gone."""
+"""The result of reading a file: its contents, why it is broken, or None if it is gone."""
 
 
 class FileIndex:
+    """The items of every file. A broken file, or a bad object in it, keeps its last good version."""
+
     def __init__(self, problems: Problems) -> None:
         self.broken: set[str] = set()
         self.formerly_in_force: set[str] = set()  # under an earlier agent, and not read whole since
@@ -24,7 +26,10 @@ class FileIndex:
         return self._files.keys()
 
     def update(self, results: Mapping[str, ReadResult]) -> dict[ItemKey, Item | None]:
-        """Take results by path, all at once so that an object can move. Give the items that they touch."""
+        """Take the results of reading files, by path, and return the items that they touch.
+
+        All come in one call, so that an object can move between files without vanishing.
+        """
         touched: set[ItemKey] = set()
         for path, result in results.items():
             old = self._files.get(path, {})
@@ -59,7 +64,7 @@ class FileIndex:
         return {key: old[key] for key in contents.skipped if key in old} | contents.items
 
     def _in_force(self, key: ItemKey) -> Item | None:
-        """The last path in alphabetical order wins, as it would with `kubectl apply`."""
+        """Return the definition in the path that sorts last, which would also win with `kubectl apply`."""
         if not self._paths_defining[key]:
             del self._paths_defining[key]
             self._problems.clear(key)

@@ -15,13 +15,15 @@ from dataplane.limits import Limits
 
 
 class _FileState(NamedTuple):
-    """Both are None for what could not be read, so that it is tried again."""
+    """A file as it was last read. Both fields are None if it could not be, so that it is tried again."""
 
     status: tuple[int, ...] | None = None
     digest: bytes | None = None
 
 
 class Folder:
+    """Scans a folder and its subfolders, and parses each file whose content has changed."""
+
     def __init__(self, root: Path, notifier: Notifier, limits: Limits) -> None:
         self._root, self._limits = root, limits
         self._notifier = notifier
@@ -46,7 +48,7 @@ class Folder:
                 self._results[path] = None
 
     def take_results(self) -> dict[str, ReadResult]:
-        """What the scans have found since the last call, but for files that were read half-written."""
+        """Return what the scans have found since the last call, except files that were read half-written."""
         results, self._results = self._results, {}
         for path in self.unfinished() & results.keys():
             del results[path]
@@ -80,7 +82,10 @@ class Folder:
                 yield entry.path, (watched, entry.name)
 
     def _read(self, path: str, is_written: bool) -> None:
-        """Timestamps are coarse, so a write that inotify saw counts even if the status is the same."""
+        """Parse a file if it has changed.
+
+        Timestamps are coarse, so a write that inotify saw counts even if the file's status is the same.
+        """
         known = self._states.get(path, _FileState())
         try:
             found = os.stat(path)  # noqa: PTH116 (a Path for each file would double the time of a scan)
@@ -108,7 +113,10 @@ class Folder:
 
 
 def _entries_of(folder: Path) -> list[os.DirEntry[str]]:
-    """Without the hidden ones. A mounted ConfigMap is read through `..data`, which is swapped in one step."""
+    """List a folder without its hidden entries.
+
+    A mounted ConfigMap is read through `..data`, which the kubelet swaps in one step.
+    """
     with os.scandir(folder) as listing:
         entries = sorted(listing, key=lambda entry: entry.name)
     if volume := [entry for entry in entries if entry.name == "..data"]:

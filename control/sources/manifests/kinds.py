@@ -1,4 +1,4 @@
-"""What only files need, since no controller turns it into EndpointSlices: selectors, Pods and Endpoints."""
+"""Declares what is read only from files, to make EndpointSlices of: selectors, Pods and Endpoints."""
 
 import re
 from typing import NamedTuple
@@ -23,6 +23,8 @@ _PORT_NAME = re.compile(r"[-0-9]*[a-z][-a-z0-9]*")
 
 
 class TargetPort(Fields, frozen=True):
+    """An entry of a Service's `spec.ports`, with its `targetPort`."""
+
     port: PortNumber
     name: str | None = None
     protocol: str | None = None
@@ -36,7 +38,7 @@ class TargetPort(Fields, frozen=True):
 
     @property
     def target(self) -> int | str:
-        """A number, or the name of a container's port."""
+        """The pods' port: a number, or the name of a container's port."""
         target = self.target_port or 0
         if isinstance(target, str) and not target.lstrip("-").isdecimal():
             return target
@@ -52,6 +54,8 @@ class SelectorSpec(Fields, frozen=True):
 
 
 class SelectingService(Fields, frozen=True):
+    """A Service that has a selector."""
+
     service: Service
     selection: SelectorSpec
 
@@ -117,6 +121,8 @@ class _PodMetadata(Metadata, frozen=True):
 
 
 class Pod(Fields, frozen=True):
+    """A v1 Pod with its readiness, which the model's Pod leaves out. The class's name is its kind."""
+
     metadata: _PodMetadata
     spec: _PodSpec = _PodSpec()
     status: _PodStatus = _PodStatus()
@@ -135,6 +141,8 @@ class _Subset(Fields, frozen=True):
 
 
 class Endpoints(Fields, frozen=True):
+    """A v1 Endpoints object."""
+
     metadata: Metadata
     subsets: tuple[_Subset, ...] = ()
 
@@ -144,6 +152,8 @@ Item = Object | SelectingService | Pod | Endpoints
 
 
 class ItemKey(NamedTuple):
+    """Identifies an item. `namespace` is empty for a kind that has none."""
+
     kind: str
     namespace: str
     name: str

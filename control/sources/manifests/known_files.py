@@ -18,7 +18,7 @@ class _Stored(files.Versioned):
 
 
 class KnownFiles:
-    """Without a `file` it remembers nothing."""
+    """The state file that lists the manifests in force. With None for `file`, nothing is saved."""
 
     def __init__(self, file: Path | None) -> None:
         self._file = file

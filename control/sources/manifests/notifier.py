@@ -22,12 +22,15 @@ _STALLED_WRITER_SECONDS = 30
 
 
 def is_manifest_name(name: str) -> bool:
-    """Editors' leftovers are hidden, or have another ending."""
+    """Whether a file is to be read. Editors' temporary files are hidden, or have another suffix."""
     return not name.startswith(".") and name.lower().endswith(SUFFIXES)
 
 
 class Notifier:
-    """For one thread, except `interrupt`. Where inotify fails it says so, and waits only time out."""
+    """Watches folders with inotify. If inotify fails, it reports that, and `wait` only times out.
+
+    It belongs to one thread, but any may call `interrupt`.
+    """
 
     def __init__(self, root: Path, problems: Problems) -> None:
         self._root = root
@@ -71,7 +74,7 @@ class Notifier:
         return place in self._open_since
 
     def wait(self, seconds: float) -> bool:
-        """True as soon as something that matters has changed."""
+        """Wait for a change that matters, and tell whether one came in time."""
         deadline = time.monotonic() + seconds
         while ready := dict(self._poll.poll(max(0, deadline - time.monotonic()) * 1000)):
             if self._interruption in ready or not self._inotify:

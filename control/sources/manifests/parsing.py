@@ -1,4 +1,4 @@
-"""The objects that one file defines."""
+"""Finds the Kubernetes objects in one file, and reports what is wrong with them."""
 
 import re
 from collections.abc import Iterator
@@ -39,7 +39,7 @@ class _Kind(NamedTuple):
 
 
 _VALID_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?")
-# They are easily mixed up, and no other project's policies are in them.
+# A policy is accepted in any of these groups, which are easily mixed up and hold no other project's.
 _POLICY_GROUPS = ("networking.k8s.io", "policy.networking.k8s.io", "k8s.cni.cncf.io")
 _KINDS = {
     kind.struct.__name__.lower(): kind
@@ -55,7 +55,7 @@ _METADATA_KEYS = {
     *("creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds"),
     *("labels", "annotations", "ownerReferences", "finalizers", "managedFields"),
 }
-# Groups need more, as networking.gke.io and networking.k8s.aws have policies of their own.
+# A group must be more alike than a kind, as networking.gke.io and networking.k8s.aws have policies of their own.
 _LIKENESS_OF_KINDS, _LIKENESS_OF_GROUPS = 0.8, 0.9
 
 
@@ -74,7 +74,10 @@ class _Selecting(Fields, frozen=True):
 
 @dataclass
 class FileContents:
-    """`is_manifest` is false for an empty file, and for data with nothing of Kubernetes in it."""
+    """The items that one file defines, the keys of those that are bad, and its problems.
+
+    `is_manifest` is false for an empty file, and for data with nothing of Kubernetes in it.
+    """
 
     items: dict[ItemKey, Item] = field(default_factory=dict)
     skipped: set[ItemKey] = field(default_factory=set)
@@ -83,7 +86,7 @@ class FileContents:
 
 
 def parse(name: str, data: bytes, limits: Limits) -> FileContents:
-    """Raises BrokenFileError if it cannot tell which objects the file means."""
+    """Parse one file. Raises BrokenFileError if it cannot tell which objects the file means."""
     contents = FileContents()
     only_comments = b"#" in data
     for document in json_documents(data) if name.lower().endswith(".json") else yaml_documents(data, limits):
@@ -97,7 +100,7 @@ def parse(name: str, data: bytes, limits: Limits) -> FileContents:
 
 
 def _objects_in(document: Document, problems: list[str]) -> Iterator[tuple[Json, int | None]]:
-    """Each object with its line, and after a list its items."""
+    """Yield each object with its line. A list is followed by its items."""
     if not isinstance(document.value, (dict, list)):
         raise BrokenFileError("expected an object, found plain text", document.line)
     pending = [each for each in _mappings_in(document.value) if _is_object(each)][::-1]
@@ -117,7 +120,7 @@ def _objects_in(document: Document, problems: list[str]) -> Iterator[tuple[Json,
 
 
 def _mappings_in(value: Any) -> Iterator[Json]:
-    """Also in arrays of arrays, as `jq --slurp` makes them."""
+    """Yield the mappings in a value, also from arrays of arrays, as `jq --slurp` makes them."""
     pending = [value]
     while pending:
         if isinstance(each := pending.pop(), list):
@@ -127,7 +130,7 @@ def _mappings_in(value: Any) -> Iterator[Json]:
 
 
 def _field(value: Json, name: str) -> Any:
-    """Under any spelling."""
+    """Return a field's value, however its key is spelled."""
     return next((value[key] for key in value if folded(key or "") == name), None)
 
 
@@ -141,7 +144,7 @@ def _holds_our_objects(value: Json) -> bool:
 
 
 def _list_meant_by(value: Json) -> str | None:
-    """As for kubectl, whatever has objects in `items` is a list."""
+    """Return the kind of list that the value is, if any. As for kubectl, objects in `items` make one."""
     name = folded(value["kind"])
     if name == "list":
         return "List"
@@ -199,7 +202,7 @@ def _add(contents: FileContents, value: Json, line: int | None) -> None:
 
 @lru_cache(maxsize=256)
 def _kind_meant_by(text: str) -> _Kind | None:
-    """Near misses count, so that `Servcie` is reported and not ignored as an unrelated kind."""
+    """Look a kind up. Near misses count, so that `Servcie` is reported and not ignored as unrelated."""
     match = None if folded(text).endswith("list") else nearest(text, _KINDS, _LIKENESS_OF_KINDS)
     return _KINDS[match] if match else None
 
@@ -210,7 +213,7 @@ def _is_of_another_group(api_version: Any, kind: _Kind) -> bool:
 
 @lru_cache(maxsize=256)
 def _is_another_group(group: str, kind: _Kind) -> bool:
-    """Other projects' groups have a dot, and do not differ from ours by a mere slip."""
+    """Whether an API group is another project's: it has a dot, and is no mere misspelling of ours."""
     is_policy = issubclass(kind.struct, PolicyObject)
     ours = _POLICY_GROUPS if is_policy else (kind.api_versions[0].rpartition("/")[0],)
     return "." in group and not nearest(group, ours, _LIKENESS_OF_GROUPS)

@@ -7,7 +7,7 @@ from control.model.policy.selectors import Labels
 
 
 class SelectorIndex:
-    """Pods and Services of one namespace, by name."""
+    """Indexes the Pods and Services of one namespace by their labels and selectors."""
 
     def __init__(self) -> None:
         self._pods: dict[tuple[str, str], set[str]] = defaultdict(set)

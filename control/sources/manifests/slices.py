@@ -60,7 +60,7 @@ def _members_of(pod: Pod, selection: SelectorSpec) -> Iterator[_Member]:
 
 
 def _is_ready(pod: Pod) -> bool:
-    """No kubelet reports on a hand-written Pod, so one without conditions counts as ready."""
+    """Whether a Pod is ready. No kubelet reports on a hand-written one, so without conditions it is."""
     conditions = pod.status.conditions
     return not conditions or any(
         each.type == "Ready" and each.status.lower() == "true" for each in conditions
@@ -79,7 +79,7 @@ def _number_of(port: TargetPort, pod: Pod) -> int | None:
 
 
 def _grouped(service: Metadata, members: Iterable[_Member]) -> list[EndpointSlice]:
-    """One slice per family and set of ports. The colon keeps its name apart from any real slice's."""
+    """Make one slice per family and set of ports. A colon keeps its name apart from any real slice's."""
     groups: dict[tuple[str, tuple[SlicePort, ...]], list[SliceEndpoint]] = defaultdict(list)
     for ports, address, conditions, node in members:
         endpoint = SliceEndpoint(addresses=(address,), conditions=conditions, node_name=node)

@@ -1,4 +1,4 @@
-"""The loop that follows a folder: wait, scan, deliver."""
+"""Follows a folder of manifests: waits for a change, scans, and delivers."""
 
 import logging
 import os
@@ -25,9 +25,10 @@ _MOST_SCANS = 3
 
 
 class ManifestSource:
-    """`rescan` is the seconds between scans for what inotify cannot see, such as writes over NFS.
+    """The source that follows a folder.
 
-    The file `state_file` lets the next agent tell that a file has been emptied.
+    It also scans every `rescan` seconds, for what inotify cannot see, such as writes over NFS. `state_file`
+    lets the next agent tell that a file has been emptied.
     """
 
     def __init__(
@@ -55,7 +56,7 @@ class ManifestSource:
         threading.Thread(target=self._run, args=[self._notifier], name="manifests", daemon=True).start()
 
     def stop(self) -> None:
-        """Nothing is delivered after this. It does not wait for a large file to be parsed."""
+        """Stop all delivery. This does not wait for a large file to be parsed."""
         with self._lock:
             if self._deliver and self._notifier:
                 self._notifier.interrupt()
@@ -106,9 +107,10 @@ class ManifestSource:
 
 
 def _scan_until_settled(folder: Folder, notifier: Notifier) -> bool:
-    """A scan that overlaps a rename or a ConfigMap's swap sees parts of two states, so it is repeated.
+    """Scan until nothing changes during a scan, and tell whether that happened.
 
-    Only a few times, or a folder that never rests would never be delivered.
+    A scan that overlaps a rename or a ConfigMap's swap sees parts of two states. It is repeated only a few
+    times, or a folder that never rests would never be delivered.
     """
     for _ in range(_MOST_SCANS):
         folder.scan()

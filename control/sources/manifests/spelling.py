@@ -13,7 +13,10 @@ _SEPARATORS = str.maketrans("", "", "-_\u200b\ufeff")
 
 
 class Keys(NamedTuple):
-    """A mapping's keys: what lies under each, and each one's right spelling by its `folded` one."""
+    """The keys that a mapping may have.
+
+    `inner` holds the keys below each, and `spellings` maps each `folded` key to its right spelling.
+    """
 
     inner: dict[str, "Keys | None"]
     spellings: dict[str, str]
@@ -28,7 +31,7 @@ class Keys(NamedTuple):
 
 
 def folded(text: str) -> str:
-    """Without letter case, spaces and separators."""
+    """Return the text in lower case, without spaces and separators."""
     return _folded(text[:_LONGEST_WORD])
 
 
@@ -38,7 +41,7 @@ def _folded(text: str) -> str:
 
 
 def nearest(text: str, words: Collection[str], likeness: float) -> str | None:
-    """`words` are `folded`."""
+    """Return the one of the `folded` `words` that is most like the text, if it is alike enough."""
     return next(iter(difflib.get_close_matches(folded(text), words, n=1, cutoff=likeness)), None)
 
 
@@ -59,7 +62,10 @@ def _keys_in(shape: inspect.Type) -> Keys | None:
 
 
 def correct_keys(value: Any, keys: Keys | None) -> Iterator[str]:
-    """Mends keys in place, and says which. An API server would refuse them; ignored, they may open a pod."""
+    """Correct the spelling of keys in place, and yield a remark for each.
+
+    An API server would refuse such keys. If we ignored them, a policy might leave a pod open.
+    """
     if keys is None:
         return
     for mapping in value if isinstance(value, list) else (value,):

@@ -1,4 +1,4 @@
-"""What the agent itself has to say."""
+"""Checks that the agent answers, is ready and reports no problems."""
 
 from collections.abc import Iterator
 

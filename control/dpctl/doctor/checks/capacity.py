@@ -1,4 +1,4 @@
-"""Tables and address ranges that run full."""
+"""Checks for BPF maps, the conntrack table and pod CIDRs that are nearly full."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -55,7 +55,7 @@ def check_addresses(context: CheckContext) -> Iterator[Finding]:
 
 
 def _in_use(cidr: Network, context: CheckContext) -> int:
-    """As the allocator judges it. 0 for a CIDR that is too large to search."""
+    """Count the addresses that the allocator sees as taken. Returns 0 if the CIDR is too large to search."""
     if capacity(cidr) > _LARGEST_CIDR_SEARCHED:
         return 0
     previous = PreviousPods()

@@ -1,4 +1,4 @@
-"""Whether the container runtime will call our plugin."""
+"""Checks that the container runtime will call our CNI plugin."""
 
 import re
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ _LEADS_TO_US = re.compile(rf'"{PLUGIN_TYPE}"|{re.escape(CONFLIST_NAME)}"')
 
 
 def configurations(folder: Path) -> list[Path]:
-    """In the order in which runtimes try them."""
+    """List the CNI configurations, in the order in which runtimes try them."""
     return sorted(path for path in folder.glob("*") if path.suffix in SUFFIXES and path.is_file())
 
 

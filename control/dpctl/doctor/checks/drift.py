@@ -1,4 +1,4 @@
-"""Kernel state that differs from the desired state."""
+"""Checks that the kernel's state is the desired state."""
 
 import logging
 import time
@@ -31,28 +31,31 @@ _SECOND_LOOK_SECONDS = 0.5  # longer than the agent waits before a repair
 _RESTART = (
     "Restart the agent, which writes it again and loses no traffic. If it returns, find what changes it."
 )
-_NO_PROBLEMS = Problems(logging.getLogger(__name__))  # reading reports none
+_NO_PROBLEMS = Problems(logging.getLogger(__name__))  # the tables want one, but only writing reports to it
 
 
 class Difference(NamedTuple):
+    """One `entry` that is not as desired. Those with the same `what` make one finding."""
+
     what: str
     entry: str
     remedy: str = _RESTART
 
 
 def check_state(context: CheckContext) -> Iterator[Finding]:
+    """Compare routes, neighbours, tc filters and Services in the kernel with what the agent wants."""
     return _confirmed(_in_tables, context)
 
 
 def check_pods(context: CheckContext) -> Iterator[Finding]:
-    """It needs no agent, since the pods are on record in the state folder and on their links."""
+    """Check each pod's veth. This needs no agent: the state folder and the links record the pods."""
     return _confirmed(_in_pods, context)
 
 
 def _confirmed(
     look: Callable[[CheckContext], Iterator[Difference]], context: CheckContext
 ) -> Iterator[Finding]:
-    """The cluster changes while the kernel is read, so only what differs twice counts."""
+    """Look twice, and report only what differs both times, since the cluster changes meanwhile."""
     found = set(look(context))
     if found and context.snapshot:
         time.sleep(_SECOND_LOOK_SECONDS)

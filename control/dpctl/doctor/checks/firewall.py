@@ -1,4 +1,4 @@
-"""Chains of others that drop what the node needs."""
+"""Checks for firewall chains that drop traffic which the node needs."""
 
 from collections.abc import Iterator
 
@@ -18,7 +18,7 @@ def check_forwarding(_context: CheckContext) -> Iterator[Finding]:
 
 
 def check_input(context: CheckContext) -> Iterator[Finding]:
-    """Only a running agent knows its health check ports."""
+    """Check that the tunnel's port is open, and the health check ports too if an agent runs to name them."""
     chains = ChainReader().read()
     for problem, command in tunnel_blockages(chains):
         yield Finding(problem, f"Open the port to all nodes, and to nobody else. {_KEEP_IT}", command)

@@ -1,4 +1,4 @@
-"""Whether the kernel has what the backends need."""
+"""Checks that the kernel has what the backends need."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,7 +26,7 @@ _REPORT_IT = "Please report it, with the agent's log and `dpctl dump`."
 
 
 def check_features(context: CheckContext) -> Iterator[Finding]:
-    """A running agent has tried its backend for real. Without one, try the load here."""
+    """Report why a running agent fell back from eBPF. If none runs, try to load the programs here."""
     if snapshot := context.snapshot:
         if snapshot.fallback_cause:
             yield _without_ebpf(Cause(snapshot.fallback_cause), snapshot.fallback_reason)

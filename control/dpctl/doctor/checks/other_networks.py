@@ -1,4 +1,4 @@
-"""What kube-proxy or a previous CNI has left in the kernel."""
+"""Checks for what kube-proxy or a previous CNI has left in the kernel."""
 
 import re
 import socket
@@ -30,7 +30,9 @@ _IPTABLES_OF_FAMILY = {"ip": "iptables-nft", "ip6": "ip6tables-nft"}
 
 
 class Product(NamedTuple):
-    """`chains` matches the start of its iptables chains' names, in Python and in `grep -E` alike.
+    """The traces by which kube-proxy or a CNI is recognised.
+
+    `chains` matches the start of its iptables chains' names, in Python and in `grep -E` alike.
 
     `pod_links` matches the names of its pods' links. `pins` are patterns below the BPF file system's root.
     """
@@ -82,14 +84,14 @@ PREVIOUS_CNIS = (
 
 
 class Rules(NamedTuple):
-    """`tables` holds nftables' families and names. `chains` holds names by the program that made them."""
+    """The node's nftables `tables`, as family and name, and its iptables `chains`, by their program."""
 
     tables: set[tuple[str, str]]
     chains: dict[str, set[str]]
 
 
 def check_kube_proxy(context: CheckContext) -> Iterator[Finding]:
-    """Only the agent knows whether kube-proxy is meant to run."""
+    """Report kube-proxy's rules, unless the agent runs with --no-services."""
     if context.agent.carries_services:
         remedy = "Delete its DaemonSet, then remove them. To keep it, run the agent with --no-services."
         yield from _rules_of(KUBE_PROXY, _read_rules(), remedy)
@@ -116,7 +118,10 @@ def check_previous_cni(context: CheckContext) -> Iterator[Finding]:
 
 
 def _pins_of(product: Product, roots: set[Path]) -> Iterator[Finding]:
-    """No command: programs that outlive their pins lose their tail calls, and drop packets."""
+    """Report a product's BPF pins.
+
+    No command is offered: programs that outlive their pins lose their tail calls, and drop packets.
+    """
     if pins := [pin for root in roots for pattern in product.pins for pin in root.glob(pattern)]:
         yield Finding(
             f"{product.name} has left BPF pins, so its programs may still run: {some_of(pins)}",
@@ -125,7 +130,7 @@ def _pins_of(product: Product, roots: set[Path]) -> Iterator[Finding]:
 
 
 def _calico_routes(remedy: str) -> Iterator[Finding]:
-    """BIRD may be the operator's own, so of its routes only those into Calico's IPIP tunnel count."""
+    """Report Calico's routes. BIRD may be the operator's own, so only its routes into IPIP count."""
     from_felix = rtnl_read.routes(lambda _, *place: place == (MAIN_TABLE, _CALICO_PROTOCOL))
     from_bird = rtnl_read.routes(lambda _, *place: place == (MAIN_TABLE, _BIRD_PROTOCOL))
     tunnelled = [each for each in from_bird if _IPIP_LINK in map(link_name, each.links)]
@@ -162,7 +167,7 @@ def _rules_of(product: Product, rules: Rules, remedy: str) -> Iterator[Finding]:
 
 
 def _ipvs(remedy: str) -> Iterator[Finding]:
-    """Without kube-proxy's link, virtual servers are someone else's, such as keepalived's."""
+    """Report kube-proxy's IPVS state. Without its link, virtual servers may be keepalived's."""
     if _IPVS_LINK not in {name for _, name in socket.if_nameindex()}:
         return
     servers = 0

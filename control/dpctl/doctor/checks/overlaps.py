@@ -1,4 +1,4 @@
-"""Address ranges that are claimed twice."""
+"""Checks for overlaps among pod CIDRs, the nodes' networks and ClusterIPs."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
@@ -61,7 +61,10 @@ def check_overlaps(context: CheckContext) -> Iterator[Finding]:
 def _overlaps(
     these: list[_OwnedRange], those: list[_OwnedRange]
 ) -> Iterator[tuple[_OwnedRange, _OwnedRange]]:
-    """CIDRs overlap only by one holding the other's start. Sorting spares comparing 5,000 with 5,000."""
+    """Yield the pairs that overlap.
+
+    Two CIDRs overlap only if one holds the other's start, so sorting spares comparing every pair.
+    """
     yield from _holding(these, those)
     yield from _holding(those, these)
 

@@ -1,4 +1,4 @@
-"""Whether pod traffic reaches the other nodes, and in packets of the pods' MTU."""
+"""Checks that pod traffic reaches the other nodes, in packets as large as the pods' MTU."""
 
 import random
 from collections.abc import Collection, Iterator
@@ -32,7 +32,7 @@ class _PeerPath(NamedTuple):
 
 
 class Measurement(NamedTuple):
-    """`mtu` is the largest pod packet that arrives, or 0 if nothing answers."""
+    """What probing one path found. `mtu` is the largest pod packet that arrives, or 0 if none does."""
 
     path: _PeerPath
     mtu: int
@@ -79,7 +79,7 @@ def _paths(desired: Desired, names: Collection[str]) -> Iterator[_PeerPath]:
 
 
 def _measure(path: _PeerPath, mtu: int) -> Measurement:
-    """The size is measured outside the tunnel, where a router cannot hide a limit by fragmenting."""
+    """Probe a path. Its MTU is measured outside the tunnel, where fragmenting cannot hide a limit."""
     if largest := largest_answered(path.address, mtu + path.overhead):
         carries_pods = path.source is None or bool(largest_answered(path.target, SMALL, path.source))
         return Measurement(path, largest - path.overhead, carries_pods)

@@ -1,4 +1,4 @@
-"""Routes of others that take traffic away from ours, whose metric is high on purpose."""
+"""Checks for others' routes that take traffic away from ours, whose metric is high on purpose."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,7 @@ _KERNELS_OWN = 2  # RTPROT_KERNEL: the networks of addresses, which the check of
 
 
 def check_hidden_routes(_context: CheckContext) -> Iterator[Finding]:
-    """Only those to peers: in this node's CIDR, each pod has a route that nothing can hide."""
+    """Check the routes to peers. A local pod has a host route, which nothing can hide."""
     ours = {cidr for cidr, route in read_routes().items() if route.via}
     lengths = {cidr.prefixlen for cidr in ours}
     for route in rtnl_read.routes(_is_foreign):
