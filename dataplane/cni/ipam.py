@@ -23,8 +23,6 @@ STATE_VERSION = 1
 class DamagedFileError(DataplaneError):
     """The file of assignments cannot be read, so they must be rebuilt from the pods' links."""
 
-    pass
-
 
 class Attachment(msgspec.Struct, frozen=True, rename="camel"):
     """One interface of one pod. It is recorded before it is made, and removed unless it is `complete`.

@@ -1,4 +1,4 @@
-"""The values that describe the point-to-point veth between a pod and its node. They are stored in ipam.json."""
+"""The values that describe the veth between a pod and its node. They are stored in ipam.json."""
 
 import errno
 import hashlib

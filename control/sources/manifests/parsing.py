@@ -55,7 +55,7 @@ _METADATA_KEYS = {
     *("creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds"),
     *("labels", "annotations", "ownerReferences", "finalizers", "managedFields"),
 }
-# A group must be more alike than a kind, as networking.gke.io and networking.k8s.aws have policies of their own.
+# A group must be more alike than a kind: networking.gke.io and networking.k8s.aws have their own policies.
 _LIKENESS_OF_KINDS, _LIKENESS_OF_GROUPS = 0.8, 0.9
 
 

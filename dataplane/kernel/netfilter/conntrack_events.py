@@ -10,45 +10,54 @@ from typing import Any, NamedTuple
 
 from dataplane.kernel.nlmsg import aligned
 
-Entry = tuple[
-    bytes, bytes, bytes, bytes, int, int, int, int, int, int, int, int, int, int, int, int, int, int, int
-]
-"""A conntrack entry, as a plain tuple for speed, with the indexes below.
 
-A field that the message lacks is 0. The kernel reuses ids, so `ID` and `START` together identify an entry.
-"""
+class Entry(NamedTuple):
+    """A conntrack entry. A field that the message lacks is 0."""
 
-SOURCE, DESTINATION, REPLY_SOURCE, REPLY_DESTINATION = range(4)
-SOURCE_PORT, DESTINATION_PORT, REPLY_SOURCE_PORT, REPLY_DESTINATION_PORT = range(4, 8)
-PROTOCOL, STATE, STATUS, ID, SECONDS_LEFT, START, STOP = range(8, 15)
-SENT_PACKETS, SENT_BYTES, RECEIVED_PACKETS, RECEIVED_BYTES = range(15, 19)
-ADDRESSES_AND_PORTS = slice(PROTOCOL)
-PROTOCOL_TO_START = slice(PROTOCOL, START + 1)
-COUNTERS = slice(SENT_PACKETS, None)
+    source: bytes
+    destination: bytes
+    reply_source: bytes
+    reply_destination: bytes
+    source_port: int
+    destination_port: int
+    reply_source_port: int
+    reply_destination_port: int
+    protocol: int
+    state: int
+    status: int
+    id: int  # the kernel reuses ids, so `id` and `start` together identify an entry
+    seconds_left: int
+    start: int
+    stop: int
+    sent_packets: int
+    sent_bytes: int
+    received_packets: int
+    received_bytes: int
+
 
 _Path = tuple[int, ...]
 
-# In the order of `Entry`: each field's format, and its paths among the attributes of nfnetlink_conntrack.h.
+# Each field's format, and its paths among the attributes of nfnetlink_conntrack.h.
 _FIELDS: dict[str, tuple[str, list[_Path]]] = {
     "source": ("s", [(1, 1, 1), (1, 1, 3)]),
     "destination": ("s", [(1, 1, 2), (1, 1, 4)]),
-    "reply source": ("s", [(2, 1, 1), (2, 1, 3)]),
-    "reply destination": ("s", [(2, 1, 2), (2, 1, 4)]),
-    "source port": ("H", [(1, 2, 2), (1, 2, 4), (1, 2, 7)]),  # or an echo's identifier
-    "destination port": ("H", [(1, 2, 3)]),
-    "reply source port": ("H", [(2, 2, 2)]),
-    "reply destination port": ("H", [(2, 2, 3), (2, 2, 4), (2, 2, 7)]),
+    "reply_source": ("s", [(2, 1, 1), (2, 1, 3)]),
+    "reply_destination": ("s", [(2, 1, 2), (2, 1, 4)]),
+    "source_port": ("H", [(1, 2, 2), (1, 2, 4), (1, 2, 7)]),  # or an echo's identifier
+    "destination_port": ("H", [(1, 2, 3)]),
+    "reply_source_port": ("H", [(2, 2, 2)]),
+    "reply_destination_port": ("H", [(2, 2, 3), (2, 2, 4), (2, 2, 7)]),
     "protocol": ("B", [(1, 2, 1)]),
     "state": ("B", [(4, 1, 1), (4, 3, 1)]),  # of TCP or SCTP
     "status": ("I", [(3,)]),
     "id": ("I", [(12,)]),
-    "seconds left": ("I", [(7,)]),
+    "seconds_left": ("I", [(7,)]),
     "start": ("Q", [(20, 1)]),
     "stop": ("Q", [(20, 2)]),
-    "sent packets": ("Q", [(9, 1)]),
-    "sent bytes": ("Q", [(9, 2)]),
-    "received packets": ("Q", [(10, 1)]),
-    "received bytes": ("Q", [(10, 2)]),
+    "sent_packets": ("Q", [(9, 1)]),
+    "sent_bytes": ("Q", [(9, 2)]),
+    "received_packets": ("Q", [(10, 1)]),
+    "received_bytes": ("Q", [(10, 2)]),
 }
 _FIELD_AT = {path: name for name, (_, paths) in _FIELDS.items() for path in paths}
 _NESTS = {path[:depth] for path in _FIELD_AT for depth in range(1, len(path))}
@@ -79,8 +88,7 @@ class EntryDecoder:
     def decode(self, message: bytes) -> Entry:
         for headers, read_headers, read_fields, arrange in self._layouts.get(len(message), ()):
             if read_headers(message) == headers:
-                entry: Entry = arrange((*read_fields(message), 0))
-                return entry
+                return tuple.__new__(Entry, arrange((*read_fields(message), 0)))  # faster than `_make`
         if len(self._layouts) >= _MOST_LENGTHS:
             self._layouts.clear()
         self._layouts.setdefault(len(message), []).append(_layout_of(message, self._offset))
@@ -97,7 +105,7 @@ def _layout_of(message: bytes, offset: int) -> _Layout:
             fields.append((start, f"{size}s" if code == "s" else code))
             names.append(name)
     read_headers = _struct_of(headers).unpack_from
-    arrange = itemgetter(*(names.index(name) if name in names else -1 for name in _FIELDS))
+    arrange = itemgetter(*(names.index(name) if name in names else -1 for name in Entry._fields))
     return _Layout(read_headers(message), read_headers, _struct_of(fields).unpack_from, arrange)
 
 

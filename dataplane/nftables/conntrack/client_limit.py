@@ -14,8 +14,6 @@ from dataplane import overflows
 from dataplane.addresses import Address
 from dataplane.kernel.netfilter import conntrack
 from dataplane.kernel.netfilter.conntrack_events import (
-    SOURCE,
-    STATUS,
     Entry,
     EntryDecoder,
 )
@@ -83,10 +81,10 @@ def clients_over_limit(
     new one. Otherwise a flood from forged addresses would shut out every real client.
     """
     scale = entries / max(len(sample), 1)
-    assured = sum(bool(entry[STATUS] & conntrack.ASSURED) for entry in sample)
+    assured = sum(bool(entry.status & conntrack.ASSURED) for entry in sample)
     of_clients = list(filter(is_of_client, sample))
-    held = Counter(entry[SOURCE] for entry in of_clients)
-    unassured = Counter(entry[SOURCE] for entry in of_clients if not entry[STATUS] & conntrack.ASSURED)
+    held = Counter(entry.source for entry in of_clients)
+    unassured = Counter(entry.source for entry in of_clients if not entry.status & conntrack.ASSURED)
     return [
         ip_address(client)
         for client, count in held.most_common(_MOST_CLIENTS)

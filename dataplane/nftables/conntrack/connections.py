@@ -5,25 +5,12 @@ import struct
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping
 from ipaddress import ip_address
+from operator import attrgetter
 
 from dataplane.address_kinds import CLIENT_AT, NODE, POD, AddressKinds
 from dataplane.addresses import PREFIX_BY_SIZE
 from dataplane.kernel.netfilter.conntrack import DESTINATION_NAT, SOURCE_NAT
 from dataplane.kernel.netfilter.conntrack_events import (
-    ADDRESSES_AND_PORTS,
-    COUNTERS,
-    DESTINATION,
-    DESTINATION_PORT,
-    ID,
-    PROTOCOL,
-    PROTOCOL_TO_START,
-    REPLY_SOURCE,
-    REPLY_SOURCE_PORT,
-    SENT_PACKETS,
-    SOURCE,
-    START,
-    STATE,
-    STATUS,
     Entry,
 )
 from dataplane.limits import Limits
@@ -37,6 +24,7 @@ OPEN, CLOSED, RESET, TIMEOUT, EVICTED = map(
 
 _TCP_ENDS = {TCP_TIME_WAIT: CLOSED, TCP_CLOSE: RESET}
 _COUNTS = struct.Struct("=4Q")
+_counters = attrgetter("sent_packets", "sent_bytes", "received_packets", "received_bytes")
 
 PackedFrontend = tuple[bytes, int, int]  # address, port, protocol
 _SumKey = tuple[PackedFrontend | None, int, int]  # frontend, protocol, client
@@ -69,18 +57,19 @@ class Connections:
         """
         if not (key := self._sum_key(entry)):
             return b""
-        protocol, state, status, identifier, left, start = entry[PROTOCOL_TO_START]
-        identity = identifier ^ start
+        start = entry.start
+        identity = entry.id ^ start
         if self._ended_during_listing is not None:
             self._ended_during_listing.add(identity)
         self._add(key, entry, self._summed.pop(identity, None))
-        holds_port = bool(status & SOURCE_NAT) and self.address_kinds[entry[SOURCE]] != NODE
+        holds_port = bool(entry.status & SOURCE_NAT) and self.address_kinds[entry.source] != NODE
         last = max(last or self.timeouts.last_packet(entry, stop, holds_port), start)
         microseconds = (last - start) // 1000
         self._durations[microseconds.bit_length()] += 1
         self._microseconds += microseconds
-        tcp_reason = _TCP_ENDS.get(state) if protocol == socket.IPPROTO_TCP else None
-        return self._record(entry, key, last, tcp_reason or reason or (EVICTED if left else TIMEOUT))
+        tcp_reason = _TCP_ENDS.get(entry.state) if entry.protocol == socket.IPPROTO_TCP else None
+        reason = tcp_reason or reason or (EVICTED if entry.seconds_left else TIMEOUT)
+        return self._record(entry, key, last, reason)
 
     def describe_open(self, entry: Entry, now: int) -> bytes:
         """Returns the record of an open flow, or nothing if it is closed or is not reported."""
@@ -93,7 +82,7 @@ class Connections:
 
     def is_of_client(self, entry: Entry) -> bool:
         """Whether it is a reported flow that the node itself did not open."""
-        return self.address_kinds[entry[SOURCE]] != NODE and self.is_reported(entry)
+        return self.address_kinds[entry.source] != NODE and self.is_reported(entry)
 
     def begin_listing(self) -> None:
         """Starts a pass over all open flows, which `count_open` gets in parts."""
@@ -102,13 +91,13 @@ class Connections:
     def count_open(self, entries: Iterable[Entry]) -> None:
         """Sums what these flows have carried since the last listing. Some may have ended meanwhile."""
         for entry in entries:
-            identity = entry[ID] ^ entry[START]
+            identity = entry.id ^ entry.start
             self._unseen.discard(identity)
             if _is_closed(entry) or identity in (self._ended_during_listing or ()):
                 continue
             before = self._summed.get(identity)
             if (before or len(self._summed) < self._most_summed) and (key := self._sum_key(entry)):
-                counts = self._summed[identity] = _COUNTS.pack(*entry[COUNTERS])
+                counts = self._summed[identity] = _COUNTS.pack(*_counters(entry))
                 if counts != before:
                     self._add(key, entry, before)
 
@@ -131,25 +120,25 @@ class Connections:
 
     def _sum_key(self, entry: Entry) -> _SumKey | None:
         """Returns what the flow's traffic is summed under, or None for a flow that is not reported."""
-        if not (entry[START] and entry[SENT_PACKETS]):
+        if not (entry.start and entry.sent_packets):
             return None  # it began before conntrack was told to keep times and counts
-        address_kinds, protocol = self.address_kinds, entry[PROTOCOL]
-        kind = address_kinds[entry[SOURCE]]
+        address_kinds, protocol = self.address_kinds, entry.protocol
+        kind = address_kinds[entry.source]
         if (
-            entry[STATUS] & DESTINATION_NAT
-            and (dialled := (entry[DESTINATION], entry[DESTINATION_PORT], protocol)) in self.frontends
+            entry.status & DESTINATION_NAT
+            and (dialled := (entry.destination, entry.destination_port, protocol)) in self.frontends
         ):
             # Port 0 is how the node's own datagram is refused, which has a record already.
-            return (dialled, protocol, CLIENT_AT[kind]) if entry[REPLY_SOURCE_PORT] else None
-        if kind == POD or address_kinds[entry[REPLY_SOURCE]] == POD:
+            return (dialled, protocol, CLIENT_AT[kind]) if entry.reply_source_port else None
+        if kind == POD or address_kinds[entry.reply_source] == POD:
             return None, protocol, CLIENT_AT[kind]
         return None
 
     def _add(self, key: _SumKey, entry: Entry, before: bytes | None) -> None:
-        counts: Iterable[int] = entry[COUNTERS]
+        counts: Iterable[int] = _counters(entry)
         if before:  # someone may have zeroed the counters since
             counts = (max(now - then, 0) for now, then in zip(counts, _COUNTS.unpack(before), strict=True))
-        elif entry[START] < self._since:
+        elif entry.start < self._since:
             return
         sent_packets, sent_bytes, received_packets, received_bytes = counts
         sums = self._sums[key]
@@ -160,15 +149,15 @@ class Connections:
         sums[4] += received_bytes
 
     def _record(self, entry: Entry, key: _SumKey, last: int, reason: int) -> bytes:
-        ends = entry[ADDRESSES_AND_PORTS]
+        ends = entry[:8]
         source, destination, server, seen_as, source_port, destination_port, server_port, seen_port = ends
         frontend, protocol, client = key
         prefix, to_monotonic = PREFIX_BY_SIZE[len(source)], self.to_monotonic
         translated = seen_as != source or seen_port != source_port
         return RECORD.pack(
-            max(entry[START] + to_monotonic, 0),  # the wall clock may have been set since
+            max(entry.start + to_monotonic, 0),  # the wall clock may have been set since
             max(last + to_monotonic, 0),
-            *entry[COUNTERS],
+            *_counters(entry),
             prefix + source,
             prefix + destination,
             prefix + server if frontend else b"",
@@ -187,7 +176,7 @@ class Connections:
 
 
 def _is_closed(entry: Entry) -> bool:
-    return entry[PROTOCOL] == socket.IPPROTO_TCP and entry[STATE] in _TCP_ENDS
+    return entry.protocol == socket.IPPROTO_TCP and entry.state in _TCP_ENDS
 
 
 def _traffic_key(dialled: PackedFrontend | None, protocol: int, client: int) -> TrafficKey:

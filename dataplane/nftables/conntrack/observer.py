@@ -14,8 +14,6 @@ from dataplane.drops.log import DropLog
 from dataplane.drops.rules import RATE_LIMITED
 from dataplane.kernel.netfilter import conntrack, nfnetlink, readback
 from dataplane.kernel.netfilter.conntrack_events import (
-    START,
-    STOP,
     Entry,
     EntryDecoder,
 )
@@ -192,7 +190,7 @@ class NetlinkObserver:
     def _recount(self) -> None:
         begun, now = readback.counters(SERVICE_TABLE_NAME).get(FLOWS_BEGUN, 0), time.time_ns()
         still_open = sum(
-            entry[START] <= now
+            entry.start <= now
             and self._connections.is_reported(entry)
             and not self._time_wait.was_taken(entry)
             for entry in map(self._listing_decoder.decode, conntrack.all_messages())
@@ -247,7 +245,7 @@ class NetlinkObserver:
         entries = zip(ends, map(self._event_decoder.decode, ends), strict=True)
         return b"".join(
             [
-                end(entry, reason_of(message), entry[STOP])
+                end(entry, reason_of(message), entry.stop)
                 for message, entry in entries
                 if not was_reported(entry)
             ]

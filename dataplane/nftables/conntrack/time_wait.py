@@ -6,11 +6,6 @@ from collections.abc import Iterator
 
 from dataplane.kernel.netfilter import conntrack, readback
 from dataplane.kernel.netfilter.conntrack_events import (
-    ID,
-    PROTOCOL,
-    SECONDS_LEFT,
-    START,
-    STATE,
     Entry,
     EntryDecoder,
 )
@@ -39,7 +34,7 @@ class TimeWaitScanner:
     def skip_present(self) -> None:
         """Marks the present entries as reported, since the agent before this one has reported them."""
         for entry in self._entries():
-            if entry[SECONDS_LEFT] > CLOSED_SECONDS:
+            if entry.seconds_left > CLOSED_SECONDS:
                 self._remember(entry)
 
     def take_recent(self) -> list[tuple[Entry, int | None]]:
@@ -54,36 +49,36 @@ class TimeWaitScanner:
         closed: list[tuple[Entry, int | None]] = []
         if fins := _recent_fins():
             for entry in self._entries():
-                is_wanted = entry[ID] in fins and len(self._reported) < self._most_reported
+                is_wanted = entry.id in fins and len(self._reported) < self._most_reported
                 if is_wanted and self._remember(entry):
-                    closed.append((entry, fins[entry[ID]]))
+                    closed.append((entry, fins[entry.id]))
         self._due = now + (time.thread_time() - started) / _SHARE_OF_A_CORE
         return closed
 
     def take_all(self) -> list[tuple[Entry, int | None]]:
         """Returns all entries that are not reported yet, whatever it costs, for an agent that stops."""
         fins = _recent_fins()
-        return [(entry, fins.get(entry[ID])) for entry in self._entries() if self._remember(entry)]
+        return [(entry, fins.get(entry.id)) for entry in self._entries() if self._remember(entry)]
 
     def was_taken(self, entry: Entry) -> bool:
-        return entry[ID] ^ entry[START] in self._reported
+        return entry.id ^ entry.start in self._reported
 
     def forget(self, deleted: Entry) -> bool:
         """Forgets an entry that the kernel has deleted, and says whether it was reported before."""
-        return self._reported.pop(deleted[ID] ^ deleted[START], None) is not None
+        return self._reported.pop(deleted.id ^ deleted.start, None) is not None
 
     def _entries(self) -> Iterator[Entry]:
         entries = map(self._decoder.decode, conntrack.masqueraded_messages())
         return (
             entry
             for entry in entries
-            if entry[STATE] == TCP_TIME_WAIT and entry[PROTOCOL] == socket.IPPROTO_TCP
+            if entry.state == TCP_TIME_WAIT and entry.protocol == socket.IPPROTO_TCP
         )
 
     def _remember(self, entry: Entry) -> bool:
         """Marks an entry as reported, and says whether that is new."""
-        is_new = (identity := entry[ID] ^ entry[START]) not in self._reported
-        self._reported[identity] = time.monotonic() + entry[SECONDS_LEFT] + _GRACE_SECONDS
+        is_new = (identity := entry.id ^ entry.start) not in self._reported
+        self._reported[identity] = time.monotonic() + entry.seconds_left + _GRACE_SECONDS
         return is_new
 
 

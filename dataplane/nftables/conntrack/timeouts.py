@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataplane.kernel import sysctl
 from dataplane.kernel.netfilter.conntrack import ASSURED, SEEN_REPLY
 from dataplane.kernel.netfilter.conntrack_events import (
-    PROTOCOL_TO_START,
     Entry,
 )
 from dataplane.nftables.ruleset.names import HELD_PORT_SECONDS
@@ -54,8 +53,8 @@ class Timeouts:
 
     def last_packet(self, entry: Entry, stop: int, holds_port: bool = False) -> int:
         """Returns the time of the last packet of an entry that was read at the time `stop`."""
-        protocol, state, status, _, left, start = entry[PROTOCOL_TO_START]
-        expiry = stop + left * SECOND
+        protocol, state, status, start = entry.protocol, entry.state, entry.status, entry.start
+        expiry = stop + entry.seconds_left * SECOND
         last = expiry - self._by_state.get((protocol, state), self._generic)
         if protocol == socket.IPPROTO_TCP:
             if state == TCP_CLOSE and not status & SEEN_REPLY:  # a refusal deletes the entry at once

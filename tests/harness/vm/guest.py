@@ -15,9 +15,10 @@ from control.lab.traffic import EchoServer, ask, eventually
 from dataplane.c_sources import joined_source
 from dataplane.ebpf.load import migration
 from dataplane.ebpf.load.compilation import compile_and_pin
-from dataplane.ebpf.map_sizes import Limits, constants_for
+from dataplane.ebpf.map_sizes import constants_for
 from dataplane.ebpf.maps import Map
 from dataplane.layout import PIN_SUFFIX
+from dataplane.limits import Limits
 
 # Emulation is tens of times slower than the machine.
 READY_SECONDS = 1200

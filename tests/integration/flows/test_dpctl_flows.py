@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from control.agent.api.server import QueryServer
 from control.defaults import QUERY_SOCKET
-from control.dpctl.flows import FlowTable
+from control.dpctl.flow_table import FlowTable
 from control.dpctl.main import dpctl
 from control.model.names import Name
 from dataplane.limits import Limits

@@ -128,7 +128,7 @@ def test_a_removed_pod_leaves_no_flow_and_no_affinity(backend, family, a_and_b):
     backend.remove_pod(pod_port("dpv0", a))
     clients = [str(ip_address(flow.original.source)) for flow in conntrack.udp_flows(family)]
     assert clients == [NODE_ADDRESSES[family]]
-    ((remembered, token),) = affinity.current(Limits())["affinity"].items()
+    ((remembered, token),) = affinity.current_elements(Limits())["affinity"].items()
     assert remembered.startswith(f"{client_hash(ip_address(NODE_ADDRESSES[family]))} . 7 ")
     assert {int(token)} == set(map(backend_hash, endpoints(b)))
 

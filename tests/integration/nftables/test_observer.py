@@ -105,8 +105,10 @@ def test_only_pods_and_services_are_reported_or_get_our_timeouts(node, hosts, fa
         assert clients() == {*local, (NODE_ADDRESSES[family], "cluster")}
         assert backend.observer.fill()["conntrack"].entries >= 4
     eventually(lambda: not clients())
-    lingering = [entry for entry in map(EntryDecoder(0).decode, conntrack.all_messages()) if entry[12] > 10]
-    assert [entry[4] for entry in lingering if entry[8] == Protocol.TCP] == [own.source_port]
+    lingering = [
+        entry for entry in map(EntryDecoder(0).decode, conntrack.all_messages()) if entry.seconds_left > 10
+    ]
+    assert [entry.source_port for entry in lingering if entry.protocol == Protocol.TCP] == [own.source_port]
 
 
 def test_each_way_to_end_is_named(node, hosts):

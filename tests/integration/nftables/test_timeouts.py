@@ -64,7 +64,8 @@ def other(node, hosts, tmp_path):
 
 
 def seconds_left(state):
-    return [entry[12] for entry in map(EntryDecoder(0).decode, conntrack.all_messages()) if entry[9] == state]
+    entries = map(EntryDecoder(0).decode, conntrack.all_messages())
+    return [entry.seconds_left for entry in entries if entry.state == state]
 
 
 @pytest.mark.parametrize("translator", ["agent", "operator"])
