@@ -10,5 +10,4 @@
 #include "loopback.c"
 #include "stages.c"
 #include "sweep.c"
-#include "trace.c"
 #include "inspect.c"

@@ -8,7 +8,6 @@
 #include "lib/commit.h"
 #include "lib/policy.h"
 #include "lib/revalidate.h"
-#include "trace.c"
 
 // Disposes of a packet that we cannot parse. It must never reach or leave a pod, but on other links it is
 // left to the node's stack.
@@ -143,17 +142,16 @@ INLINE int act_on_plan(struct __sk_buff *skb, struct packet_context *packet, con
     return go_to(skb, STAGE_ALLOCATE);
 }
 
-// Plans the flow of a packet that has none. `dpctl trace` runs this stage too, and stops at the plan.
+// Plans the flow of a packet that has none.
 int stage_decide(struct __sk_buff *skb)
 {
-    struct packet_context *packet = is_trace(skb) ? get_offline_context() : get_packet_context();
+    struct packet_context *packet = get_packet_context();
     struct settings *settings = get_settings();
     if (!packet || !settings)
         return discard(DROP_INTERNAL);
-    if (!is_trace(skb))
-        migrate_if_previous(skb, packet, &packet->headers.tuple);
+    migrate_if_previous(skb, packet, &packet->headers.tuple);
     decide(skb, packet, settings);
-    return is_trace(skb) ? finish_trace(skb, packet, settings) : act_on_plan(skb, packet, settings);
+    return act_on_plan(skb, packet, settings);
 }
 
 // Applies policy to a planned flow, or again to a known one. A known flow that is denied stays in the
@@ -166,7 +164,7 @@ int stage_policy(struct __sk_buff *skb)
         return discard(DROP_INTERNAL);
     struct plan *plan = &packet->plan;
     bool audits = settings->audits;
-    bool denied = evaluate_policy(packet, settings->policy_edition, audits);
+    bool denied = evaluate_policy(packet, settings->policy_version, audits);
     report_denial(packet, DIRECTION_EGRESS, audits);
     report_denial(packet, DIRECTION_INGRESS, audits);
     struct flow *flow = packet->revalidating ? flow_at(packet->flow.slot) : NULL;
@@ -252,12 +250,12 @@ int stage_deliver(struct __sk_buff *skb)
         end_flow(flow, &packet->flow, END_ADDRESS_CHANGED);
         return go_to(skb, STAGE_DECIDE);
     }
-    // Setting `reviewed` opens the fast path for this epoch. It stays shut for DNS replies, for flows on the
-    // detour, and until the next hop's MAC is known.
+    // Setting `valid_epoch` opens the fast path for this epoch. It stays shut for DNS replies, for flows on
+    // the detour, and until the next hop's MAC is known.
     if (is_reply(packet) && is_pods_dns_query(&flow->sides[ORIGINAL].key))
         copy_dns_reply(skb, packet, &flow->sides[ORIGINAL]);
     else if (route == ROUTE_COMPLETE && !detoured && !side->detoured)
-        side->reviewed = packet->epoch;
+        side->valid_epoch = packet->epoch;
     int action = deliver(skb, packet, packet->headers.tuple.origin, flow, detoured ? detoured : &other->key,
                          !detoured);
     return tag_if_detoured(skb, detoured, action);

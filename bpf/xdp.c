@@ -13,7 +13,7 @@ INLINE bool can_forward_at_xdp(struct xdp_md *ctx, const struct packet_context *
 {
     const struct headers *headers = &packet->headers;
     const struct hop *hop = &side->hop;
-    return side->reviewed == packet->epoch && hop->kind == HOP_NETWORK &&
+    return side->valid_epoch == packet->epoch && hop->kind == HOP_NETWORK &&
            hop->ifindex == ctx->ingress_ifindex && is_sent_to(ctx, &hop->source_mac) &&
            !is_opening(headers) && headers->ttl > 1 && headers->length <= hop->mtu;
 }

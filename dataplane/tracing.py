@@ -29,8 +29,8 @@ class PolicyVerdict(NamedTuple):
 class Plan(NamedTuple):
     """`verdict`, `reason`, `hop` and `place` are members of the enums in bpf/lib/layout.h.
 
-    The source port may still change when the flow is opened. `rulings` are by direction, for the ends
-    that are local pods.
+    The source port may still change when the flow is opened. `policy_verdicts` are by direction, for
+    the ends that are local pods.
     """
 
     verdict: str
@@ -45,9 +45,13 @@ class Plan(NamedTuple):
 
 
 class KernelTracer(typing.Protocol):
-    """Runs the datapath's own decision on a packet that is never sent. One thread may use it at a time."""
+    """Runs the datapath's own decision on a packet that is never sent."""
 
-    def plan(self, request: TraceRequest) -> Plan: ...
+    def prepare(self) -> None:
+        """Do the seconds of work that the first `plan` would do. Any thread may call it."""
+
+    def plan(self, request: TraceRequest) -> Plan:
+        """What the datapath would do. One thread may ask at a time."""
 
     def candidates(self, request: TraceRequest) -> list[Endpoint]:
         """The backends among which the datapath chooses for this request."""

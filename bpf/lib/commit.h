@@ -76,10 +76,10 @@ INLINE void fill_flow(struct flow *flow, const struct packet_context *packet)
     flow->sides[ORIGINAL].audited = plan->audited[DIRECTION_EGRESS];
     flow->sides[REPLY].audited = plan->audited[DIRECTION_INGRESS];
     reverse(&flow->sides[REPLY].key, &plan->translated, plan->translated.origin);
-    // An outdated `reviewed` keeps a direction off the fast path. Its first packet must look up a hop in the
-    // network, and DNS replies must be copied.
-    flow->sides[ORIGINAL].reviewed = packet->epoch - (plan->hop.kind == HOP_NETWORK);
-    flow->sides[REPLY].reviewed =
+    // An outdated `valid_epoch` keeps a direction off the fast path. Its first packet must look up a hop in
+    // the network, and DNS replies must be copied.
+    flow->sides[ORIGINAL].valid_epoch = packet->epoch - (plan->hop.kind == HOP_NETWORK);
+    flow->sides[REPLY].valid_epoch =
         packet->epoch - (plan->reply_hop.kind == HOP_NETWORK || is_pods_dns_query(&packet->headers.tuple));
 }
 

@@ -227,7 +227,7 @@ INLINE void decide_from_uplink(struct __sk_buff *skb, struct packet_context *pac
                !has_foreign_header(&packet->headers)) {
         plan->reply_hop.kind = HOP_NETWORK;
     } else if (is_here(plan->place)) {
-        // That includes strangers who dial a pod directly: the node's firewall gets its say.
+        // That includes outside clients that dial a pod directly: the node's firewall gets its say.
         send_by(plan, HOP_CONTINUE, ORIGIN_STACK);
         if (!plan->to_service)
             plan->client = CLIENT_UNREPORTED;

@@ -59,7 +59,7 @@ INLINE void record_client_path(struct __sk_buff *skb, const struct packet_contex
     if (is_reply(packet) || flow->sides[ORIGINAL].detoured == detoured)
         return;
     flow->sides[ORIGINAL].detoured = detoured;
-    flow->sides[ORIGINAL].reviewed = flow->sides[REPLY].reviewed = packet->epoch - 1;
+    flow->sides[ORIGINAL].valid_epoch = flow->sides[REPLY].valid_epoch = packet->epoch - 1;
     if (detoured)
         flow->sides[REPLY].hop.kind = HOP_NETWORK;
 }

@@ -86,7 +86,7 @@ INLINE int deliver(struct __sk_buff *skb, struct packet_context *packet, enum or
     if (flow->translated && !rewrite(skb, headers, reply))
         return discard(DROP_MALFORMED);
     int action = forward(skb, packet, origin, &side->hop, flow->translated, just_routed);
-    // Had the slot gone to another flow meanwhile, the packet would now be addressed to a stranger.
+    // Had the slot gone to another flow meanwhile, the packet would now have that flow's addresses.
     return is_same_flow(flow, &packet->flow) ? action : drop(skb, packet, DROP_NO_FLOW);
 }
 
@@ -133,7 +133,7 @@ INLINE int handle_packet(struct __sk_buff *skb, enum hook hook, u32 link)
     if (!flow)
         return needs_no_flow(packet, settings, hook) ? PASS : go_to(skb, STAGE_DECIDE);
     struct side *side = own_side(flow, &packet->flow);
-    if (side->reviewed != packet->epoch || is_opening(&packet->headers) ||
+    if (side->valid_epoch != packet->epoch || is_opening(&packet->headers) ||
         (hook == HOOK_FROM_POD && side->pod != skb->ifindex))
         return go_to(skb, STAGE_REVALIDATE);
     return deliver(skb, packet, origin_at(hook), flow, &other_side(flow, &packet->flow)->key, false);

@@ -75,7 +75,7 @@ struct hop {
     u8 shaped; // the pod's qdisc must see the packet
 };
 
-// One direction of a flow. Its packets leave as the reverse of the other side's key. `reviewed` opens the
+// One direction of a flow. Its packets leave as the reverse of the other side's key. `valid_epoch` opens the
 // fast path for one epoch.
 struct side {
     struct tuple key;
@@ -84,8 +84,8 @@ struct side {
     u64 accounted_bytes; // how much of these two is in `traffic` already
     u32 accounted_packets;
     struct hop hop;
-    u32 reviewed; // the epoch in which the hop and the flow were last found valid
-    u32 pod;      // the ifindex of the local pod that owns key.source, or 0
+    u32 valid_epoch; // the epoch in which the hop and the flow were last found valid
+    u32 pod;         // the ifindex of the local pod that owns key.source, or 0
     u32 next_sequence;
     u32 acknowledged;
     u8 sent_fin;
@@ -305,7 +305,7 @@ struct settings {
     __be16 tunnel_port; // 0 without a tunnel
     u8 audits;          // what policy denies goes on
     u8 knows_policy;    // an agent has written it, even if there is none
-    u32 policy_edition; // 0 while no pod has rules
+    u32 policy_version; // 0 while no pod has rules
     u8 stack_judges;    // nftables applies policy to the flows that pass the stack
     u8 detours[2];      // by family: Service traffic from the network passes the node's rules first
     u8 bridges_filter;  // the node has netfilter tables of the bridge family
@@ -313,8 +313,8 @@ struct settings {
 };
 
 // Policy is four lookups: a pod's ruleset, the class of the other end's address, the port table that the
-// ruleset has for that class, and the verdict (`ruling`) on the port. Every key holds a policy version
-// (`edition`). An agent writes a new version beside the one that it finds, and then switches to it.
+// ruleset has for that class, and the verdict on the port. Every key holds a policy version.
+// An agent writes a new version beside the one that it finds, and then switches to it.
 enum direction {
     DIRECTION_EGRESS,
     DIRECTION_INGRESS,
@@ -322,7 +322,7 @@ enum direction {
 
 struct subject_key {
     u32 ifindex;
-    u32 edition;
+    u32 version;
 };
 
 // A local pod that policy applies to.
@@ -332,34 +332,34 @@ struct subject {
     u8 pad[3];
 };
 
-// Leads from an address to its class. `length` counts from `edition` on. An address that is not found is of
+// Leads from an address to its class. `length` counts from `version` on. An address that is not found is of
 // class 0.
 struct class_key {
     u32 length;
-    u32 edition;
+    u32 version;
     u32 ipv6;
     address_t address;
 };
 
-// Leads from a ruleset and a class to a port table. `bits` counts from `edition` on. An entry that ends
+// Leads from a ruleset and a class to a port table. `bits` counts from `version` on. An entry that ends
 // before the last fields serves all their other values.
 struct table_key {
     u32 bits;
-    u32 edition;
+    u32 version;
     u32 ruleset;
     u32 address_class;
 };
 
 // Leads from a port table, a protocol and a port to the verdict.
-struct ruling_key {
+struct port_key {
     u32 bits;
-    u32 edition;
+    u32 version;
     u32 port_table;
     __be16 protocol;
     __be16 port;
 };
 
-struct ruling {
+struct policy_verdict {
     u32 rule; // 0 if none decides
     u32 denies;
 };
@@ -530,11 +530,11 @@ struct plan {
     u32 backend_hash;
     u32 affinity_id;
     u32 affinity_seconds;
-    struct ruling rulings[2]; // by direction
-    u8 verdict;               // enum verdict
-    u8 reason;                // enum drop_reason
-    u8 place;                 // enum place
-    u8 client;                // enum client
+    struct policy_verdict policy_verdicts[2]; // by direction
+    u8 verdict;                               // enum verdict
+    u8 reason;                                // enum drop_reason
+    u8 place;                                 // enum place
+    u8 client;                                // enum client
     u8 to_service;
     u8 new_source;   // the source address is replaced
     u8 shares_ports; // the source address is one that the node's sockets use too

@@ -26,7 +26,9 @@ MAP(dns_answers, "hash", struct dns_query, struct dns_answer, MAX_DNS_ANSWERS, B
 MAP(policy_subjects, "hash", struct subject_key, struct subject, MAX_POLICY_SUBJECTS, BPF_F_NO_PREALLOC);
 MAP(policy_classes, "lpm_trie", struct class_key, u32, MAX_POLICY_ENTRIES, BPF_F_NO_PREALLOC);
 MAP(policy_tables, "lpm_trie", struct table_key, u32, MAX_POLICY_ENTRIES, BPF_F_NO_PREALLOC);
-MAP(policy_rulings, "lpm_trie", struct ruling_key, struct ruling, MAX_POLICY_ENTRIES, BPF_F_NO_PREALLOC);
+// The verdicts. A map's name is its pin's, which other releases look for.
+MAP(policy_rulings, "lpm_trie", struct port_key, struct policy_verdict, MAX_POLICY_ENTRIES,
+    BPF_F_NO_PREALLOC);
 
 // The programs write these. An index has room for both keys of every slot, so it never fills.
 MAP(flows, "array", u32, struct flow, FLOW_ARRAY_SLOTS, 0);

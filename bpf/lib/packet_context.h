@@ -94,8 +94,8 @@ INLINE struct packet_context *get_packet_context(void)
     return packet_contexts.lookup(&only);
 }
 
-// The context for programs that the agent runs itself. A real packet may interrupt those at any moment, so
-// they cannot share its context.
+// The context for `migrate_next`, which the agent runs itself. A real packet may interrupt that at any
+// moment, so the two cannot share a context.
 INLINE struct packet_context *get_offline_context(void)
 {
     u32 second = 1;

@@ -20,7 +20,7 @@ INLINE bool is_exempt(const struct plan *plan, bool sent_by_node)
 // Whether any pod has rules, and this flow is not one that nftables checks in the stack.
 INLINE bool needs_policy_here(const struct settings *settings, const struct hop *hop)
 {
-    return settings->policy_edition && !(settings->stack_judges && hop->kind == HOP_CONTINUE);
+    return settings->policy_version && !(settings->stack_judges && hop->kind == HOP_CONTINUE);
 }
 
 // This and the next set what STAGE_POLICY reads. The origin is left out, so that the flows on the two sides
@@ -47,56 +47,57 @@ INLINE void prepare_policy_for_flow(struct packet_context *packet, const struct 
     plan->audited[DIRECTION_INGRESS] = flow->sides[REPLY].audited;
 }
 
-INLINE struct subject *find_subject(u32 ifindex, u32 edition)
+INLINE struct subject *find_subject(u32 ifindex, u32 version)
 {
-    struct subject_key key = {.ifindex = ifindex, .edition = edition};
-    return ifindex && edition ? policy_subjects.lookup(&key) : NULL;
+    struct subject_key key = {.ifindex = ifindex, .version = version};
+    return ifindex && version ? policy_subjects.lookup(&key) : NULL;
 }
 
 // Whether this pod's queries must go to the server, since a cached answer would bypass both ends' rules.
 INLINE bool skips_dns_cache(u32 ifindex)
 {
     struct settings *settings = get_settings();
-    struct subject *subject = settings ? find_subject(ifindex, settings->policy_edition) : NULL;
+    struct subject *subject = settings ? find_subject(ifindex, settings->policy_version) : NULL;
     return subject && subject->skips_dns_cache;
 }
 
 // Looks up one local pod's verdict, and leaves it in the plan. If an entry that should be there is missing,
 // the flow is denied.
-INLINE void look_up_policy(struct packet_context *packet, u32 edition, enum direction direction, u32 pod,
+INLINE void look_up_policy(struct packet_context *packet, u32 version, enum direction direction, u32 pod,
                            const address_t *peer)
 {
-    struct ruling *result = &packet->plan.rulings[direction];
-    *result = (struct ruling){};
-    struct subject *subject = find_subject(pod, edition);
+    struct policy_verdict *result = &packet->plan.policy_verdicts[direction];
+    *result = (struct policy_verdict){};
+    struct subject *subject = find_subject(pod, version);
     u32 ruleset = subject ? subject->rulesets[direction] : 0;
     if (!ruleset)
         return;
     result->denies = true;
 
-    struct class_key address = {KEY_BITS(address), edition, packet->dialled.ipv6, *peer};
+    struct class_key address = {KEY_BITS(address), version, packet->dialled.ipv6, *peer};
     u32 *address_class = policy_classes.lookup(&address);
-    struct table_key row = {KEY_BITS(row), edition, ruleset, address_class ? *address_class : 0};
+    struct table_key row = {KEY_BITS(row), version, ruleset, address_class ? *address_class : 0};
     u32 *port_table = policy_tables.lookup(&row);
     if (!port_table)
         return;
-    struct ruling_key port = {KEY_BITS(port), edition, *port_table, bpf_htons(packet->dialled.protocol),
-                              packet->plan.translated.destination_port};
-    struct ruling *ruling = policy_rulings.lookup(&port);
-    if (ruling)
-        *result = *ruling;
+    struct port_key port = {KEY_BITS(port), version, *port_table, bpf_htons(packet->dialled.protocol),
+                            packet->plan.translated.destination_port};
+    struct policy_verdict *verdict = policy_rulings.lookup(&port);
+    if (verdict)
+        *result = *verdict;
 }
 
 // Leaves the egress and ingress verdicts in the plan, and returns true if the flow is to be dropped. What
 // egress drops never meets the server's rules.
-INLINE bool evaluate_policy(struct packet_context *packet, u32 edition, bool audits)
+INLINE bool evaluate_policy(struct packet_context *packet, u32 version, bool audits)
 {
     struct plan *plan = &packet->plan;
-    look_up_policy(packet, edition, DIRECTION_EGRESS, plan->client_pod, &plan->translated.destination);
-    bool is_dropped = !audits && READ_ONCE(plan->rulings[DIRECTION_EGRESS].denies);
-    look_up_policy(packet, edition, DIRECTION_INGRESS, is_dropped ? 0 : plan->server_pod,
+    look_up_policy(packet, version, DIRECTION_EGRESS, plan->client_pod, &plan->translated.destination);
+    bool is_dropped = !audits && READ_ONCE(plan->policy_verdicts[DIRECTION_EGRESS].denies);
+    look_up_policy(packet, version, DIRECTION_INGRESS, is_dropped ? 0 : plan->server_pod,
                    &packet->dialled.source);
-    return !audits && (plan->rulings[DIRECTION_EGRESS].denies | plan->rulings[DIRECTION_INGRESS].denies);
+    return !audits &&
+           (plan->policy_verdicts[DIRECTION_EGRESS].denies | plan->policy_verdicts[DIRECTION_INGRESS].denies);
 }
 
 INLINE void count_denial(u32 rule)
@@ -114,11 +115,12 @@ INLINE void count_denial(u32 rule)
 INLINE void report_denial(struct packet_context *packet, enum direction direction, bool audits)
 {
     struct plan *plan = &packet->plan;
-    bool denies = READ_ONCE(plan->rulings[direction].denies), is_known = audits && plan->audited[direction];
+    bool denies = READ_ONCE(plan->policy_verdicts[direction].denies),
+         is_known = audits && plan->audited[direction];
     plan->audited[direction] = denies;
     if (!denies || is_known)
         return;
-    u32 rule = plan->rulings[direction].rule;
+    u32 rule = plan->policy_verdicts[direction].rule;
     packet->drop_reason = DROP_POLICY_DENIED;
     bool repeated = was_just_dropped(packet, &packet->dialled, direction);
     if (!(audits && repeated))

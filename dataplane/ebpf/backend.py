@@ -298,7 +298,7 @@ class EbpfBackend:
         return self._maps["pods"].set(port.name, ((address, entry) for address in port.addresses))
 
     def _switch_policy(self, version: int, audits: bool) -> None:
-        self._settings |= {"policy_edition": version, "audits": audits, "knows_policy": True}
+        self._settings |= {"policy_version": version, "audits": audits, "knows_policy": True}
         self._settings["stack_judges"] = bool(self._stack_policy and self._stack_policy.is_in_force)
         self._revalidate_flows()
 

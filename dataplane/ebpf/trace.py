@@ -1,7 +1,8 @@
 """Asking the loaded programs what they would do with a new connection. It leaves no state behind."""
 
 import struct
-from typing import Any, NamedTuple
+import threading
+from typing import Any
 
 from dataplane.ebpf import syscall
 from dataplane.ebpf.backend_sets import entries_of
@@ -12,19 +13,27 @@ from dataplane.state import Endpoint, FrontendKey
 from dataplane.tracing import Plan, PolicyVerdict, TraceRequest
 
 _REQUEST = TYPES["struct trace_request"]
-_PLANNED = 2  # TC_ACT_SHOT, which `finish_trace` in bpf/trace.c returns
+_PLANNED = 2  # TC_ACT_SHOT, which bpf/trace.c returns once it has written the plan
 
 
-class BpfTracer(NamedTuple):
+class BpfTracer:
     """The `KernelTracer` of the eBPF backend."""
 
-    datapath: Datapath
+    def __init__(self, datapath: Datapath) -> None:
+        self._datapath = datapath
+        self._compiling = threading.Lock()
+
+    def prepare(self) -> None:
+        with self._compiling:
+            if "trace" not in self._datapath.programs:
+                self._datapath.load_unpinned("trace.c")
 
     def plan(self, request: TraceRequest) -> Plan:
-        return plan_flow(self.datapath, request)
+        self.prepare()
+        return plan_flow(self._datapath, request)
 
     def candidates(self, request: TraceRequest) -> list[Endpoint]:
-        return read_candidates(self.datapath, request)
+        return read_candidates(self._datapath, request)
 
 
 def plan_flow(datapath: Datapath, question: TraceRequest) -> Plan:
@@ -64,7 +73,7 @@ def _policy_verdicts(plan: dict[str, Any]) -> dict[str, PolicyVerdict]:
     """The verdicts by direction, for the ends that are local pods, up to the one that drops the flow."""
     verdicts = {}
     pods = (plan["client_pod"], plan["server_pod"])
-    for direction, pod, found in zip(ENUMS["direction"], pods, plan["rulings"], strict=True):
+    for direction, pod, found in zip(ENUMS["direction"], pods, plan["policy_verdicts"], strict=True):
         if pod and plan["standing"] != "exempt":
             verdicts[direction] = PolicyVerdict(found["rule"], bool(found["denies"]))
             if found["denies"] and plan["verdict"] == "drop":

@@ -21,6 +21,7 @@ def loaded(in_sandbox):
         root = topology.directory / "pins"
         datapath = load(root, LIMITS)
         datapath.load_unit("xdp.c")
+        datapath.load_unpinned("trace.c")
         yield node, root, datapath
 
 

@@ -123,8 +123,8 @@ def test_a_flood_evicts_no_connection_and_shuts_none_out(rig, a, talk):
     assert rig.drops() == {}
 
 
-def ports_that_share_a_shortcut(a):
-    """Two pairs of ports between the pod and the Service, by the hash of bpf/lib/shortcut.h."""
+def ports_that_share_a_cache_entry(a):
+    """Two pairs of ports between the pod and the Service, by the hash of bpf/lib/flow_cache.h."""
     addresses = b"".join(ip_address(f"::ffff:{end}").packed for end in (a.pod, a.service))
     seen = {}
     for ports in product(range(1000, 2000), repeat=2):
@@ -138,7 +138,7 @@ def ports_that_share_a_shortcut(a):
 
 def test_a_packet_cannot_ride_on_a_flow_with_the_same_hash(rig):
     a = ADDRESSES[4]
-    pairs = ports_that_share_a_shortcut(a)
+    pairs = ports_that_share_a_cache_entry(a)
     for _, port in pairs:
         rig.serve(a.service, port, (a.remote, port + 5000))
     for source, port in pairs * 2:
@@ -148,20 +148,20 @@ def test_a_packet_cannot_ride_on_a_flow_with_the_same_hash(rig):
 
 def test_a_port_that_cannot_be_changed_is_a_named_drop(rig, a):
     opaque = {"nh": 47} if ":" in a.pod else {"proto": 47}
-    assert rig.run("to_uplink", ip(a.pod, a.stranger, **opaque) / bytes(20)).packet.src == a.node
-    assert rig.run("to_uplink", ip(a.neighbour, a.stranger, **opaque) / bytes(20)).verdict == "drop"
+    assert rig.run("to_uplink", ip(a.pod, a.outsider, **opaque) / bytes(20)).packet.src == a.node
+    assert rig.run("to_uplink", ip(a.neighbour, a.outsider, **opaque) / bytes(20)).verdict == "drop"
     assert rig.drops() == {"ports_exhausted": 1}
     assert len(rig.entries("flows")) == 1
 
 
 def test_an_addresss_next_owner_inherits_no_flow(rig, a, talk):
     talk.open()
-    masqueraded = rig.run("to_uplink", ip(a.pod, a.stranger) / UDP(sport=1, dport=2)).packet
+    masqueraded = rig.run("to_uplink", ip(a.pod, a.outsider) / UDP(sport=1, dport=2)).packet
     rig.backend.remove_pod(rig.ports["pod"])
     rig.backend.add_pod(replace(rig.ports["pod"], name="heir", ifindex=rig.ifindex["wire"]))
     assert talk.server("A", 501, 101).packet.src == a.remote
     assert (
-        rig.run("from_uplink", ip(a.stranger, a.node) / UDP(sport=2, dport=masqueraded.sport)).packet.dst
+        rig.run("from_uplink", ip(a.outsider, a.node) / UDP(sport=2, dport=masqueraded.sport)).packet.dst
         == a.node
     )
     rig.backend.remove_pod(replace(rig.ports["pod"], name="heir"))
@@ -200,17 +200,17 @@ def test_a_port_that_the_server_has_in_time_wait_goes_to_no_other_client(rig, a,
         )
 
     rig.serve(a.service, 80, (a.remote, 8080))
-    assert from_outside(a.stranger, "S", 100, 0) == 40000
+    assert from_outside(a.outsider, "S", 100, 0) == 40000
     from_server("SA", 500, 101)
-    from_outside(a.stranger, "A", 101, 501)
+    from_outside(a.outsider, "A", 101, 501)
     if closes_first == "server":
         from_server("FA", 501, 101)
-        from_outside(a.stranger, "FA", 101, 502)
+        from_outside(a.outsider, "FA", 101, 502)
         from_server("A", 502, 102)
     else:
-        from_outside(a.stranger, "FA", 101, 501)
+        from_outside(a.outsider, "FA", 101, 501)
         from_server("FA", 501, 102)
-        from_outside(a.stranger, "A", 102, 502)
+        from_outside(a.outsider, "A", 102, 502)
     ((slot, _),) = rig.entries("flows")
     rig.backend.observer.collect(lambda _: None)
 

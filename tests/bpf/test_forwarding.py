@@ -85,34 +85,34 @@ def test_a_hairpin_comes_from_the_gateway(rig, a, transport):
 
 
 def test_masquerade_happens_after_the_stack(rig, a, transport):
-    sent = ip(a.pod, a.stranger) / transport(sport=1000, dport=80)
+    sent = ip(a.pod, a.outsider) / transport(sport=1000, dport=80)
     assert rig.run("from_pod", sent)[0] == "pass"
     verdict, frame = left = rig.run("to_uplink", sent)
     port = left.packet.sport
     assert port == 1000
-    assert (verdict, frame[14:]) == ("pass", bytes(ip(a.node, a.stranger) / transport(sport=port, dport=80)))
-    verdict, frame = rig.run("from_uplink", ip(a.stranger, a.node) / reply(transport, sport=80, dport=port))
+    assert (verdict, frame[14:]) == ("pass", bytes(ip(a.node, a.outsider) / transport(sport=port, dport=80)))
+    verdict, frame = rig.run("from_uplink", ip(a.outsider, a.node) / reply(transport, sport=80, dport=port))
     assert (verdict, frame[14:]) == (
         "pass",
-        bytes(ip(a.stranger, a.pod) / reply(transport, sport=80, dport=1000)),
+        bytes(ip(a.outsider, a.pod) / reply(transport, sport=80, dport=1000)),
     )
 
 
 def test_masquerade_keeps_a_high_port_for_the_first_pod_that_uses_it(rig, a, transport):
     def leaves_from(pod):
-        return rig.run("to_uplink", ip(pod, a.stranger) / transport(sport=40000, dport=80)).packet.sport
+        return rig.run("to_uplink", ip(pod, a.outsider) / transport(sport=40000, dport=80)).packet.sport
 
     ports = {pod: leaves_from(pod) for pod in (a.pod, a.neighbour)}
     assert ports[a.pod] == 40000 != ports[a.neighbour]
     for pod, port in ports.items():
-        back = rig.run("from_uplink", ip(a.stranger, a.node) / reply(transport, sport=80, dport=port)).packet
+        back = rig.run("from_uplink", ip(a.outsider, a.node) / reply(transport, sport=80, dport=port)).packet
         assert (back.dst, back.dport) == (pod, 40000)
 
 
 def test_the_nodes_own_traffic_takes_no_slot(rig, a, transport):
     arriving, leaving = (
-        ip(a.stranger, a.node) / transport(dport=22),
-        ip(a.node, a.stranger) / transport(sport=22),
+        ip(a.outsider, a.node) / transport(dport=22),
+        ip(a.node, a.outsider) / transport(sport=22),
     )
     for program, packet in (("from_uplink", arriving), ("to_uplink", leaving), ("to_loopback", leaving)):
         verdict, frame = rig.run(program, packet)
@@ -185,8 +185,8 @@ def test_fragments_follow_their_first(rig, a):
 
 
 def test_a_fragment_ahead_of_its_first_is_dropped_unless_it_is_the_nodes(rig, a):
-    assert rig.run("from_pod", fragments(a.pod, a.stranger, 80, number=8)[1]).verdict == "drop"
-    assert rig.run("from_uplink", fragments(a.stranger, a.node, 80, number=8)[1]).verdict == "pass"
+    assert rig.run("from_pod", fragments(a.pod, a.outsider, 80, number=8)[1]).verdict == "drop"
+    assert rig.run("from_uplink", fragments(a.outsider, a.node, 80, number=8)[1]).verdict == "pass"
     assert rig.drops() == {"orphan_fragment": 1}
 
 
@@ -194,8 +194,8 @@ def test_a_fragment_ahead_of_its_first_is_dropped_unless_it_is_the_nodes(rig, a)
 def test_mangled_packets_leave_the_table_whole(rig, a, program):
     chance = random.Random(program)
     rig.serve(a.service, 80, (a.remote, 8080))
-    ends = {"from_pod": (a.pod, a.service), "to_pod": (a.stranger, a.pod)}.get(
-        program, (a.stranger, a.service)
+    ends = {"from_pod": (a.pod, a.service), "to_pod": (a.outsider, a.pod)}.get(
+        program, (a.outsider, a.service)
     )
     packets = [ip(*ends) / TCP(dport=80), with_options(*ends) / UDP(dport=80), *fragments(*ends, 80)]
     frames = [bytes(Ether(src=ROUTER_MAC, dst=UPLINK_MAC) / packet)[:160] for packet in packets]
@@ -226,6 +226,6 @@ def stageless(rig):
 
 def test_without_its_stages_the_datapath_cuts_off_pods_but_not_the_node(stageless, a):
     for _ in range(5):  # a packet may find what the one before it left on its CPU
-        assert stageless.run("from_pod", ip(a.pod, a.stranger) / TCP()).verdict == "drop"
-        assert stageless.run("to_uplink", ip(a.node, a.stranger) / TCP()).verdict == "pass"
-        assert stageless.run("from_uplink", ip(a.stranger, a.node) / TCP()).verdict == "pass"
+        assert stageless.run("from_pod", ip(a.pod, a.outsider) / TCP()).verdict == "drop"
+        assert stageless.run("to_uplink", ip(a.node, a.outsider) / TCP()).verdict == "pass"
+        assert stageless.run("from_uplink", ip(a.outsider, a.node) / TCP()).verdict == "pass"

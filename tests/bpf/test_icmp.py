@@ -72,17 +72,17 @@ def test_a_super_packet_is_judged_by_its_segments(rig, a):
 
 def test_an_error_survives_a_nic_that_finishes_the_quoted_checksum(rig, a):
     rig.serve(a.node, 30080)
-    frame = answer(rig.run("from_uplink", ip(a.stranger, a.node) / UDP(dport=30080) / "hello"))
+    frame = answer(rig.run("from_uplink", ip(a.outsider, a.node) / UDP(dport=30080) / "hello"))
     quoted = frame[2 * len(ip(a.node, a.node)) + 8 :]
     assert checksum(quoted) == int.from_bytes(quoted[6:8], "big")
     about = frame[len(ip(a.node, a.node)) + 8 :]
-    assert frame == bytes(error("unreachable", a.node, a.stranger, about))
+    assert frame == bytes(error("unreachable", a.node, a.outsider, about))
 
 
-def test_strangers_get_a_bounded_number_of_errors(rig):
+def test_outsiders_get_a_bounded_number_of_errors(rig):
     a = ADDRESSES[4]
     rig.serve(a.node, 30080)
-    frame = bytes.fromhex("020000000001 020000000002 0800") + bytes(ip(a.stranger, a.node) / UDP(dport=30080))
+    frame = bytes.fromhex("020000000001 020000000002 0800") + bytes(ip(a.outsider, a.node) / UDP(dport=30080))
     assert any(rig.run("from_uplink", frame).verdict == "drop" for _ in range(200_000))
 
 
@@ -104,7 +104,7 @@ def test_errors_about_a_service_flow_are_translated_both_ways(rig, a, transport)
 
 
 def test_errors_about_a_masqueraded_flow_are_translated_both_ways(rig, a, transport):
-    sent = ip(a.pod, a.stranger) / transport(sport=1000, dport=80)
+    sent = ip(a.pod, a.outsider) / transport(sport=1000, dport=80)
     on_the_wire = rig.run("to_uplink", sent).packet
     arrived = rig.run("from_uplink", error("time exceeded", a.router, a.node, on_the_wire))
     assert (arrived.verdict, arrived.frame[14:]) == (
@@ -112,14 +112,14 @@ def test_errors_about_a_masqueraded_flow_are_translated_both_ways(rig, a, transp
         bytes(error("time exceeded", a.router, a.pod, sent)),
     )
 
-    received = ip(a.stranger, a.pod) / transport(sport=80, dport=1000)
-    as_sent = ip(a.stranger, a.node) / transport(sport=80, dport=on_the_wire.sport)
-    left = rig.run("to_uplink", error("unreachable", a.pod, a.stranger, received))
-    assert left.frame[14:] == bytes(error("unreachable", a.node, a.stranger, as_sent))
+    received = ip(a.outsider, a.pod) / transport(sport=80, dport=1000)
+    as_sent = ip(a.outsider, a.node) / transport(sport=80, dport=on_the_wire.sport)
+    left = rig.run("to_uplink", error("unreachable", a.pod, a.outsider, received))
+    assert left.frame[14:] == bytes(error("unreachable", a.node, a.outsider, as_sent))
 
 
 def test_an_unrelated_error_is_the_nodes_or_nobodys(rig, a):
-    about = ip(a.node, a.stranger) / UDP()
+    about = ip(a.node, a.outsider) / UDP()
     assert rig.run("from_uplink", error("too big", a.router, a.node, about)).verdict == "pass"
     assert rig.run("from_pod", error("too big", a.pod, a.node, about)).verdict == "drop"
 
@@ -128,8 +128,8 @@ def test_ping_is_masqueraded_by_its_identifier(rig, a):
     request, response = (
         (ICMPv6EchoRequest, ICMPv6EchoReply) if ":" in a.pod else (ICMP, lambda id: ICMP(type=0, id=id))
     )
-    left = rig.run("to_uplink", ip(a.pod, a.stranger) / request(id=5))
+    left = rig.run("to_uplink", ip(a.pod, a.outsider) / request(id=5))
     number = left.packet.payload.id
-    assert left.frame[14:] == bytes(ip(a.node, a.stranger) / request(id=number))
-    back = rig.run("from_uplink", ip(a.stranger, a.node) / response(id=number), flags=4)
-    assert back.frame[14:] == bytes(ip(a.stranger, a.pod) / response(id=5))
+    assert left.frame[14:] == bytes(ip(a.node, a.outsider) / request(id=number))
+    back = rig.run("from_uplink", ip(a.outsider, a.node) / response(id=number), flags=4)
+    assert back.frame[14:] == bytes(ip(a.outsider, a.pod) / response(id=5))

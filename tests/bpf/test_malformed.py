@@ -153,7 +153,7 @@ def follow(rig, a, result, came_by):
     destination = read(onward).destination
     if destination == a.neighbour:
         second = run(rig, "to_pod", onward, "neighbour", came_by)
-    elif destination in (a.remote, a.stranger):
+    elif destination in (a.remote, a.outsider):
         second = run(rig, "to_uplink", onward, "eth0", came_by)
     else:
         return None
@@ -161,7 +161,7 @@ def follow(rig, a, result, came_by):
 
 
 def test_a_pod_gets_past_neither_the_source_check_nor_its_policy(guarded, a):
-    targets = [(to, port) for to in (a.neighbour, a.remote, a.stranger) for port in (OPEN, CLOSED)]
+    targets = [(to, port) for to in (a.neighbour, a.remote, a.outsider) for port in (OPEN, CLOSED)]
     targets += [(a.service, port) for port in (80, 81, 82)]
     originals = [each for target in targets for each in packets(a.pod, *target)]
     originals += packets(a.neighbour, a.remote, OPEN)
@@ -183,7 +183,7 @@ def test_a_pod_gets_past_neither_the_source_check_nor_its_policy(guarded, a):
 
 def test_nothing_from_the_network_gets_past_a_pods_policy(guarded, a):
     targets = [(a.neighbour, OPEN), (a.neighbour, CLOSED), *((a.node, port) for port in (22, 80, 81, 82))]
-    originals = [each for source in (a.remote, a.stranger) for to in targets for each in packets(source, *to)]
+    originals = [each for source in (a.remote, a.outsider) for to in targets for each in packets(source, *to)]
     arrived = denied = 0
     for frame in mutants(2, originals, 2 * ROUNDS):
         if not (result := run(guarded, "from_uplink", frame, "eth0", "eth0")):
@@ -200,7 +200,7 @@ def test_nothing_from_the_network_gets_past_a_pods_policy(guarded, a):
 def test_nothing_that_the_node_forwards_gets_past_a_pods_policy(guarded, a):
     outcomes = Counter()
     for frame in mutants(
-        3, [each for port in (OPEN, CLOSED) for each in packets(a.stranger, a.neighbour, port)]
+        3, [each for port in (OPEN, CLOSED) for each in packets(a.outsider, a.neighbour, port)]
     ):
         if not (result := run(guarded, "to_pod", frame, "neighbour", "eth0")) or frame[12:14] == ARP:
             continue
@@ -214,7 +214,7 @@ def test_nothing_that_the_node_forwards_gets_past_a_pods_policy(guarded, a):
 
 @pytest.mark.parametrize(("program", "link"), [("to_uplink", "eth0"), ("to_loopback", "lo")])
 def test_the_nodes_own_packets_are_changed_only_if_they_are_for_a_service(guarded, a, program, link):
-    targets = [(a.stranger, 22), (a.node, 22), (a.node, 80), (a.service, 80), (a.service, 82)]
+    targets = [(a.outsider, 22), (a.node, 22), (a.node, 80), (a.service, 80), (a.service, 82)]
     translated = 0
     for frame in mutants(4, [each for target in targets for each in packets(a.node, *target)]):
         if not (result := run(guarded, program, frame, link)):
@@ -230,7 +230,7 @@ def test_the_nodes_own_packets_are_changed_only_if_they_are_for_a_service(guarde
 
 def test_xdp_leaves_a_frame_alone_or_does_what_tc_does(guarded, a):
     sent_on = 0
-    for frame in mutants(5, packets(a.stranger, a.node, 82)):
+    for frame in mutants(5, packets(a.outsider, a.node, 82)):
         if not (by_tc := run(guarded, "from_uplink", frame, "eth0", "eth0")):
             continue
         by_xdp = guarded.run_xdp(frame)

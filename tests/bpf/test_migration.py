@@ -27,7 +27,7 @@ def test_a_miss_looks_in_the_previous_table_until_the_copy_ends(start):
         for port in (1001, 1002):
             old.run("from_pod", ip(b.pod, b.service) / TCP(sport=port, dport=80))
     datagram = old.run("from_pod", ip(a.pod, a.service) / UDP(sport=1003, dport=80)).packet
-    masqueraded = old.run("to_uplink", ip(a.pod, a.stranger) / UDP(sport=1004, dport=80)).packet
+    masqueraded = old.run("to_uplink", ip(a.pod, a.outsider) / UDP(sport=1004, dport=80)).packet
 
     new = start(replace(LIMITS, flows=2 * LIMITS.flows))
     new.datapath.take_over()
@@ -39,7 +39,7 @@ def test_a_miss_looks_in_the_previous_table_until_the_copy_ends(start):
     assert len(new.entries("flows")) == 3
 
     # The node's own socket may not take the port of a flow that is yet to be migrated.
-    own = new.run("to_uplink", ip(a.node, a.stranger) / UDP(sport=masqueraded.sport, dport=80)).packet
+    own = new.run("to_uplink", ip(a.node, a.outsider) / UDP(sport=masqueraded.sport, dport=80)).packet
     assert own.sport != masqueraded.sport
 
     new.datapath.drop_other_loads()

@@ -56,7 +56,7 @@ def deny_ingress(rig, audit=False):
     rig.backend.update_policy(PolicyChanges({}, {"pod": Subject(ingress=((DENY,),))}, audit))
 
 
-def ruling(rig, direction, pod, peer, protocol=Protocol.TCP, port=80):
+def verdict_of(rig, direction, pod, peer, protocol=Protocol.TCP, port=80):
     own = ip_address(getattr(ADDRESSES[peer.version], pod))
     if direction == "egress":
         question = TraceRequest(
@@ -69,7 +69,7 @@ def ruling(rig, direction, pod, peer, protocol=Protocol.TCP, port=80):
     return rig.backend.tracer.plan(question).policy_verdicts[direction]
 
 
-def expected_ruling(state, direction, pod, peer, protocol, port):
+def expected_verdict(state, direction, pod, peer, protocol, port):
     def holds(group):
         return group and any(peer in network_of(prefix) for prefix in state.groups[group])
 
@@ -134,8 +134,8 @@ def test_the_maps_follow_random_changes_and_end_up_empty(rig, seed):
                 *(rng.choice(["ingress", "egress"]), rng.choice(["pod", "neighbour"])),
                 *(rng.choice(HOSTS + STRANGERS), rng.choice(list(Protocol)), rng.choice(PORTS)),
             )
-            expected = expected_ruling(state, *case)
-            assert ruling(rig, *case) == expected, case
+            expected = expected_verdict(state, *case)
+            assert verdict_of(rig, *case) == expected, case
             seen.add((bool(expected[0]), expected[1]))
     assert len(seen) == 3
 
@@ -143,7 +143,7 @@ def test_the_maps_follow_random_changes_and_end_up_empty(rig, seed):
     for _ in range(2):
         rig.backend.maintain()
     assert sizes(rig) == [0, 0, 0, 0]
-    assert rig.datapath.maps["settings"].get(0)["policy_edition"] == 0
+    assert rig.datapath.maps["settings"].get(0)["policy_version"] == 0
 
 
 def test_a_new_agent_leaves_the_old_rules_in_force_until_it_has_its_own(rig, problems):
@@ -154,10 +154,10 @@ def test_a_new_agent_leaves_the_old_rules_in_force_until_it_has_its_own(rig, pro
     for port in rig.ports.values():
         rig.backend.add_pod(port)
     rig.backend.maintain()
-    assert ruling(rig, "ingress", "pod", HOSTS[0]).denies
+    assert verdict_of(rig, "ingress", "pod", HOSTS[0]).denies
 
     rig.backend.update_policy(PolicyChanges({}, {"neighbour": Subject(ingress=((DENY,),))}))
-    assert [ruling(rig, "ingress", pod, HOSTS[0]).denies for pod in rig.ports] == [False, True]
+    assert [verdict_of(rig, "ingress", pod, HOSTS[0]).denies for pod in rig.ports] == [False, True]
     assert rig.backend.read_policy_links() == {"neighbour"}
     rig.backend.maintain()
     assert sizes(rig) == before
@@ -172,9 +172,9 @@ def test_a_write_that_fails_changes_nothing_and_is_made_up_for(rig, monkeypatch)
         patch.setattr(syscall, "update_batch", fail)
         with pytest.raises(DataplaneError, match="cannot write the policy maps: Cannot allocate memory"):
             rig.backend.update_policy(PolicyChanges({}, {"pod": None, "neighbour": Subject(((DENY,),))}))
-    assert [ruling(rig, "ingress", pod, HOSTS[0]).denies for pod in rig.ports] == [True, False]
+    assert [verdict_of(rig, "ingress", pod, HOSTS[0]).denies for pod in rig.ports] == [True, False]
     rig.backend.maintain()
-    assert [ruling(rig, "ingress", pod, HOSTS[0]).denies for pod in rig.ports] == [False, True]
+    assert [verdict_of(rig, "ingress", pod, HOSTS[0]).denies for pod in rig.ports] == [False, True]
 
 
 def test_a_denied_connection_stops_both_ways_and_goes_on_when_allowed_again(rig, a):
@@ -203,7 +203,7 @@ def test_an_isolated_pod_may_send_neighbour_discovery_only_to_its_node(rig, mess
         return {rig.run("from_pod", ip(a.pod, to, ttl=255) / message()).verdict for to in destinations}
 
     assert verdicts(a.gateway, a.node, "fe80::1", "ff02::1:ff00:1") == {"pass"}
-    assert verdicts(a.stranger, a.remote, a.peer, a.neighbour) == {"drop"}
+    assert verdicts(a.outsider, a.remote, a.peer, a.neighbour) == {"drop"}
 
 
 def test_a_denied_connection_that_keeps_resending_never_opens_the_other_way_round(rig, a):

@@ -85,7 +85,7 @@ def test_a_connection_leaves_one_exact_record_and_is_summed_once(rig, a, records
 
 
 def test_a_masqueraded_connection_is_one_record(rig, a, records):
-    sent = ip(a.pod, a.stranger) / UDP(sport=1000, dport=53)
+    sent = ip(a.pod, a.outsider) / UDP(sport=1000, dport=53)
     rig.run("from_pod", sent)
     port = rig.run("to_uplink", sent).packet.sport
     (record,) = records(seconds=60)
@@ -110,10 +110,10 @@ def test_each_way_to_end_is_named(rig, a, records):
 
 def test_clients_are_told_apart(rig, a, records):
     rig.serve(a.node, 30080, (a.remote, 8080))
-    for source, destination in ((a.stranger, a.node), (a.peer, a.node), (a.remote, a.pod)):
+    for source, destination in ((a.outsider, a.node), (a.peer, a.node), (a.remote, a.pod)):
         rig.run("from_uplink", ip(source, destination) / UDP(dport=30080))
     clients = {end(record, "source")[0]: CLIENTS[record.client] for record in records(60)}
-    assert clients == {a.stranger: "outside", a.peer: "cluster", a.remote: "cluster"}
+    assert clients == {a.outsider: "outside", a.peer: "cluster", a.remote: "cluster"}
 
 
 def test_logged_and_lost_add_up_when_nobody_reads(rig, records):
@@ -166,10 +166,21 @@ def test_a_trace_tells_the_plan_and_writes_nothing(rig, a):
     served = plan("from_pod", "pod", a.pod, a.service, 80)
     assert (served.verdict, str(served.destination.address), served.hop) == ("track", a.remote, "network")
     assert plan("from_pod", "pod", a.pod, a.service, 81)[:2] == ("refuse", "no_endpoint")
-    assert plan("from_uplink", "eth0", a.stranger, a.service, 82)[:2] == ("drop", "source_range")
-    leaving = plan("to_uplink", "eth0", a.pod, a.stranger, 80)
+    assert plan("from_uplink", "eth0", a.outsider, a.service, 82)[:2] == ("drop", "source_range")
+    leaving = plan("to_uplink", "eth0", a.pod, a.outsider, 80)
     assert str(leaving.source.address) == a.node
     assert state() == before
+
+
+def test_the_first_trace_reads_the_maps_in_use_although_their_pins_are_lost(start):
+    rig, a = start(LIMITS), ADDRESSES[4]
+    rig.serve(a.service, 80, (a.remote, 8080))
+    (rig.root / MAPS["frontends"].pin).unlink()
+    pins = set(rig.root.rglob("*"))
+    ends = Endpoint(parse_address(a.pod), 1000), Endpoint(parse_address(a.service), 80)
+    plan = rig.backend.tracer.plan(TraceRequest("from_pod", rig.ifindex["pod"], *ends, Protocol.TCP))
+    assert str(plan.destination.address) == a.remote
+    assert set(rig.root.rglob("*")) == pins
 
 
 def test_a_sweep_that_fails_is_a_problem_until_one_succeeds(rig, problems, monkeypatch):

@@ -22,7 +22,7 @@ def choices(rig, a, dialled, ports):
     """The backend port for each of many outside clients. They outnumber the table, so few flows last."""
     rig.serve(dialled, 30080, *((a.remote, port) for port in ports))
     frame = bytearray(
-        bytes(Ether(src=ROUTER_MAC, dst=UPLINK_MAC) / ip(a.stranger, dialled) / UDP(dport=30080))
+        bytes(Ether(src=ROUTER_MAC, dst=UPLINK_MAC) / ip(a.outsider, dialled) / UDP(dport=30080))
     )
     chosen = []
     for client in CLIENTS:

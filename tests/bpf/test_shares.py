@@ -21,7 +21,7 @@ class Visit:
 
     def __init__(self, rig, a, client):
         self._rig, self._a, self._port = rig, a, next(PORTS)
-        self._client = str(ip_address(a.stranger) + client)
+        self._client = str(ip_address(a.outsider) + client)
 
     def send(self, flags, seq, ack=0):
         header = TCP(sport=self._port, dport=81, flags=flags, seq=seq, ack=ack)

@@ -10,6 +10,7 @@ import json
 import logging
 import mmap
 import shutil
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -54,6 +55,7 @@ class Datapath:
         self._folders: set[Path] = set()
         self._pins: dict[Path, int] = {}
         self.programs: dict[str, Program] = {}
+        self._adding = threading.Lock()  # to `programs`
         self._resized = resizing.unpin_resized(root, self._constants)
         self._previous = migration.set_aside(root, self._constants)
         self._load = self.load_unit("datapath.c")
@@ -90,8 +92,30 @@ class Datapath:
         pins = [*folder.iterdir(), *self._root.glob(f"*{PIN_SUFFIX}")]
         lasting = (pin for pin in pins if pin.name not in migration.MIGRATION_PROGRAMS)
         self._pins |= {pin: syscall.open_pin(pin) for pin in lasting if pin not in self._pins}
-        self.programs = self.programs | {name: open_program(folder, name) for name in program_types(source)}
+        with self._adding:
+            self.programs = self.programs | _open_programs(folder, source)
         return folder
+
+    def load_unpinned(self, unit: str) -> None:
+        """Loads one C file whose programs are never attached, and so need not outlive the agent.
+
+        It may run beside the thread that calls the other methods, but not beside itself.
+        """
+        source, folder = joined_source(unit), self._root / "programs/unpinned"
+        shutil.rmtree(folder, ignore_errors=True)
+        try:
+            folder.mkdir(parents=True)
+            # bcc would make an empty map in place of one whose pin is lost, so it gets pins of its own.
+            for pin, descriptor in self._pins.copy().items():
+                if pin.parent == self._root:
+                    syscall.pin(descriptor, folder / pin.name)
+            compile_and_pin(source, _with_pin_suffix(self._constants), folder, folder)
+            with self._adding:
+                self.programs = self.programs | _open_programs(folder, source)
+        except OSError as error:
+            raise DataplaneError(f"cannot load {unit} in {folder}: {error.strerror}") from None
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
     def restore_pins(self) -> None:
         """Pins again what has lost its pin. Our descriptors keep it alive, but only while the agent runs."""
@@ -175,7 +199,7 @@ def _compile(root: Path, source: str, constants: dict[str, int], previous: Previ
     shutil.rmtree(unfinished, ignore_errors=True)
     unfinished.mkdir(parents=True)
     text = source + _size_assertions()
-    defined: dict[str, int | str] = {**constants, "PIN_SUFFIX": f'"{PIN_SUFFIX}"'}
+    defined = _with_pin_suffix(constants)
     if previous:  # migrate.c adds programs and changes none, so the load keeps its name
         text, defined = f"{text}\n{joined_source('migrate.c')}", defined | previous.constants
     try:
@@ -186,12 +210,20 @@ def _compile(root: Path, source: str, constants: dict[str, int], previous: Previ
     return unfinished.rename(unfinished.with_name(_load_name(root, source, constants)))
 
 
+def _with_pin_suffix(constants: Mapping[str, int]) -> dict[str, int | str]:
+    return {**constants, "PIN_SUFFIX": f'"{PIN_SUFFIX}"'}
+
+
 def _size_assertions() -> str:
     """C text that has the compiler confirm the structs' sizes as Python reads them."""
     return "".join(
         f'\n_Static_assert(sizeof({name}) == {layout.size}, "{name} has hidden padding");'
         for name, layout in TYPES.items()
     )
+
+
+def _open_programs(folder: Path, source: str) -> dict[str, Program]:
+    return {name: open_program(folder, name) for name in program_types(source)}
 
 
 def open_program(folder: Path, name: str) -> Program:

@@ -61,11 +61,11 @@ class PolicyMaps:
 
     def read_links(self) -> set[str]:
         in_force = self._in_force()
-        held = {key["ifindex"] for key, _ in self._maps[SUBJECTS].items() if key["edition"] == in_force}
+        held = {key["ifindex"] for key, _ in self._maps[SUBJECTS].items() if key["version"] == in_force}
         return self._links_among(held)
 
     def _in_force(self) -> int:
-        return int(self._maps["settings"].get(0)["policy_edition"])
+        return int(self._maps["settings"].get(0)["policy_version"])
 
     def _write(self, version: PolicyVersion, changes: PolicyChanges) -> None:
         version.change_groups({group: each for group, each in changes.groups.items() if each is not None})

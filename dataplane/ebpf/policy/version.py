@@ -1,6 +1,6 @@
 """One version of the policy maps, which follows changes in an order that no packet can slip through.
 
-bpf/lib/layout.h describes the four maps. Its field names call a version `edition`, and a verdict `ruling`.
+bpf/lib/layout.h describes the four maps.
 """
 
 import itertools
@@ -22,11 +22,11 @@ SUBJECTS, CLASSES, TABLES, VERDICTS = NAMES = (
 )
 
 # A change may write tens of thousands of entries, so each is packed in one call.
-_SUBJECT_KEY = packer("struct subject_key", "ifindex", "edition")
-_CLASS_KEY = packer("struct class_key", "length", "edition", "ipv6", "address")
-_TABLE_KEY = packer("struct table_key", "bits", "edition", "ruleset", "address_class")
-_VERDICT_KEY = packer("struct ruling_key", "bits", "edition", "port_table", "protocol", "port")
-_VERDICT = packer("struct ruling", "rule", "denies")
+_SUBJECT_KEY = packer("struct subject_key", "ifindex", "version")
+_CLASS_KEY = packer("struct class_key", "length", "version", "ipv6", "address")
+_TABLE_KEY = packer("struct table_key", "bits", "version", "ruleset", "address_class")
+_VERDICT_KEY = packer("struct port_key", "bits", "version", "port_table", "protocol", "port")
+_VERDICT = packer("struct policy_verdict", "rule", "denies")
 _NUMBER = TYPES["u32"]
 
 
@@ -37,12 +37,12 @@ def _bits_before(key: str, field: str) -> int:
 
 _ANY_CLASS_BITS = _bits_before("struct table_key", "address_class")
 _ONE_CLASS_BITS = _ANY_CLASS_BITS + 8 * _NUMBER.size
-_BITS_BEFORE_PROTOCOL = _bits_before("struct ruling_key", "protocol")
+_BITS_BEFORE_PROTOCOL = _bits_before("struct port_key", "protocol")
 _BITS_BEFORE_IPV6 = _bits_before("struct class_key", "address")
 _BITS_BEFORE_IPV4 = _BITS_BEFORE_IPV6 + 8 * len(IPV4_MAPPED_PREFIX)
 # All four keys have the version in the same place.
 (_VERSION_OFFSET,) = {
-    find_field(f"struct {kind}_key", "edition")[0] for kind in ("subject", "class", "table", "ruling")
+    find_field(f"struct {kind}_key", "version")[0] for kind in ("subject", "class", "table", "port")
 }
 
 Entries = dict[bytes, bytes]

@@ -31,7 +31,7 @@ class Addresses(NamedTuple):
     neighbour: str
     remote: str
     service: str
-    stranger: str
+    outsider: str
     subnet_length: int
     pod_cidr: str
     peer_cidr: str
@@ -148,7 +148,7 @@ class Rig:
         for moment in ("started", "last_seen"):
             flow[moment] = (flow[moment] - int(seconds * 1e9)) % 2**64
         for side in flow["sides"]:
-            side["reviewed"] = (side["reviewed"] - 1) % 2**32
+            side["valid_epoch"] = (side["valid_epoch"] - 1) % 2**32
         flows.put(slot, flow)
 
     def survives(self, seconds):

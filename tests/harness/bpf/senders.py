@@ -46,9 +46,9 @@ def flood(rig, a, ports):
 def flood_from_many(rig, a, count):
     """Unanswered datagrams to the Service, each from another address outside."""
     frame = bytearray(
-        bytes(Ether(dst=UPLINK_MAC, src=UPLINK_MAC) / ip(a.stranger, a.service) / UDP(dport=80))
+        bytes(Ether(dst=UPLINK_MAC, src=UPLINK_MAC) / ip(a.outsider, a.service) / UDP(dport=80))
     )
-    end_of_source = len(frame) - 8 - (16 if ":" in a.stranger else 4)
+    end_of_source = len(frame) - 8 - (16 if ":" in a.outsider else 4)
     for number in range(count):
         struct.pack_into("!H", frame, end_of_source - 2, number)
         yield rig.run("from_uplink", bytes(frame)).verdict

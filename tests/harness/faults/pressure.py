@@ -38,7 +38,7 @@ def fill_every_map(storm, chance):
     _use_up_affinities(storm.cluster)
     with ExitStack() as stack:
         stack.callback(persistently, lab.delete, *too_much)
-        in_force = dict(dump.entries(site.node.bpffs_dir, "settings"))[0]["policy_edition"]
+        in_force = dict(dump.entries(site.node.bpffs_dir, "settings"))[0]["policy_version"]
         for name, spec in MAPS.items():
             if "array" not in spec.type and not name.startswith("flow"):  # the flood fills those
                 _fill(stack, stack.enter_context(closing(Map(site.node.bpffs_dir, name))), in_force)
@@ -48,12 +48,12 @@ def fill_every_map(storm, chance):
         storm.allowed.wait_for_all()
 
 
-def _fill(stack, pinned, edition):
+def _fill(stack, pinned, version):
     size = pinned.spec.key.size
     full_length = 8 * (size - 4) if pinned.spec.type == "lpm_trie" else 0
     blank = pinned.spec.key.decode(struct.pack("=I", full_length).ljust(size, b"\0"))
     for number in range(pinned.capacity + 1):  # one that evicts never says that it is full
-        key = pinned.spec.key.encode(_filler(blank, number, edition))
+        key = pinned.spec.key.encode(_filler(blank, number, version))
         try:
             pinned.write_raw(key, bytes(pinned.spec.value.size))
         except MapFullError:
@@ -62,18 +62,18 @@ def _fill(stack, pinned, edition):
     assert pinned.spec.type == "lru_hash", f"{pinned.spec.name} did not run full"
 
 
-def _filler(blank, number, edition):
+def _filler(blank, number, version):
     """A key like `blank` that is different for each number, and that the agent can decode."""
     if not isinstance(blank, dict):
         return _FILLER + number if blank is None else _UNUSED_NUMBERS + number
     chosen = {
-        "edition": edition,
+        "version": version,
         "protocol": socket.IPPROTO_TCP,
         "network": IPv6Network(_FILLER + number),
         **dict.fromkeys(("ifindex", "ruleset", "port_table"), _UNUSED_NUMBERS + number),
     }
     nested = {name: value for name, value in blank.items() if value is None or isinstance(value, dict)}
-    return blank | chosen | {name: _filler(value, number, edition) for name, value in nested.items()}
+    return blank | chosen | {name: _filler(value, number, version) for name, value in nested.items()}
 
 
 def _use_up_affinities(cluster):

@@ -13,7 +13,7 @@ from tests.harness.node_contents import listed, unowned
 _POLICY = ("policy_subjects", "policy_classes", "policy_tables", "policy_rulings")
 _FLOW, _SIDE = TYPES["struct flow"], TYPES["struct side"]
 _TAKEN = [bytes([ENUMS["slot_state"].index(state)]) for state in ("live", "busy")]
-_HISTORY = ("generation", "policy_edition")
+_HISTORY = ("generation", "policy_version")
 # Counters, and what packets write and time removes. `stray_flows` looks at the flow table.
 _PASSING = {
     *flow_table.EXTRA_PARTS,
@@ -33,7 +33,7 @@ def entries(node):
     names = {link["ifindex"]: link["ifname"] for link in listed(node, "ip", "link")}
     ((_, settings),) = held.pop("settings")
     lines = {*_frontends(held.pop("frontends"), dict(held.pop("backends")))}
-    lines |= {*_policy(settings["policy_edition"], *map(held.pop, _POLICY))}
+    lines |= {*_policy(settings["policy_version"], *map(held.pop, _POLICY))}
     settings["tunnel_ifindex"] = names.get(settings["tunnel_ifindex"])
     lines |= {f"settings {field} {value}" for field, value in settings.items() if field not in _HISTORY}
     held["links"] = [(names.get(index, index), link) for index, link in held["links"]]
@@ -90,11 +90,11 @@ def _frontends(frontends, backends):
         yield f"frontends {key} { ({**value, 'insiders': runs[0], 'outsiders': runs[1]}) }"
 
 
-def _policy(edition, subjects, classes, tables, rulings):
+def _policy(version, subjects, classes, tables, verdicts):
     """What each pod's rules do to each class of addresses, and every entry that nothing leads to."""
-    for key, _ in (*subjects, *classes, *tables, *rulings):
-        if key["edition"] != edition:
-            yield f"policy entry of another edition {key}"
+    for key, _ in (*subjects, *classes, *tables, *verdicts):
+        if key["version"] != version:
+            yield f"policy entry of another version {key}"
     members, rows, ports = defaultdict(list), defaultdict(dict), defaultdict(list)
     for key, number in classes:
         members[number].append(key["network"])
@@ -102,8 +102,8 @@ def _policy(edition, subjects, classes, tables, rulings):
     for key, table in tables:
         is_usual = key["bits"] < 8 * (MAPS["policy_tables"].key.size - 4)
         rows[key["ruleset"]][None if is_usual else key["address_class"]] = table
-    for key, ruling in rulings:
-        ports[key["port_table"]].append((key["bits"], key["protocol"], key["port"], *ruling.values()))
+    for key, verdict in verdicts:
+        ports[key["port_table"]].append((key["bits"], key["protocol"], key["port"], *verdict.values()))
     in_use = {ruleset for _, subject in subjects for ruleset in subject["rulesets"]}
     yield from (f"policy_tables of no pod {rows[ruleset]}" for ruleset in rows.keys() - in_use)
     pointed_at = {table for row in rows.values() for table in row.values()}
@@ -113,5 +113,5 @@ def _policy(edition, subjects, classes, tables, rulings):
             place, row = f"policy_subjects {key['ifindex']} direction {direction}", rows.get(ruleset, {})
             yield from (f"{place} has a row of no class" for _ in row.keys() - members.keys() - {None, 0})
             for number, networks in {0: ["others"], **members}.items():
-                rulings = sorted(ports.get(row.get(number, row.get(None)), ()))
-                yield from (f"{place} for {network}: {rulings}" for network in networks)
+                verdicts = sorted(ports.get(row.get(number, row.get(None)), ()))
+                yield from (f"{place} for {network}: {verdicts}" for network in networks)

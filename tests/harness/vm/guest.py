@@ -98,11 +98,14 @@ def main():
         lab.start_agents(READY_SECONDS)
         progress("sending traffic")
         traffic = observe_traffic(lab)
+        progress("tracing")
+        ends = {"source": "default/client", "destination": "default/web", "port": 80}
+        traced = ask_agent(lab.nodes[0].state_dir, "trace", timeout=READY_SECONDS, **ends)
         status = ask_agent(lab.nodes[0].state_dir, "status")
         peers = ask_agent(lab.nodes[0].state_dir, "nodes")
         log = lab.nodes[0].agent_log()
     system = {"release": platform.release(), "machine": platform.machine()}
-    seen = {**system, "status": status, "peers": peers, "log": log, **traffic}
+    seen = {**system, "status": status, "peers": peers, "log": log, "trace": traced, **traffic}
     print(json.dumps(seen))
 
 

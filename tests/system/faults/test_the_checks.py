@@ -77,7 +77,7 @@ def test_a_leak_in_a_map(storm, name):
         )
         key, value = LEAKED_ENTRIES[name]["key"], LEAKED_ENTRIES[name].get("value", {})
         if name.startswith("policy"):
-            key = {**key, "edition": settings.get(0)["policy_edition"]}
+            key = {**key, "version": settings.get(0)["policy_version"]}
         pinned.put(key, value)
         undoing.callback(pinned.delete, key)
 

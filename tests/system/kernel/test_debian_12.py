@@ -45,14 +45,18 @@ def test_the_ebpf_backend_runs_on_6_1(seen):
     assert (seen["status"]["backend"], seen["status"]["ready"]) == ("ebpf", True)
 
 
-def test_a_previous_flow_table_is_carried(seen):
+def test_a_previous_flow_table_is_migrated(seen):
     assert "migrated the flows" in seen["log"]
+
+
+def test_a_trace_asks_the_programs(seen):
+    assert (seen["trace"]["verdict"], seen["trace"]["steps"][0]["hook"]) == ("forwarded", "from_pod")
 
 
 def test_every_program_is_within_the_verifier_budget(seen):
     steps = {name: program["verifiedInstructions"] for name, program in seen["status"]["programs"].items()}
     print(f"Verifier steps on {seen['release']}: {steps}")
-    assert steps
+    assert steps.keys() >= {"from_pod", "trace"}
     assert all(0 < count <= VERIFIER_BUDGET for count in steps.values()), steps
 
 

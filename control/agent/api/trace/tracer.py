@@ -21,6 +21,8 @@ def trace(view: AgentView, loop: Loop, /, **arguments: Any) -> dict[str, Any]:
         request = msgspec.convert(arguments, TraceQuery)
     except msgspec.ValidationError as error:
         raise DataplaneError(f"cannot trace that: {error}") from None
+    if tracer := view.backend and view.backend.tracer:
+        tracer.prepare()  # on the client's thread, since the loop must not wait for a compiler
     return loop.call(lambda: _trace(view, request), Priority.QUERY)
 
 

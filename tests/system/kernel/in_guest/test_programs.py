@@ -16,5 +16,5 @@ def test_every_program_is_within_the_verifier_budget(lab):
     assert all(0 < count <= VERIFIER_BUDGET for count in steps.values()), steps
 
 
-def test_a_previous_flow_table_is_carried(lab):
+def test_a_previous_flow_table_is_migrated(lab):
     eventually(lambda: "migrated the flows" in lab.nodes[0].agent_log(), PATIENCE)
