@@ -60,6 +60,21 @@ def test_the_docs_links_lead_somewhere_and_an_index_lists_every_page():
     assert pages - {target for page, target, _ in links if page.name == "README.md"} == set()
 
 
+def test_the_code_that_the_docs_link_to_has_the_names_that_they_give():
+    links = [
+        (text, page.parent / path)
+        for page in CHECKOUT.glob("docs/internals/*.md")
+        for text, path in re.findall(r"\[`([^`]+)`\]\(([^)]+\.(?:py|c|h))\)", page.read_text())
+    ]
+    assert links
+    missing = [
+        text
+        for text, file in links
+        if not set(re.findall(r"\w+", text)) <= {file.stem, *re.findall(r"\w+", file.read_text())}
+    ]
+    assert missing == []
+
+
 def test_the_docs_list_every_flag():
     flags = {flag for option in COMMAND.params for flag in (*option.opts, *option.secondary_opts)}
     table = [
