@@ -5,8 +5,7 @@ import os
 from pathlib import Path
 from typing import BinaryIO
 
-from control.defaults import BPFFS_DIR, BPFFS_LINK, LOCK_FILE, QUERY_SOCKET
-from dataplane.cni.server import SOCKET_NAME
+from control.defaults import BPFFS_DIR, BPFFS_LINK, LOCK_FILE
 from dataplane.errors import DataplaneError
 
 
@@ -31,11 +30,6 @@ def lock_state_dir(folder: Path) -> BinaryIO:
         lock.close()
         raise AgentRunsError(f"an agent already runs with --state-dir {folder}") from None
     return lock
-
-
-def has_lock_and_sockets(folder: Path) -> bool:
-    """Whether these files still exist. Without them an agent is out of reach, and keeps no second one out."""
-    return all(os.path.lexists(folder / name) for name in (LOCK_FILE, QUERY_SOCKET, SOCKET_NAME))
 
 
 def point_to_pins(folder: Path, bpffs_dir: Path) -> None:

@@ -1,7 +1,9 @@
 """The cheap work that the loop does every two seconds, once a backend is open."""
 
 import logging
+import os
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from control.agent.backend_choice import BackendChoice
 from control.agent.cni.handler import CniHandler
@@ -14,9 +16,10 @@ from control.agent.outage.last_known import LastKnown
 from control.agent.policy.enforcer import PolicyEnforcer
 from control.agent.reconciler import Reconciler
 from control.agent.startup.options import Options
-from control.state_dir import has_lock_and_sockets
+from control.defaults import LOCK_FILE, QUERY_SOCKET
 from dataplane import overflows
 from dataplane.cni.pods import Pods
+from dataplane.cni.server import SOCKET_NAME
 from dataplane.kernel import sysctl
 from dataplane.node.firewall.check import FirewallCheck
 from dataplane.problems import Problems
@@ -62,8 +65,13 @@ class Maintenance:
         with self.attempts.to("keep the CNI files in place"):
             self.cni.restore_files()
         sysctl.ensure_overrides_saved()
-        if not has_lock_and_sockets(self.options.state_dir):
+        if not _has_lock_and_sockets(self.options.state_dir):
             log.warning("starting afresh, as someone has emptied %s", self.options.state_dir)
             self.last_known.save_anew()
             self.has_lost_state_dir = True
             self.loop.stop()
+
+
+def _has_lock_and_sockets(folder: Path) -> bool:
+    """Whether these files still exist. Without them an agent is out of reach, and keeps no second one out."""
+    return all(os.path.lexists(folder / name) for name in (LOCK_FILE, QUERY_SOCKET, SOCKET_NAME))
