@@ -67,9 +67,9 @@ class _Loop:
         self._node.run("ethtool", "-K", UPLINK, "gro", "on")  # so that it takes the reflector's frames
         # A real NIC would have verified the checksum.
         self._node.set_sysctls({"netfilter/nf_conntrack_checksum": "0"})
-        with self._switch.entered(), IPRoute() as netlink:
+        with self._switch.entered(), IPRoute() as iproute:
             port = socket.if_nametoindex(self._node.name)
-            xdp.set_program(netlink, port, open_program(pins, "reflect").descriptor)
+            xdp.set_program(iproute, port, open_program(pins, "reflect").descriptor)
 
     def open_flows(self, family: int) -> bytes:
         """Real exchanges establish the flows. Returns the headers of a client's packet."""

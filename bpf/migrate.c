@@ -68,7 +68,7 @@ int stage_migrate(struct __sk_buff *skb)
     struct packet_context *packet = get_packet_context();
     struct settings *settings = get_settings();
     if (!packet || !settings)
-        return discard(DROP_INTERNAL);
+        return drop_unrecorded(DROP_INTERNAL);
     return migrate_flow(packet, settings) ? go_to(skb, STAGE_SLOW_PARSE)
                                           : drop(skb, packet, DROP_FLOW_TABLE_FULL);
 }

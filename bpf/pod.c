@@ -14,7 +14,7 @@ int from_pod(struct __sk_buff *skb)
     // A pod must not choose its tc_index, which can skip our next hook, nor a VLAN.
     skb->tc_index = 0;
     if (skb->vlan_present)
-        return discard(DROP_UNSUPPORTED_PROTOCOL);
+        return drop_unrecorded(DROP_UNSUPPORTED_PROTOCOL);
     return handle_packet(skb, HOOK_FROM_POD, ETHERNET_LINK);
 }
 

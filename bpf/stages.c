@@ -13,7 +13,7 @@
 // left to the node's stack.
 INLINE int drop_if_at_pod(const struct packet_context *packet, enum drop_reason reason)
 {
-    return at_pod(packet) ? discard(reason) : PASS;
+    return at_pod(packet) ? drop_unrecorded(reason) : PASS;
 }
 
 // Takes in the packets of an earlier load's hooks, until those have been replaced.
@@ -22,7 +22,7 @@ int take_over(struct __sk_buff *skb)
     struct packet_context *packet = get_packet_context();
     struct settings *settings = get_settings();
     if (!packet || !settings)
-        return discard(DROP_INTERNAL);
+        return drop_unrecorded(DROP_INTERNAL);
     begin_packet(packet, settings, skb->cb[0], skb->cb[1]);
     return go_to(skb, STAGE_SLOW_PARSE);
 }
@@ -42,7 +42,7 @@ int stage_slow_parse(struct __sk_buff *skb)
 {
     struct packet_context *packet = get_packet_context();
     if (!packet)
-        return discard(DROP_INTERNAL);
+        return drop_unrecorded(DROP_INTERNAL);
     if (skb->protocol == bpf_htons(ETH_P_ARP))
         return PASS;
     if (skb->protocol != bpf_htons(ETH_P_IP) && skb->protocol != bpf_htons(ETH_P_IPV6))
@@ -78,7 +78,7 @@ int stage_icmp_error(struct __sk_buff *skb)
 {
     struct packet_context *packet = get_packet_context();
     struct settings *settings = get_settings();
-    return packet && settings ? relay_icmp_error(skb, packet, settings) : discard(DROP_INTERNAL);
+    return packet && settings ? relay_icmp_error(skb, packet, settings) : drop_unrecorded(DROP_INTERNAL);
 }
 
 // Checks that a known flow is still right, once an epoch and direction.
@@ -88,7 +88,7 @@ int stage_revalidate(struct __sk_buff *skb)
     struct settings *settings = get_settings();
     struct flow *flow = packet ? flow_at(packet->flow.slot) : NULL;
     if (!flow || !settings)
-        return discard(DROP_INTERNAL);
+        return drop_unrecorded(DROP_INTERNAL);
     if (is_spoofed(skb, packet))
         return drop(skb, packet, DROP_SPOOFED_SOURCE);
     enum end_reason reason = reason_to_end(skb, packet, settings, flow);
@@ -148,7 +148,7 @@ int stage_decide(struct __sk_buff *skb)
     struct packet_context *packet = get_packet_context();
     struct settings *settings = get_settings();
     if (!packet || !settings)
-        return discard(DROP_INTERNAL);
+        return drop_unrecorded(DROP_INTERNAL);
     migrate_if_previous(skb, packet, &packet->headers.tuple);
     decide(skb, packet, settings);
     return act_on_plan(skb, packet, settings);
@@ -161,7 +161,7 @@ int stage_policy(struct __sk_buff *skb)
     struct packet_context *packet = get_packet_context();
     struct settings *settings = get_settings();
     if (!packet || !settings)
-        return discard(DROP_INTERNAL);
+        return drop_unrecorded(DROP_INTERNAL);
     struct plan *plan = &packet->plan;
     bool audits = settings->audits;
     bool denied = evaluate_policy(packet, settings->policy_version, audits);
@@ -175,7 +175,7 @@ int stage_policy(struct __sk_buff *skb)
             flow->last_seen = packet->now;
     }
     if (denied)
-        return discard(DROP_POLICY_DENIED);
+        return drop_unrecorded(DROP_POLICY_DENIED);
     return go_to(skb, packet->revalidating ? STAGE_DELIVER : STAGE_ALLOCATE);
 }
 
@@ -186,14 +186,14 @@ int stage_allocate(struct __sk_buff *skb)
     struct packet_context *packet = get_packet_context();
     struct settings *settings = get_settings();
     if (!packet || !settings)
-        return discard(DROP_INTERNAL);
+        return drop_unrecorded(DROP_INTERNAL);
     struct search *search = &packet->search;
     search->share = share_of(packet->plan.client_pod, &packet->headers.tuple.source);
     if (allocate_slot(packet, settings))
         return go_to(skb, STAGE_FILL);
     bool is_past_share = !(READ_ONCE(search->is_within_share) | READ_ONCE(search->is_crowded));
     // Search again, since a client's closed flows count against its share until they are swept, and a small
-    // client's are hard to find. The largest client's are everywhere, so one search is enough for it.
+    // client's are hard to find. The largest client holds so many slots that one search is enough.
     if (!(is_past_share & READ_ONCE(search->holds_most)) && ++search->failures < SLOT_SEARCHES)
         return go_to(skb, STAGE_ALLOCATE);
     if (is_nodes_own(packet))
@@ -209,7 +209,7 @@ int stage_fill(struct __sk_buff *skb)
     struct packet_context *packet = get_packet_context();
     struct flow *flow = packet ? flow_at(packet->flow.slot) : NULL;
     if (!flow)
-        return discard(DROP_INTERNAL);
+        return drop_unrecorded(DROP_INTERNAL);
     fill_slot(packet, flow);
     return go_to(skb, STAGE_COMMIT);
 }
@@ -221,7 +221,7 @@ int stage_commit(struct __sk_buff *skb)
     struct settings *settings = get_settings();
     struct flow *flow = packet ? flow_at(packet->flow.slot) : NULL;
     if (!flow || !settings)
-        return discard(DROP_INTERNAL);
+        return drop_unrecorded(DROP_INTERNAL);
     enum attempt attempt = reserve_port(skb, packet, settings, flow);
     if (attempt == KEY_TAKEN && has_ports_to_try(packet))
         return go_to(skb, STAGE_COMMIT);
@@ -237,7 +237,7 @@ int stage_deliver(struct __sk_buff *skb)
     struct settings *settings = get_settings();
     struct flow *flow = packet ? flow_at(packet->flow.slot) : NULL;
     if (!flow || !settings)
-        return discard(DROP_INTERNAL);
+        return drop_unrecorded(DROP_INTERNAL);
     struct side *side = own_side(flow, &packet->flow), *other = other_side(flow, &packet->flow);
     record_client_path(skb, packet, settings, flow);
     refresh_reinject_hop(skb, packet, settings, side, other);
@@ -266,7 +266,7 @@ int stage_drop(struct __sk_buff *skb)
 {
     struct packet_context *packet = get_packet_context();
     if (!packet)
-        return discard(DROP_INTERNAL);
+        return drop_unrecorded(DROP_INTERNAL);
     count_drop(packet->drop_reason);
     report_drop(packet);
     return packet->wants_answer ? go_to(skb, STAGE_ANSWER) : TC_ACT_SHOT;
@@ -277,7 +277,7 @@ int stage_answer(struct __sk_buff *skb)
 {
     struct packet_context *packet = get_packet_context();
     struct settings *settings = get_settings();
-    return packet && settings ? answer(skb, packet, settings) : discard(DROP_INTERNAL);
+    return packet && settings ? answer(skb, packet, settings) : drop_unrecorded(DROP_INTERNAL);
 }
 
 // Answers a pod's query from the cache, or lets it go on as any other packet.
@@ -285,12 +285,12 @@ int stage_dns_query(struct __sk_buff *skb)
 {
     struct packet_context *packet = get_packet_context();
     if (!packet)
-        return discard(DROP_INTERNAL);
+        return drop_unrecorded(DROP_INTERNAL);
     if (is_spoofed(skb, packet))
         return drop(skb, packet, DROP_SPOOFED_SOURCE);
     struct dns_answer *cached = skips_dns_cache(skb->ifindex) ? NULL : look_up_dns(skb, packet);
     if (cached)
         return become_dns_answer(skb, packet, cached) ? send_back(skb, &packet->headers)
-                                                      : discard(DROP_INTERNAL);
+                                                      : drop_unrecorded(DROP_INTERNAL);
     return go_to(skb, find_flow(&packet->headers.tuple, &packet->flow) ? STAGE_REVALIDATE : STAGE_DECIDE);
 }

@@ -151,7 +151,7 @@ int stage_reroute(struct __sk_buff *skb)
     struct packet_context *packet = get_packet_context();
     struct link *link = find_link(skb->ifindex);
     if (!packet || !link || (is_detoured && skb->mark))
-        return is_detoured ? PASS : discard(DROP_INTERNAL);
+        return is_detoured ? PASS : drop_unrecorded(DROP_INTERNAL);
     struct headers *headers = &packet->headers;
     headers->network_offset = has_ethernet(link) ? ETH_HLEN : 0;
     bool has_route = parse_outer_ip(skb, headers) &&
@@ -159,6 +159,6 @@ int stage_reroute(struct __sk_buff *skb)
                                   : look_up_route(skb, packet, &headers->tuple.source,
                                                   &headers->tuple.destination) != ROUTE_NONE);
     if (!has_route || !ensure_ethernet(skb, headers))
-        return is_detoured ? PASS : discard(DROP_NO_ROUTE);
+        return is_detoured ? PASS : drop_unrecorded(DROP_NO_ROUTE);
     return send_by_route(skb, packet, is_detoured ? ORIGIN_STACK : ORIGIN_NETWORK);
 }

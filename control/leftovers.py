@@ -15,8 +15,8 @@ from dataplane.nftables.ruleset.names import TABLE
 from dataplane.state import FrontendKey
 
 
-def ebpf_leftovers(netlink: IPRoute, bpffs_dir: Path) -> list[Leftover]:
-    return [*ebpf.leftovers(netlink, bpffs_dir), *sysctl.leftovers("ebpf")]
+def ebpf_leftovers(iproute: IPRoute, bpffs_dir: Path) -> list[Leftover]:
+    return [*ebpf.leftovers(iproute, bpffs_dir), *sysctl.leftovers("ebpf")]
 
 
 def netlink_leftovers(*, policy: bool = True) -> list[Leftover]:

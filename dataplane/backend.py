@@ -8,7 +8,7 @@ from dataplane.addresses import Address
 from dataplane.backend_dns import KernelCache, Tap
 from dataplane.observation import Observer
 from dataplane.policy_state import PolicyChanges
-from dataplane.state import Frontend, FrontendKey, LocalNode, PeerPath, PodPort
+from dataplane.state import Frontend, FrontendKey, LocalNode, PeerPath, PodLink
 from dataplane.tracing import KernelTracer
 
 
@@ -97,10 +97,10 @@ class Backend(BackendReader, Protocol):
         Raises if the kernel does not hold the result, which `maintain` then goes on trying.
         """
 
-    def add_pod(self, port: PodPort) -> None:
+    def add_pod(self, pod: PodLink) -> None:
         """Carry this pod's traffic from now on. Repeating it repairs what is missing."""
 
-    def remove_pod(self, port: PodPort) -> None:
+    def remove_pod(self, pod: PodLink) -> None:
         """Forget the pod, whose veth may be gone already, and end its flows."""
 
     def activate(self) -> None:

@@ -103,7 +103,7 @@ def parse_enums(text: str) -> dict[str, list[str]]:
     """Lists each enum's members in order, without their shared first word: DROP_NO_ROUTE is `no_route`."""
     bare = re.sub(r"//.*", "", text)
     return {
-        name: [member.lower() for member in re.findall(r"[A-Z0-9]+_(\w+),", body)]
+        name: [member.lower() for member in re.findall(r"[A-Z0-9]+_(\w+)", body)]
         for name, body in re.findall(r"^enum (\w+) \{(.*?)\};", bare, re.MULTILINE | re.DOTALL)
     }
 

@@ -52,8 +52,8 @@ class Frontend:
     `outsider_backends`, if given, serve all clients but this node and its pods. A client with no
     backend is refused, unless `drops_when_empty`. One outside `source_ranges` is dropped.
 
-    A client keeps its address wherever replies come back through this node anyway: a local pod
-    always, unless it reaches itself or leaves the cluster, and anyone else with a local backend.
+    The source is kept where replies come back through this node anyway. That holds for any client of a local
+    endpoint, and for a local pod unless it reaches itself or an endpoint outside the cluster.
     """
 
     backends: frozenset[Endpoint]
@@ -99,7 +99,7 @@ class HostPort(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class PodPort:
+class PodLink:
     """A pod's veth pair. `name`, `ifindex` and `host_mac` are of the end that stays on the node.
 
     Packets to a `shaped` pod must pass that end's qdisc. Backends get `host_ports` as frontends.

@@ -39,8 +39,8 @@ INLINE bool same_tuple(const struct tuple *a, const struct tuple *b)
 
 INLINE u64 *flow_cache_entry(u32 hash)
 {
-    u32 place = hash >> (32 - FLOW_CACHE_BITS);
-    return flow_cache.lookup(&place);
+    u32 index = hash >> (32 - FLOW_CACHE_BITS);
+    return flow_cache.lookup(&index);
 }
 
 INLINE void cache_flow(u32 hash, const struct flow_reference *flow, u16 side)

@@ -53,9 +53,9 @@ INLINE int forward(struct __sk_buff *skb, struct packet_context *packet, enum or
     if (is_routed_by_us(origin, hop))
         decrement_ttl(skb, &packet->headers);
     if (!ensure_ethernet(skb, &packet->headers))
-        return discard(DROP_UNSUPPORTED_PROTOCOL);
+        return drop_unrecorded(DROP_UNSUPPORTED_PROTOCOL);
     if (!write_macs(skb, &hop->destination_mac, &hop->source_mac))
-        return discard(DROP_MALFORMED);
+        return drop_unrecorded(DROP_MALFORMED);
     if (kind == HOP_POD && !hop->shaped) {
         if (origin != ORIGIN_STACK)
             return bpf_redirect_peer(hop->ifindex, 0);
@@ -84,7 +84,7 @@ INLINE int deliver(struct __sk_buff *skb, struct packet_context *packet, enum or
     }
     record_packet(packet, flow, side, other);
     if (flow->translated && !rewrite(skb, headers, reply))
-        return discard(DROP_MALFORMED);
+        return drop_unrecorded(DROP_MALFORMED);
     int action = forward(skb, packet, origin, &side->hop, flow->translated, just_routed);
     // Had the slot gone to another flow meanwhile, the packet would now have that flow's addresses.
     return is_same_flow(flow, &packet->flow) ? action : drop(skb, packet, DROP_NO_FLOW);
@@ -122,7 +122,7 @@ INLINE int handle_packet(struct __sk_buff *skb, enum hook hook, u32 link)
     struct packet_context *packet = get_packet_context();
     struct settings *settings = get_settings();
     if (!packet || !settings)
-        return discard(DROP_INTERNAL);
+        return drop_unrecorded(DROP_INTERNAL);
     begin_packet(packet, settings, hook, link);
     if (!fast_parse(skb, &packet->headers))
         return go_to(skb, STAGE_SLOW_PARSE);

@@ -65,7 +65,7 @@ INLINE int relay_icmp_error(struct __sk_buff *skb, struct packet_context *packet
     }
     // Every flow of a pod is in the table, so an error about any other is not for it.
     if (!flow || has_lost_pod(flow))
-        return at_pod(packet) ? discard(DROP_NO_FLOW) : PASS;
+        return at_pod(packet) ? drop_unrecorded(DROP_NO_FLOW) : PASS;
 
     struct side *side = own_side(flow, &packet->flow), *other = other_side(flow, &packet->flow);
     if (origin == ORIGIN_POD && side->pod != skb->ifindex)
@@ -76,7 +76,7 @@ INLINE int relay_icmp_error(struct __sk_buff *skb, struct packet_context *packet
     if (!detoured && refresh_hop(skb, packet, side, other) == ROUTE_NONE)
         return drop(skb, packet, DROP_NO_ROUTE);
     if (flow->translated && !translate_error(skb, packet, detoured ? detoured : &other->key))
-        return discard(DROP_MALFORMED);
+        return drop_unrecorded(DROP_MALFORMED);
     return tag_if_detoured(skb, detoured,
                            forward(skb, packet, origin, &side->hop, flow->translated, !detoured));
 }

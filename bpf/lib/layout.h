@@ -108,7 +108,7 @@ enum slot_state {
 // Where a flow's client is. Over the whole cluster, a connection has one flow whose client is local or
 // outside.
 enum client {
-    CLIENT_UNREPORTED, // the node's own affair, or the second half of a way through the stack
+    CLIENT_UNREPORTED, // the node's own connection, or the second flow of one that passes the stack
     CLIENT_LOCAL,
     CLIENT_CLUSTER,
     CLIENT_OUTSIDE,
@@ -125,11 +125,11 @@ enum end_reason {
     END_ADDRESS_CHANGED,
 };
 
-// Whether network policy applies to a flow.
+// A flow's standing with network policy: whether policy applies to it.
 enum standing {
     STANDING_JUDGED,
     STANDING_EXEMPT,  // no pod of this node is at either end, or the client is a socket of the node's
-    STANDING_AUDITED, // judged, in a flow that was stored without `audited`
+    STANDING_AUDITED, // only in an earlier release's flows, and treated as STANDING_JUDGED
 };
 
 // A slot of the flow table.

@@ -135,8 +135,8 @@ INLINE void count_drop(u32 reason)
         ++*count;
 }
 
-// For a packet that cannot even be described, so it is counted but leaves no record.
-INLINE int discard(enum drop_reason reason)
+// Drops and counts the packet, but writes no flow record. It is unreadable, or has its record already.
+INLINE int drop_unrecorded(enum drop_reason reason)
 {
     count_drop(reason);
     return TC_ACT_SHOT;

@@ -51,7 +51,7 @@ class Agent:
     """Builds the parts, and starts and stops them. No part knows the agent."""
 
     def __init__(
-        self, options: Options, loop: Loop, inputs: Inputs, netlink: IPRoute, health_servers: HealthServers
+        self, options: Options, loop: Loop, inputs: Inputs, iproute: IPRoute, health_servers: HealthServers
     ) -> None:
         problems, access, progress = inputs.problems, inputs.access, health_servers.progress
         lifecycle = Lifecycle(needs_policy_objects=options.network_policy != "off")
@@ -66,14 +66,14 @@ class Agent:
         cluster.names.restore_local_pods(last_known.recall_local_pods())
 
         # The parts that carry it out.
-        choice = BackendChoice(options, loop, lifecycle, netlink, problems, access.announce_fallback)
+        choice = BackendChoice(options, loop, lifecycle, iproute, problems, access.announce_fallback)
         policy = PolicyEnforcer(options, lifecycle, cluster, problems, access.announce_faults)
         dns = Dns(options)
         flows = Flows(
             options, Formatter(options.node_name, cluster.names, dns.name_for, policy.rule_named), problems
         )
         routing = NetworkOptions(Routing(options.routing), options.vxlan_port, options.vxlan_id, options.mtu)
-        network = NodeNetwork(netlink, routing, problems)
+        network = NodeNetwork(iproute, routing, problems)
         peers = PeerPaths(loop, lifecycle, choice, network, problems)
         health = HealthPorts(options, cluster, loop, problems, health_servers)
         programmer = Programmer(
@@ -93,7 +93,7 @@ class Agent:
             FirewallCheck(problems), last_known, problems,
         )  # fmt: skip
         startup = StartupSequence(
-            options, loop, netlink, lifecycle, attempts, choice, cluster.names, programmer, pods, recovery,
+            options, loop, iproute, lifecycle, attempts, choice, cluster.names, programmer, pods, recovery,
             policy, cni, health, reconciler, maintenance,
         )  # fmt: skip
         self.changes = ChangeFollower(

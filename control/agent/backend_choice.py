@@ -41,12 +41,12 @@ class BackendChoice:
         options: Options,
         loop: Loop,
         lifecycle: Lifecycle,
-        netlink: IPRoute,
+        iproute: IPRoute,
         problems: Problems,
         announce_fallback: Callable[[str], None],
     ) -> None:
         self._options, self._loop, self._lifecycle = options, loop, lifecycle
-        self._netlink, self._problems, self._announce_fallback = netlink, problems, announce_fallback
+        self._iproute, self._problems, self._announce_fallback = iproute, problems, announce_fallback
         self.backend: Backend | None = None
         self.fallback: PreflightError | None = None
         self._programs_run = False  # ours or an earlier agent's
@@ -65,7 +65,7 @@ class BackendChoice:
         if self.name == "netlink":
             self._open_netlink()
             return
-        self._programs_run = programs_run(self._netlink)
+        self._programs_run = programs_run(self._iproute)
         try:
             self._open_ebpf()
         except KERNEL_FAILURES as error:
@@ -88,7 +88,7 @@ class BackendChoice:
         try:
             preflight.require_known_header(host_links)
             if not self._programs_run:
-                preflight.require_free_hooks(self._netlink, host_links)
+                preflight.require_free_hooks(self._iproute, host_links)
         except PreflightError as cause:
             self._fall_back(cause)
 
@@ -112,7 +112,7 @@ class BackendChoice:
         if is_ebpf:  # beside another proxy, it uses the policy table itself
             leftovers = netlink_leftovers(policy=self._options.services)
         else:
-            leftovers = ebpf_leftovers(self._netlink, self._options.bpffs_dir)
+            leftovers = ebpf_leftovers(self._iproute, self._options.bpffs_dir)
         for leftover in leftovers:
             leftover.remove()
         if leftovers:
@@ -124,7 +124,7 @@ class BackendChoice:
             raise DataplaneError(f"{cause}; the programs that already run stay in force")
         self.backend = None
         try:
-            for leftover in ebpf_leftovers(self._netlink, self._options.bpffs_dir):
+            for leftover in ebpf_leftovers(self._iproute, self._options.bpffs_dir):
                 leftover.remove()
         except KERNEL_FAILURES as error:  # `remove_other_backend` tries again
             log.warning("cannot yet remove what the attempt at eBPF left: %s", error)
@@ -140,7 +140,7 @@ class BackendChoice:
         options = self._options
         try:
             self.backend = NetlinkBackend(
-                self._netlink,
+                self._iproute,
                 self._problems,
                 options.limits,
                 options.tcp_idle_timeout,
@@ -154,7 +154,7 @@ class BackendChoice:
         options = self._options
         self.backend = EbpfBackend(
             load(options.bpffs_dir, options.limits),
-            self._netlink,
+            self._iproute,
             self._problems,
             options.limits,
             options.tcp_idle_timeout,

@@ -21,11 +21,11 @@ class Phase(IntEnum):
     """How far the agent has come in taking the node over. It never goes back."""
 
     WAITING = auto()
-    """The compiler still runs, or a flag must first be checked against the Node."""
+    """bcc is still compiling, or a flag must first be checked against the Node."""
     OPENING = auto()
     """The agent is opening a backend, and tries again for as long as that fails."""
     ADOPTED = auto()
-    """A backend is open and knows the running pods. Nothing that an earlier agent left has been removed."""
+    """A backend is open and knows the running pods. No hook has moved, and no stale entry has been pruned."""
     ACTIVE = auto()
     """The backend has the whole desired state and has taken over. From now on, damage is repaired."""
     SERVING = auto()

@@ -52,12 +52,17 @@ class Maintenance:
 
     def run(self) -> None:
         self.loop.after(_PERIOD_SECONDS, self.run)
-        with self.attempts.to("maintain the datapath"):
+        # One attempt for each job, so that one which keeps failing holds up no other.
+        with self.attempts.to("maintain the pods"):
             self.pods.maintain()
+        with self.attempts.to("recover pods"):
             self.recovery.maintain()
+        with self.attempts.to("maintain the datapath"):
             self.choice.require_backend().maintain()
+        with self.attempts.to("maintain network policy"):
             if denials := self.policy.maintain():
                 self.flows.deliver(denials)
+        with self.attempts.to("maintain the DNS cache"):
             self.dns.maintain()
         self.reconciler.ensure_forwarding()
         self.firewall.run()

@@ -56,24 +56,24 @@ class Programmer:
 
     def add_pod(self, pod: Attachment) -> None:
         """Give a pod its forwarding, its name in flow records, its policy and its host ports."""
-        port = pod.port
-        self.choice.require_backend().add_pod(port)
+        link = pod.link
+        self.choice.require_backend().add_pod(link)
         name = (
-            Name(pod.pod_namespace, pod.pod_name) if pod.is_identified else Name(UNKNOWN_NAMESPACE, port.name)
+            Name(pod.pod_namespace, pod.pod_name) if pod.is_identified else Name(UNKNOWN_NAMESPACE, link.name)
         )
-        self.cluster.names.set_local_pod(port.name, name, port.addresses, pod.pod_uid)
+        self.cluster.names.set_local_pod(link.name, name, link.addresses, pod.pod_uid)
         self.save_local_pods()
-        self.policy.add_pod(port.name, pod.veth.netns)
-        self.apply(self.cluster.set_pod(port.name, port))
+        self.policy.add_pod(link.name, pod.veth.netns)
+        self.apply(self.cluster.set_pod(link.name, link))
 
     def remove_pod(self, pod: Attachment) -> None:
-        port = pod.port
-        self.apply(self.cluster.set_pod(port.name, None))
-        self.choice.require_backend().remove_pod(port)
-        self.dns.forget_pod(port.addresses)
-        self.cluster.names.set_local_pod(port.name, None)
+        link = pod.link
+        self.apply(self.cluster.set_pod(link.name, None))
+        self.choice.require_backend().remove_pod(link)
+        self.dns.forget_pod(link.addresses)
+        self.cluster.names.set_local_pod(link.name, None)
         self.save_local_pods()
-        self.policy.remove_pod(port.name)
+        self.policy.remove_pod(link.name)
 
     def save_local_pods(self) -> None:
         """Save the Pod objects of the local pods for the next agent, since a pod may outlive its object."""
@@ -86,7 +86,7 @@ class Programmer:
         self.flows.observe(backend.observer)
         self.dns.use(backend)
         for pod in pods:
-            backend.add_pod(pod.port)
+            backend.add_pod(pod.link)
         frontends = {key: won.frontend for key, won in self.cluster.exposures.winners().items()}
         backend.update_frontends(frontends, dict.fromkeys(self.cluster.cluster_ips(), True))
         backend.update_peers(self.peers.paths)

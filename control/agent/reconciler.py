@@ -76,7 +76,7 @@ class Reconciler:
         if config := self.network.node_config:
             with self.attempts.to("program the datapath"):
                 self._reconcile_backend(config)
-            self.pods.repair()
+            self.pods.upkeep.repair()
             if self.lifecycle.phase >= Phase.ACTIVE:
                 self.peers.update_probes()
                 with self.attempts.to("serve pods"):
@@ -106,10 +106,10 @@ class Reconciler:
         with self.attempts.to("set sysctls"):
             self.network.ensure_sysctls({key.address.version for key in self.cluster.api_exposures})
 
-    def watch_node(self, netlink: IPRoute) -> None:
+    def watch_node(self, iproute: IPRoute) -> None:
         """From now on, reconcile when someone else changes the node's network."""
         Monitor(
-            netlink,
+            iproute,
             self.network,
             lambda place: self.loop.post(partial(self._note_outside_change, place)),
             lambda ifindex: self.choice.repair_soon(UnhookedLink(ifindex)),
@@ -139,11 +139,11 @@ class Reconciler:
         if self.policy.is_in_force:  # until then, the other backend's rules are the only ones
             self.choice.remove_other_backend()
 
-    def _note_outside_change(self, place: int) -> None:
-        if place == OTHERS_ROUTES:
+    def _note_outside_change(self, scope: int) -> None:
+        if scope == OTHERS_ROUTES:
             self.loop.after(max(SETTLE_SECONDS, self._cpu_seconds / _ROUTES_SHARE_OF_A_CORE), self.reconcile)
         else:
-            self._changed_links.add(place)
+            self._changed_links.add(scope)
             self.loop.after(SETTLE_SECONDS, self._reconcile_unless_links_are_gone)
 
     def _reconcile_unless_links_are_gone(self) -> None:

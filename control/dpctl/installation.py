@@ -29,8 +29,9 @@ from control.state_dir import AgentRunsError, last_pin_folder, lock_state_dir
 from dataplane.addresses import Address
 from dataplane.cni.install import CONFLIST_NAME, installed_plugins
 from dataplane.cni.ipam import STATE_FILE, Assignments, Attachment
+from dataplane.cni.pending_deletes import PENDING_DELETES_FOLDER
 from dataplane.cni.rebuild import with_unrecorded
-from dataplane.cni.server import PENDING_DELETES_FOLDER, SOCKET_NAME
+from dataplane.cni.server import SOCKET_NAME
 from dataplane.errors import DataplaneError, require_root
 from dataplane.files import temporary_path
 from dataplane.kernel import sysctl
@@ -93,13 +94,13 @@ def remove_installation(folders: Folders, *, dry_run: bool, force: bool) -> Unin
     """
     require_root("look at and remove what the agent made")
     with ExitStack() as stack:
-        netlink, pods = stack.enter_context(IPRoute()), _attachments(folders.state)
+        iproute, pods = stack.enter_context(IPRoute()), _attachments(folders.state)
         obstacles = [*_lock_out_agents(stack, folders.state), *_remaining_pods(pods)]
         if obstacles and not (force or dry_run):
             raise DataplaneError(f"{'; '.join(obstacles)}. --force goes on regardless")
         act = _list_only if dry_run else _remove
         try:
-            items = list(map(act, _on_the_node(folders, netlink, pods)))
+            items = list(map(act, _on_the_node(folders, iproute, pods)))
         except OSError as error:
             raise DataplaneError(f"cannot find what the agent made: {error}") from None
         if not any(item.error for item in items):
@@ -143,16 +144,16 @@ def _remaining_pods(attachments: list[Attachment]) -> list[str]:
     return [f"{len(pods)} pod(s) would lose their network ({listed}): drain the node first"]
 
 
-def _on_the_node(folders: Folders, netlink: IPRoute, attachments: list[Attachment]) -> list[Leftover]:
+def _on_the_node(folders: Folders, iproute: IPRoute, attachments: list[Attachment]) -> list[Leftover]:
     """List what to remove outside the state folder. The conflist is first, so that no new pods come."""
     sysctl.load_overrides(folders.state)
-    held: set[Address] = {a for item in attachments for a in item.port.addresses}
+    held: set[Address] = {a for item in attachments for a in item.link.addresses}
     return [
         *_files(folders.cni_conf / CONFLIST_NAME),
-        *ebpf_leftovers(netlink, (folders.bpffs or last_pin_folder(folders.state)).resolve()),
+        *ebpf_leftovers(iproute, (folders.bpffs or last_pin_folder(folders.state)).resolve()),
         *netlink_leftovers(),
         *enforcer.leftovers(item.veth.netns for item in attachments),
-        *removal.leftovers(netlink, held),
+        *removal.leftovers(iproute, held),
         *sysctl.leftovers("node"),
         *_files(*installed_plugins(folders.cni_bin)),
     ]

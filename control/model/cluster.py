@@ -24,7 +24,7 @@ from control.model.services import HealthCheck, check_service, cluster_ips_of, e
 from dataplane.addresses import Address, Network
 from dataplane.claims import Claims
 from dataplane.limits import Limits
-from dataplane.state import Endpoint, Frontend, FrontendKey, Peer, PodPort
+from dataplane.state import Endpoint, Frontend, FrontendKey, Peer, PodLink
 
 _DNS_SERVICE = ObjectKey(Service, "kube-system", "kube-dns")
 # IPv6 has no way to route ::1 to a pod, so kube-proxy leaves it out too.
@@ -65,7 +65,7 @@ class Cluster:
         self._slices: defaultdict[str, dict[str, EndpointSlice]] = defaultdict(dict)
         self._slice_owners: dict[ObjectKey, str] = {}
         self._zones: dict[str, str] = {}
-        self._host_ports: dict[str, PodPort] = {}
+        self._pods_with_host_ports: dict[str, PodLink] = {}
         self.health_checks: dict[str, HealthCheck] = {}
         self.api_exposures: dict[FrontendKey, Exposure] = {}
         self.api_guard = ApiGuard()
@@ -114,17 +114,17 @@ class Cluster:
             for name, service in self._services.items():
                 if name in self._guarded_owners or any(port.node_port for port in service.spec.ports or ()):
                     self._translate(name, delta)
-            for port in self._host_ports.values():
-                self._claim(port.name, host_port_exposures(port, here), delta)
+            for pod in self._pods_with_host_ports.values():
+                self._claim(pod.name, host_port_exposures(pod, here), delta)
         return delta
 
-    def set_pod(self, link: str, port: PodPort | None) -> Delta:
+    def set_pod(self, link: str, pod: PodLink | None) -> Delta:
         """Set or remove the host ports of a local pod."""
-        self._host_ports.pop(link, None)
-        if port and port.host_ports:
-            self._host_ports[link] = port
+        self._pods_with_host_ports.pop(link, None)
+        if pod and pod.host_ports:
+            self._pods_with_host_ports[link] = pod
         delta = Delta()
-        self._claim(link, host_port_exposures(port, self.here) if port else {}, delta)
+        self._claim(link, host_port_exposures(pod, self.here) if pod else {}, delta)
         return delta
 
     def is_cluster_ip(self, address: Address) -> bool:
@@ -239,8 +239,8 @@ class Cluster:
         for address in (former.hosts ^ guard.hosts) & self._ports_by_cluster_ip.keys():
             delta.cluster_ips[address] = self.is_cluster_ip(address)
         for owner in self._guarded_owners.union(*map(self.exposures.owners, guard.keys)):
-            if port := self._host_ports.get(owner):
-                self._claim(owner, host_port_exposures(port, self.here), delta)
+            if pod := self._pods_with_host_ports.get(owner):
+                self._claim(owner, host_port_exposures(pod, self.here), delta)
             else:
                 self._translate(owner, delta)
 

@@ -5,7 +5,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from dataplane.addresses import Address
-from dataplane.state import Endpoint, Frontend, FrontendKey, PodPort
+from dataplane.state import Endpoint, Frontend, FrontendKey, PodLink
 
 
 class ExposureKind(Enum):
@@ -61,11 +61,11 @@ class NodeContext:
     unrestricted_families: frozenset[int] = frozenset()
 
 
-def host_port_exposures(port: PodPort, here: NodeContext) -> dict[FrontendKey, Exposure]:
+def host_port_exposures(pod: PodLink, here: NodeContext) -> dict[FrontendKey, Exposure]:
     exposures = {}
     # A mapping that names an address comes last, and so wins it.
-    for mapping in sorted(port.host_ports, key=lambda mapping: int(mapping.host_address or 0)):
-        for pod_address in port.addresses:
+    for mapping in sorted(pod.host_ports, key=lambda mapping: int(mapping.host_address or 0)):
+        for pod_address in pod.addresses:
             frontend = Frontend(frozenset([Endpoint(pod_address, mapping.pod_port)]))
             for address in _host_addresses(mapping.host_address, here):
                 if address.version == pod_address.version:

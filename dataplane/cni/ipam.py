@@ -14,7 +14,7 @@ from dataplane.files import write_atomically
 from dataplane.limits import Limits
 from dataplane.node.veth import Lease, Veth
 from dataplane.problems import printable
-from dataplane.state import PodPort
+from dataplane.state import PodLink
 
 STATE_FILE = "ipam.json"
 STATE_VERSION = 1
@@ -73,8 +73,8 @@ class Attachment(msgspec.Struct, frozen=True, rename="camel"):
         return self.veth.netns.path
 
     @property
-    def port(self) -> PodPort:
-        return self.veth.port
+    def link(self) -> PodLink:
+        return self.veth.link
 
     def __str__(self) -> str:
         owner = f"pod {self.pod_namespace}/{self.pod_name}" if self.pod_name else self.container_id

@@ -1,22 +1,18 @@
 """Setting pods up and tearing them down, as the container runtime asks."""
 
-import itertools
 import logging
-from collections.abc import Collection, Iterator
-from contextlib import closing, contextmanager
-from functools import cached_property
+from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from msgspec.structs import replace
-from pyroute2 import IPRoute
 
-from dataplane.addresses import Network, gateway_of, parse_address
+from dataplane.addresses import Network, parse_address
 from dataplane.cni.capabilities import parse_runtime_config
 from dataplane.cni.install import PLUGIN_TYPE
-from dataplane.cni.ipam import Assignments, Attachment, DamagedFileError, capacity, is_within, leases_to_keep
-from dataplane.cni.link_alias import alias_of
-from dataplane.cni.previous_cni import PreviousPods
+from dataplane.cni.ipam import Assignments, Attachment, DamagedFileError, capacity
+from dataplane.cni.node_pods import NodePods, PodProgrammer, is_present, logging_failure, unless_vanished
+from dataplane.cni.pending_deletes import apply_pending_deletes
 from dataplane.cni.protocol import (
     AttachmentKey,
     CniError,
@@ -27,23 +23,18 @@ from dataplane.cni.protocol import (
     add_result,
 )
 from dataplane.cni.rebuild import with_unrecorded
-from dataplane.cni.server import apply_pending_deletes
+from dataplane.cni.renumbering import Renumbering
+from dataplane.cni.upkeep import MAC_CHECKS_AFTER_ADD, MINIMUM_MTU, VethUpkeep
 from dataplane.errors import DataplaneError
-from dataplane.kernel import rtnl_read
 from dataplane.kernel.links import index_of
 from dataplane.limits import Limits
 from dataplane.node import host_end, veth
 from dataplane.node.host_end import HostEnds
 from dataplane.node.pod_end import PodEnd
-from dataplane.node.veth import UNKNOWN_NETNS, Lease, Netns, PortMapping, Veth
-from dataplane.problems import printable
+from dataplane.node.veth import UNKNOWN_NETNS, Netns, PortMapping, Veth
 
 log = logging.getLogger(__name__)
 
-_MINIMUM_MTU = {4: 68, 6: 1280}
-# A chained plugin may change the pod's MAC just after ADD, and the node gets no event of that.
-_MAC_CHECKS = 3
-_ROUNDS_BETWEEN_MAC_SCANS = 15  # for later changes, which are rare
 _UNCONFIGURED = "the agent does not know this node's pod CIDR yet; try again later"
 
 
@@ -54,62 +45,43 @@ class AddressUsage(NamedTuple):
     capacity: int
 
 
-class PodProgrammer(Protocol):
-    """The part of the agent that puts a pod into the datapath, with its policy and host ports."""
-
-    def add_pod(self, pod: Attachment) -> None:
-        """Carry this pod's traffic from now on. Repeating it repairs what is missing."""
-
-    def remove_pod(self, pod: Attachment) -> None:
-        """Forget the pod, whose veth may be gone already, and end its flows."""
-
-
 class Pods:
-    """Carries out CNI calls, and keeps the veths and records of this node's pods in repair.
+    """Carries out CNI calls, and keeps the records of this node's pods.
 
     Call `adopt` first, and every method from one thread, in the node's network namespace.
     """
 
     def __init__(self, state_dir: Path, limits: Limits, programmer: PodProgrammer) -> None:
         self._state_dir = state_dir
-        self._programmer = programmer
-        self._assignments = Assignments(state_dir, limits)
-        self._previous = PreviousPods()
+        self._node = NodePods(Assignments(state_dir, limits), programmer)
+        self.upkeep, self.renumbering = VethUpkeep(self._node), Renumbering(self._node)
         self._pod_cidrs: tuple[Network, ...] = ()
         self._mtu = self._route_mtu = 0
         self._adopted = False
-        self._mac_checks_left: dict[AttachmentKey, int] = {}
-        self._rounds = itertools.count(1)
-        self._stranded: set[AttachmentKey] = set()
-        self._renumbered: set[AttachmentKey] = set()  # by this process; an earlier one may have died halfway
-
-    @cached_property
-    def _node(self) -> IPRoute:
-        return IPRoute()  # made on first use, because it belongs to the thread that makes it
 
     def close(self) -> None:
         """Release the netlink socket. Pods keep working."""
-        self._node.close()
+        self._node.iproute.close()
 
     def adopt(self) -> None:
         """Take over the pods of an earlier agent. Raises if it was too new, or the backend fails."""
         try:
-            self._assignments.load()
+            self._node.assignments.load()
         except DamagedFileError as error:
             log.warning("%s", error)
-        recorded = self._assignments.attachments.values()
+        recorded = self._node.assignments.attachments.values()
         found = with_unrecorded(recorded)
         if rebuilt := sum(each not in recorded for each in found):
             log.warning("rebuilt the records of %d pod(s) from their links", rebuilt)
-        self._assignments.restore(found)
+        self._node.assignments.restore(found)
         self._adopted = True
         self._release_departed()
         ends = HostEnds()
-        for attachment in self.attachments():
-            with _unless_vanished(attachment):
-                self._programmer.add_pod(attachment)
-                self._mac_checks_left[attachment.key] = 1
-                self._repair_alias(attachment, ends)
+        for attachment in self._node.attachments():
+            with unless_vanished(attachment):
+                self._node.programmer.add_pod(attachment)
+                self.upkeep.check_mac(attachment, 1)
+                self.upkeep.repair_alias(attachment, ends)
 
     def configure(self, pod_cidrs: tuple[Network, ...], mtu: int, route_mtu: int = 0) -> None:
         """Set the pod CIDRs and MTUs. Running pods keep their addresses, and get the new MTUs.
@@ -122,16 +94,13 @@ class Pods:
         if len({cidr.version for cidr in pod_cidrs}) < len(pod_cidrs):
             raise DataplaneError(f"more than one pod CIDR of a family: {', '.join(map(str, pod_cidrs))}")
         for cidr in pod_cidrs:
-            if not _MINIMUM_MTU[cidr.version] <= mtu <= 65535:
+            if not MINIMUM_MTU[cidr.version] <= mtu <= 65535:
                 raise DataplaneError(
-                    f"{cidr} needs an MTU of {_MINIMUM_MTU[cidr.version]} to 65535, not {mtu}"
+                    f"{cidr} needs an MTU of {MINIMUM_MTU[cidr.version]} to 65535, not {mtu}"
                 )
         self._pod_cidrs, self._mtu, self._route_mtu = pod_cidrs, mtu, route_mtu
-        self._stranded = {each.key for each in self.attachments() if self._is_stranded(each)}
-        for attachment in self.attachments():
-            if (attachment.veth.mtu, attachment.veth.route_mtu) != (mtu, route_mtu):
-                with _logging_failure(f"change the MTU of {attachment}"):
-                    self._change_mtu(attachment)
+        self.renumbering.set_pod_cidrs(pod_cidrs)
+        self.upkeep.set_mtus(mtu, route_mtu)
 
     def handle(self, request: CniRequest) -> CniReply:
         """Carry out one CNI call. A failure becomes an error reply."""
@@ -154,38 +123,16 @@ class Pods:
         """
         if not self._adopted:
             return
-        self._previous.expire()
+        self._node.previous.expire()
         self._release_departed()
-        if self._assignments.keep_file():
+        if self._node.assignments.keep_file():
             log.warning("wrote the address assignments again, as their file was removed or changed")
-        due, self._mac_checks_left = self._mac_checks_left, {}
-        if next(self._rounds) % _ROUNDS_BETWEEN_MAC_SCANS == 0:
-            with _logging_failure("read the pods' MACs"):
-                due = dict.fromkeys(self._with_changed_macs(), 1) | due
-        for attachment in self.attachments():
-            if left := due.get(attachment.key):
-                self._mac_checks_left[attachment.key] = left - 1
-                if attachment.veth.netns.is_reachable():
-                    with _logging_failure(f"follow the MAC of {attachment}"), _unless_vanished(attachment):
-                        self._follow_mac(attachment)
-
-    def repair(self) -> None:
-        """Put back what someone removed from the node's ends of the veths."""
-        if not (attachments := self.attachments()):
-            return
-        with _logging_failure("repair the pods' veths"):
-            ends = HostEnds()
-            for attachment in attachments:
-                with _logging_failure(f"repair {attachment}"), _unless_vanished(attachment):
-                    if (fault := ends.find_fault(attachment.veth)) and _is_present(attachment):
-                        host_end.configure_host_end(self._node, attachment.veth)
-                        log.warning("repaired %s: %s", attachment, fault)
-                    self._repair_alias(attachment, ends)
+        self.upkeep.follow_macs()
 
     @property
     def file_fault(self) -> str | None:
         """Why the state file could not be written, if it could not."""
-        return self._assignments.fault
+        return self._node.assignments.fault
 
     def identify(
         self, attachment: Attachment, namespace: str, name: str, uid: str, ports: tuple[PortMapping, ...]
@@ -195,70 +142,25 @@ class Pods:
         known = replace(attachment, pod_namespace=namespace, pod_name=name, pod_uid=uid, veth=made)
         if known == attachment:
             return
-        self._assignments.put(known)
+        self._node.assignments.put(known)
         log.info("%s is %s", made.name, known)
-        with _logging_failure(f"program {known}"), _unless_vanished(known):
-            self._programmer.add_pod(known)
-            self._set_alias(known)
-
-    def stranded(self) -> list[Attachment]:
-        """The attachments whose first addresses are from pod CIDRs that this node no longer has."""
-        attachments = self._assignments.attachments
-        return [attachments[key] for key in self._stranded if attachments[key].complete]
-
-    def renumber(self, attachment: Attachment, others_cidrs: Collection[Network]) -> None:
-        """Give a stranded pod addresses from this node's pod CIDRs.
-
-        It keeps its first addresses too, unless they lie in `others_cidrs`, the pod CIDRs of other nodes.
-        """
-        held, firsts = attachment.veth.leases, attachment.reported_leases
-        kept = leases_to_keep(attachment, self._pod_cidrs, others_cidrs)
-        metrics = {lease.version: lease.metric for lease in firsts}
-        lacking = [
-            cidr
-            for cidr in self._pod_cidrs
-            if cidr.version in metrics and not any(is_within(lease, [cidr]) for lease in kept)
-        ]
-        if tuple(kept) == held and not lacking and attachment.key in self._renumbered:
-            return
-        with closing(PodEnd(attachment.veth.netns)) as pod:
-            added = self._choose_leases(lacking, metrics)
-            made = replace(attachment.veth, leases=(*kept, *added))
-            dropped = [lease for lease in held if lease not in kept]
-            # Each address is on record for as long as the pod may have it.
-            interim = replace(
-                attachment, veth=replace(made, leases=(*dropped, *made.leases)), first_leases=firsts
-            )
-            self._assignments.put(interim)
-            self._renumbered.discard(attachment.key)
-            self._set_alias(interim)
-            self._programmer.add_pod(replace(interim, veth=made))
-            host_end.configure_host_end(self._node, made)
-            pod.renumber(made, dropped)
-            host_end.withdraw_leases(made, dropped)
-        changed = replace(attachment, veth=made, first_leases=() if made.leases == firsts else firsts)
-        self._assignments.put(changed)
-        self._set_alias(changed)
-        self._renumbered.add(changed.key)
-        if not self._is_stranded(changed):
-            self._stranded.discard(changed.key)
-        log.info("%s now has %s", changed, ", ".join(lease.address for lease in made.leases))
-
-    def _is_stranded(self, attachment: Attachment) -> bool:
-        leases = attachment.veth.leases if self._pod_cidrs else ()
-        return bool(attachment.first_leases) or not all(is_within(lease, self._pod_cidrs) for lease in leases)
+        with logging_failure(f"program {known}"), unless_vanished(known):
+            self._node.programmer.add_pod(known)
+            self._node.set_alias(known)
 
     def attachments(self) -> list[Attachment]:
         """The attachments whose ADD has completed."""
-        return [attachment for attachment in self._assignments.attachments.values() if attachment.complete]
+        return self._node.attachments()
 
     def attachment_on(self, link: str) -> Attachment | None:
         """The attachment whose veth has this name on the node, even if it is still being made."""
-        return next((item for item in self._assignments.attachments.values() if item.veth.name == link), None)
+        return next(
+            (item for item in self._node.assignments.attachments.values() if item.veth.name == link), None
+        )
 
     def address_usage(self) -> dict[int, AddressUsage]:
         """How full each pod CIDR is, by IP version. It counts our own pods only."""
-        attachments = self._assignments.attachments.values()
+        attachments = self._node.assignments.attachments.values()
         held = [parse_address(lease.address) for item in attachments for lease in item.reserved]
         return {
             cidr.version: AddressUsage(sum(address in cidr for address in held), capacity(cidr))
@@ -290,7 +192,7 @@ class Pods:
         apply_pending_deletes(self._state_dir, self._mark_for_release)
         if existing := self.attachment_on(_link_name_of(request.key)):
             inode = existing.veth.netns.inode
-            if not (existing.complete and existing.network and inode and _is_present(existing)):
+            if not (existing.complete and existing.network and inode and is_present(existing)):
                 self._release(existing)
             elif (existing.network, inode) == (request.config.name, namespace.inode):
                 return existing  # the shim asks again when an agent died before it replied
@@ -298,11 +200,11 @@ class Pods:
                 raise CniError(ErrorCode.INVALID_ENVIRONMENT, f"{existing} is already attached; DEL it first")
         with closing(PodEnd(namespace)) as pod:
             attachment = self._plan(request, namespace, pod)
-            self._assignments.put(attachment)  # first, so that the next agent cleans up after a kill
+            self._node.assignments.put(attachment)  # first, so that the next agent cleans up after a kill
             try:
                 return self._build(request, attachment, pod)
             except BaseException:
-                with _logging_failure(f"undo {attachment}"):  # `maintain` tries again
+                with logging_failure(f"undo {attachment}"):  # `maintain` tries again
                     self._release(attachment)
                 raise
 
@@ -316,11 +218,11 @@ class Pods:
             raise DataplaneError(f"the node already has a link {name}, of which the agent has no record")
         metrics = pod.unused_metrics()
         try:
-            leases = self._choose_leases(self._pod_cidrs, metrics)
+            leases = self._node.choose_leases(self._pod_cidrs, metrics)
         except CniError:
             self._release_departed()  # the CIDR may only seem full
-            self._previous.expire()
-            leases = self._choose_leases(self._pod_cidrs, metrics)
+            self._node.previous.expire()
+            leases = self._node.choose_leases(self._pod_cidrs, metrics)
         planned = Veth(
             name,
             request.interface,
@@ -343,40 +245,23 @@ class Pods:
             pod_uid=request.pod_uid,
         )
 
-    def _choose_leases(self, cidrs: Collection[Network], metrics: dict[int, int]) -> tuple[Lease, ...]:
-        self._previous.scan({attachment.veth.name for attachment in self._assignments.attachments.values()})
-        return tuple(
-            Lease(
-                str(self._assignments.choose(cidr, self._previous.holds)),
-                str(gateway_of(cidr)),
-                metrics[cidr.version],
-            )
-            for cidr in cidrs
-        )
-
     def _build(self, request: CniRequest, planned: Attachment, pod: PodEnd) -> Attachment:
         """Make the veth, program the datapath, and only then bring the two ends up."""
-        made = host_end.create(self._node, planned.veth)
-        self._programmer.add_pod(replace(planned, veth=made))  # both ends are down, so nothing escapes policy
-        self._previous.announce(made)
-        host_end.configure_host_end(self._node, made)
+        made = host_end.create(self._node.iproute, planned.veth)
+        # Both ends are down, so nothing escapes policy.
+        self._node.programmer.add_pod(replace(planned, veth=made))
+        self._node.previous.announce(made)
+        host_end.configure_host_end(self._node.iproute, made)
         pod.configure(made)
         _require_waiting_runtime(request)
         attachment = replace(planned, veth=made, complete=True)
-        self._set_alias(attachment)
-        self._assignments.put(attachment)
-        self._mac_checks_left[attachment.key] = _MAC_CHECKS
+        self._node.set_alias(attachment)
+        self._node.assignments.put(attachment)
+        self.upkeep.check_mac(attachment, MAC_CHECKS_AFTER_ADD)
         log.info(
             "added %s: %s on %s", attachment, ", ".join(lease.address for lease in made.leases), made.name
         )
         return attachment
-
-    def _repair_alias(self, attachment: Attachment, ends: HostEnds) -> None:
-        if ends.alias_of(attachment.veth) not in (None, alias_of(attachment)):
-            self._set_alias(attachment)
-
-    def _set_alias(self, attachment: Attachment) -> None:
-        host_end.set_alias(self._node, attachment.veth, alias_of(attachment))
 
     def _find(self, request: CniRequest) -> Attachment | None:
         attachment = self.attachment_on(_link_name_of(request.key))
@@ -389,7 +274,7 @@ class Pods:
     def _mark_for_release(self, request: CniRequest) -> None:
         """Mark a pending DEL's pod for `_release_departed`, so a failed release holds up no other DEL."""
         if attachment := self._find(request):
-            self._assignments.put(replace(attachment, complete=False))
+            self._node.assignments.put(replace(attachment, complete=False))
 
     def _release(self, attachment: Attachment) -> None:
         """Remove a pod's veth and all else that it has.
@@ -398,17 +283,16 @@ class Pods:
         """
         made = replace(attachment.veth, ifindex=attachment.veth.ifindex or index_of(attachment.veth.name))
         if made != attachment.veth:
-            self._assignments.put(replace(attachment, veth=made))  # a second try could not look it up
-        host_end.delete(self._node, made)
+            self._node.assignments.put(replace(attachment, veth=made))  # a second try could not look it up
+        host_end.delete(self._node.iproute, made)
         if made.ifindex:
-            self._programmer.remove_pod(replace(attachment, veth=made))
-        self._previous.withdraw(made)
+            self._node.programmer.remove_pod(replace(attachment, veth=made))
+        self._node.previous.withdraw(made)
         if any(lease.metric for lease in made.leases) and made.netns.is_reachable():
             with closing(PodEnd(made.netns)) as pod:
                 pod.remove_rules(made.leases)
-        self._assignments.remove(attachment.key)
-        self._stranded.discard(attachment.key)
-        self._renumbered.discard(attachment.key)
+        self._node.assignments.remove(attachment.key)
+        self.renumbering.forget(attachment)
         log.info("removed %s", attachment)
 
     def _release_departed(self) -> None:
@@ -416,11 +300,11 @@ class Pods:
 
         A veth ends with its pod's namespace, so its absence shows a pod that vanished without DEL.
         """
-        with _logging_failure("apply the pending DELs"):
+        with logging_failure("apply the pending DELs"):
             apply_pending_deletes(self._state_dir, self._mark_for_release)
-        for attachment in self._assignments.attachments.values():
-            if not (attachment.complete and _is_present(attachment)):
-                with _logging_failure(f"remove {attachment}"):
+        for attachment in self._node.assignments.attachments.values():
+            if not (attachment.complete and is_present(attachment)):
+                with logging_failure(f"remove {attachment}"):
                     self._release(attachment)
 
     def _check(self, request: CniRequest) -> None:
@@ -433,7 +317,7 @@ class Pods:
             raise CniError(ErrorCode.CHECK_FAILED, f"{attachment} is in another network namespace")
         with closing(PodEnd(namespace)) as pod:
             fault = pod.find_fault(attachment.veth) or HostEnds().find_fault(attachment.veth)
-        if attachment.key in self._stranded:
+        if attachment in self.renumbering.stranded():
             fault = f"{attachment} was given its address from a pod CIDR that this node no longer has"
         if fault:
             raise CniError(ErrorCode.CHECK_FAILED, fault)
@@ -444,7 +328,7 @@ class Pods:
         if (keep := request.config.keys_to_keep()) is None:
             return
         failures, wanted = [], set(map(_link_name_of, keep))
-        for attachment in self.attachments():
+        for attachment in self._node.attachments():
             if _network_of(attachment) == request.config.name and attachment.veth.name not in wanted:
                 try:
                     self._release(attachment)
@@ -452,34 +336,6 @@ class Pods:
                     failures.append(f"{attachment}: {error}")
         if failures:
             raise DataplaneError(f"cannot remove {'; '.join(failures)}")
-
-    def _change_mtu(self, attachment: Attachment) -> None:
-        changed = replace(attachment.veth, mtu=self._mtu, route_mtu=self._route_mtu)
-        if changed.has_ipv6 and changed.mtu < _MINIMUM_MTU[6]:
-            raise DataplaneError(f"an MTU of {changed.mtu} would take away its IPv6 address")
-        with closing(PodEnd(changed.netns)) as pod:
-            pod.set_mtu(changed)
-        host_end.configure_host_end(self._node, changed)
-        self._assignments.put(replace(attachment, veth=changed))
-
-    def _with_changed_macs(self) -> Iterator[AttachmentKey]:
-        links = rtnl_read.links()
-        for attachment in self.attachments():
-            link = links.get(attachment.veth.ifindex)
-            if link and rtnl_read.peer_mac(link) not in (None, attachment.veth.pod_mac):
-                yield attachment.key
-
-    def _follow_mac(self, attachment: Attachment) -> None:
-        """If the pod's end has another MAC than its record, update the datapath, neighbours and record."""
-        with closing(PodEnd(attachment.veth.netns)) as pod:
-            changed = replace(attachment.veth, pod_mac=pod.read_mac(attachment.veth))
-            if changed == attachment.veth:
-                return
-            self._programmer.add_pod(replace(attachment, veth=changed))
-            host_end.configure_host_end(self._node, changed)
-            pod.set_gateway_neighbours(changed, pod.index_of(changed.interface))  # a new MAC flushed them
-        self._assignments.put(replace(attachment, veth=changed))
-        log.info("%s now has the MAC %s", attachment, changed.pod_mac)
 
 
 def _link_name_of(key: AttachmentKey) -> str:
@@ -504,26 +360,3 @@ def _require_waiting_runtime(request: CniRequest) -> None:
     """Fail an ADD that has timed out. The runtime has counted it as failed, so it must leave nothing."""
     if request.is_abandoned():
         raise CniError(ErrorCode.TRY_AGAIN_LATER, "the runtime stopped waiting")
-
-
-def _is_present(attachment: Attachment) -> bool:
-    return index_of(attachment.veth.name) == attachment.veth.ifindex
-
-
-@contextmanager
-def _logging_failure(action: str) -> Iterator[None]:
-    """Log a failure and go on, since one pod's trouble must not stop the work on the others."""
-    try:
-        yield
-    except (DataplaneError, OSError) as error:
-        log.warning("could not %s: %s", action, printable(str(error)))
-
-
-@contextmanager
-def _unless_vanished(attachment: Attachment) -> Iterator[None]:
-    """Ignore a failure if the pod's veth has gone. That can happen at any time; `maintain` releases it."""
-    try:
-        yield
-    except (DataplaneError, OSError):
-        if _is_present(attachment):
-            raise

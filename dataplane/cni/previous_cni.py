@@ -76,7 +76,7 @@ class PreviousPods:
 
     def _bridges(self, veth: Veth) -> Iterator[tuple[Address, int]]:
         """Each of the pod's addresses that lies in a bridge's subnet, with the index of that bridge."""
-        for address in veth.port.addresses:
+        for address in veth.link.addresses:
             if not (match := rtnl_read.matching_route(address)):
                 continue
             prefix_length, route = match

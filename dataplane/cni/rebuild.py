@@ -36,9 +36,9 @@ def with_unrecorded(recorded: Collection[Attachment]) -> list[Attachment]:
         if not pod_links.confirms(by_name.get(link.name), index)
     ]
     names = {each.veth.name for each in rebuilt}
-    held = {address for each in rebuilt for address in each.port.addresses}
+    held = {address for each in rebuilt for address in each.link.addresses}
     others = (each for each in recorded if each.veth.name not in names)
-    return [*(each for each in others if held.isdisjoint(each.port.addresses)), *rebuilt]
+    return [*(each for each in others if held.isdisjoint(each.link.addresses)), *rebuilt]
 
 
 class _PodLinks:

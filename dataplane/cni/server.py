@@ -1,4 +1,4 @@
-"""Receiving the shim's requests: over a Unix socket, or from the files it leaves while the agent is away."""
+"""Receiving the shim's requests over a Unix socket."""
 
 import logging
 import os
@@ -21,13 +21,11 @@ from dataplane.cni.protocol import (
 )
 from dataplane.errors import DataplaneError
 from dataplane.limits import Limits
-from dataplane.problems import printable
 from dataplane.serving import PrivateServer, RequestError, Slots
 
 log = logging.getLogger(__name__)
 
 SOCKET_NAME = "cni.sock"
-PENDING_DELETES_FOLDER = "deleted"
 _MAX_SOCKET_PATH = 107
 _CODES = {
     HTTPStatus.REQUEST_ENTITY_TOO_LARGE: ErrorCode.UNDECODABLE,
@@ -105,19 +103,3 @@ def _is_closed(connection: socket.socket) -> bool:
     watch = select.poll()
     watch.register(connection, select.POLLHUP)
     return bool(watch.poll(0))
-
-
-def apply_pending_deletes(state_dir: Path, delete: Callable[[CniRequest], None]) -> None:
-    """Pass each DEL that the shim saved while the agent was away to `delete`.
-
-    A file is removed only once `delete` has returned, so an agent that is killed loses none.
-    """
-    folder = state_dir / PENDING_DELETES_FOLDER
-    for file in list(folder.glob("[!.]*")):  # hidden ones are still being written
-        try:
-            request = parse_request(file.read_bytes())
-        except CniError as error:
-            log.warning("dropping the pending DEL %r: %s", file.name, printable(str(error)))
-        else:
-            delete(request)
-        file.unlink()

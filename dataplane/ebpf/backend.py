@@ -44,7 +44,7 @@ from dataplane.node.firewall.nft import has_bridge_tables
 from dataplane.observation import Observer
 from dataplane.policy_state import PolicyChanges
 from dataplane.problems import Problems
-from dataplane.state import Frontend, FrontendKey, LocalNode, PeerPath, PodPort, Uplink
+from dataplane.state import Frontend, FrontendKey, LocalNode, PeerPath, PodLink, Uplink
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ class EbpfBackend:
     def __init__(
         self,
         datapath: Datapath,
-        netlink: IPRoute,
+        iproute: IPRoute,
         problems: Problems,
         limits: Limits,
         tcp_idle_timeout: float,
@@ -81,7 +81,7 @@ class EbpfBackend:
         skips_host_rules: bool = False,
         on_damage: Callable[[Damage], None] | None = None,
     ) -> None:
-        self._datapath, self._netlink, self._problems = datapath, netlink, problems
+        self._datapath, self._iproute, self._problems = datapath, iproute, problems
         self._maps = {name: ClaimedMap(datapath.maps[name]) for name in _WHEN_FULL}
         self._services = ServiceMaps(datapath.maps, problems)
         self._cluster_ips = ClusterIpMap(datapath.maps["cluster_ips"])
@@ -93,13 +93,13 @@ class EbpfBackend:
         self.dns_cache = self.dns_tap = KernelAnswers(datapath, problems)
         self._kube_proxy_bypass = KubeProxyBypass(problems)
         self._slow_path = SlowPath(
-            netlink, self._maps["untracked"], self._services.keys, problems, skips_rules=skips_host_rules
+            iproute, self._maps["untracked"], self._services.keys, problems, skips_rules=skips_host_rules
         )
-        self._on_link = OnLinkFrontends(netlink, self._services.keys, problems, limits)
-        self._node_hooks = NodeHooks(netlink, datapath)
-        self._xdp = Xdp(datapath, netlink, xdp_mode)
+        self._on_link = OnLinkFrontends(iproute, self._services.keys, problems, limits)
+        self._node_hooks = NodeHooks(iproute, datapath)
+        self._xdp = Xdp(datapath, iproute, xdp_mode)
         self._settings = {**datapath.maps["settings"].get(0), "tcp_idle_timeout": int(tcp_idle_timeout * 1e9)}
-        self._ports: dict[int, PodPort] = {}
+        self._pods: dict[int, PodLink] = {}
         self._rounds = itertools.count()
         self._active = False
         if on_damage:
@@ -126,8 +126,8 @@ class EbpfBackend:
                 for network, source in link.route_sources
             ),
         )
-        for port in self._ports.values():
-            self._write_pod(port)
+        for pod in self._pods.values():
+            self._write_pod(pod)
         self._settings |= {
             "gateways": _by_family(gateways),
             "tunnel_address": node.tunnel.address if node.tunnel else None,
@@ -167,26 +167,26 @@ class EbpfBackend:
         finally:
             self._policy.update(changes)
 
-    def add_pod(self, port: PodPort) -> None:
-        self._ports[port.ifindex] = port
-        self._policy.set_link(port.name, port.ifindex)
-        if self._write_pod(port):
+    def add_pod(self, pod: PodLink) -> None:
+        self._pods[pod.ifindex] = pod
+        self._policy.set_link(pod.name, pod.ifindex)
+        if self._write_pod(pod):
             self._revalidate_flows()
-        if not self._maps["pods"].holds_all_of(port.name):
+        if not self._maps["pods"].holds_all_of(pod.name):
             raise MapFullError(self._datapath.maps["pods"])
         if self._active:
-            self._attach_to_pods([port])
+            self._attach_to_pods([pod])
 
-    def remove_pod(self, port: PodPort) -> None:
-        self._ports.pop(port.ifindex, None)
-        self._maps["pods"].set(port.name, [])
+    def remove_pod(self, pod: PodLink) -> None:
+        self._pods.pop(pod.ifindex, None)
+        self._maps["pods"].set(pod.name, [])
         self._revalidate_flows()
         with suppress(DataplaneError):  # `maintain` tries again, and a pod must always be able to go
-            self._policy.set_link(port.name, None)
+            self._policy.set_link(pod.name, None)
 
     @property
     def awaits_policy(self) -> bool:
-        return bool(self._ports) and not self._settings["knows_policy"]
+        return bool(self._pods) and not self._settings["knows_policy"]
 
     def activate(self) -> None:
         self._services.prune()
@@ -199,12 +199,12 @@ class EbpfBackend:
         self._revalidate_flows()
         # The node's links first, so that replies find their way once pods' packets take ours.
         self._attach_to_node()
-        self._attach_to_pods(self._ports.values())
+        self._attach_to_pods(self._pods.values())
         self._active = True
         self._kube_proxy_bypass.maintain()
         self._on_link.repair()
         former_masquerade.retire()
-        self._node_hooks.detach_all_but(self._ports.keys())
+        self._node_hooks.detach_all_but(self._pods.keys())
         self._datapath.drop_other_loads()
 
     def maintain(self) -> None:
@@ -230,11 +230,11 @@ class EbpfBackend:
         match damage:
             case Suspect.EVERYTHING:
                 self._on_link.repair()
-                _log_repairs([*self._attach_to_node(), *self._attach_to_pods(self._ports.values())])
+                _log_repairs([*self._attach_to_node(), *self._attach_to_pods(self._pods.values())])
             case Suspect.TABLES:
                 self._repair_tables()
-            case UnhookedLink(ifindex) if ifindex in self._ports:
-                _log_repairs(self._attach_to_pods([self._ports[ifindex]]))
+            case UnhookedLink(ifindex) if ifindex in self._pods:
+                _log_repairs(self._attach_to_pods([self._pods[ifindex]]))
             case UnhookedLink(ifindex) if self._node_hooks.is_required(ifindex):
                 self._follow_host_rules()
                 _log_repairs(self._attach_to_node())
@@ -245,7 +245,7 @@ class EbpfBackend:
     def read_pod_links(self) -> set[int]:
         wanted = tc.name_of(self._datapath.programs["from_pod"])
         known = {pod["ifindex"] for _, pod in self._datapath.maps["pods"].items()}
-        return {index for index in known if tc.filter_name(self._netlink, index, TcHook.INGRESS) == wanted}
+        return {index for index in known if tc.filter_name(self._iproute, index, TcHook.INGRESS) == wanted}
 
     def read_policy_links(self) -> set[str]:
         return self._policy.read_links()
@@ -288,14 +288,14 @@ class EbpfBackend:
         ]
         self._maps["networks"].set(owner, entries)
 
-    def _write_pod(self, port: PodPort) -> bool:
+    def _write_pod(self, pod: PodLink) -> bool:
         entry = {
-            "ifindex": port.ifindex,
-            "pod_mac": port.pod_mac,
-            "host_mac": port.host_mac,
-            "shaped_mtu": min(self._node.pod_link_mtu, _MAX_MTU) if port.shaped else 0,
+            "ifindex": pod.ifindex,
+            "pod_mac": pod.pod_mac,
+            "host_mac": pod.host_mac,
+            "shaped_mtu": min(self._node.pod_link_mtu, _MAX_MTU) if pod.shaped else 0,
         }
-        return self._maps["pods"].set(port.name, ((address, entry) for address in port.addresses))
+        return self._maps["pods"].set(pod.name, ((address, entry) for address in pod.addresses))
 
     def _switch_policy(self, version: int, audits: bool) -> None:
         self._settings |= {"policy_version": version, "audits": audits, "knows_policy": True}
@@ -335,9 +335,9 @@ class EbpfBackend:
         self._xdp.attach([link for link in self._node.uplinks if link.mac])
         return attached
 
-    def _attach_to_pods(self, ports: Iterable[PodPort]) -> list[str]:
-        wanted = [HookedLink(port.ifindex, port.name, Role.POD) for port in ports]
-        return attach_programs(self._netlink, self._datapath, wanted)
+    def _attach_to_pods(self, pods: Iterable[PodLink]) -> list[str]:
+        wanted = [HookedLink(pod.ifindex, pod.name, Role.POD) for pod in pods]
+        return attach_programs(self._iproute, self._datapath, wanted)
 
 
 def _log_repairs(links: Iterable[str]) -> None:

@@ -61,7 +61,7 @@ def require_known_header(host_links: HostLinks) -> None:
         raise PreflightError(Cause.LINK_TYPE, message)
 
 
-def require_free_hooks(netlink: IPRoute, host_links: HostLinks) -> None:
+def require_free_hooks(iproute: IPRoute, host_links: HostLinks) -> None:
     """Raises if another program is in the way on any link, and changes nothing.
 
     It runs before anything is attached, since hooks on only some links would break connections that the
@@ -69,6 +69,6 @@ def require_free_hooks(netlink: IPRoute, host_links: HostLinks) -> None:
     """
     for link in (*host_links.uplinks, LOOPBACK):
         try:
-            tc.require_room(netlink, link.ifindex, link.name)
+            tc.require_room(iproute, link.ifindex, link.name)
         except DataplaneError as error:
             raise PreflightError(Cause.ATTACH, str(error)) from None

@@ -18,12 +18,12 @@ from dataplane.layout import MAP_PIN
 from dataplane.leftover import Leftover, emptied_folder
 
 
-def programs_run(netlink: IPRoute) -> bool:
+def programs_run(iproute: IPRoute) -> bool:
     """Whether any link has a filter of ours. Asking needs neither bpf(2) nor the pins."""
-    return any(tc.is_attached(netlink, ifindex) for ifindex, _ in socket.if_nameindex())
+    return any(tc.is_attached(iproute, ifindex) for ifindex, _ in socket.if_nameindex())
 
 
-def leftovers(netlink: IPRoute, root: Path) -> list[Leftover]:
+def leftovers(iproute: IPRoute, root: Path) -> list[Leftover]:
     """Lists what there is to remove, in order.
 
     Hooks come before pins, without which they would lose their tail calls and drop packets.
@@ -36,21 +36,21 @@ def leftovers(netlink: IPRoute, root: Path) -> list[Leftover]:
     return [
         *tables,
         *former_masquerade.leftovers(),
-        *on_link.leftovers(netlink),
-        *_attachments(netlink),
-        *detour.leftovers(netlink),
+        *on_link.leftovers(iproute),
+        *_attachments(iproute),
+        *detour.leftovers(iproute),
         *_pins(root),
     ]
 
 
-def _attachments(netlink: IPRoute) -> Iterator[Leftover]:
+def _attachments(iproute: IPRoute) -> Iterator[Leftover]:
     # Pods' links first: while their packets take our way, the replies must too.
     for ifindex, name in sorted(socket.if_nameindex(), key=lambda link: not _is_pods(link[1])):
         with suppress(PermissionError):  # who may not use bpf(2) has attached nothing
-            if not _is_pods(name) and xdp.is_attached(netlink, ifindex):
-                yield Leftover("XDP program", name, partial(xdp.detach, netlink, ifindex))
-        if tc.is_attached(netlink, ifindex):
-            yield Leftover("tc filters", name, partial(tc.detach, netlink, ifindex))
+            if not _is_pods(name) and xdp.is_attached(iproute, ifindex):
+                yield Leftover("XDP program", name, partial(xdp.detach, iproute, ifindex))
+        if tc.is_attached(iproute, ifindex):
+            yield Leftover("tc filters", name, partial(tc.detach, iproute, ifindex))
 
 
 def _is_pods(link_name: str) -> bool:

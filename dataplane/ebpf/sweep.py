@@ -11,7 +11,8 @@ from dataplane.layout import CONSTANTS, TYPES
 _REQUEST = TYPES["struct sweep_request"]
 _BATCH = CONSTANTS["SWEEP_BATCH"]
 _PART_SLOTS, _SLOTS_AHEAD = 2048, 256
-_ROUNDS_BETWEEN_WHOLE_SWEEPS = 20  # two CPUs can read the same cursor, and the loser goes anywhere
+# Two CPUs can read the same cursor. One then takes a random slot, which a partial sweep would miss.
+_ROUNDS_BETWEEN_WHOLE_SWEEPS = 20
 
 
 def sweep(datapath: Datapath, slots: range | None = None) -> int:

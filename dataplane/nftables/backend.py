@@ -34,7 +34,7 @@ from dataplane.policy import spec as policy_spec
 from dataplane.policy.primary.node_table import PolicyTable, read_links
 from dataplane.policy_state import PolicyChanges
 from dataplane.problems import Problems
-from dataplane.state import Frontend, FrontendKey, LocalNode, PeerPath, PodPort, Protocol
+from dataplane.state import Frontend, FrontendKey, LocalNode, PeerPath, PodLink, Protocol
 
 _WRITE_TABLE, _END_FLOWS, _SET_SYSCTLS = f"write the table {TABLE}", "end stale flows", "set sysctls"
 _WRITE_POLICY = f"write the table {policy_spec.TABLE}"
@@ -58,7 +58,7 @@ class NetlinkBackend:
 
     def __init__(
         self,
-        netlink: IPRoute,
+        iproute: IPRoute,
         problems: Problems,
         limits: Limits,
         tcp_idle_timeout: float,
@@ -90,7 +90,7 @@ class NetlinkBackend:
         self._source_ports = SourcePorts(self._node)
         self._frontends: dict[FrontendKey, Frontend] = {}
         self._cluster_ips: set[Address] = set()
-        self._ports: dict[str, PodPort] = {}
+        self._pods: dict[str, PodLink] = {}
         # What may have left stale flows. Conntrack is searched for them once the table is right.
         self._frontends_to_check: set[FrontendKey] = set()
         self._frontends_to_check_later: set[FrontendKey] = set()
@@ -140,16 +140,16 @@ class NetlinkBackend:
             commands += difference(elements.of_cluster_ips(removed), elements.of_cluster_ips(added))
             self._commit(commands + port_commands, new.values())
 
-    def add_pod(self, port: PodPort) -> None:
-        former = [self._ports[port.name]] if port.name in self._ports else []
-        commands = difference(elements.of_pods(former), elements.of_pods([port]))
-        self._ports[port.name] = port
+    def add_pod(self, pod: PodLink) -> None:
+        former = [self._pods[pod.name]] if pod.name in self._pods else []
+        commands = difference(elements.of_pods(former), elements.of_pods([pod]))
+        self._pods[pod.name] = pod
         self._commit(commands)
         self._require_table()
 
-    def remove_pod(self, port: PodPort) -> None:
-        former = [self._ports.pop(port.name)] if port.name in self._ports else []
-        self._removed_pod_addresses.update(port.addresses)
+    def remove_pod(self, pod: PodLink) -> None:
+        former = [self._pods.pop(pod.name)] if pod.name in self._pods else []
+        self._removed_pod_addresses.update(pod.addresses)
         self._commit(difference(elements.of_pods(former), no_elements()))
 
     def update_policy(self, changes: PolicyChanges) -> None:
@@ -226,7 +226,7 @@ class NetlinkBackend:
             elements.of_node(self._node),
             self._peers.all(),
             self._source_ports.all(),
-            elements.of_pods(self._ports.values()),
+            elements.of_pods(self._pods.values()),
             elements.of_frontends(self._frontends.items()),
             elements.of_cluster_ips(self._cluster_ips),
             affinity.current_elements(self._limits),

@@ -16,7 +16,7 @@ from dataplane.kernel.netfilter.sets import (
 from dataplane.nftables.affinity import backend_hash
 from dataplane.nftables.ruleset.names import EVERYONE, OUTSIDERS, RANGE_SETS, TABLE
 from dataplane.nftables.ruleset.services import affinity_update_chain, random_choice_chain
-from dataplane.state import Endpoint, Frontend, FrontendKey, LocalNode, PeerPath, PodPort
+from dataplane.state import Endpoint, Frontend, FrontendKey, LocalNode, PeerPath, PodLink
 
 
 def of_frontends(frontends: Iterable[tuple[FrontendKey, Frontend]]) -> Elements:
@@ -39,11 +39,11 @@ def chains_for(frontends: Collection[Frontend]) -> set[str]:
     return {*map(random_choice_chain, sizes - {0}), *map(affinity_update_chain, timeouts)}
 
 
-def of_pods(ports: Iterable[PodPort]) -> Elements:
+def of_pods(pods: Iterable[PodLink]) -> Elements:
     elements = no_elements()
-    for port in ports:
-        link = quoted_link(port.name)
-        for address in port.addresses:
+    for pod in pods:
+        link = quoted_link(pod.name)
+        for address in pod.addresses:
             elements[f"pods{address.version}"][f"{link} . {text_of(address)}"] = ""
     return elements
 

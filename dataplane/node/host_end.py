@@ -66,7 +66,7 @@ class HostEnds:
                 yield f"net/{name} is not {value}"
 
 
-def create(node: IPRoute, veth: Veth) -> Veth:
+def create(iproute: IPRoute, veth: Veth) -> Veth:
     """Make the pair with both ends down, so that nothing passes yet. Returns it with its index."""
     with Path(veth.netns.path).open("rb") as namespace, explained(f"create the veth {veth.name}"):
         peer = {
@@ -75,17 +75,17 @@ def create(node: IPRoute, veth: Veth) -> Veth:
             "mtu": veth.mtu,
             "net_ns_fd": namespace.fileno(),
         }
-        node.link("add", kind="veth", ifname=veth.name, address=veth.host_mac, mtu=veth.mtu, peer=peer)
+        iproute.link("add", kind="veth", ifname=veth.name, address=veth.host_mac, mtu=veth.mtu, peer=peer)
     return msgspec.structs.replace(veth, ifindex=socket.if_nametoindex(veth.name))
 
 
-def configure_host_end(node: IPRoute, veth: Veth) -> None:
+def configure_host_end(iproute: IPRoute, veth: Veth) -> None:
     """Bring the node's end up with all that belongs to it. Repeating it repairs."""
     index = veth.ifindex
     with explained(f"configure {veth.name}"), closing(Writer()) as writer:
         if veth.ingress:
             put_limit(writer, index, veth.ingress, veth.mtu)
-        node.link("set", index=index, state="up", mtu=veth.mtu, address=veth.host_mac)
+        iproute.link("set", index=index, state="up", mtu=veth.mtu, address=veth.host_mac)
         for name, value in host_sysctls(veth).items():  # after the MTU: too small a one removes them
             sysctl.ensure(name, value)
         for lease in veth.leases:
@@ -106,15 +106,15 @@ def withdraw_leases(veth: Veth, leases: Iterable[Lease]) -> None:
                 delete_address(writer, veth.ifindex, lease.gateway)
 
 
-def set_alias(node: IPRoute, veth: Veth, alias: str) -> None:
+def set_alias(iproute: IPRoute, veth: Veth, alias: str) -> None:
     with explained(f"set the alias of {veth.name}"):
-        node.link("set", index=veth.ifindex, ifalias=alias)
+        iproute.link("set", index=veth.ifindex, ifalias=alias)
 
 
-def delete(node: IPRoute, veth: Veth) -> None:
+def delete(iproute: IPRoute, veth: Veth) -> None:
     """Remove both ends, and with them their addresses, routes and neighbours."""
     with explained(f"delete {veth.name}", tolerate=GONE):
-        node.link("del", ifname=veth.name)
+        iproute.link("del", ifname=veth.name)
 
 
 def host_sysctls(veth: Veth) -> dict[str, str]:

@@ -79,8 +79,8 @@ class NodeNetwork:
     Nothing is written before the first `reconcile`, which also removes what no peer accounts for.
     """
 
-    def __init__(self, netlink: IPRoute, options: NetworkOptions, problems: Problems) -> None:
-        self._netlink, self._options, self._problems = netlink, options, problems
+    def __init__(self, iproute: IPRoute, options: NetworkOptions, problems: Problems) -> None:
+        self._iproute, self._options, self._problems = iproute, options, problems
         self.writer = Writer()
         self.routes = Routes(self.writer, problems)
         self._neighbours = Neighbours(self.writer, problems)
@@ -241,9 +241,9 @@ class NodeNetwork:
             if underlay and options.routing.may_tunnel:
                 gateways = tuple(map(gateway_of, own.pod_cidrs))
                 spec = TunnelSpec(underlay, options.vxlan_port, options.vxlan_id, mtu, gateways)
-                tunnel = ensure_tunnel(self._netlink, self.writer, spec)
+                tunnel = ensure_tunnel(self._iproute, self.writer, spec)
             else:
-                remove_tunnel(self._netlink)
+                remove_tunnel(self._iproute)
         except DataplaneError as error:
             self._lacks_tunnel = True
             self._problems.set("tunnel", str(error))

@@ -42,10 +42,10 @@ class PodEnd:
             raise DataplaneError(f"the pod's network namespace is no longer at {namespace.path!r}")
         self._path = Path(namespace.path)
         with netns.entered(self._path):
-            self._netlink, self._writer = IPRoute(), Writer()
+            self._iproute, self._writer = IPRoute(), Writer()
 
     def close(self) -> None:
-        self._netlink.close()
+        self._iproute.close()
         self._writer.close()
 
     def index_of(self, interface: str) -> int:
@@ -69,7 +69,7 @@ class PodEnd:
                 sysctl.ensure(name, value)
         self._limit_egress(veth)
         with explained(f"configure {veth.interface} in the pod"):
-            self._netlink.link("set", index=index, state="up")
+            self._iproute.link("set", index=index, state="up")
             for lease in veth.leases:
                 self._writer.put_address(index, parse_address(lease.address))
                 gateway = parse_address(lease.gateway)
@@ -107,7 +107,7 @@ class PodEnd:
 
     def _add_rule(self, index: int, lease: Lease) -> None:
         with explained("add a routing rule in the pod", tolerate=(errno.EEXIST,)):
-            self._netlink.rule("add", table=_SOURCE_TABLE_BASE + index, **_source_rule(lease))
+            self._iproute.rule("add", table=_SOURCE_TABLE_BASE + index, **_source_rule(lease))
 
     def renumber(self, veth: Veth, dropped: Collection[Lease]) -> None:
         """Give a running pod exactly the leases of `veth`, and take `dropped` away. It can be repeated."""
@@ -151,12 +151,12 @@ class PodEnd:
         for lease in leases:
             if lease.metric:
                 with explained("remove a routing rule in the pod", tolerate=GONE):
-                    self._netlink.rule("del", **_source_rule(lease))
+                    self._iproute.rule("del", **_source_rule(lease))
 
     def set_mtu(self, veth: Veth) -> None:
         with explained(f"set the MTU of {veth.interface} in the pod"):
             self._set_route_mtu(veth)  # first, so that the pod never sends more than it may
-            self._netlink.link("set", ifname=veth.interface, mtu=veth.mtu)
+            self._iproute.link("set", ifname=veth.interface, mtu=veth.mtu)
             self._set_route_mtu(veth)  # IPv6 raises a route's MTU with its link's
         self._limit_egress(veth)  # its burst must hold a whole frame
 

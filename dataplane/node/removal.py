@@ -22,12 +22,12 @@ def pod_links() -> list[str]:
     return [name for _, name in socket.if_nameindex() if is_pod_link(name)]
 
 
-def leftovers(netlink: IPRoute, pod_addresses: Collection[Address]) -> list[Leftover]:
+def leftovers(iproute: IPRoute, pod_addresses: Collection[Address]) -> list[Leftover]:
     """List what an uninstall must remove. Addresses, neighbours and pods' routes go with their links."""
     tunnel = [name for _, name in socket.if_nameindex() if name == TUNNEL_NAME]
     return [
         *(Leftover("route", str(cidr), partial(_delete_route, cidr)) for cidr in read_routes()),
-        *(Leftover("link", name, partial(_delete_link, netlink, name)) for name in (*pod_links(), *tunnel)),
+        *(Leftover("link", name, partial(_delete_link, iproute, name)) for name in (*pod_links(), *tunnel)),
         # These answer for our pods on a previous CNI's bridge, which is not ours to delete.
         *(
             Leftover("proxy neighbour", str(address), partial(delete_proxy_neighbour, ifindex, address))
@@ -48,6 +48,6 @@ def delete_proxy_neighbour(ifindex: int, address: Address) -> None:
         writer.delete_proxy_neighbour(ifindex, address)
 
 
-def _delete_link(netlink: IPRoute, name: str) -> None:
+def _delete_link(iproute: IPRoute, name: str) -> None:
     with explained(f"delete {name}", tolerate=(errno.ENODEV,)):
-        netlink.link("del", ifname=name)
+        iproute.link("del", ifname=name)

@@ -27,7 +27,7 @@ class TunnelSpec:
     gateways: tuple[Address, ...]
 
 
-def ensure_tunnel(netlink: IPRoute, writer: Writer, spec: TunnelSpec) -> Tunnel:
+def ensure_tunnel(iproute: IPRoute, writer: Writer, spec: TunnelSpec) -> Tunnel:
     """Create or repair the link. An existing one is kept unless it differs in what cannot be changed."""
     # The outer UDP checksum lets the receiver's NIC vouch for the inner one, and GRO merge packets.
     settings = VxlanSettings(spec.vni, spec.address, spec.port, learning=False, udp_checksum=True)
@@ -35,23 +35,23 @@ def ensure_tunnel(netlink: IPRoute, writer: Writer, spec: TunnelSpec) -> Tunnel:
     with explained(f"set up the VXLAN link {TUNNEL_NAME}"):
         link = read_tunnel_link()
         if link and link.vxlan != settings:
-            remove_tunnel(netlink)
+            remove_tunnel(iproute)
             link = None
         if link is None:
-            link = _create(netlink, settings, mac, spec.mtu)
+            link = _create(iproute, settings, mac, spec.mtu)
         # Only what differs is set: setting a MAC, even the same one, flushes the link's neighbours.
         found = {"address": link.mac, "mtu": link.mtu, "state": "up" if link.is_up else "down"}
         wanted = {"address": mac, "mtu": spec.mtu, "state": "up"}
         if differing := {name: value for name, value in wanted.items() if found[name] != value}:
             with explained(f"bring {TUNNEL_NAME} up on UDP port {spec.port} (--vxlan-port)"):
-                netlink.link("set", index=link.ifindex, **differing)
+                iproute.link("set", index=link.ifindex, **differing)
         _ensure_addresses(writer, link.ifindex, spec.gateways)
     return Tunnel(Uplink(TUNNEL_NAME, link.ifindex, mac, spec.mtu, spec.gateways), spec.address, spec.port)
 
 
-def remove_tunnel(netlink: IPRoute) -> None:
+def remove_tunnel(iproute: IPRoute) -> None:
     with explained(f"delete {TUNNEL_NAME}", tolerate=(errno.ENODEV,)):
-        netlink.link("del", ifname=TUNNEL_NAME)
+        iproute.link("del", ifname=TUNNEL_NAME)
 
 
 def read_tunnel_link() -> Link | None:
@@ -61,7 +61,7 @@ def read_tunnel_link() -> Link | None:
     return None
 
 
-def _create(netlink: IPRoute, settings: VxlanSettings, mac: str, mtu: int) -> Link:
+def _create(iproute: IPRoute, settings: VxlanSettings, mac: str, mtu: int) -> Link:
     vxlan = {
         "vxlan_id": settings.vni,
         "vxlan_port": settings.port,
@@ -69,7 +69,7 @@ def _create(netlink: IPRoute, settings: VxlanSettings, mac: str, mtu: int) -> Li
         "vxlan_learning": int(settings.learning),
         "vxlan_udp_csum": int(settings.udp_checksum),
     }
-    netlink.link("add", ifname=TUNNEL_NAME, kind="vxlan", address=mac, mtu=mtu, **vxlan)
+    iproute.link("add", ifname=TUNNEL_NAME, kind="vxlan", address=mac, mtu=mtu, **vxlan)
     return rtnl_read.link_named(TUNNEL_NAME)
 
 

@@ -16,7 +16,7 @@ from dataplane.kernel.nlmsg import explained
 from dataplane.kernel.rtnl_write import Writer
 from dataplane.kernel.shaping import RateLimit
 from dataplane.kernel.tags import POD_LINK_PREFIX
-from dataplane.state import HostPort, PodPort, Protocol
+from dataplane.state import HostPort, PodLink, Protocol
 
 PortNumber = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 
@@ -124,9 +124,9 @@ class Veth(msgspec.Struct, frozen=True, rename="camel"):
     route_mtu: int = 0
 
     @property
-    def port(self) -> PodPort:
+    def link(self) -> PodLink:
         """This veth as a backend is told of it."""
-        return PodPort(
+        return PodLink(
             self.name,
             self.ifindex,
             self.host_mac,

@@ -28,8 +28,8 @@ def loaded(in_sandbox):
 @pytest.fixture
 def rig(loaded, problems):
     node, root, datapath = loaded
-    with node.entered(), IPRoute() as netlink:
-        yield Rig(root, datapath, EbpfBackend(datapath, netlink, problems, Limits(), tcp_idle_timeout=86400))
+    with node.entered(), IPRoute() as iproute:
+        yield Rig(root, datapath, EbpfBackend(datapath, iproute, problems, Limits(), tcp_idle_timeout=86400))
 
 
 @pytest.fixture
@@ -40,9 +40,9 @@ def start(loaded, problems, request):
 
     def start(limits):
         datapath = load(root, limits)
-        return Rig(root, datapath, EbpfBackend(datapath, netlink, problems, Limits(), tcp_idle_timeout=86400))
+        return Rig(root, datapath, EbpfBackend(datapath, iproute, problems, Limits(), tcp_idle_timeout=86400))
 
-    with node.entered(), IPRoute() as netlink:
+    with node.entered(), IPRoute() as iproute:
         yield start
 
 

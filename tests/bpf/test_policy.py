@@ -149,8 +149,8 @@ def test_the_maps_follow_random_changes_and_end_up_empty(rig, seed):
 def test_a_new_agent_leaves_the_old_rules_in_force_until_it_has_its_own(rig, problems):
     deny_ingress(rig)
     before = sizes(rig)
-    with IPRoute() as netlink:
-        rig.backend = EbpfBackend(rig.datapath, netlink, problems, Limits(), tcp_idle_timeout=60)
+    with IPRoute() as iproute:
+        rig.backend = EbpfBackend(rig.datapath, iproute, problems, Limits(), tcp_idle_timeout=60)
     for port in rig.ports.values():
         rig.backend.add_pod(port)
     rig.backend.maintain()

@@ -1,6 +1,6 @@
 """Who tells of a faulty policy, and what becomes of rules that the kernel refuses."""
 
-from control.agent.policy.refusals import CLOSED, Refusal
+from control.agent.policy.fail_closed import DENY_ALL, FailClosed
 from control.sources.api.policy_events import REPORTERS, reporters
 from dataplane.errors import DataplaneError
 from dataplane.policy_state import (
@@ -42,26 +42,26 @@ def admitting(**sizes):
     return PolicyChanges(groups, {link: Subject(((rule,),)) for link, rule in rules.items()})
 
 
-def refusal_of(kernel, changes):
+def failing_closed(kernel, changes):
     wanted = PolicyState()
     for state in (wanted, kernel.given):
         state.apply(changes)
-    return Refusal(kernel, wanted, DataplaneError("no room")), wanted
+    return FailClosed(kernel, wanted, DataplaneError("no room")), wanted
 
 
 def test_only_the_pod_with_the_largest_rules_is_closed_and_the_others_follow_changes():
     kernel = Kernel(room=10)
-    refusal, wanted = refusal_of(kernel, admitting(small=3, large=20))
+    fail_closed, wanted = failing_closed(kernel, admitting(small=3, large=20))
     wanted.apply(later := admitting(later=2))
-    assert not refusal.follow(later)
-    assert kernel.subjects == wanted.subjects | {"large": Subject(((CLOSED,),))}
+    assert not fail_closed.follow(later)
+    assert kernel.subjects == wanted.subjects | {"large": Subject(((DENY_ALL,),))}
     wanted.apply(gone := PolicyChanges({Group("large"): None}, {"large": None}))
-    assert refusal.follow(gone) and kernel.given == wanted
+    assert fail_closed.follow(gone) and kernel.given == wanted
 
 
 def test_a_kernel_that_takes_nothing_gets_the_real_rules_when_it_recovers():
     kernel = Kernel(room=-1)
-    refusal, wanted = refusal_of(kernel, admitting(small=3, large=20))
-    assert refusal.closed is None and kernel.given == wanted
+    fail_closed, wanted = failing_closed(kernel, admitting(small=3, large=20))
+    assert fail_closed.denied_links is None and kernel.given == wanted
     kernel.room = 100
-    assert refusal.follow(PolicyChanges({}, {})) and kernel.subjects == wanted.subjects
+    assert fail_closed.follow(PolicyChanges({}, {})) and kernel.subjects == wanted.subjects

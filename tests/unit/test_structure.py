@@ -8,7 +8,7 @@ from pathlib import Path
 
 from control.agent.startup.options import COMMAND
 from dataplane.ebpf.load.migration import fields_of
-from dataplane.layout import CONSTANTS, ENUMS, MAPS
+from dataplane.layout import CONSTANTS, ENUMS, MAPS, parse_enums
 from tests.harness.checkout import CHECKOUT
 
 
@@ -39,6 +39,11 @@ def test_what_the_release_pinned_keeps_its_layout():
             assert fields_of(layout).items() >= fields.items(), name
 
 
+def test_an_enums_last_member_needs_no_comma():
+    text = "enum reason {\n    DROP_NO_ROUTE, // see DROP_OTHER\n    DROP_LAST\n};"
+    assert parse_enums(text) == {"reason": ["no_route", "last"]}
+
+
 def anchors_of(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
@@ -60,6 +65,12 @@ def test_the_docs_links_lead_somewhere_and_an_index_lists_every_page():
     assert pages - {target for page, target, _ in links if page.name == "README.md"} == set()
 
 
+def defined_in(file):
+    python, c = r"^\s*(?:def|class) (\w+)|^(\w+)(?::.*)? = ", r"^\w.*?(\w+)(?:\(| \{)"
+    found = re.finditer(python if file.suffix == ".py" else c, file.read_text(), re.MULTILINE)
+    return {match[match.lastindex] for match in found}
+
+
 def test_the_code_that_the_docs_link_to_has_the_names_that_they_give():
     links = [
         (text, page.parent / path)
@@ -70,7 +81,7 @@ def test_the_code_that_the_docs_link_to_has_the_names_that_they_give():
     missing = [
         text
         for text, file in links
-        if not set(re.findall(r"\w+", text)) <= {file.stem, *re.findall(r"\w+", file.read_text())}
+        if not set(re.findall(r"\w+", text)) <= {file.stem, "struct", "enum", *defined_in(file)}
     ]
     assert missing == []
 

@@ -36,8 +36,8 @@ def policies(view: AgentView) -> list[Record]:
 def _interfaces_of(
     view: AgentView, pod: Attachment, held: set[str]
 ) -> Iterator[tuple[str, InterfaceRules, bool]]:
-    own, by_interface = view.policy.rules_of(pod.port.name)
-    yield pod.interface, own, (pod.port.name in held) == own.has_rules
+    own, by_interface = view.policy.rules_of(pod.link.name)
+    yield pod.interface, own, (pod.link.name in held) == own.has_rules
     if by_interface:
         has_table = any(enforcer.leftovers([pod.veth.netns]))
         is_programmed = has_table == any(rules.has_rules for rules in by_interface.values())

@@ -75,7 +75,7 @@ def status(view: AgentView) -> Record:
 
 def services(view: AgentView) -> list[Record]:
     """The frontends in the kernel, each named for its Service or pod, unless nothing accounts for it yet."""
-    pod_names = {item.port.name: f"{item.pod_namespace}/{item.pod_name}" for item in view.attachments()}
+    pod_names = {item.link.name: f"{item.pod_namespace}/{item.pod_name}" for item in view.attachments()}
     records = []
     for key, frontend in view.require_backend().read_frontends().items():
         exposure, owner = (
@@ -119,9 +119,9 @@ def pods(view: AgentView) -> list[Record]:
             "name": attachment.pod_name or None,
             "containerID": attachment.container_id,
             "interface": attachment.interface,
-            "addresses": [str(address) for address in attachment.port.addresses],
-            "link": attachment.port.name,
-            "programmed": attachment.port.ifindex in programmed,
+            "addresses": [str(address) for address in attachment.link.addresses],
+            "link": attachment.link.name,
+            "programmed": attachment.link.ifindex in programmed,
         }
         for attachment in view.attachments()
     ]

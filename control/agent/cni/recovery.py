@@ -94,14 +94,14 @@ class PodRecovery:
 
     def _help_stranded(self, peers: Iterable[Peer]) -> Iterator[str]:
         """Give each stranded pod an address of the present pod CIDRs. Yields what is still wrong."""
-        if stranded := self._pods.stranded():
+        if stranded := self._pods.renumbering.stranded():
             others_cidrs = [cidr for peer in peers for cidr in peer.pod_cidrs]
             for attachment in stranded:
                 try:
-                    self._pods.renumber(attachment, others_cidrs)
+                    self._pods.renumbering.renumber(attachment, others_cidrs)
                 except (DataplaneError, OSError) as error:
                     yield f"cannot give {attachment} an address of this Node's pod CIDRs: {error}"
-        if stranded := self._pods.stranded():
+        if stranded := self._pods.renumbering.stranded():
             yield (
                 f"{len(stranded)} pod(s) are known by addresses of a pod CIDR that this Node no longer has, "
                 f"so other nodes cannot reach them until they are made again: {some_of(stranded)}"

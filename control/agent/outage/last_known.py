@@ -163,12 +163,11 @@ def _stamps(options: Options) -> dict[str, str]:
         PODS_JOURNAL: None,
     }
     return {
-        name: f"{_kernel_epoch(options.state_dir)} {options.node_name!a} {flag}"
-        for name, flag in flags.items()
+        name: f"{_boot_stamp(options.state_dir)} {options.node_name!a} {flag}" for name, flag in flags.items()
     }
 
 
-def _kernel_epoch(state_dir: Path) -> str:
+def _boot_stamp(state_dir: Path) -> str:
     """A text that changes whenever the kernel may hold what no journal has heard of.
 
     That is after a reboot, and after a release without journals has run: those make the link anew.

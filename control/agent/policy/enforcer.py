@@ -6,7 +6,7 @@ from typing import Protocol
 
 from control.agent.dns import servers_to_cache
 from control.agent.lifecycle import Freshness, Lifecycle
-from control.agent.policy.refusals import CLOSED, Refusal
+from control.agent.policy.fail_closed import DENY_ALL, FailClosed
 from control.agent.startup.options import Options
 from control.model.cluster import Cluster
 from control.model.names import Name, Names
@@ -82,7 +82,7 @@ class PolicyEnforcer:
         self._announce = announce
         self._announced: dict[ObjectKey, Policy] = {}
         self._faulty_links: set[str] = set()
-        self._refusal: Refusal | None = None
+        self._fail_closed: FailClosed | None = None
         self._backend: Backend | None = None
         self._informed: Backend | None = None
         self._namespaces_sent: dict[str, Netns] | None = None
@@ -101,7 +101,7 @@ class PolicyEnforcer:
         return {
             "policy": len(self._compiler.faulty_policies),
             "pod": len(self._faulty_links),
-            "kernel": int(self._refusal is not None or self._problems.has(_FULL_MAPS)),
+            "kernel": int(self._fail_closed is not None or self._problems.has(_FULL_MAPS)),
         }
 
     def with_secondary_drops(self, totals: Totals) -> Totals:
@@ -133,8 +133,8 @@ class PolicyEnforcer:
         self._namespaces[link] = namespace
         if failure := self._send():
             raise failure
-        if self._refusal and link in (self._refusal.closed or ()):
-            raise self._refusal.error
+        if self._fail_closed and link in (self._fail_closed.denied_links or ()):
+            raise self._fail_closed.error
 
     def remove_pod(self, link: str) -> None:
         self._namespaces.pop(link, None)
@@ -172,7 +172,9 @@ class PolicyEnforcer:
 
     def rule_named(self, rule_id: int) -> Rule | None:
         """The rule with this id, even if it was removed in the last minutes. Any thread may ask."""
-        return CLOSED if rule_id == CLOSED.id else self._rules.get(rule_id) or self._older_rules.get(rule_id)
+        return (
+            DENY_ALL if rule_id == DENY_ALL.id else self._rules.get(rule_id) or self._older_rules.get(rule_id)
+        )
 
     def judge(
         self, direction: Direction, pod: Address, peer: Address, protocol: int, port: int
@@ -200,7 +202,7 @@ class PolicyEnforcer:
         self._rules.update(_rules_of([*primary.subjects.values(), *secondary.subjects.values()]))
         if backend is not self._informed:
             self._informed, primary, even_nothing = backend, self._compiler.primary.state.as_changes(), True
-            self._refusal = None
+            self._fail_closed = None
         failure = None
         if even_nothing or not _is_empty(primary):
             failure = self._send_primary(backend, primary)
@@ -213,23 +215,23 @@ class PolicyEnforcer:
         return failure
 
     def _send_primary(self, backend: Backend, changes: PolicyChanges) -> DataplaneError | None:
-        if self._refusal is None:
+        if self._fail_closed is None:
             try:
                 backend.update_policy(changes)
             except DataplaneError as error:
-                self._refusal = Refusal(backend, self._compiler.primary.state, error)
-        elif self._refusal.follow(changes):
-            self._refusal = None
-        self.is_in_force = self._refusal is None
-        if (refusal := self._refusal) is None:
+                self._fail_closed = FailClosed(backend, self._compiler.primary.state, error)
+        elif self._fail_closed.follow(changes):
+            self._fail_closed = None
+        self.is_in_force = self._fail_closed is None
+        if (fail_closed := self._fail_closed) is None:
             self._problems.clear(_NOT_IN_FORCE)
             return None
-        lines = [f"network policy is not in force as it is written: {refusal.error}"]
-        if refusal.closed:
-            links = ", ".join(sorted(refusal.closed))
+        lines = [f"network policy is not in force as it is written: {fail_closed.error}"]
+        if fail_closed.denied_links:
+            links = ", ".join(sorted(fail_closed.denied_links))
             lines.append(f"the pods with the largest rules are closed. Their links: {links}")
         self._problems.set(_NOT_IN_FORCE, *lines)
-        return None if refusal.closed else refusal.error
+        return None if fail_closed.denied_links else fail_closed.error
 
 
 def _is_empty(changes: PolicyChanges) -> bool:

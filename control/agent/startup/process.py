@@ -51,7 +51,7 @@ def run(options: Options, inputs: Inputs, precompile: Precompile | None, ports: 
         lock = handover.wait_for_turn() if handover else lock_state_dir(options.state_dir)
     if lock is None:
         return
-    with lock, IPRoute() as netlink:
+    with lock, IPRoute() as iproute:
         loop.last_turn = time.monotonic()
         probes = Probes(loop)
         web = ports.take_charge(probes.respond, inherited_report(options, ports.health.last_report()))
@@ -60,7 +60,7 @@ def run(options: Options, inputs: Inputs, precompile: Precompile | None, ports: 
         _update_plugin(options)
         point_to_pins(options.state_dir, options.bpffs_dir)
         sysctl.load_overrides(options.state_dir)
-        agent = Agent(options, loop, inputs, netlink, ports.health)
+        agent = Agent(options, loop, inputs, iproute, ports.health)
         probes.watch(agent.view, agent.metrics)
         QueryServer(options.state_dir / QUERY_SOCKET, agent.queries, options.limits)
         if options.metrics_on_node_address:

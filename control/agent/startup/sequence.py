@@ -30,7 +30,7 @@ class StartupSequence:
 
     options: Options
     loop: Loop
-    netlink: IPRoute
+    iproute: IPRoute
     lifecycle: Lifecycle
     attempts: Attempts
     choice: BackendChoice
@@ -64,7 +64,7 @@ class StartupSequence:
 
     def _begin(self) -> None:
         self.lifecycle.enter(Phase.OPENING)
-        self.reconciler.watch_node(self.netlink)
+        self.reconciler.watch_node(self.iproute)
         self._open_backend()
         self.health.start()
 

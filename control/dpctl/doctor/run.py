@@ -28,19 +28,19 @@ FAILURES = (DataplaneError, OSError, NetlinkError, subprocess.SubprocessError)
 # Every check, in the order in which they run. Users' scripts rely on the names.
 CHECKS: dict[str, Callable[[CheckContext], Iterable[Finding]]] = {
     "agent": agent.check_agent,
-    "kernel": kernel.check_features,
+    "kernel": kernel.check_kernel,
     "state": drift.check_state,
     "pods": drift.check_pods,
     "maps": capacity.check_maps,
     "addresses": capacity.check_addresses,
     "overlaps": overlaps.check_overlaps,
-    "cni-config": cni.check_configuration,
+    "cni-config": cni.check_cni_config,
     "kube-proxy": other_networks.check_kube_proxy,
     "previous-cni": other_networks.check_previous_cni,
     "foreign-policies": foreign_policies.check_foreign_policies,
     "hidden-routes": routes.check_hidden_routes,
-    "forward-drop": firewall.check_forwarding,
-    "input-drop": firewall.check_input,
+    "forward-drop": firewall.check_forward_drop,
+    "input-drop": firewall.check_input_drop,
     "peers": peers.check_peers,
 }
 

@@ -54,8 +54,8 @@ def addresses_for(node: LocalNode, versions: Container[int]) -> tuple[Address, .
 class Detour:
     """Sets up, repairs and removes the detour's link, routes and nftables table."""
 
-    def __init__(self, netlink: IPRoute) -> None:
-        self._netlink, self._watch = netlink, TableMonitor()
+    def __init__(self, iproute: IPRoute) -> None:
+        self._iproute, self._watch = iproute, TableMonitor()
         self._written_for: tuple[Address, ...] = ()
         self._may_exist = True  # an earlier agent may have left it
 
@@ -81,21 +81,21 @@ class Detour:
     def remove(self) -> None:
         if self._may_exist:
             self._watch.forget(DETOUR_TABLE_NAME)
-            for leftover in leftovers(self._netlink):
+            for leftover in leftovers(self._iproute):
                 leftover.remove()
             self._written_for, self._may_exist = (), False
 
     def _ensure_link(self, addresses: tuple[Address, ...]) -> None:
         if not index_of(STACK_END):
             settings = {"address": _MAC, "mtu": _MTU}
-            self._netlink.link(
+            self._iproute.link(
                 "add", kind="veth", ifname=STACK_END, peer={"ifname": DATAPATH_END, **settings}, **settings
             )
         index = index_of(STACK_END)
-        if not self._netlink.link("get", index=index)[0]["flags"] & _IFF_LOWER_UP:
+        if not self._iproute.link("get", index=index)[0]["flags"] & _IFF_LOWER_UP:
             for name in (STACK_END, DATAPATH_END):
-                self._netlink.link("set", ifname=name, flags=_IFF_NOARP, mask=_IFF_NOARP)
-                self._netlink.link("set", ifname=name, state="up")
+                self._iproute.link("set", ifname=name, flags=_IFF_NOARP, mask=_IFF_NOARP)
+                self._iproute.link("set", ifname=name, state="up")
         for address in addresses:
             route = look_up_route(address)
             if not (isinstance(route, FoundRoute) and route.ifindex == index):
@@ -123,24 +123,24 @@ def end_udp_flows(
     )
 
 
-def leftovers(netlink: IPRoute) -> list[Leftover]:
+def leftovers(iproute: IPRoute) -> list[Leftover]:
     found = (
         [Leftover("nftables table", TABLE, partial(run_nft, deletion_of(TABLE)))]
         if table_is_present(DETOUR_TABLE_NAME)
         else []
     )
     return (
-        [*found, Leftover("link", STACK_END, partial(_delete_link, netlink))]
+        [*found, Leftover("link", STACK_END, partial(_delete_link, iproute))]
         if index_of(STACK_END)
         else found
     )
 
 
-def _delete_link(netlink: IPRoute) -> None:
+def _delete_link(iproute: IPRoute) -> None:
     with explained(f"delete {STACK_END}", tolerate=(errno.ENODEV,)):
-        routes = [route for route in netlink.route("dump", oif=index_of(STACK_END)) if route.get("dst")]
+        routes = [route for route in iproute.route("dump", oif=index_of(STACK_END)) if route.get("dst")]
         _end_flows_to([ip_address(route.get("dst")) for route in routes if route["proto"] == ROUTE_PROTOCOL])
-        netlink.link("del", ifname=STACK_END)
+        iproute.link("del", ifname=STACK_END)
 
 
 def _end_flows_to(addresses: Collection[Address]) -> None:

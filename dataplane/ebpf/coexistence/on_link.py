@@ -36,9 +36,9 @@ class OnLinkFrontends:
     """
 
     def __init__(
-        self, netlink: IPRoute, frontends: Collection[FrontendKey], problems: Problems, limits: Limits
+        self, iproute: IPRoute, frontends: Collection[FrontendKey], problems: Problems, limits: Limits
     ) -> None:
-        self._netlink, self._frontends, self._problems, self._limits = netlink, frontends, problems, limits
+        self._iproute, self._frontends, self._problems, self._limits = iproute, frontends, problems, limits
         self._node = LocalNode((), frozenset(), (), None, frozenset())
         self._wanted: dict[FrontendKey, Uplink] = {}
         self._is_active = False
@@ -63,7 +63,7 @@ class OnLinkFrontends:
             flag = self._limits.flag("on_link_frontends")
             lines.append(f"the node may not reach some Service addresses in its subnets; raise {flag}")
         try:
-            _write(self._netlink, {key: self._wanted[key] for key in keys})
+            _write(self._iproute, {key: self._wanted[key] for key in keys})
         except DataplaneError as error:
             lines.append(str(error))
         self._problems.set(self, *lines)
@@ -80,9 +80,9 @@ class OnLinkFrontends:
         }
 
 
-def leftovers(netlink: IPRoute) -> list[Leftover]:
-    is_present = _rules(netlink) or _routes() or _gateways()
-    return [Leftover("routing table", str(ROUTE_TABLE), partial(_write, netlink, {}))] if is_present else []
+def leftovers(iproute: IPRoute) -> list[Leftover]:
+    is_present = _rules(iproute) or _routes() or _gateways()
+    return [Leftover("routing table", str(ROUTE_TABLE), partial(_write, iproute, {}))] if is_present else []
 
 
 def withdraw(keys: Collection[FrontendKey]) -> None:
@@ -90,12 +90,12 @@ def withdraw(keys: Collection[FrontendKey]) -> None:
 
     The made-up gateway would swallow their packets.
     """
-    with IPRoute() as netlink, explained("stop routing a Service address", tolerate=_GONE):
-        for key in _rules(netlink).intersection(keys):
-            netlink.rule("del", **_rule(key))
+    with IPRoute() as iproute, explained("stop routing a Service address", tolerate=_GONE):
+        for key in _rules(iproute).intersection(keys):
+            iproute.rule("del", **_rule(key))
 
 
-def _write(netlink: IPRoute, wanted: Mapping[FrontendKey, Uplink]) -> None:
+def _write(iproute: IPRoute, wanted: Mapping[FrontendKey, Uplink]) -> None:
     """Makes the kernel match `wanted`, in an order in which no rule leads to a missing route or gateway."""
     links = {key.address: link for key, link in wanted.items()}
     gateways = {(link.ifindex, _GATEWAYS[address.version]): link.mac for address, link in links.items()}
@@ -103,9 +103,9 @@ def _write(netlink: IPRoute, wanted: Mapping[FrontendKey, Uplink]) -> None:
         explained("route Service addresses in the node's subnets", tolerate=_GONE),
         closing(Writer()) as writer,
     ):
-        rules = _rules(netlink)
+        rules = _rules(iproute)
         for key in rules - wanted.keys():
-            netlink.rule("del", **_rule(key))
+            iproute.rule("del", **_rule(key))
         for address in _routes() - links.keys():
             writer.delete_frontend_route(address)
         for place in _gateways() - gateways.keys():
@@ -117,7 +117,7 @@ def _write(netlink: IPRoute, wanted: Mapping[FrontendKey, Uplink]) -> None:
                 address, link.ifindex, _GATEWAYS[address.version], link.source_towards(address)
             )
         for key in wanted.keys() - rules:
-            netlink.rule("add", **_rule(key))
+            iproute.rule("add", **_rule(key))
 
 
 def _rule(key: FrontendKey) -> dict[str, Any]:
@@ -134,7 +134,7 @@ def _rule(key: FrontendKey) -> dict[str, Any]:
     }
 
 
-def _rules(netlink: IPRoute) -> set[FrontendKey]:
+def _rules(iproute: IPRoute) -> set[FrontendKey]:
     return {
         FrontendKey(
             parse_address(rule.get("dst")),
@@ -142,7 +142,7 @@ def _rules(netlink: IPRoute) -> set[FrontendKey]:
             Protocol(rule.get("ip_proto")),
         )
         for family in SOCKET_FAMILY.values()
-        for rule in netlink.get_rules(family=family)
+        for rule in iproute.get_rules(family=family)
         if (rule.get("FRA_PROTOCOL"), rule.get("FRA_TABLE")) == (ROUTE_PROTOCOL, ROUTE_TABLE)
     }
 

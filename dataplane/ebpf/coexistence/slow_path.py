@@ -27,7 +27,7 @@ class SlowPath:
 
     def __init__(
         self,
-        netlink: IPRoute,
+        iproute: IPRoute,
         untracked: ClaimedMap,
         frontends: Collection[FrontendKey],
         problems: Problems,
@@ -36,7 +36,7 @@ class SlowPath:
     ) -> None:
         self._untracked, self._frontends, self._problems = untracked, frontends, problems
         self._rules = None if skips_rules else HostRulesWatch()
-        self._detour = Detour(netlink)
+        self._detour = Detour(iproute)
         self._evaluated_for: tuple[HostRules, LocalNode] | None = None
         self._reasons_by_version: dict[int, list[str]] = {}
         self._needed_at: dict[int, float] = {}

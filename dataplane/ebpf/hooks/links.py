@@ -73,8 +73,8 @@ def _optional_hooks(node: LocalNode) -> list[HookedLink]:
 class NodeHooks:
     """Attaches and repairs the programs on all links but the pods'."""
 
-    def __init__(self, netlink: IPRoute, datapath: Datapath) -> None:
-        self._netlink, self._datapath = netlink, datapath
+    def __init__(self, iproute: IPRoute, datapath: Datapath) -> None:
+        self._iproute, self._datapath = iproute, datapath
         self._detour: list[HookedLink] = []
         self._required: list[HookedLink] = []
         self._roles: dict[int, Role] = {}
@@ -84,7 +84,7 @@ class NodeHooks:
 
     def attach_to_detour(self, link: Uplink | None) -> None:
         self._detour = [HookedLink(link.ifindex, link.name, Role.INBOUND)] if link else []
-        attach_programs(self._netlink, self._datapath, self._detour)
+        attach_programs(self._iproute, self._datapath, self._detour)
 
     def attach(self, node: LocalNode) -> list[str]:
         """Attaches what is missing, and detaches what is unwanted.
@@ -100,9 +100,9 @@ class NodeHooks:
             for index, role in former.items()
             if index not in self._roles or len(self._roles[index].value) < len(role.value)
         )
-        attached = attach_programs(self._netlink, self._datapath, [*self._detour, *self._required])
+        attached = attach_programs(self._iproute, self._datapath, [*self._detour, *self._required])
         try:
-            attach_programs(self._netlink, self._datapath, optional)
+            attach_programs(self._iproute, self._datapath, optional)
         except DataplaneError as error:
             log.debug("left a link to the stack: %s", error)
         return attached
@@ -114,16 +114,16 @@ class NodeHooks:
 
     def _detach(self, ifindexes: Iterable[int]) -> None:
         for ifindex in ifindexes:
-            xdp.detach(self._netlink, ifindex)
-            tc.detach(self._netlink, ifindex)
+            xdp.detach(self._iproute, ifindex)
+            tc.detach(self._iproute, ifindex)
 
 
-def attach_programs(netlink: IPRoute, datapath: Datapath, wanted: Iterable[HookedLink]) -> list[str]:
+def attach_programs(iproute: IPRoute, datapath: Datapath, wanted: Iterable[HookedLink]) -> list[str]:
     """Attach what is missing, in order. Returns the links that lacked something; raises after trying all."""
     attached, failures = [], []
     for ifindex, name, role in wanted:
         try:
-            if tc.attach(netlink, ifindex, name, {hook: datapath.programs[p] for hook, p in role.value}):
+            if tc.attach(iproute, ifindex, name, {hook: datapath.programs[p] for hook, p in role.value}):
                 attached.append(name)
         except DataplaneError as error:
             if link_exists(ifindex):

@@ -21,16 +21,16 @@ class TcHook(IntEnum):
     EGRESS = 0xFFFFFFF3
 
 
-def attach(netlink: IPRoute, ifindex: int, link_name: str, programs: dict[TcHook, Program]) -> list[TcHook]:
+def attach(iproute: IPRoute, ifindex: int, link_name: str, programs: dict[TcHook, Program]) -> list[TcHook]:
     """Swap the programs in without losing a packet. Returns the hooks that did not have them."""
     with explained(f"attach to {link_name}"):
-        present = {hook: filter_name(netlink, ifindex, hook) for hook in programs}
+        present = {hook: filter_name(iproute, ifindex, hook) for hook in programs}
         missing = [hook for hook, program in programs.items() if present[hook] != name_of(program)]
         _refuse_foreign_filters(present.values(), link_name)
         if None in present.values():
-            _add_clsact(netlink, ifindex, link_name)
+            _add_clsact(iproute, ifindex, link_name)
         for hook in missing:
-            netlink.tc(
+            iproute.tc(
                 *("replace-filter", "bpf", ifindex, FILTER_HANDLE),
                 parent=hook.value,
                 prio=FILTER_PRIORITY,
@@ -41,33 +41,33 @@ def attach(netlink: IPRoute, ifindex: int, link_name: str, programs: dict[TcHook
     return missing
 
 
-def require_room(netlink: IPRoute, ifindex: int, link_name: str) -> None:
+def require_room(iproute: IPRoute, ifindex: int, link_name: str) -> None:
     """Raises what `attach` would about others' filters and qdiscs, and changes nothing."""
     with explained(f"read the filters of {link_name}"):
-        _refuse_foreign_filters([filter_name(netlink, ifindex, hook) for hook in TcHook], link_name)
-        _refuse_ingress_qdisc(netlink, ifindex, link_name)
+        _refuse_foreign_filters([filter_name(iproute, ifindex, hook) for hook in TcHook], link_name)
+        _refuse_ingress_qdisc(iproute, ifindex, link_name)
 
 
-def is_attached(netlink: IPRoute, ifindex: int) -> bool:
+def is_attached(iproute: IPRoute, ifindex: int) -> bool:
     with explained(f"read the filters of link {ifindex}", tolerate=(errno.ENODEV,)):
         return any(
-            (filter_name(netlink, ifindex, hook) or "").startswith(FILTER_NAME_PREFIX) for hook in TcHook
+            (filter_name(iproute, ifindex, hook) or "").startswith(FILTER_NAME_PREFIX) for hook in TcHook
         )
     return False
 
 
-def detach(netlink: IPRoute, ifindex: int) -> bool:
+def detach(iproute: IPRoute, ifindex: int) -> bool:
     """Remove our programs, and their qdisc if it then holds nothing. True if there were any."""
     with explained(f"detach from link {ifindex}", tolerate=(errno.ENODEV,)):
         ours = [
             hook
             for hook in TcHook
-            if (filter_name(netlink, ifindex, hook) or "").startswith(FILTER_NAME_PREFIX)
+            if (filter_name(iproute, ifindex, hook) or "").startswith(FILTER_NAME_PREFIX)
         ]
         for hook in ours:
-            netlink.tc("del-filter", "bpf", ifindex, FILTER_HANDLE, parent=hook.value, prio=FILTER_PRIORITY)
-        if ours and not any(list(netlink.get_filters(ifindex, parent=hook.value)) for hook in TcHook):
-            netlink.tc("del", "clsact", ifindex)
+            iproute.tc("del-filter", "bpf", ifindex, FILTER_HANDLE, parent=hook.value, prio=FILTER_PRIORITY)
+        if ours and not any(list(iproute.get_filters(ifindex, parent=hook.value)) for hook in TcHook):
+            iproute.tc("del", "clsact", ifindex)
         return bool(ours)
     return False
 
@@ -77,9 +77,9 @@ def name_of(program: Program) -> str:
     return f"{FILTER_NAME_PREFIX}{program.name}:{program.id}"
 
 
-def filter_name(netlink: IPRoute, ifindex: int, hook: TcHook) -> str | None:
+def filter_name(iproute: IPRoute, ifindex: int, hook: TcHook) -> str | None:
     """The name of the filter in our place, which may be someone else's. None if the place is empty."""
-    for found in netlink.get_filters(ifindex, parent=hook.value):
+    for found in iproute.get_filters(ifindex, parent=hook.value):
         if found["info"] >> 16 != FILTER_PRIORITY:
             continue
         if found.get("kind") != "bpf":
@@ -89,11 +89,11 @@ def filter_name(netlink: IPRoute, ifindex: int, hook: TcHook) -> str | None:
     return None
 
 
-def _add_clsact(netlink: IPRoute, ifindex: int, link_name: str) -> None:
+def _add_clsact(iproute: IPRoute, ifindex: int, link_name: str) -> None:
     with explained(f"add the clsact qdisc to {link_name}", tolerate=(errno.EEXIST,)):
-        netlink.tc("add", "clsact", ifindex)
+        iproute.tc("add", "clsact", ifindex)
         return
-    _refuse_ingress_qdisc(netlink, ifindex, link_name)
+    _refuse_ingress_qdisc(iproute, ifindex, link_name)
 
 
 def _refuse_foreign_filters(names: Iterable[str | None], link_name: str) -> None:
@@ -101,7 +101,7 @@ def _refuse_foreign_filters(names: Iterable[str | None], link_name: str) -> None
         raise DataplaneError(f"another tc filter has priority {FILTER_PRIORITY} on {link_name}")
 
 
-def _refuse_ingress_qdisc(netlink: IPRoute, ifindex: int, link_name: str) -> None:
+def _refuse_ingress_qdisc(iproute: IPRoute, ifindex: int, link_name: str) -> None:
     # The older "ingress" qdisc sits in the same place, and would run both programs on arriving packets.
-    if any(q["parent"] == _CLSACT_PARENT and q.get("kind") != "clsact" for q in netlink.get_qdiscs(ifindex)):
+    if any(q["parent"] == _CLSACT_PARENT and q.get("kind") != "clsact" for q in iproute.get_qdiscs(ifindex)):
         raise DataplaneError(f"{link_name} has an ingress qdisc, where the datapath needs clsact")

@@ -33,8 +33,8 @@ class Xdp:
     Attaching resets some NICs, so a link that has refused is not asked again until it changes.
     """
 
-    def __init__(self, datapath: Datapath, netlink: IPRoute, mode: XdpMode) -> None:
-        self._datapath, self._netlink, self._mode = datapath, netlink, mode
+    def __init__(self, datapath: Datapath, iproute: IPRoute, mode: XdpMode) -> None:
+        self._datapath, self._iproute, self._mode = datapath, iproute, mode
         self._refusals: dict[Uplink, str] = {}
         self._attached: list[str] = []
         self._unavailable = "--xdp is off" if mode is XdpMode.OFF else self._load()
@@ -44,7 +44,7 @@ class Xdp:
         refusals = {link: why for link, why in self._refusals.items() if link in uplinks}
         for link in uplinks:
             if self._unavailable:
-                detach(self._netlink, link.ifindex)
+                detach(self._iproute, link.ifindex)
             elif link not in refusals or self._mode is XdpMode.ON:
                 try:
                     self._attach(link)
@@ -75,36 +75,36 @@ class Xdp:
     def _attach(self, link: Uplink) -> None:
         program = self._datapath.programs[PROGRAM]
         with explained(f"attach XDP in the driver of {link.name}"):
-            present = _attached_id(self._netlink, link.ifindex)
+            present = _attached_id(self._iproute, link.ifindex)
             if present and present != program.id and not _is_ours(present):
                 raise DataplaneError(f"{link.name} has another XDP program")
             if present != program.id:
                 set_program(
-                    self._netlink, link.ifindex, program.descriptor, 0 if present else _IF_NONE_ATTACHED
+                    self._iproute, link.ifindex, program.descriptor, 0 if present else _IF_NONE_ATTACHED
                 )
 
 
-def is_attached(netlink: IPRoute, ifindex: int) -> bool:
+def is_attached(iproute: IPRoute, ifindex: int) -> bool:
     with explained(f"read link {ifindex}", tolerate=(errno.ENODEV,)):
-        present = _attached_id(netlink, ifindex)
+        present = _attached_id(iproute, ifindex)
         return bool(present and _is_ours(present))
     return False
 
 
-def detach(netlink: IPRoute, ifindex: int) -> None:
+def detach(iproute: IPRoute, ifindex: int) -> None:
     """Takes the XDP program off a link, if it is ours."""
-    if is_attached(netlink, ifindex):
+    if is_attached(iproute, ifindex):
         with explained(f"detach XDP from link {ifindex}", tolerate=(errno.ENODEV,)):
-            set_program(netlink, ifindex, -1)
+            set_program(iproute, ifindex, -1)
 
 
-def set_program(netlink: IPRoute, ifindex: int, descriptor: int, flags: int = 0) -> None:
+def set_program(iproute: IPRoute, ifindex: int, descriptor: int, flags: int = 0) -> None:
     attributes = [("IFLA_XDP_FD", descriptor), ("IFLA_XDP_FLAGS", _IN_DRIVER | flags)]
-    netlink.link("set", index=ifindex, xdp={"attrs": attributes})
+    iproute.link("set", index=ifindex, xdp={"attrs": attributes})
 
 
-def _attached_id(netlink: IPRoute, ifindex: int) -> int | None:
-    found = netlink.link("get", index=ifindex)[0].get_nested("IFLA_XDP", "IFLA_XDP_PROG_ID")
+def _attached_id(iproute: IPRoute, ifindex: int) -> int | None:
+    found = iproute.link("get", index=ifindex)[0].get_nested("IFLA_XDP", "IFLA_XDP_PROG_ID")
     return int(found) if found else None
 
 

@@ -11,7 +11,7 @@ from dataplane.kernel.netfilter.sets import quoted_link
 from dataplane.kernel.netfilter.table_monitor import TableMonitor
 from dataplane.kernel.nlmsg import text
 from dataplane.limits import Limits
-from dataplane.policy.primary.generations import Generations
+from dataplane.policy.primary.labels import PolicyLabels
 from dataplane.policy.primary.node_rules import LINKS, NodeRules, of_generation
 from dataplane.policy.spec import DELETION, TABLE, TABLE_NAME, TableSpec, replacement, transition
 from dataplane.policy_state import Group, Membership, PolicyChanges, PolicyState, RuleAction, Subject
@@ -39,7 +39,7 @@ class PolicyTable:
     ) -> None:
         self._monitor, self._read_counters = monitor, read_counters
         self._state: PolicyState | None = None
-        self._rules, self._generations = NodeRules(limits), Generations(problems)
+        self._rules, self._labels = NodeRules(limits), PolicyLabels(problems)
         self._subjects: dict[str, Subject] = {}  # those with rules
         self._wanted = TableSpec()
         self._harmless: tuple[set[Group], set[Group]] = set(), set()
@@ -73,7 +73,7 @@ class PolicyTable:
     def maintain(self) -> None:
         """Repairs the table. What an earlier agent left stays until the first update."""
         if self._state:
-            self._commit(self._state, {}, renew=self._label is None and self._generations.has_free())
+            self._commit(self._state, {}, renew=self._label is None and self._labels.has_free())
 
     def _may_revoke(self, memberships: Mapping[Group, Membership | None]) -> bool:
         """Says whether these changes of groups could deny a connection that is allowed now."""
@@ -97,7 +97,7 @@ class PolicyTable:
             self._change(written, state, memberships, renew)
         if not (self._written and self._monitor.is_intact(TABLE_NAME)):
             self._replace(state)
-        self._generations.reclaim(self._label)
+        self._labels.reclaim(self._label)
 
     def _change(
         self,
@@ -137,7 +137,7 @@ class PolicyTable:
         self._is_absent = True
 
     def _next_generation(self) -> TableSpec:
-        self._label = self._generations.take()
+        self._label = self._labels.take()
         spec = of_generation(self._label, self._pod_cidrs)
         spec.include(self._wanted)
         return spec

@@ -13,7 +13,7 @@ from dataplane.addresses import parse_address
 from dataplane.ebpf import dump, flow_table, syscall
 from dataplane.ebpf.sweep import sweep
 from dataplane.limits import Limits
-from dataplane.state import Endpoint, Frontend, FrontendKey, LocalNode, PeerPath, PodPort, Protocol, Uplink
+from dataplane.state import Endpoint, Frontend, FrontendKey, LocalNode, PeerPath, PodLink, Protocol, Uplink
 
 UPLINK_MAC, ROUTER_MAC, PEER_MAC = "02:00:00:00:00:01", "02:00:00:00:00:02", "02:00:00:00:00:03"
 VERDICTS = {2**32 - 1: "pass", 2: "drop", 7: "redirect"}
@@ -94,7 +94,7 @@ class Rig:
         self.root, self.datapath, self.backend = root, datapath, backend
         self.ifindex = {name: index for index, name in socket.if_nameindex()}
         self.ports = {
-            name: PodPort(
+            name: PodLink(
                 name, self.ifindex[name], f"02:00:00:00:0{n}:01", f"02:00:00:00:0{n}:02", _both(name)
             )
             for n, name in enumerate(("pod", "neighbour"), start=1)

@@ -85,12 +85,12 @@ class RecordingProgrammer:
         self.on_add = self.on_remove = lambda port: None
 
     def add_pod(self, pod):
-        self.ports[pod.port.ifindex] = pod.port
-        self.on_add(pod.port)
+        self.ports[pod.link.ifindex] = pod.link
+        self.on_add(pod.link)
 
     def remove_pod(self, pod):
-        self.on_remove(pod.port)
-        self.ports.pop(pod.port.ifindex, None)
+        self.on_remove(pod.link)
+        self.ports.pop(pod.link.ifindex, None)
 
 
 class PluginOutput:

@@ -2,7 +2,7 @@
 
 from ipaddress import ip_address
 
-from dataplane.state import Endpoint, Frontend, FrontendKey, PodPort, Protocol
+from dataplane.state import Endpoint, Frontend, FrontendKey, PodLink, Protocol
 
 PORT = 8080
 NODE_ADDRESSES = {4: "192.168.77.11", 6: "fd00:77::11"}
@@ -27,7 +27,7 @@ def frontend(*addresses, **fields):
 
 
 def pod_port(name, *addresses):
-    return PodPort(name, 0, "", "", tuple(map(ip_address, addresses)))
+    return PodLink(name, 0, "", "", tuple(map(ip_address, addresses)))
 
 
 def listing(node, table="dataplane"):

@@ -31,8 +31,8 @@ def main():
     problems = Problems(logging.getLogger())
     conntrack_size.make_room(problems)
     seen = {"loads conntrack": Path("/sys/module/nf_conntrack").exists()}
-    with IPRoute() as netlink:
-        backend = NetlinkBackend(netlink, problems, Limits(), 3600)
+    with IPRoute() as iproute:
+        backend = NetlinkBackend(iproute, problems, Limits(), 3600)
         for name in NAMES:
             sysctl.ensure(name, "4096")
         backend.activate()

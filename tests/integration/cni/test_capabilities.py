@@ -130,7 +130,7 @@ def test_repair_puts_the_limit_back(node, damage):
     link = port_of(node).name
     assert node.run("tc", "qdisc", *damage.format(link).split()).returncode == 0
     assert "bandwidth limit" in node.cni("CHECK", pod).message
-    node.call(node.pods.repair)
+    node.call(node.pods.upkeep.repair)
     assert bucket(node, link) == (1_000_000, 50_000)
     assert node.cni("CHECK", pod).code == 0
 

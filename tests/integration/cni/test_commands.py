@@ -159,7 +159,7 @@ def test_maintain_releases_a_pod_that_vanished(node):
     node.start_agent(V4)
     gone, kept = node.add_pod(), node.add_pod()
     node.lose(gone)
-    node.call(node.pods.repair)
+    node.call(node.pods.upkeep.repair)
     node.call(node.pods.maintain)
     assert node.recorded() == [kept.name]
     assert [str(port.addresses[0]) for port in node.backend.ports.values()] == kept.addresses

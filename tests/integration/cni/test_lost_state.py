@@ -64,7 +64,7 @@ def test_every_field_comes_back_from_the_kernel(node, loss):
     assert (attachments(node), node.backend.ports) == (before, ports)
     assert node.recorded() == [pod.name] * 2
     node.run("tc", "qdisc", "del", "dev", ports[min(ports)].name, "root")
-    node.call(node.pods.repair)
+    node.call(node.pods.upkeep.repair)
     assert node.run("tc", "qdisc").stdout == shaping
     node.configure(V4, V6)
     assert node.cni("CHECK", pod).code == 0
@@ -95,7 +95,7 @@ def test_a_link_that_is_down_keeps_its_addresses(node):
     node.ip(f"link set {node.links().pop()} down")
     node.restart_agent(V4, V6)
     assert not set(node.add_pod().addresses) & set(pod.addresses)
-    node.call(node.pods.repair)
+    node.call(node.pods.upkeep.repair)
     assert all(map(node.reaches, pod.addresses))
 
 
@@ -131,7 +131,7 @@ def test_a_running_agent_puts_back_the_file_and_the_aliases(node):
     pod = node.add_pod(CNI_ARGS=CART)
     before = node.ip("link")
     node.run("ip", "link", "set", node.links().pop(), "alias", "mine")
-    node.call(node.pods.repair)
+    node.call(node.pods.upkeep.repair)
     assert [link.get("ifalias") for link in node.ip("link")] == [link.get("ifalias") for link in before]
     for loss in LOSSES.values():
         loss(node.state_dir / "ipam.json")

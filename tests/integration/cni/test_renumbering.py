@@ -13,8 +13,8 @@ GATEWAYS, ADDED = ["10.244.0.1", "fd00:10:244:9::1"], ["10.244.0.2", "fd00:10:24
 
 
 def renumber(node, *others_cidrs):
-    for attachment in node.call(node.pods.stranded):
-        node.call(node.pods.renumber, attachment, list(map(ip_network, others_cidrs)))
+    for attachment in node.call(node.pods.renumbering.stranded):
+        node.call(node.pods.renumbering.renumber, attachment, list(map(ip_network, others_cidrs)))
 
 
 def sources(pod):
@@ -44,9 +44,9 @@ def test_a_pod_sends_from_new_addresses_and_keeps_its_old_ones(node, pod):
         node.restart_agent(*NEW)
         renumber(node)
     assert node.add_pod().addresses == ["10.244.0.3", "fd00:10:244:9::3"]
-    assert len(node.call(node.pods.stranded)) == 1
+    assert len(node.call(node.pods.renumbering.stranded)) == 1
     assert node.cni("DEL", pod).code == 0
-    assert node.call(node.pods.stranded) == []
+    assert node.call(node.pods.renumbering.stranded) == []
 
 
 def test_old_addresses_go_when_another_node_gets_them(node, pod):
@@ -58,14 +58,14 @@ def test_old_addresses_go_when_another_node_gets_them(node, pod):
     assert [list(map(str, port.addresses)) for port in node.backend.ports.values()] == [ADDED]
     assert all(map(pod.reaches, GATEWAYS))
     node.restart_agent(*NEW)
-    assert len(node.call(node.pods.stranded)) == 1
+    assert len(node.call(node.pods.renumbering.stranded)) == 1
 
 
 def test_all_is_as_before_when_the_cidrs_come_back(node, pod):
     node.configure(V4, V6)
     renumber(node)
     assert (sources(pod), addresses(pod)) == (pod.addresses, set(pod.addresses))
-    assert (node.call(node.pods.stranded), node.cni("CHECK", pod).code) == ([], 0)
+    assert (node.call(node.pods.renumbering.stranded), node.cni("CHECK", pod).code) == ([], 0)
     assert all(map(node.reaches, pod.addresses))
 
 
@@ -74,7 +74,7 @@ def test_a_wider_cidr_or_a_second_family_strands_nobody(node, cidrs):
     node.start_agent(V4)
     node.add_pod()
     node.configure(*cidrs)
-    assert node.call(node.pods.stranded) == []
+    assert node.call(node.pods.renumbering.stranded) == []
 
 
 def lose_records(node, loss, *cidrs):
@@ -98,7 +98,7 @@ def test_a_pod_gets_its_addresses_back_when_a_wrong_cidr_is_corrected(node, wron
     assert set(newcomers).isdisjoint(pod.addresses)
     renumber(node, *NEW)
     assert (sources(pod), addresses(pod)) == (pod.addresses, set(pod.addresses))
-    assert (node.call(node.pods.stranded), node.cni("CHECK", pod).code) == ([], 0)
+    assert (node.call(node.pods.renumbering.stranded), node.cni("CHECK", pod).code) == ([], 0)
     assert all(map(node.reaches, pod.addresses))
     assert [len(pod.ip(f"-{family} route show default")) for family in "46"] == [1, 1]
 

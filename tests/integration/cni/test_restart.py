@@ -13,7 +13,7 @@ pytestmark = pytest.mark.long
 def test_restart_adopts_pods_and_releases_those_that_went(node):
     node.start_agent(V4, V6)
     kept, deleted, vanished = node.add_pod(), node.add_pod(), node.add_pod()
-    port = node.call(node.pods.attachments)[0].port
+    port = node.call(node.pods.attachments)[0].link
     node.stop_agent()
     assert node.cni("DEL", deleted).code == node.cni("DEL", deleted).code == 0
     node.lose(vanished)

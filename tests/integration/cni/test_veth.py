@@ -147,7 +147,7 @@ def test_check_sees_damage_and_repair_mends_it(node, damage):
     pod = node.add_pod()
     node.run("sh", "-c", damage.format(link=node.links().pop()), check=True)
     assert node.cni("CHECK", pod).code == 101
-    node.call(node.pods.repair)
+    node.call(node.pods.upkeep.repair)
     assert node.cni("CHECK", pod).code == 0
     assert_connected(node, pod)
 
@@ -156,7 +156,7 @@ def test_check_sees_damage_and_repair_mends_it(node, damage):
 def test_repair_leaves_a_sound_pod_alone(node, cidrs, caplog):
     node.start_agent(*cidrs)
     node.add_pod()
-    node.call(node.pods.repair)
+    node.call(node.pods.upkeep.repair)
     node.call(node.pods.maintain)
     assert [record.message for record in caplog.records if record.levelname == "WARNING"] == []
 

@@ -1,6 +1,6 @@
 # For `promtool test rules`. In each case the instance `bad` must fire and `good` must not.
 rule_files:
-  - ../../deploy/chart/monitoring/alerts.yaml
+  - ../../../deploy/chart/monitoring/alerts.yaml
 
 tests:
   - interval: 1m

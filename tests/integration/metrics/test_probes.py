@@ -23,13 +23,13 @@ def test_a_scrape_tells_of_a_stuck_loop_without_waiting_for_it(in_sandbox, tmp_p
     options = parse_options([f"--manifests={tmp_path}", f"--state-dir={tmp_path}"])
     loop, problems = Loop(), Problems(logging.getLogger(__name__))
     point_to_pins(tmp_path, options.bpffs_dir)
-    with IPRoute() as netlink:
+    with IPRoute() as iproute:
         inputs = Inputs(
             problems,
             NonMasqueradeCidrs(options, problems),
             ClusterAccess(ManifestSource(tmp_path, options.limits), bool),
         )
-        agent, probes = Agent(options, loop, inputs, netlink, ServedPorts(options).health), Probes(loop)
+        agent, probes = Agent(options, loop, inputs, iproute, ServedPorts(options).health), Probes(loop)
         probes.watch(agent.view, agent.metrics)
         agent.changes.deliver({}, Freshness.CURRENT)
         body = probes.respond("/metrics").body.decode()

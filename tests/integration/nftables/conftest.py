@@ -40,10 +40,10 @@ def node(in_sandbox, tmp_path, monkeypatch):
 @pytest.fixture
 def start(node, problems, limits, tmp_path):
     """Makes a backend as a starting agent does, short of activating it."""
-    with IPRoute() as netlink:
+    with IPRoute() as iproute:
 
         def start(frontends=None, on_damage=None):
-            backend = NetlinkBackend(netlink, problems, limits, 3600, tmp_path, on_damage)
+            backend = NetlinkBackend(iproute, problems, limits, 3600, tmp_path, on_damage)
             addresses = frozenset(map(ip_address, NODE_ADDRESSES.values()))
             backend.set_node(LocalNode(tuple(map(ip_network, POD_CIDRS)), addresses, (), None, frozenset()))
             backend.update_frontends(frontends or {})

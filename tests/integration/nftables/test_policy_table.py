@@ -10,7 +10,7 @@ from control.leftovers import netlink_leftovers
 from dataplane.errors import DataplaneError
 from dataplane.kernel.netfilter import command
 from dataplane.nftables import table
-from dataplane.policy.primary import generations, node_table
+from dataplane.policy.primary import labels, node_table
 from dataplane.policy_state import Group, Peers, PolicyState, Rule, RuleAction, Subject
 from dataplane.state import Protocol
 from tests.harness.nftables.generators import random_changes
@@ -36,7 +36,7 @@ FIRST = changes({"dpv0": Subject(only(FRIENDS), CLOSED)}, {FRIENDS: joining("10.
 @pytest.fixture
 def no_labels(monkeypatch):
     """So that tables with the same rules are the same."""
-    monkeypatch.setattr(generations, "LABELS", frozenset())
+    monkeypatch.setattr(labels, "LABELS", frozenset())
 
 
 def many_addresses(count):

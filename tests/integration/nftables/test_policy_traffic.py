@@ -14,7 +14,7 @@ from control.lab.traffic import Connection, EchoServer, ask, eventually
 from dataplane.kernel.netfilter import conntrack
 from dataplane.nftables.ruleset.names import SERVICE_LABEL
 from dataplane.observation import DROP_REASONS, OUTCOMES
-from dataplane.policy.primary import generations
+from dataplane.policy.primary import labels
 from dataplane.policy_state import Group, PortRange, RuleAction, Subject
 from dataplane.state import Protocol
 from tests.harness.flow_records import end
@@ -254,7 +254,7 @@ def test_a_change_stops_an_open_connection_both_ways(node, hosts, backend, famil
             return sender
 
         sender = exchange(b"before")
-        assert any(flow.has_label(*generations.LABELS) for flow in conntrack.all_flows(family))
+        assert any(flow.has_label(*labels.LABELS) for flow in conntrack.all_flows(family))
         backend.update_policy(changes(groups={FRIENDS: leaving(*peers)}))
         if server is node:
             with pytest.raises(PermissionError):
@@ -270,7 +270,7 @@ def test_a_change_stops_an_open_connection_both_ways(node, hosts, backend, famil
 
 
 def test_a_label_that_comes_round_again_is_on_no_connection(node, hosts, backend, family, monkeypatch):
-    monkeypatch.setattr(generations, "LABELS", frozenset([70]))
+    monkeypatch.setattr(labels, "LABELS", frozenset([70]))
     backend.update_policy(changes({"dpv0": Subject(only(on=ports(PORT)))}))
     with_generation(backend, node)
     with Connection(hosts.far, SERVICE[family], TO_POD, "udp") as connection:

@@ -92,8 +92,8 @@ def write_masquerade(start, problems):
 
 
 def write_detour(start, problems):
-    with IPRoute() as netlink:
-        Detour(netlink).ensure((ip_address("10.244.1.0"), ip_address("fd00:10:244:1::")), ())
+    with IPRoute() as iproute:
+        Detour(iproute).ensure((ip_address("10.244.1.0"), ip_address("fd00:10:244:1::")), ())
 
 
 def policy_states():

@@ -4,7 +4,7 @@ from ipaddress import ip_address, ip_network
 
 import pytest
 
-from dataplane.state import Endpoint, HostPort, PodPort, Protocol
+from dataplane.state import Endpoint, HostPort, PodLink, Protocol
 from tests.harness.model.api_service import (
     BALANCERS,
     CLUSTER_IPS,
@@ -56,7 +56,7 @@ def test_no_kind_of_address_takes_the_one_that_is_dialled(family):
         assert key(address) not in model.frontends
         model.apply(drop(claim))
         assert model.problems == {}
-    pod = PodPort(
+    pod = PodLink(
         "dp1", 9, "", "", (ip_address(PODS[family]),), False, (HostPort(None, 6443, 80, Protocol.TCP),)
     )
     model.add(model.cluster.set_pod(pod.name, pod))

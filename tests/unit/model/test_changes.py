@@ -7,7 +7,7 @@ import pytest
 
 from control.lab import objects
 from control.model import cluster
-from dataplane.state import HostPort, PodPort, Protocol
+from dataplane.state import HostPort, PodLink, Protocol
 from tests.harness.model.builders import (
     HTTP,
     NODE_ADDRESSES,
@@ -86,7 +86,7 @@ def random_pod(rng, link):
         rng.choice([None, ip_address(SECOND_ADDRESS)]), rng.choice([80, 30080]), 8080, Protocol.TCP
     )
     address = ip_address(f"10.244.1.{rng.randrange(2, 9)}")
-    return rng.choice([None, PodPort(link, 7, "", "", (address,), host_ports=(mapping,))])
+    return rng.choice([None, PodLink(link, 7, "", "", (address,), host_ports=(mapping,))])
 
 
 @seeds

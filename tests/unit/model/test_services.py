@@ -6,7 +6,7 @@ from ipaddress import ip_address, ip_network
 import pytest
 
 from control.model.services import HealthCheck
-from dataplane.state import Endpoint, HostPort, PodPort, Protocol
+from dataplane.state import Endpoint, HostPort, PodLink, Protocol
 from tests.harness.model.builders import (
     CLUSTER_IP,
     HTTP,
@@ -244,7 +244,7 @@ def pod_with(*mappings):
     ports = tuple(
         HostPort(address and ip_address(address), 8000, port, Protocol.TCP) for address, port in mappings
     )
-    return PodPort("dpv1", 7, "", "", (ip_address("10.244.1.2"), ip_address("fd00:1::2")), host_ports=ports)
+    return PodLink("dpv1", 7, "", "", (ip_address("10.244.1.2"), ip_address("fd00:1::2")), host_ports=ports)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from dataplane.kernel.links import link_name
 from dataplane.kernel.rtnl_read import FoundRoute, NoRoute, look_up_route
 from dataplane.node.paths import address_of
 from dataplane.policy_state import Rule
-from dataplane.state import FrontendKey, PodPort
+from dataplane.state import FrontendKey, PodLink
 
 
 class NodeTopology:
@@ -29,7 +29,7 @@ class NodeTopology:
         self._nodes = {self.name: view.network.node_config.own, **view.network.peers}
         self.rule_named = view.policy.rule_named
         self._main_link = view.network.node_config.host_links.main.ifindex
-        self._attachments = {a: item for item in view.attachments() for a in item.port.addresses}
+        self._attachments = {a: item for item in view.attachments() for a in item.link.addresses}
 
     def node_of(self, address: Address) -> str | None:
         """The node that has the address, or whose pod CIDR it is in."""
@@ -52,8 +52,8 @@ class NodeTopology:
         pod = self._view.cluster.names.pod_at(address)
         return f"pod {pod}" if pod else None
 
-    def local_pod(self, address: Address) -> PodPort | None:
-        return self._attachments[address].port if address in self._attachments else None
+    def local_pod(self, address: Address) -> PodLink | None:
+        return self._attachments[address].link if address in self._attachments else None
 
     def is_tunnel(self, ifindex: int) -> bool:
         return self.local.tunnel is not None and ifindex == self.local.tunnel.link.ifindex
@@ -87,7 +87,7 @@ class NodeTopology:
         if (exposure := cluster.exposures.get(key)) is None:
             return None
         owner = cluster.exposures.owners(key)[0]
-        pods = (item for item in self._attachments.values() if item.port.name == owner)
+        pods = (item for item in self._attachments.values() if item.link.name == owner)
         return next((f"{pod.pod_namespace}/{pod.pod_name}" for pod in pods), owner), exposure
 
     def view_of(self, node: str, arrival: int) -> NodeView:

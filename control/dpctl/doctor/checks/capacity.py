@@ -41,7 +41,7 @@ def check_maps(context: CheckContext) -> Iterator[Finding]:
 
 def check_addresses(context: CheckContext) -> Iterator[Finding]:
     cidrs = context.desired.own.networks
-    held = [address for pod in context.pods for address in pod.port.addresses]
+    held = [address for pod in context.pods for address in pod.link.addresses]
     for cidr in cidrs:
         ours = sum(address in cidr for address in held)
         used = max(ours, _in_use(cidr, context))

@@ -19,7 +19,7 @@ def configurations(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("*") if path.suffix in SUFFIXES and path.is_file())
 
 
-def check_configuration(context: CheckContext) -> Iterator[Finding]:
+def check_cni_config(context: CheckContext) -> Iterator[Finding]:
     folder = context.cni_conf_dir.absolute()
     found = configurations(folder)
     if folder / CONFLIST_NAME not in found:

@@ -68,13 +68,13 @@ def _confirmed(
 def _in_tables(context: CheckContext) -> Iterator[Difference]:
     desired = context.desired
     is_ebpf = context.agent.backend == "ebpf"
-    with IPRoute() as netlink, closing(Writer()) as unused:
+    with IPRoute() as iproute, closing(Writer()) as unused:
         neighbours, remotes = Neighbours(unused, _NO_PROBLEMS), Remotes(unused, _NO_PROBLEMS)
         neighbours.ifindex = remotes.ifindex = index_of(TUNNEL_NAME)
         for table in (Routes(unused, _NO_PROBLEMS), neighbours, remotes):
             yield from _compare(table.noun, desired.tables[table.noun], as_text(table.read()))
         if is_ebpf:
-            yield from _in_filters(netlink, context)
+            yield from _in_filters(iproute, context)
     if is_ebpf:
         yield from _in_maps(context.pins, desired)
         return
@@ -99,14 +99,14 @@ def _in_maps(pins: Path, desired: Desired) -> Iterator[Difference]:
                 )
 
 
-def _in_filters(netlink: IPRoute, context: CheckContext) -> Iterator[Difference]:
+def _in_filters(iproute: IPRoute, context: CheckContext) -> Iterator[Difference]:
     roles = {
         **{link: Role[role] for link, role in context.desired.attached_links.items()},
         **{pod.veth.name: Role.POD for pod in context.pods},
     }
     for link, role in roles.items():
         for hook, program in role.value if (ifindex := index_of(link)) else ():
-            if not (tc.filter_name(netlink, ifindex, hook) or "").startswith(FILTER_NAME_PREFIX + program):
+            if not (tc.filter_name(iproute, ifindex, hook) or "").startswith(FILTER_NAME_PREFIX + program):
                 yield Difference("the datapath is not attached", f"{link} {hook.name.lower()}")
 
 

@@ -11,13 +11,13 @@ from dataplane.node.firewall.needs import HealthPort, forwarding_blockages, heal
 _KEEP_IT = "Put that into the firewall's configuration too, or its next start undoes it."
 
 
-def check_forwarding(_context: CheckContext) -> Iterator[Finding]:
+def check_forward_drop(_context: CheckContext) -> Iterator[Finding]:
     remedy = f"Have it accept all traffic from and to the cluster's whole pod range. {_KEEP_IT}"
     for problem, command in forwarding_blockages(ChainReader().read(), guess=True):
         yield Finding(problem, remedy, command)
 
 
-def check_input(context: CheckContext) -> Iterator[Finding]:
+def check_input_drop(context: CheckContext) -> Iterator[Finding]:
     """Check that the tunnel's port is open, and the health check ports too if an agent runs to name them."""
     chains = ChainReader().read()
     for problem, command in tunnel_blockages(chains):

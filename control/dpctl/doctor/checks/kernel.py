@@ -25,7 +25,7 @@ _ANY_IDLE_SECONDS = 3600
 _REPORT_IT = "Please report it, with the agent's log and `dpctl dump`."
 
 
-def check_features(context: CheckContext) -> Iterator[Finding]:
+def check_kernel(context: CheckContext) -> Iterator[Finding]:
     """Report why a running agent fell back from eBPF. If none runs, try to load the programs here."""
     if snapshot := context.snapshot:
         if snapshot.fallback_cause:

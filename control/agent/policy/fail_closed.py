@@ -7,23 +7,23 @@ from dataplane.backend import Backend
 from dataplane.errors import DataplaneError
 from dataplane.policy_state import Group, Membership, PolicyChanges, PolicyState, Rule, RuleAction, Subject
 
-CLOSED = Rule(RuleAction.DENY, "rules that the kernel refused", "failing closed")
+DENY_ALL = Rule(RuleAction.DENY, "rules that the kernel refused", "failing closed")
 
 _RETRY_SECONDS = 10.0
 _STEPS = 4  # attempts at closing the largest few, before every pod that has rules is closed
 
 
-class Refusal:
+class FailClosed:
     """The state from the kernel's refusal of a policy until it accepts all of it.
 
-    Meanwhile the pods with the largest rules are `closed` to all traffic, so that every other pod's rules
-    stay up to date. `closed` is None while the kernel accepts nothing at all. `wanted` is the compiler's
-    own state, and changes with it.
+    Meanwhile the pods with the largest rules are denied all traffic, so that every other pod's rules
+    stay up to date. `denied_links` is None while the kernel accepts nothing at all. `wanted` is the
+    compiler's own state, and changes with it.
     """
 
     def __init__(self, backend: Backend, wanted: PolicyState, error: DataplaneError) -> None:
         self.error = error
-        self.closed: Set[str] | None = None
+        self.denied_links: Set[str] | None = None
         self._backend, self._wanted = backend, wanted
         self._given = PolicyState()
         self._given.apply(wanted.as_changes())
@@ -31,52 +31,54 @@ class Refusal:
 
     def follow(self, changes: PolicyChanges) -> bool:
         """Pass on changes that `wanted` has had already. Returns True once the kernel holds all of it."""
-        closed = self.closed
-        if time.monotonic() > self._next_retry or not (closed or set()).isdisjoint(changes.subjects):
+        denied_links = self.denied_links
+        if time.monotonic() > self._next_retry or not (denied_links or set()).isdisjoint(changes.subjects):
             if self._give(set()):
                 return True
             self._close_some(set())
-        elif closed is None:
+        elif denied_links is None:
             return self._give(set())
-        elif not self._give(closed):
-            self._close_some(set(closed))
+        elif not self._give(denied_links):
+            self._close_some(set(denied_links))
         return False
 
-    def _close_some(self, closed: set[str]) -> None:
+    def _close_some(self, denied_links: set[str]) -> None:
         self._next_retry = time.monotonic() + _RETRY_SECONDS
-        for links in self._largest_first(closed):
-            closed |= links
-            if self._give(closed):
-                self.closed = closed
+        for links in self._largest_first(denied_links):
+            denied_links |= links
+            if self._give(denied_links):
+                self.denied_links = denied_links
                 return
         # So size is not the cause, and the backend's own retries should aim at the real rules.
-        self.closed = None
+        self.denied_links = None
         self._give(set())
 
-    def _largest_first(self, closed: Set[str]) -> Iterator[set[str]]:
+    def _largest_first(self, denied_links: Set[str]) -> Iterator[set[str]]:
         sizes = {
             link: len(subject.rules) + sum(len(self._wanted.groups[group]) for group in subject.groups)
             for link, subject in self._wanted.subjects.items()
-            if subject.rules and link not in closed
+            if subject.rules and link not in denied_links
         }
         steps = sorted(set(sizes.values()), reverse=True)
         for smallest in steps if len(steps) <= _STEPS else (*steps[:_STEPS], 0):
             yield {link for link, size in sizes.items() if size >= smallest}
 
-    def _give(self, closed: Set[str]) -> bool:
+    def _give(self, denied_links: Set[str]) -> bool:
         """Send the wanted rules with these pods closed, and return whether the kernel took them."""
-        changes = self._changes_towards(closed)
+        changes = self._changes_towards(denied_links)
         self._given.apply(changes)  # a backend keeps what it could not write
         try:
             self._backend.update_policy(changes)
         except DataplaneError as error:
-            self.error = self.error if closed else error
+            self.error = self.error if denied_links else error
             return False
         return True
 
-    def _changes_towards(self, closed: Set[str]) -> PolicyChanges:
+    def _changes_towards(self, denied_links: Set[str]) -> PolicyChanges:
         wanted, given = self._wanted, self._given
-        subjects = {link: _closed(each) if link in closed else each for link, each in wanted.subjects.items()}
+        subjects = {
+            link: _closed(each) if link in denied_links else each for link, each in wanted.subjects.items()
+        }
         needed = {group for subject in subjects.values() for group in subject.groups}
         groups: dict[Group, Membership | None] = dict.fromkeys(given.groups.keys() - needed)
         for group in needed:
@@ -91,5 +93,5 @@ class Refusal:
 
 def _closed(subject: Subject) -> Subject:
     """The subject with everything denied, in the directions in which it has rules."""
-    ingress, egress = (((CLOSED,),) if rules else () for rules in (subject.ingress, subject.egress))
+    ingress, egress = (((DENY_ALL,),) if rules else () for rules in (subject.ingress, subject.egress))
     return Subject(ingress, egress, subject.may_use_dns_cache and not egress)

@@ -16,7 +16,7 @@ _PAUSE_FACTOR = 10  # the pause after clearing, as a multiple of the CPU time th
 _CLEAR_LABELS = "clear old conntrack labels"
 
 
-class Generations:
+class PolicyLabels:
     """Hands out a conntrack label for each version of the rules, and makes used ones free again."""
 
     def __init__(self, problems: Problems) -> None:
