@@ -20,7 +20,7 @@ JOBS = (
 @pytest.mark.parametrize("failing", JOBS)
 def test_a_job_that_fails_is_reported_and_holds_up_no_other(failing, tmp_path, monkeypatch):
     monkeypatch.setattr(maintenance, "sysctl", Mock())
-    problems = Problems()
+    problems = Problems(Mock())
     parts = {field.name: Mock() for field in fields(maintenance.Maintenance) if field.init}
     parts |= {"options": Mock(state_dir=tmp_path), "attempts": Attempts(problems, Mock())}
     work = maintenance.Maintenance(**parts)

@@ -55,7 +55,7 @@ def test_attachments_name_the_pod_and_unknown_arguments_are_ignored(node, caplog
     (found,) = node.call(node.pods.attachments)
     assert (found.pod_namespace, found.pod_name) == ("shop", r"web\x1b[2J\n1")
     assert (found.container_id, found.interface, found.netns) == (pod.name, "eth0", str(pod.path))
-    assert [found.port] == list(node.backend.ports.values())
+    assert [found.link] == list(node.backend.ports.values())
     assert "shop/web" in caplog.text and all(message.isprintable() for message in caplog.messages)
     assert node.call(node.pods.address_usage) == {4: (1, 253), 6: (1, 2**64 - 2)}
 
