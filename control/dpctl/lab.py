@@ -1,10 +1,12 @@
 """Implements `dpctl demo` and `dpctl lab`. They import the lab lazily, so that other commands start fast."""
 
 import os
+import shlex
 import sys
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
 
 
 def _require_lab_machine() -> None:
@@ -56,21 +58,31 @@ def lab(context: click.Context, directory: Path) -> None:
     context.obj = directory
 
 
-@lab.command()
-@click.pass_obj
-def up(directory: Path) -> None:
-    """Start the cluster, with a few pods, a Service and web servers.
+@lab.command(context_settings={"ignore_unknown_options": True})
+@click.argument("agent_flags", nargs=-1, type=click.UNPROCESSED)
+@click.pass_context
+def up(context: click.Context, agent_flags: tuple[str, ...]) -> None:
+    """Start the cluster, with a few pods, a Service and web servers. Every agent gets the AGENT_FLAGS.
 
     \b
-    Example:
+    Examples:
       sudo dpctl lab up
+      sudo dpctl lab up --backend netlink --routing vxlan
     """
+    from control.agent.startup.options import parse_options
     from control.lab.background import BackgroundLab
     from control.lab.example import CLUSTER_IPS, SERVER_PORT
 
+    try:
+        parse_options(agent_flags)
+    except click.UsageError as error:
+        raise click.UsageError(f"{error.format_message()} See `dataplane-agent --help`.") from None
     _require_lab_machine()
-    background = BackgroundLab(directory)
-    hosts = background.start()
+    background = BackgroundLab(context.obj)
+    hosts = background.start(agent_flags)
+    command = "dpctl lab"
+    if context.parent and context.parent.get_parameter_source("directory") is not ParameterSource.DEFAULT:
+        command += f" --dir {shlex.quote(str(background.directory))}"
     click.echo("The lab is up. Its hosts:\n")
     for name, host in hosts.items():
         click.echo(f"  {name:<8} {', '.join(host.addresses)}")
@@ -78,9 +90,9 @@ def up(directory: Path) -> None:
         f"\nThe pods and `outside` serve HTTP on port {SERVER_PORT}."
         f" Service `web` is at {' and '.join(CLUSTER_IPS.values())}.\n"
         f"The agents follow the manifests in {background.manifests_dir}: edit them, or add your own.\n\n"
-        f"  dpctl lab exec client -- curl -s {CLUSTER_IPS[4]}\n"
-        "  dpctl lab exec n1 -- dpctl services\n"
-        "  dpctl lab down"
+        f"  {command} exec client -- curl -s {CLUSTER_IPS[4]}\n"
+        f"  {command} exec n1 -- dpctl services\n"
+        f"  {command} down"
     )
 
 

@@ -35,10 +35,12 @@ class BackgroundLab:
         self._hosts_file = self.directory / "hosts.json"
         self._log_file = self.directory / "lab.log"
 
-    def start(self) -> dict[str, HostRecord]:
+    def start(self, agent_flags: Sequence[str]) -> dict[str, HostRecord]:
         """Start the lab in a sandbox of its own, and return its hosts once the cluster carries traffic."""
         self._claim_directory()
-        command = sandbox.wrap([sys.executable, "-m", "control.lab.playground", str(self.directory)])
+        command = sandbox.wrap(
+            [sys.executable, "-m", "control.lab.playground", str(self.directory), *agent_flags]
+        )
         with self._log_file.open("wb") as log:
             holder = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd="/", start_new_session=True

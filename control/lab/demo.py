@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 from rich.console import Console
 
-from control.lab import example, xdp
+from control.lab import example, objects, xdp
 from control.lab.cluster import Lab
 from control.lab.example import CLUSTER_IPS, NODE_PORT, SERVER_PORT, SERVICE_PORT, Example
 from control.lab.host import Host, LabError
@@ -18,7 +18,7 @@ from dataplane.errors import DataplaneError
 
 _TRANSPORTS: tuple[Transport, ...] = ("tcp", "udp")
 _CONNECTIONS = 40  # so many that chance alone never leaves a backend out
-_DPCTL_COMMANDS = ("status", "nodes", "pods", "services", "map list")
+_DPCTL_COMMANDS = ("status", "nodes", "pods", "services", "doctor")
 
 _console = Console(highlight=False, markup=False, soft_wrap=True)
 
@@ -49,7 +49,10 @@ def run_demo() -> None:
         _show_dpctl(app.client.node)
         _show_flows(app)
         _show_trace(lab, app)
-    _heading(f"All traffic passed, and the cluster is gone again, in {time.monotonic() - started:.0f} s")
+        _show_denial(lab, app)
+    _heading(
+        f"All traffic went as it should, and the cluster is gone again, in {time.monotonic() - started:.0f} s"
+    )
     _line("To explore one yourself: dpctl lab up")
 
 
@@ -98,8 +101,7 @@ def _show_flows(app: Example) -> None:
     node, command = app.client.node, "flows --service web --last 5"
     _heading("Each connection leaves a record, a few seconds after it ends")
     eventually(lambda: node.dpctl(*command.split(), "-o", "json").stdout)
-    _console.print(f"\n{node.name}$ dpctl {command}", style="cyan")
-    _console.print(node.dpctl(*command.split()).stdout.rstrip())
+    _show_command(node, command)
 
 
 def _show_trace(lab: Lab, app: Example) -> None:
@@ -108,9 +110,27 @@ def _show_trace(lab: Lab, app: Example) -> None:
         _show_command(app.client.node, f"trace default/{app.client.name} {destination}")
 
 
-def _show_command(node: Node, command: str) -> None:
+def _show_denial(lab: Lab, app: Example) -> None:
+    _heading("A NetworkPolicy admits nobody to the web pods: the connection fails, and dpctl says why")
+    server = app.servers[0]
+    lab.apply(objects.network_policy("admit-nobody", example.SERVER_LABELS, policyTypes=["Ingress"]))
+    trace = f"trace default/{app.client.name} default/{server.name}:{SERVER_PORT}"
+    eventually(lambda: "admit-nobody" in server.node.dpctl(*trace.split()).stdout)
+    route = _route(app.client, server.address(4), SERVER_PORT, "tcp")
+    try:
+        answer = ask(app.client, server.address(4), SERVER_PORT, timeout=0.3)
+    except TimeoutError:
+        _line(f"{route:<38}  no answer")
+    else:
+        raise LabError(f"{route}: expected no answer, but got {answer}")
+    eventually(lambda: server.node.dpctl("flows", "--denied", "-o", "json").stdout)
+    _show_command(server.node, "flows --denied")
+    _show_command(server.node, trace, exit_code=1)
+
+
+def _show_command(node: Node, command: str, exit_code: int = 0) -> None:
     done = node.dpctl(*command.split())
-    if done.returncode != 0:
+    if done.returncode != exit_code:
         raise LabError(f"dpctl {command} failed on {node.name}:\n{done.stdout}{done.stderr}")
     _console.print(f"\n{node.name}$ dpctl {command}", style="cyan")
     _console.print(done.stdout.rstrip())

@@ -55,8 +55,8 @@ def _record_of(host: Host) -> HostRecord:
     return HostRecord(str(host.namespace), list(host.addresses.values()), environment)
 
 
-def hold_cluster(background: BackgroundLab) -> None:
-    with Lab(manifests_dir=background.manifests_dir) as lab:
+def hold_cluster(background: BackgroundLab, agent_flags: list[str]) -> None:
+    with Lab(agent_args=agent_flags, manifests_dir=background.manifests_dir) as lab:
         app = example.deploy(lab)
         for host in (*lab.pods, lab.outside):
             _serve_http(host)
@@ -69,6 +69,6 @@ def hold_cluster(background: BackgroundLab) -> None:
 
 if __name__ == "__main__":
     try:
-        hold_cluster(BackgroundLab(Path(sys.argv[1])))
+        hold_cluster(BackgroundLab(Path(sys.argv[1])), sys.argv[2:])
     except DataplaneError as error:
         sys.exit(str(error))

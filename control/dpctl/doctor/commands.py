@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -104,7 +105,7 @@ def dump(state_dir: Path, file: str | None, cni_conf_dir: Path | None, output: s
         raise click.UsageError("`-` writes the archive to standard output: redirect that, and leave out -o")
     require_root("examine the node")
     context = connect(state_dir, cni_conf_dir)
-    name = file or time.strftime("dataplane-dump-%Y%m%dT%H%M%SZ.tar.gz", time.gmtime())
+    name = file or _default_name()
     try:
         with _created(name) as opened:
             unread = write_archive(opened, context)
@@ -119,6 +120,12 @@ def dump(state_dir: Path, file: str | None, cni_conf_dir: Path | None, output: s
         click.echo(printable(f"Could not read {', '.join(unread)}; unread.json says why."), err=True)
     if name != "-":
         click.echo(printable(f"Wrote {name}"))
+
+
+def _default_name() -> str:
+    """A name in the current folder, or in the temporary one if that is read-only, as in the agent's pod."""
+    name = time.strftime("dataplane-dump-%Y%m%dT%H%M%SZ.tar.gz", time.gmtime())
+    return name if os.access(".", os.W_OK) else str(Path(tempfile.gettempdir(), name))
 
 
 @contextmanager

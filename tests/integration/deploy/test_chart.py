@@ -243,4 +243,5 @@ def test_helm_installs_and_upgrades_on_a_real_server(in_sandbox, tmp_path):
         ):
             done = run_helm(verb, *release, values=values)
             assert done.returncode == 0, done.stderr
+            assert "kubectl -n kube-system rollout status daemonset/dataplane-agent" in done.stdout
             assert server.request("GET", path)["spec"]["updateStrategy"]["rollingUpdate"] == strategy

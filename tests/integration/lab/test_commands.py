@@ -43,8 +43,9 @@ def processes():
 @pytest.fixture(scope="module")
 def lab_dir(in_sandbox, tmp_path_factory):
     directory = tmp_path_factory.mktemp("lab")
-    up = dpctl_lab(directory, "up")
+    up = dpctl_lab(directory, "up", "--routing", "vxlan")
     assert up.returncode == 0, up.stderr
+    assert f"dpctl lab --dir {directory} down" in up.stdout
     assert str(directory / "manifests") in up.stdout
     yield directory
     dpctl_lab(directory, "down")
@@ -62,6 +63,8 @@ def test_the_demo_shows_traffic_and_dpctl_and_leaves_nothing(in_sandbox):
     ):
         assert seen in done.stdout
     assert "10.96.0.80" in done.stdout.partition("$ dpctl services")[2]
+    assert "No faults found" in done.stdout.partition("$ dpctl doctor")[2]
+    assert done.stdout.partition("$ dpctl flows --denied")[2].count("admit-nobody") >= 2
     assert processes() <= before
 
 
@@ -118,6 +121,20 @@ def test_a_manifest_added_by_hand_takes_effect(lab_dir):
     service = objects.service("mine", ["10.96.0.99"], ports, selector={"app": "web"})
     (lab_dir / "manifests" / "mine.yaml").write_text(yaml.safe_dump(service))
     eventually(lambda: fetch(lab_dir, "client", "10.96.0.99").startswith("web-"), timeout=30)
+
+
+@pytest.mark.long
+def test_the_agents_get_the_flags_of_up(lab_dir):
+    assert "vxlan" in dpctl_lab(lab_dir, "exec", "n1", "--", "dpctl", "nodes").stdout
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"), [("--backend=bpf", "'bpf' is not one of"), ("--mut=9000", "--mut")]
+)
+def test_a_wrong_agent_flag_is_refused_before_anything_is_built(tmp_path, flag, cause):
+    done = dpctl_lab(tmp_path / "lab", "up", flag)
+    assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
+    assert cause in done.stderr
 
 
 @pytest.mark.long

@@ -280,7 +280,7 @@ def test_a_network_policy_admits_only_whom_it_names(cluster, workloads):
 def test_the_doctor_works_in_the_pod(cluster, workloads):
     agent = cluster.ready_pods(AGENTS, 2)[0]
     until(lambda: cluster.exec(agent, "dpctl", "doctor"), "the doctor to find nothing")
-    assert cluster.exec(agent, "sh", "-c", "cd /tmp && dpctl dump >&2 && ls").strip().endswith(".tar.gz")
+    assert cluster.exec(agent, "sh", "-c", "dpctl dump >&2 && ls /tmp/*.tar.gz").strip().endswith(".tar.gz")
 
 
 def test_a_node_stays_ready_and_restarts_containers_while_its_agent_is_away(cluster, workloads):
