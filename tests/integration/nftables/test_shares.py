@@ -11,6 +11,7 @@ from dataplane import overflows
 from dataplane.backend import Suspect
 from dataplane.kernel import conntrack_size, sysctl
 from dataplane.kernel.netfilter import conntrack, readback
+from dataplane.kernel.netfilter.conntrack_events import Entry
 from dataplane.nftables.conntrack.client_limit import clients_over_limit
 from dataplane.observation import DROP_REASONS
 from dataplane.state import Endpoint, Frontend, Protocol
@@ -72,7 +73,8 @@ def test_a_client_over_its_share_gets_no_more_and_the_others_do(node, hosts, fam
 
 
 def entries(client, count, status=conntrack.ASSURED):
-    return [(ip_address(client).packed, *[0] * 9, status)] * count
+    blank = Entry._make([0] * len(Entry._fields))
+    return [blank._replace(source=ip_address(client).packed, status=status)] * count
 
 
 def test_a_flood_shuts_out_only_its_sender():
