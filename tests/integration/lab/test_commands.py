@@ -87,7 +87,7 @@ def test_an_interrupted_demo_leaves_nothing(in_sandbox, send, number):
         send(running.pid, number)
         output, errors = running.communicate()
     assert running.returncode != 0
-    assert "All traffic passed" not in output
+    assert "All traffic went as it should" not in output
     assert "Traceback" not in errors
     eventually(lambda: processes() <= before)
 

@@ -43,4 +43,4 @@ def test_an_installed_package_runs_the_demo(in_sandbox, source, tmp_path):
     run(commands / "pip", "install", "--no-compile", requirement, cwd=tmp_path)
 
     assert "--node-name" in run(commands / "dataplane-agent", "--help", cwd=tmp_path)
-    assert "All traffic passed" in run(commands / "dpctl", "demo", cwd=tmp_path)
+    assert "All traffic went as it should" in run(commands / "dpctl", "demo", cwd=tmp_path)
