@@ -28,13 +28,14 @@ class Sweeper:
     """Sweeps the flow table, but skips its empty parts, which on a quiet node are nearly all.
 
     A new flow takes the slot at the cursor, and a random one only if that is in use. So while the cursor
-    stays within slots that were seen to be free, every new flow is in one of those.
+    stays within slots that were seen to be free, every new flow is in one of those. The cursor may also
+    leave them and come back, which shows in the serial of their last slot.
     """
 
     def __init__(self, datapath: Datapath, most_records: int) -> None:
         self._datapath, self._slots = datapath, range(datapath.maps["flows"].capacity)
         self._size = min(_PART_SLOTS, most_records) // _BATCH * _BATCH
-        self._free = range(0)
+        self._free, self._last_free_serial = range(0), 0
         self._last_used: dict[int, int] = {}  # the round, by the part's first slot
         self._round = 0
         self._extra = flow_table.all_slots(datapath.maps)[len(self._slots) :]
@@ -44,8 +45,9 @@ class Sweeper:
         """Sweeps once. It calls `drain_records` after each part, which writes `most_records` at most."""
         self._round += 1
         cursor = self._datapath.maps["flow_cursor"].get(0)
-        is_predictable, taken = cursor in self._free, range(self._free.start, cursor)
+        is_predictable = cursor in self._free and self._serial_of(self._free[-1]) == self._last_free_serial
         if is_predictable:
+            taken = range(self._free.start, cursor)
             self._last_used |= {slot - slot % self._size: self._round for slot in taken}
         everything |= self._round % _ROUNDS_BETWEEN_WHOLE_SWEEPS == 0
         self._free = range(0)  # in case a sweep fails
@@ -58,8 +60,12 @@ class Sweeper:
                     self._last_used[start] = self._round
                 drain_records()
         ahead = self._slots[cursor : cursor + min(_SLOTS_AHEAD, self._size)]
+        self._last_free_serial = self._serial_of(ahead[-1])
         self._free = range(0) if sweep(self._datapath, ahead) else ahead
         drain_records()
+
+    def _serial_of(self, slot: int) -> int:
+        return int(self._datapath.maps["flows"].get(slot)["serial"])
 
     def _sweep_extra(self, drain_records: Callable[[], None], everything: bool) -> None:
         drawn = flow_table.drawn_extra_slots(self._datapath.maps)

@@ -47,3 +47,13 @@ def test_each_ended_flow_goes_in_the_next_sweep(rig, sweep_once, burst):
             rig.age(slot, seconds=1000)
         sweep_once()
         assert {slot for slot, _ in rig.entries("flows")} == slots - ended
+
+
+def test_a_cursor_that_has_gone_right_round_does_not_pass_for_one_that_stood_still(rig, sweep_once):
+    maps = rig.datapath.maps
+    list(flood(rig, ADDRESSES[4], range(1000, 1000 + maps["flows"].capacity)))
+    assert maps["flow_cursor"].get(0) == 0
+    for slot, _ in rig.entries("flows"):
+        rig.age(slot, seconds=1000)
+    sweep_once()
+    assert rig.entries("flows") == []
