@@ -17,8 +17,7 @@ INLINE bool sweep_slot(u32 slot, const struct settings *settings, u64 now)
     enum end_reason reason = END_TIMEOUT;
     if (state == SLOT_LIVE && !has_expired(flow, settings, now)) {
         if (!has_lost_pod(flow)) {
-            if (has_unaccounted_traffic(flow))
-                account(flow, &reference, SLOT_LIVE);
+            account_live(flow, &reference, now);
             return true;
         }
         reason = END_POD_REMOVED;

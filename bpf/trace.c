@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
 // `dpctl trace`: what would become of a new flow. The agent runs `trace` on a `struct trace_request`. It is
-// never attached, and writes no pinned map. It calls the same `decide` and `evaluate_policy` as the stages.
+// never attached, and writes no pinned map. It decides and judges with the same functions as the stages.
 //
 // It is compiled by itself, on the first trace, since a second `decide` would add half a second to each
 // start.
@@ -43,7 +43,12 @@ int trace(struct __sk_buff *skb)
         return TC_ACT_OK;
     begin_request(packet, request);
     read_clock(packet, settings);
-    decide(skb, packet, settings);
+    decide_backend(skb, packet);
+    if (READ_ONCE(packet->plan.to_service) && !is_unspecified(&request->backend)) {
+        packet->plan.translated.destination = request->backend;
+        packet->plan.translated.destination_port = request->backend_port;
+    }
+    decide_path(skb, packet, settings);
     if (READ_ONCE(packet->plan.verdict) == VERDICT_TRACK)
         add_policy(packet, settings, request->from_socket);
     bpf_skb_store_bytes(skb, offsetof(struct trace_request, plan), &packet->plan, sizeof(packet->plan), 0);

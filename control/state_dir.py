@@ -2,11 +2,13 @@
 
 import fcntl
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from control.defaults import BPFFS_DIR, BPFFS_LINK, LOCK_FILE
+from control.defaults import BPFFS_DIR, BPFFS_LINK, LOCK_FILE, NODE_NAME_FILE
 from dataplane.errors import DataplaneError
+from dataplane.files import write_atomically
 
 
 class AgentRunsError(DataplaneError):
@@ -42,6 +44,12 @@ def point_to_pins(folder: Path, bpffs_dir: Path) -> None:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     (folder / BPFFS_LINK).unlink(missing_ok=True)
     (folder / BPFFS_LINK).symlink_to(bpffs_dir)
+
+
+def name_node(folder: Path, name: str) -> None:
+    """Note the node's name, so that the plugin can name an agent that does not answer."""
+    with suppress(OSError):  # a full folder must not stop the agent
+        write_atomically(folder / NODE_NAME_FILE, name.encode(), 0o600)
 
 
 def last_pin_folder(folder: Path) -> Path:

@@ -11,6 +11,7 @@ DEFAULT_ROUTE = {4: "0.0.0.0/0", 6: "::/0"}
 # Maps and flow records keep every address in 16 bytes: an IPv4 address follows this prefix (::ffff:0:0/96).
 IPV4_MAPPED_PREFIX = bytes(10) + b"\xff\xff"
 PREFIX_BY_SIZE = {4: IPV4_MAPPED_PREFIX, 16: b""}  # what brings a packed address of that size to 16 bytes
+NO_ADDRESS = bytes(16)
 SMALLEST_IPV6_MTU = 1280
 LARGEST_MTU = 65000
 
@@ -27,6 +28,25 @@ def parse_address(text: str) -> Address:
     except (OSError, ValueError):
         raise ValueError(f"{text!r} is not an IP address") from None
     return address.ipv4_mapped or address
+
+
+def encode_address(address: Address | None) -> bytes:
+    """Gives an address as the maps hold it: 16 bytes, with IPv4 mapped, and zeros for None."""
+    if address is None:
+        return NO_ADDRESS
+    return IPV4_MAPPED_PREFIX + address.packed if address.version == 4 else address.packed
+
+
+def decode_address(data: bytes) -> Address | None:
+    address = IPv6Address(data)
+    return address.ipv4_mapped or address if any(data) else None
+
+
+def address_text(data: bytes) -> str:
+    """Format an address of the maps. It is several times quicker than printing a decoded one."""
+    if data.startswith(IPV4_MAPPED_PREFIX):
+        return socket.inet_ntop(socket.AF_INET, data.removeprefix(IPV4_MAPPED_PREFIX))
+    return socket.inet_ntop(socket.AF_INET6, data)
 
 
 def host_network(address: Address) -> Network:

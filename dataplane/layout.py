@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from ipaddress import IPv6Address, ip_network
 from typing import Any
 
-from dataplane.addresses import IPV4_MAPPED_PREFIX, Address, Network
+from dataplane.addresses import Network, decode_address, encode_address
 from dataplane.c_sources import SOURCE_FOLDER
 
 _UNREAD_FIELDS = ("pad", "padding", "lock")
@@ -32,21 +32,9 @@ def _packed(code: str) -> Layout:
     return Layout(codec.size, codec.pack, lambda data: codec.unpack(data)[0])
 
 
-_INTEGER_CODES = {"u8": "B", "u16": "H", "u32": "I", "u64": "Q"}
-_UNSIGNED = {name: _packed(f"={code}") for name, code in _INTEGER_CODES.items()}
-_HOST_INTEGERS = {_UNSIGNED[name]: code for name, code in _INTEGER_CODES.items()}
-
-
-def encode_address(address: Address | None) -> bytes:
-    """Gives an address as the maps hold it: 16 bytes, with IPv4 mapped, and zeros for None."""
-    if address is None:
-        return bytes(16)
-    return IPV4_MAPPED_PREFIX + address.packed if address.version == 4 else address.packed
-
-
-def decode_address(data: bytes) -> Address | None:
-    address = IPv6Address(data)
-    return address.ipv4_mapped or address if any(data) else None
+_INTEGER_CODES = {"u8": "B", "u16": "H", "u32": "I", "u64": "Q", "s64": "q"}
+_INTEGERS = {name: _packed(f"={code}") for name, code in _INTEGER_CODES.items()}
+_HOST_INTEGERS = {_INTEGERS[name]: code for name, code in _INTEGER_CODES.items()}
 
 
 def _prefix(fields: Layout) -> Layout:
@@ -112,7 +100,7 @@ def _parse_types(text: str) -> tuple[dict[str, Layout], dict[str, Layout]]:
     """Returns all types, and the structs once more with the fields of trie keys left as C has them."""
     structs = {}
     types = {
-        **_UNSIGNED,
+        **_INTEGERS,
         "__be16": _packed("!H"),
         "__be32": _packed("!I"),
         "struct bpf_spin_lock": _packed("=I"),
@@ -146,13 +134,13 @@ def find_field(struct_name: str, path: str) -> tuple[int, Layout]:
 def packer(struct_name: str, *paths: str, header: int = 0) -> struct.Struct:
     """Packs and unpacks these fields of a struct in one call, for code that handles thousands at a time.
 
-    The fields must be named in C's order. Integers in host order are numbers, and all else is raw bytes.
-    Other fields are skipped, and so are `header` bytes before the struct.
+    The fields must be named in C's order. Enums and integers in host order are numbers, and all else is raw
+    bytes. Other fields are skipped, and so are `header` bytes before the struct.
     """
     codes, end = f"={header}x", 0
     for path in paths:
         offset, field = find_field(struct_name, path)
-        codes += f"{offset - end}x" + _HOST_INTEGERS.get(field, f"{field.size}s")
+        codes += f"{offset - end}x" + _HOST_INTEGERS.get(field, "B" if field.size == 1 else f"{field.size}s")
         end = offset + field.size
     return struct.Struct(f"{codes}{_STRUCTS[struct_name].size - end}x")
 
@@ -166,17 +154,21 @@ class MapSpec:
     key: Layout
     value: Layout
     capacity: str
-
-    @property
-    def pin(self) -> str:
-        return self.name + PIN_SUFFIX
+    pin: str
 
 
 def _parse_maps(text: str) -> dict[str, MapSpec]:
-    declarations = re.findall(r'^MAP\((\w+), "(\w+)", ([\w ]+), ([\w ]+), (\w+),', text, re.MULTILINE)
+    declarations = re.findall(r'^(FLOW_)?MAP\((\w+), "(\w+)", ([\w ]+), ([\w ]+), (\w+),', text, re.MULTILINE)
     return {
-        name: MapSpec(name, kind, TYPES[key], TYPES[value], capacity)
-        for name, kind, key, value, capacity in declarations
+        name: MapSpec(
+            name,
+            kind,
+            TYPES[key],
+            TYPES[value],
+            capacity,
+            name + (FLOW_PIN_SUFFIX if of_flows else PIN_SUFFIX),
+        )
+        for of_flows, name, kind, key, value, capacity in declarations
     }
 
 
@@ -184,6 +176,7 @@ _HEADER = (SOURCE_FOLDER / "lib/layout.h").read_text()
 
 CONSTANTS = {name: int(value) for name, value in re.findall(r"^#define (\w+) (\d+)", _HEADER, re.MULTILINE)}
 PIN_SUFFIX = f"_v{CONSTANTS['LAYOUT_VERSION']}"
+FLOW_PIN_SUFFIX = f"_v{CONSTANTS['FLOW_LAYOUT_VERSION']}"
 MAP_PIN = re.compile(r"[a-z_]+_v\d+|previous_flow[a-z_]+")  # of any release
 ENUMS = parse_enums(_HEADER)
 TYPES, _STRUCTS = _parse_types(_HEADER)

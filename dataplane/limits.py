@@ -38,6 +38,7 @@ class Limits:
     affinities: int = _limit(16_384)
     fragments: int = _limit(4096)
     traffic: int = _limit(32_768, least=4)
+    edges: int = _limit(32_768, least=64)  # also of the netlink backend
     denials: int = _limit(8192)
     dns_servers: int = _limit(64)
     dns_answers: int = _limit(16_384, least=4)
@@ -74,6 +75,7 @@ class Limits:
     drop_record_rate: int = _limit(500)
     secondary_denial_records: int = _limit(256)
     former_names: int = _limit(8192)
+    graph_edges: int = _limit(8192, least=16)
 
     # Learning from DNS replies.
     dns_reply_rate: int = _limit(500)

@@ -1,10 +1,14 @@
 """What a backend tells of the traffic that it carries."""
 
-import struct
+import socket
 from collections.abc import Callable, Mapping
+from functools import lru_cache
+from ipaddress import IPv6Address
 from typing import NamedTuple, Protocol
 
-from dataplane.layout import ENUMS, TYPES
+from dataplane import state
+from dataplane.addresses import decode_address
+from dataplane.layout import CONSTANTS, ENUMS, packer
 from dataplane.state import FrontendKey
 
 # A record holds an index into each of these.
@@ -12,6 +16,23 @@ CLIENTS = ENUMS["client"]
 OUTCOMES = ENUMS["outcome"]
 END_REASONS = ENUMS["end_reason"]
 DROP_REASONS = ENUMS["drop_reason"]
+# The bits of a record's flags.
+REFUSED, COUNTS_RETRANSMITS = CONSTANTS["RECORD_REFUSED"], CONSTANTS["RECORD_COUNTS_RETRANSMITS"]
+
+PROTOCOLS_WITH_PORTS = frozenset(protocol.value for protocol in state.Protocol)
+_PROTOCOL_NAMES = {socket.IPPROTO_ICMP: "ICMP", socket.IPPROTO_ICMPV6: "ICMPv6"} | {
+    protocol.value: protocol.name for protocol in state.Protocol
+}
+
+
+def protocol_name(number: int) -> str:
+    return _PROTOCOL_NAMES.get(number, str(number))
+
+
+@lru_cache(4096)
+def frontend_key(address: bytes, port: int, protocol: int) -> FrontendKey:
+    """The frontend that a record's destination would be."""
+    return FrontendKey(decode_address(address) or IPv6Address(address), port, state.Protocol(protocol))
 
 
 class Record(NamedTuple):
@@ -36,18 +57,14 @@ class Record(NamedTuple):
     outcome: int
     end_reason: int
     drop_reason: int
+    flags: int
+    retransmits: int
+    handshake_microseconds: int
     rule: int
 
 
-_CODES = {1: "B", 2: "H", 4: "I", 8: "Q", 16: "16s"}
-
-RECORD = struct.Struct(
-    "=8x"  # the ring buffer's own header, so that its content is passed on as it is
-    + "".join(
-        _CODES[field.size] if name in Record._fields else f"{field.size}x"
-        for name, field in TYPES["struct flow_record"].fields
-    )
-)
+# The header is the ring buffer's own, so that its content is passed on as it is.
+RECORD = packer("struct flow_record", *Record._fields, header=8)
 """Records travel in batches of bytes, which cost nothing until somebody reads them."""
 
 
@@ -67,6 +84,40 @@ class Traffic(NamedTuple):
     received_packets: int
     sent_bytes: int
     received_bytes: int
+
+
+class EdgeKey(NamedTuple):
+    """`struct edge_key` of bpf/lib/layout.h: who talked to whom, and with what outcome."""
+
+    source: bytes
+    destination: bytes
+    backend: bytes
+    destination_port: int
+    backend_port: int
+    protocol: int
+    client: int
+    outcome: int
+    drop_reason: int
+    rule: int
+    masqueraded: int
+
+
+class EdgeSums(NamedTuple):
+    """`struct edge_sums` of bpf/lib/layout.h."""
+
+    connections: int
+    bytes: int
+    unanswered: int
+    ended_unanswered: int
+    refused: int
+    retransmits: int
+    handshakes: int
+    handshake_microseconds: int
+    last_started: int
+    last_seen: int
+
+
+Edges = list[tuple[EdgeKey, EdgeSums]]
 
 
 class Histogram(NamedTuple):
@@ -111,6 +162,12 @@ class Observer(Protocol):
 
     def take_traffic(self) -> dict[TrafficKey, Traffic]:
         """What was carried since the last call. Call it at least once a minute."""
+
+    def take_edges(self, *, count_open: bool) -> Edges:
+        """Who has talked to whom since the last call. Only one thread may call it at a time.
+
+        Without `count_open`, open connections may be left for later, if finding them is costly.
+        """
 
     def totals(self) -> Totals: ...
 

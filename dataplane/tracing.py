@@ -9,7 +9,10 @@ HookName = Literal["from_pod", "to_pod", "from_uplink", "to_uplink", "to_loopbac
 
 
 class TraceRequest(NamedTuple):
-    """A connection's first packet, at one hook of one link. `from_socket` says that the node sent it."""
+    """A connection's first packet, at one hook of one link. `from_socket` says that the node sent it.
+
+    If a Service is dialled, `backend` replaces the one that the datapath would choose.
+    """
 
     hook: HookName
     ifindex: int
@@ -17,6 +20,7 @@ class TraceRequest(NamedTuple):
     destination: Endpoint
     protocol: Protocol
     from_socket: bool = False
+    backend: Endpoint | None = None
 
 
 class PolicyVerdict(NamedTuple):

@@ -65,6 +65,7 @@ INLINE void fill_flow(struct flow *flow, const struct packet_context *packet)
     flow->saw_syn = is_opening(&packet->headers);
     flow->end_reason = END_OPEN;
     flow->accounted = flow->handshake_microseconds = flow->masquerade_ifindex = 0;
+    flow->accounted_handshake = flow->accounted_unanswered = flow->accounted_retransmits = 0;
     flow->backend_hash = plan->backend_hash;
     flow->to_service = plan->to_service;
     flow->masqueraded = plan->masqueraded;

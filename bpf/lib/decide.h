@@ -341,13 +341,18 @@ INLINE bool is_forbidden_tunnel_access(struct packet_context *packet, const stru
            !is_tunnel_packet(&packet->headers.tuple, settings);
 }
 
-// Fills in `packet->plan`: the backend, where that is, and then what the packet's hook makes of it.
-INLINE void decide(struct __sk_buff *skb, struct packet_context *packet, struct settings *settings)
+// Begins the plan, up to the choice of a backend.
+INLINE void decide_backend(struct __sk_buff *skb, struct packet_context *packet)
 {
-    struct plan *plan = &packet->plan;
-    *plan = (struct plan){.translated = packet->headers.tuple, .verdict = VERDICT_TRACK};
+    packet->plan = (struct plan){.translated = packet->headers.tuple, .verdict = VERDICT_TRACK};
     if (packet->hook != HOOK_TO_POD && !has_foreign_header(&packet->headers))
         choose_backend(skb, packet);
+}
+
+// Completes the plan: where its destination is, and then what the packet's hook makes of that.
+INLINE void decide_path(struct __sk_buff *skb, struct packet_context *packet, struct settings *settings)
+{
+    struct plan *plan = &packet->plan;
     if (READ_ONCE(plan->verdict) != VERDICT_TRACK)
         return;
     locate_destination(plan);
@@ -378,6 +383,13 @@ INLINE void decide(struct __sk_buff *skb, struct packet_context *packet, struct 
         track_until_answered(skb, packet);
     if (packet->headers.content == CONTENT_LATER_FRAGMENT && READ_ONCE(plan->verdict) == VERDICT_TRACK)
         set_verdict(plan, VERDICT_DROP, DROP_ORPHAN_FRAGMENT);
+}
+
+// Fills in `packet->plan`.
+INLINE void decide(struct __sk_buff *skb, struct packet_context *packet, struct settings *settings)
+{
+    decide_backend(skb, packet);
+    decide_path(skb, packet, settings);
 }
 
 // Whether the planned flow is the node's own, untranslated. That goes on even if the table is full:

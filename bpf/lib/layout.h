@@ -1,9 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
 // What the maps hold. dataplane/layout.py reads this file, so keep to plain fields and write
 // all padding out. New maps may be added, and padding may become a field for which zero means "as
-// before". Any other change to what a pinned map holds needs a new LAYOUT_VERSION.
+// before". Any other change to what a pinned map holds needs a new version. The flow table has one of its
+// own, since its entries are migrated while the other maps would start afresh.
 
 #define LAYOUT_VERSION 1
+#define FLOW_LAYOUT_VERSION 2
 
 // In skb->priority, it tells our netfilter rule that the packet is to take the detour.
 #define DETOUR_PRIORITY 3651600603
@@ -88,6 +90,8 @@ struct side {
     u32 pod;         // the ifindex of the local pod that owns key.source, or 0
     u32 next_sequence;
     u32 acknowledged;
+    u32 highest_sequence; // the end of all that it has sent, or 0
+    u32 retransmits;
     u8 sent_fin;
     u8 acknowledged_fin;
     u8 sent_reset;
@@ -143,15 +147,20 @@ struct flow {
     u8 translated;
     u8 to_service;
     u8 confirmed;               // a real conversation, which no new flow may evict
-    u32 handshake_microseconds; // until it is accounted
+    u32 handshake_microseconds; // 0 until a TCP handshake is complete
     u32 masquerade_ifindex;     // where the stack's side of this connection was masqueraded, or 0
     __be16 masquerade_port;
     u8 client;     // enum client
     u8 end_reason; // enum end_reason
     u8 saw_syn;
     u8 accounted;
-    u8 masqueraded;       // the client appears under an address of the node's
-    u8 standing;          // enum standing
+    u8 masqueraded; // the client appears under an address of the node's
+    u8 standing;    // enum standing
+    // Like `accounted`, these say what is in the sums already.
+    u32 accounted_retransmits;
+    u8 accounted_handshake;
+    u8 accounted_unanswered;
+    u16 pad;
     struct side sides[2]; // the client's, then the server's
 };
 
@@ -371,6 +380,10 @@ enum outcome {
     OUTCOME_AUDITED, // policy denies it, but only audits
 };
 
+// The bits of a record's `flags`.
+#define RECORD_REFUSED 1 // the server answered the SYN with a reset
+#define RECORD_COUNTS_RETRANSMITS 2
+
 // A connection, as the flow log gets it. Times are of the monotonic clock, and ports are in host order.
 // Addresses that do not apply are zero.
 struct flow_record {
@@ -393,8 +406,43 @@ struct flow_record {
     u8 outcome;     // enum outcome
     u8 end_reason;  // enum end_reason
     u8 drop_reason; // enum drop_reason
-    u8 pad[7];
+    u8 flags;
+    u16 retransmits; // it stops at its largest value
+    u32 handshake_microseconds;
     u32 rule; // the id of the rule that denies it, or 0
+};
+
+// Who talked to whom, and with what outcome: a record's fields without the client's port. An address of zero
+// stands for those that a full map had no room for.
+struct edge_key {
+    address_t source;
+    address_t destination;
+    address_t backend;
+    u16 destination_port;
+    u16 backend_port;
+    u8 protocol;
+    u8 client;      // enum client
+    u8 outcome;     // enum outcome
+    u8 drop_reason; // enum drop_reason
+    u32 rule;
+    u8 masqueraded;
+    u8 generation; // the agent takes one generation's entries while the programs write the other's
+    u16 pad;
+};
+
+// `unanswered` counts a connection once it has waited for a second, and takes that back if an answer comes.
+// `ended_unanswered` waits for the connection's end.
+struct edge_sums {
+    u64 connections;
+    u64 bytes;
+    s64 unanswered;
+    u64 ended_unanswered;
+    u64 refused;
+    u64 retransmits;
+    u64 handshakes;
+    u64 handshake_microseconds;
+    u64 last_started;
+    u64 last_seen;
 };
 
 // What traffic is summed by. Outside Services, `frontend` holds only the protocol.
@@ -556,9 +604,11 @@ enum hook {
 struct trace_request {
     u32 pad[4];
     struct tuple tuple;
+    address_t backend; // unless it is zero, it replaces the backend that the programs choose
+    __be16 backend_port;
     u8 hook;        // enum hook
     u8 from_socket; // one of the node's own sent it
-    u8 padding[6];
+    u8 padding[4];
     struct plan plan;
 };
 

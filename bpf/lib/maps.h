@@ -2,12 +2,17 @@
 // The pinned maps, which outlive programs and agents. dataplane/layout.py reads this file.
 #include "tuple.h"
 
+#define QUOTED(text) #text
+#define PIN(name, version) PIN_FOLDER "/" #name "_v" QUOTED(version)
 #define MAP(name, type, key, value, capacity, flags) \
-    BPF_TABLE_PINNED(type, key, value, name, capacity, PIN_FOLDER "/" #name PIN_SUFFIX, flags)
+    BPF_TABLE_PINNED(type, key, value, name, capacity, PIN(name, LAYOUT_VERSION), flags)
+#define FLOW_MAP(name, type, key, value, capacity, flags) \
+    BPF_TABLE_PINNED(type, key, value, name, capacity, PIN(name, FLOW_LAYOUT_VERSION), flags)
 
 // The agent writes these.
 MAP(settings, "array", u32, struct settings, 1, 0);
-MAP(flow_layout, "array", u32, struct flow_layout, 1, 0);
+FLOW_MAP(flow_layout, "array", u32, struct flow_layout, 1, 0);
+MAP(edge_generation, "array", u32, u32, 1, 0);
 MAP(links, "hash", u32, struct link, MAX_LINKS, BPF_F_NO_PREALLOC);
 MAP(bridge_ports, "hash", u32, u32, MAX_LINKS, BPF_F_NO_PREALLOC);
 MAP(route_sources, "lpm_trie", struct route_key, address_t, MAX_ROUTE_SOURCES, BPF_F_NO_PREALLOC);
@@ -31,18 +36,20 @@ MAP(policy_rulings, "lpm_trie", struct port_key, struct policy_verdict, MAX_POLI
     BPF_F_NO_PREALLOC);
 
 // The programs write these. An index has room for both keys of every slot, so it never fills.
-MAP(flows, "array", u32, struct flow, FLOW_ARRAY_SLOTS, 0);
-MAP(flow_index, "hash", struct tuple, struct flow_reference, MAX_FLOW_KEYS, 0);
-MAP(flows_extra, "hash", u32, struct flow, MAX_EXTRA_FLOWS, BPF_F_NO_PREALLOC);
-MAP(flow_index_extra, "hash", struct tuple, struct flow_reference, MAX_EXTRA_KEYS, BPF_F_NO_PREALLOC);
-MAP(extra_usage, "array", u32, struct extra_usage, 1, 0);
-MAP(flow_shares, "array", u32, u32, FLOW_SHARES, 0);
-MAP(flow_cursor, "array", u32, u32, 1, 0);
+FLOW_MAP(flows, "array", u32, struct flow, FLOW_ARRAY_SLOTS, 0);
+FLOW_MAP(flow_index, "hash", struct tuple, struct flow_reference, MAX_FLOW_KEYS, 0);
+FLOW_MAP(flows_extra, "hash", u32, struct flow, MAX_EXTRA_FLOWS, BPF_F_NO_PREALLOC);
+FLOW_MAP(flow_index_extra, "hash", struct tuple, struct flow_reference, MAX_EXTRA_KEYS, BPF_F_NO_PREALLOC);
+FLOW_MAP(extra_usage, "array", u32, struct extra_usage, 1, 0);
+FLOW_MAP(flow_shares, "array", u32, u32, FLOW_SHARES, 0);
+FLOW_MAP(flow_cursor, "array", u32, u32, 1, 0);
 MAP(affinities, "lru_hash", struct affinity_key, struct affinity, MAX_AFFINITIES, 0);
 MAP(fragments, "lru_hash", struct fragment_key, struct fragment_ports, MAX_FRAGMENTS, 0);
 MAP(drops, "percpu_array", u32, u64, MAX_DROP_REASONS, 0);
 MAP(denials, "hash", u32, u64, MAX_DENYING_RULES, BPF_F_NO_PREALLOC);
 MAP(traffic, "hash", struct traffic_key, struct traffic, MAX_TRAFFIC_COUNTERS, BPF_F_NO_PREALLOC);
+MAP(edges, "hash", struct edge_key, struct edge_sums, MAX_EDGES, BPF_F_NO_PREALLOC);
+MAP(edge_counts, "array", u32, u32, 2, 0);
 MAP(timings, "array", u32, struct histogram, 3, 0);
 MAP(lost_records, "percpu_array", u32, u64, 2, 0);
 MAP(dns_questions, "lru_hash", struct dns_exchange, struct dns_question, MAX_DNS_QUESTIONS, 0);
@@ -58,7 +65,7 @@ MAP(dns_results, "percpu_array", u32, u64, 2, 0);
         void (*ringbuf_submit)(void *, u64); \
         u32 max_entries; \
     }; \
-    __attribute__((section("maps/ringbuf:" PIN_FOLDER "/" #name PIN_SUFFIX))) struct name##_table_t name = { \
+    __attribute__((section("maps/ringbuf:" PIN(name, LAYOUT_VERSION)))) struct name##_table_t name = { \
         .max_entries = bytes}
 
 RING(records, RECORD_RING_BYTES);

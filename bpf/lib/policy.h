@@ -125,15 +125,14 @@ INLINE void report_denial(struct packet_context *packet, enum direction directio
     bool repeated = was_just_dropped(packet, &packet->dialled, direction);
     if (!(audits && repeated))
         count_denial(rule);
-    struct flow_record *record =
-        repeated ? NULL : begin_drop_record(packet, &packet->dialled, plan->client_pod);
-    if (!record)
+    if (repeated)
         return;
-    record->outcome = audits ? OUTCOME_AUDITED : OUTCOME_DROPPED;
-    record->rule = rule;
+    struct edge_key edge =
+        dropped_edge(packet, &packet->dialled, plan->client_pod, audits ? OUTCOME_AUDITED : OUTCOME_DROPPED);
+    edge.rule = rule;
     if (plan->to_service) {
-        record->backend = plan->translated.destination;
-        record->backend_port = bpf_ntohs(plan->translated.destination_port);
+        edge.backend = plan->translated.destination;
+        edge.backend_port = bpf_ntohs(plan->translated.destination_port);
     }
-    submit_record(record);
+    report_dropped_edge(packet, &packet->dialled, &edge);
 }

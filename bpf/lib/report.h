@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
-// Reporting flows: records for the log, and sums for the metrics.
+// Reporting flows that have ended or were dropped: their records, and their last part in the sums.
 #include "decide.h"
-#include "flow.h"
+#include "account.h"
 
 #define DROP_MEMORY (10 * SECOND)
 #define REMEMBERED_DROPS 1024
@@ -57,6 +57,10 @@ INLINE void describe_flow(struct flow_record *record, const struct flow *flow)
     record->received_bytes = server->bytes;
     record->client = flow->client;
     record->end_reason = natural_end(flow, flow->end_reason);
+    record->handshake_microseconds = flow->handshake_microseconds;
+    record->flags = was_refused(flow) * RECORD_REFUSED | RECORD_COUNTS_RETRANSMITS;
+    u32 retransmits = retransmits_of(flow);
+    record->retransmits = retransmits | (is_zero(retransmits >> 16) - 1);
     if (flow->to_service) {
         record->backend = server->key.source;
         record->backend_port = bpf_ntohs(server->key.source_port);
@@ -74,103 +78,12 @@ INLINE void describe_flow(struct flow_record *record, const struct flow *flow)
     }
 }
 
-// The number of bits in `value`. It has no branch, since each would double the verifier's paths.
-INLINE u64 bit_length(u64 value)
-{
-    u64 length = 0;
-#pragma unroll
-    for (int bits = 32; bits; bits /= 2) {
-        u64 longer = -(value >> bits);
-        asm volatile("%0 s>>= 63" : "+r"(longer));
-        length += longer & bits;
-        value >>= longer & bits;
-    }
-    return length + value;
-}
-
-INLINE void observe(u32 timing, u64 microseconds)
-{
-    struct histogram *histogram = timings.lookup(&timing);
-    if (!histogram)
-        return;
-    __sync_fetch_and_add(&histogram->buckets[bit_length(microseconds) & 63], 1);
-    __sync_fetch_and_add(&histogram->microseconds, microseconds);
-}
-
-INLINE struct traffic *find_or_add_traffic(struct traffic_key *key)
-{
-    struct traffic *sums = traffic.lookup(key);
-    if (sums)
-        return sums;
-    struct traffic nothing = {};
-    traffic.insert(key, &nothing);
-    return traffic.lookup(key);
-}
-
-INLINE void add_traffic(struct traffic_key *key, const struct traffic *delta)
-{
-    struct traffic *sums = find_or_add_traffic(key);
-    if (!sums) {
-        // The map is full, so count it without its Service. The agent keeps such an entry for each kind of
-        // client.
-        key->frontend = (struct frontend_key){};
-        sums = traffic.lookup(key);
-    }
-    if (!sums)
-        return;
-    __sync_fetch_and_add(&sums->flows, delta->flows);
-#pragma unroll
-    for (int side = 0; side < 2; side++) {
-        __sync_fetch_and_add(&sums->packets[side], delta->packets[side]);
-        __sync_fetch_and_add(&sums->bytes[side], delta->bytes[side]);
-    }
-}
-
-// Adds what the flow has carried since the last time to the sums, if its slot is in `state`.
-INLINE void account(struct flow *flow, const struct flow_reference *reference, enum slot_state state)
-{
-    struct traffic_key key = {.frontend.protocol = flow->sides[ORIGINAL].key.protocol,
-                              .client = flow->client};
-    if (flow->to_service)
-        key.frontend = frontend_key_of(&flow->sides[ORIGINAL].key);
-    struct traffic delta;
-    bpf_spin_lock(&flow->lock);
-    if (!is_same_flow(flow, reference) || flow->state != state) {
-        bpf_spin_unlock(&flow->lock);
-        return;
-    }
-    u32 handshake = flow->handshake_microseconds;
-    if (handshake)
-        flow->handshake_microseconds = 0;
-    delta.flows = 1 - flow->accounted;
-    flow->accounted = 1;
-#pragma unroll
-    for (int index = 0; index < 2; index++) {
-        struct side *side = &flow->sides[index];
-        delta.packets[index] = (u32)(READ_ONCE(side->packets) - side->accounted_packets);
-        delta.bytes[index] = READ_ONCE(side->bytes) - side->accounted_bytes;
-        side->accounted_packets += delta.packets[index];
-        side->accounted_bytes += delta.bytes[index];
-    }
-    bpf_spin_unlock(&flow->lock);
-    add_traffic(&key, &delta);
-    if (handshake)
-        observe(TIMING_HANDSHAKE, handshake);
-}
-
-INLINE bool has_unaccounted_traffic(const struct flow *flow)
-{
-    const struct side *client = &flow->sides[ORIGINAL], *server = &flow->sides[REPLY];
-    return flow->client != CLIENT_UNREPORTED &&
-           ((client->bytes ^ client->accounted_bytes) | (server->bytes ^ server->accounted_bytes));
-}
-
 // Accounts for an ended flow and writes its record. The caller has marked the slot busy.
 INLINE void report_end(struct flow *flow, const struct flow_reference *reference)
 {
     if (flow->client == CLIENT_UNREPORTED)
         return;
-    account(flow, reference, SLOT_BUSY);
+    account(flow, reference, SLOT_BUSY, is_zero(flow->sides[REPLY].packets));
     observe(TIMING_DURATION, (flow->last_seen - flow->started) / 1000);
     struct flow_record *record = begin_record();
     if (record) {
@@ -198,24 +111,50 @@ INLINE bool was_just_dropped(const struct packet_context *packet, const struct t
     return repeated;
 }
 
-INLINE struct flow_record *begin_drop_record(struct packet_context *packet, struct tuple *tuple,
-                                             bool from_pod)
+// The edge of a connection that is dropped, or that would be.
+INLINE struct edge_key dropped_edge(const struct packet_context *packet, struct tuple *tuple, bool from_pod,
+                                    enum outcome outcome)
+{
+    enum client client = from_pod ? CLIENT_LOCAL : client_at(tuple, place_of(&tuple->source, tuple->ipv6));
+    struct edge_key key = edge_key_of(tuple, client);
+    key.outcome = outcome;
+    key.drop_reason = packet->drop_reason;
+    return key;
+}
+
+// Writes a dropped connection's record, unless drops come too fast.
+INLINE void record_drop(struct packet_context *packet, const struct tuple *tuple, const struct edge_key *edge)
 {
     if (!is_within_rate(&packet->drop_records, DROP_RECORDS_PER_SECOND, packet->now)) {
         count_loss(LOSS_RATE_LIMIT);
-        return NULL;
+        return;
     }
-    enum client client = from_pod ? CLIENT_LOCAL : client_at(tuple, place_of(&tuple->source, tuple->ipv6));
     struct flow_record *record = begin_record();
     if (!record)
-        return NULL;
+        return;
     describe_ends(record, tuple);
     record->started = record->ended = bpf_ktime_get_ns();
     record->sent_packets = 1;
     record->sent_bytes = packet->headers.length;
-    record->client = client;
-    record->drop_reason = packet->drop_reason;
-    return record;
+    record->backend = edge->backend;
+    record->backend_port = edge->backend_port;
+    record->client = edge->client;
+    record->outcome = edge->outcome;
+    record->drop_reason = edge->drop_reason;
+    record->rule = edge->rule;
+    submit_record(record);
+}
+
+// Records a dropped connection, and counts it in its edge whatever the rate.
+INLINE void report_dropped_edge(struct packet_context *packet, const struct tuple *tuple,
+                                struct edge_key *edge)
+{
+    record_drop(packet, tuple, edge);
+    struct edge_sums *sums = find_or_add_edge(edge);
+    if (!sums)
+        return;
+    __sync_fetch_and_add(&sums->connections, 1);
+    sums->last_started = sums->last_seen = packet->now;
 }
 
 INLINE void report_drop(struct packet_context *packet)
@@ -223,9 +162,7 @@ INLINE void report_drop(struct packet_context *packet)
     struct tuple *tuple = &packet->headers.tuple;
     if (was_just_dropped(packet, tuple, 0))
         return;
-    struct flow_record *record = begin_drop_record(packet, tuple, packet->hook == HOOK_FROM_POD);
-    if (!record)
-        return;
-    record->outcome = packet->wants_answer ? OUTCOME_REJECTED : OUTCOME_DROPPED;
-    submit_record(record);
+    struct edge_key edge = dropped_edge(packet, tuple, packet->hook == HOOK_FROM_POD,
+                                        packet->wants_answer ? OUTCOME_REJECTED : OUTCOME_DROPPED);
+    report_dropped_edge(packet, tuple, &edge);
 }

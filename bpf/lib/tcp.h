@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
-// Following a TCP connection, only to learn when it is over. No packet is dropped for its numbers,
-// and no stray one may end a flow, so each sign of an end must agree with what the peer has said.
+// Following a TCP connection, to learn when it is over and what it sends twice. No packet is dropped for its
+// numbers, and no stray one may end a flow, so each sign of an end must agree with what the peer has said.
 #include "parse.h"
 
 // How far a sender may be ahead of the last acknowledgement for its reset to be believed.
@@ -41,6 +41,21 @@ INLINE void expect_answer(const struct headers *headers, struct side *side, cons
         side->unanswered = AWAITS_ANSWER;
 }
 
+// Counts a segment that begins before the end of what its side has sent. One that is far from there is a
+// stray, or follows one, and the count goes on from it.
+INLINE void count_retransmit(const struct headers *headers, struct side *side, u32 end)
+{
+    u32 highest = side->highest_sequence;
+    if (highest - headers->sequence - 1 < MAX_IN_FLIGHT && highest) {
+        // A keepalive begins one byte early, and may carry that byte.
+        if (end != headers->sequence && (payload_length(headers) != 1 || end != highest))
+            side->retransmits++;
+        if (highest - end < MAX_IN_FLIGHT)
+            return;
+    }
+    side->highest_sequence = end;
+}
+
 // Updates the flow's TCP state. True if this packet completes the handshake or ends the connection.
 INLINE bool follow_tcp(const struct headers *headers, struct flow *flow, struct side *side,
                        struct side *other)
@@ -58,6 +73,7 @@ INLINE bool follow_tcp(const struct headers *headers, struct flow *flow, struct 
         expect_answer(headers, side, other);
 
     u32 end = sequence_end(headers);
+    count_retransmit(headers, side, end);
     // After a FIN, a retransmission must not move the number that its acknowledgement will carry.
     if (!side->sent_fin || (flags & (TCP_SYN | TCP_FIN)) || (s32)(end - side->next_sequence) > 0) {
         side->next_sequence = end;

@@ -23,6 +23,8 @@ from control.agent.cni.recovery import PodRecovery
 from control.agent.dns import Dns
 from control.agent.flows.dispatch import Flows
 from control.agent.flows.formatter import Formatter
+from control.agent.graph.naming import EdgeNamer
+from control.agent.graph.recorder import GraphRecorder
 from control.agent.health.ports import HealthPorts
 from control.agent.health.servers import HealthServers
 from control.agent.lifecycle import Attempts, Lifecycle
@@ -106,23 +108,27 @@ class Agent:
             options, lifecycle, attempts, choice, cluster, network, peers, policy, programmer, pods,
             progress, access.source, problems,
         )  # fmt: skip
-        self.queries = queries_of(self.view, loop, flows, dns, access.list_foreign_policies)
         self.metrics = AgentMetrics(self.view, events, flows, dns)
+        namer = EdgeNamer(options.node_name, cluster.names, dns.name_for, policy.rule_named)
+        graph = GraphRecorder(self.view, namer, self.metrics.add_edges, problems)
+        self.queries = queries_of(self.view, loop, flows, graph, dns, access.list_foreign_policies)
 
         self._startup, self._maintenance, self._cni = startup, maintenance, cni
-        self._last_known, self._flows = last_known, flows
+        self._last_known, self._flows, self._graph = last_known, flows, graph
 
     def start(self, await_compiler: Callable[[], None] | None) -> None:
         """Start reading the cluster, and queue the first tasks."""
         self._startup.start(await_compiler)
         self._last_known.start(self.changes)
         self.changes.start()
+        self._graph.start()
 
     def stop(self) -> None:
         """Stop the threads that write files or take calls. The kernel goes on forwarding."""
         self._cni.stop()
         self._last_known.stop()
         self._flows.stop()
+        self._graph.stop()
 
     @property
     def has_lost_state_dir(self) -> bool:

@@ -5,14 +5,13 @@ from collections.abc import Collection
 from typing import Any
 
 from control.agent.startup.options import Options
-from dataplane.addresses import Address
+from dataplane.addresses import Address, decode_address, encode_address
 from dataplane.backend import Backend
 from dataplane.backend_dns import Statistics
 from dataplane.dns.cache import Cache
 from dataplane.dns.learner import Learner
 from dataplane.dns.names import ResolvedNames
 from dataplane.errors import DataplaneError
-from dataplane.layout import encode_address
 from dataplane.observation import Histogram
 
 
@@ -65,6 +64,12 @@ class Dns:
 
     def name_for(self, client: bytes, address: bytes, when: int) -> str | None:
         return self._names.name_for(client, address, when)
+
+    def last_answer(self, client: Address, name: str) -> list[Address]:
+        """The addresses that a local pod was last given for a name."""
+        return list(
+            filter(None, map(decode_address, self._names.addresses_for(encode_address(client), name)))
+        )
 
     def entries(self) -> list[dict[str, Any]]:
         return self._required_cache().describe()

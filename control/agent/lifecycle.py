@@ -51,6 +51,7 @@ class Lifecycle:
         self.phase = Phase.WAITING
         self.network_objects = Freshness.UNREAD
         self.policy_objects = Freshness.UNREAD if needs_policy_objects else Freshness.CURRENT
+        self.has_listed_pods = False  # which also name flows, and so are read without policy too
 
     def enter(self, phase: Phase) -> None:
         self.phase = max(self.phase, phase)
@@ -59,7 +60,7 @@ class Lifecycle:
         self.network_objects = max(self.network_objects, freshness)
 
     def note_policy_objects(self, freshness: Freshness) -> None:
-        self.policy_objects = max(self.policy_objects, freshness)
+        self.policy_objects, self.has_listed_pods = max(self.policy_objects, freshness), True
 
     def can_compile_policy(self, least: Freshness) -> bool:
         """Whether the local pods are known, and the policies are at least this fresh."""

@@ -67,6 +67,10 @@ class AgentView:
         return self._lifecycle.network_objects is Freshness.CURRENT
 
     @property
+    def has_listed_pods(self) -> bool:
+        return self._lifecycle.has_listed_pods
+
+    @property
     def longest_wait(self) -> float:
         """For how many seconds the oldest change has been waiting or failing."""
         return self._progress.longest_wait

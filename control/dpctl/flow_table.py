@@ -6,16 +6,17 @@ import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 
-from control.dpctl.output import Record
+from control.dpctl.output import Record, duration_text, size_text
+from control.flow_filter import is_unanswered
 from dataplane.addresses import with_port
 from dataplane.problems import printable
 
-_HEADER = ("TIME", "SOURCE", "DESTINATION", "BACKEND", "PROTO", "BYTES", "TOOK", "RESULT")
-_USUAL_WIDTHS = (8, 24, 24, 24, 6, 5, 5, 28)
+_HEADER = ("TIME", "SOURCE", "DESTINATION", "BACKEND", "PROTO", "BYTES", "TOOK", "RTT", "RETX", "RESULT")
+_USUAL_WIDTHS = (8, 24, 24, 24, 6, 5, 5, 6, 4, 28)
 # These three are indexes of columns.
 _NAMES = (1, 2, 3)
-_RESULT = 7
-_LEAST_IMPORTANT = (6, 3, 5)
+_RESULT = 9
+_LEAST_IMPORTANT = (8, 7, 6, 3, 5)
 _READABLE_NAME = 22
 _SHORTEST_NAME = 12
 _GAP = "  "
@@ -84,19 +85,28 @@ def _cells(line: str) -> tuple[str, ...]:
         _with_port(record["destination"]),
         _name(record["backend"]) if "backend" in record else "-",
         record["protocol"],
-        _size(record["sent"]["bytes"] + record["received"]["bytes"]),
-        _duration((end - start).total_seconds()) if record["verdict"] == "forwarded" else "-",
-        _result(record),
+        size_text(record["sent"]["bytes"] + record["received"]["bytes"]),
+        duration_text((end - start).total_seconds()) if record["verdict"] == "forwarded" else "-",
+        _handshake(record["handshakeSeconds"]) if "handshakeSeconds" in record else "-",
+        str(record.get("retransmits", "-")),
+        result_of(record),
     )
 
 
-def _result(record: Record) -> str:
+def result_of(record: Record) -> str:
+    """What became of a connection, in a word or two."""
     if "policy" in record or "audit" in record:
         name = record.get("policy", "").partition(" ")[2]  # without its kind
         return f"{'audit' if 'audit' in record else 'denied'}:{_narrow(name or '?')}"
     if "dropReason" in record:
         return f"{record['verdict']}:{record['dropReason']}"
-    return str(record.get("endReason", "open"))
+    if is_unanswered(record):
+        return "unanswered"
+    if "refused" in record:
+        return "refused"
+    reason = str(record.get("endReason", "open"))
+    # Silence is how an exchange of datagrams ends when all is well.
+    return "answered" if reason == "timeout" and record["protocol"] != "TCP" else reason
 
 
 def _moment(text: str) -> datetime:
@@ -105,7 +115,7 @@ def _moment(text: str) -> datetime:
 
 def _name(end: Record) -> str:
     name = end.get("service") or end.get("pod")
-    return _narrow(f"{end['namespace']}/{name}" if name else end.get("dns") or end["ip"])
+    return _narrow(f"{end['namespace']}/{name}" if name else end.get("dns") or end.get("node") or end["ip"])
 
 
 def _narrow(text: str) -> str:
@@ -117,18 +127,5 @@ def _with_port(end: Record) -> str:
     return with_port(_name(end), end["port"]) if "port" in end else _name(end)
 
 
-def _size(count: float) -> str:
-    for unit in ("", "k", "M", "G", "T"):
-        if count < 999.5:
-            return f"{count:.3g}{unit}"
-        count /= 1000
-    return f"{count:.0f}P"
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 1:
-        return f"{max(0, seconds) * 1000:.0f}ms"
-    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:.0f}{unit}"
-    return f"{seconds:.3g}s"
+def _handshake(seconds: float) -> str:
+    return f"{seconds * 1000:.2f}ms" if seconds < 0.01 else duration_text(seconds)

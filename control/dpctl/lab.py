@@ -2,11 +2,16 @@
 
 import os
 import shlex
+import signal
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import click
 from click.core import ParameterSource
+
+from control.dpctl.output import warn
+from control.dpctl.ui.command import serve_ui, ui_port_option
 
 
 def _require_lab_machine() -> None:
@@ -92,6 +97,7 @@ def up(context: click.Context, agent_flags: tuple[str, ...]) -> None:
         f"The agents follow the manifests in {background.manifests_dir}: edit them, or add your own.\n\n"
         f"  {command} exec client -- curl -s {CLUSTER_IPS[4]}\n"
         f"  {command} exec n1 -- dpctl services\n"
+        f"  {command} ui\n"
         f"  {command} down"
     )
 
@@ -115,6 +121,36 @@ def execute(directory: Path, host: str, command: tuple[str, ...]) -> None:
     machine.require_namespaces()
     command_line = BackgroundLab(directory).command_in(host, command)
     os.execvp(command_line[0], command_line)
+
+
+@lab.command(short_help="Show the service map of a small shop in a browser.")
+@ui_port_option
+@click.pass_obj
+def ui(directory: Path, port: int) -> None:
+    """Add a small shop with live traffic to the lab, and serve its service map until Ctrl-C.
+
+    If no lab is up, it starts one and ends it again.
+
+    \b
+    Example:
+      sudo dpctl lab ui
+    """
+    from control.dpctl.plugin.local import local_agents
+    from control.dpctl.plugin.target import TIMEOUT_SECONDS
+    from control.lab.background import BackgroundLab
+
+    _require_lab_machine()
+    background = BackgroundLab(directory)
+    for number in (signal.SIGTERM, signal.SIGHUP):  # so that a lab of its own does not stay behind
+        signal.signal(number, signal.default_int_handler)
+    with ExitStack() as stack:
+        if not background.is_up:
+            warn("starting a lab")
+            background.start(())
+            stack.callback(background.stop)
+        stack.enter_context(background.running_shop())
+        agents = local_agents(background.state_dirs(), TIMEOUT_SECONDS)
+        serve_ui(lambda: agents, (), port, None)
 
 
 @lab.command()

@@ -10,18 +10,10 @@ from dataplane.addresses import with_port
 
 _BACKENDS_SHOWN = 3
 
-
-_POLICY_HEADER = (
-    "NAMESPACE",
-    "NAME",
-    "INTERFACE",
-    "PROGRAMMED",
-    "POLICY",
-    "RULE",
-    "ACTION",
-    "PORTS",
-    "PEERS",
-)
+SERVICE_HEADER = ("NAMESPACE", "NAME", "TYPE", "ADDRESS", "BACKENDS")
+POD_HEADER = ("NAMESPACE", "NAME", "ADDRESSES", "LINK", "PROGRAMMED")
+NODE_HEADER = ("NAME", "ADDRESSES", "POD CIDR", "PATH", "LINK", "FILTERED", "PROBE")
+POLICY_HEADER = ("NAMESPACE", "NAME", "INTERFACE", "PROGRAMMED", "POLICY", "RULE", "ACTION", "PORTS", "PEERS")
 
 
 @click.command(short_help="List Service ports and their backends.")
@@ -34,11 +26,10 @@ def services(state_dir: Path, output: str) -> None:
     Example:
       dpctl services -o json | jq '.[] | select(.backends == [])'
     """
-    header = ("NAMESPACE", "NAME", "TYPE", "ADDRESS", "BACKENDS")
-    print_records(ask_agent(state_dir, "services"), output, header, _service_rows)
+    print_records(ask_agent(state_dir, "services"), output, SERVICE_HEADER, service_rows)
 
 
-def _service_rows(service: Record) -> Rows:
+def service_rows(service: Record) -> Rows:
     shown, hidden = service["backends"][:_BACKENDS_SHOWN], service["backends"][_BACKENDS_SHOWN:]
     backends = (",".join(map(_endpoint, shown)) or "none") + (f" + {len(hidden)} more" if hidden else "")
     address = f"{_endpoint(service)}/{service['protocol']}"
@@ -59,11 +50,10 @@ def pods(state_dir: Path, output: str) -> None:
     Example:
       dpctl pods
     """
-    header = ("NAMESPACE", "NAME", "ADDRESSES", "LINK", "PROGRAMMED")
-    print_records(ask_agent(state_dir, "pods"), output, header, _pod_rows)
+    print_records(ask_agent(state_dir, "pods"), output, POD_HEADER, pod_rows)
 
 
-def _pod_rows(pod: Record) -> Rows:
+def pod_rows(pod: Record) -> Rows:
     name = pod["name"] or pod["containerID"]
     yield pod["namespace"], name, pod["addresses"], pod["link"], pod["programmed"]
 
@@ -78,11 +68,10 @@ def nodes(state_dir: Path, output: str) -> None:
     Example:
       dpctl nodes
     """
-    header = ("NAME", "ADDRESSES", "POD CIDR", "PATH", "LINK", "FILTERED", "PROBE")
-    print_records(ask_agent(state_dir, "nodes"), output, header, _node_rows)
+    print_records(ask_agent(state_dir, "nodes"), output, NODE_HEADER, node_rows)
 
 
-def _node_rows(node: Record) -> Rows:
+def node_rows(node: Record) -> Rows:
     for route in node["routes"] or [{}]:
         yield (
             node["name"],
@@ -104,18 +93,18 @@ def policies(state_dir: Path, namespace: str | None, pod: str | None, output: st
       dpctl policies --pod shop/web-1
       dpctl policies -o json | jq '.[] | select(.ingress == []) | .name'
     """
-    found = [
-        each
-        for each in ask_agent(state_dir, "policies")
-        if namespace in (None, each["namespace"])
-        and pod in (None, each["name"], f"{each['namespace']}/{each['name']}")
-    ]
-    print_records(found, output, _POLICY_HEADER, _policy_rows)
+    found = [each for each in ask_agent(state_dir, "policies") if is_chosen(each, namespace, pod)]
+    print_records(found, output, POLICY_HEADER, policy_rows)
     if (namespace or pod) and not found:
         click.echo("dpctl: no such pod runs on this node; `dpctl pods` lists those that do", err=True)
 
 
-def _policy_rows(interface: Record) -> Rows:
+def is_chosen(record: Record, namespace: str | None, name: str | None = None) -> bool:
+    names = (None, record["name"], f"{record['namespace']}/{record['name']}")
+    return namespace in (None, record["namespace"]) and name in names
+
+
+def policy_rows(interface: Record) -> Rows:
     owner = [interface[field] for field in ("namespace", "name", "interface", "programmed")]
     rules = interface["ingress"] + interface["egress"]
     if not rules:

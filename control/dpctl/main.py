@@ -6,11 +6,13 @@ from pathlib import Path
 import click
 
 from control.defaults import STATE_DIR
-from control.dpctl import dns, flows, lab, listings, maps, status, trace, uninstall
+from control.dpctl import dns, flows, lab, listings, maps, relay, status, trace, uninstall
+from control.dpctl.capture.command import capture
 from control.dpctl.doctor import commands
 from control.dpctl.doctor.commands import doctor
+from control.dpctl.graph.command import graph
+from control.dpctl.output import error_text
 from dataplane.errors import DataplaneError
-from dataplane.problems import printable
 
 
 @click.group(
@@ -21,7 +23,10 @@ from dataplane.problems import printable
         listings.nodes,
         listings.policies,
         flows.flows,
+        graph,
         trace.trace,
+        capture,
+        relay.relay,
         doctor,
         commands.dump,
         maps.map_group,
@@ -60,7 +65,7 @@ def main() -> None:
     try:
         dpctl(prog_name="dpctl")
     except DataplaneError as error:
-        sys.exit("dpctl: " + "\n".join(map(printable, str(error).split("\n"))))
+        sys.exit(error_text("dpctl", error))
 
 
 if __name__ == "__main__":

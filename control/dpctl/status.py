@@ -2,11 +2,12 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
 from control.dpctl.client import ask_agent
-from control.dpctl.output import Record, Rows, output_option, print_json, print_table
+from control.dpctl.output import Record, output_option, print_json, print_table
 
 
 @click.command()
@@ -23,11 +24,15 @@ def status(state_dir: Path, output: str) -> None:
     if output == "json":
         print_json(found)
     else:
-        print_table(_rows(found))
-    sys.exit(0 if found["ready"] and not found["problems"] else 1)
+        print_table(status_rows(found))
+    sys.exit(0 if is_healthy(found) else 1)
 
 
-def _rows(found: Record) -> Rows:
+def is_healthy(found: Record) -> bool:
+    return bool(found["ready"] and not found["problems"])
+
+
+def status_rows(found: Record) -> list[tuple[str, Any]]:
     rows = [
         ("Node", found["node"]),
         ("Version", found["version"]),

@@ -2,11 +2,12 @@
 
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,9 @@ import msgspec
 from control.lab import sandbox
 from control.lab.host import LabError
 from control.lab.process import ProcessIdentity
+
+SHOP_SOCKET = "/run/shop.sock"  # in the lab's own /run
+_SHOP_SECONDS = 60
 
 
 class HostRecord(NamedTuple):
@@ -63,10 +67,7 @@ class BackgroundLab:
 
     def command_in(self, host_name: str, command: Sequence[str]) -> list[str]:
         """The command line that runs `command` on a host, in the current folder."""
-        holder = self._holder()
-        if not (holder and holder.is_running() and self._hosts_file.exists()):
-            raise LabError("no lab is up: start one with `dpctl lab up`")
-        hosts = self._hosts()
+        holder, hosts = self._running_holder(), self._hosts()
         if host_name not in hosts:
             raise LabError(f"the lab has no host {host_name!r}, only {', '.join(hosts)}")
         host = hosts[host_name]
@@ -80,6 +81,31 @@ class BackgroundLab:
             *(f"{name}={value}" for name, value in host.environment.items()),
             *command,
         ]
+
+    @property
+    def is_up(self) -> bool:
+        return bool((holder := self._holder()) and holder.is_running() and self._hosts_file.exists())
+
+    def state_dirs(self) -> list[Path]:
+        """The nodes' state folders, by paths that lead into the lab from outside it."""
+        folders = (host.environment.get("DATAPLANE_STATE_DIR") for host in self._hosts().values())
+        return [self._inside(folder) for folder in folders if folder]
+
+    @contextmanager
+    def running_shop(self) -> Iterator[None]:
+        """Have the lab deploy its shop, and make traffic in it during the block."""
+        with socket.socket(socket.AF_UNIX) as lab:
+            lab.settimeout(_SHOP_SECONDS)
+            try:
+                lab.connect(str(self._inside(SHOP_SOCKET)))
+                answer = lab.recv(1 << 16)
+            except OSError as error:
+                raise LabError(
+                    f"the lab did not start its shop: {error}; does `dpctl lab ui` run already?"
+                ) from None
+            if answer != b"\n":
+                raise LabError(f"the lab did not start its shop: {answer.decode(errors='replace')}")
+            yield
 
     def stop(self) -> bool:
         """End the lab and remove its files. Return False if there was none."""
@@ -104,6 +130,14 @@ class BackgroundLab:
         self.directory.mkdir(parents=True, exist_ok=True)
         if any(self.directory.iterdir()):
             raise LabError(f"{self.directory} holds files that are not the lab's: choose another --dir")
+
+    def _inside(self, path: str) -> Path:
+        return Path(f"/proc/{self._running_holder().pid}/root{path}")
+
+    def _running_holder(self) -> ProcessIdentity:
+        if not (self.is_up and (holder := self._holder())):
+            raise LabError("no lab is up: start one with `dpctl lab up`")
+        return holder
 
     def _holder(self) -> ProcessIdentity | None:
         try:

@@ -110,11 +110,12 @@ class Lab:
         namespace: str = "default",
         labels: Mapping[str, str] | None = None,
         capabilities: Json | None = None,
+        controller: str | None = None,
     ) -> Pod:
         path = self.topology.namespace_for(f"{namespace}_{name}")
         if path.exists():
             raise LabError(f"pod {namespace}/{name} exists already")
-        pod = Pod(name, path, node, namespace, labels or {}, capabilities)
+        pod = Pod(name, path, node, namespace, labels or {}, capabilities, controller)
         with ExitStack() as on_failure:
             on_failure.callback(pod.destroy)
             pod.cni_add()

@@ -30,14 +30,19 @@ def pod(
     *,
     ports: Iterable[Manifest] = (),
     annotations: Mapping[str, str] | None = None,
+    controller: str | None = None,
 ) -> Manifest:
-    """A pod that runs and is ready. `ports` are its container's."""
+    """A pod that runs and is ready. `ports` are its container's, and `controller` is like `Job/backup`."""
     declared = {"ports": listed} if (listed := list(ports)) else {}
-    annotated = {"annotations": dict(annotations)} if annotations else {}
+    optional: Manifest = {"annotations": dict(annotations)} if annotations else {}
+    if controller:
+        kind, _, owner = controller.partition("/")
+        reference = {"apiVersion": "apps/v1", "kind": kind, "name": owner, "uid": owner, "controller": True}
+        optional["ownerReferences"] = [reference]
     return {
         "apiVersion": "v1",
         "kind": "Pod",
-        "metadata": {"name": name, "namespace": namespace, "labels": dict(labels or {}), **annotated},
+        "metadata": {"name": name, "namespace": namespace, "labels": dict(labels or {}), **optional},
         "spec": {"nodeName": node_name, "containers": [{"name": "main", "image": "none", **declared}]},
         "status": {
             "phase": "Running",

@@ -1,19 +1,20 @@
 """The process behind `dpctl lab up`: it holds a cluster and its web servers until it is killed."""
 
-import signal
 import socket
 import sys
 import threading
+from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from socketserver import ThreadingTCPServer
 
 from control.lab import example
-from control.lab.background import BackgroundLab, HostRecord
+from control.lab.background import SHOP_SOCKET, BackgroundLab, HostRecord
 from control.lab.cluster import Lab
 from control.lab.host import Host
 from control.lab.node import Node
+from control.lab.shop import Shop
 from control.lab.traffic import eventually
 from dataplane.addresses import parse_address
 from dataplane.errors import DataplaneError
@@ -55,16 +56,40 @@ def _record_of(host: Host) -> HostRecord:
     return HostRecord(str(host.namespace), list(host.addresses.values()), environment)
 
 
+def _records_of(lab: Lab) -> dict[str, HostRecord]:
+    hosts = {host.name: _record_of(host) for host in (*lab.nodes, *lab.pods, lab.outside)}
+    hosts[lab.outside.name].addresses.extend(lab.internet.values())
+    return hosts
+
+
+def _run_shop_for_viewers(lab: Lab, background: BackgroundLab, listener: socket.socket) -> None:
+    """Deploy the shop for the first viewer, and make its traffic for as long as one stays connected."""
+    shop = Shop(lab)
+    while True:
+        with listener.accept()[0] as viewer, suppress(OSError):
+            try:
+                if not shop.pods:
+                    shop.deploy()
+                    background.announce(_records_of(lab))
+            except (DataplaneError, AssertionError) as error:
+                viewer.sendall(str(error).encode())
+                continue
+            with shop.traffic():
+                viewer.sendall(b"\n")
+                viewer.recv(1)
+
+
 def hold_cluster(background: BackgroundLab, agent_flags: list[str]) -> None:
     with Lab(agent_args=agent_flags, manifests_dir=background.manifests_dir) as lab:
         app = example.deploy(lab)
         for host in (*lab.pods, lab.outside):
             _serve_http(host)
         _wait_for_service(app.client)
-        hosts = {host.name: _record_of(host) for host in (*lab.nodes, *lab.pods, lab.outside)}
-        hosts[lab.outside.name].addresses.extend(lab.internet.values())
-        background.announce(hosts)
-        signal.pause()
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(SHOP_SOCKET)
+            listener.listen()
+            background.announce(_records_of(lab))
+            _run_shop_for_viewers(lab, background, listener)
 
 
 if __name__ == "__main__":

@@ -31,19 +31,28 @@ class Pod(Host):
         kubernetes_namespace: str,
         labels: Mapping[str, str],
         capabilities: Json | None = None,
+        controller: str | None = None,
     ) -> None:
         super().__init__(name, namespace)
         self.node = node
         self.kubernetes_namespace = kubernetes_namespace
         self.labels = dict(labels)
         self.capabilities = capabilities or {}
+        self.controller = controller
         self.container_id = secrets.token_hex(32)
         self.uid = str(uuid.uuid4())
         self.cni_result: Json | None = None
 
     def manifest(self) -> objects.Manifest:
         addresses = list(self.addresses.values())
-        return objects.pod(self.name, self.node.name, addresses, self.kubernetes_namespace, self.labels)
+        return objects.pod(
+            self.name,
+            self.node.name,
+            addresses,
+            self.kubernetes_namespace,
+            self.labels,
+            controller=self.controller,
+        )
 
     def cni_add(self) -> None:
         result: Json = {}

@@ -111,6 +111,7 @@ class Cluster:
         delta = Delta()
         if here != self.here:
             self.here = here
+            self.names.nodes.set_own_addresses(here.addresses)
             for name, service in self._services.items():
                 if name in self._guarded_owners or any(port.node_port for port in service.spec.ports or ()):
                     self._translate(name, delta)
@@ -126,6 +127,11 @@ class Cluster:
         delta = Delta()
         self._claim(link, host_port_exposures(pod, self.here) if pod else {}, delta)
         return delta
+
+    def service(self, name: str) -> tuple[Service, list[EndpointSlice]] | None:
+        """The Service of this namespace/name, with its slices."""
+        service = self._services.get(name)
+        return (service, list(self._slices.get(name, {}).values())) if service else None
 
     def is_cluster_ip(self, address: Address) -> bool:
         """Whether the address is a Service's alone, so that its other ports are to be refused."""
@@ -155,6 +161,7 @@ class Cluster:
             if key.name == self.here.name:
                 return self._store_own_node(node)
             delta.peers[key.name] = peer_of(node) if node else None
+            self.names.nodes.set_node(key.name, delta.peers[key.name])
             self._zones.pop(key.name, None)
             if node and (zone := zone_of(node)):
                 self._zones[key.name] = zone
@@ -171,10 +178,10 @@ class Cluster:
         return self._store_slice(key, item if isinstance(item, EndpointSlice) else None)
 
     def _store_own_node(self, node: Node | None) -> set[str]:
-        if node is None:
-            self.own_node, self.is_leaving = None, True
+        self.own_node, self.is_leaving = (peer_of(node), is_leaving(node)) if node else (None, True)
+        self.names.nodes.set_node(self.here.name, self.own_node)
+        if node is None or self.own_node is None:
             return set()
-        self.own_node, self.is_leaving = peer_of(node), is_leaving(node)
         here = replace(self.here, zone=zone_of(node), primary_addresses=self.own_node.addresses)
         if here == self.here:
             return set()

@@ -1,4 +1,4 @@
-"""Tells which pod or Service is behind an address, now or when a connection started."""
+"""Tells which pod, Service or node is behind an address, now or when a connection started."""
 
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field
@@ -6,8 +6,10 @@ from ipaddress import ip_address
 from typing import NamedTuple
 
 from control.model.addresses import parse_ip
+from control.model.node_index import NodeIndex
 from control.model.objects import NamedPort, Pod
 from control.model.timeline import Timeline
+from control.model.workloads import controller_of
 from dataplane.addresses import IPV4_MAPPED_PREFIX, Address
 from dataplane.limits import Limits
 from dataplane.policy_state import Prefix, host_prefix
@@ -28,6 +30,17 @@ class Name(NamedTuple):
         return f"{self.namespace}/{self.name}"
 
 
+class PodIdentity(NamedTuple):
+    """A pod as flow records name it. `controller` is empty if it has none."""
+
+    name: Name
+    controller: str
+
+    @property
+    def workload(self) -> str:
+        return self.controller or f"Pod/{self.name.name}"
+
+
 @dataclass(eq=False, slots=True)
 class KnownPod:
     """What is known of one pod, from its Pod object or from this node's IPAM. It is replaced, not changed.
@@ -42,12 +55,14 @@ class KnownPod:
     link: str = ""  # set if the addresses come from this node's IPAM, and not from the Pod object
     labels: Mapping[str, str] = field(init=False)
     ports: tuple[NamedPort, ...] = field(init=False)
+    identity: PodIdentity = field(init=False)
     is_peer: bool = field(init=False)  # whether a policy's selector can mean it
 
     def __post_init__(self) -> None:
         pod = self.api_object
         self.labels = pod.metadata.labels if pod and pod.metadata.labels is not None else {}
         self.ports = pod.spec.named_ports if pod else ()
+        self.identity = PodIdentity(self.name, controller_of(pod.metadata) if pod else "")
         self.is_peer = pod is not None and not self.host_network and pod.status.phase not in _FINISHED
 
     @property
@@ -67,13 +82,14 @@ class KnownPod:
 class Names:
     """An index from addresses to pods and from frontends to Services, with a short history.
 
-    One thread writes and any may read. A `when` is in nanoseconds of `clock`, and None means now.
-    `before_change` is called with each pod that is about to be replaced, and with its successor.
+    `nodes` has no history. One thread writes and any may read. A `when` is in nanoseconds of `clock`, and
+    None means now. `before_change` is called with each pod that is about to be replaced, and its successor.
     """
 
     def __init__(self, node_name: str, limits: Limits, clock: Callable[[], int]) -> None:
         self.before_change: Callable[[KnownPod | None, KnownPod | None], None] = lambda old, new: None
         self._node_name = node_name
+        self.nodes = NodeIndex(node_name)
         self._pods: dict[Name, KnownPod] = {}
         self._local_pods: dict[str, KnownPod] = {}
         self._local_uids: dict[Name, dict[str, str]] = {}  # by link
@@ -81,7 +97,7 @@ class Names:
         self._local_changes: dict[str, Pod | None] = {}
         self._owners_now: dict[Prefix, KnownPod] = {}
         self._contested: dict[Prefix, list[KnownPod]] = {}  # all claimants, the latest first
-        self._pod_history: Timeline[Prefix, Name] = Timeline(clock, limits.former_names)
+        self._pod_history: Timeline[Prefix, PodIdentity] = Timeline(clock, limits.former_names)
         self._service_history: Timeline[FrontendKey, Name] = Timeline(clock, limits.former_names)
 
     @property
@@ -93,10 +109,11 @@ class Names:
         return self._owners_now.get(address)
 
     def pod_at(self, address: Address, when: int | None = None) -> Name | None:
-        return self._pod_history.at(host_prefix(address), when)
+        identity = self._pod_history.at(host_prefix(address), when)
+        return identity.name if identity else None
 
-    def pod_at_packed(self, address: bytes, when: int) -> Name | None:
-        """Like `pod_at`, for the 16 bytes that a flow record holds."""
+    def identity_at(self, address: bytes, when: int) -> PodIdentity | None:
+        """Like `pod_at`, with the pod's workload, and for the 16 bytes that a flow record holds."""
         prefix = address[12:] + b"\x20" if address.startswith(IPV4_MAPPED_PREFIX) else address + b"\x80"
         return self._pod_history.at(Prefix(prefix), when)
 
@@ -107,6 +124,10 @@ class Names:
         wanted = Name(namespace, name)
         local = (pod for pod in list(self._local_pods.values()) if pod.name == wanted)
         return next(local, None) or self._pods.get(wanted)
+
+    def all_pods(self) -> Iterable[KnownPod]:
+        """Every pod, once. Only the writing thread may call it."""
+        return (self._pods | {pod.name: pod for pod in self._local_pods.values()}).values()
 
     def object_of(self, name: Name, uid: str, prefixes: Iterable[Prefix] = ()) -> Pod | None:
         """Find the Pod object of a local pod, but not that of an earlier or later pod of the same name."""
@@ -202,7 +223,15 @@ class Names:
             owner = max(claimants, key=lambda pod: (bool(pod.link), pod.created), default=None)
             if owner:
                 self._owners_now[address] = owner
-            self._pod_history.set(address, owner.name if owner and owner.name.name else None)
+            self._note_owner(address, owner.identity if owner and owner.name.name else None)
+
+    def _note_owner(self, address: Prefix, identity: PodIdentity | None) -> None:
+        former = self._pod_history.at(address)
+        # A local pod may be known before its object, which then tells the workload of its first flows too.
+        if identity and former and former.name == identity.name:
+            self._pod_history.revise(address, identity)
+        else:
+            self._pod_history.set(address, identity)
 
 
 def _prefixes_of(pod: Pod) -> tuple[Prefix, ...]:

@@ -127,6 +127,11 @@ class ServiceSpec(Fields, frozen=True):
     health_check_node_port: OptionalPort | None = None
     session_affinity: Literal["ClientIP", "None", ""] | None = None
     session_affinity_config: AffinityConfig | None = None
+    selector: Any = None  # a mapping; then text such as `app=web`, which is all that messages need
+
+    def __post_init__(self) -> None:
+        if isinstance(self.selector, dict):
+            force_setattr(self, "selector", ",".join(f"{k}={v}" for k, v in self.selector.items()) or None)
 
 
 class LoadBalancerIngress(Fields, frozen=True):
@@ -281,8 +286,16 @@ class PodAnnotations(Fields, frozen=True):
             )
 
 
+class OwnerReference(Fields, frozen=True):
+    """An entry of `metadata.ownerReferences`."""
+
+    kind: str = ""
+    name: str = ""
+    controller: bool | None = None
+
+
 class PodMetadata(Fields, frozen=True):
-    """A Pod's `metadata`."""
+    """A Pod's `metadata`. Of its owners, only the controller is kept."""
 
     name: str
     namespace: str = ""
@@ -290,8 +303,11 @@ class PodMetadata(Fields, frozen=True):
     creation_timestamp: str | None = None
     labels: dict[str, str] | None = None
     annotations: PodAnnotations | None = None
+    owner_references: tuple[OwnerReference, ...] | None = None
 
     def __post_init__(self) -> None:
+        controllers = tuple(owner for owner in self.owner_references or () if owner.controller)
+        force_setattr(self, "owner_references", shared(controllers[:1]) or None)
         force_setattr(self, "namespace", shared(self.namespace))
         force_setattr(self, "labels", shared_labels(*(self.labels or {}).items()))
         force_setattr(self, "annotations", None if self.annotations == PodAnnotations() else self.annotations)

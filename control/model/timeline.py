@@ -38,6 +38,10 @@ class Timeline(Generic[K, V]):
             past = self._past.get(key)
             self._present[key] = past[-1][1] if past else self._forgotten_until, holder
 
+    def revise(self, key: K, holder: V) -> None:
+        """Replace the present holder for all of its period, as when more is learned about it."""
+        self._present[key] = self._present[key][0], holder
+
     def at(self, key: K, when: int | None = None) -> V | None:
         """Return the holder at the time `when`, or the present one."""
         present = self._present.get(key)

@@ -64,7 +64,10 @@ def _shim() -> bytes:
     try:
         return SHIM.read_bytes()
     except FileNotFoundError:
-        raise DataplaneError(f"{SHIM} was not built: install the package again, with pip") from None
+        raise DataplaneError(
+            f"the CNI plugin {SHIM} was not built, for lack of a C compiler with a static C library: "
+            "install those (gcc and libc6-dev, or gcc and glibc-static), and then the package again"
+        ) from None
 
 
 def _classify(path: Path) -> _Binary:

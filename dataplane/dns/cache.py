@@ -10,9 +10,8 @@ import dns.rcode
 import dns.rdatatype
 from cachetools import TLRUCache
 
-from dataplane.addresses import Address
+from dataplane.addresses import Address, decode_address
 from dataplane.backend_dns import CachedAnswer, DnsReply, KernelCache, StoredAnswer
-from dataplane.layout import decode_address
 
 _SECOND = 10**9
 _POD_SHARE = 4  # one pod's questions fill a quarter at most

@@ -5,9 +5,9 @@ import time
 
 from cachetools import LRUCache
 
+from dataplane.addresses import encode_address
 from dataplane.backend_dns import KernelCache, LookupTimes
 from dataplane.dns.messages import Resolution, name_id
-from dataplane.layout import encode_address
 from dataplane.limits import Limits
 
 _MEMO_NANOSECONDS = 10**8
@@ -73,6 +73,13 @@ class ResolvedNames:
             if not last < departed < when
         ]
         return min(ranked)[-1] if ranked else None
+
+    def addresses_for(self, client: bytes, name: str) -> list[bytes]:
+        """The addresses of the latest reply that a client got for a name."""
+        with self._lock:
+            lookups = dict(self._replies.get(client) or {})
+            times = {address: names[name].last for address, names in lookups.items() if name in names}
+        return [address for address, last in times.items() if last == max(times.values())]
 
     def _lookups(self, client: bytes, address: bytes) -> list[tuple[str, LookupTimes]]:
         with self._lock:

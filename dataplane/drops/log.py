@@ -96,6 +96,9 @@ class DropLog:
             outcome=OUTCOMES.index(outcome),
             end_reason=0,
             drop_reason=DROP_REASONS.index(reason),
+            flags=0,
+            retransmits=0,
+            handshake_microseconds=0,
             rule=int(rule) & 0xFFFFFFFF if rule.isdecimal() else 0,
         )
         return RECORD.pack(*record)

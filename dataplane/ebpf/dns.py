@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable, Collection
 from itertools import pairwise
 
-from dataplane.addresses import Address
+from dataplane.addresses import Address, decode_address
 from dataplane.backend_dns import CachedAnswer, DnsQuery, DnsReply, LookupTimes, Statistics, StoredAnswer
 from dataplane.ebpf.load.loader import Datapath
 from dataplane.ebpf.maps import MapFullError, fullness_of
 from dataplane.ebpf.ring import HEADER_SIZE
-from dataplane.layout import CONSTANTS, ENUMS, TYPES, decode_address, find_field, packer
+from dataplane.layout import CONSTANTS, ENUMS, TYPES, find_field, packer
 from dataplane.observation import Histogram
 from dataplane.problems import Problems
 

@@ -1,6 +1,7 @@
 """The constants that size the BPF maps, worked out from the limits."""
 
 from dataplane.kernel.conntrack_size import kube_proxy_connections
+from dataplane.layout import MAPS, PIN_SUFFIX
 from dataplane.limits import LIMIT_RANGES, Limits
 
 # For each limit that sizes a map, its constant in bpf/lib/maps.h.
@@ -16,6 +17,7 @@ CONSTANT_OF = {
     "affinities": "MAX_AFFINITIES",
     "fragments": "MAX_FRAGMENTS",
     "traffic": "MAX_TRAFFIC_COUNTERS",
+    "edges": "MAX_EDGES",
     "denials": "MAX_DENYING_RULES",
     "dns_servers": "MAX_DNS_SERVERS",
     "dns_answers": "MAX_DNS_ANSWERS",
@@ -26,6 +28,8 @@ CONSTANT_OF = {
     "dns_replies_bytes": "DNS_RING_BYTES",
 }
 RINGS = {"records": CONSTANT_OF["records_bytes"], "dns_replies": CONSTANT_OF["dns_replies_bytes"]}
+PINS = {name: spec.pin for name, spec in MAPS.items()} | {name: name + PIN_SUFFIX for name in RINGS}
+"""The name of each map's and each ring's pin."""
 
 FLAGS = {
     "FLOW_ARRAY_SLOTS": "--max-flows",
@@ -38,8 +42,8 @@ FLAGS = {
 """The flag that sets each constant."""
 
 # A new version of policy must always fit beside the one in force, and beside what that has yet to delete.
-# Only what is in use takes memory.
-SPARE_FACTORS = {"MAX_POLICY_SUBJECTS": 2, "MAX_POLICY_ENTRIES": 4}
+# The edges have two generations. Only what is in use takes memory.
+SPARE_FACTORS = {"MAX_POLICY_SUBJECTS": 2, "MAX_POLICY_ENTRIES": 4, "MAX_EDGES": 2}
 
 SMALLEST_MAPS = Limits(2, 1, 1, **{name: LIMIT_RANGES[name].least for name in CONSTANT_OF})
 

@@ -8,12 +8,23 @@ from functools import lru_cache
 from dataplane import overflows
 from dataplane.ebpf import flow_table, syscall
 from dataplane.ebpf.dump import count, limit
+from dataplane.ebpf.edges import take_edges
 from dataplane.ebpf.load.loader import Datapath
 from dataplane.ebpf.maps import Map, fullness_of
 from dataplane.ebpf.policy.stack import StackPolicy
 from dataplane.ebpf.sweep import Sweeper
 from dataplane.layout import ENUMS, MAPS, TYPES
-from dataplane.observation import CLIENTS, DROP_REASONS, RECORD, Fill, Histogram, Totals, Traffic, TrafficKey
+from dataplane.observation import (
+    CLIENTS,
+    DROP_REASONS,
+    RECORD,
+    Edges,
+    Fill,
+    Histogram,
+    Totals,
+    Traffic,
+    TrafficKey,
+)
 from dataplane.problems import Problems
 from dataplane.state import FrontendKey, Protocol
 
@@ -31,6 +42,9 @@ _FIXED_MAPS = (
     "lost_records",
     "dns_results",
     "dns_answers",
+    "edges",
+    "edge_counts",
+    "edge_generation",
 )
 _SELF_EVICTING = "lru_hash"
 _DESCRIBE = TYPES["struct describe_request"]
@@ -98,6 +112,9 @@ class EbpfObserver:
             shortage = fullness_of(traffic, "further Services are counted without their name")
             self._problems.set("traffic", *([shortage] if len(self._taken) >= traffic.limit else []))
             return deltas
+
+    def take_edges(self, *, count_open: bool) -> Edges:
+        return take_edges(self._maps) + (self._stack.take_edges() if self._stack else [])
 
     def totals(self) -> Totals:
         timings = {name: self._maps["timings"].get(index) for index, name in enumerate(ENUMS["timing"])}

@@ -47,7 +47,10 @@ def plan_flow(datapath: Datapath, question: TraceRequest) -> Plan:
         "protocol": question.protocol,
         "ipv6": source.address.version == 6,
     }
-    request = _REQUEST.encode({"tuple": asked, "hook": question.hook, "from_socket": question.from_socket})
+    fields: dict[str, Any] = {"tuple": asked, "hook": question.hook, "from_socket": question.from_socket}
+    if question.backend:
+        fields |= {"backend": question.backend.address, "backend_port": question.backend.port}
+    request = _REQUEST.encode(fields)
     context = struct.pack("40xI148x", question.ifindex)  # struct __sk_buff
     result = syscall.test_run(datapath.programs["trace"].descriptor, request, context=context)
     if result.verdict != _PLANNED:

@@ -1,12 +1,10 @@
 """The time between a new flow table's start and the end of the copy, which real traffic seldom meets."""
 
-import shutil
 from dataclasses import replace
 
 from scapy.layers.inet import ICMP, TCP, UDP
 
 from dataplane.ebpf import flow_table
-from dataplane.ebpf.load import migration
 from dataplane.ebpf.load.loader import load
 from tests.harness.bpf.rig import ADDRESSES, LIMITS, ip
 from tests.harness.bpf.senders import Conversation
@@ -65,22 +63,10 @@ def test_flows_in_extra_slots_are_carried_past_any_share(start):
     assert sum(held for _, held in new.entries("flow_shares")) == len(new.entries("flows_extra"))
 
 
-def test_extra_slots_outlive_a_restart_but_not_a_release_that_ignores_them(start):
+def test_extra_slots_outlive_a_restart(start):
     a, limits = ADDRESSES[4], replace(LIMITS, flows=64)
     old = start(limits)
     old.serve(a.service, 80, (a.remote, 8080))
     assert all(Conversation(old, a, port).open() for port in range(1, 45))
 
     assert flow_table.count(load(old.root, limits).maps) == 44
-
-    # What such a release leaves: its own programs, and its own description of the array.
-    in_array = len(old.entries("flow_index")) // 2
-    Conversation(old, a, 1).client("A", 101, 501, size=9)
-    shutil.rmtree(old.root / "programs")
-    described = migration.description().replace(b"unanswered", b"padding")
-    old.datapath.maps["flow_layout"].put(0, {"text": described})
-    new = load(old.root, limits)
-    new.drop_other_loads()
-    flows = dict(flow_table.entries(new.maps))
-    assert len(flows) == in_array <= 32
-    assert not any(side["unanswered"] for flow in flows.values() for side in flow["sides"])

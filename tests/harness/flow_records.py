@@ -8,7 +8,7 @@ from control.agent.flows.dispatch import Flows
 from control.agent.flows.formatter import Formatter
 from control.agent.startup.options import parse_options
 from control.model.names import Names
-from dataplane.layout import decode_address
+from dataplane.addresses import decode_address
 from dataplane.limits import Limits
 from dataplane.observation import CLIENTS, END_REASONS, RECORD, Record, Totals
 from dataplane.problems import Problems

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from control.agent.startup.options import COMMAND
 from dataplane.ebpf.load.migration import fields_of
-from dataplane.layout import CONSTANTS, ENUMS, MAPS, parse_enums
+from dataplane.layout import ENUMS, MAPS, parse_enums
 from tests.harness.checkout import CHECKOUT
 
 
@@ -26,14 +26,18 @@ RENAMED_FIELDS = {"edition": "version", "reviewed": "valid_epoch"}
 
 
 def test_what_the_release_pinned_keeps_its_layout():
-    """Anything else needs a new LAYOUT_VERSION, and with that, a migration."""
-    text = Path(__file__).with_name(f"layout_v{CONSTANTS['LAYOUT_VERSION']}.json").read_text()
+    """Anything else needs a new version, and with that, a migration."""
+    text = Path(__file__).with_name("layout_v1.json").read_text()
     released = json.loads(re.sub("|".join(RENAMED_FIELDS), lambda name: RENAMED_FIELDS[name[0]], text))
     for name, members in released["enums"].items():
         assert ENUMS[name][: len(members)] == members
     for name, (kind, *sides) in released["maps"].items():
         spec = MAPS[name]
         assert spec.type == kind
+        if name == "flows" and spec.pin != "flows_v1":  # they are migrated by the names of their fields
+            sizes = {path: size for path, (_, size) in fields_of(spec.value).items()}
+            assert sizes.items() >= {path: size for path, (_, size) in sides[1][1].items()}.items()
+            continue
         for layout, (size, fields) in zip((spec.key, spec.value), sides, strict=True):
             assert layout.size == size, name
             assert fields_of(layout).items() >= fields.items(), name

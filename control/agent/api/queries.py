@@ -7,13 +7,16 @@ from typing import Any
 
 from control.agent.api.policies import policies
 from control.agent.api.snapshot import take_snapshot
-from control.agent.api.trace.tracer import trace
+from control.agent.api.trace.start import node_of_source, start_trace
+from control.agent.api.trace.tracer import trace_legs
 from control.agent.dns import Dns
 from control.agent.flows.dispatch import Flows
+from control.agent.graph.recorder import GraphRecorder
 from control.agent.loop import Loop, Priority
 from control.agent.view import AgentView
 from control.snapshot import ForeignPolicies, Snapshot
 from dataplane.addresses import Network
+from dataplane.errors import DataplaneError
 from dataplane.kernel.links import link_name
 from dataplane.kernel.tags import TUNNEL_NAME
 from dataplane.node.paths import Route
@@ -29,6 +32,7 @@ def queries_of(
     view: AgentView,
     loop: Loop,
     flows: Flows,
+    graph: GraphRecorder,
     dns: Dns,
     list_foreign_policies: Callable[[], list[ForeignPolicies]],
 ) -> dict[str, Callable[..., Any]]:
@@ -44,8 +48,14 @@ def queries_of(
         "active-flows": flows.stream_active,
         "follow-flows": flows.follow,
         "recent-flows": partial(flows.recent, _FLOWS_IN_A_DUMP),
+        "graph": graph.answer,
+        "own-node": partial(own_node, view),
         "facts": facts,
-        "trace": partial(trace, view, loop),
+        "trace": partial(start_trace, view, loop, dns),
+        "trace-source": partial(node_of_source, view, loop),
+        "trace-legs": partial(trace_legs, view, loop),
+        "pod-interface": lambda *, pod: loop.call(partial(pod_interface, view, pod), Priority.QUERY),
+        "pod-node": partial(pod_node, view),
         "dns-list": dns.entries,
         "dns-flush": dns.flush,
         **{name: partial(loop.call, partial(query, view), Priority.QUERY) for name, query in on_loop.items()},
@@ -70,6 +80,14 @@ def status(view: AgentView) -> Record:
         "xdp": {"links": [], "reason": "only the eBPF backend has it"},
         "slowPath": [],
         **(backend.describe() if backend else {}),
+    }
+
+
+def own_node(view: AgentView) -> Record:
+    own = view.cluster.own_node
+    return {
+        "addresses": [str(address) for address in own.addresses] if own else [],
+        "podCIDRs": [str(cidr) for cidr in own.pod_cidrs] if own else [],
     }
 
 
@@ -126,6 +144,31 @@ def pods(view: AgentView) -> list[Record]:
         for attachment in view.attachments()
     ]
     return _sorted(records, "namespace", "name", "interface")
+
+
+def pod_node(view: AgentView, /, *, pod: object) -> str:
+    """The node of a pod that has a network of its own, by its namespace/name."""
+    namespace, _, name = str(pod).partition("/")
+    if (known := view.cluster.names.find_pod(namespace, name)) is None:
+        raise DataplaneError(f"the agent knows no pod {pod}")
+    if known.host_network:
+        raise DataplaneError(f"the pod {pod} is on its node's network: run tcpdump on {known.node}")
+    if not known.node:
+        raise DataplaneError(f"the pod {pod} is on no node yet")
+    return known.node
+
+
+def pod_interface(view: AgentView, pod: object) -> Record:
+    """The network namespace and the interface of a local pod."""
+    named = [each for each in view.attachments() if f"{each.pod_namespace}/{each.pod_name}" == pod]
+    for attachment in reversed(named):  # of several sandboxes, the latest
+        if attachment.veth.netns.is_reachable():
+            return {"netns": attachment.veth.netns.path, "interface": attachment.interface}
+    if (node := pod_node(view, pod=pod)) != view.options.node_name:
+        raise DataplaneError(f"the pod {pod} runs on {node}: ask there, or use `kubectl dataplane`")
+    raise DataplaneError(
+        f"the pod {pod} has no interface of this agent's: it has not started, or has finished"
+    )
 
 
 def nodes(view: AgentView) -> list[Record]:

@@ -12,16 +12,19 @@ from control.agent.flows.backlog import Backlog
 from control.agent.flows.formatter import Formatter
 from control.agent.flows.kernel_losses import KernelLosses
 from control.agent.flows.log import BEHIND, IDLE_SECONDS, RECORDS_AT_ONCE, UNWRITABLE, FlowLog
+from control.agent.flows.selection import Selection
 from control.agent.flows.sinks import open_sink
 from control.agent.startup.flag_types import FlagError
 from control.agent.startup.options import Options
 from control.defaults import FLOW_LOSSES_FILE
 from dataplane.errors import DataplaneError
+from dataplane.layout import packer
 from dataplane.observation import RECORD, Observer
 from dataplane.problems import Problems
 
 # After a restart the kernel has records at once, but the Pods and Services that name them are not read yet.
 _WAIT_FOR_NAMES_SECONDS = 2.0
+_STARTED = packer("struct flow_record", "started", header=8)
 
 
 class Flows:
@@ -82,28 +85,33 @@ class Flows:
         """Count the records that reached the agent but not its log, by cause. The counts only grow."""
         return self._log.lost() if self._log else {BEHIND: 0, UNWRITABLE: 0}
 
-    def stream_recent(self) -> Iterator[bytes]:
-        return self._format(self._recent.peek())
+    def stream_recent(self, **query: object) -> Iterator[bytes]:
+        """Yield the lines of the records that a FlowQuery asks for, and an empty line."""
+        return Selection(self._formatter, query).past(self._recent.peek())
 
-    def stream_active(self) -> Iterator[bytes]:
+    def stream_active(self, **query: object) -> Iterator[bytes]:
         if self._observer is None:
             raise DataplaneError("the agent has no backend yet; `dpctl status` says why")
-        return self._format(self._observer.open_flows())
+        selection = Selection(self._formatter, query)
+        return selection.past(_by_start(self._observer.open_flows()))
 
-    def follow(self) -> Iterator[bytes]:
+    def follow(self, **query: object) -> Iterator[bytes]:
         """Yield the recent records, an empty line, and then records and losses as they come."""
+        return self._follow(Selection(self._formatter, query))
+
+    def _follow(self, selection: Selection) -> Iterator[bytes]:
         backlog, losses = Backlog(self._most_waiting), KernelLosses(self._kernel_totals() or {})
         with self._lock:  # so that no record is sent twice or skipped
             recent = self._recent.peek()
             self._backlogs.append(backlog)
         try:
-            yield from self._format(recent)
-            yield from self._live(backlog, losses)
+            yield from selection.past(recent)
+            yield from self._live(selection, backlog, losses)
         finally:
             with self._lock:
                 self._backlogs.remove(backlog)
 
-    def _live(self, backlog: Backlog, losses: KernelLosses) -> Iterator[bytes]:
+    def _live(self, selection: Selection, backlog: Backlog, losses: KernelLosses) -> Iterator[bytes]:
         since, due = time.monotonic_ns(), 0.0
         while taken := backlog.take(RECORDS_AT_ONCE, IDLE_SECONDS):
             missed, batch = taken
@@ -115,19 +123,12 @@ class Flows:
                 yield self._formatter.loss_line(+lost, since).encode()
             since = time.monotonic_ns()
             # Only by writing something does the agent notice that a follower has left.
-            yield "".join(self._formatter.lines(batch)).encode() or b"\n"
+            yield selection.matching(batch) or b"\n"
 
     def deliver(self, batch: bytes) -> None:
         with self._lock:
             for backlog in self._backlogs:
                 backlog.put(batch)
-
-    def _format(self, raw: bytes) -> Iterator[bytes]:
-        """Yield the records as lines, and then an empty line that marks the end."""
-        step = RECORDS_AT_ONCE * RECORD.size
-        for start in range(0, len(raw), step):
-            yield "".join(self._formatter.lines(raw[start : start + step])).encode()
-        yield b"\n"
 
     def _new_kernel_losses(self, losses: KernelLosses) -> dict[str, int]:
         totals = self._kernel_totals()
@@ -137,3 +138,8 @@ class Flows:
         with suppress(DataplaneError, OSError):  # the totals only grow, so the next reading makes up for it
             return self._observer.totals().lost if self._observer else {}
         return None
+
+
+def _by_start(raw: bytes) -> bytes:
+    records = (raw[start : start + RECORD.size] for start in range(0, len(raw), RECORD.size))
+    return b"".join(sorted(records, key=_STARTED.unpack))

@@ -4,29 +4,33 @@ A line is joined from cached pieces of text, since msgspec takes 30% longer and 
 """
 
 import json
-import socket
 import time
 from collections.abc import Callable, Mapping
 from functools import lru_cache
-from ipaddress import IPv6Address
 
-from control.model.names import Name, Names
-from dataplane.addresses import IPV4_MAPPED_PREFIX
-from dataplane.layout import decode_address
-from dataplane.observation import CLIENTS, DROP_REASONS, END_REASONS, OUTCOMES, RECORD
+from control.model.names import Name, Names, PodIdentity
+from dataplane.addresses import NO_ADDRESS, address_text
+from dataplane.observation import (
+    CLIENTS,
+    COUNTS_RETRANSMITS,
+    DROP_REASONS,
+    END_REASONS,
+    OUTCOMES,
+    PROTOCOLS_WITH_PORTS,
+    RECORD,
+    REFUSED,
+    frontend_key,
+    protocol_name,
+)
 from dataplane.policy_state import Rule
-from dataplane.state import FrontendKey, Protocol
+from dataplane.state import Protocol
 
 DnsNames = Callable[[bytes, bytes, int], str | None]
 """The name by which a client reached a destination at a time, all three as a record holds them."""
 
 LINE_START = '{"start":"'
 
-_PROTOCOLS = {socket.IPPROTO_ICMP: "ICMP", socket.IPPROTO_ICMPV6: "ICMPv6"} | {
-    protocol.value: protocol.name for protocol in Protocol
-}
-_WITH_PORTS = frozenset(protocol.value for protocol in Protocol)
-_NO_ADDRESS = bytes(16)
+_TCP = Protocol.TCP.value
 _FORWARDED, _OPEN = OUTCOMES.index("forwarded"), END_REASONS.index("open")
 _AUDITED = OUTCOMES.index("audited")
 _MILLISECONDS = [f".{number:03}Z" for number in range(1000)]
@@ -46,36 +50,42 @@ class Formatter:
     def lines(self, batch: bytes) -> list[str]:
         self._follow_wall_clock()
         node, stamp, dns_names = self._node, self._stamp, self._dns_names
-        pod_at, service_at = self._names.pod_at_packed, self._names.service_at
+        owner_at, service_at = self._owner_at, self._names.service_at
         lines = []
         for (
             started, ended, sent_packets, sent_bytes, received_packets, received_bytes,
             source, destination, backend, translated,
             source_port, destination_port, backend_port, translated_port,
-            protocol, client, outcome, end_reason, drop_reason, rule,
+            protocol, client, outcome, end_reason, drop_reason, flags, retransmits, handshake, rule,
         ) in RECORD.iter_unpack(batch):  # fmt: skip
-            has_ports, has_backend = protocol in _WITH_PORTS, backend != _NO_ADDRESS
+            has_ports, has_backend = protocol in PROTOCOLS_WITH_PORTS, backend != NO_ADDRESS
             is_forwarded = outcome == _FORWARDED
             service = None
             if has_ports and (has_backend or not is_forwarded):
-                service = service_at(_frontend(destination, destination_port, protocol), started)
-            target = _named("service", service) if service else _named("pod", pod_at(destination, started))
+                service = service_at(frontend_key(destination, destination_port, protocol), started)
+            target = _service_fields(service) if service else owner_at(destination, started)
             if dns := dns_names(source, destination, started):
                 target += f',"dns":{json.dumps(dns)}'
             more = ""
             if has_backend:
                 more = f',"backend":{_endpoint(backend, backend_port, has_ports)}'
-                more += f"{_named('pod', pod_at(backend, started))}}}"
-            if translated != _NO_ADDRESS:
+                more += f"{owner_at(backend, started)}}}"
+            if translated != NO_ADDRESS:
                 more += f',"translatedSource":{_endpoint(translated, translated_port, has_ports)}}}'
             if rule:
                 more += _policy(self._rule_named(rule))
+            if handshake:
+                more += f',"handshakeSeconds":{handshake / 1e6:.6f}'
+            if flags & COUNTS_RETRANSMITS and protocol == _TCP:
+                more += f',"retransmits":{retransmits}'
+            verdict = _verdict_fields(
+                client, protocol, outcome, end_reason, drop_reason, received_packets > 0, flags & REFUSED
+            )
             end = "" if is_forwarded and end_reason == _OPEN else f',"end":"{stamp(max(started, ended))}"'
             lines.append(
-                f'{LINE_START}{stamp(started)}"{end},"node":{node},'
-                f"{_verdict_fields(client, protocol, outcome, end_reason, drop_reason)},"
+                f'{LINE_START}{stamp(started)}"{end},"node":{node},{verdict},'
                 f'"source":{_endpoint(source, source_port, has_ports)}'
-                f"{_named('pod', pod_at(source, started))}}},"
+                f"{owner_at(source, started)}}},"
                 f'"destination":{_endpoint(destination, destination_port, has_ports)}{target}}}{more},'
                 f'"sent":{{"packets":{sent_packets},"bytes":{sent_bytes}}},'
                 f'"received":{{"packets":{received_packets},"bytes":{received_bytes}}}}}\n'
@@ -86,6 +96,12 @@ class Formatter:
         """Format a line that says how many records were lost since `since`, by cause."""
         period = f'{LINE_START}{self._stamp(since)}","end":"{self._stamp(time.monotonic_ns())}"'
         return f'{period},"node":{self._node},"lost":{json.dumps(lost, separators=(",", ":"))}}}\n'
+
+    def _owner_at(self, address: bytes, when: int) -> str:
+        """Format the fields that name the pod or the node at an address."""
+        if pod := self._names.identity_at(address, when):
+            return _pod_fields(pod)
+        return _node_field(self._names.nodes.node_at(address))
 
     def _stamp(self, monotonic: int) -> str:
         milliseconds = (monotonic + self._epoch) // 1_000_000
@@ -108,10 +124,12 @@ def _second(seconds: int) -> str:
 
 
 @lru_cache(_CACHED)
-def _verdict_fields(client: int, protocol: int, outcome: int, end_reason: int, drop_reason: int) -> str:
+def _verdict_fields(
+    client: int, protocol: int, outcome: int, end_reason: int, drop_reason: int, answered: bool, refused: int
+) -> str:
     fields: dict[str, str | bool] = {
         "direction": "egress" if CLIENTS[client] == "local" else "ingress",
-        "protocol": _PROTOCOLS.get(protocol, str(protocol)),
+        "protocol": protocol_name(protocol),
         "verdict": OUTCOMES[outcome],
     }
     if outcome == _AUDITED:
@@ -120,6 +138,10 @@ def _verdict_fields(client: int, protocol: int, outcome: int, end_reason: int, d
         fields["dropReason"] = DROP_REASONS[drop_reason]
     if end_reason != _OPEN:
         fields["endReason"] = END_REASONS[end_reason]
+    if outcome != _AUDITED:  # which is recorded before the server can answer
+        fields["answered"] = answered
+    if refused:
+        fields["refused"] = True
     return json.dumps(fields, separators=(",", ":"))[1:-1]
 
 
@@ -132,18 +154,20 @@ def _endpoint(address: bytes, port: int, has_port: bool) -> str:
     return f'{{"ip":"{_text(address)}","port":{port}' if has_port else f'{{"ip":"{_text(address)}"'
 
 
-@lru_cache(_CACHED)
-def _text(address: bytes) -> str:
-    if address.startswith(IPV4_MAPPED_PREFIX):
-        return socket.inet_ntop(socket.AF_INET, address.removeprefix(IPV4_MAPPED_PREFIX))
-    return socket.inet_ntop(socket.AF_INET6, address)
+_text = lru_cache(_CACHED)(address_text)
 
 
 @lru_cache(_CACHED)
-def _named(kind: str, name: Name | None) -> str:
-    return f',"namespace":{json.dumps(name.namespace)},"{kind}":{json.dumps(name.name)}' if name else ""
+def _pod_fields(pod: PodIdentity) -> str:
+    namespace, name = map(json.dumps, pod.name)
+    return f',"namespace":{namespace},"pod":{name},"workload":{json.dumps(pod.workload)}'
 
 
 @lru_cache(_CACHED)
-def _frontend(address: bytes, port: int, protocol: int) -> FrontendKey:
-    return FrontendKey(decode_address(address) or IPv6Address(address), port, Protocol(protocol))
+def _service_fields(name: Name) -> str:
+    return f',"namespace":{json.dumps(name.namespace)},"service":{json.dumps(name.name)}'
+
+
+@lru_cache(_CACHED)
+def _node_field(name: str | None) -> str:
+    return f',"node":{json.dumps(name)}' if name else ""

@@ -18,7 +18,7 @@ from control.agent.metrics.traffic import NO_SERVICE, OTHER_SERVICES, ServiceTra
 from control.agent.view import AgentView
 from dataplane import overflows
 from dataplane.errors import DataplaneError
-from dataplane.observation import Observer
+from dataplane.observation import Edges, Observer
 from dataplane.state import FrontendKey
 
 log = logging.getLogger(__name__)
@@ -53,6 +53,10 @@ class AgentMetrics(Collector):
             counted = [*self._traffic.metrics(), *self._totals.metrics(self._flows.lost())]
             counted.append(self._denials.metric())
         yield from counted
+
+    def add_edges(self, edges: Edges) -> None:
+        with self._lock:
+            self._traffic.add_edges(edges)
 
     @property
     def _observer(self) -> Observer | None:

@@ -247,7 +247,7 @@ _FLAGS: list[click.Parameter] = [
     _flag(
         "--max-service-series",
         click.IntRange(0, 1_000_000),
-        5000,
+        9000,
         "The most series in /metrics that name a Service. The rest is summed.",
     ),
     _flag("--healthz-bind-address", BIND_ADDRESS, ":10256", "Serves kube-proxy's /healthz and /livez."),

@@ -24,7 +24,7 @@ from control.agent.startup.inputs import Inputs
 from control.agent.startup.options import Options
 from control.agent.startup.precompile import Precompile
 from control.defaults import QUERY_SOCKET
-from control.state_dir import lock_state_dir, point_to_pins
+from control.state_dir import lock_state_dir, name_node, point_to_pins
 from dataplane.cni.install import install_plugin, installed_plugins
 from dataplane.errors import DataplaneError
 from dataplane.kernel import sysctl
@@ -59,6 +59,7 @@ def run(options: Options, inputs: Inputs, precompile: Precompile | None, ports: 
             handover.take_charge(probes.respond, step_down=loop.stop)
         _update_plugin(options)
         point_to_pins(options.state_dir, options.bpffs_dir)
+        name_node(options.state_dir, options.node_name)
         sysctl.load_overrides(options.state_dir)
         agent = Agent(options, loop, inputs, iproute, ports.health)
         probes.watch(agent.view, agent.metrics)

@@ -1,19 +1,15 @@
 """Implements `dpctl doctor` and `dpctl dump`."""
 
-import os
 import sys
-import tempfile
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
-from typing import BinaryIO
 
 import click
 
 from control.defaults import CNI_CONF_DIR
-from control.dpctl.output import Record, output_option, print_json
-from dataplane.errors import DataplaneError, require_root
+from control.dpctl.new_files import created, default_name
+from control.dpctl.output import Record, all_of, counted, output_option, print_json
+from dataplane.errors import require_root
 from dataplane.problems import printable
 
 cni_conf_dir_option = click.option(
@@ -24,12 +20,16 @@ cni_conf_dir_option = click.option(
     help="The folder of CNI configurations.",
 )
 
+doctor_options = all_of(
+    click.option("--check", "checks", multiple=True, metavar="NAME", help="Run only this check. Repeatable."),
+    click.option("--peer", "peers", multiple=True, metavar="NODE", help="Probe only this node. Repeatable."),
+    output_option,
+)
+
 
 @click.command()
-@click.option("--check", "checks", multiple=True, metavar="NAME", help="Run only this check. Repeatable.")
-@click.option("--peer", "peers", multiple=True, metavar="NODE", help="Probe only this node. Repeatable.")
+@doctor_options
 @cni_conf_dir_option
-@output_option
 @click.pass_obj
 def doctor(
     state_dir: Path, checks: tuple[str, ...], peers: tuple[str, ...], cni_conf_dir: Path | None, output: str
@@ -44,13 +44,25 @@ def doctor(
       dpctl doctor --check peers --peer worker-7
       dpctl doctor -o json | jq -r '.findings[].problem'
     """
+    report = examine(state_dir, checks, peers, cni_conf_dir)
+    if output == "json":
+        print_json(report)
+    else:
+        click.echo("\n".join(map(printable, _lines(report))))
+    sys.exit(1 if report["findings"] else 0)
+
+
+def examine(
+    state_dir: Path, checks: Sequence[str], peers: Sequence[str], cni_conf_dir: Path | None = None
+) -> Record:
+    """Run the named checks, or all, and give their report. Raises BadParameter for an unknown name."""
     from control.dpctl.doctor.context import connect
     from control.dpctl.doctor.run import CHECKS, run_checks
 
     if unknown := set(checks) - CHECKS.keys():
         raise click.BadParameter(f"{min(unknown)!r} is none of {', '.join(CHECKS)}", param_hint="--check")
     require_root("examine the node")
-    context = connect(state_dir, cni_conf_dir, peers)
+    context = connect(state_dir, cni_conf_dir, tuple(peers))
     if (
         context.snapshot
         and context.snapshot.desired
@@ -59,28 +71,21 @@ def doctor(
         raise click.BadParameter(f"{min(unknown)!r} is no other node; see `dpctl nodes`", param_hint="--peer")
     # An agent that does not answer is always a finding, since it leaves checks undone.
     chosen = {*(checks or CHECKS), *([] if context.snapshot and context.snapshot.desired else ["agent"])}
-    report = run_checks(context, [name for name in CHECKS if name in chosen])
-    if output == "json":
-        print_json(report)
-    else:
-        click.echo("\n".join(map(printable, _lines(report))))
-    sys.exit(1 if report["findings"] else 0)
+    return run_checks(context, [name for name in CHECKS if name in chosen])
+
+
+def finding_lines(finding: Record, where: str = "") -> list[str]:
+    lines = [f"[{finding['check']}] {where}{finding['problem']}", f"  Mend: {finding['remedy']}"]
+    return [*lines, f"  Run:  {finding['command']}", ""] if finding["command"] else [*lines, ""]
 
 
 def _lines(report: Record) -> list[str]:
-    lines = []
-    for finding in report["findings"]:
-        lines += [f"[{finding['check']}] {finding['problem']}", f"  Mend: {finding['remedy']}"]
-        lines += [f"  Run:  {finding['command']}", ""] if finding["command"] else [""]
+    lines = [line for finding in report["findings"] for line in finding_lines(finding)]
     if skipped := report["skipped"]:
         lines.append(f"Not checked, as {skipped[0]['reason']}: {', '.join(s['check'] for s in skipped)}")
     lines += [f"Note: {note}" for note in report["notes"]]
-    faults, passed = _counted(len(report["findings"]), "fault"), _counted(len(report["passed"]), "check")
+    faults, passed = counted(len(report["findings"]), "fault"), counted(len(report["passed"]), "check")
     return [*lines, f"{faults} found. {passed} passed."]
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number or 'No'} {noun}{'' if number == 1 else 's'}"
 
 
 @click.command(short_help="Write one archive for a bug report.")
@@ -101,18 +106,11 @@ def dump(state_dir: Path, file: str | None, cni_conf_dir: Path | None, output: s
     from control.dpctl.doctor.archive import write_archive
     from control.dpctl.doctor.context import connect
 
-    if file == "-" and (sys.stdout.isatty() or output == "json"):
-        raise click.UsageError("`-` writes the archive to standard output: redirect that, and leave out -o")
+    name = dump_name(file, output)
     require_root("examine the node")
     context = connect(state_dir, cni_conf_dir)
-    name = file or _default_name()
-    try:
-        with _created(name) as opened:
-            unread = write_archive(opened, context)
-    except FileExistsError:
-        raise DataplaneError(f"{name} exists already: name another file") from None
-    except OSError as error:
-        raise DataplaneError(f"cannot write {name}: {error.strerror}") from None
+    with created(name) as opened:
+        unread = write_archive(opened, context)
     if output == "json":
         print_json({"file": name, "unread": unread})
         return
@@ -122,22 +120,7 @@ def dump(state_dir: Path, file: str | None, cni_conf_dir: Path | None, output: s
         click.echo(printable(f"Wrote {name}"))
 
 
-def _default_name() -> str:
-    """A name in the current folder, or in the temporary one if that is read-only, as in the agent's pod."""
-    name = time.strftime("dataplane-dump-%Y%m%dT%H%M%SZ.tar.gz", time.gmtime())
-    return name if os.access(".", os.W_OK) else str(Path(tempfile.gettempdir(), name))
-
-
-@contextmanager
-def _created(name: str) -> Iterator[BinaryIO]:
-    """Open a new file, never over another or through a symbolic link, and remove it if writing fails."""
-    if name == "-":
-        yield sys.stdout.buffer
-        return
-    descriptor = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-    try:
-        with os.fdopen(descriptor, "wb") as opened:
-            yield opened
-    except BaseException:
-        Path(name).unlink()
-        raise
+def dump_name(file: str | None, output: str) -> str:
+    if file == "-" and (sys.stdout.isatty() or output == "json"):
+        raise click.UsageError("`-` writes the archive to standard output: redirect that, and leave out -o")
+    return file or default_name("dataplane-dump", ".tar.gz")

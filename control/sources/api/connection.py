@@ -14,12 +14,12 @@ import urllib3
 from kubernetes.client.rest import RESTClientObject
 
 from control.sources.api.credentials import Access
+from control.sources.api.errors import ApiError, error_from_status, root_cause
 
 log = logging.getLogger(__name__)
 
 _CONNECT_SECONDS, _FALLBACK_CONNECT_SECONDS = 10, 2
 _READ_BYTES = 1 << 16
-_LONGEST_RETRY_AFTER = 60
 _FAILURES = (urllib3.exceptions.HTTPError, OSError)
 # The kernel notices within 30 s that the other end has vanished.
 _SOCKET_OPTIONS = [
@@ -31,44 +31,6 @@ _SOCKET_OPTIONS = [
 ]
 
 Query = Mapping[str, str | int]
-
-
-class ApiError(Exception):
-    """A request failed. `code` is the HTTP status, if the server gave one.
-
-    `retry_after` is how many seconds the server wants to be left alone, cut to what a node can afford.
-    """
-
-    def __init__(self, message: str, code: int | None = None, retry_after: float = 0) -> None:
-        super().__init__(message)
-        self.code = code
-        self.retry_after = max(0, min(retry_after, _LONGEST_RETRY_AFTER))
-
-    @property
-    def is_transient(self) -> bool:
-        """Whether the same request may succeed later, or with a fresh token."""
-        return self.code is None or self.code == HTTPStatus.UNAUTHORIZED or self.code >= 500
-
-
-class _StatusDetails(msgspec.Struct, frozen=True, rename="camel"):
-    retry_after_seconds: int = 0
-
-
-class _Status(msgspec.Struct):
-    message: str = ""
-    code: int | None = None
-    details: _StatusDetails | None = None
-
-
-def error_from_status(body: bytes, code: int | None = None, retry_after: float = 0) -> ApiError:
-    """Make an error from a Status object, or from any other text that a proxy on the way has sent."""
-    try:
-        status = msgspec.json.decode(body, type=_Status)
-    except (msgspec.DecodeError, UnicodeError):
-        status = _Status(" ".join(body.decode(errors="replace").split()))
-    code = code or status.code
-    retry_after = retry_after or (status.details.retry_after_seconds if status.details else 0)
-    return ApiError(f"{status.message} (HTTP {code})", code, retry_after)
 
 
 class _Body(NamedTuple):
@@ -156,7 +118,7 @@ class ApiConnection:
         except _FAILURES as error:
             self._access.report(False)
             self._access.reachability.note_failure()
-            raise ApiError(_root_cause(error)) from None
+            raise ApiError(root_cause(error)) from None
 
     def _open(
         self, method: str, target: str, read_seconds: float, headers: dict[str, str], body: bytes | None
@@ -180,7 +142,7 @@ class ApiConnection:
                 url = parts._replace(netloc=fallback).geturl()
                 with suppress(*_FAILURES):
                     response = send(url, _FALLBACK_CONNECT_SECONDS)
-                    log.info("reached the API server at %s, since %s: %s", url, self._url, _root_cause(error))
+                    log.info("reached the API server at %s, since %s: %s", url, self._url, root_cause(error))
                     self._url = url
                     return response
             raise
@@ -210,12 +172,3 @@ def _lines_of(response: urllib3.BaseHTTPResponse) -> Iterator[list[bytes]]:
         while chunk := response.read1(_READ_BYTES):
             *lines, unfinished = (unfinished + chunk).split(b"\n")
             yield [line for line in lines if line]
-
-
-def _root_cause(error: BaseException) -> str:
-    """Describe a fault in words that stay the same: urllib3's own messages hold memory addresses."""
-    while not isinstance(error, OSError) and (inner := error.__cause__ or error.__context__):
-        error = inner
-    if isinstance(error, OSError):
-        return error.strerror or str(error)
-    return "the connection broke"

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +12,7 @@ from urllib.parse import urlsplit
 from kubernetes.client import Configuration
 from kubernetes.config import ConfigException, incluster_config, load_kube_config
 
+from control.sources.api.kubeconfig import authorization, cause_of
 from control.sources.api.reachability import ApiReachability
 from control.sources.documents import yaml_documents
 from dataplane.errors import DataplaneError
@@ -103,7 +103,7 @@ class Credentials:
                 )
             else:
                 self._load_in_cluster(configuration, server)
-            headers = _authorization(configuration)
+            headers = authorization(configuration)
             url = (server or configuration.host).rstrip("/")
             if not _is_url(url):
                 raise ConfigException(f"the server's address {url!r} is not a URL")
@@ -127,21 +127,10 @@ class Credentials:
         ).load_and_set(configuration)
 
     def _explain(self, error: Exception) -> str:
-        # The client names an entry of a kubeconfig by quoting all of it, secrets included.
-        cause = re.sub(r" in \S*/\{.*", "", " ".join(str(error).split()))
+        cause = cause_of(error)
         if not self._kubeconfig:
             return f"no in-cluster credentials ({cause}); outside a pod, give --kubeconfig or --manifests"
-        if isinstance(error, (TypeError, AttributeError, KeyError)):
-            cause = "it does not have the form of a kubeconfig"
         return f"--kubeconfig {self._kubeconfig}: {cause}"
-
-
-def _authorization(configuration: Any) -> dict[str, str]:
-    # A token file usually ends in a newline, which the client passes on.
-    values = [setting["value"].strip() for setting in configuration.auth_settings().values()]
-    if not all(value.isascii() and value.isprintable() for value in values):
-        raise ConfigException("the token is not one line of ASCII")
-    return {"Authorization": values[0]} if values else {}
 
 
 def _is_url(text: str) -> bool:

@@ -7,8 +7,9 @@ from datetime import datetime, timezone
 from http import HTTPStatus
 from typing import Any
 
-from control.sources.api.connection import ApiConnection, ApiError
+from control.sources.api.connection import ApiConnection
 from control.sources.api.credentials import Credentials
+from control.sources.api.errors import ApiError
 from control.sources.api.timing import Backoff
 from dataplane.problems import one_line
 

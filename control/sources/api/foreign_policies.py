@@ -8,8 +8,9 @@ import msgspec
 
 from control.model.objects import Fields
 from control.snapshot import ForeignPolicies
-from control.sources.api.connection import ApiConnection, ApiError
+from control.sources.api.connection import ApiConnection
 from control.sources.api.credentials import Credentials
+from control.sources.api.errors import ApiError
 from dataplane.errors import DataplaneError
 from dataplane.problems import one_line
 

@@ -5,7 +5,8 @@ from http import HTTPStatus
 import msgspec
 
 from control.model.objects import Fields, Object, ObjectKey
-from control.sources.api.connection import ApiConnection, ApiError, Query
+from control.sources.api.connection import ApiConnection, Query
+from control.sources.api.errors import ApiError
 from control.sources.api.store import Store
 from control.sources.api.timing import Backoff
 

@@ -7,8 +7,9 @@ from contextlib import closing
 from typing import Any
 
 from control.model.objects import NETWORK_UNAVAILABLE, Node, NodeCondition
-from control.sources.api.connection import ApiConnection, ApiError
+from control.sources.api.connection import ApiConnection
 from control.sources.api.credentials import Credentials
+from control.sources.api.errors import ApiError
 from control.sources.api.events import timestamp
 from control.sources.api.timing import ApiSettings, Backoff
 from dataplane.problems import Problems

@@ -9,8 +9,8 @@ from typing import Any
 
 from control.model.objects import ObjectKey
 from control.model.policy.policies import Policy
-from control.sources.api.connection import ApiError
 from control.sources.api.credentials import Credentials
+from control.sources.api.errors import ApiError
 from control.sources.api.events import record, warning
 from control.sources.api.timing import Backoff
 from control.sources.resources import RESOURCES

@@ -17,9 +17,10 @@ import msgspec
 from control.model.addresses import parse_ip
 from control.model.names import Name
 from control.model.nodes import peer_of
-from control.model.objects import Fields, Node, PodStatus
-from control.sources.api.connection import ApiConnection, ApiError
+from control.model.objects import Fields, Node, OwnerReference, PodStatus
+from control.sources.api.connection import ApiConnection
 from control.sources.api.credentials import Credentials
+from control.sources.api.errors import ApiError
 from control.sources.api.timing import Backoff
 from dataplane.addresses import Address, Network
 from dataplane.problems import Problems
@@ -31,17 +32,12 @@ _FIRST_PAUSE, _LONGEST_PAUSE, _READ_TIMEOUT = 2, 600, 30
 Stranded = Mapping[Name, Set[Address]]  # the addresses that each was given on this machine
 
 
-class _Owner(Fields, frozen=True):
-    kind: str
-    controller: bool | None = None
-
-
 class _PodIdentity(Fields, frozen=True):
     name: str
     namespace: str
     uid: str
     deletion_timestamp: Any = None
-    owner_references: tuple[_Owner, ...] | None = None
+    owner_references: tuple[OwnerReference, ...] | None = None
 
 
 class _Pod(Fields, frozen=True):

@@ -14,9 +14,10 @@ from http import HTTPStatus
 import msgspec
 
 from control.model.objects import Fields, Object, ObjectKey
-from control.sources.api.connection import ApiConnection, ApiError, Query, error_from_status
+from control.sources.api.connection import ApiConnection, Query
 from control.sources.api.crds import CRD_PATH, crd_query, look_up_crd
 from control.sources.api.credentials import Credentials
+from control.sources.api.errors import ApiError, error_from_status
 from control.sources.api.listing import Listing
 from control.sources.api.store import Store, version_of
 from control.sources.api.timing import ApiSettings, Backoff

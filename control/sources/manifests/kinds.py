@@ -11,6 +11,7 @@ from control.model.objects import (
     Metadata,
     Object,
     OptionalPort,
+    OwnerReference,
     PodAnnotations,
     PortNumber,
     Service,
@@ -115,6 +116,7 @@ class _PodMetadata(Metadata, frozen=True):
     annotations: PodAnnotations | None = None
     creation_timestamp: str | None = None
     deletion_timestamp: str | None = None
+    owner_references: tuple[OwnerReference, ...] | None = None
 
     def __post_init__(self) -> None:
         force_setattr(self, "labels", shared_labels(*(self.labels or {}).items()))

@@ -22,11 +22,11 @@ from dataplane.ebpf import syscall
 from dataplane.ebpf.load import bpffs, migration, resizing
 from dataplane.ebpf.load.compilation import compile_and_pin
 from dataplane.ebpf.load.migration import PreviousTable
-from dataplane.ebpf.map_sizes import RINGS, SMALLEST_MAPS, constants_for
+from dataplane.ebpf.map_sizes import PINS, RINGS, SMALLEST_MAPS, constants_for
 from dataplane.ebpf.maps import Map
 from dataplane.ebpf.ring import Ring
 from dataplane.errors import DataplaneError
-from dataplane.layout import MAP_PIN, MAPS, PIN_SUFFIX, TYPES, parse_enums
+from dataplane.layout import MAP_PIN, MAPS, TYPES, parse_enums
 from dataplane.limits import Limits
 
 log = logging.getLogger(__name__)
@@ -69,14 +69,14 @@ class Datapath:
             self._release_previous()
 
     def open_ring(self, name: str, stride: int) -> Ring:
-        return Ring(self._root / f"{name}{PIN_SUFFIX}", stride)
+        return Ring(self._root / PINS[name], stride)
 
     def map_memory(self) -> dict[str, int]:
         """The bytes that each map takes.
 
         It is empty on kernels that only estimate that from a map's capacity.
         """
-        pins = {name: self._pins[self._root / f"{name}{PIN_SUFFIX}"] for name in (*MAPS, *RINGS)}
+        pins = {name: self._pins[self._root / PINS[name]] for name in PINS}
         sizes = {name: syscall.memory_of(descriptor) for name, descriptor in pins.items()}
         are_estimates = all(size % mmap.PAGESIZE == 0 for size in sizes.values())
         return {} if are_estimates else sizes
@@ -89,7 +89,7 @@ class Datapath:
             previous = self._previous if unit == "datapath.c" else None
             folder = _compile(self._root, source, self._constants, previous)
         self._folders.add(folder)
-        pins = [*folder.iterdir(), *self._root.glob(f"*{PIN_SUFFIX}")]
+        pins = [*folder.iterdir(), *(self._root / pin for pin in PINS.values())]
         lasting = (pin for pin in pins if pin.name not in migration.MIGRATION_PROGRAMS)
         self._pins |= {pin: syscall.open_pin(pin) for pin in lasting if pin not in self._pins}
         with self._adding:
@@ -109,7 +109,7 @@ class Datapath:
             for pin, descriptor in self._pins.copy().items():
                 if pin.parent == self._root:
                     syscall.pin(descriptor, folder / pin.name)
-            compile_and_pin(source, _with_pin_suffix(self._constants), folder, folder)
+            compile_and_pin(source, self._constants, folder, folder)
             with self._adding:
                 self.programs = self.programs | _open_programs(folder, source)
         except OSError as error:
@@ -148,7 +148,7 @@ class Datapath:
         for other in set((self._root / "programs").iterdir()) - self._folders:
             shutil.rmtree(other)
         for pin in self._root.iterdir():
-            if MAP_PIN.fullmatch(pin.name) and not pin.name.endswith(PIN_SUFFIX) and not pin.is_dir():
+            if MAP_PIN.fullmatch(pin.name) and pin.name not in PINS.values() and not pin.is_dir():
                 pin.unlink()
 
     def _release_previous(self) -> None:
@@ -184,7 +184,7 @@ def _ring_ids(root: Path) -> list[int]:
     ids = []
     for name in RINGS:
         with suppress(FileNotFoundError):
-            ids.append(syscall.pinned_map_info(root / f"{name}{PIN_SUFFIX}").id)
+            ids.append(syscall.pinned_map_info(root / PINS[name]).id)
     return ids
 
 
@@ -199,7 +199,7 @@ def _compile(root: Path, source: str, constants: dict[str, int], previous: Previ
     shutil.rmtree(unfinished, ignore_errors=True)
     unfinished.mkdir(parents=True)
     text = source + _size_assertions()
-    defined = _with_pin_suffix(constants)
+    defined: dict[str, int | str] = {**constants}
     if previous:  # migrate.c adds programs and changes none, so the load keeps its name
         text, defined = f"{text}\n{joined_source('migrate.c')}", defined | previous.constants
     try:
@@ -208,10 +208,6 @@ def _compile(root: Path, source: str, constants: dict[str, int], previous: Previ
         shutil.rmtree(unfinished)
         raise
     return unfinished.rename(unfinished.with_name(_load_name(root, source, constants)))
-
-
-def _with_pin_suffix(constants: Mapping[str, int]) -> dict[str, int | str]:
-    return {**constants, "PIN_SUFFIX": f'"{PIN_SUFFIX}"'}
 
 
 def _size_assertions() -> str:

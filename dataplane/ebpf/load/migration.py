@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dataplane.ebpf import syscall
-from dataplane.ebpf.flow_table import EXTRA_PARTS
 from dataplane.ebpf.map_sizes import extra_slots_for
-from dataplane.layout import PIN_SUFFIX, TYPES, Layout
+from dataplane.layout import FLOW_PIN_SUFFIX, TYPES, Layout
 
 log = logging.getLogger(__name__)
 
@@ -57,12 +56,8 @@ def set_aside(root: Path, constants: Mapping[str, int]) -> PreviousTable | None:
     Of several such tables, the one in use is pinned as the previous one, and the others are unpinned.
     """
     others = [_pins(root, suffix=pin.name.removeprefix("flows")) for pin in root.glob("flows_v*")]
-    ours, previous = _pins(root, suffix=PIN_SUFFIX), _pins(root, "previous_")
-    # After a rollback to a release without extra slots, those slots and a flow's newer fields are stale.
-    is_outdated = ours.flows_extra.exists() and not any(root.glob("programs/*/previous_extra_index"))
-    if is_outdated:
-        _unlink(root / f"{name}{PIN_SUFFIX}" for name in EXTRA_PARTS)
-    if _fits(ours, constants) and not is_outdated:
+    ours, previous = _pins(root, suffix=FLOW_PIN_SUFFIX), _pins(root, "previous_")
+    if _fits(ours, constants):
         others.remove(ours)
     elif ours not in others:
         others.append(ours)
@@ -72,7 +67,7 @@ def set_aside(root: Path, constants: Mapping[str, int]) -> PreviousTable | None:
         if pins != kept:
             _unlink(pins)
     if ours in others:
-        _unlink(root / f"{name}{PIN_SUFFIX}" for name in ("flow_cursor", "extra_usage", "flow_shares"))
+        _unlink(root / f"{name}{FLOW_PIN_SUFFIX}" for name in ("flow_cursor", "extra_usage", "flow_shares"))
     if kept is None:
         return None
     for pin, name in zip(kept, previous, strict=True):
@@ -134,7 +129,7 @@ def _is_whole(pins: _Pins) -> bool:
 
 
 def _fits(pins: _Pins, constants: Mapping[str, int]) -> bool:
-    """Whether a table has the wanted size. One without extra slots fits too, since they can be added."""
+    """Whether a table has the wanted size. One that has lost its extra slots fits, as they can be added."""
     return (
         _is_whole(pins)
         and _capacity(pins.flows) == constants["FLOW_ARRAY_SLOTS"]

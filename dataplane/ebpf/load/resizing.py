@@ -8,14 +8,15 @@ from contextlib import closing
 from pathlib import Path
 
 from dataplane.ebpf import syscall
-from dataplane.ebpf.map_sizes import FLAGS, RINGS
+from dataplane.ebpf.map_sizes import FLAGS, PINS, RINGS
 from dataplane.ebpf.maps import Map
-from dataplane.layout import MAPS, PIN_SUFFIX
+from dataplane.layout import MAPS
 
 # The maps of a group point into each other, so none is replaced alone.
 _GROUPS = (
     {"frontends", "backends", "source_ranges"},
     {"settings", "policy_subjects", "policy_classes", "policy_tables", "policy_rulings"},
+    {"edges", "edge_counts"},
 )
 _FLOW_SLOTS = ("flows", "flows_extra")
 _WORTH_COPYING = {"affinities", "fragments"}
@@ -33,7 +34,7 @@ def unpin_resized(root: Path, constants: Mapping[str, int]) -> list[Map]:
     replaced = replaced.union(*(group for group in _GROUPS if group & replaced))
     former = [Map(root, name) for name in replaced & _WORTH_COPYING if found[name]]
     for name in replaced:
-        (root / f"{name}{PIN_SUFFIX}").unlink(missing_ok=True)
+        (root / PINS[name]).unlink(missing_ok=True)
     return former
 
 
@@ -49,6 +50,6 @@ def copy_entries(former: Iterable[Map], current: Mapping[str, Map]) -> None:
 
 def _capacity(root: Path, name: str) -> int | None:
     try:
-        return syscall.pinned_map_info(root / f"{name}{PIN_SUFFIX}").capacity
+        return syscall.pinned_map_info(root / PINS[name]).capacity
     except FileNotFoundError:
         return None

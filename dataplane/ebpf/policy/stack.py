@@ -11,10 +11,11 @@ from contextlib import contextmanager
 from dataplane.address_kinds import AddressKinds
 from dataplane.drops.counters import DropCounters, with_counts
 from dataplane.drops.log import DropLog
+from dataplane.edge_table import EdgeTable
 from dataplane.errors import DataplaneError
 from dataplane.kernel.netfilter.table_monitor import TableMonitor
 from dataplane.limits import Limits
-from dataplane.observation import Totals
+from dataplane.observation import Edges, Totals
 from dataplane.policy.primary.node_table import PolicyTable
 from dataplane.policy.spec import TABLE, TABLE_NAME
 from dataplane.policy_state import PolicyChanges
@@ -27,7 +28,7 @@ _BATCH = 2048
 class StackPolicy:
     """Enforces policy in an nftables table, and reports its drops.
 
-    Any thread may call `take_records`, `add_to` and `close`. While no pod has rules it needs no nftables.
+    Any thread may call `take_*`, `add_to` and `close`. While no pod has rules it needs no nftables.
     """
 
     def __init__(self, node: LocalNode, problems: Problems, limits: Limits) -> None:
@@ -35,6 +36,7 @@ class StackPolicy:
         self._table = PolicyTable(self._watch, problems, limits, self._read_counters)
         self._counters, self._drop_log = DropCounters(TABLE_NAME), DropLog(problems)
         self._places = AddressKinds(node, {})
+        self._edges = EdgeTable(limits.edges)
         self._lock = threading.Lock()
         self._has_had_rules = self.is_in_force = False
 
@@ -58,7 +60,13 @@ class StackPolicy:
 
     def take_records(self) -> bytes:
         with self._lock:
-            return b"".join(self._drop_log.take(_BATCH, self._places))
+            records = b"".join(self._drop_log.take(_BATCH, self._places))
+            self._edges.add_drops(records)
+            return records
+
+    def take_edges(self) -> Edges:
+        with self._lock:
+            return self._edges.take()
 
     def add_to(self, totals: Totals) -> Totals:
         with self._lock:

@@ -8,14 +8,15 @@ from ipaddress import ip_address
 from operator import attrgetter
 
 from dataplane.address_kinds import CLIENT_AT, NODE, POD, AddressKinds
-from dataplane.addresses import PREFIX_BY_SIZE
-from dataplane.kernel.netfilter.conntrack import DESTINATION_NAT, SOURCE_NAT
+from dataplane.addresses import NO_ADDRESS, PREFIX_BY_SIZE
+from dataplane.edge_table import EdgeTable, Fields
+from dataplane.kernel.netfilter.conntrack import DESTINATION_NAT, SEEN_REPLY, SOURCE_NAT
 from dataplane.kernel.netfilter.conntrack_events import (
     Entry,
 )
 from dataplane.limits import Limits
 from dataplane.nftables.conntrack.timeouts import TCP_CLOSE, TCP_TIME_WAIT, Timeouts
-from dataplane.observation import CLIENTS, END_REASONS, RECORD, Histogram, Traffic, TrafficKey
+from dataplane.observation import CLIENTS, END_REASONS, RECORD, REFUSED, Histogram, Traffic, TrafficKey
 from dataplane.state import Frontend, FrontendKey, Protocol
 
 OPEN, CLOSED, RESET, TIMEOUT, EVICTED = map(
@@ -23,7 +24,8 @@ OPEN, CLOSED, RESET, TIMEOUT, EVICTED = map(
 )
 
 _TCP_ENDS = {TCP_TIME_WAIT: CLOSED, TCP_CLOSE: RESET}
-_COUNTS = struct.Struct("=4Q")
+_COUNTS = struct.Struct("=4Q?")  # the counters, and whether the flow counts as unanswered
+_ANSWER_PATIENCE = 10**9  # nanoseconds, after which an open flow without a reply counts as unanswered
 _counters = attrgetter("sent_packets", "sent_bytes", "received_packets", "received_bytes")
 
 PackedFrontend = tuple[bytes, int, int]  # address, port, protocol
@@ -31,7 +33,7 @@ _SumKey = tuple[PackedFrontend | None, int, int]  # frontend, protocol, client
 
 
 class Connections:
-    """Makes the record of each pod's or Service's flow, and sums their traffic by frontend.
+    """Makes the record of each pod's or Service's flow, and sums their traffic by frontend and by edge.
 
     Conntrack's times are of the wall clock, and `to_monotonic` is what must be added to them.
 
@@ -43,6 +45,7 @@ class Connections:
         self._since, self._most_summed = since, limits.netlink_counted_flows
         self.address_kinds, self.timeouts = address_kinds, timeouts
         self.frontends = KnownFrontends(limits.former_names)
+        self.edges = EdgeTable(limits.edges)
         self.to_monotonic = 0
         self._sums: defaultdict[_SumKey, list[int]] = defaultdict(lambda: [0] * len(Traffic._fields))
         self._summed: dict[int, bytes] = {}  # the counts of open flows that are in the sums already
@@ -61,9 +64,9 @@ class Connections:
         identity = entry.id ^ start
         if self._ended_during_listing is not None:
             self._ended_during_listing.add(identity)
-        self._add(key, entry, self._summed.pop(identity, None))
         holds_port = bool(entry.status & SOURCE_NAT) and self.address_kinds[entry.source] != NODE
         last = max(last or self.timeouts.last_packet(entry, stop, holds_port), start)
+        self._add(key, entry, self._summed.pop(identity, None), last, not entry.received_packets, ended=True)
         microseconds = (last - start) // 1000
         self._durations[microseconds.bit_length()] += 1
         self._microseconds += microseconds
@@ -88,7 +91,7 @@ class Connections:
         """Starts a pass over all open flows, which `count_open` gets in parts."""
         self._unseen, self._ended_during_listing = set(self._summed), set()
 
-    def count_open(self, entries: Iterable[Entry]) -> None:
+    def count_open(self, entries: Iterable[Entry], now: int) -> None:
         """Sums what these flows have carried since the last listing. Some may have ended meanwhile."""
         for entry in entries:
             identity = entry.id ^ entry.start
@@ -97,9 +100,11 @@ class Connections:
                 continue
             before = self._summed.get(identity)
             if (before or len(self._summed) < self._most_summed) and (key := self._sum_key(entry)):
-                counts = self._summed[identity] = _COUNTS.pack(*_counters(entry))
+                unanswered = not entry.received_packets and now - entry.start > _ANSWER_PATIENCE
+                counts = self._summed[identity] = _COUNTS.pack(*_counters(entry), unanswered)
                 if counts != before:
-                    self._add(key, entry, before)
+                    last = max(self.timeouts.last_packet(entry, now), entry.start)
+                    self._add(key, entry, before, last, unanswered, ended=False)
 
     def end_listing(self, complete: bool) -> None:
         """Forgets the flows that a complete listing did not show, whose end events must have been lost.
@@ -134,13 +139,25 @@ class Connections:
             return None, protocol, CLIENT_AT[kind]
         return None
 
-    def _add(self, key: _SumKey, entry: Entry, before: bytes | None) -> None:
+    def _add(
+        self, key: _SumKey, entry: Entry, before: bytes | None, last: int, unanswered: bool, *, ended: bool
+    ) -> None:
         counts: Iterable[int] = _counters(entry)
+        was_unanswered = False
         if before:  # someone may have zeroed the counters since
-            counts = (max(now - then, 0) for now, then in zip(counts, _COUNTS.unpack(before), strict=True))
+            *earlier, was_unanswered = _COUNTS.unpack(before)
+            counts = (max(now - then, 0) for now, then in zip(counts, earlier, strict=True))
         elif entry.start < self._since:
             return
         sent_packets, sent_bytes, received_packets, received_bytes = counts
+        edge = self.edges.sums_of(_edge_key(entry, key))
+        edge[0] += not before
+        edge[1] += sent_bytes + received_bytes
+        edge[2] += unanswered - was_unanswered
+        edge[3] += ended and unanswered
+        edge[4] += ended and _was_refused(entry)
+        edge[-2] = max(edge[-2], entry.start + self.to_monotonic)
+        edge[-1] = max(edge[-1], last + self.to_monotonic)
         sums = self._sums[key]
         sums[0] += not before
         sums[1] += sent_packets
@@ -171,12 +188,33 @@ class Connections:
             0,
             reason,
             0,
+            REFUSED if _was_refused(entry) else 0,
+            0,
+            0,
             0,
         )
 
 
 def _is_closed(entry: Entry) -> bool:
     return entry.protocol == socket.IPPROTO_TCP and entry.state in _TCP_ENDS
+
+
+def _was_refused(entry: Entry) -> bool:
+    """Whether a reset answered the SYN. Conntrack then counts that packet, but not as a reply."""
+    return (
+        not entry.status & SEEN_REPLY and entry.received_packets > 0 and entry.protocol == socket.IPPROTO_TCP
+    )
+
+
+def _edge_key(entry: Entry, key: _SumKey) -> Fields:
+    source, destination, server, seen_as, _, destination_port, server_port, _ = entry[:8]
+    frontend, protocol, client = key
+    prefix = PREFIX_BY_SIZE[len(source)]
+    backend, backend_port = (prefix + server, server_port) if frontend else (NO_ADDRESS, 0)
+    return (
+        prefix + source, prefix + destination, backend, destination_port, backend_port, protocol, client,
+        0, 0, 0, seen_as != source,
+    )  # fmt: skip
 
 
 def _traffic_key(dialled: PackedFrontend | None, protocol: int, client: int) -> TrafficKey:

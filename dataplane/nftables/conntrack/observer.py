@@ -26,7 +26,7 @@ from dataplane.nftables.conntrack.missed_flows import MissedFlows
 from dataplane.nftables.conntrack.time_wait import TimeWaitScanner
 from dataplane.nftables.conntrack.timeouts import Timeouts
 from dataplane.nftables.ruleset.names import FLOWS_BEGUN, NO_AFFINITY
-from dataplane.observation import DROP_REASONS, Fill, Histogram, Totals, Traffic, TrafficKey
+from dataplane.observation import DROP_REASONS, Edges, Fill, Histogram, Totals, Traffic, TrafficKey
 from dataplane.policy import spec as policy_spec
 from dataplane.problems import Problems
 from dataplane.state import Frontend, FrontendKey, LocalNode
@@ -143,6 +143,14 @@ class NetlinkObserver:
             with self._lock:
                 return self._connections.take_traffic()
 
+    def take_edges(self, *, count_open: bool) -> Edges:
+        if count_open and self._knows_cluster.is_set():
+            self._report_closed(self._time_wait.take_recent)
+            with self._listing_lock:
+                self._count_open_flows()
+        with self._lock:
+            return self._connections.edges.take()
+
     def totals(self) -> Totals:
         with self._lock:
             counts = self._read_counters()
@@ -232,7 +240,8 @@ class NetlinkObserver:
                 if not ends and not dropped:
                     return
                 self._events_read += len(ends)
-                if records := self._records_of(ends) + b"".join(dropped):
+                self._connections.edges.add_drops(drops := b"".join(dropped))
+                if records := self._records_of(ends) + drops:
                     self._deliver(records)
 
     def _records_of(self, ends: list[bytes]) -> bytes:
@@ -272,7 +281,7 @@ class NetlinkObserver:
             messages = conntrack.all_messages()
             while entries := list(map(self._listing_decoder.decode, islice(messages, _BATCH))):
                 with self._lock:
-                    self._connections.count_open(entries)
+                    self._connections.count_open(entries, self._set_clock())
             self._read()
             complete = True
         finally:

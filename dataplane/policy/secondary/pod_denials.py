@@ -69,6 +69,9 @@ class PodDenials:
             outcome=self._outcome,
             end_reason=0,
             drop_reason=DROP_REASONS.index(POLICY_DENIED),
+            flags=0,
+            retransmits=0,
+            handshake_microseconds=0,
             rule=rule_id,
         )
         return RECORD.pack(*record)

@@ -4,10 +4,11 @@ from collections import defaultdict
 from contextlib import closing
 from itertools import takewhile
 
+from dataplane.addresses import decode_address
 from dataplane.ebpf import dump, flow_table
 from dataplane.ebpf.maps import Map
 from dataplane.ebpf.services import runs_of
-from dataplane.layout import ENUMS, MAPS, TYPES, decode_address
+from dataplane.layout import ENUMS, MAPS, TYPES
 from tests.harness.node_contents import listed, unowned
 
 _POLICY = ("policy_subjects", "policy_classes", "policy_tables", "policy_rulings")
@@ -18,6 +19,7 @@ _HISTORY = ("generation", "policy_version")
 _PASSING = {
     *flow_table.EXTRA_PARTS,
     *("flows", "flow_index", "flow_cursor", "flow_layout", "affinities", "fragments"),
+    *("edges", "edge_counts", "edge_generation"),
     *("drops", "denials", "traffic", "timings", "lost_records", "dns_questions", "dns_hits", "dns_results"),
 }
 

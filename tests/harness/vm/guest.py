@@ -17,7 +17,6 @@ from dataplane.ebpf.load import migration
 from dataplane.ebpf.load.compilation import compile_and_pin
 from dataplane.ebpf.map_sizes import constants_for
 from dataplane.ebpf.maps import Map
-from dataplane.layout import PIN_SUFFIX
 from dataplane.limits import Limits
 
 # Emulation is tens of times slower than the machine.
@@ -76,7 +75,7 @@ def observe_traffic(lab):
 def leave_flow_table(node):
     """Pin an empty flow table of another size, so that the agent has flows to migrate."""
     (programs := node.bpffs_dir / "programs/earlier").mkdir(parents=True)
-    constants = {**constants_for(Limits(16, 16, 16)), "PIN_SUFFIX": f'"{PIN_SUFFIX}"'}
+    constants = constants_for(Limits(16, 16, 16))
     # Without a program, bcc would give the maps no type information, and 6.1 would tell them from ours.
     source = joined_source("lib/maps.h") + "\nint nothing(struct __sk_buff *skb) { return 0; }"
     compile_and_pin(source, constants, node.bpffs_dir, programs)

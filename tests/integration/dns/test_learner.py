@@ -10,14 +10,13 @@ import dns.rdata
 import dns.rrset
 import pytest
 
-from dataplane.addresses import parse_address
+from dataplane.addresses import encode_address, parse_address
 from dataplane.backend_dns import DnsQuery, DnsReply, LookupTimes, StoredAnswer
 from dataplane.dns import learner
 from dataplane.dns.cache import Cache
 from dataplane.dns.learner import Learner
 from dataplane.dns.messages import Resolution, answer_of, lifetime_of, name_id, resolution_of
 from dataplane.dns.names import ResolvedNames
-from dataplane.layout import encode_address
 from dataplane.limits import Limits
 
 POD, OTHER_POD, TARGET = (encode_address(parse_address(f"10.0.0.{n}")) for n in (1, 2, 3))

@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 
 from control.model.objects import KINDS
-from control.sources.api.connection import error_from_status as error_from
+from control.sources.api.errors import error_from_status as error_from
 from control.sources.api.source import ApiSource
 from control.sources.api.timing import ApiSettings, Backoff
 from control.sources.resources import RESOURCES

@@ -18,7 +18,7 @@ WITH_OWN_SHIM = """
 set -e
 mkdir /dev/shm/dataplane
 cp -r dataplane/cni /dev/shm/dataplane
-CC=gcc python3 -c 'import hatch_build, pathlib; hatch_build.compile_shim(pathlib.Path("/dev/shm"))'
+python3 -c 'import hatch_build, pathlib; hatch_build.compile_shim(["gcc"], pathlib.Path("/dev/shm"))'
 mount --bind /dev/shm/dataplane/cni dataplane/cni
 exec "$@"
 """

@@ -1,7 +1,8 @@
 """A packet's path across this node, as the loaded eBPF programs and the kernel's routes give it."""
 
-from control.agent.api.trace.steps import ArrivesFrom, Departure, Outcome, Packet, StepLog
+from control.agent.api.trace.steps import Departure, Outcome, Packet, StepLog
 from control.agent.api.trace.topology import NodeTopology
+from control.trace_legs import ArrivesFrom
 from dataplane.ebpf.hooks.links import LOOPBACK
 from dataplane.kernel.links import link_name
 from dataplane.kernel.rtnl_read import FoundRoute, NoRoute
@@ -40,12 +41,13 @@ class BpfTrace:
 
     def _ask(self, hook: HookName, ifindex: int) -> Departure | Outcome | None:
         """Ask at one hook, and log the steps. Returns None if the program lets the packet go on as it was."""
-        request, step_log = TraceRequest(hook, ifindex, *self._packet, self._from_socket), self._step_log
+        step_log = self._step_log
+        request = TraceRequest(hook, ifindex, *self._packet, self._from_socket, step_log.fixed_backend)
         plan = self._tracer.plan(request)
         step_log.hook = hook
         self._log_service(plan.to_service)
         if plan.to_service and (not plan.reason or plan.destination != request.destination):
-            step_log.backend(plan.destination, self._tracer.candidates(request))
+            step_log.backend(plan.destination, [] if request.backend else self._tracer.candidates(request))
         for direction, (rule, denies) in plan.policy_verdicts.items():
             if rule or denies:
                 known = self._topology.rule_named(rule)
@@ -75,7 +77,7 @@ class BpfTrace:
         name, kind = (known[0], known[1].kind.value) if known else (None, None)
         if matched:
             self._step_log.service(key, name, kind)
-        elif known or not self._step_log.steps:
+        elif known or self._step_log.is_at_start:
             self._step_log.no_service(key, expected=name)
 
     def _deliver_by(self, ifindex: int) -> Outcome:

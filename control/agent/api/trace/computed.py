@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from control.agent.api.trace.steps import ArrivesFrom, Departure, Outcome, Packet, StepLog
+from control.agent.api.trace.steps import Departure, Outcome, Packet, StepLog
 from control.model.exposure import Exposure
 from control.model.policy.policies import Direction
+from control.trace_legs import ArrivesFrom
 from dataplane.addresses import Address, Network
 from dataplane.policy_state import Rule, RuleAction
 from dataplane.state import Endpoint, Frontend, FrontendKey, Protocol
@@ -54,7 +55,7 @@ def trace_on_node(
         if isinstance(chosen, Outcome):
             return chosen
         packet = packet._replace(destination=chosen)
-    elif not step_log.steps:
+    elif step_log.is_at_start:
         step_log.no_service(packet.frontend)
     if not found and node.is_cluster_ip(packet.destination.address):
         return step_log.stop("no_endpoint", answered=True)
@@ -79,6 +80,8 @@ def _choose_backend(
         return step_log.stop("no_local_endpoint")
     if not backends:
         return step_log.stop("no_endpoint", answered=True)
+    if step_log.fixed_backend:
+        backends = frozenset([step_log.fixed_backend])
     step_log.backend(min(backends), backends)
     return min(backends)
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from typing import Any, Literal, NamedTuple
 
+from control.trace_legs import ArrivesFrom, Leg
 from dataplane.addresses import Address
 from dataplane.policy_state import Rule
 from dataplane.state import Endpoint, FrontendKey, Protocol
@@ -37,14 +37,9 @@ class Packet(NamedTuple):
     def frontend(self) -> FrontendKey:
         return FrontendKey(*self.destination, self.protocol)
 
-
-class ArrivesFrom(Enum):
-    """Where a packet comes into a node from."""
-
-    POD = auto()
-    NODE = auto()
-    NETWORK = auto()
-    TUNNEL = auto()
+    def entering(self, node: str, origin: ArrivesFrom, hops: int = 0) -> Leg:
+        source, destination = ((str(end.address), end.port) for end in (self.source, self.destination))
+        return Leg(node, origin, source, destination, self.protocol.name, hops)
 
 
 class Outcome(NamedTuple):
@@ -63,14 +58,27 @@ class Departure(NamedTuple):
 
 @dataclass
 class StepLog:
-    """Collects a trace's steps. `node` and `hook` say where it is now; without a hook, steps are computed."""
+    """Collects the steps of one leg. `hook` says where the packet is now; without one, steps are computed.
+
+    `fixed_backend` is the one that the next Service is to choose. The last three fields are what was found.
+    """
 
     node: str
     name_of: Callable[[Address], str | None]
+    is_first_leg: bool
+    fixed_backend: Endpoint | None
     steps: list[dict[str, Any]] = field(default_factory=list)
     hook: str | None = None
+    dialled: tuple[FrontendKey, str] | None = None
+    backends: list[Endpoint] = field(default_factory=list)
+    delivered_to: Endpoint | None = None
+
+    @property
+    def is_at_start(self) -> bool:
+        return self.is_first_leg and not self.steps
 
     def service(self, key: FrontendKey, name: str | None, kind: str | None) -> None:
+        self.dialled = (key, name) if name else None
         known = f"{name} ({kind})" if name else "an entry that the agent did not make"
         self._add("service", f"{key} is {known}", service=name, type=kind)
 
@@ -79,8 +87,9 @@ class StepLog:
         self._add("service", f"no Service at {key}{doubt}", service=None, type=None)
 
     def backend(self, chosen: Endpoint, candidates: Collection[Endpoint]) -> None:
-        others = [str(each) for each in sorted(candidates, key=_in_order) if each != chosen]
-        text = self._titled(chosen)
+        ordered = [chosen, *(each for each in sorted(candidates, key=_in_order) if each != chosen)]
+        self.backends, self.fixed_backend = self.backends or ordered, None
+        text, others = self._titled(chosen), list(map(str, ordered[1:]))
         if others:
             more = len(others) - _CANDIDATES_NAMED
             text += f"; or {', '.join(others[:_CANDIDATES_NAMED])}" + (f" + {more} more" if more > 0 else "")
@@ -91,7 +100,7 @@ class StepLog:
         action = "allow" if not denies else "audit" if audits else "deny"
         source = f"{rule.policy} ({rule.name})" if rule else "a rule that the agent did not write"
         text = f"{direction} {_POLICY_WORDS[action]} by {source}"
-        if not any((step["node"], step["text"]) == (self.node, text) for step in self.steps):
+        if not any(step["text"] == text for step in self.steps):
             names = {"policy": rule and rule.policy, "rule": rule and rule.name}
             self._add("policy", text, direction=direction, action=action, **names)
 
@@ -107,6 +116,7 @@ class StepLog:
         self._add("route", text, link=None, nextHop=None)
 
     def deliver(self, packet: Packet) -> Outcome:
+        self.delivered_to = packet.destination
         text = f"to {self._titled(packet.destination)}, which sees {packet.source.address}"
         self._add("deliver", text, destination=str(packet.destination), source=str(packet.source.address))
         return Outcome("forwarded")

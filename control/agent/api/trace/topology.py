@@ -5,17 +5,19 @@ from dataclasses import replace
 from functools import partial
 
 from control.agent.api.trace.computed import NextHop, NodeView
-from control.agent.api.trace.steps import ArrivesFrom, Outcome, Packet
+from control.agent.api.trace.steps import Outcome, Packet
 from control.agent.view import AgentView
 from control.model.exposure import Exposure
 from control.model.policy.policies import Direction
-from dataplane.addresses import Address, Network, gateway_of
+from control.trace_legs import ArrivesFrom, Backend
+from dataplane.addresses import Address, Network, encode_address, gateway_of
 from dataplane.errors import DataplaneError
 from dataplane.kernel.links import link_name
 from dataplane.kernel.rtnl_read import FoundRoute, NoRoute, look_up_route
 from dataplane.node.paths import address_of
+from dataplane.node.veth import Netns
 from dataplane.policy_state import Rule
-from dataplane.state import FrontendKey, PodLink
+from dataplane.state import Endpoint, FrontendKey, PodLink
 
 
 class NodeTopology:
@@ -33,12 +35,20 @@ class NodeTopology:
 
     def node_of(self, address: Address) -> str | None:
         """The node that has the address, or whose pod CIDR it is in."""
-        nodes = (
-            name
-            for name, node in self._nodes.items()
-            if self.is_own(name, address) or _within(address, node.pod_cidrs)
+        if self.is_own(self.name, address):
+            return self.name
+        index, packed = self._view.cluster.names.nodes, encode_address(address)
+        name = index.node_at(packed) or index.node_hosting(packed)
+        return name if name in self._nodes else None
+
+    def has_node(self, name: str) -> bool:
+        return name in self._nodes
+
+    def describe(self, server: Endpoint) -> Backend:
+        pod = self._view.cluster.names.pod_at(server.address)
+        return Backend(
+            str(server.address), server.port, str(pod) if pod else None, self.node_of(server.address)
         )
-        return next(nodes, None)
 
     def is_own(self, node: str, address: Address) -> bool:
         peer = self._nodes[node]
@@ -54,6 +64,10 @@ class NodeTopology:
 
     def local_pod(self, address: Address) -> PodLink | None:
         return self._attachments[address].link if address in self._attachments else None
+
+    def netns_of(self, address: Address) -> Netns | None:
+        """The network namespace of the local pod that has this address."""
+        return self._attachments[address].veth.netns if address in self._attachments else None
 
     def is_tunnel(self, ifindex: int) -> bool:
         return self.local.tunnel is not None and ifindex == self.local.tunnel.link.ifindex
@@ -121,7 +135,7 @@ class NodeTopology:
         return sources
 
     def _is_pod(self, address: Address) -> bool:
-        return any(_within(address, node.pod_cidrs) for node in self._nodes.values())
+        return self._view.cluster.names.nodes.node_hosting(encode_address(address)) is not None
 
     def _keeps_pod_source(self, node: str, destination: Address) -> bool:
         if other := self.node_of(destination):

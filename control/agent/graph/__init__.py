@@ -1,0 +1,1 @@
+"""Keeps this node's part of the service map: the sums of who talked to whom."""

@@ -1,0 +1,1 @@
+"""Capturing a pod's packets into a pcap file."""

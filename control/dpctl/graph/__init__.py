@@ -1,0 +1,1 @@
+"""The service map: who talks to whom, from the sums of one node or of all."""

@@ -1,0 +1,165 @@
+"""The flow records of all nodes, with each connection once.
+
+Every node is asked for the records that match. Of those that are to be shown, the nodes at the other end are
+then asked what they know, since a filter may match on only one node: the Service is known on the client's,
+and an ingress denial on the server's.
+"""
+
+import ipaddress
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from itertools import takewhile
+
+import msgspec
+from msgspec.structs import replace
+
+from control.dpctl.client import Agent
+from control.dpctl.output import Record
+from control.dpctl.plugin.agents import Agents
+from control.dpctl.plugin.connections import Sighting, combined, group_by_connection
+from control.flow_filter import FlowFilter, FlowQuery
+from control.model.node_index import NodeIndex
+from dataplane.addresses import encode_address, parse_address
+from dataplane.state import Peer
+
+_CLIENTS_AT_ONCE = 250  # which fit into a request to an agent
+_MOST_DENIALS = 2000  # that are looked into although it is not known whether they match
+_MOST_HOPS = 3
+
+_Client = tuple[str, int]
+
+
+def ask_flows(agent: Agent, name: str, query: FlowQuery) -> list[Record]:
+    lines = takewhile(bool, agent.lines(name, **msgspec.to_builtins(query)))
+    return list(map(msgspec.json.decode, lines))
+
+
+def denials_for(wanted: FlowFilter) -> FlowFilter | None:
+    """The filter for the denials that may match once the client's node has added what it knows."""
+    server = {name: value for name, value in wanted.server.items() if name != "service"}
+    loosened = replace(wanted, service=None, ip=None, port=None, server=server)
+    if loosened == wanted or wanted.unanswered:
+        return None
+    return replace(loosened, denied=True, direction="ingress")
+
+
+class ClusterFlows:
+    """Answers queries of flow records for the chosen nodes."""
+
+    def __init__(self, agents: Agents) -> None:
+        self._agents, self._index = agents, NodeIndex("")
+
+    def ended(self, query: FlowQuery) -> list[Record]:
+        """The last connections that match, in the order of their start."""
+        return [combined(group) for group in self.ended_groups(query)]
+
+    def ended_groups(self, query: FlowQuery) -> list[list[Sighting]]:
+        denials = denials_for(query.wanted)
+        matches, doubtful = self._gather("flows", query, replace(query, wanted=denials) if denials else None)
+        newest = sorted([*matches, *sorted(doubtful, key=_end)[-_MOST_DENIALS:]], key=_end, reverse=True)
+        wanted, known, taken = len(newest) if query.last is None else query.last, [], 0
+        groups: list[list[Sighting]] = []
+        while len(groups) < wanted and taken < len(newest):
+            batch = newest[taken : 2 * (taken + wanted)]  # most connections have two records
+            taken += len(batch)
+            known += self.with_other_ends(list(map(Sighting, batch)))
+            groups = [group for group in group_by_connection(known) if query.wanted.passes(combined(group))]
+        last = sorted(groups, key=lambda group: max(_end(each.record) for each in group))[-wanted:]
+        return sorted(last, key=lambda group: group[0].start)
+
+    def active(self, query: FlowQuery) -> list[Record]:
+        """The open connections that match, with what policy has said of them on any node."""
+        # The verdict is not the client's node's to tell.
+        opened = replace(query, wanted=replace(query.wanted, verdict=None, denied=False))
+        if opened != query:
+            opened = replace(opened, last=None)
+        denied = FlowQuery(FlowFilter(denied=True), _MOST_DENIALS)
+        matches, remarks = self._gather("active-flows", opened, denied)
+        groups = group_by_connection(map(Sighting, [*matches, *remarks]))
+        records = (combined(group) for group in groups if not group[0].is_remark)
+        found = sorted(filter(query.wanted.passes, records), key=lambda record: record["start"])
+        return found if query.last is None else found[len(found) - min(query.last, len(found)) :]
+
+    def with_other_ends(self, sightings: list[Sighting]) -> list[Sighting]:
+        """These sightings, and those that the nodes on their paths have of the same clients."""
+        known, fresh = list(sightings), sightings
+        asked: set[tuple[str, str, _Client]] = set()
+        for _ in range(_MOST_HOPS):
+            questions = {question for each in fresh for question in self._questions_about(each)} - asked
+            asked |= questions
+            found = self._ask(questions)
+            groups = group_by_connection([*known, *found])
+            identities = {each.identity for each in known}
+            related = (group for group in groups if any(each.identity in identities for each in group))
+            fresh = [each for group in related for each in group if each.identity not in identities]
+            known += fresh
+        return known
+
+    def locate_nodes(self) -> None:
+        self._note_nodes(self._agents.each(lambda agent: agent.ask("own-node")))
+
+    def _gather(
+        self, name: str, query: FlowQuery, denials: FlowQuery | None
+    ) -> tuple[list[Record], list[Record]]:
+        def ask(agent: Agent) -> tuple[Record, list[Record], list[Record]]:
+            own_node = agent.ask("own-node")
+            return (
+                own_node,
+                ask_flows(agent, name, query),
+                ask_flows(agent, "flows", denials) if denials else [],
+            )
+
+        answers = self._agents.each(ask)
+        self._note_nodes({node: own_node for node, (own_node, _, _) in answers.items()})
+        return (
+            [record for _, matches, _ in answers.values() for record in matches],
+            [record for _, _, denied in answers.values() for record in denied],
+        )
+
+    def _note_nodes(self, nodes: dict[str, Record]) -> None:
+        for name, node in nodes.items():
+            addresses, cidrs = (
+                map(parse_address, node["addresses"]),
+                map(ipaddress.ip_network, node["podCIDRs"]),
+            )
+            self._index.set_node(name, Peer(tuple(addresses), tuple(cidrs)))
+
+    def _questions_about(self, sighting: Sighting) -> Iterable[tuple[str, str, _Client]]:
+        """Each is a node, the query to put to it, and the client to ask for."""
+        incoming, outgoing = sighting.incoming, sighting.outgoing
+        nodes_before = {sighting.node, self._node_of(incoming.client[0]) if sighting.is_ingress else None}
+        for node in filter(None, nodes_before):
+            yield node, "flows", incoming.client
+            # A connection that is denied further on stays open there for minutes, and an audited one goes on.
+            if sighting.is_remark and (node != sighting.node or "audit" in sighting.record):
+                yield node, "active-flows", incoming.client
+        if sighting.record["verdict"] == "forwarded" and (after := self._node_of(outgoing.server[0])):
+            yield after, "flows", outgoing.client
+
+    def _ask(self, questions: Collection[tuple[str, str, _Client]]) -> list[Sighting]:
+        by_node: dict[str, dict[str, list[_Client]]] = defaultdict(lambda: defaultdict(list))
+        for node, name, client in questions:
+            by_node[node][name].append(client)
+
+        def ask(node: str) -> list[Record]:
+            return [
+                record
+                for name, clients in sorted(by_node[node].items())  # so that an ended record comes last
+                for start in range(0, len(clients), _CLIENTS_AT_ONCE)
+                for record in ask_flows(
+                    self._agents.everyone[node],
+                    name,
+                    FlowQuery(clients=clients[start : start + _CLIENTS_AT_ONCE]),
+                )
+            ]
+
+        answers = self._agents.on(by_node, ask) if by_node else {}
+        return [Sighting(record) for records in answers.values() for record in records]
+
+    def _node_of(self, address: str) -> str | None:
+        packed = encode_address(parse_address(address))
+        return self._index.node_at(packed) or self._index.node_hosting(packed)
+
+
+def _end(record: Record) -> str:
+    return str(record.get("end", record["start"]))

@@ -1,0 +1,131 @@
+"""Finds the records that several nodes have of one connection, and makes one record of them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from datetime import datetime
+from typing import NamedTuple
+
+from control.dpctl.output import Record
+
+_SKEW_SECONDS = 5  # between the clocks of two nodes
+_RETRYING_SECONDS = 130  # for which Linux repeats a SYN
+_MOST_HOPS = 8
+
+
+class Ends(NamedTuple):
+    """The addresses and ports of a connection at one point of its path. A missing port is 0."""
+
+    client: tuple[str, int]
+    server: tuple[str, int]
+    protocol: str
+
+
+class Sighting:
+    """One node's record of a connection: how it came in, and how it went on.
+
+    A remark is the record of a drop, or of what policy would have dropped.
+    """
+
+    def __init__(self, record: Record) -> None:
+        def end(*names: str) -> tuple[str, int]:
+            found = next(record[name] for name in names if name in record)
+            return found["ip"], found.get("port", 0)
+
+        self.record, self.node = record, record["node"]
+        self.incoming = Ends(end("source"), end("destination"), record["protocol"])
+        self.outgoing = Ends(
+            end("translatedSource", "source"), end("backend", "destination"), record["protocol"]
+        )
+        self.is_remark = record["verdict"] != "forwarded" or "audit" in record
+        self.is_ingress = record["direction"] == "ingress"
+        self.start = datetime.fromisoformat(record["start"]).timestamp()
+        self.end = datetime.fromisoformat(record["end"]).timestamp() if "end" in record else math.inf
+        rule = record.get("policy"), record.get("policyRule")
+        self.identity = self.node, record["start"], self.incoming, self.is_ingress, self.is_remark, rule
+
+    def may_lead_to(self, later: "Sighting") -> bool:
+        """Whether `later` can be this same connection: further along its path, or remarked on."""
+        if self.is_remark:  # a client that gets no answer tries again
+            is_repeated = later.is_remark and self.record["verdict"] != "rejected"
+            is_earlier = (self.start, id(self)) < (later.start, id(later))
+            return is_repeated and is_earlier and later.start - self.start < _RETRYING_SECONDS
+        if later is self or not self.start - _SKEW_SECONDS <= later.start <= self.end + _SKEW_SECONDS:
+            return False
+        if later.is_remark and (later.node, later.incoming) == (self.node, self.incoming):
+            return True
+        goes_on = not self.is_ingress or self.outgoing != self.incoming
+        return goes_on and later.is_ingress and later.incoming == self.outgoing
+
+
+def group_by_connection(sightings: Iterable[Sighting]) -> list[list[Sighting]]:
+    """Group the sightings. Each group is in the order of its path, and groups in the order of their start."""
+    ordered = sorted({each.identity: each for each in sightings}.values(), key=lambda each: each.start)
+    by_ends: dict[Ends, list[Sighting]] = defaultdict(list)
+    for each in ordered:
+        for ends in {each.incoming, each.outgoing}:
+            by_ends[ends].append(each)
+    parents: dict[Sighting, Sighting] = {}
+    continued: set[Sighting] = set()  # a connection goes on to only one other node
+    for each in ordered:
+        candidates = (
+            (other.is_remark, other.node != each.node, abs(other.start - each.start), number, other)
+            for number, other in enumerate(by_ends[each.incoming])
+            if other.may_lead_to(each) and (each.is_remark or other not in continued)
+        )
+        if best := min(candidates, default=None):
+            parents[each] = best[-1]
+            continued.update([] if each.is_remark else [best[-1]])
+    groups: dict[Sighting, list[tuple[int, Sighting]]] = defaultdict(list)
+    for each in ordered:
+        root, hops = each, 0
+        while root in parents and hops < _MOST_HOPS:
+            root, hops = parents[root], hops + (not root.is_remark)
+        groups[root].append((hops + (each is not root), each))
+    return [[each for _, each in sorted(group, key=lambda entry: entry[0])] for group in groups.values()]
+
+
+def combined(group: list[Sighting]) -> Record:
+    """The first node's record, with what the others know: the backend, names, and policy's verdict."""
+    first, *others = (each.record for each in group)
+    record = {**first, "nodes": list(dict.fromkeys(each.node for each in group))}
+    for other in others:
+        if (
+            "backend" in other
+            and other["destination"]["ip"] == record.get("backend", record["destination"])["ip"]
+        ):
+            record["backend"] = other["backend"]
+        for name in ("source", "destination", "backend"):
+            if name in record:
+                record[name] = _with_names_from(record[name], other)
+        for name in ("handshakeSeconds", "retransmits"):
+            if name in other:
+                record.setdefault(name, other[name])
+        if "audit" in other or other["verdict"] != "forwarded":
+            _take_verdict(record, other)
+    return record
+
+
+def _with_names_from(end: Record, other: Record) -> Record:
+    """An end, with the names that another node has for the same address and port."""
+    for name in ("source", "destination", "backend"):
+        if name in other and (other[name]["ip"], other[name].get("port")) == (end["ip"], end.get("port")):
+            if "service" in other[name]:  # at a node port of the other node's
+                return {**other[name], **({"dns": end["dns"]} if "dns" in end else {})}
+            if not end.keys() & {"service", "pod"}:
+                return {**end, **other[name]}
+    return end
+
+
+def _take_verdict(record: Record, remark: Record) -> None:
+    if record["verdict"] != "forwarded" or ("audit" in record and "audit" in remark):
+        return
+    for name in ("audit", "policy", "policyRule"):
+        record.pop(name, None)
+    record.update(
+        {name: remark[name] for name in ("audit", "policy", "policyRule", "dropReason") if name in remark}
+    )
+    if "audit" not in remark:
+        record.update(verdict=remark["verdict"], end=record.get("end", remark["end"]))
+        record.pop("endReason", None)
+        record.pop("refused", None)

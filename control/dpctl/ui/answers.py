@@ -1,0 +1,106 @@
+"""What the page asks for: the map, and an edge's flows and trace."""
+
+from collections.abc import Callable, Mapping
+
+import msgspec
+
+from control.dpctl.flow_table import result_of
+from control.dpctl.graph.formats import health_of
+from control.dpctl.output import Record
+from control.dpctl.plugin.agents import Agents
+from control.dpctl.plugin.cluster_flows import ClusterFlows
+from control.dpctl.plugin.cluster_graph import graph_of_cluster
+from control.dpctl.plugin.cluster_trace import trace_in_cluster
+from control.dpctl.trace_paths import cause_of
+from control.dpctl.ui.server import Route
+from control.flow_filter import FlowFilter, FlowQuery
+from control.graph_edges import End
+from dataplane.errors import DataplaneError
+
+_FLOWS_SHOWN = 25
+_MOST_NODES_FOLLOWED = 20  # of an edge's, since the page asks every few seconds
+
+
+class _ChosenEdge(msgspec.Struct, frozen=True):
+    """An edge of the map, as the page sends it back."""
+
+    source: End
+    destination: End
+    verdict: str
+    protocol: str | None = None
+    port: int | None = None
+    nodes: list[str] = []
+
+    def flow_filter(self) -> FlowFilter:
+        if self.source.other or self.destination.other:
+            raise DataplaneError("this edge sums up connections that there was no room to tell apart")
+        server = msgspec.to_builtins(self.destination) | ({"port": self.port} if self.port else {})
+        if "service" in server:  # which is written with its namespace if its pods are in another
+            server["service"] = server["service"].rpartition("/")[2]
+        client = msgspec.to_builtins(self.source)
+        return FlowFilter(protocol=self.protocol, verdict=self.verdict, client=client, server=server)
+
+
+class Answers:
+    """Answers the page's requests. Each finds the agents anew, so the page outlasts a roll."""
+
+    def __init__(self, find_agents: Callable[[], Agents]) -> None:
+        self._find_agents = find_agents
+
+    def routes(self) -> dict[str, Route]:
+        return {"/api/graph": self._graph, "/api/flows": self._flows, "/api/trace": self._trace}
+
+    def _graph(self, parameters: Mapping[str, str]) -> Record:
+        agents = self._find_agents()
+        found = graph_of_cluster(agents, int(parameters["since"]))
+        if len(agents.missing) == len(agents.nodes):
+            raise DataplaneError("; ".join(agents.complaints()))
+        edges = [edge | {"health": health_of(edge)} for edge in found["edges"]]
+        return found | {"edges": edges, "nodes": len(agents.nodes), "complaints": agents.complaints()}
+
+    def _flows(self, parameters: Mapping[str, str]) -> Record:
+        edge = _edge_in(parameters)
+        agents, query = self._agents_of(edge), FlowQuery(edge.flow_filter(), _FLOWS_SHOWN)
+        cluster = ClusterFlows(agents)
+        records = cluster.ended(query) + (cluster.active(query) if edge.verdict == "forwarded" else [])
+        newest = sorted(records, key=lambda record: record["start"], reverse=True)[:_FLOWS_SHOWN]
+        flows = [record | {"result": result_of(record)} for record in newest]
+        return {"flows": flows, "nodes": len(agents.nodes), "complaints": agents.complaints()}
+
+    def _trace(self, parameters: Mapping[str, str]) -> Record:
+        edge = _edge_in(parameters)
+        if edge.protocol not in ("TCP", "UDP", "SCTP"):
+            raise DataplaneError("only TCP, UDP and SCTP can be traced")
+        found = trace_in_cluster(self._find_agents(), protocol=edge.protocol, **self._connection_of(edge))
+        for path in (found, *found["backends"]):
+            path["cause"] = None if path["verdict"] in ("forwarded", "partial") else cause_of(path["steps"])
+        return found
+
+    def _connection_of(self, edge: _ChosenEdge) -> Record:
+        """The ends of a trace. Names outlast pods, but only a record tells what an outsider dials."""
+        source, destination = _name_of(edge.source), _name_of(edge.destination)
+        if edge.source.workload and not edge.destination.node:
+            return {"source": source, "destination": destination, "port": edge.port, "is_target_port": True}
+        cluster, query = ClusterFlows(self._agents_of(edge)), FlowQuery(edge.flow_filter(), 1)
+        if not (records := cluster.ended(query) or cluster.active(query)):
+            raise DataplaneError("no recent flow tells which addresses this edge uses")
+        dialled = records[0]["destination"]
+        return {"source": records[0]["source"]["ip"], "destination": dialled["ip"], "port": dialled["port"]}
+
+    def _agents_of(self, edge: _ChosenEdge) -> Agents:
+        agents = self._find_agents()
+        agents.nodes = ([node for node in agents.nodes if node in edge.nodes] or agents.nodes)[
+            :_MOST_NODES_FOLLOWED
+        ]
+        return agents
+
+
+def _edge_in(parameters: Mapping[str, str]) -> _ChosenEdge:
+    return msgspec.json.decode(parameters["edge"], type=_ChosenEdge)
+
+
+def _name_of(end: End) -> str | None:
+    """An end, as `trace` takes it."""
+    if end.service:
+        return end.service if "/" in end.service else f"{end.namespace}/{end.service}"
+    return f"{end.namespace}/{end.workload}" if end.workload else end.dns or end.ip
