@@ -49,7 +49,8 @@ test-arm64: .venv/installed-dev .tools/roots/arm64
 	$(PYTEST) -m arm64 $(ARGS)
 
 test-tools: .venv/installed-dev .tools/wheelhouse kubernetes
-	@scripts/install-packages bind9-dnsutils dnsperf git iputils-ping nftables traceroute
+	@scripts/install-packages bind9-dnsutils chromium chromium-driver dnsperf git graphviz iputils-ping nftables \
+		tcpdump traceroute
 	@$(BIN)/python -m tests.harness.lab.binaries helm
 	@scripts/install-firewalls
 	@scripts/install-prometheus

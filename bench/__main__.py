@@ -8,7 +8,19 @@ from typing import Any
 
 import click
 
-from bench import cni, dns_cache, flow_log, forwarding, growth, memory, policy, report, scrape, services
+from bench import (
+    cluster_view,
+    cni,
+    dns_cache,
+    flow_log,
+    forwarding,
+    growth,
+    memory,
+    policy,
+    report,
+    scrape,
+    services,
+)
 from bench.load import WORKLOADS
 from bench.methods import METHODS
 from bench.paths import PATHS
@@ -45,6 +57,7 @@ def _subset(flag: str, parameter: str, rows: Mapping[str, object]) -> Callable[[
         "growth": growth.run_suite,
         "memory": memory.run_suite,
         "cni": cni.run_suite,
+        "cluster-view": cluster_view.run_suite,
     },
 )
 @_subset("--contender", "contenders", {row.name: row.name for path in PATHS for row in path.contenders})
@@ -61,7 +74,7 @@ def main(output: str, suites: list[Callable[[Selection], list[Result]]], **choic
     The suite `flow-log` takes only --family, and measures seven rounds of a second.
     The suite `dns` takes --family, --method and up to nine --rounds.
     The suite `policy` takes --family, --method, --workload and --rounds.
-    The suite `cni` takes --rounds, and `scrape`, `services`, `growth` and `memory` nothing.
+    The suite `cni` takes --rounds, and the others nothing.
 
     \b
     Example:

@@ -18,6 +18,7 @@ from bench.suite import Selection
 from control.lab import objects
 from control.lab.cluster import Lab
 from control.lab.host import Host, LabError
+from control.lab.node import Node
 from control.lab.traffic import eventually
 from dataplane.addresses import parse_address
 
@@ -79,8 +80,10 @@ def _run(backend: str, family: int, log: Path | None) -> list[_Second]:
         eventually(lambda: sum(bool(s["backends"]) for s in node.dpctl_json("services")) == len(_PORTS))
         assert node.agent
         seconds = list(islice(_load(client, family, node.agent.pid), _WARM_UP_SECONDS + _MEASURED_SECONDS))
+        made = sum(second.connections for second in seconds)
         if log:
-            _verify(log, sum(second.connections for second in seconds))
+            _verify(log, made)
+        _verify_map(node, made, must_be_exact=backend == "ebpf")
     return seconds[_WARM_UP_SECONDS:]
 
 
@@ -117,6 +120,19 @@ def _verify(log: Path, made: int) -> None:
     logged, lost = _count(log)
     summary = f"of {made:,} connections, {logged:,} were logged and {lost:,} reported lost"
     if logged + lost != made:
+        raise LabError(summary)
+    print(summary.capitalize(), file=sys.stderr)
+
+
+def _verify_map(node: Node, made: int, *, must_be_exact: bool) -> None:
+    def counted() -> int:
+        edges = node.dpctl_json("graph")["edges"]
+        return sum(edge["connections"] for edge in edges if edge["destination"].get("service") == "server")
+
+    with suppress(AssertionError):
+        eventually(lambda: counted() >= made)
+    summary = f"of {made:,} connections, the service map has {(found := counted()):,}"
+    if must_be_exact and found != made:
         raise LabError(summary)
     print(summary.capitalize(), file=sys.stderr)
 

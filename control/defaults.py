@@ -4,6 +4,7 @@ STATE_DIR = "/run/dataplane"
 BPFFS_DIR = "/sys/fs/bpf/dataplane"
 CNI_CONF_DIR = "/etc/cni/net.d"
 CNI_BIN_DIR = "/opt/cni/bin"
+STATE_DIRS_VARIABLE = "DATAPLANE_PLUGIN_STATE_DIRS"  # by which the lab points the kubectl plugin to its nodes
 
 # In the state folder.
 QUERY_SOCKET = "agent.sock"

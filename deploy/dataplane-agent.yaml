@@ -137,6 +137,88 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: dataplan
 subjects:
   - {kind: ServiceAccount, name: dataplane-agent, namespace: "kube-system"}
 ---
+# Keeps a user of `kubectl dataplane` to the one command that the plugin runs in the agents' pods.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: dataplane-agent-viewer
+  labels:
+    app.kubernetes.io/name: dataplane-agent
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    namespaceSelector:
+      matchLabels: {kubernetes.io/metadata.name: "kube-system"}
+    resourceRules:
+      - {apiGroups: [""], apiVersions: ["*"], operations: [CONNECT], resources: [pods/exec]}
+  matchConditions:
+    # Whoever may create pods here is an administrator, who has every verb and needs no narrowing.
+    - name: by-a-viewer
+      expression: >-
+        authorizer.group('apps').resource('daemonsets').namespace(request.namespace).name('dataplane-agent')
+          .check('inspect').allowed() &&
+        !authorizer.group('').resource('pods').namespace(request.namespace).check('create').allowed()
+  variables:
+    - {name: command, expression: "dyn(object).?command.orValue([])"}
+  validations:
+    - reason: Forbidden
+      message: a viewer of dataplane-agent may only run `dpctl relay` in the agents' pods
+      expression: >-
+        request.name.matches('^dataplane-agent-[a-z0-9]{5}$') && dyn(object).?container.orValue('') == 'agent' &&
+        variables.command in [['dpctl', 'relay'], ['dpctl', 'relay', '--capture']]
+    - reason: Forbidden
+      message: capturing packets takes the Role dataplane-agent-capture
+      expression: >-
+        !('--capture' in variables.command) ||
+        authorizer.group('apps').resource('daemonsets').namespace(request.namespace).name('dataplane-agent')
+          .check('capture').allowed()
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: dataplane-agent-viewer
+  labels:
+    app.kubernetes.io/name: dataplane-agent
+spec:
+  policyName: dataplane-agent-viewer
+  validationActions: [Deny]
+---
+# The rights that users of `kubectl dataplane` need. Nobody is bound to these roles.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: dataplane-agent-viewer
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: dataplane-agent
+rules:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list]
+  # RBAC can grant this only for every pod and command. The ValidatingAdmissionPolicy narrows it.
+  - apiGroups: [""]
+    resources: [pods/exec]
+    verbs: [get, create]
+  # The API server has no such verb. It is how that policy knows a viewer.
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    resourceNames: [dataplane-agent]
+    verbs: [inspect]
+---
+# Packets hold what pods say to each other, so capturing takes this role as well.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: dataplane-agent-capture
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: dataplane-agent
+rules:
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    resourceNames: [dataplane-agent]
+    verbs: [capture]
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:

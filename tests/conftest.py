@@ -50,7 +50,7 @@ def pytest_xdist_setupnodes(specs):
 # The groups that take longest come first, so that the workers finish together. Others follow in any order.
 SLOWEST_FIRST = (
     *("kernel", "faults", "node", "shapes", "services", "nftables", "doctor", "upgrade", "traffic"),
-    *("bench", "lab", "limits", "bpf", "policy", "secondary", "dns", "sources", "cni"),
+    *("plugin", "ui", "bench", "lab", "limits", "bpf", "policy", "secondary", "dns", "sources", "cni"),
 )
 # These folders are split among workers, by the parameter that decides which cluster a test needs.
 SPLIT_BY = {"traffic": "running_world", "node": "backend", "shapes": "backend"}

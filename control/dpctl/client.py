@@ -8,10 +8,12 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import click
 import msgspec
 
 from control.defaults import QUERY_SOCKET
 from dataplane.errors import DataplaneError
+from dataplane.problems import printable
 
 _TIMEOUT = 60
 _CHUNK_BYTES = 1 << 18
@@ -24,6 +26,7 @@ class _Head(msgspec.Struct):
 
     result: msgspec.Raw = msgspec.Raw(b"null")
     error: str | None = None
+    is_misuse: bool = False  # the error is in the command line, and not in the node
 
 
 class Agent(ABC):
@@ -108,7 +111,7 @@ def _result_of(answer: bytes, kind: Any) -> Any:
     try:
         head = msgspec.json.decode(answer, type=_Head)
         if head.error is not None:
-            raise DataplaneError(head.error)
+            raise click.UsageError(printable(head.error)) if head.is_misuse else DataplaneError(head.error)
         return msgspec.json.decode(head.result, type=kind)
     except msgspec.ValidationError as error:
         raise DataplaneError(f"the agent is of another release, and its answer differs: {error}") from None

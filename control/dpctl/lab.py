@@ -97,6 +97,7 @@ def up(context: click.Context, agent_flags: tuple[str, ...]) -> None:
         f"The agents follow the manifests in {background.manifests_dir}: edit them, or add your own.\n\n"
         f"  {command} exec client -- curl -s {CLUSTER_IPS[4]}\n"
         f"  {command} exec n1 -- dpctl services\n"
+        f"  {command} exec outside -- kubectl-dataplane flows\n"
         f"  {command} ui\n"
         f"  {command} down"
     )

@@ -67,7 +67,9 @@ def answer(state_dir: Path, request: bytes, *, may_capture: bool) -> Chunks:
         for chunk in _answer(state_dir, request, may_capture):
             has_begun = True
             yield chunk
-    except (DataplaneError, click.ClickException, msgspec.DecodeError, UnicodeError) as error:
+    except click.UsageError as error:
+        yield msgspec.json.encode({"error": error.format_message(), "is_misuse": True}) + b"\n"
+    except (DataplaneError, msgspec.DecodeError, UnicodeError) as error:
         if not has_begun:
             yield msgspec.json.encode({"error": str(error)}) + b"\n"
 

@@ -1,5 +1,6 @@
 """The process behind `dpctl lab up`: it holds a cluster and its web servers until it is killed."""
 
+import os
 import socket
 import sys
 import threading
@@ -9,6 +10,7 @@ from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from socketserver import ThreadingTCPServer
 
+from control.defaults import STATE_DIRS_VARIABLE
 from control.lab import example
 from control.lab.background import SHOP_SOCKET, BackgroundLab, HostRecord
 from control.lab.cluster import Lab
@@ -40,12 +42,10 @@ def _serve_http(host: Host) -> None:
     threading.Thread(target=server.serve_forever, daemon=True).start()
 
 
-def _wait_for_service(client: Host) -> None:
-    def connects() -> bool:
-        with client.entered(), socket.create_connection((example.CLUSTER_IPS[4], example.SERVICE_PORT), 0.2):
-            return True
-
-    eventually(connects)
+def _serves_example(node: Node) -> bool:
+    """It asks rather than connects, since a failed attempt would stay on the service map."""
+    ports = [each for each in node.dpctl_json("services") if each["address"] in example.CLUSTER_IPS.values()]
+    return bool(ports) and all(len(each["backends"]) > 1 for each in ports)
 
 
 def _record_of(host: Host) -> HostRecord:
@@ -59,6 +59,8 @@ def _record_of(host: Host) -> HostRecord:
 def _records_of(lab: Lab) -> dict[str, HostRecord]:
     hosts = {host.name: _record_of(host) for host in (*lab.nodes, *lab.pods, lab.outside)}
     hosts[lab.outside.name].addresses.extend(lab.internet.values())
+    for host in hosts.values():
+        host.environment[STATE_DIRS_VARIABLE] = os.pathsep.join(str(node.state_dir) for node in lab.nodes)
     return hosts
 
 
@@ -81,10 +83,10 @@ def _run_shop_for_viewers(lab: Lab, background: BackgroundLab, listener: socket.
 
 def hold_cluster(background: BackgroundLab, agent_flags: list[str]) -> None:
     with Lab(agent_args=agent_flags, manifests_dir=background.manifests_dir) as lab:
-        app = example.deploy(lab)
+        example.deploy(lab)
         for host in (*lab.pods, lab.outside):
             _serve_http(host)
-        _wait_for_service(app.client)
+        eventually(lambda: all(map(_serves_example, lab.nodes)))
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(SHOP_SOCKET)
             listener.listen()

@@ -6,8 +6,9 @@ from control.model.objects import PodMetadata, shared
 
 # These controllers name a ReplicaSet after themselves and the hash of its template.
 _KINDS_BY_HASH_LABEL = {"pod-template-hash": "Deployment", "rollouts-pod-template-hash": "Rollout"}
-# A CronJob names a Job after itself and the minutes since 1970, which have eight digits until 2160.
-_SCHEDULED_JOB = re.compile(r"(.+)-[2-9][0-9]{7}")
+# A CronJob names a Job after itself and the minutes since 1970. Since 2010, those have been above any date
+# that is written as 20261229.
+_SCHEDULED_JOB = re.compile(r"(.+)-(?:2[1-9]|[3-9][0-9])[0-9]{6}")
 
 
 def controller_of(metadata: PodMetadata) -> str:

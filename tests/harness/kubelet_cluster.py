@@ -81,6 +81,16 @@ class KubeletCluster(ExitStack):
         command = ["timeout", str(PATIENCE), binaries.require("kubectl"), *access, *arguments]
         return self.outside.run(*command, **options)
 
+    def kubeconfig_for(self, account):
+        """A kubeconfig for a new ServiceAccount in `default`, which has no rights."""
+        self.kubectl("create", "serviceaccount", account, "--namespace=default")
+        config = json.loads(self.control_plane.kubeconfig.read_text())
+        config["users"][0]["user"]["token"] = self.kubectl(
+            "create", "token", account, "--namespace=default"
+        ).strip()
+        (path := self._directory / f"{account}.kubeconfig").write_text(json.dumps(config))
+        return path
+
     def get(self, path):
         return self.control_plane.request("GET", path)
 

@@ -11,7 +11,8 @@ from scapy.layers.inet import IP
 from scapy.layers.inet6 import IPv6
 from scapy.layers.l2 import Ether
 
-from control.dpctl.client import ask_agent
+from control.dpctl.client import LocalAgent
+from control.dpctl.trace_paths import trace_on
 from control.lab.traffic import Connection, ask, eventually
 from tests.harness.world import PORT, query
 
@@ -132,13 +133,12 @@ def check_large_messages(world, family):
 
 
 def trace(node, source, destination, port, protocol="tcp", **more):
-    return ask_agent(
-        node.state_dir,
-        "trace",
+    return trace_on(
+        LocalAgent(node.state_dir),
         source=source,
         destination=destination,
         port=port,
-        protocol=protocol.upper(),
+        protocol=protocol and protocol.upper(),
         **more,
     )
 

@@ -6,9 +6,9 @@ and an ingress denial on the server's.
 """
 
 import ipaddress
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from itertools import takewhile
 
 import msgspec
 from msgspec.structs import replace
@@ -20,18 +20,22 @@ from control.dpctl.plugin.connections import Sighting, combined, group_by_connec
 from control.flow_filter import FlowFilter, FlowQuery
 from control.model.node_index import NodeIndex
 from dataplane.addresses import encode_address, parse_address
+from dataplane.errors import DataplaneError
 from dataplane.state import Peer
 
 _CLIENTS_AT_ONCE = 250  # which fit into a request to an agent
 _MOST_DENIALS = 2000  # that are looked into although it is not known whether they match
 _MOST_HOPS = 3
+_REPORTED_WITHIN_SECONDS = 8  # of a TCP connection's close
 
 _Client = tuple[str, int]
 
 
 def ask_flows(agent: Agent, name: str, query: FlowQuery) -> list[Record]:
-    lines = takewhile(bool, agent.lines(name, **msgspec.to_builtins(query)))
-    return list(map(msgspec.json.decode, lines))
+    lines = b"".join(agent.stream(name, **msgspec.to_builtins(query)))
+    if lines != b"\n" and not lines.endswith(b"\n\n"):
+        raise DataplaneError("the agent has stopped")
+    return list(msgspec.json.Decoder().decode_lines(lines))
 
 
 def denials_for(wanted: FlowFilter) -> FlowFilter | None:
@@ -63,7 +67,8 @@ class ClusterFlows:
             batch = newest[taken : 2 * (taken + wanted)]  # most connections have two records
             taken += len(batch)
             known += self.with_other_ends(list(map(Sighting, batch)))
-            groups = [group for group in group_by_connection(known) if query.wanted.passes(combined(group))]
+            complete = (group for group in group_by_connection(known) if not self._awaits_client(group[0]))
+            groups = [group for group in complete if query.wanted.passes(combined(group))]
         last = sorted(groups, key=lambda group: max(_end(each.record) for each in group))[-wanted:]
         return sorted(last, key=lambda group: group[0].start)
 
@@ -97,6 +102,16 @@ class ClusterFlows:
 
     def locate_nodes(self) -> None:
         self._note_nodes(self._agents.each(lambda agent: agent.ask("own-node")))
+
+    def _awaits_client(self, first: Sighting) -> bool:
+        """Whether a connection has only just ended, so that its client's node is about to report it too."""
+        is_fresh = (
+            first.is_ingress and not first.is_remark and time.time() - first.end < _REPORTED_WITHIN_SECONDS
+        )
+        node = (
+            self._node_of(first.incoming.client[0]) if is_fresh and "pod" in first.record["source"] else None
+        )
+        return node not in (None, first.node, *self._agents.missing)
 
     def _gather(
         self, name: str, query: FlowQuery, denials: FlowQuery | None
@@ -138,13 +153,13 @@ class ClusterFlows:
 
     def _ask(self, questions: Collection[tuple[str, str, _Client]]) -> list[Sighting]:
         by_node: dict[str, dict[str, list[_Client]]] = defaultdict(lambda: defaultdict(list))
-        for node, name, client in questions:
+        for node, name, client in sorted(questions):  # open records first, so that ended ones replace them
             by_node[node][name].append(client)
 
         def ask(node: str) -> list[Record]:
             return [
                 record
-                for name, clients in sorted(by_node[node].items())  # so that an ended record comes last
+                for name, clients in by_node[node].items()
                 for start in range(0, len(clients), _CLIENTS_AT_ONCE)
                 for record in ask_flows(
                     self._agents.everyone[node],

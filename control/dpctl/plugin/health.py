@@ -86,8 +86,6 @@ def doctor(target: Target, checks: tuple[str, ...], peers: tuple[str, ...], outp
       kubectl dataplane doctor --node worker-3 --check peers --peer worker-7
     """
     with target.agents() as agents:
-        if unknown := set(peers) - agents.everyone.keys():
-            raise click.BadParameter(f"no agent runs on {min(unknown)!r}", param_hint="--peer")
         patience = max(target.timeout, _EXAMINATION_SECONDS)
 
         def examine(node: str) -> Record:

@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from control.defaults import STATE_DIRS_VARIABLE
 from control.dpctl.output import all_of, warn
 from control.dpctl.parameters import Duration, Name
 from control.dpctl.plugin.agents import Agents, Discover
@@ -92,5 +93,6 @@ state_dir_option = _option(
     "state_dirs",
     type=_PATH,
     multiple=True,
+    envvar=STATE_DIRS_VARIABLE,
     help="Ask the agent on this machine that has this state folder, in place of a cluster. Repeatable.",
 )

@@ -8,7 +8,8 @@ import time
 from contextlib import ExitStack, closing
 from itertools import product
 
-from control.dpctl.client import ask_agent
+from control.dpctl.client import LocalAgent, ask_agent
+from control.dpctl.trace_paths import trace_on
 from control.lab import example, xdp
 from control.lab.cluster import Lab
 from control.lab.traffic import EchoServer, ask, eventually
@@ -99,7 +100,7 @@ def main():
         traffic = observe_traffic(lab)
         progress("tracing")
         ends = {"source": "default/client", "destination": "default/web", "port": 80}
-        traced = ask_agent(lab.nodes[0].state_dir, "trace", timeout=READY_SECONDS, **ends)
+        traced = trace_on(LocalAgent(lab.nodes[0].state_dir, READY_SECONDS), **ends)
         status = ask_agent(lab.nodes[0].state_dir, "status")
         peers = ask_agent(lab.nodes[0].state_dir, "nodes")
         log = lab.nodes[0].agent_log()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench import cni, growth, memory, population, services, usage
+from bench import cluster_view, cni, growth, memory, population, services, usage
 from bench.suite import Selection
 from tests.harness.prerequisites import require_incumbent, require_kubernetes
 
@@ -52,3 +52,9 @@ def test_memory(monkeypatch):
 def test_cni(monkeypatch):
     monkeypatch.setattr(cni, "_FULL_NODE", 5)
     assert contenders_of(cni.run_suite(PLAN)) == {("ebpf", "netlink")}
+
+
+def test_cluster_view(monkeypatch):
+    for name, value in {"NODES": 3, "ROUNDS": 2, "_EXEC_SECONDS": 0, "_COMMANDS": ["flows"]}.items():
+        monkeypatch.setattr(cluster_view, name, value)
+    assert contenders_of(cluster_view.run_suite(PLAN)) == {("plugin",)}

@@ -42,7 +42,13 @@ def run_helm(*arguments, values=""):
 def render(values=""):
     done = run_helm("template", CHART, "--kube-version=1.34.0", values=values)
     assert done.returncode == 0, done.stderr
-    return {item["kind"]: item for item in yaml.safe_load_all(done.stdout) if item}
+    items = [item for item in yaml.safe_load_all(done.stdout) if item]
+    return {key_of(item): item for item in items}
+
+
+def key_of(item):
+    """An object's kind, and its name too unless that is the agent's."""
+    return f"{item['kind']} {item['metadata']['name']}".removesuffix(" dataplane-agent")
 
 
 def options_of(values, monkeypatch, node_ip="192.0.2.7"):
@@ -90,9 +96,11 @@ def test_the_role_grants_what_the_agent_watches_and_no_more():
 
 def test_the_manifest_has_all_of_the_chart_and_narrows_the_write_before_it_grants_it():
     shipped = list(yaml.safe_load_all((CHECKOUT / "deploy/dataplane-agent.yaml").read_text()))
-    kinds = [item["kind"] for item in shipped]
+    kinds = list(map(key_of, shipped))
     assert sorted(kinds) == sorted(render())
     assert kinds[:2] == ["ValidatingAdmissionPolicy", "ValidatingAdmissionPolicyBinding"]
+    viewers = [kind.split()[0] for kind in kinds if kind.endswith("-viewer")]
+    assert viewers == [*kinds[:2], "Role"]
     rules = shipped[kinds.index("ClusterRole")]["rules"]
     assert [rule for rule in rules if {*rule["verbs"]} - {"list", "watch"}] == [
         {"apiGroups": [""], "resources": ["nodes/status"], "verbs": ["patch"]},

@@ -2,6 +2,7 @@ import json
 import signal
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from ipaddress import ip_address
 
@@ -14,7 +15,7 @@ from control.dpctl.flow_table import FlowTable
 from control.dpctl.main import dpctl
 from control.model.names import Name
 from dataplane.limits import Limits
-from dataplane.observation import DROP_REASONS, OUTCOMES
+from dataplane.observation import DROP_REASONS, END_REASONS, OUTCOMES, REFUSED
 from dataplane.state import FrontendKey, Protocol
 from tests.harness.flow_records import FlowPipeline, numbered, read_lines, record
 
@@ -67,22 +68,78 @@ def following(rig):
         ("--namespace data", [2, 3, 4]),
         ("--service db", [2, 3]),
         ("--service data/db --verdict rejected", [3]),
+        ("--workload cart", [1, 2]),
+        ("--workload data/pod/db-0", [2, 4]),
+        ("--workload Deployment/cart", []),
+        ("--workload art", []),
+        ("--port 5432", [2]),
+        ("--port 40000", [1, 2, 3, 4]),
+        ("--ip 10.96.0.5", [2, 3]),
+        ("--ip ::ffff:10.244.1.3", [2, 4]),
+        ("--ip 198.51.100.9", [1]),
+        ("--unanswered", [1, 4]),
+        ("--unanswered --since 1m", [4]),
+        ("--since 2000-01-01T00:00:00Z", [1, 2, 3, 4]),
     ],
 )
 def test_filters(rig, flags, numbers):
     rig.deliver(
-        record(sent_packets=1)
-        + record("10.244.1.2", "10.96.0.5", "10.244.1.3", sent_packets=2)
+        record(
+            translated_source="198.51.100.9", sent_packets=1, ended=max(time.monotonic_ns() - 61 * 10**9, 0)
+        )
+        + record(
+            "10.244.1.2", "10.96.0.5", "10.244.1.3", backend_port=5432, sent_packets=2, received_packets=1
+        )
         + record("192.0.2.1", "10.96.0.5", sent_packets=3, outcome=OUTCOMES.index("rejected"))
-        + record("192.0.2.1", "10.244.1.3", sent_packets=4)
+        + record("192.0.2.1", "10.244.1.3", sent_packets=4, ended=time.monotonic_ns())
     )
     assert read_lines(run(rig, "-o", "json", *flags.split()))[0] == numbers
 
 
 def test_active_connections_are_sorted_by_start(rig):
-    rig.observer.open = b"".join(record(started=n * 10**9, sent_packets=n, end_reason=0) for n in (2, 3, 1))
+    rig.observer.open = b"".join(
+        record(started=n * 10**9, sent_packets=n, received_packets=1, end_reason=0) for n in (2, 3, 1)
+    )
     assert read_lines(run(rig, "--active", "-o", "json"))[0] == [1, 2, 3]
     assert run(rig, "--active").split().count("open") == 3
+
+
+@pytest.mark.parametrize(
+    ("fields", "result"),
+    [
+        ({"protocol": 17, "received_packets": 1}, "answered"),
+        ({"protocol": 17}, "unanswered"),
+        ({}, "unanswered"),
+        ({"received_packets": 1}, "timeout"),
+        ({"received_packets": 1, "flags": REFUSED, "end_reason": END_REASONS.index("reset")}, "refused"),
+    ],
+)
+def test_the_table_tells_an_answered_query_from_a_syn_that_nobody_answered(rig, fields, result):
+    rig.deliver(record(**{"end_reason": END_REASONS.index("timeout")} | fields))
+    assert run(rig).split()[-1] == result
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--since soon",
+        "--since 0",
+        "--since 1h30",
+        "--since=-5m",
+        "--since 2999-01-01",
+        "--ip web",
+        "--port 0",
+    ],
+)
+def test_a_bad_filter_is_named(rig, flags):
+    done = CliRunner().invoke(dpctl, [*rig.arguments, *flags.split()])
+    assert (done.exit_code, f"'{flags.replace('=', ' ').split()[0]}'" in done.stderr) == (2, True)
+
+
+def test_since_says_when_it_leaves_records_out(rig):
+    rig.deliver(record(ended=time.monotonic_ns()) * 1001)
+    done = CliRunner().invoke(dpctl, [*rig.arguments, "--since=1h", "-o", "json"])
+    assert (len(done.stdout.splitlines()), "--last shows more" in done.stderr) == (1000, True)
 
 
 def test_follow_and_active_exclude_each_other(rig):

@@ -5,7 +5,7 @@ from ipaddress import ip_address
 import pytest
 
 from control.model.names import Name
-from dataplane.observation import CLIENTS, DROP_REASONS, END_REASONS, OUTCOMES
+from dataplane.observation import CLIENTS, COUNTS_RETRANSMITS, DROP_REASONS, END_REASONS, OUTCOMES
 from dataplane.state import FrontendKey, Protocol
 from tests.harness.checkout import CHECKOUT
 from tests.harness.flow_records import FedObserver, FlowPipeline, numbered, packed, record
@@ -38,6 +38,9 @@ def test_a_whole_record(rig):
         sent_bytes=410,
         received_packets=5,
         received_bytes=2**40,
+        flags=COUNTS_RETRANSMITS,
+        retransmits=3,
+        handshake_microseconds=1234,
     )
     start, end = (datetime.strptime(found.pop(key), "%Y-%m-%dT%H:%M:%S.%f%z") for key in ("start", "end"))
     assert before - 0.01 < start.timestamp() < after + 0.01
@@ -48,7 +51,16 @@ def test_a_whole_record(rig):
         "protocol": "TCP",
         "verdict": "forwarded",
         "endReason": "closed",
-        "source": {"ip": "10.244.0.5", "port": 40000, "namespace": "shop", "pod": "cart-1"},
+        "answered": True,
+        "handshakeSeconds": 0.001234,
+        "retransmits": 3,
+        "source": {
+            "ip": "10.244.0.5",
+            "port": 40000,
+            "namespace": "shop",
+            "pod": "cart-1",
+            "workload": "Pod/cart-1",
+        },
         "destination": {
             "ip": "10.96.0.80",
             "port": 80,
@@ -56,7 +68,13 @@ def test_a_whole_record(rig):
             "service": "web",
             "dns": "web.shop",
         },
-        "backend": {"ip": "10.244.1.7", "port": 8080, "namespace": "shop", "pod": "web-2"},
+        "backend": {
+            "ip": "10.244.1.7",
+            "port": 8080,
+            "namespace": "shop",
+            "pod": "web-2",
+            "workload": "Pod/web-2",
+        },
         "translatedSource": {"ip": "10.244.0.1", "port": 61000},
         "sent": {"packets": 6, "bytes": 410},
         "received": {"packets": 5, "bytes": 2**40},

@@ -208,7 +208,7 @@ def test_wrong_types_in_a_query_are_named(node):
         requests += [f'{name} {{"{key}": 1}}' for key in ("agent", "priority", "function", "count", "self")]
     for request in requests:
         answer = ask(node, listener, request.encode() + b"\n")
-        is_default = re.search('"(family|source_port)": null', request)
+        is_default = re.search('"(family|source_port|protocol)": null', request)
         assert re.match(listener.welcome if is_default else listener.refusal, answer), (
             request,
             answer,

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import socket
 from datetime import datetime, timezone
 
 import pytest
@@ -46,7 +47,9 @@ def change_slice_now(world):
 def test_promtool_accepts_the_metrics_and_the_docs_list_them(world, promtool, pod):
     exposed = fetch(pod.node, METRICS_PORT, "/metrics")
     promtool("check", "metrics", stdin=exposed)
-    documented = set(re.findall(r"^\| `([a-z_]+)` \| (?:counter|gauge|histogram) ", DOCS.read_text(), re.M))
+    documented = set(
+        re.findall(r"^\| `([a-z_]+)` \| (?:counter|gauge|histogram|summary) ", DOCS.read_text(), re.M)
+    )
     assert set(re.findall(r"^# TYPE dataplane_(\w+)", exposed, re.M)) == documented
     assert set(re.findall(r"dataplane_(\w+)", (MONITORING / "alerts.yaml").read_text())) <= documented
 
@@ -68,6 +71,32 @@ def test_a_connection_counts_once_over_the_cluster(world, evaluate):
     query = f'sum(dataplane_flows_total{{protocol="UDP", {ONCE}}})'
     eventually(lambda: sum(evaluate(query)) >= before + len(paths), 20)
     assert counted() == before + len(paths)
+
+
+def test_a_service_shows_its_handshakes_and_what_went_unanswered(world, evaluate, pod):
+    server = world.pod(pod.node)
+    service = world.service(server)
+    for _ in range(3):
+        ask(pod, service.ips[6], 80)
+    server.run(
+        "nft", "add table inet deaf { chain input { type filter hook input priority 0; policy drop; }; }"
+    )
+    with pod.socket(4, socket.SOCK_STREAM) as waiting:
+        waiting.setblocking(False)
+        waiting.connect_ex((service.ips[4], 80))
+        eventually(lambda: "retrans:" in pod.run("ss", "-Hti", "state", "syn-sent"))
+    world.remove_pod(server)  # which ends the connection without the two minutes' wait
+
+    def value(name):
+        return sum(evaluate(f'sum(dataplane_{name}{{service_name="{service.name}", protocol="TCP"}})'))
+
+    eventually(lambda: value("flows_unanswered_total") == 1, 20)
+    on_ebpf = pod is world.client
+    assert (value("flow_handshake_seconds_count"), value("flow_retransmits_total") > 0) == (
+        3 * on_ebpf,
+        on_ebpf,
+    )
+    assert (0 < value("flow_handshake_seconds_sum") < 10) == on_ebpf
 
 
 def test_a_services_traffic_is_exact_and_goes_with_it(world, pod):

@@ -29,12 +29,12 @@ def flows_by_service(ledger):
 
 def test_services_beyond_the_cap_are_summed_until_one_is_deleted():
     services = {port: f"shop/s{port}" for port in range(1, 6)}
-    ledger = ServiceTraffic(10, lambda key: services[key.port], lambda name: name in services.values())
+    ledger = ServiceTraffic(20, lambda key: services[key.port], lambda name: name in services.values())
     for _ in range(2):
         ledger.add({at(port): ONE for port in services})
     assert flows_by_service(ledger) == {"s1": 2, "s2": 2, "(other)": 6}
     named = [s for family in ledger.metrics() for s in family.samples if s.labels["service_namespace"]]
-    assert len(named) == 10
+    assert len(named) == 18
     del services[1]
     ledger.add({at(5): ONE})
     assert flows_by_service(ledger) == {"s2": 2, "s5": 1, "(other)": 6}

@@ -8,7 +8,7 @@ from json import loads
 import pytest
 from scapy.layers.l2 import Ether
 
-from control.dpctl.client import stream_from_agent
+from control.dpctl.client import LocalAgent
 from control.lab.traffic import Connection, eventually
 from tests.harness.probes import outcome
 from tests.harness.world import PORT, SERVICE_PORT
@@ -18,14 +18,20 @@ _ALL_FRAMES = 3
 
 
 def records(node, query="flows", source=None, source_port=None):
-    found = map(loads, takewhile(bool, stream_from_agent(node.state_dir, query)))
+    found = map(loads, takewhile(bool, LocalAgent(node.state_dir).lines(query)))
     return [
         r for r in found if r["source"]["ip"] == source and source_port in (None, r["source"].get("port"))
     ]
 
 
 def pod_end(pod, family, port):
-    return {"ip": pod.address(family), "port": port, "namespace": "default", "pod": pod.name}
+    return {
+        "ip": pod.address(family),
+        "port": port,
+        "namespace": "default",
+        "pod": pod.name,
+        "workload": f"Pod/{pod.name}",
+    }
 
 
 def service_end(service, address, port=SERVICE_PORT):
@@ -76,7 +82,11 @@ class RecordedTraffic:
         ends = (self.pod.address(family), self.ports[name, family])
         (found,) = eventually(lambda: records(node or self.world.n1, "flows", *ends))
         assert found["start"] <= found["end"]
-        return without(found, "start", "end")
+        # Only eBPF sees the single segments.
+        on_ebpf = self.world.backends[(node or self.world.n1).number - 1] == "ebpf"
+        assert ("handshakeSeconds" in found) == ("retransmits" in found) == (on_ebpf and name != "datagrams")
+        assert 0 < found.get("handshakeSeconds", 1) < 10
+        return without(found, "start", "end", "handshakeSeconds", "retransmits")
 
     def record_to(self, source, address, port):
         def matching():
@@ -104,6 +114,7 @@ class RecordedTraffic:
             "protocol": "TCP",
             "verdict": "forwarded",
             "endReason": "closed",
+            "answered": True,
             "source": pod_end(self.pod, family, self.ports[name, family]),
             **self.captured(name, family),
             **fields,
@@ -174,6 +185,7 @@ def test_a_ping_has_no_ports(recorded, family):
 def test_a_closed_port_is_a_reset(recorded, family):
     found = recorded.record_to(recorded.pod.address(family), recorded.world.remote.address(family), 9)
     assert (found["verdict"], found["endReason"], found["sent"]["packets"]) == ("forwarded", "reset", 1)
+    assert (found["answered"], found["refused"]) == (True, True)
 
 
 def test_a_service_without_endpoints_rejects(recorded, family):

@@ -161,7 +161,7 @@ def test_the_command(world):
     assert done.stdout.endswith("Verdict: forwarded\n")
     done = world.n1.dpctl("trace", f"default/{service.name}", f"[{empty.ips[6]}]:80", "--protocol", "udp")
     assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "Verdict: rejected (no_endpoint)")
-    for destination in ("default/web", "fd00::1:80", "web:80", "10.0.0.1:0"):
+    for destination in ("default/web", "fd00::1:80", "we b:80", "10.0.0.1:0"):
         done = world.n1.dpctl("trace", "default/client", destination)
         assert (done.returncode, "DESTINATION:PORT" in done.stderr.splitlines()[-1]) == (2, True)
 
@@ -171,7 +171,7 @@ def test_bad_ends_are_explained(world):
     name = f"default/{world.service().name}"
     for source, destination, port, complaint in [
         ("default/nobody", name, 80, "knows no pod default/nobody"),
-        ("default/client", name, 81, "has no port 81/TCP; it has 80/TCP, 80/UDP"),
+        ("default/client", name, 81, "has no port 81/TCP; it has 80/TCP \\(tcp\\), 80/UDP"),
         (name, "default/client", 80, "no usable endpoint"),
         ("10.244.1.250", name, 80, "no pod of this agent has the address"),
         (world.client.address(4), world.remote.address(6), 80, "share no address family"),

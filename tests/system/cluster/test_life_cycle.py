@@ -1,19 +1,25 @@
 """The built image and the shipped manifests, from installing to uninstalling. The order matters."""
 
+import json
 import os
+import sys
 import time
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
 import pytest
+from scapy.layers import inet, l2  # noqa: F401, by which scapy reads a pcap
+from scapy.utils import rdpcap
 
 from control.lab.host import LabError
 from control.lab.traffic import EchoServer, ask
 from tests.harness import node_contents
 from tests.harness.kubelet_cluster import DIST, IMAGE_ARCHIVE, conditions_of, is_ready, name_of, until
+from tests.harness.lab import binaries
 from tests.harness.lab.workload_image import WORKLOAD_IMAGE
 from tests.harness.load_balancer import HealthCheck, all_pass, health_checked, probes_of
 from tests.harness.steady import steady_traffic
@@ -283,6 +289,106 @@ def test_the_doctor_works_in_the_pod(cluster, workloads):
     assert cluster.exec(agent, "sh", "-c", "dpctl dump >&2 && ls /tmp/*.tar.gz").strip().endswith(".tar.gz")
 
 
+@pytest.fixture(scope="module")
+def viewer(cluster):
+    """Runs kubectl as a user who has only the Role that the docs say to bind, with the plugin on PATH."""
+    access = f"KUBECONFIG={cluster.kubeconfig_for('viewer')}"
+    path = f"PATH={Path(sys.executable).parent}:{os.environ['PATH']}"
+
+    def kubectl(*arguments, seconds=120):
+        return cluster.outside.run(
+            "env", access, path, "timeout", str(seconds), binaries.require("kubectl"), *arguments
+        )
+
+    with pytest.raises(LabError, match="dataplane-agent-viewer"):
+        kubectl("dataplane", "status")
+    grant(cluster, "dataplane-agent-viewer")
+    until(lambda: kubectl("dataplane", "pods"), "the rights to hold")
+    return kubectl
+
+
+def grant(cluster, role):
+    cluster.kubectl(
+        "--namespace=kube-system",
+        "create",
+        "rolebinding",
+        role,
+        f"--role={role}",
+        "--serviceaccount=default:viewer",
+    )
+
+
+def web_connections(viewer):
+    edges = json.loads(viewer("dataplane", "graph", "-n", "default", "-o", "json"))["edges"]
+    ends = (
+        {"namespace": "default", "workload": "Pod/client"},
+        {"namespace": "default", "workload": "Deployment/web", "service": "web"},
+    )
+    return sum(edge["connections"] for edge in edges if (edge["source"], edge["destination"]) == ends)
+
+
+def test_a_viewer_sees_the_whole_cluster_through_the_api_server(cluster, workloads, viewer, capsys):
+    began = time.monotonic()
+    assert "2 of 2 ready" in viewer("dataplane", "status")
+    with capsys.disabled():
+        print(f"\n`kubectl dataplane status` took {time.monotonic() - began:.1f} s")
+    assert "No faults found on 2 nodes" in viewer("dataplane", "doctor")
+    flows = map(
+        json.loads,
+        viewer("dataplane", "flows", "--service=web", "--workload=deploy/web", "-o", "json").splitlines(),
+    )
+    assert {tuple(flow["nodes"]) for flow in flows if flow["source"].get("pod") == "client"} == {
+        ("n1",),
+        ("n1", "n2"),
+    }
+    assert web_connections(viewer) >= 30
+
+    found = json.loads(
+        viewer("dataplane", "trace", "-n", "default", "client", "web.default.svc:http", "-o", "json")
+    )
+    assert (found["verdict"], found["warnings"], len(found["backends"])) == ("forwarded", [], 2)
+    assert not any(step["computed"] for each in found["backends"] for step in each["steps"])
+    assert "nothing listens on 8080/TCP" in viewer("dataplane", "trace", "default/client", "default/web:8080")
+    with TemporaryDirectory() as folder:
+        assert (
+            json.loads(viewer("dataplane", "dump", f"{folder}/dump.tar.gz", "-o", "json"))["missingNodes"]
+            == []
+        )
+
+
+def test_a_viewer_can_run_nothing_else_and_captures_only_with_the_second_role(cluster, workloads, viewer):
+    agent, (coredns,) = cluster.ready_pods(AGENTS, 2)[0], cluster.ready_pods("app=coredns", 1)
+    for pod, *command in [
+        (agent, "sh", "-c", "id"),
+        (agent, "dpctl", "dns", "flush"),
+        (agent, "dpctl", "relay", "-h"),
+        (coredns, "dpctl", "relay"),
+    ]:
+        with pytest.raises(LabError, match="may only run `dpctl relay`"):
+            viewer("exec", "--namespace=kube-system", name_of(pod), "--", *command)
+    with TemporaryDirectory() as folder:
+        # The kubelet probes this port every two seconds.
+        capture = (
+            "dataplane",
+            "capture",
+            f"default/{name_of(workloads.web[1])}",
+            "--port=80",
+            "--count=6",
+            f"-w{folder}/web.pcap",
+        )
+        with pytest.raises(LabError, match="capturing packets takes the Role"):
+            viewer(*capture)
+        grant(cluster, "dataplane-agent-capture")
+        until(lambda: viewer(*capture) == "", "a capture")
+        assert {packet.sport == 80 for packet in rdpcap(f"{folder}/web.pcap")} == {True, False}
+
+    # A stream that the user abandons leaves no process in the pod.
+    with pytest.raises(LabError, match="exited with 124"):
+        viewer("dataplane", "flows", "--follow", seconds=5)
+    listing = ("sh", "-c", "cat /proc/[0-9]*/cmdline 2>/dev/null || true")
+    until(lambda: "relay" not in cluster.exec(agent, *listing), "the relays to end")
+
+
 def test_a_node_stays_ready_and_restarts_containers_while_its_agent_is_away(cluster, workloads):
     n1 = cluster.nodes[0]
 
@@ -318,7 +424,10 @@ def test_a_node_stays_ready_and_restarts_containers_while_its_agent_is_away(clus
         until(lambda: not cluster.taints(n1), "the condition to be cleared")
 
 
-def test_deleting_an_agent_and_rolling_them_all_cost_no_traffic_and_no_probe(cluster, workloads, capsys):
+def test_deleting_an_agent_and_rolling_them_all_cost_no_traffic_and_no_probe(
+    cluster, workloads, viewer, capsys
+):
+    on_the_map = web_connections(viewer)
     with nobody_notices(cluster, workloads) as seconds:
         deleted = cluster.ready_pods(AGENTS, 2)[0]
         cluster.kubectl("delete", "pod", "--namespace=kube-system", name_of(deleted))
@@ -329,6 +438,7 @@ def test_deleting_an_agent_and_rolling_them_all_cost_no_traffic_and_no_probe(clu
         cluster.kubectl("rollout", "status", *DAEMON_SET)
         new = cluster.ready_pods(AGENTS, 2)
     assert old.isdisjoint(map(name_of, new))
+    assert web_connections(viewer) > on_the_map > 0
     assert [agent["status"]["containerStatuses"][0]["restartCount"] for agent in new] == [0, 0]
     with capsys.disabled():
         print(f"\nthe slowest of {len(seconds)} health checks took {max(seconds):.2f} s")

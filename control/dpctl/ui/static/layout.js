@@ -4,6 +4,7 @@ import dagre from "./vendor/dagre.js";
 
 const MOST_LAYERED_LINKS = 90; // beyond which dagre is slow, and its drawing a tangle
 const MOST_ON_A_RING = 40;
+const RING_STEP = 56; // from one box to the next below it
 const SMALLEST_LEGIBLE_ZOOM = 0.6;
 export const GRID_CELL = { width: 122, height: 27 };
 const GRID_GAP = 34; // between namespaces, with room for a title
@@ -36,8 +37,9 @@ function layered(vertices, links, sizeOf) {
 }
 
 function ring(vertices, room) {
-  const [across, down] = [Math.max(room.width / 2 - 110, 380), Math.max(room.height / 2 - 70, 290)];
   const half = Math.ceil(vertices.length / 2);
+  const down = Math.max(room.height / 2 - 20, (half * RING_STEP) / 2);
+  const across = Math.max((down * room.width) / room.height - 70, 380);
   // Two arcs with even steps in height, since boxes are wider than they are tall.
   const place = (index) => {
     const height = (2 * (index % half) + 1) / half - 1;

@@ -19,6 +19,7 @@ export function mapStyle() {
     },
     "node.group": {
       label: "data(label)", "font-weight": "bold", color: colour("quiet"), "text-valign": "top", "text-margin-y": -3,
+      "text-margin-x": (group) => (group.data("labelWidth") - group.width()) / 2, // in the corner, where few links pass
       "background-color": colour("group"), "border-color": colour("line"), "border-width": 1, padding: 11,
     },
     "node.beyond": { "border-style": "dashed", "background-color": colour("page") },
@@ -41,6 +42,7 @@ export function mapStyle() {
       "curve-style": "unbundled-bezier", "edge-distances": "node-position",
       "control-point-weights": "data(weights)", "control-point-distances": "data(distances)",
     },
+    "edge:loop": { "control-point-step-size": 64, "loop-direction": "0deg", "loop-sweep": "-50deg" },
     "edge.layered, edge.near": { label: "data(label)" },
     "edge.ring.fine": { opacity: 0.3, width: 1 },
     "edge.grid.fine": { opacity: 0.1, width: 1, "curve-style": "straight", "target-arrow-shape": "none", events: "no" },

@@ -81,7 +81,7 @@ function elementsOf({ vertices, links }, layout) {
   // A working link within a folded namespace says nothing.
   const drawn = links.filter((link) => link.from !== link.to || !link.from.members || link.health !== "fine");
   return [
-    ...groups.map((name) => ({ data: { id: `in ${name}`, label: name }, classes: "group" })),
+    ...groups.map((name) => ({ data: { id: `in ${name}`, label: name, labelWidth: widthOf(name, FONT.vertex) }, classes: "group" })),
     ...vertices.map(vertexElement),
     ...drawn.map(linkElement),
   ];
