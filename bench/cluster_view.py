@@ -21,7 +21,7 @@ _PODS_PER_NODE, _REPLICAS, _NAMESPACES = 30, 10, 30
 _CALLS, _CONNECTIONS_PER_CALL = 25, 9  # which fill each agent's recent records
 # What starting `dpctl relay` in a pod takes, and a round trip from a distant laptop.
 _EXEC_SECONDS, _ROUND_TRIP_SECONDS = 0.4, 0.05
-_COMMANDS = ("flows", "flows --denied --service service-7", "flows --since 10m", "graph", "graph -o json")
+_COMMANDS = ("flows", "flows --denied --service SERVICE", "flows --since 10m", "graph", "graph -o json")
 
 
 def run_suite(_plan: Selection) -> list[Result]:
@@ -38,9 +38,12 @@ def run_suite(_plan: Selection) -> list[Result]:
         if (counted := sum(edge["connections"] for edge in edges)) != cluster.connections:
             raise LabError(f"the map has {counted:,} of {cluster.connections:,} connections")
         print(f"The map has {len(edges):,} edges, of {counted:,} connections", file=sys.stderr)
+        denied = next((edge["destination"]["service"] for edge in edges if "policy" in edge), "none")
         # In the first round the agents work their answers out.
         times = {
-            command: [_time(server.kubeconfig, command) for _ in range(1 + ROUNDS)][1:]
+            command: [
+                _time(server.kubeconfig, command.replace("SERVICE", denied)) for _ in range(1 + ROUNDS)
+            ][1:]
             for command in _COMMANDS
         }
     unit = f"seconds for {NODES} nodes, in {ROUNDS} rounds"
@@ -58,6 +61,7 @@ def _time(kubeconfig: Path, command: str) -> float:
 
 def _run(kubeconfig: Path, command: str) -> str:
     plugin = [sys.executable, "-m", "control.dpctl.plugin.main", f"--kubeconfig={kubeconfig}"]
+    plugin.append("--request-timeout=10m")  # for the first round, in which one process does all nodes' work
     done = subprocess.run([*plugin, *command.split()], capture_output=True, text=True, check=False)
     if done.returncode:
         raise LabError(f"`{command}` failed: {done.stderr}")

@@ -20,8 +20,8 @@ from dataplane.problems import one_line
 _SELECTOR, _CONTAINER = "app.kubernetes.io/name=dataplane-agent", "agent"
 _STDIN, _STDOUT, _STDERR, _EXIT = b"\0", b"\1", b"\2", b"\3"
 _LISTING_SECONDS = 5
-# A relay stays for the next request, which spares the node a process. macOS allows 256 open files.
-_MOST_IDLE_RELAYS, _IDLE_SECONDS = 128, 60
+# A relay stays for the next request, which spares the node a process.
+_MOST_IDLE_RELAYS, _IDLE_SECONDS = 512, 60
 
 
 class _Relay:

@@ -14,7 +14,7 @@ T = TypeVar("T")
 Discover = Callable[[], Mapping[str, Agent]]
 """Finds the agents that there are now, by their nodes' names."""
 
-_AT_ONCE = 64
+_AT_ONCE = 256
 
 
 class AbsentAgent(Agent):

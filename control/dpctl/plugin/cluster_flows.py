@@ -31,11 +31,12 @@ _REPORTED_WITHIN_SECONDS = 8  # of a TCP connection's close
 _Client = tuple[str, int]
 
 
-def ask_flows(agent: Agent, name: str, query: FlowQuery) -> list[Record]:
+def ask_flows(agent: Agent, name: str, query: FlowQuery) -> list[bytes]:
+    """The records' lines. Most of them are never decoded."""
     lines = b"".join(agent.stream(name, **msgspec.to_builtins(query)))
     if lines != b"\n" and not lines.endswith(b"\n\n"):
         raise DataplaneError("the agent has stopped")
-    return list(msgspec.json.Decoder().decode_lines(lines))
+    return lines.splitlines()[:-1]
 
 
 def denials_for(wanted: FlowFilter) -> FlowFilter | None:
@@ -64,12 +65,12 @@ class ClusterFlows:
         wanted, known, taken = len(newest) if query.last is None else query.last, [], 0
         groups: list[list[Sighting]] = []
         while len(groups) < wanted and taken < len(newest):
-            batch = newest[taken : 2 * (taken + wanted)]  # most connections have two records
+            batch = newest[taken : 10 * taken or 3 * wanted]  # most connections have two records
             taken += len(batch)
-            known += self.with_other_ends(list(map(Sighting, batch)))
+            known += self.with_other_ends(list(map(_sighting_in, batch)))
             complete = (group for group in group_by_connection(known) if not self._awaits_client(group[0]))
             groups = [group for group in complete if query.wanted.passes(combined(group))]
-        last = sorted(groups, key=lambda group: max(_end(each.record) for each in group))[-wanted:]
+        last = sorted(groups, key=lambda group: max(each.last_seen for each in group))[-wanted:]
         return sorted(last, key=lambda group: group[0].start)
 
     def active(self, query: FlowQuery) -> list[Record]:
@@ -80,7 +81,7 @@ class ClusterFlows:
             opened = replace(opened, last=None)
         denied = FlowQuery(FlowFilter(denied=True), _MOST_DENIALS)
         matches, remarks = self._gather("active-flows", opened, denied)
-        groups = group_by_connection(map(Sighting, [*matches, *remarks]))
+        groups = group_by_connection(map(_sighting_in, [*matches, *remarks]))
         records = (combined(group) for group in groups if not group[0].is_remark)
         found = sorted(filter(query.wanted.passes, records), key=lambda record: record["start"])
         return found if query.last is None else found[len(found) - min(query.last, len(found)) :]
@@ -115,8 +116,8 @@ class ClusterFlows:
 
     def _gather(
         self, name: str, query: FlowQuery, denials: FlowQuery | None
-    ) -> tuple[list[Record], list[Record]]:
-        def ask(agent: Agent) -> tuple[Record, list[Record], list[Record]]:
+    ) -> tuple[list[bytes], list[bytes]]:
+        def ask(agent: Agent) -> tuple[Record, list[bytes], list[bytes]]:
             own_node = agent.ask("own-node")
             return (
                 own_node,
@@ -156,7 +157,7 @@ class ClusterFlows:
         for node, name, client in sorted(questions):  # open records first, so that ended ones replace them
             by_node[node][name].append(client)
 
-        def ask(node: str) -> list[Record]:
+        def ask(node: str) -> list[bytes]:
             return [
                 record
                 for name, clients in by_node[node].items()
@@ -169,12 +170,17 @@ class ClusterFlows:
             ]
 
         answers = self._agents.on(by_node, ask) if by_node else {}
-        return [Sighting(record) for records in answers.values() for record in records]
+        return [_sighting_in(record) for records in answers.values() for record in records]
 
     def _node_of(self, address: str) -> str | None:
         packed = encode_address(parse_address(address))
         return self._index.node_at(packed) or self._index.node_hosting(packed)
 
 
-def _end(record: Record) -> str:
-    return str(record.get("end", record["start"]))
+def _sighting_in(line: bytes) -> Sighting:
+    return Sighting(msgspec.json.decode(line))
+
+
+def _end(line: bytes) -> bytes:
+    """An ended record's end, and what follows it. Timestamps sort as text."""
+    return line.partition(b'"end":"')[2][:32]

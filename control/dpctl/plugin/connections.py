@@ -41,6 +41,7 @@ class Sighting:
         self.is_ingress = record["direction"] == "ingress"
         self.start = datetime.fromisoformat(record["start"]).timestamp()
         self.end = datetime.fromisoformat(record["end"]).timestamp() if "end" in record else math.inf
+        self.last_seen = self.end if "end" in record else self.start
         rule = record.get("policy"), record.get("policyRule")
         self.identity = self.node, record["start"], self.incoming, self.is_ingress, self.is_remark, rule
 

@@ -1,6 +1,8 @@
 """Assembles the plugin's command line."""
 
+import gc
 import os
+import resource
 import sys
 from contextlib import suppress
 
@@ -12,6 +14,8 @@ from control.dpctl.plugin.target import state_dir_option, target_options
 from dataplane.errors import DataplaneError
 
 _NAME = "kubectl dataplane"
+_OPEN_FILES = 10_000
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000  # since the answers are many small objects, and hold no cycles
 
 
 @click.group(
@@ -48,6 +52,10 @@ def plugin() -> None:
 
 
 def main() -> None:
+    # Each node takes a socket or two, and macOS begins with 256 open files.
+    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(allowed, min(most, _OPEN_FILES)), most))
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         plugin(prog_name=_NAME)
     except DataplaneError as error:

@@ -175,7 +175,7 @@ def test_300_workloads_stay_legible(page, namespaces):
         page.open(server.url())
         page.wait_for("#summary", "300 workloads")
         assert page.on_map("cy.$('.vertex').length") == (300 if namespaces == 1 else namespaces)
-        assert page.on_map("cy.$('edge.denied').length") > 0 and page.text("#links .badge") == "denied"
+        assert page.on_map("cy.$('.denied').length") > 0 and page.text("#links .badge") == "denied"
         check("all")
         if namespaces > 1:
             page.click_on_map("/Namespace/team-0")

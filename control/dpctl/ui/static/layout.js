@@ -3,6 +3,7 @@
 import dagre from "./vendor/dagre.js";
 
 const MOST_LAYERED_LINKS = 90; // beyond which dagre is slow, and its drawing a tangle
+const FEW_VERTICES = 6; // which are layered even in a small window
 const MOST_ON_A_RING = 40;
 const RING_STEP = 56; // from one box to the next below it
 const SMALLEST_LEGIBLE_ZOOM = 0.6;
@@ -13,18 +14,20 @@ const GRID_GAP = 34; // between namespaces, with room for a title
 export function layOut(vertices, links, sizeOf, room) {
   const between = links.filter((link) => link.from !== link.to);
   if (between.length <= MOST_LAYERED_LINKS && vertices.length <= MOST_LAYERED_LINKS) {
-    const layout = layered(vertices, between, sizeOf);
-    const zoom = Math.min(room.width / layout.width, room.height / layout.height);
-    if (zoom >= SMALLEST_LEGIBLE_ZOOM || vertices.length <= 20) return layout;
+    for (const direction of ["LR", "TB"]) {
+      const layout = layered(vertices, between, sizeOf, direction);
+      const zoom = Math.min(room.width / layout.width, room.height / layout.height);
+      if (zoom >= SMALLEST_LEGIBLE_ZOOM || vertices.length <= FEW_VERTICES) return layout;
+    }
   }
   const hasGroups = vertices.some((vertex) => vertex.namespace);
   return hasGroups || vertices.length > MOST_ON_A_RING ? grid(vertices, room) : ring(vertices, room);
 }
 
-// From left to right, in the direction of the calls.
-function layered(vertices, links, sizeOf) {
+// In the direction of the calls: from left to right, or from top to bottom.
+function layered(vertices, links, sizeOf, rankdir) {
   const graph = new dagre.graphlib.Graph({ compound: true });
-  graph.setGraph({ rankdir: "LR", nodesep: 30, ranksep: 22, edgesep: 14 });
+  graph.setGraph({ rankdir, nodesep: 30, ranksep: 22, edgesep: 14 });
   for (const vertex of vertices) {
     graph.setNode(vertex.id, { ...sizeOf(vertex) });
     if (vertex.namespace) graph.setNode(`in ${vertex.namespace}`, {}).setParent(vertex.id, `in ${vertex.namespace}`);

@@ -51,8 +51,8 @@ function show() {
   const picture = pictureOf(graph?.edges ?? [], view);
   const link = [...picture.listed, ...picture.links].find((each) => each.id === view.link);
   showControls(view);
-  showState(view, picture);
   map.draw(picture, { isNewView: differs("namespace", "search", "problems", "system", "focus", "since") });
+  showState(view, picture);
   map.choose(link);
   showList(picture, ({ id }) => changeView({ link: id, edge: "" }), (previewed) => map.preview(previewed));
   const focusWasInPanel = document.activeElement.closest("aside");
@@ -90,8 +90,11 @@ function showState(view, picture) {
   const answered = graph && `${graph.nodes - graph.missingNodes.length} of ${counted(graph.nodes, "node")}`;
   part("freshness").textContent = graph ? `From ${answered}, at ${clockText(graph.time)}` : "";
   const showAll = Object.assign(button("Show all", () => changeView({ ...UNCHOSEN, focus: "" })), { name: "all" });
-  const isFolded = picture.vertices.some((vertex) => vertex.kind === "Namespace");
-  refill(part("hint"), view.focus ? [`Only the edges of ${view.focus.replace(/^\//, "")}`, showAll] : [isFolded && "Click a namespace to open it."]);
+  const hints = [
+    map.isDense && "Point at a workload to see its edges, and click it to see only those.",
+    picture.vertices.some((vertex) => vertex.kind === "Namespace") && "Click a namespace to open it.",
+  ];
+  refill(part("hint"), view.focus ? [`Only the edges of ${view.focus.replace(/^\//, "")}`, showAll] : [hints.filter(Boolean).join(" ")]);
 }
 
 // What stands in place of the map, if anything.

@@ -52,6 +52,7 @@ export function mapStyle() {
       ...coloured("denied"), width: 3, "line-style": "dashed", "target-arrow-shape": "tee", "font-weight": "bold",
       "z-index": 5,
     },
+    "edge.grid.denied, edge.grid.failing": { "z-compound-depth": "top", width: 2 },
     "edge.near": { opacity: 1, "z-index": 9, "z-compound-depth": "top" },
     "edge.grid.fine.near, edge.ring.fine.near": { opacity: 1, width: 2, "target-arrow-shape": "triangle" },
     "edge.chosen": { "underlay-color": colour("accent"), "underlay-opacity": 0.22, "underlay-padding": 7 },

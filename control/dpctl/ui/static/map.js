@@ -4,7 +4,7 @@ import cytoscape from "./vendor/cytoscape.js";
 import { counted } from "./dom.js";
 import { GRID_CELL, layOut } from "./layout.js";
 import { FONT, mapStyle } from "./map-style.js";
-import { portOf } from "./model.js";
+import { HEALTH_WORDS, portOf } from "./model.js";
 
 const MARGIN = 46; // which keeps the hint and the legend clear
 const LARGEST_FIT = 1.25;
@@ -27,13 +27,15 @@ function shortened(text, size, width) {
 }
 
 function vertexLabel(vertex) {
-  const below = vertex.kind === "Namespace" ? counted(vertex.members, "workload") : vertex.members ? "" : vertex.kind;
+  const within = vertex.health && vertex.health !== "fine" && `${HEALTH_WORDS[vertex.health]} within`;
+  const below = within || (vertex.kind === "Namespace" ? counted(vertex.members, "workload") : !vertex.members && vertex.kind);
   const name = shortened(vertex.name, FONT.vertex, WIDEST_NAME);
   // Most workloads are Deployments, so only the others need their kind.
   return below && below !== "Deployment" ? `${name}\n(${below})` : name;
 }
 
 function linkLabel(link) {
+  if (link.health === "fine" && [link.from, link.to].some((end) => end.kind === "Namespace")) return "";
   const ports = [...new Set(link.edges.filter((edge) => edge.health === link.health).map(portOf))];
   const text = (ports.length > 2 ? counted(ports.length, "port") : ports.join(", ")).replaceAll("/TCP", "");
   return link.health === "fine" ? text : `${text}\n${link.health === "audited" ? "audit" : link.health}`;
@@ -65,7 +67,7 @@ function elementsOf({ vertices, links }, layout) {
       parent: vertex.namespace ? `in ${vertex.namespace}` : undefined,
     },
     position: layout.centres.get(vertex.id),
-    classes: ["vertex", layout.kind, vertex.members ? "folded" : vertex.namespace ? "" : "beyond", troubles.get(vertex.id)].join(" "),
+    classes: ["vertex", layout.kind, vertex.members ? "folded" : vertex.namespace ? "" : "beyond", troubles.get(vertex.id), vertex.health].join(" "),
   });
   const linkElement = (link) => {
     const [from, to] = [link.from, link.to].map((vertex) => layout.centres.get(vertex.id));
@@ -78,16 +80,15 @@ function elementsOf({ vertices, links }, layout) {
       classes: [layout.kind, link.health, bends.length ? "bent" : ""].join(" "),
     };
   };
-  // A working link within a folded namespace says nothing.
-  const drawn = links.filter((link) => link.from !== link.to || !link.from.members || link.health !== "fine");
   return [
     ...groups.map((name) => ({ data: { id: `in ${name}`, label: name, labelWidth: widthOf(name, FONT.vertex) }, classes: "group" })),
     ...vertices.map(vertexElement),
-    ...drawn.map(linkElement),
+    ...links.map(linkElement),
   ];
 }
 
 export class ServiceMap {
+  isDense = false; // working links are faint until they are pointed at
   #cy; #picture; #shape; #chosen; #hasMoved = false;
 
   // `onChoose` gets `{link}`, `{vertex}`, `{namespace}`, or nothing for a click beside them all.
@@ -119,6 +120,7 @@ export class ServiceMap {
       this.#shape = shape;
       const room = { width: this.#cy.width() - 2 * MARGIN, height: this.#cy.height() - 2 * MARGIN };
       const layout = layOut(picture.vertices, picture.links, sizeOf, room);
+      this.isDense = layout.kind === "grid";
       this.#cy.batch(() => {
         this.#cy.elements().remove();
         this.#cy.add(elementsOf(picture, layout));

@@ -5,6 +5,7 @@ import { counted } from "./dom.js";
 const WORST_FIRST = ["denied", "failing", "audited", "fine"];
 const MOST_VERTICES = 45; // beyond which namespaces are folded
 const MOST_NODES_OR_ADDRESSES = 6; // beyond which those are drawn as one
+const ALPHABET = new Intl.Collator("en", { numeric: true });
 
 export const HEALTH_WORDS = { denied: "denied", failing: "failing", audited: "denied if enforced", fine: "working" };
 
@@ -36,7 +37,7 @@ export function prepare(edges) {
 }
 
 export function namespacesOf(edges) {
-  return [...new Set(edges.flatMap((edge) => [edge.from.namespace, edge.to.namespace]))].filter(Boolean).sort();
+  return [...new Set(edges.flatMap((edge) => [edge.from.namespace, edge.to.namespace]))].filter(Boolean).sort(ALPHABET.compare);
 }
 
 function isSystemTraffic(edge) {
@@ -79,7 +80,7 @@ function worstOf(edges) {
 }
 
 function byUrgency(one, other) {
-  return WORST_FIRST.indexOf(one.health) - WORST_FIRST.indexOf(other.health) || one.id.localeCompare(other.id);
+  return WORST_FIRST.indexOf(one.health) - WORST_FIRST.indexOf(other.health) || ALPHABET.compare(one.id, other.id);
 }
 
 function linksOf(edges, vertexFor) {
@@ -102,6 +103,9 @@ export function pictureOf(allEdges, view) {
   const drawn = folding(ends, view);
   const links = linksOf(edges, (end) => drawn.get(end.id));
   const listed = linksOf(edges, (end) => (drawn.get(end.id).kind === "Namespace" ? end : drawn.get(end.id)));
-  const vertices = [...new Set(drawn.values())].sort((one, other) => one.id.localeCompare(other.id));
-  return { vertices, links, listed, workloads: ends.filter((end) => end.namespace).length };
+  const vertices = [...new Set(drawn.values())].sort((one, other) => ALPHABET.compare(one.id, other.id));
+  // A link within a folded namespace is not drawn, so its box tells of a fault.
+  const isWithin = (link) => link.from === link.to && link.from.members;
+  for (const { from, health } of links.filter(isWithin)) from.health = health;
+  return { vertices, links: links.filter((link) => !isWithin(link)), listed, workloads: ends.filter((end) => end.namespace).length };
 }
