@@ -40,7 +40,7 @@ class _DoctorRequest(msgspec.Struct, forbid_unknown_fields=True):
 @click.option("--capture", "may_capture", is_flag=True, help="Also capture packets.")
 @click.pass_obj
 def relay(state_dir: Path, may_capture: bool) -> None:
-    """Answer the requests of `kubectl dataplane`, a line each, until standard input ends.
+    """Answer the requests of `kubectl dataplane`, a line each, until an empty one or the end of the input.
 
     \b
     Example:
@@ -49,7 +49,7 @@ def relay(state_dir: Path, may_capture: bool) -> None:
     requests, answers = sys.stdin.buffer, sys.stdout.buffer
     with suppress(BrokenPipeError):
         # The plugin sends a request only once it has the last answer, so none waits unseen in the buffer.
-        while _has_input(_IDLE_SECONDS) and (request := requests.readline(_LONGEST_REQUEST)).endswith(b"\n"):
+        while _has_input(_IDLE_SECONDS) and (request := requests.readline(_LONGEST_REQUEST)).strip():
             with closing(answer(state_dir, request, may_capture=may_capture)) as chunks:
                 for chunk in chunks:
                     answers.write(frame(chunk))

@@ -19,7 +19,7 @@ from dataplane.problems import one_line
 
 _SELECTOR, _CONTAINER = "app.kubernetes.io/name=dataplane-agent", "agent"
 _STDIN, _STDOUT, _STDERR, _EXIT = b"\0", b"\1", b"\2", b"\3"
-_LISTING_SECONDS = 5
+_LISTING_SECONDS, _ENDING_SECONDS = 5, 1
 # A relay stays for the next request, which spares the node a process.
 _MOST_IDLE_RELAYS, _IDLE_SECONDS = 512, 60
 
@@ -41,7 +41,16 @@ class _Relay:
             raise DataplaneError(self._why_it_ended()) from None
         self.last_used = time.monotonic()
 
-    def close(self) -> None:
+    def dismiss(self) -> None:
+        """Have the command end by itself. The kubelet logs an error for one that is cut off."""
+        with suppress(websocket.WebSocketException, OSError):
+            self._channels.send_binary(_STDIN + b"\n")
+
+    def close(self, patience: float = 0) -> None:
+        """Close the connection, after waiting this long for the other side to do so."""
+        with suppress(websocket.WebSocketException, OSError):
+            if patience > 0:
+                self._read(1, patience)
         self._channels.close(timeout=0)
 
     def _read(self, count: int, timeout: float) -> bytes:
@@ -80,15 +89,32 @@ class _IdleRelays:
 
     def take(self, pod: str) -> _Relay | None:
         with self._lock:
-            for name, relay in list(self._relays.items()):
-                if time.monotonic() - relay.last_used > _IDLE_SECONDS:
-                    self._relays.pop(name).close()
-            return self._relays.pop(pod, None)
+            stale = [
+                name
+                for name, each in self._relays.items()
+                if time.monotonic() - each.last_used > _IDLE_SECONDS
+            ]
+            ending, relay = list(map(self._relays.pop, stale)), self._relays.pop(pod, None)
+        _end(ending)
+        return relay
 
     def keep(self, pod: str, relay: _Relay) -> None:
         with self._lock:
-            if len(self._relays) >= _MOST_IDLE_RELAYS or self._relays.setdefault(pod, relay) is not relay:
-                relay.close()
+            is_kept = len(self._relays) < _MOST_IDLE_RELAYS and self._relays.setdefault(pod, relay) is relay
+        _end([] if is_kept else [relay])
+
+    def end_all(self) -> None:
+        with self._lock:
+            ending, self._relays = list(self._relays.values()), {}
+        _end(ending)
+
+
+def _end(relays: list[_Relay]) -> None:
+    for relay in relays:
+        relay.dismiss()
+    deadline = time.monotonic() + _ENDING_SECONDS
+    for relay in relays:
+        relay.close(deadline - time.monotonic())
 
 
 class _AgentPod(Agent):
@@ -164,6 +190,9 @@ class AgentPods:
             if time.monotonic() >= self._expires:
                 self._found, self._expires = self._list(), time.monotonic() + _LISTING_SECONDS
             return self._found
+
+    def close(self) -> None:
+        self._idle.end_all()
 
     def _list(self) -> dict[str, Agent]:
         try:

@@ -47,7 +47,9 @@ class Target:
         from control.dpctl.plugin.api_server import ApiServer
 
         server = ApiServer(self.kubeconfig, self.context, self.timeout)
-        return AgentPods(server, self.agent_namespace, self.timeout).discover
+        pods = AgentPods(server, self.agent_namespace, self.timeout)
+        click.get_current_context().call_on_close(pods.close)
+        return pods.discover
 
     @contextmanager
     def agents(self) -> Iterator[Agents]:

@@ -95,6 +95,8 @@ class _Handler(BaseHTTPRequestHandler):
             write(b"\2", agent.encode())
             return
         while (received := channels.recv_data())[0] == websocket.ABNF.OPCODE_BINARY:
+            if received[1] == b"\0\n":
+                return
             if agent is None:
                 continue
             time.sleep(self.server.round_trip_seconds)

@@ -15,8 +15,10 @@ import pytest
 from scapy.layers import inet, l2  # noqa: F401, by which scapy reads a pcap
 from scapy.utils import rdpcap
 
+from control.dpctl.plugin.api_server import ApiServer
 from control.lab.host import LabError
 from control.lab.traffic import EchoServer, ask
+from dataplane.errors import DataplaneError
 from tests.harness import node_contents
 from tests.harness.kubelet_cluster import DIST, IMAGE_ARCHIVE, conditions_of, is_ready, name_of, until
 from tests.harness.lab import binaries
@@ -292,7 +294,8 @@ def test_the_doctor_works_in_the_pod(cluster, workloads):
 @pytest.fixture(scope="module")
 def viewer(cluster):
     """Runs kubectl as a user who has only the Role that the docs say to bind, with the plugin on PATH."""
-    access = f"KUBECONFIG={cluster.kubeconfig_for('viewer')}"
+    kubeconfig = cluster.kubeconfig_for("viewer")
+    access = f"KUBECONFIG={kubeconfig}"
     path = f"PATH={Path(sys.executable).parent}:{os.environ['PATH']}"
 
     def kubectl(*arguments, seconds=120):
@@ -304,6 +307,7 @@ def viewer(cluster):
         kubectl("dataplane", "status")
     grant(cluster, "dataplane-agent-viewer")
     until(lambda: kubectl("dataplane", "pods"), "the rights to hold")
+    kubectl.kubeconfig = kubeconfig
     return kubectl
 
 
@@ -350,10 +354,10 @@ def test_a_viewer_sees_the_whole_cluster_through_the_api_server(cluster, workloa
     assert not any(step["computed"] for each in found["backends"] for step in each["steps"])
     assert "nothing listens on 8080/TCP" in viewer("dataplane", "trace", "default/client", "default/web:8080")
     with TemporaryDirectory() as folder:
-        assert (
-            json.loads(viewer("dataplane", "dump", f"{folder}/dump.tar.gz", "-o", "json"))["missingNodes"]
-            == []
-        )
+        dump = json.loads(viewer("dataplane", "dump", f"{folder}/dump.tar.gz", "-o", "json"))
+    assert dump["missingNodes"] == []
+    for node in cluster.nodes:
+        assert "failed to kill exec" not in node.path("/var/log/kubelet.log").read_text(errors="replace")
 
 
 def test_a_viewer_can_run_nothing_else_and_captures_only_with_the_second_role(cluster, workloads, viewer):
@@ -364,8 +368,9 @@ def test_a_viewer_can_run_nothing_else_and_captures_only_with_the_second_role(cl
         (agent, "dpctl", "relay", "-h"),
         (coredns, "dpctl", "relay"),
     ]:
-        with pytest.raises(LabError, match="may only run `dpctl relay`"):
-            viewer("exec", "--namespace=kube-system", name_of(pod), "--", *command)
+        with cluster.outside.entered(), pytest.raises(DataplaneError, match="may only run `dpctl relay`"):
+            container = pod["spec"]["containers"][0]["name"]
+            ApiServer(viewer.kubeconfig, None, 30).execute("kube-system", name_of(pod), container, command)
     with TemporaryDirectory() as folder:
         # The kubelet probes this port every two seconds.
         capture = (
