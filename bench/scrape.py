@@ -18,7 +18,7 @@ from tests.harness.lab.crowd import PORT
 
 _ADDRESSES = [str(IPv4Address("10.96.1.0") + number) for number in range(5000)]
 _ROUNDS = 7
-_ACCOUNTING_SECONDS = 1.5  # eBPF adds open flows to its sums once a second
+_ACCOUNTING_SECONDS = 2.5  # eBPF sums open flows once a second, and unanswered ones a second later
 
 
 def run_suite(_plan: Selection) -> list[Result]:

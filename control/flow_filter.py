@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from control.workload_names import names_workload
+from control.workload_names import names_workload, without_kind
 
 Record = dict[str, Any]
 
@@ -15,6 +15,7 @@ class FlowFilter(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
     """Conditions that a record must all meet. A name may match its source, destination or backend.
 
     `client` and `server` are fields that those ends must have, as the ends of the service map's edges do.
+    With `or_masqueraded`, a record whose source is a node need not have the names, which may be its client's.
     """
 
     pod: str | None = None
@@ -30,6 +31,7 @@ class FlowFilter(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
     unanswered: bool = False
     client: dict[str, str] = {}
     server: dict[str, str | int] = {}
+    or_masqueraded: bool = False
 
     def passes(self, record: Record) -> bool:
         ends = [record[end] for end in _ENDS if end in record]
@@ -39,15 +41,23 @@ class FlowFilter(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
             and self.direction in (None, record["direction"])
             and (not self.denied or is_denied(record))
             and (not self.unanswered or is_unanswered(record))
-            and (not self.namespace or any(end.get("namespace") == self.namespace for end in ends))
+            and (not self.port or any(end.get("port") == self.port for end in ends))
+            and (not self.ip or self.ip in (end["ip"] for end in _with_translated(record, ends)))
+            and (not self.server or self._has_server(server_of(record)))
+            and (self._has_names(ends) or (self.or_masqueraded and "node" in record["source"]))
+        )
+
+    def _has_names(self, ends: list[Record]) -> bool:
+        return (
+            (not self.namespace or any(end.get("namespace") == self.namespace for end in ends))
             and (not self.pod or any(_is_named(end, "pod", self.pod) for end in ends))
             and (not self.service or any(_is_named(end, "service", self.service) for end in ends))
             and (not self.workload or any(_is_of_workload(end, self.workload) for end in ends))
-            and (not self.port or any(end.get("port") == self.port for end in ends))
-            and (not self.ip or self.ip in (end["ip"] for end in _with_translated(record, ends)))
-            and self.client.items() <= record["source"].items()
-            and (not self.server or self.server.items() <= server_of(record).items())
+            and self.client.items() <= ends[0].items()
         )
+
+    def _has_server(self, server: Record) -> bool:
+        return self.server.items() <= server.items() and ("service" in server) == ("service" in self.server)
 
 
 class FlowQuery(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -68,8 +78,8 @@ class FlowQuery(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_
 
 
 def is_denied(record: Record) -> bool:
-    """Whether policy denied the connection, or would have under audit."""
-    return "audit" in record or record.get("dropReason") == "policy_denied"
+    """Whether policy denied the connection or its first attempts, or would have under audit."""
+    return "audit" in record or "deniedAtFirst" in record or record.get("dropReason") == "policy_denied"
 
 
 def is_unanswered(record: Record) -> bool:
@@ -92,7 +102,10 @@ def _is_of_workload(end: Record, wanted: str) -> bool:
 
 
 def _is_named(end: Record, kind: str, wanted: str) -> bool:
-    return kind in end and wanted in (end[kind], f"{end['namespace']}/{end[kind]}")
+    if kind not in end or not wanted.endswith(end[kind]):
+        return False
+    names = end[kind], f"{end['namespace']}/{end[kind]}"
+    return wanted in names or without_kind(wanted, kind) in names
 
 
 def _with_translated(record: Record, ends: list[Record]) -> list[Record]:

@@ -44,7 +44,7 @@ class Edge(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
 
 
 class Counts(NamedTuple):
-    """An edge's sums. `last_seen` is in seconds since 1970."""
+    """An edge's sums, and when it last carried an answered connection and any, in seconds since 1970."""
 
     connections: int = 0
     unanswered: int = 0
@@ -53,10 +53,11 @@ class Counts(NamedTuple):
     retransmits: int = 0
     handshakes: int = 0
     handshake_microseconds: int = 0
+    last_answered: int = 0
     last_seen: int = 0
 
     def plus(self, other: "Counts") -> "Counts":
-        return Counts._make([*map(int.__add__, self[:-1], other), max(self.last_seen, other.last_seen)])
+        return Counts._make([*map(int.__add__, self[:-2], other), *map(max, self[-2:], other[-2:])])
 
 
 class NodeGraph(msgspec.Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""The ways in which users may write a workload's name."""
+"""The ways in which users may write the name of a workload, a pod or a Service."""
 
 _SHORT_KINDS = {
     "deployment": "deploy",
@@ -7,6 +7,7 @@ _SHORT_KINDS = {
     "replicaset": "rs",
     "cronjob": "cj",
     "pod": "po",
+    "service": "svc",
 }
 
 
@@ -18,7 +19,15 @@ def names_workload(wanted: str, namespace: str, workload: str) -> bool:
     return wanted.lower() in (name, f"{namespace}/{name}", *qualified)
 
 
+def without_kind(text: str, kind: str) -> str:
+    """A name such as `shop/svc/db` without its kind, if that is the given one."""
+    *before, name = text.split("/")
+    if before and before[-1].lower() in (kind, f"{kind}s", _SHORT_KINDS[kind]):
+        before.pop()
+    return "/".join([*before, name])
+
+
 def is_kind(text: str) -> bool:
-    """Whether the text is a kind of workload, and so no namespace. Those have no capital letters."""
+    """Whether the text is a kind of object, and so no namespace. Those have no capital letters."""
     known = (*_SHORT_KINDS, *_SHORT_KINDS.values(), "job")
     return text != text.lower() or text in known or text.removesuffix("s") in known

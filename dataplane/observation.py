@@ -113,6 +113,7 @@ class EdgeSums(NamedTuple):
     retransmits: int
     handshakes: int
     handshake_microseconds: int
+    last_answered: int
     last_started: int
     last_seen: int
 

@@ -85,12 +85,6 @@ INLINE u64 is_zero(u64 value)
     return ~(value | negated) >> 63;
 }
 
-// Whether the flow has gone without a reply for long enough to count as unanswered.
-INLINE bool is_left_waiting(const struct flow *flow, u64 now)
-{
-    return !flow->sides[REPLY].packets && (s64)(now - flow->started) > (s64)ANSWER_PATIENCE;
-}
-
 // Works out the delta and marks it as accounted, unless the slot has left `state`.
 INLINE bool take_delta(struct flow *flow, const struct flow_reference *reference, enum slot_state state,
                        bool unanswered, struct flow_delta *delta)
@@ -153,7 +147,7 @@ INLINE void add_to_edge(const struct flow *flow, const struct flow_delta *delta,
         __sync_fetch_and_add(&sums->ended_unanswered, ended_unanswered);
         __sync_fetch_and_add(&sums->refused, refused);
     }
-    note_edge_times(sums, flow->started, flow->last_seen);
+    note_edge_times(sums, flow->started, flow->last_seen, flow->last_seen & (is_zero(server->packets) - 1));
 }
 
 // Adds what the flow has carried since the last time to the sums, if its slot is in `state`. A flow in a busy
@@ -170,11 +164,14 @@ INLINE void account(struct flow *flow, const struct flow_reference *reference, e
         observe(TIMING_HANDSHAKE, delta.handshake_microseconds);
 }
 
-// Accounts for a flow that goes on, if anything has happened to it.
+// Accounts for a flow that goes on, if anything has happened to it. A new one waits until it is known whether
+// it is answered, so that every connection in the sums is either answered or counted as unanswered.
 INLINE void account_live(struct flow *flow, const struct flow_reference *reference, u64 now)
 {
     const struct side *client = &flow->sides[ORIGINAL], *server = &flow->sides[REPLY];
-    bool unanswered = is_left_waiting(flow, now);
+    bool unanswered = !server->packets;
+    if (unanswered && (s64)(now - flow->started) <= (s64)ANSWER_PATIENCE)
+        return;
     if (flow->client != CLIENT_UNREPORTED &&
         ((client->bytes ^ client->accounted_bytes) | (server->bytes ^ server->accounted_bytes) |
          (unanswered ^ flow->accounted_unanswered)))

@@ -51,8 +51,10 @@ INLINE struct edge_sums *find_or_add_edge(struct edge_key *key)
     return edges.lookup(key);
 }
 
-INLINE void note_edge_times(struct edge_sums *sums, u64 started, u64 seen)
+INLINE void note_edge_times(struct edge_sums *sums, u64 started, u64 seen, u64 answered)
 {
+    if (answered > sums->last_answered)
+        sums->last_answered = answered;
     if (started > sums->last_started)
         sums->last_started = started;
     if (seen > sums->last_seen)

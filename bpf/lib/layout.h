@@ -441,6 +441,7 @@ struct edge_sums {
     u64 retransmits;
     u64 handshakes;
     u64 handshake_microseconds;
+    u64 last_answered; // `last_seen` of the connections that got a reply
     u64 last_started;
     u64 last_seen;
 };

@@ -97,7 +97,10 @@ def result_of(record: Record) -> str:
     """What became of a connection, in a word or two."""
     if "policy" in record or "audit" in record:
         name = record.get("policy", "").partition(" ")[2]  # without its kind
-        return f"{'audit' if 'audit' in record else 'denied'}:{_narrow(name or '?')}"
+        outcome = (
+            "audit" if "audit" in record else "denied-at-first" if "deniedAtFirst" in record else "denied"
+        )
+        return f"{outcome}:{_narrow(name or '?')}"
     if "dropReason" in record:
         return f"{record['verdict']}:{record['dropReason']}"
     if is_unanswered(record):

@@ -36,6 +36,6 @@ def created(name: str) -> Iterator[BinaryIO]:
             Path(name).unlink()
             raise
     except FileExistsError:
-        raise DataplaneError(f"{name} exists already: name another file") from None
+        raise DataplaneError(f"{name} exists already: name another file, or - for standard output") from None
     except OSError as error:
         raise DataplaneError(f"cannot write {name}: {error.strerror}") from None

@@ -83,6 +83,7 @@ def test_an_open_connection_is_summed_as_it_goes_and_once(rig, a, talk):
         1,
         1,
     )
+    assert sums.last_answered == sums.last_seen > 0
     assert edges_of(rig) == []
 
     talk.server("RA", 501, 101)
@@ -99,7 +100,7 @@ def test_a_connection_is_unanswered_after_a_second_and_until_an_answer_comes(rig
         return [(sums.unanswered, sums.ended_unanswered) for _, sums in edges_of(rig)]
 
     talk.client("S", 100)
-    assert unanswered(-60) == [(0, 0)]  # however slow this machine is
+    assert unanswered(-60) == []  # however slow this machine is
     assert unanswered(62) == [(1, 0)]
     talk.server("SA", 500, 101)
     assert unanswered(1000) == [(-1, 0)]
@@ -118,8 +119,9 @@ def test_a_refusal_is_an_answer(rig, talk):
 def test_a_masqueraded_connection_says_so(rig, a):
     for hook in ("from_pod", "to_uplink"):
         rig.run(hook, ip(a.pod, a.outsider) / UDP())
-    sweep_after(rig, 0)
-    assert [(key.masqueraded, sums.connections) for key, sums in edges_of(rig)] == [(True, 1)]
+    sweep_after(rig, 2)
+    ((key, sums),) = edges_of(rig)
+    assert (key.masqueraded, sums.connections, sums.last_answered) == (True, 1, 0)
 
 
 def test_sums_are_exact_although_records_are_lost(rig):

@@ -106,13 +106,15 @@ class Page:
         ActionChains(self.driver).move_to_element_with_offset(canvas, *offsets).click().perform()
 
     def legibility(self):
-        """The smallest size of a name on the screen, in pixels, and how many pairs of vertices overlap."""
+        """The smallest name's size on the screen, in pixels, and how many vertices overlap or are off it."""
         return self.on_map("""(() => {
             const vertices = cy.$('.vertex'), boxes = vertices.map((each) => each.boundingBox());
             const meet = (a, b) => a.x1 < b.x2 - 3 && b.x1 < a.x2 - 3 && a.y1 < b.y2 - 3 && b.y1 < a.y2 - 3;
             const overlaps = boxes.flatMap((box, i) => boxes.slice(0, i).filter((other) => meet(box, other)));
             const sizes = vertices.map((each) => each.numericStyle('font-size'));
-            return [Math.min(...sizes) * cy.zoom(), overlaps.length];
+            const { x1, x2, y1, y2 } = cy.extent();
+            const off = boxes.filter((box) => box.x1 < x1 || box.x2 > x2 || box.y1 < y1 || box.y2 > y2);
+            return [Math.min(...sizes) * cy.zoom(), overlaps.length + off.length];
         })()""")
 
     def prefer(self, scheme):

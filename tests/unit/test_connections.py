@@ -2,9 +2,15 @@
 
 import itertools
 
+import msgspec
 import pytest
 
+from control.dpctl.client import Agent
+from control.dpctl.flow_table import result_of
+from control.dpctl.plugin.agents import Agents
+from control.dpctl.plugin.cluster_flows import ClusterFlows
 from control.dpctl.plugin.connections import Sighting, combined, group_by_connection
+from control.flow_filter import FlowFilter, FlowQuery
 
 CLIENT, SERVER, SERVICE = ("10.244.1.2", 40000), ("10.244.2.2", 8080), ("10.96.0.1", 80)
 DENIAL = {"verdict": "dropped", "dropReason": "policy_denied", "policy": "NetworkPolicy shop/db"}
@@ -76,3 +82,49 @@ def test_audits_at_both_ends_leave_one_forwarded_record():
         "n1",
         "closed",
     )
+
+
+@pytest.mark.parametrize("has_ended_there", [True, False])
+def test_a_connection_whose_first_attempt_was_denied_is_forwarded(has_ended_there):
+    client = record("n1", "egress", 10, end=12, answered=True, endReason="closed")
+    passed = [record("n2", "ingress", 11, end=12, answered=True)] * has_ended_there
+    (found,) = connections(client, record("n2", "ingress", 10, **DENIAL), *passed)
+    assert (found["verdict"], found["endReason"], result_of(found)) == (
+        "forwarded",
+        "closed",
+        "denied-at-first:shop/db",
+    )
+    assert FlowFilter(denied=True).passes(found) and "dropReason" not in found
+
+
+def test_an_open_connection_that_a_new_policy_cuts_is_dropped():
+    ends = (
+        record(node, way, 10, end=20, answered=True) for node, way in (("n1", "egress"), ("n2", "ingress"))
+    )
+    (found,) = connections(*ends, record("n2", "ingress", 11, **DENIAL))
+    assert found.items() >= DENIAL.items()
+
+
+class Recorded(Agent):
+    """The agent of node `number`, with these ended records."""
+
+    def __init__(self, number, records):
+        super().__init__()
+        self.own_node, self.records = {"addresses": [], "podCIDRs": [f"10.244.{number}.0/24"]}, records
+
+    def send(self, request, timeout):
+        name, _, arguments = request.partition(b" ")
+        yield msgspec.json.encode({"result": self.own_node}) + b"\n"
+        if name != b"own-node":
+            query = msgspec.json.decode(arguments, type=FlowQuery)
+            found = [each for each in self.records if name == b"flows" and query.passes(each)]
+            yield b"".join(msgspec.json.encode(each) + b"\n" for each in found[-(query.last or 0) :]) + b"\n"
+
+
+def test_a_match_is_found_behind_many_records_that_only_match_on_their_own_node():
+    clients = [(CLIENT[0], port) for port in range(1, 31)]
+    sent = [record("n1", "egress", client[1], client, answered=False) for client in clients]
+    denials = [record("n2", "ingress", client[1], client, **DENIAL) for client in clients[1:]]
+    cluster = ClusterFlows(Agents(lambda: {"n1": Recorded(1, sent), "n2": Recorded(2, denials)}))
+    (found,) = cluster.ended(FlowQuery(FlowFilter(unanswered=True), last=1))
+    assert found["source"]["port"] == 1

@@ -9,7 +9,7 @@ import pytest
 
 from control.dpctl.graph import formats
 from control.dpctl.graph.merge import merge_graphs
-from control.graph_edges import Counts, Edge, End, NodeGraph
+from control.graph_edges import OTHER_UNKNOWN, Counts, Edge, End, NodeGraph
 from tests.harness.prerequisites import require
 
 CART, DB, N1 = End("shop", "Deployment/cart"), End("shop", "StatefulSet/db"), End(node="n1")
@@ -17,13 +17,17 @@ VIA_SERVICE, OUTSIDER = End("shop", "StatefulSet/db", "db"), End(ip="192.0.2.1")
 DENIED = {"verdict": "dropped", "drop_reason": "policy_denied", "policy": "NetworkPolicy shop/db"}
 
 
-def seen(source, destination, connections, unanswered=0, *, port=5432, verdict="forwarded", **fields):
+def seen(
+    source, destination, connections, unanswered=0, *, port=5432, verdict="forwarded", answered=100, **fields
+):
     edge = Edge(source, destination, verdict, "TCP", port, **fields)
-    return msgspec.Raw(msgspec.json.encode(edge)), Counts(connections, unanswered, last_seen=1)
+    return msgspec.Raw(msgspec.json.encode(edge)), Counts(
+        connections, unanswered, last_answered=answered * (unanswered < connections), last_seen=100
+    )
 
 
 def merged(*nodes, is_whole=True):
-    graphs = [NodeGraph(f"n{number}", 0, list(edges)) for number, edges in enumerate(nodes, 1)]
+    graphs = [NodeGraph(f"n{number}", 50, list(edges)) for number, edges in enumerate(nodes, 1)]
     return merge_graphs(graphs, is_whole=is_whole)
 
 
@@ -47,9 +51,34 @@ def test_a_connection_between_nodes_counts_once_with_its_service(arrived):
 
 
 def test_what_the_server_denies_is_not_also_forwarded_however_often_it_is_tried():
-    nodes = [seen(CART, VIA_SERVICE, 10, 9, left=True)], [seen(CART, DB, 35, arrived=True, **DENIED)]
+    nodes = [seen(CART, VIA_SERVICE, 10, 10, left=True)], [seen(CART, DB, 35, arrived=True, **DENIED)]
     assert summary(*nodes) == {("cart", "db+db", "dropped"): (10, 0)}
     assert [(edge["policy"], edge["nodes"]) for edge in merged(*nodes)] == [(DENIED["policy"], ["n1", "n2"])]
+
+
+def test_connections_that_were_answered_are_never_shown_as_denied():
+    denials = [seen(CART, DB, 1, arrived=True, **DENIED)]  # the node that let the others in has gone
+    earlier = merged([seen(CART, DB, 1001, 1, left=True, answered=60)], denials)
+    assert [(each["verdict"], each["connections"], each["lastSeen"][-6:]) for each in earlier] == [
+        ("dropped", 1, "01:40Z"),
+        ("forwarded", 1000, "01:00Z"),
+    ]
+    before_the_period = [seen(CART, DB, 1001, 1, left=True, answered=40)]
+    assert summary(before_the_period, denials) == {("cart", "db", "dropped"): (1, 0)}
+
+
+def test_a_connection_counts_once_although_only_one_node_had_room_for_its_name():
+    def unnamed(source, connections, **fields):
+        edge = Edge(source, OTHER_UNKNOWN, "forwarded", **fields)
+        return msgspec.Raw(msgspec.json.encode(edge)), Counts(connections, last_answered=100, last_seen=100)
+
+    named = {("cart", "db", "forwarded"): (4, 0)}
+    arrived = [seen(CART, DB, 4, arrived=True)]
+    assert summary([unnamed(CART, 5, left=True)], arrived) == named | {
+        ("cart", "unknown", "forwarded"): (1, 0)
+    }
+    assert summary([unnamed(OTHER_UNKNOWN, 4, left=True)], arrived) == named
+    assert summary([seen(CART, DB, 4, left=True)], [unnamed(CART, 4, arrived=True)]) == named
 
 
 def test_one_backend_of_several_may_deny():

@@ -41,7 +41,8 @@ class EdgeNamer:
         """The named edge, or None for one that does not belong on the map."""
         verdict, from_cluster = OUTCOMES[key.outcome], CLIENTS[key.client] == "cluster"
         if not key.protocol and key.source == NO_ADDRESS:  # the backend had no room for it
-            return Edge(OTHER_UNKNOWN, OTHER_UNKNOWN, verdict, arrived=from_cluster)
+            may_have_left = verdict == "forwarded" and not from_cluster
+            return Edge(OTHER_UNKNOWN, OTHER_UNKNOWN, verdict, arrived=from_cluster, left=may_have_left)
         reason = DROP_REASONS[key.drop_reason] if verdict != "forwarded" else None
         if reason and reason not in _REASONS_THAT_STOP_A_CONNECTION:
             return None

@@ -24,6 +24,8 @@ _PERIOD_SECONDS, _BUSY_PERIOD_SECONDS = 5.0, 1.0
 _AGEING_SECONDS = 300
 # The backend keeps its sums until the Pods that name them have been read, but not for ever.
 _WAIT_FOR_NAMES_SECONDS = 60
+# Netlink counts open flows by listing them all, which a page that keeps asking must not cause each time.
+_COSTLY_SECONDS, _PAUSE_FACTOR = 0.25, 10
 _RECORD = "record the service map"
 
 
@@ -41,7 +43,7 @@ class GraphRecorder:
         self._store: GraphStore | None = None
         self._unwritten: dict[Edge, Counts] = {}
         self._lock, self._stopping = threading.Lock(), threading.Event()
-        self._began, self._ageing_due = time.monotonic(), 0.0
+        self._began, self._ageing_due, self._open_counts_due = time.monotonic(), 0.0, 0.0
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="graph", daemon=True).start()
@@ -58,7 +60,10 @@ class GraphRecorder:
             raise DataplaneError(f"{since!r} is not a number of seconds")
         earliest = int(time.time() - min(since, KEPT_SECONDS))
         with self._opened() as store:
-            self._record(store, count_open=True)
+            began = time.monotonic()
+            self._record(store, count_open=began >= self._open_counts_due)
+            if (took := time.monotonic() - began) > _COSTLY_SECONDS:
+                self._open_counts_due = began + _PAUSE_FACTOR * took
             edges = [(msgspec.Raw(edge), counts) for edge, counts in store.read(earliest)]
             return NodeGraph(self._view.options.node_name, max(earliest, store.since), edges)
 
@@ -129,5 +134,6 @@ def _counts_of(sums: EdgeSums, to_wall_clock: int) -> Counts:
         sums.retransmits,
         sums.handshakes,
         sums.handshake_microseconds,
+        (sums.last_answered + to_wall_clock) // 10**9 if sums.last_answered else 0,
         (sums.last_seen + to_wall_clock) // 10**9,
     )

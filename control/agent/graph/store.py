@@ -21,12 +21,12 @@ _OLDER_BUCKETS = ((15 * 60, 600), (2 * 3600, 3600))
 _SHARES = 8
 
 _COLUMNS = ", ".join(Counts._fields)
-_SUMMED = Counts._fields[:-1]
-_TOTALS = ", ".join([*(f"sum({name})" for name in _SUMMED), "max(last_seen)"])
+_SUMMED, _TIMES = Counts._fields[:-2], Counts._fields[-2:]
+_TOTALS = ", ".join([*(f"sum({name})" for name in _SUMMED), *(f"max({name})" for name in _TIMES)])
 _ADD_ON_CONFLICT = "ON CONFLICT DO UPDATE SET " + ", ".join(
     [
         *(f"{name} = {name} + excluded.{name}" for name in _SUMMED),
-        "last_seen = max(last_seen, excluded.last_seen)",
+        *(f"{name} = max({name}, excluded.{name})" for name in _TIMES),
     ]
 )
 _SCHEMA = f"""
@@ -164,8 +164,15 @@ def _coarser(edge: Edge) -> Iterator[Edge]:
     if _is_outside(edge.source):
         yield (edge := replace(edge, source=OTHER_OUTSIDE))
     other = OTHER_OUTSIDE if _is_outside(edge.destination) else OTHER_UNKNOWN
-    yield Edge(edge.source, other, edge.verdict, arrived=edge.arrived)
+    yield _between(edge.source, other, edge)
 
 
 def _unknown(edge: Edge) -> Edge:
-    return Edge(OTHER_UNKNOWN, OTHER_UNKNOWN, edge.verdict, arrived=edge.arrived)
+    return _between(OTHER_UNKNOWN, OTHER_UNKNOWN, edge)
+
+
+def _between(source: End, destination: End, edge: Edge) -> Edge:
+    """An edge with these ends, and with those fields of `edge` that have few values."""
+    return replace(
+        edge, source=source, destination=destination, protocol=None, port=None, policy=None, node_port=None
+    )

@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from control.dpctl.output import Record
-from control.graph_edges import Counts, Edge, End, NodeGraph
+from control.graph_edges import OTHER_UNKNOWN, Counts, Edge, End, NodeGraph
 
 # Nodes close their sums at different moments, so two counts of the same connections differ a little.
 _SKEW = 0.1
@@ -53,8 +53,11 @@ def merge_graphs(graphs: Collection[NodeGraph], *, is_whole: bool) -> list[Recor
             departures[_crossing_of(edge)][edge] = tally
         elif edge.verdict != "forwarded" or (edge.destination.node, edge.port, edge.protocol) not in relayed:
             _add(merged, edge, tally)
+    for crossing in arrivals.keys() - departures.keys():
+        _take_from_unnamed(departures, arrivals[crossing])
+    since = min((graph.since for graph in graphs), default=0)
     for crossing in departures.keys() | arrivals.keys():
-        for edge, tally in _reconciled(departures[crossing], arrivals[crossing], is_whole):
+        for edge, tally in _reconciled(departures[crossing], arrivals[crossing], since, is_whole):
             _add(merged, edge, tally)
     return [_record_of(edge, merged[edge]) for edge in sorted(merged, key=_order)]
 
@@ -70,8 +73,8 @@ def _summed(graphs: Iterable[NodeGraph]) -> _Tallies:
 
 
 def _total(counts: list[Counts]) -> Counts:
-    *sums, last_seen = zip(*counts, strict=True)
-    return Counts._make([*map(sum, sums), max(last_seen)])
+    *sums, last_answered, last_seen = zip(*counts, strict=True)
+    return Counts._make([*map(sum, sums), max(last_answered), max(last_seen)])
 
 
 def _crossing_of(edge: Edge) -> _Crossing:
@@ -80,20 +83,38 @@ def _crossing_of(edge: Edge) -> _Crossing:
     return End(node=edge.left_as) if edge.left_as else edge.source, server, edge.protocol, edge.port
 
 
-def _reconciled(sent: _Tallies, arrived: _Tallies, is_whole: bool) -> Iterable[tuple[Edge, _Tally]]:
+def _take_from_unnamed(departures: dict[_Crossing, _Tallies], arrived: _Tallies) -> None:
+    """Take out of the clients' coarse edges the connections that only the servers' nodes had room to name."""
+    for arrival, named in arrived.items():
+        if arrival.verdict == "audited" or arrival.destination.other:
+            continue
+        rest = named.counts
+        if arrival.verdict != "forwarded":
+            rest = rest._replace(unanswered=rest.connections)
+        for source in (arrival.source, OTHER_UNKNOWN) if arrival.source.workload else (arrival.source,):
+            coarse = departures.get((source, OTHER_UNKNOWN, None, None), {})
+            for edge, tally in list(coarse.items()):
+                tally.counts, rest = _less(tally.counts, rest), _less(rest, tally.counts)
+                if not tally.counts.connections:
+                    del coarse[edge]
+
+
+def _reconciled(
+    sent: _Tallies, arrived: _Tallies, since: int, is_whole: bool
+) -> Iterable[tuple[Edge, _Tally]]:
     """The edges of one crossing, from what the clients' nodes sent and what the servers' nodes got."""
     if not sent:
         for edge, tally in arrived.items():
-            # A client that its server's node could not name has been counted, by name, on its own node.
-            if not (
-                is_whole and edge.verdict == "forwarded" and not (edge.source.workload or edge.source.node)
-            ):
+            # What its server's node could not name has been counted, by name, on its client's node.
+            is_named = edge.source.node or (edge.source.workload and not edge.destination.other)
+            if is_named or not is_whole or edge.verdict != "forwarded":
                 yield edge, tally
         return
     stopped = {edge: tally for edge, tally in arrived.items() if edge.verdict in ("dropped", "rejected")}
     passed = {edge: tally for edge, tally in arrived.items() if edge.verdict == "forwarded"}
     if stopped:
         yield from _move_stopped(sent, stopped, is_all_stopped=is_whole and not passed)
+        _forget_stopped(sent, passed if is_whole else {}, since)
     for tally in sent.values():
         tally.nodes.update(*(each.nodes for each in arrived.values()))
         tally.audits.update(edge.policy or "" for edge in arrived if edge.verdict == "audited")
@@ -107,15 +128,15 @@ def _reconciled(sent: _Tallies, arrived: _Tallies, is_whole: bool) -> Iterable[t
 def _move_stopped(
     sent: _Tallies, stopped: _Tallies, *, is_all_stopped: bool
 ) -> Iterable[tuple[Edge, _Tally]]:
-    """Take from `sent` the connections that a server's node stopped, and yield them with its verdict.
+    """Yield, with its verdict, the unanswered connections of `sent` that a server's node stopped.
 
     That node counts a client again if it keeps trying, so the clients' nodes give the number.
     """
     for number, (arrival, denial) in enumerate(stopped.items(), 1):
         takes_rest, left = is_all_stopped and number == len(stopped), denial.counts.connections
-        for edge, tally in list(sent.items()):
+        for edge, tally in sent.items():
             counts = tally.counts
-            moved = counts.connections if takes_rest else min(left, counts.unanswered, counts.connections)
+            moved = min(counts.unanswered, counts.connections, counts.connections if takes_rest else left)
             if moved > 0:
                 left -= moved
                 tally.counts = counts._replace(
@@ -126,10 +147,27 @@ def _move_stopped(
                     verdict,
                     _Tally(Counts(moved, last_seen=denial.counts.last_seen), tally.nodes | denial.nodes),
                 )
-            if takes_rest:
-                del sent[edge]
         if left == denial.counts.connections:  # as when a new policy cuts an open connection
             yield arrival, denial
+
+
+def _forget_stopped(sent: _Tallies, passed: _Tallies, since: int) -> None:
+    """Keep the attempts that were stopped from making an edge look recent, or busier than it was."""
+    passed_bytes = sum(tally.counts.bytes for tally in passed.values())
+    for edge, tally in list(sent.items()):
+        counts = tally.counts
+        if counts.unanswered > 0:
+            continue
+        if not counts.last_answered or counts.last_answered < since:
+            del sent[edge]
+        else:
+            carried = min(counts.bytes, passed_bytes) if passed else counts.bytes
+            tally.counts = counts._replace(bytes=carried, last_seen=counts.last_answered)
+
+
+def _less(counts: Counts, other: Counts) -> Counts:
+    """The first counts without the other's connections, outcomes and bytes."""
+    return Counts._make([*(max(a - b, 0) for a, b in zip(counts[:4], other, strict=False)), *counts[4:]])
 
 
 def _beyond(arrived: Counts, sent: Iterable[_Tally]) -> Counts | None:
@@ -137,8 +175,7 @@ def _beyond(arrived: Counts, sent: Iterable[_Tally]) -> Counts | None:
     known = _total([Counts(), *(tally.counts for tally in sent)])
     if arrived.connections - known.connections <= _SKEW * known.connections:
         return None
-    rest = (max(got - explained, 0) for got, explained in zip(arrived[:4], known, strict=False))
-    return Counts(*rest)._replace(last_seen=arrived.last_seen)
+    return Counts(*_less(arrived, known)[:4], last_seen=arrived.last_seen)
 
 
 def _add(merged: _Tallies, edge: Edge, tally: _Tally) -> None:

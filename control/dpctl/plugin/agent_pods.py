@@ -4,7 +4,7 @@ import threading
 import time
 import zlib
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 import msgspec
@@ -24,6 +24,10 @@ _LISTING_SECONDS, _ENDING_SECONDS = 5, 1
 _MOST_IDLE_RELAYS, _IDLE_SECONDS = 512, 60
 
 
+class _RelayEndedError(DataplaneError):
+    """The command or the connection to it ended before the answer did."""
+
+
 class _Relay:
     """One run of `dpctl relay`, which answers a request at a time."""
 
@@ -38,7 +42,7 @@ class _Relay:
         except (websocket.WebSocketTimeoutException, TimeoutError):
             raise DataplaneError(f"it said nothing for {timeout:g} s") from None
         except (websocket.WebSocketException, OSError, zlib.error):
-            raise DataplaneError(self._why_it_ended()) from None
+            raise _RelayEndedError(self._why_it_ended()) from None
         self.last_used = time.monotonic()
 
     def dismiss(self) -> None:
@@ -126,9 +130,22 @@ class _AgentPod(Agent):
 
     def send(self, request: bytes, timeout: float) -> Chunks:
         captures = request.startswith(b"capture ")
+        if not captures and (idle := self._idle.take(self._pod)):
+            chunks = self._exchange(idle, request, timeout)
+            try:
+                first = next(chunks, b"")
+            except _RelayEndedError:
+                pass  # a proxy on the way may cut an idle connection, and every query can be repeated
+            else:
+                with closing(chunks):
+                    yield first
+                    yield from chunks
+                return
         command = ("dpctl", "relay", *(["--capture"] if captures else []))
-        relay = None if captures else self._idle.take(self._pod)
-        relay = relay or _Relay(self._server.execute(self._namespace, self._pod, _CONTAINER, command))
+        relay = _Relay(self._server.execute(self._namespace, self._pod, _CONTAINER, command))
+        yield from self._exchange(relay, request, timeout)
+
+    def _exchange(self, relay: _Relay, request: bytes, timeout: float) -> Chunks:
         try:
             yield from relay.exchange(request, timeout)
         except BaseException:

@@ -8,7 +8,8 @@ and an ingress denial on the server's.
 import ipaddress
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from itertools import chain
 
 import msgspec
 from msgspec.structs import replace
@@ -25,6 +26,7 @@ from dataplane.state import Peer
 
 _CLIENTS_AT_ONCE = 250  # which fit into a request to an agent
 _MOST_DENIALS = 2000  # that are looked into although it is not known whether they match
+_DEEPEST = 10_000  # records of one node that are looked through for the last few that match
 _MOST_HOPS = 3
 _REPORTED_WITHIN_SECONDS = 8  # of a TCP connection's close
 
@@ -42,14 +44,20 @@ def ask_flows(agent: Agent, name: str, query: FlowQuery) -> list[bytes]:
 def denials_for(wanted: FlowFilter) -> FlowFilter | None:
     """The filter for the denials that may match once the client's node has added what it knows."""
     server = {name: value for name, value in wanted.server.items() if name != "service"}
-    loosened = replace(wanted, service=None, ip=None, port=None, server=server)
+    has_names = any((wanted.pod, wanted.namespace, wanted.workload, wanted.client))
+    loosened = replace(wanted, service=None, ip=None, port=None, server=server, or_masqueraded=has_names)
     if loosened == wanted or wanted.unanswered:
         return None
     return replace(loosened, denied=True, direction="ingress")
 
 
+def locate_nodes(agents: Agents) -> dict[str, Record]:
+    """The addresses and pod CIDRs of the chosen nodes."""
+    return agents.each(lambda agent: agent.ask("own-node"))
+
+
 class ClusterFlows:
-    """Answers queries of flow records for the chosen nodes."""
+    """Answers queries of flow records for the chosen nodes, and for those given to `note_nodes`."""
 
     def __init__(self, agents: Agents) -> None:
         self._agents, self._index = agents, NodeIndex("")
@@ -59,19 +67,16 @@ class ClusterFlows:
         return [combined(group) for group in self.ended_groups(query)]
 
     def ended_groups(self, query: FlowQuery) -> list[list[Sighting]]:
-        denials = denials_for(query.wanted)
-        matches, doubtful = self._gather("flows", query, replace(query, wanted=denials) if denials else None)
-        newest = sorted([*matches, *sorted(doubtful, key=_end)[-_MOST_DENIALS:]], key=_end, reverse=True)
-        wanted, known, taken = len(newest) if query.last is None else query.last, [], 0
-        groups: list[list[Sighting]] = []
-        while len(groups) < wanted and taken < len(newest):
-            batch = newest[taken : 10 * taken or 3 * wanted]  # most connections have two records
-            taken += len(batch)
-            known += self.with_other_ends(list(map(_sighting_in, batch)))
-            complete = (group for group in group_by_connection(known) if not self._awaits_client(group[0]))
-            groups = [group for group in complete if query.wanted.passes(combined(group))]
-        last = sorted(groups, key=lambda group: max(each.last_seen for each in group))[-wanted:]
-        return sorted(last, key=lambda group: group[0].start)
+        denials, depth = denials_for(query.wanted), query.last
+        doubts = replace(query, wanted=denials, last=_MOST_DENIALS) if denials and depth != 0 else None
+        while True:
+            matches, doubtful = self._gather("flows", replace(query, last=depth), doubts)
+            lines = [*chain.from_iterable(matches), *sorted(doubtful, key=_end)[-_MOST_DENIALS:]]
+            groups = self._newest_groups(lines, query)
+            # What matches on one node may not with the others' knowledge, and then older records must do.
+            if not depth or len(groups) == query.last or depth >= _DEEPEST or depth not in map(len, matches):
+                return groups
+            depth = min(10 * depth, _DEEPEST)
 
     def active(self, query: FlowQuery) -> list[Record]:
         """The open connections that match, with what policy has said of them on any node."""
@@ -81,7 +86,7 @@ class ClusterFlows:
             opened = replace(opened, last=None)
         denied = FlowQuery(FlowFilter(denied=True), _MOST_DENIALS)
         matches, remarks = self._gather("active-flows", opened, denied)
-        groups = group_by_connection(map(_sighting_in, [*matches, *remarks]))
+        groups = group_by_connection(map(_sighting_in, chain(*matches, remarks)))
         records = (combined(group) for group in groups if not group[0].is_remark)
         found = sorted(filter(query.wanted.passes, records), key=lambda record: record["start"])
         return found if query.last is None else found[len(found) - min(query.last, len(found)) :]
@@ -101,22 +106,48 @@ class ClusterFlows:
             known += fresh
         return known
 
-    def locate_nodes(self) -> None:
-        self._note_nodes(self._agents.each(lambda agent: agent.ask("own-node")))
+    def note_nodes(self, nodes: Mapping[str, Record]) -> None:
+        for name, node in nodes.items():
+            addresses, cidrs = (
+                map(parse_address, node["addresses"]),
+                map(ipaddress.ip_network, node["podCIDRs"]),
+            )
+            self._index.set_node(name, Peer(tuple(addresses), tuple(cidrs)))
 
-    def _awaits_client(self, first: Sighting) -> bool:
+    def _newest_groups(self, lines: list[bytes], query: FlowQuery) -> list[list[Sighting]]:
+        newest = sorted(lines, key=_end, reverse=True)
+        wanted, known, taken = len(newest) if query.last is None else query.last, [], 0
+        groups: list[list[Sighting]] = []
+        while len(groups) < wanted and taken < len(newest):
+            batch = newest[taken : 10 * taken or 3 * wanted]  # most connections have two records
+            taken += len(batch)
+            known += self.with_other_ends(list(map(_sighting_in, batch)))
+            complete = (group for group in group_by_connection(known) if not self._awaits_client(group))
+            groups = [group for group in complete if query.wanted.passes(combined(group))]
+        last = sorted(groups, key=lambda group: max(each.last_seen for each in group))[-wanted:]
+        return sorted(last, key=lambda group: group[0].start)
+
+    def _awaits_client(self, group: list[Sighting]) -> bool:
         """Whether a connection has only just ended, so that its client's node is about to report it too."""
-        is_fresh = (
-            first.is_ingress and not first.is_remark and time.time() - first.end < _REPORTED_WITHIN_SECONDS
+        first = group[0]
+        if (
+            not first.is_ingress
+            or "pod" not in first.record["source"]
+            or any(each.is_remark for each in group)
+        ):
+            return False
+        is_fresh = abs(time.time() - first.end) < _REPORTED_WITHIN_SECONDS
+        return is_fresh and self._node_of(first.incoming.client[0]) not in (
+            None,
+            first.node,
+            *self._agents.missing,
         )
-        node = (
-            self._node_of(first.incoming.client[0]) if is_fresh and "pod" in first.record["source"] else None
-        )
-        return node not in (None, first.node, *self._agents.missing)
 
     def _gather(
         self, name: str, query: FlowQuery, denials: FlowQuery | None
-    ) -> tuple[list[bytes], list[bytes]]:
+    ) -> tuple[list[list[bytes]], list[bytes]]:
+        """Each node's answer to the query, and all nodes' denials."""
+
         def ask(agent: Agent) -> tuple[Record, list[bytes], list[bytes]]:
             own_node = agent.ask("own-node")
             return (
@@ -126,19 +157,11 @@ class ClusterFlows:
             )
 
         answers = self._agents.each(ask)
-        self._note_nodes({node: own_node for node, (own_node, _, _) in answers.items()})
+        self.note_nodes({node: own_node for node, (own_node, _, _) in answers.items()})
         return (
-            [record for _, matches, _ in answers.values() for record in matches],
+            [matches for _, matches, _ in answers.values()],
             [record for _, _, denied in answers.values() for record in denied],
         )
-
-    def _note_nodes(self, nodes: dict[str, Record]) -> None:
-        for name, node in nodes.items():
-            addresses, cidrs = (
-                map(parse_address, node["addresses"]),
-                map(ipaddress.ip_network, node["podCIDRs"]),
-            )
-            self._index.set_node(name, Peer(tuple(addresses), tuple(cidrs)))
 
     def _questions_about(self, sighting: Sighting) -> Iterable[tuple[str, str, _Client]]:
         """Each is a node, the query to put to it, and the client to ask for."""
@@ -147,7 +170,8 @@ class ClusterFlows:
         for node in filter(None, nodes_before):
             yield node, "flows", incoming.client
             # A connection that is denied further on stays open there for minutes, and an audited one goes on.
-            if sighting.is_remark and (node != sighting.node or "audit" in sighting.record):
+            may_be_open = sighting.is_remark or "end" not in sighting.record
+            if (may_be_open and node != sighting.node) or "audit" in sighting.record:
                 yield node, "active-flows", incoming.client
         if sighting.record["verdict"] == "forwarded" and (after := self._node_of(outgoing.server[0])):
             yield after, "flows", outgoing.client

@@ -7,9 +7,11 @@ from datetime import datetime
 from typing import NamedTuple
 
 from control.dpctl.output import Record
+from control.flow_filter import is_denied
 
 _SKEW_SECONDS = 5  # between the clocks of two nodes
 _RETRYING_SECONDS = 130  # for which Linux repeats a SYN
+_FIRST_RETRY_SECONDS = 2  # within which it has repeated it once
 _MOST_HOPS = 8
 
 
@@ -102,9 +104,19 @@ def combined(group: list[Sighting]) -> Record:
         for name in ("handshakeSeconds", "retransmits"):
             if name in other:
                 record.setdefault(name, other[name])
-        if "audit" in other or other["verdict"] != "forwarded":
-            _take_verdict(record, other)
+    for remark in (each for each in group[1:] if each.is_remark):
+        _take_verdict(record, remark.record, was_overcome=_was_overcome(remark, group))
     return record
+
+
+def _was_overcome(remark: Sighting, group: list[Sighting]) -> bool:
+    """Whether a drop was of a first attempt, and the connection got through with a later one."""
+    first = group[0]
+    if "audit" in remark.record or not first.record.get("answered"):
+        return False
+    if passed := [each for each in group if each.node == remark.node and not each.is_remark]:
+        return passed[0].start > remark.start
+    return remark.start - first.start <= max(first.record.get("handshakeSeconds", 0), _FIRST_RETRY_SECONDS)
 
 
 def _with_names_from(end: Record, other: Record) -> Record:
@@ -118,15 +130,18 @@ def _with_names_from(end: Record, other: Record) -> Record:
     return end
 
 
-def _take_verdict(record: Record, remark: Record) -> None:
-    if record["verdict"] != "forwarded" or ("audit" in record and "audit" in remark):
+def _take_verdict(record: Record, remark: Record, *, was_overcome: bool) -> None:
+    """Add a remark to a record. The first drop that lasted counts, or else the first remark on policy."""
+    is_minor = was_overcome or "audit" in remark
+    if record["verdict"] != "forwarded" or (is_minor and (is_denied(record) or not is_denied(remark))):
         return
-    for name in ("audit", "policy", "policyRule"):
+    for name in ("audit", "deniedAtFirst", "policy", "policyRule"):
         record.pop(name, None)
-    record.update(
-        {name: remark[name] for name in ("audit", "policy", "policyRule", "dropReason") if name in remark}
-    )
-    if "audit" not in remark:
-        record.update(verdict=remark["verdict"], end=record.get("end", remark["end"]))
+    record.update({name: remark[name] for name in ("audit", "policy", "policyRule") if name in remark})
+    if was_overcome:
+        record["deniedAtFirst"] = True
+    elif "audit" not in remark:
+        record.update(verdict=remark["verdict"], dropReason=remark["dropReason"])
+        record.setdefault("end", remark["end"])
         record.pop("endReason", None)
         record.pop("refused", None)

@@ -12,13 +12,13 @@ from cachetools import TTLCache
 
 from control.dpctl.output import Record
 from control.dpctl.plugin.agents import Agents
-from control.dpctl.plugin.cluster_flows import ClusterFlows, denials_for
+from control.dpctl.plugin.cluster_flows import ClusterFlows, denials_for, locate_nodes
 from control.dpctl.plugin.connections import Ends, Sighting, combined, group_by_connection
 from control.flow_filter import FlowQuery
 from dataplane.errors import DataplaneError
 
 _TICK_SECONDS, _RETRY_SECONDS = 0.5, 2.0
-_WAIT_FOR_CLIENT_SECONDS = 5.0  # by which a client's node may report later than the server's
+_WAIT_FOR_OTHERS_SECONDS = 5.0  # by which one node may report later than another
 _REMEMBERED, _REMEMBERED_SECONDS = 100_000, 300
 _MOST_WAITING = 5000  # beyond which the nodes drop records, and say so
 
@@ -46,8 +46,8 @@ class Follower:
         while True:
             due = []
             for each in self._take_for(_TICK_SECONDS):
-                if each.is_ingress and not each.is_remark and each.incoming == each.outgoing:
-                    held.append((time.monotonic() + _WAIT_FOR_CLIENT_SECONDS, each))
+                if _may_lack_names(each):
+                    held.append((time.monotonic() + _WAIT_FOR_OTHERS_SECONDS, each))
                 else:
                     due.append(each)
             while held and held[0][0] <= time.monotonic():
@@ -60,7 +60,7 @@ class Follower:
             self._agents.missing.clear()
             with suppress(DataplaneError):
                 self._agents.everyone = {**self._agents.everyone, **self._agents.discover()}
-                self._flows.locate_nodes()
+                self._flows.note_nodes(locate_nodes(self._agents))
         earlier = [
             seen
             for each in due
@@ -112,3 +112,12 @@ class Follower:
                     self._arrived.put(f"no records from {node} for now: {error}")
                 is_lost = True
             time.sleep(_RETRY_SECONDS)
+
+
+def _may_lack_names(sighting: Sighting) -> bool:
+    """Whether another node's record may tell more: that of the client's node, or of the one dialled."""
+    if sighting.is_remark:
+        return False
+    if sighting.is_ingress:
+        return sighting.incoming == sighting.outgoing or "pod" in sighting.record["source"]
+    return "node" in sighting.record["destination"]

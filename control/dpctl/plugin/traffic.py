@@ -21,7 +21,7 @@ from control.dpctl.plugin.following import Follower
 from control.dpctl.plugin.target import Target, pass_target, target_options
 from control.dpctl.trace import print_trace, request_of, trace_arguments
 from control.dpctl.ui.command import serve_ui, ui_port_option
-from control.workload_names import is_kind
+from control.workload_names import is_kind, without_kind
 from dataplane.errors import DataplaneError
 
 
@@ -115,6 +115,9 @@ def capture(target: Target, /, pod: str, **arguments: Any) -> None:
       kubectl dataplane capture shop/cart-1 --port 5432 --duration 10s -w cart.pcap
       kubectl dataplane capture -n shop cart-1 -w - | wireshark -k -i -
     """
+
+    if target.namespace or pod.count("/") > 1:
+        pod = without_kind(pod, "pod")
 
     def start(request: CaptureRequest) -> Iterator[bytes]:
         agents = Agents(target.discover, target.nodes)

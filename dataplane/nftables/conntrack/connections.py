@@ -98,9 +98,11 @@ class Connections:
             self._unseen.discard(identity)
             if _is_closed(entry) or identity in (self._ended_during_listing or ()):
                 continue
+            unanswered = not entry.received_packets
+            if unanswered and now - entry.start <= _ANSWER_PATIENCE:
+                continue  # it is summed once that is known, as in bpf/lib/account.h
             before = self._summed.get(identity)
             if (before or len(self._summed) < self._most_summed) and (key := self._sum_key(entry)):
-                unanswered = not entry.received_packets and now - entry.start > _ANSWER_PATIENCE
                 counts = self._summed[identity] = _COUNTS.pack(*_counters(entry), unanswered)
                 if counts != before:
                     last = max(self.timeouts.last_packet(entry, now), entry.start)
@@ -156,6 +158,8 @@ class Connections:
         edge[2] += unanswered - was_unanswered
         edge[3] += ended and unanswered
         edge[4] += ended and _was_refused(entry)
+        if not unanswered:
+            edge[-3] = max(edge[-3], last + self.to_monotonic)
         edge[-2] = max(edge[-2], entry.start + self.to_monotonic)
         edge[-1] = max(edge[-1], last + self.to_monotonic)
         sums = self._sums[key]

@@ -13,12 +13,15 @@ spec:
     resourceRules:
       - {apiGroups: [""], apiVersions: ["*"], operations: [CONNECT], resources: [pods/exec]}
   matchConditions:
-    # Whoever may create pods here is an administrator, who has every verb and needs no narrowing.
+    # A wildcard includes our verb. Whoever may create pods here or change the agent can run anything in its
+    # pods anyway, and is not narrowed.
     - name: by-a-viewer
       expression: >-
         authorizer.group('apps').resource('daemonsets').namespace(request.namespace).name('dataplane-agent')
           .check('inspect').allowed() &&
-        !authorizer.group('').resource('pods').namespace(request.namespace).check('create').allowed()
+        !authorizer.group('').resource('pods').namespace(request.namespace).check('create').allowed() &&
+        !authorizer.group('apps').resource('daemonsets').namespace(request.namespace).name('dataplane-agent')
+          .check('update').allowed()
   variables:
     - {name: command, expression: "dyn(object).?command.orValue([])"}
   validations:

@@ -45,20 +45,22 @@ class MadeUpAgent(Agent):
         self._formatter = Formatter(name, names, lambda *_: None, lambda _: _RULE)
         self._namer = EdgeNamer(name, names, lambda *_: None, lambda _: _RULE)
 
-    def see(self, key: EdgeKey, connections: _Made) -> None:
+    def see(self, key: EdgeKey, connections: _Made, *, is_answered: bool = True) -> None:
         is_denied = key.outcome != 0
         for when, port in connections:
             ends = *key[:3], NO_ADDRESS, port, key.destination_port, key.backend_port, 0
-            counts = (1, 60, 0, 0) if is_denied else (6, 500, 5, 900)
+            counts = (1, 60, 0, 0) if is_denied or not is_answered else (6, 500, 5, 900)
             facts = key.protocol, key.client, key.outcome, 0 if is_denied else _CLOSED, key.drop_reason
             self._records.append(
                 (when, RECORD.pack(when, when + 10**6, *counts, *ends, *facts, 0, 0, 0, key.rule))
             )
         edge = self._namer.edge_of(key, when)
         assert edge
-        self._sums[edge] = self._sums[edge].plus(
-            Counts(len(connections), bytes=1400, last_seen=int(time.time()))
+        now, unanswered = int(time.time()), 0 if is_answered or is_denied else len(connections)
+        sums = Counts(
+            len(connections), unanswered, bytes=1400, last_answered=now * is_answered, last_seen=now
         )
+        self._sums[edge] = self._sums[edge].plus(sums)
 
     def finish(self) -> None:
         self._recent = b"".join(record for _, record in sorted(self._records)[-Limits.recent_records :])
@@ -163,7 +165,9 @@ class MadeUpCluster:
         (near, source), (far, backend) = client, server
         verdict, passed = _DENIED if is_denied else (0, 0, 0), (0, 0, 0)
         dialled = source, encode_address(cluster_ip), backend, PORT, TARGET_PORT, Protocol.TCP, _LOCAL
-        near.see(EdgeKey(*dialled, *(verdict if near is far else passed), False), made)
+        near.see(
+            EdgeKey(*dialled, *(verdict if near is far else passed), False), made, is_answered=not is_denied
+        )
         if near is not far:
             far.see(
                 EdgeKey(source, backend, NO_ADDRESS, TARGET_PORT, 0, Protocol.TCP, _CLUSTER, *verdict, False),

@@ -103,6 +103,8 @@ class _Handler(BaseHTTPRequestHandler):
             if (key := (pod, request := received[1][1:])) not in self.server.answers:
                 self.server.answers[key] = b"".join([*map(frame, agent.send(request, 0)), END_OF_ANSWER])
             write(b"\1", self.server.answers[key])
+            if self.server.cuts_idle_relays:
+                return
 
 
 class StandInApi(ThreadingHTTPServer):
@@ -113,6 +115,7 @@ class StandInApi(ThreadingHTTPServer):
     """
 
     request_queue_size = 512
+    cuts_idle_relays = False
 
     def __init__(
         self,

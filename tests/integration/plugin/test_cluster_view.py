@@ -142,6 +142,24 @@ def test_a_denial_on_the_servers_node_has_the_service_that_the_client_dialled(pl
     assert [flow["destination"]["port"] for flow in unanswered] == [DEAF_PORT] * 2
 
 
+def test_a_name_may_have_its_kind(plugin, scene):
+    for name in (f"svc/{scene.vault_service.name}", f"default/service/{scene.vault_service.name}"):
+        assert len(plugin.flows("--denied", "--service", name, "--last=1")) == 1
+
+
+def test_a_denial_behind_another_nodes_port_is_found_by_its_client(running_world, plugin):
+    world, relay = running_world, running_world.nodes[2]
+    client, vault = world.pod(world.n1, "far-client"), world.pod(world.n2, labels={"app": "vault"})
+    world.lab.apply(policy := objects.network_policy("closed", {"app": "vault"}, ingress=[]))
+    port = world.service(vault).node_port
+    try:
+        eventually(lambda: outcome(client, relay.address(4), port) == "dropped")
+        flow = eventually(lambda: plugin.flows("--denied", "--pod=far-client"))[-1]
+        assert (flow["source"]["pod"], flow["nodes"][0], flow["nodes"][-1]) == ("far-client", "n1", "n2")
+    finally:
+        world.lab.delete(policy)
+
+
 def test_following_gives_each_new_connection_once(running_world, plugin, scene):
     server = running_world.pod(running_world.n2, "followed")
     service = running_world.service(server)

@@ -72,6 +72,13 @@ def test_with_one_backend_of_three_denied_the_verdict_is_partial(world, plugin, 
     assert failing["steps"][-1]["computed"] == (world.backends[denied] == "netlink")
 
 
+def test_a_pod_and_a_service_may_be_named_with_their_kind(world, plugin, replicas):
+    service = world.service(world.remote)
+    assert (
+        plugin.json("trace", "-n", "default", "pod/api-1", f"svc/{service.name}:80")["verdict"] == "forwarded"
+    )
+
+
 def test_the_table_names_the_backend_that_fails_and_why(world, plugin):
     closed = world.pod(world.n2, "closed", labels={"closed": "yes"})
     with applied(world, DENY_ALL):

@@ -11,7 +11,7 @@ from control.model.cluster import Cluster
 from control.model.exposure import ExposureKind
 from control.model.names import KnownPod
 from control.model.objects import PortNumber
-from control.workload_names import names_workload
+from control.workload_names import names_workload, without_kind
 from dataplane.addresses import Address, parse_address
 from dataplane.errors import DataplaneError
 from dataplane.problems import some_of
@@ -64,7 +64,7 @@ def sources_of(text: str, cluster: Cluster) -> list[Address]:
         return [unicast(text)]
     if pod := _pod_named(text, cluster):
         return list(pod.addresses)
-    if keys := _cluster_ips(text, cluster):
+    if keys := _cluster_ips(_plain(text, "service"), cluster):
         frontends = filter(None, map(cluster.exposures.get, keys))
         addresses = {each.address for found in frontends for each in found.frontend.backends}
         if not addresses:
@@ -77,8 +77,8 @@ def sources_of(text: str, cluster: Cluster) -> list[Address]:
 
 def named_targets(request: TraceQuery, name: str, cluster: Cluster) -> list[Target]:
     """The targets of a name with a slash. It means a Service, or else a pod, or else a workload."""
-    if keys := _cluster_ips(name, cluster):
-        return _service_targets(request, name, keys, cluster)
+    if keys := _cluster_ips(service := _plain(name, "service"), cluster):
+        return _service_targets(request, service, keys, cluster)
     pods = [pod] if (pod := _pod_named(name, cluster)) else _pods_of_workload(name, cluster)
     if targets := [target for each in pods for target in _pod_targets(request, each)]:
         return targets
@@ -159,8 +159,13 @@ def _pod_targets(request: TraceQuery, pod: KnownPod) -> list[Target]:
     ]
 
 
+def _plain(name: str, kind: str) -> str:
+    """The namespace/name in a name that may have this kind between them."""
+    return without_kind(name, kind) if name.count("/") == 2 else name
+
+
 def _pod_named(name: str, cluster: Cluster) -> KnownPod | None:
-    pod = cluster.names.find_pod(*name.split("/", 1))
+    pod = cluster.names.find_pod(*_plain(name, "pod").split("/", 1))
     if pod and not pod.addresses:
         raise DataplaneError(f"the pod {name} has no address: it has not started, or has finished")
     return pod

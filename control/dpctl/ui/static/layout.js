@@ -6,7 +6,7 @@ const MOST_LAYERED_LINKS = 90; // beyond which dagre is slow, and its drawing a 
 const FEW_VERTICES = 6; // which are layered even in a small window
 const MOST_ON_A_RING = 40;
 const RING_STEP = 56; // from one box to the next below it
-const SMALLEST_LEGIBLE_ZOOM = 0.6;
+export const SMALLEST_LEGIBLE_ZOOM = 0.6;
 export const GRID_CELL = { width: 122, height: 27 };
 const GRID_GAP = 34; // between namespaces, with room for a title
 

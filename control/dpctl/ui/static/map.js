@@ -2,7 +2,7 @@
 
 import cytoscape from "./vendor/cytoscape.js";
 import { counted } from "./dom.js";
-import { GRID_CELL, layOut } from "./layout.js";
+import { GRID_CELL, SMALLEST_LEGIBLE_ZOOM, layOut } from "./layout.js";
 import { FONT, mapStyle } from "./map-style.js";
 import { HEALTH_WORDS, portOf } from "./model.js";
 
@@ -176,6 +176,7 @@ export class ServiceMap {
 
   #fit() {
     this.#cy.fit(undefined, MARGIN);
-    if (this.#cy.zoom() > LARGEST_FIT) this.#cy.zoom(LARGEST_FIT).center();
+    // A small window shows a legible part of the map, rather than all of it as specks.
+    this.#cy.zoom(Math.min(Math.max(this.#cy.zoom(), SMALLEST_LEGIBLE_ZOOM), LARGEST_FIT)).center();
   }
 }
