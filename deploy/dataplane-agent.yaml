@@ -274,7 +274,7 @@ spec:
           resources:
             requests:
               cpu: 100m
-              memory: 320Mi
+              memory: 352Mi
           securityContext:
             privileged: true # Kubernetes lets no other container's mount reach the node
             readOnlyRootFilesystem: true
@@ -311,7 +311,7 @@ spec:
           resources:
             requests:
               cpu: 100m
-              memory: 320Mi
+              memory: 352Mi
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
             capabilities:

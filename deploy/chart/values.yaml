@@ -36,7 +36,7 @@ dashboard:
 resources:
   requests:
     cpu: 100m
-    memory: 320Mi
+    memory: 352Mi
 priorityClassName: system-node-critical
 nodeSelector:
   kubernetes.io/os: linux
