@@ -12,6 +12,7 @@ from bench import (
     cluster_view,
     cni,
     dns_cache,
+    domain_names,
     flow_log,
     forwarding,
     growth,
@@ -52,6 +53,7 @@ def _subset(flag: str, parameter: str, rows: Mapping[str, object]) -> Callable[[
         "flow-log": flow_log.run_suite,
         "dns": dns_cache.run_suite,
         "policy": policy.run_suite,
+        "domain-names": domain_names.run_suite,
         "scrape": scrape.run_suite,
         "services": services.run_suite,
         "growth": growth.run_suite,
@@ -73,7 +75,7 @@ def main(output: str, suites: list[Callable[[Selection], list[Result]]], **choic
     The suite `node-port` has contenders of its own, and takes only --family and --rounds.
     The suite `flow-log` takes only --family, and measures seven rounds of a second.
     The suite `dns` takes --family, --method and up to nine --rounds.
-    The suite `policy` takes --family, --method, --workload and --rounds.
+    The suites `policy` and `domain-names` take --family, --method, --workload and --rounds.
     The suite `cni` takes --rounds, and the others nothing.
 
     \b

@@ -11,3 +11,4 @@
 #include "stages.c"
 #include "sweep.c"
 #include "inspect.c"
+#include "teach.c"

@@ -3,6 +3,7 @@
 // and verified once, for all hooks. A new flow passes decide, policy, allocate, fill, commit and deliver.
 #include "lib/answer.h"
 #include "lib/dns.h"
+#include "lib/dns_reply.h"
 #include "lib/fragment.h"
 #include "lib/icmp.h"
 #include "lib/commit.h"
@@ -81,6 +82,15 @@ int stage_icmp_error(struct __sk_buff *skb)
     return packet && settings ? relay_icmp_error(skb, packet, settings) : drop_unrecorded(DROP_INTERNAL);
 }
 
+INLINE int judge_or_deliver(struct __sk_buff *skb, struct packet_context *packet,
+                            const struct settings *settings, const struct flow *flow)
+{
+    if (flow->standing == STANDING_EXEMPT || !needs_policy_here(settings, &flow->sides[ORIGINAL].hop))
+        return go_to(skb, STAGE_DELIVER);
+    prepare_policy_for_flow(packet, flow);
+    return go_to(skb, STAGE_POLICY);
+}
+
 // Checks that a known flow is still right, once an epoch and direction.
 int stage_revalidate(struct __sk_buff *skb)
 {
@@ -101,10 +111,11 @@ int stage_revalidate(struct __sk_buff *skb)
     if (flow->to_service && flow->translated && !is_reply(packet) && has_yet_to_detour(skb, packet, settings))
         return begin_detour(skb, packet);
     refresh_hop_to_pod(own_side(flow, &packet->flow), other_side(flow, &packet->flow));
-    if (flow->standing == STANDING_EXEMPT || !needs_policy_here(settings, &flow->sides[ORIGINAL].hop))
-        return go_to(skb, STAGE_DELIVER);
-    prepare_policy_for_flow(packet, flow);
-    return go_to(skb, STAGE_POLICY);
+    struct side *client = &flow->sides[ORIGINAL];
+    if (is_reply(packet) && is_pods_dns(&client->key) &&
+        is_taught_by(packet, client->pod, &client->key, false))
+        return go_to(skb, STAGE_DNS_REPLY);
+    return judge_or_deliver(skb, packet, settings, flow);
 }
 
 // Whether the plan would keep a Service's packet from the operator's netfilter rules. It would not if the
@@ -163,14 +174,15 @@ int stage_policy(struct __sk_buff *skb)
     if (!packet || !settings)
         return drop_unrecorded(DROP_INTERNAL);
     struct plan *plan = &packet->plan;
-    bool audits = settings->audits;
-    bool denied = evaluate_policy(packet, settings->policy_version, audits);
-    report_denial(packet, DIRECTION_EGRESS, audits);
-    report_denial(packet, DIRECTION_INGRESS, audits);
+    bool denied = evaluate_policy(packet, settings);
+    report_denial(packet, DIRECTION_EGRESS);
+    report_denial(packet, DIRECTION_INGRESS);
     struct flow *flow = packet->revalidating ? flow_at(packet->flow.slot) : NULL;
     if (flow && is_same_flow(flow, &packet->flow)) {
-        flow->sides[ORIGINAL].audited = audits && plan->audited[DIRECTION_EGRESS];
-        flow->sides[REPLY].audited = audits && plan->audited[DIRECTION_INGRESS];
+        flow->sides[ORIGINAL].audited = plan->audited[DIRECTION_EGRESS];
+        flow->sides[REPLY].audited = plan->audited[DIRECTION_INGRESS];
+        flow->pattern = plan->pattern ?: flow->pattern;
+        flow->allowing_rule = plan->allowing_rule ?: flow->allowing_rule;
         if (denied)
             flow->last_seen = packet->now;
     }
@@ -252,10 +264,12 @@ int stage_deliver(struct __sk_buff *skb)
     }
     // Setting `valid_epoch` opens the fast path for this epoch. It stays shut for DNS replies, for flows on
     // the detour, and until the next hop's MAC is known.
-    if (is_reply(packet) && is_pods_dns_query(&flow->sides[ORIGINAL].key))
-        copy_dns_reply(skb, packet, &flow->sides[ORIGINAL]);
-    else if (route == ROUTE_COMPLETE && !detoured && !side->detoured)
+    if (is_reply(packet) && is_pods_dns(&flow->sides[ORIGINAL].key)) {
+        if (flow->sides[ORIGINAL].key.protocol == IPPROTO_UDP)
+            copy_dns_reply(skb, packet, &flow->sides[ORIGINAL]);
+    } else if (route == ROUTE_COMPLETE && !detoured && !side->detoured) {
         side->valid_epoch = packet->epoch;
+    }
     int action = deliver(skb, packet, packet->headers.tuple.origin, flow, detoured ? detoured : &other->key,
                          !detoured);
     return tag_if_detoured(skb, detoured, action);
@@ -289,8 +303,31 @@ int stage_dns_query(struct __sk_buff *skb)
     if (is_spoofed(skb, packet))
         return drop(skb, packet, DROP_SPOOFED_SOURCE);
     struct dns_answer *cached = skips_dns_cache(skb->ifindex) ? NULL : look_up_dns(skb, packet);
-    if (cached)
-        return become_dns_answer(skb, packet, cached) ? send_back(skb, &packet->headers)
-                                                      : drop_unrecorded(DROP_INTERNAL);
-    return go_to(skb, find_flow(&packet->headers.tuple, &packet->flow) ? STAGE_REVALIDATE : STAGE_DECIDE);
+    if (!cached)
+        return go_to(skb, find_flow(&packet->headers.tuple, &packet->flow) ? STAGE_REVALIDATE : STAGE_DECIDE);
+    if (!become_dns_answer(skb, packet, cached))
+        return drop_unrecorded(DROP_INTERNAL);
+    if (is_taught_by(packet, skb->ifindex, &packet->headers.tuple, true))
+        return go_to(skb, STAGE_DNS_REPLY);
+    return send_back(skb, &packet->headers);
+}
+
+// Learns from a DNS reply of the server's or the cache's, and sends it on. It calls itself for a long one.
+int stage_dns_reply(struct __sk_buff *skb)
+{
+    struct packet_context *packet = get_packet_context();
+    if (!packet)
+        return drop_unrecorded(DROP_INTERNAL);
+    struct reply_reader *reader = &packet->reader;
+    if (!reader->calls)
+        begin_reading(skb, packet);
+    if (!read_some_parts(skb, packet))
+        return go_to(skb, STAGE_DNS_REPLY);
+    if (reader->from_cache)
+        return send_back(skb, &packet->headers);
+    if (reader->needs_agent)
+        copy_pieces(skb, packet);
+    struct settings *settings = get_settings();
+    struct flow *flow = flow_at(packet->flow.slot);
+    return flow && settings ? judge_or_deliver(skb, packet, settings, flow) : drop_unrecorded(DROP_INTERNAL);
 }

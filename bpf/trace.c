@@ -23,13 +23,14 @@ INLINE void begin_request(struct packet_context *packet, const struct trace_requ
 }
 
 // Adds policy's verdicts to the plan that `decide` has made.
-INLINE void add_policy(struct packet_context *packet, const struct settings *settings, bool from_socket)
+INLINE void add_policy(struct packet_context *packet, const struct settings *settings,
+                       const struct trace_request *request)
 {
     struct plan *plan = &packet->plan;
-    plan->standing = is_exempt(plan, from_socket) ? STANDING_EXEMPT : STANDING_JUDGED;
+    plan->standing = is_exempt(plan, request->from_socket) ? STANDING_EXEMPT : STANDING_JUDGED;
     prepare_policy_for_plan(packet);
-    if (READ_ONCE(plan->standing) == STANDING_JUDGED &&
-        evaluate_policy(packet, settings->policy_version, settings->audits))
+    packet->patterns[0] = request->pattern;
+    if (READ_ONCE(plan->standing) == STANDING_JUDGED && evaluate_policy(packet, settings))
         set_verdict(plan, VERDICT_DROP, DROP_POLICY_DENIED);
 }
 
@@ -50,7 +51,7 @@ int trace(struct __sk_buff *skb)
     }
     decide_path(skb, packet, settings);
     if (READ_ONCE(packet->plan.verdict) == VERDICT_TRACK)
-        add_policy(packet, settings, request->from_socket);
+        add_policy(packet, settings, request);
     bpf_skb_store_bytes(skb, offsetof(struct trace_request, plan), &packet->plan, sizeof(packet->plan), 0);
     return TC_ACT_SHOT;
 }

@@ -33,6 +33,8 @@ class Edge(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
     port: int | None = None
     drop_reason: str | None = None
     policy: str | None = None
+    direction: str | None = None
+    """Whose rule would deny it, if it is audited: `egress` or `ingress`."""
     arrived: bool = False
     """It came from another node, which has counted it too, and no Service was dialled here."""
     left: bool = False
@@ -61,7 +63,7 @@ class Counts(NamedTuple):
 
 
 class NodeGraph(msgspec.Struct, frozen=True):
-    """One node's answer. `since` is when its sums begin.
+    """One node's answer. `since` is when its sums begin, and `uncounted` how many connections they lack.
 
     Each edge is left as JSON, so that equal ones of different nodes are decoded only once.
     """
@@ -69,3 +71,4 @@ class NodeGraph(msgspec.Struct, frozen=True):
     node: str
     since: int
     edges: list[tuple[msgspec.Raw, Counts]]
+    uncounted: int = 0

@@ -19,7 +19,10 @@ class ArrivesFrom(Enum):
 
 
 class Leg(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A packet that comes into `node`, after crossing `hops` others. `backend` fixes a Service's choice."""
+    """A packet that comes into `node`, after crossing `hops` others. `backend` fixes a Service's choice.
+
+    `dns_name` is the name that the client is taken to have looked up for the destination.
+    """
 
     node: str
     arrives_from: ArrivesFrom
@@ -28,6 +31,7 @@ class Leg(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     protocol: str
     hops: int = 0
     backend: AddressAndPort | None = None
+    dns_name: Annotated[str, msgspec.Meta(min_length=1)] | None = None
 
 
 class Backend(msgspec.Struct, frozen=True):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from dataplane.addresses import Address
 from dataplane.backend_dns import KernelCache, Tap
+from dataplane.domain_names import LearnedAddresses
 from dataplane.observation import Observer
 from dataplane.policy_state import PolicyChanges
 from dataplane.state import Frontend, FrontendKey, LocalNode, PeerPath, PodLink
@@ -76,6 +77,9 @@ class Backend(BackendReader, Protocol):
 
     @property
     def dns_cache(self) -> KernelCache | None: ...
+
+    @property
+    def learned_addresses(self) -> LearnedAddresses: ...
 
     @property
     def awaits_policy(self) -> bool:

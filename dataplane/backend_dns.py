@@ -17,6 +17,7 @@ class DnsReply(NamedTuple):
     client: bytes
     message: bytes
     query: bytes = b""
+    server: bytes = b""
 
 
 class DnsQuery(NamedTuple):
@@ -54,10 +55,15 @@ class StoredAnswer(NamedTuple):
 
 
 class LookupTimes(NamedTuple):
-    """When a client first and last looked a name up."""
+    """When a client first and last looked a name up.
+
+    `lifetime` is for how many seconds after that a rule with the name allows the address. It is 0 unless the
+    answer was the configured server's.
+    """
 
     first: int
     last: int
+    lifetime: int = 0
 
 
 class Statistics(NamedTuple):

@@ -44,6 +44,7 @@ class Limits:
     dns_answers: int = _limit(16_384, least=4)
     dns_questions: int = _limit(2048)
     dns_hits: int = _limit(8192)
+    learned: int = _limit(131_072)
     policy_entries: int = _limit(2**22, most=2**28)  # of each of three tries
     records_bytes: int = _limit(2**21, least=2**16, most=2**30, is_power_of_two=True)
     dns_replies_bytes: int = _limit(2**19, least=2**16, most=2**30, is_power_of_two=True)
@@ -66,6 +67,7 @@ class Limits:
 
     # The netlink backend.
     netlink_affinities: int = _limit(131_072)
+    netlink_learned: int = _limit(8192, least=8)
     netlink_counted_flows: int = _limit(65_536)
     netlink_events_bytes: int = _limit(32 << 20, least=4096, most=2**30)
 

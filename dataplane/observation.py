@@ -164,6 +164,9 @@ class Observer(Protocol):
     def take_traffic(self) -> dict[TrafficKey, Traffic]:
         """What was carried since the last call. Call it at least once a minute."""
 
+    def uncounted(self) -> int:
+        """How many connections the edges have missed, as far as that is known."""
+
     def take_edges(self, *, count_open: bool) -> Edges:
         """Who has talked to whom since the last call. Only one thread may call it at a time.
 

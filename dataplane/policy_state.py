@@ -4,13 +4,14 @@ Every policy API is compiled into these values.
 """
 
 import zlib
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Collection, Mapping, Set
 from dataclasses import dataclass, field
 from enum import Enum
 from ipaddress import IPv4Network, IPv6Network
 from typing import NamedTuple, NewType
 
 from dataplane.addresses import Address, Network
+from dataplane.domain_names import covers, pattern_id
 from dataplane.state import Protocol
 
 Prefix = NewType("Prefix", bytes)
@@ -69,6 +70,9 @@ class Rule(NamedTuple):
     It matches any of its `peers` on any of its `ports`, which are the server's in both directions.
 
     None matches everything, ICMP included. `policy` and `name` are users' text, only for showing.
+
+    A rule with `domain_names` allows, has no other peers, and matches what its pod has learned for those
+    patterns. One that `is_audited` records a connection in place of denying it.
     """
 
     action: RuleAction
@@ -76,11 +80,30 @@ class Rule(NamedTuple):
     name: str
     peers: tuple[Peers, ...] | None = None
     ports: tuple[PortRange, ...] | None = None
+    domain_names: tuple[str, ...] = ()
+    is_audited: bool = False
 
     @property
     def id(self) -> int:
         """The number by which the kernel knows the rule: 32 bits, never 0, and the same for every agent."""
-        return zlib.crc32(f"{self.policy}\0{self.name}".encode()) or 1
+        return zlib.crc32(f"{self.policy}\0{self.name}".encode(), self.is_audited) or 1
+
+    def id_for(self, pattern: str) -> int:
+        """The number that says that this rule has allowed a connection because of that pattern."""
+        return self.id ^ pattern_id(pattern)
+
+    def narrowed_to(self, names: Collection[str]) -> "Rule | None":
+        """The rule with only its first pattern that covers one of these names or patterns, if any does."""
+        covering = (each for each in self.domain_names if any(covers(each, name) for name in names))
+        return next((self._replace(domain_names=(each,)) for each in covering), None)
+
+    def has_port(self, protocol: int, port: int) -> bool:
+        if self.ports is None:
+            return True
+        for listed, first, last in self.ports:  # noqa: SIM110, three times as fast as `any`
+            if first <= port <= last and listed == protocol:
+                return True
+        return False
 
     @property
     def groups(self) -> set[Group]:
@@ -92,20 +115,68 @@ Ruleset = tuple[Tier, ...]
 """The first matching rule of a tier decides, unless it passes. What no tier decides is allowed."""
 
 
+def deciding_rule(
+    ruleset: Ruleset, has_peer: Callable[[Rule], bool], protocol: int, port: int, names: Collection[str] = ()
+) -> Rule | None:
+    """The rule that decides on a connection, if any does.
+
+    `names` are those by which the client knows the server. They count only if it would be denied otherwise.
+    """
+    named = None
+    for tier in ruleset:
+        for rule in tier:
+            if not rule.has_port(protocol, port):
+                continue
+            if rule.domain_names:
+                named = named or rule.narrowed_to(names)
+            elif has_peer(rule):
+                if rule.action is RuleAction.PASS:
+                    break
+                return named if named and rule.action is RuleAction.DENY else rule
+    return None
+
+
 class Subject(NamedTuple):
-    """The rules of one interface of a local pod. A cached DNS answer passes no rule, hence the flag."""
+    """The rules of one interface of a local pod. A cached DNS answer passes no rule, hence the flag.
+
+    The audited rulesets are what the others would be if the policies under audit were enforced. They judge
+    what the others allow, and only record. They are empty in a direction that no such policy governs.
+    """
 
     ingress: Ruleset = ()
     egress: Ruleset = ()
     may_use_dns_cache: bool = True
+    audited_ingress: Ruleset = ()
+    audited_egress: Ruleset = ()
+
+    @property
+    def rulesets(self) -> tuple[Ruleset, ...]:
+        return self.ingress, self.egress, self.audited_ingress, self.audited_egress
+
+    @property
+    def has_audits(self) -> bool:
+        return bool(self.audited_ingress or self.audited_egress)
 
     @property
     def rules(self) -> list[Rule]:
-        return [rule for tier in (*self.ingress, *self.egress) for rule in tier]
+        return [rule for ruleset in self.rulesets for tier in ruleset for rule in tier]
 
     @property
     def groups(self) -> set[Group]:
         return {group for rule in self.rules for group in rule.groups}
+
+    @property
+    def name_lists(self) -> frozenset[tuple[str, ...]]:
+        """The `domain_names` of its rules."""
+        tiers = (*self.egress, *self.audited_egress)
+        return frozenset(rule.domain_names for tier in tiers for rule in tier if rule.domain_names)
+
+    @property
+    def patterns(self) -> frozenset[str]:
+        return frozenset().union(*self.name_lists)
+
+    def without_audits(self) -> "Subject":
+        return self._replace(audited_ingress=(), audited_egress=())
 
 
 class Membership(NamedTuple):

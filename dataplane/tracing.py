@@ -11,7 +11,8 @@ HookName = Literal["from_pod", "to_pod", "from_uplink", "to_uplink", "to_loopbac
 class TraceRequest(NamedTuple):
     """A connection's first packet, at one hook of one link. `from_socket` says that the node sent it.
 
-    If a Service is dialled, `backend` replaces the one that the datapath would choose.
+    If a Service is dialled, `backend` replaces the one that the datapath would choose. The destination counts
+    as learned under `pattern`, which is one of the pod's.
     """
 
     hook: HookName
@@ -21,13 +22,15 @@ class TraceRequest(NamedTuple):
     protocol: Protocol
     from_socket: bool = False
     backend: Endpoint | None = None
+    pattern: str | None = None
 
 
 class PolicyVerdict(NamedTuple):
-    """`rule` is a rule's id, or 0 if none decides."""
+    """`rule` is a rule's id, or 0 if none decides. A denial that `is_audited` drops nothing."""
 
     rule: int
     denies: bool
+    is_audited: bool
 
 
 class Plan(NamedTuple):

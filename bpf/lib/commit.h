@@ -70,6 +70,8 @@ INLINE void fill_flow(struct flow *flow, const struct packet_context *packet)
     flow->to_service = plan->to_service;
     flow->masqueraded = plan->masqueraded;
     flow->standing = plan->standing;
+    flow->pattern = plan->pattern;
+    flow->allowing_rule = plan->allowing_rule;
     flow->confirmed = false;
     flow->sides[ORIGINAL] =
         (struct side){.key = packet->headers.tuple, .hop = plan->hop, .pod = plan->client_pod};
@@ -81,7 +83,7 @@ INLINE void fill_flow(struct flow *flow, const struct packet_context *packet)
     // the network, and DNS replies must be copied.
     flow->sides[ORIGINAL].valid_epoch = packet->epoch - (plan->hop.kind == HOP_NETWORK);
     flow->sides[REPLY].valid_epoch =
-        packet->epoch - (plan->reply_hop.kind == HOP_NETWORK || is_pods_dns_query(&packet->headers.tuple));
+        packet->epoch - (plan->reply_hop.kind == HOP_NETWORK || is_pods_dns(&packet->headers.tuple));
 }
 
 // Tries to add the reply's key to the index, and ends a flow that holds it but is over.

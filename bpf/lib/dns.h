@@ -208,6 +208,7 @@ INLINE void copy_dns_reply(struct __sk_buff *skb, struct packet_context *packet,
             reply->question = *question;
         else
             reply->question.query.name_length = 0;
+        reply->question.query.server = client->key.destination;
         bpf_skb_load_bytes(skb, packet->headers.payload_offset, reply->message,
                            one_to(length, sizeof(reply->message)));
         dns_replies.ringbuf_submit(reply, 0);

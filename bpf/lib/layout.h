@@ -161,6 +161,8 @@ struct flow {
     u8 accounted_handshake;
     u8 accounted_unanswered;
     u16 pad;
+    u32 pattern;          // of `domainNames`, under which the server's address was learned, or 0
+    u32 allowing_rule;    // see `struct plan`
     struct side sides[2]; // the client's, then the server's
 };
 
@@ -334,11 +336,15 @@ struct subject_key {
     u32 version;
 };
 
+// In a key's `ifindex`, it leads to the pod's rules as they would be with the policies under audit.
+#define AUDITED_SUBJECT 2147483648
+
 // A local pod that policy applies to.
 struct subject {
     u32 rulesets[2]; // by direction; 0 allows everything
     u8 skips_dns_cache;
-    u8 pad[3];
+    u8 has_audits;
+    u8 pad[2];
 };
 
 // Leads from an address to its class. `length` counts from `version` on. An address that is not found is of
@@ -349,6 +355,10 @@ struct class_key {
     u32 ipv6;
     address_t address;
 };
+
+// In a key's `ruleset`, it makes `address_class` a pattern of `domainNames`. The value is then another
+// ruleset, which says whether a rule allows an address that was learned under that pattern.
+#define BY_PATTERN 2147483648
 
 // Leads from a ruleset and a class to a port table. `bits` counts from `version` on. An entry that ends
 // before the last fields serves all their other values.
@@ -368,9 +378,65 @@ struct port_key {
     __be16 port;
 };
 
+enum ruling {
+    RULING_ALLOW,
+    RULING_DENY,
+    RULING_AUDIT, // never in the map
+};
+
 struct policy_verdict {
-    u32 rule; // 0 if none decides
-    u32 denies;
+    u32 rule;   // 0 if none decides
+    u32 denies; // a ruling
+};
+
+// Leads from a name to the narrowest of a pod's patterns that matches it. The name is in lower case, and is
+// read from its end: each label is its length and then its letters, last one first. A zero ends it.
+struct pattern_key {
+    u32 bits;
+    u32 table; // the same for pods that have the same patterns
+    char name[248];
+};
+
+// The addresses that a pod has learned are spread over buckets of its own, so it can push out only its own.
+#define LEARNED_BUCKETS 512
+#define LEARNED_WAYS 16
+
+struct learned_key {
+    u32 ifindex;
+    u32 bucket;
+};
+
+struct learned_address {
+    address_t address;
+    u32 pattern;
+    u32 expires; // in seconds of the monotonic clock
+};
+
+struct learned_bucket {
+    struct bpf_spin_lock lock;
+    struct learned_address ways[16];
+};
+
+// The "packet" that `teach` runs on.
+struct teach_request {
+    u32 pad[4];
+    u32 ifindex;
+    struct learned_address learned;
+};
+
+// A part of a DNS reply that the agent is to read. Over TCP, `position` is its sequence number. Over UDP it
+// counts from the UDP header, and `datagram` tells one reply's parts from another's.
+struct dns_piece {
+    u64 received;
+    u32 ifindex;
+    u32 datagram;
+    u32 position;
+    u16 length;
+    u16 client_port;
+    u8 protocol;
+    u8 is_syn;
+    u8 pad[6];
+    char data[1024];
 };
 
 enum outcome {
@@ -409,7 +475,7 @@ struct flow_record {
     u8 flags;
     u16 retransmits; // it stops at its largest value
     u32 handshake_microseconds;
-    u32 rule; // the id of the rule that denies it, or 0
+    u32 rule; // the id of the rule that denies it, a flow's `allowing_rule`, or 0
 };
 
 // Who talked to whom, and with what outcome: a record's fields without the client's port. An address of zero
@@ -579,6 +645,8 @@ struct plan {
     u32 backend_hash;
     u32 affinity_id;
     u32 affinity_seconds;
+    u32 pattern;       // under which the server's address was learned, if policy needs that
+    u32 allowing_rule; // the id of the enforced rule that allows the pattern, XOR the pattern
     struct policy_verdict policy_verdicts[2]; // by direction
     u8 verdict;                               // enum verdict
     u8 reason;                                // enum drop_reason
@@ -609,7 +677,7 @@ struct trace_request {
     __be16 backend_port;
     u8 hook;        // enum hook
     u8 from_socket; // one of the node's own sent it
-    u8 padding[4];
+    u32 pattern;    // the destination counts as learned under it
     struct plan plan;
 };
 

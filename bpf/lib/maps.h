@@ -34,6 +34,10 @@ MAP(policy_tables, "lpm_trie", struct table_key, u32, MAX_POLICY_ENTRIES, BPF_F_
 // The verdicts. A map's name is its pin's, which other releases look for.
 MAP(policy_rulings, "lpm_trie", struct port_key, struct policy_verdict, MAX_POLICY_ENTRIES,
     BPF_F_NO_PREALLOC);
+// For `domainNames`: the servers that teach, with the least TTL in seconds, and each pod's table of patterns.
+MAP(name_servers, "hash", address_t, u32, MAX_DNS_SERVERS, BPF_F_NO_PREALLOC);
+MAP(pattern_tables, "hash", u32, u32, MAX_POD_ADDRESSES, BPF_F_NO_PREALLOC);
+MAP(patterns, "lpm_trie", struct pattern_key, u32, MAX_POLICY_ENTRIES, BPF_F_NO_PREALLOC);
 
 // The programs write these. An index has room for both keys of every slot, so it never fills.
 FLOW_MAP(flows, "array", u32, struct flow, FLOW_ARRAY_SLOTS, 0);
@@ -54,6 +58,8 @@ MAP(timings, "array", u32, struct histogram, 3, 0);
 MAP(lost_records, "percpu_array", u32, u64, 2, 0);
 MAP(dns_questions, "lru_hash", struct dns_exchange, struct dns_question, MAX_DNS_QUESTIONS, 0);
 MAP(dns_hits, "lru_hash", struct dns_hit_key, struct dns_hit, MAX_DNS_HITS, 0);
+MAP(learned, "hash", struct learned_key, struct learned_bucket, MAX_LEARNED_BUCKETS, BPF_F_NO_PREALLOC);
+MAP(dns_streams, "lru_hash", struct dns_exchange, u32, MAX_DNS_QUESTIONS, 0);
 MAP(dns_results, "percpu_array", u32, u64, 2, 0);
 
 // bcc has no macro for a ring buffer that is pinned.
@@ -70,6 +76,7 @@ MAP(dns_results, "percpu_array", u32, u64, 2, 0);
 
 RING(records, RECORD_RING_BYTES);
 RING(dns_replies, DNS_RING_BYTES);
+RING(dns_pieces, DNS_RING_BYTES);
 
 INLINE struct settings *get_settings(void)
 {

@@ -37,6 +37,52 @@ struct rendezvous {
     u32 best_backend;
 };
 
+#define NAME_WORDS 32    // of eight bytes, which hold the longest name
+#define CHAIN_PATTERNS 2 // the most that the names of one chain of CNAMEs may match
+
+enum reply_part {
+    PART_HEADER,
+    PART_QUESTION,
+    PART_RECORD,
+    PART_TARGET, // of a CNAME
+    PART_NONE,
+};
+
+// The state of the reading of a DNS reply. See dns_reply.h. Offsets are of the packet.
+struct reply_reader {
+    u32 pod;
+    u32 least_ttl;
+    struct dns_exchange stream; // over TCP
+    u32 cursor;
+    u32 start; // these two are of the message, or of as much of it as the packet has
+    u32 end;
+    u32 next_message;
+    u32 next_record; // while a CNAME's target is read
+    u32 position;    // these two are for `copy_pieces`
+    u32 datagram;
+    u32 packet_end;
+    u32 label; // these two are for `read_name`
+    u32 name_length;
+    u32 after_name;
+    u32 records;   // that are left
+    u32 chain_ttl; // the least of the CNAMEs so far
+    u32 patterns[CHAIN_PATTERNS];
+    __be16 asked_type;
+    u8 part; // enum reply_part
+    u8 calls;
+    u8 is_tcp;
+    u8 from_cache;
+    u8 needs_agent;
+    u8 differs;                   // the last name that was read is not the chain's
+    u64 flat[1 + NAME_WORDS + 9]; // zeros, the last name with each length after its label, and spare room
+    u64 name[NAME_WORDS];         // that name as in `struct pattern_key`
+    struct {
+        u32 bits;
+        u32 table;
+        u64 name[NAME_WORDS];
+    } chain; // the name that the question has led to, as a `struct pattern_key`
+};
+
 // The order matters a little: LLVM joins the stores to neighbouring fields that are aligned.
 struct packet_context {
     // The hook sets these for every packet.
@@ -55,6 +101,10 @@ struct packet_context {
     // For STAGE_POLICY.
     struct tuple dialled; // the client's tuple, without its origin
     u8 revalidating;      // the flow exists already
+    u32 opened;           // in seconds; an address must have been valid then
+    u32 peer_class;
+    u32 patterns[1 + LEARNED_WAYS]; // the flow's own, and those under which the server's address is learned
+    struct policy_verdict found;
 
     // For the stages that open a flow.
     struct search search;
@@ -80,6 +130,8 @@ struct packet_context {
     struct dns_question question;       // for STAGE_DNS_QUERY
     u32 checksum_buffer[MAX_QUOTE / 4]; // for `sum_bytes`
     u32 previous_slot;                  // for STAGE_MIGRATE
+
+    struct reply_reader reader; // for STAGE_DNS_REPLY
 
     // These belong to the CPU, and outlast the packet.
     struct rate_limit icmp_errors;

@@ -96,6 +96,7 @@ struct headers {
     u32 acknowledgement;
     u16 transport_offset;
     u16 payload_offset;
+    u16 fragment_offset;
     u8 network_offset; // the length of the link's own header; the hook sets it
     u8 content;
     u8 fragment;
@@ -134,6 +135,7 @@ INLINE bool parse_ipv4(bpf_context_t *ctx, u32 offset, struct headers *headers)
     if (ip->frag_off & (IPV4_MORE_FRAGMENTS | IPV4_FRAGMENT_OFFSET)) {
         headers->fragment = ip->frag_off & IPV4_FRAGMENT_OFFSET ? LATER_FRAGMENT : FIRST_FRAGMENT;
         headers->fragment_id = ip->id;
+        headers->fragment_offset = bpf_ntohs(ip->frag_off & IPV4_FRAGMENT_OFFSET) * 8;
         headers->fragment_protocol = ip->protocol;
     }
     return true;
@@ -205,6 +207,7 @@ INLINE bool skip_extension_headers(bpf_context_t *ctx, struct headers *headers)
         headers->fragment =
             extension->fragment_offset & IPV6_FRAGMENT_OFFSET ? LATER_FRAGMENT : FIRST_FRAGMENT;
         headers->fragment_id = extension->fragment_id;
+        headers->fragment_offset = bpf_ntohs(extension->fragment_offset & IPV6_FRAGMENT_OFFSET);
         headers->fragment_protocol = extension->next;
     }
     return false;

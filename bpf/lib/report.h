@@ -56,6 +56,7 @@ INLINE void describe_flow(struct flow_record *record, const struct flow *flow)
     record->received_packets = server->packets;
     record->received_bytes = server->bytes;
     record->client = flow->client;
+    record->rule = flow->allowing_rule;
     record->end_reason = natural_end(flow, flow->end_reason);
     record->handshake_microseconds = flow->handshake_microseconds;
     record->flags = was_refused(flow) * RECORD_REFUSED | RECORD_COUNTS_RETRANSMITS;

@@ -26,11 +26,12 @@ enum stage {
     STAGE_DROP,       // counts and reports a drop
     STAGE_ANSWER,     // sends a reset or an ICMP error back
     STAGE_DNS_QUERY,  // answers from the DNS cache
+    STAGE_DNS_REPLY,  // learns the addresses that rules with domain names allow
     STAGE_UPLINK,     // the fast path of the uplinks' other hooks
     STAGE_REROUTE,    // routes a packet that is translated already
 };
 
-BPF_PROG_ARRAY(stages, 16);
+BPF_PROG_ARRAY(stages, 20);
 
 // Tail-calls a stage, and returns only if that is missing.
 INLINE int go_to(struct __sk_buff *skb, u32 stage)

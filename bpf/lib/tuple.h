@@ -89,3 +89,10 @@ INLINE bool is_pods_dns_query(const struct tuple *tuple)
     return tuple->origin == ORIGIN_POD && tuple->protocol == IPPROTO_UDP &&
            tuple->destination_port == bpf_htons(53);
 }
+
+// Whether this is a pod's side of a DNS exchange over UDP or TCP, whose replies stay off the fast path.
+INLINE bool is_pods_dns(const struct tuple *tuple)
+{
+    return tuple->destination_port == bpf_htons(53) && tuple->origin == ORIGIN_POD &&
+           (tuple->protocol == IPPROTO_UDP || tuple->protocol == IPPROTO_TCP);
+}

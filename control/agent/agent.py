@@ -35,13 +35,16 @@ from control.agent.metrics.events import EventMetrics
 from control.agent.outage.api_access import ApiAccess
 from control.agent.outage.last_known import LastKnown
 from control.agent.peers import PeerPaths
+from control.agent.policy.domain_names import DomainNames
 from control.agent.policy.enforcer import PolicyEnforcer
+from control.agent.policy.learned_file import LearnedFile
 from control.agent.programmer import Programmer
 from control.agent.reconciler import Reconciler
 from control.agent.startup.inputs import Inputs
 from control.agent.startup.options import Options
 from control.agent.startup.sequence import StartupSequence
 from control.agent.view import AgentView
+from control.defaults import LEARNED_FILE
 from control.model.cluster import Cluster
 from dataplane.cni.pods import Pods
 from dataplane.node.firewall.check import FirewallCheck
@@ -69,8 +72,9 @@ class Agent:
 
         # The parts that carry it out.
         choice = BackendChoice(options, loop, lifecycle, iproute, problems, access.announce_fallback)
-        policy = PolicyEnforcer(options, lifecycle, cluster, problems, access.announce_faults)
-        dns = Dns(options)
+        dns = Dns(options, cluster)
+        domain_names = DomainNames(LearnedFile(options.state_dir / LEARNED_FILE, problems), dns.given_to)
+        policy = PolicyEnforcer(options, lifecycle, cluster, problems, access.announce_faults, domain_names)
         flows = Flows(
             options, Formatter(options.node_name, cluster.names, dns.name_for, policy.rule_named), problems
         )
@@ -115,6 +119,7 @@ class Agent:
 
         self._startup, self._maintenance, self._cni = startup, maintenance, cni
         self._last_known, self._flows, self._graph = last_known, flows, graph
+        self._domain_names = domain_names
 
     def start(self, await_compiler: Callable[[], None] | None) -> None:
         """Start reading the cluster, and queue the first tasks."""
@@ -129,6 +134,7 @@ class Agent:
         self._last_known.stop()
         self._flows.stop()
         self._graph.stop()
+        self._domain_names.save()
 
     @property
     def has_lost_state_dir(self) -> bool:

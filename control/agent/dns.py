@@ -1,35 +1,41 @@
 """The node's DNS cache, and the names that flow records carry."""
 
+import math
 import time
 from collections.abc import Collection
 from typing import Any
 
 from control.agent.startup.options import Options
+from control.model.cluster import Cluster
+from control.model.policy.compiler import dns_backends
 from dataplane.addresses import Address, decode_address, encode_address
 from dataplane.backend import Backend
 from dataplane.backend_dns import Statistics
 from dataplane.dns.cache import Cache
 from dataplane.dns.learner import Learner
 from dataplane.dns.names import ResolvedNames
+from dataplane.domain_names import LONGEST_TTL, Learned
 from dataplane.errors import DataplaneError
 from dataplane.observation import Histogram
 
 
-def servers_to_cache(options: Options, cluster_servers: Collection[Address]) -> Collection[Address]:
-    """The servers whose answers are cached: those of --dns-server, or else the cluster's."""
-    if not options.dns_cache:
-        return ()
+def configured_servers(options: Options, cluster_servers: Collection[Address]) -> Collection[Address]:
+    """The servers of --dns-server, or else the cluster's."""
     return [address for listed in options.dns_server for address in listed] or cluster_servers
+
+
+def servers_to_cache(options: Options, cluster_servers: Collection[Address]) -> Collection[Address]:
+    return configured_servers(options, cluster_servers) if options.dns_cache else ()
 
 
 class Dns:
     """Holds the DNS cache and the resolved names for the backend in use.
 
-    Only the loop's thread may call `use` and `set_cluster_servers`. Any thread may call the rest.
+    Only the loop's thread may call `use` and `follow_servers`. Any thread may call the rest.
     """
 
-    def __init__(self, options: Options) -> None:
-        self._options = options
+    def __init__(self, options: Options, cluster: Cluster) -> None:
+        self._options, self._cluster = options, cluster
         self._cache: Cache | None = None
         self._names = ResolvedNames(None, options.limits)
         self._backend: Backend | None = None
@@ -48,9 +54,24 @@ class Dns:
         backend.dns_tap.start(Learner(self._names, self._cache, self._options.limits).take)
         self._backend = backend
 
-    def set_cluster_servers(self, addresses: Collection[Address]) -> None:
+    def follow_servers(self) -> None:
+        """Take the cluster's DNS servers as they are now. Call it only once its Services are known."""
+        servers = configured_servers(self._options, self._cluster.dns_servers)
+        least_seconds = math.ceil(min(self._options.domain_names_min_ttl, LONGEST_TTL))
         if self._cache:
-            self._cache.set_servers(servers_to_cache(self._options, addresses))
+            self._cache.set_servers(servers)
+        if self._backend:
+            self._backend.learned_addresses.set_servers(servers, least_seconds)
+        # On netlink a reply is seen before it gets its Service's address back.
+        endpoints = dns_backends(servers, self._cluster, lambda _: False) or ()
+        senders = (*servers, *(each.address for each in endpoints))
+        self._names.set_servers(frozenset(map(encode_address, senders)), least_seconds)
+
+    def given_to(self, link: str) -> list[Learned]:
+        """What the configured server gave a local pod, as far as it is remembered. The patterns are names."""
+        pod = self._cluster.names.pod_on(link)
+        clients = map(encode_address, pod.addresses if pod else ())
+        return [Learned(link, *each) for client in clients for each in self._names.given_to(client)]
 
     def forget_pod(self, addresses: Collection[Address]) -> None:
         for client in map(encode_address, addresses):

@@ -45,7 +45,7 @@ class Programmer:
         if backend and (delta.frontends or delta.cluster_ips):
             backend.update_frontends(delta.frontends, delta.cluster_ips)
         if self.lifecycle.network_objects is not Freshness.UNREAD:
-            self.dns.set_cluster_servers(self.cluster.dns_servers)
+            self.dns.follow_servers()
         self.health.update(delta.health_checks)
         self.peers.update(delta.peers)
 

@@ -10,6 +10,7 @@ from control.agent.policy.enforcer import PolicyEnforcer, PolicyReader
 from control.agent.programmer import Programmer
 from control.agent.startup.options import Options
 from control.model.cluster import Cluster
+from control.model.objects import Object
 from control.sources.source import Source
 from dataplane.addresses import Network
 from dataplane.backend import BackendReader
@@ -77,6 +78,9 @@ class AgentView:
 
     def source_problems(self) -> list[str]:
         return self._source.problems()
+
+    def serves(self, kind: type[Object]) -> bool:
+        return self._source.serves(kind)
 
     def problem_lines(self) -> list[str]:
         return [*self.source_problems(), *self._problems.lines()]

@@ -109,7 +109,9 @@ def result_of(record: Record) -> str:
         return "refused"
     reason = str(record.get("endReason", "open"))
     # Silence is how an exchange of datagrams ends when all is well.
-    return "answered" if reason == "timeout" and record["protocol"] != "TCP" else reason
+    reason = "answered" if reason == "timeout" and record["protocol"] != "TCP" else reason
+    allowing = record.get("allowedBy", {}).get("policy", "").partition(" ")[2]
+    return f"{reason} allowed:{_narrow(allowing)}" if allowing else reason
 
 
 def _moment(text: str) -> datetime:

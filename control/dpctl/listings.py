@@ -109,10 +109,11 @@ def policy_rows(interface: Record) -> Rows:
     rules = interface["ingress"] + interface["egress"]
     if not rules:
         yield *owner, None, None, "allow", "any", "any"
-    for rule in rules:
+    audited = (rule for rule in interface["auditedIngress"] + interface["auditedEgress"] if rule not in rules)
+    for rule, mode in [*((each, "") for each in rules), *((each, " (audit)") for each in audited)]:
         ports = "any" if rule["ports"] is None else list(map(_ports, rule["ports"]))
         peers = "any" if rule["peers"] is None else "; ".join(rule["peers"])
-        yield *owner, rule["policy"], rule["rule"], rule["action"], ports, peers
+        yield *owner, rule["policy"], rule["rule"], rule["action"] + mode, ports, peers
 
 
 def _ports(ports: Record) -> str:

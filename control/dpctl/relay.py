@@ -22,6 +22,7 @@ from dataplane.errors import DataplaneError
 _AGENTS_QUERIES = (
     *(b"status", b"services", b"pods", b"nodes", b"policies", b"own-node", b"pod-node"),
     *(b"flows", b"active-flows", b"follow-flows", b"graph", b"trace", b"trace-source", b"trace-legs"),
+    *(b"policy-impact", b"policy-facts", b"workloads", b"given-addresses"),
 )
 OWN_QUERIES = (b"doctor", b"dump", b"capture")
 """The queries that dpctl answers, and not the agent."""

@@ -185,6 +185,9 @@ class Names:
         self._local_changes[link] = new.api_object if new else None
         self._replace(old, new)
 
+    def pod_on(self, link: str) -> KnownPod | None:
+        return self._local_pods.get(link)
+
     def restore_local_pods(self, objects: dict[str, Pod]) -> None:
         """Take over an earlier agent's Pod objects, by link, to stand in for any that were deleted since."""
         self._restored = objects

@@ -399,10 +399,14 @@ class Namespace(Fields, frozen=True):
     metadata: Metadata
 
 
+MODE_ANNOTATION = "dataplane-agent/mode"
+
+
 class PolicyAnnotations(Fields, frozen=True):
-    """The annotation that names the networks of a MultiNetworkPolicy."""
+    """The annotations that name the networks of a MultiNetworkPolicy, and that put a policy under audit."""
 
     policy_for: Any = msgspec.field(default=None, name="k8s.v1.cni.cncf.io/policy-for")
+    mode: Any = msgspec.field(default=None, name=MODE_ANNOTATION)
 
 
 class PolicyMetadata(Fields, frozen=True):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from control.model.objects import Changes
+from control.model.objects import Changes, Object
 
 Deliver = Callable[[Changes], None]
 
@@ -20,6 +20,9 @@ class Source(Protocol):
         """
 
     def stop(self) -> None: ...
+
+    def serves(self, kind: type[Object]) -> bool:
+        """Whether there can be objects of a kind that may need a CRD."""
 
     def problems(self) -> list[str]:
         """List what is wrong right now, a line each: a broken file, a bad object, a lost server."""

@@ -75,4 +75,4 @@ class Learner:
         if cache and answer and cache.learn(reply, answer, lifetime) and cache.is_shared and resolution:
             self._names.note_shared(resolution)
         if resolution:
-            self._names.note_reply(reply.client, resolution, reply.received)
+            self._names.note_reply(reply.client, resolution, reply.received, reply.server)

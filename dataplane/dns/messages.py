@@ -27,6 +27,7 @@ class Resolution(NamedTuple):
 
     name: str
     addresses: list[Address]
+    ttl: int = 0
 
 
 class ParsedReply(NamedTuple):
@@ -64,13 +65,13 @@ def name_id(name: str) -> int:
 def resolution_of(reply: dns.message.QueryMessage) -> Resolution | None:
     """The name that was asked for, and the addresses at the end of its CNAMEs."""
     try:
-        final = reply.resolve_chaining().answer
+        final = (chain := reply.resolve_chaining()).answer
     except dns.exception.DNSException:
         return None
     if final is None or final.rdtype not in _ADDRESS_TYPES or final.rdclass != RdataClass.IN:
         return None
     name = reply.question[0].name.to_text(omit_final_dot=True).lower()
-    return Resolution(name, [parse_address(record.address) for record in final])
+    return Resolution(name, [parse_address(record.address) for record in final], chain.minimum_ttl)
 
 
 def _answers(query: dns.message.QueryMessage, reply: dns.message.QueryMessage) -> bool:

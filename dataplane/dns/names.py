@@ -8,6 +8,7 @@ from cachetools import LRUCache
 from dataplane.addresses import encode_address
 from dataplane.backend_dns import KernelCache, LookupTimes
 from dataplane.dns.messages import Resolution, name_id
+from dataplane.domain_names import LONGEST_TTL
 from dataplane.limits import Limits
 
 _MEMO_NANOSECONDS = 10**8
@@ -31,14 +32,22 @@ class ResolvedNames:
         self._departures: LRUCache[bytes, int] = LRUCache(limits.dns_clients)
         self._memo: dict[tuple[bytes, bytes], list[tuple[str, LookupTimes]]] = {}
         self._memo_expires = 0
+        self._servers, self._least_seconds = frozenset[bytes](), 0
 
-    def note_reply(self, client: bytes, resolution: Resolution, when: int) -> None:
+    def set_servers(self, servers: frozenset[bytes], least_seconds: int) -> None:
+        """Sets whose answers count for `given_to`, and for how long at least."""
+        self._servers, self._least_seconds = servers, least_seconds
+
+    def note_reply(self, client: bytes, resolution: Resolution, when: int, server: bytes = b"") -> None:
+        lifetime = (
+            max(min(resolution.ttl, LONGEST_TTL), self._least_seconds, 1) if server in self._servers else 0
+        )
         with self._lock:
             lookups = self._replies.setdefault(client, LRUCache(self._limits.dns_client_addresses))
             for address in map(encode_address, resolution.addresses):
                 names = lookups.setdefault(address, {})
                 earlier = names.pop(resolution.name, None)
-                names[resolution.name] = LookupTimes(earlier.first if earlier else when, when)
+                names[resolution.name] = LookupTimes(earlier.first if earlier else when, when, lifetime)
                 if len(names) > self._limits.dns_address_names:
                     del names[next(iter(names))]
 
@@ -69,7 +78,7 @@ class ResolvedNames:
             departed = self._departures.get(client, 0)
         ranked = [
             (first > when, abs(when - last) if last < when or first > when else 0, -first, name)
-            for name, (first, last) in lookups
+            for name, (first, last, _) in lookups
             if not last < departed < when
         ]
         return min(ranked)[-1] if ranked else None
@@ -81,6 +90,17 @@ class ResolvedNames:
             times = {address: names[name].last for address, names in lookups.items() if name in names}
         return [address for address, last in times.items() if last == max(times.values())]
 
+    def given_to(self, client: bytes) -> list[tuple[str, bytes, int]]:
+        """The names and addresses that the configured server gave a client, and when each expires."""
+        with self._lock:
+            addresses, departed = list(self._replies.get(client) or ()), self._departures.get(client, 0)
+        return [
+            (name, address, last // 10**9 + 1 + lifetime)
+            for address in addresses
+            for name, (_, last, lifetime) in self._lookups(client, address)
+            if lifetime and last > departed and "\\" not in name  # which may hide a dot within a label
+        ]
+
     def _lookups(self, client: bytes, address: bytes) -> list[tuple[str, LookupTimes]]:
         with self._lock:
             spans = dict(self._replies[client].get(address, {})) if client in self._replies else {}
@@ -91,5 +111,7 @@ class ResolvedNames:
                 seen = spans.get(name, hits)
                 # The address's next owner may have been given another answer for that name.
                 if name in shared or not seen.last < departed < hits.last:
-                    spans[name] = LookupTimes(min(seen.first, hits.first), max(seen.last, hits.last))
+                    spans[name] = LookupTimes(
+                        min(seen.first, hits.first), max(seen.last, hits.last), seen.lifetime
+                    )
         return list(spans.items())

@@ -15,6 +15,11 @@ class DropCounters:
         self._table = table
         self._last: dict[str, int] = {}
         self._totals: dict[str, int] = {}
+        self._discounts = Counter[str]()
+
+    def discount(self, name: str) -> None:
+        """Takes a packet off a counter's next growth, so that the total never falls."""
+        self._discounts[name] += 1
 
     def read(self) -> dict[str, int]:
         """Returns packets by counter name.
@@ -24,7 +29,11 @@ class DropCounters:
         now = readback.counters(self._table)
         for name, count in now.items():
             last = self._last.get(name, 0)
-            self._totals[name] = self._totals.get(name, 0) + (count - last if count >= last else count)
+            growth = count - last if count >= last else count
+            discount = self._discounts.pop(name, 0)
+            self._totals[name] = self._totals.get(name, 0) + max(growth - discount, 0)
+            if discount > growth:
+                self._discounts[name] = discount - growth
         if now:
             self._totals = {
                 name: n for name, n in self._totals.items() if name in now or not rule_id_in(name)

@@ -32,7 +32,8 @@ from dataplane.ebpf.hooks.xdp import Xdp, XdpMode
 from dataplane.ebpf.load.loader import Datapath
 from dataplane.ebpf.maps import THIS_NODE, ClaimedMap, MapFullError, fullness_of
 from dataplane.ebpf.observer import EbpfObserver
-from dataplane.ebpf.policy.maps import PolicyMaps
+from dataplane.ebpf.policy.learned import KernelLearnedAddresses
+from dataplane.ebpf.policy.maps import PolicyMaps, explained
 from dataplane.ebpf.policy.stack import StackPolicy
 from dataplane.ebpf.services import ServiceMaps, supported_part
 from dataplane.ebpf.sweep import drop_expired
@@ -88,6 +89,8 @@ class EbpfBackend:
         self._policy = PolicyMaps(datapath.maps, self._switch_policy, problems)
         self._node = LocalNode((), frozenset(), (), None, frozenset())
         self._stack_policy = StackPolicy(self._node, problems, limits) if beside_proxy else None
+        beside = self._stack_policy.learned_addresses if self._stack_policy else None
+        self.learned_addresses = KernelLearnedAddresses(datapath, problems, beside)
         self.observer: Observer = EbpfObserver(datapath, problems, self._stack_policy)
         self.tracer = BpfTracer(datapath)
         self.dns_cache = self.dns_tap = KernelAnswers(datapath, problems)
@@ -165,11 +168,18 @@ class EbpfBackend:
             if self._stack_policy:
                 self._stack_policy.update(changes)
         finally:
-            self._policy.update(changes)
+            try:
+                self._policy.update(changes)
+            finally:
+                with explained():
+                    self.learned_addresses.update(changes.subjects)
 
     def add_pod(self, pod: PodLink) -> None:
         self._pods[pod.ifindex] = pod
         self._policy.set_link(pod.name, pod.ifindex)
+        self.learned_addresses.set_link(pod.name, pod.ifindex)
+        if self._stack_policy:
+            self._stack_policy.learned_addresses.set_pod(pod.name, pod.addresses)
         if self._write_pod(pod):
             self._revalidate_flows()
         if not self._maps["pods"].holds_all_of(pod.name):
@@ -180,6 +190,9 @@ class EbpfBackend:
     def remove_pod(self, pod: PodLink) -> None:
         self._pods.pop(pod.ifindex, None)
         self._maps["pods"].set(pod.name, [])
+        self.learned_addresses.set_link(pod.name, None)
+        if self._stack_policy:
+            self._stack_policy.learned_addresses.set_pod(pod.name, ())
         self._revalidate_flows()
         with suppress(DataplaneError):  # `maintain` tries again, and a pod must always be able to go
             self._policy.set_link(pod.name, None)
@@ -219,6 +232,8 @@ class EbpfBackend:
         if next(self._rounds) % _ROUNDS_BETWEEN_EXPIRIES == 0:
             for name in ("affinities", "fragments", "dns_questions", "dns_hits"):
                 drop_expired(self._datapath.maps[name])
+            if self._active:
+                self.learned_addresses.forget_departed_pods()
         if self._active:
             let_loopback_take_replies()
             self._kube_proxy_bypass.maintain()

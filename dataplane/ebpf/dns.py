@@ -20,6 +20,7 @@ _REPLY = packer(
     "struct dns_reply", "received", "client", "length", "question.query", "message", header=HEADER_SIZE
 )
 _NAME_LENGTH_OFFSET = find_field("struct dns_query", "name_length")[0]
+_SERVER = slice(0, 16)  # of a query
 _TYPE_AND_CLASS_SIZE = 4
 _BATCH_SECONDS = 0.01
 
@@ -38,7 +39,13 @@ class KernelAnswers:
 
     def take_replies(self) -> list[DnsReply]:
         return [
-            DnsReply(received, client, message[:length], query if query[_NAME_LENGTH_OFFSET] else b"")
+            DnsReply(
+                received,
+                client,
+                message[:length],
+                query if query[_NAME_LENGTH_OFFSET] else b"",
+                query[_SERVER],
+            )
             for received, client, length, query, message in _REPLY.iter_unpack(self._ring.take())
         ]
 

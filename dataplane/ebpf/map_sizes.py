@@ -23,11 +23,16 @@ CONSTANT_OF = {
     "dns_answers": "MAX_DNS_ANSWERS",
     "dns_questions": "MAX_DNS_QUESTIONS",
     "dns_hits": "MAX_DNS_HITS",
+    "learned": "MAX_LEARNED_BUCKETS",
     "policy_entries": "MAX_POLICY_ENTRIES",
     "records_bytes": "RECORD_RING_BYTES",
     "dns_replies_bytes": "DNS_RING_BYTES",
 }
-RINGS = {"records": CONSTANT_OF["records_bytes"], "dns_replies": CONSTANT_OF["dns_replies_bytes"]}
+RINGS = {
+    "records": CONSTANT_OF["records_bytes"],
+    "dns_replies": CONSTANT_OF["dns_replies_bytes"],
+    "dns_pieces": CONSTANT_OF["dns_replies_bytes"],
+}
 PINS = {name: spec.pin for name, spec in MAPS.items()} | {name: name + PIN_SUFFIX for name in RINGS}
 """The name of each map's and each ring's pin."""
 

@@ -48,8 +48,11 @@ class Map:
         )
         return None if value is None else self._decode(value)
 
+    def get_raw(self, key: bytes) -> bytes | None:
+        return syscall.lookup(self._descriptor, key, self.spec.value.size * self._copies)
+
     def holds_raw(self, key: bytes) -> bool:
-        return syscall.lookup(self._descriptor, key, self.spec.value.size * self._copies) is not None
+        return self.get_raw(key) is not None
 
     def items(self) -> Iterator[tuple[Any, Any]]:
         return ((self.spec.key.decode(key), self._decode(value)) for key, value in self.raw_items())

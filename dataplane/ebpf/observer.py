@@ -113,6 +113,9 @@ class EbpfObserver:
             self._problems.set("traffic", *([shortage] if len(self._taken) >= traffic.limit else []))
             return deltas
 
+    def uncounted(self) -> int:
+        return 0
+
     def take_edges(self, *, count_open: bool) -> Edges:
         return take_edges(self._maps) + (self._stack.take_edges() if self._stack else [])
 

@@ -4,6 +4,7 @@ import struct
 import threading
 from typing import Any
 
+from dataplane.domain_names import pattern_id
 from dataplane.ebpf import syscall
 from dataplane.ebpf.backend_sets import entries_of
 from dataplane.ebpf.load.loader import Datapath
@@ -50,6 +51,8 @@ def plan_flow(datapath: Datapath, question: TraceRequest) -> Plan:
     fields: dict[str, Any] = {"tuple": asked, "hook": question.hook, "from_socket": question.from_socket}
     if question.backend:
         fields |= {"backend": question.backend.address, "backend_port": question.backend.port}
+    if question.pattern:
+        fields["pattern"] = pattern_id(question.pattern)
     request = _REQUEST.encode(fields)
     context = struct.pack("40xI148x", question.ifindex)  # struct __sk_buff
     result = syscall.test_run(datapath.programs["trace"].descriptor, request, context=context)
@@ -78,8 +81,9 @@ def _policy_verdicts(plan: dict[str, Any]) -> dict[str, PolicyVerdict]:
     pods = (plan["client_pod"], plan["server_pod"])
     for direction, pod, found in zip(ENUMS["direction"], pods, plan["policy_verdicts"], strict=True):
         if pod and plan["standing"] != "exempt":
-            verdicts[direction] = PolicyVerdict(found["rule"], bool(found["denies"]))
-            if found["denies"] and plan["verdict"] == "drop":
+            ruling = ENUMS["ruling"][found["denies"]]
+            verdicts[direction] = PolicyVerdict(found["rule"], ruling != "allow", ruling == "audit")
+            if ruling == "deny":
                 break
     return verdicts
 

@@ -31,6 +31,7 @@ from dataplane.nftables.ruleset.timeouts import tcp_timeouts
 from dataplane.nftables.source_ports import SourcePorts
 from dataplane.nftables.table import ServiceTable, supported_timeouts
 from dataplane.policy import spec as policy_spec
+from dataplane.policy.names.address_sets import AddressSets
 from dataplane.policy.primary.node_table import PolicyTable, read_links
 from dataplane.policy_state import PolicyChanges
 from dataplane.problems import Problems
@@ -82,10 +83,16 @@ class NetlinkBackend:
             for state in ("established", "close_wait")  # the two that kube-proxy sets
         }
         self._node = LocalNode((), frozenset(), (), None, frozenset())
+        self.learned_addresses = learned = AddressSets(problems, limits)
         self.observer = NetlinkObserver(
-            problems, limits, self._node, timeouts, MissedFlows(state_dir and state_dir / ENDED_FLOWS_FILE)
+            problems,
+            limits,
+            self._node,
+            timeouts,
+            MissedFlows(state_dir and state_dir / ENDED_FLOWS_FILE),
+            learned,
         )
-        self._policy = PolicyTable(monitor, problems, limits, self.observer.refresh)
+        self._policy = PolicyTable(monitor, problems, limits, self.observer.refresh, learned)
         self._peers = PeerElements()
         self._source_ports = SourcePorts(self._node)
         self._frontends: dict[FrontendKey, Frontend] = {}
@@ -99,7 +106,7 @@ class NetlinkBackend:
         self._must_check_addresses = self._must_check_routes = False
         self._active = False
         if on_damage:
-            self.observer.client_limiter.alert = alert = partial(on_damage, Suspect.TABLES)
+            self.observer.client_limiter.alert = learned.alert = alert = partial(on_damage, Suspect.TABLES)
             monitor.alert(alert)
 
     def set_node(self, node: LocalNode) -> None:
@@ -144,12 +151,14 @@ class NetlinkBackend:
         former = [self._pods[pod.name]] if pod.name in self._pods else []
         commands = difference(elements.of_pods(former), elements.of_pods([pod]))
         self._pods[pod.name] = pod
+        self.learned_addresses.set_pod(pod.name, pod.addresses)
         self._commit(commands)
         self._require_table()
 
     def remove_pod(self, pod: PodLink) -> None:
         former = [self._pods.pop(pod.name)] if pod.name in self._pods else []
         self._removed_pod_addresses.update(pod.addresses)
+        self.learned_addresses.set_pod(pod.name, ())
         self._commit(difference(elements.of_pods(former), no_elements()))
 
     def update_policy(self, changes: PolicyChanges) -> None:

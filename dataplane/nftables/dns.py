@@ -40,5 +40,6 @@ def _run(listener: nfnetlink.Listener, deliver: Callable[[list[DnsReply]], None]
 
 
 def _reply_of(message: bytes, received: int) -> DnsReply:
-    _, pod, _, _, datagram = nflog.split(nflog.parts_of(message).get(nflog.PAYLOAD, b""))
-    return DnsReply(received, PREFIX_BY_SIZE[len(pod)] + pod, datagram[_UDP_HEADER_SIZE:])
+    server, pod, _, _, datagram = nflog.split(nflog.parts_of(message).get(nflog.PAYLOAD, b""))
+    prefix = PREFIX_BY_SIZE[len(pod)]
+    return DnsReply(received, prefix + pod, datagram[_UDP_HEADER_SIZE:], server=prefix + server)

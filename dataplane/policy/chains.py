@@ -13,13 +13,14 @@ from weakref import WeakValueDictionary
 
 from dataplane.drops.rules import denial_name
 from dataplane.kernel.netfilter.syntax import FAMILIES, PORT_PROTOCOLS
-from dataplane.policy.spec import TableSpec, digest, set_name
+from dataplane.policy.spec import TableSpec, digest, learned_sets, set_name
 from dataplane.policy_state import Peers, PortRange, Rule, RuleAction, Ruleset, Tier
 from dataplane.state import Protocol
 
 INGRESS, EGRESS = SIDES = ("ingress", "egress")
 AUDITED_LABELS = {INGRESS: 116, EGRESS: 117}  # on a connection whose denial has been counted
 POLICY_DENIED, NO_FLOW = "policy_denied", "no_flow"  # reasons of drops, and their counters
+ACCEPT_ERRORS = "ct state related meta l4proto { icmp, icmpv6 } accept"
 PRECHECK = "jump screen"  # to the chain that `prechecks` makes
 
 _PASSED, _DENIED = 1 << 30, 1 << 31  # bits of a priority
@@ -98,7 +99,7 @@ def _render_tier(tier: Tier, fields: MatchFields, passing: str) -> RenderedChain
         f"{guard}{ports}{peers}{_verdict(rule, fields, passing)}"
         for rule in tier
         for ports in _port_matches(rule.ports, fields, spec)
-        for guard, peers in _peer_matches(rule.peers, fields, spec)
+        for guard, peers in chain(_peer_matches(rule.peers, fields, spec), _name_matches(rule, fields, spec))
     ]
     denying = frozenset(rule.id for rule in tier if rule.action is RuleAction.DENY)
     return RenderedChains(_add_chain(spec, "tier", [*lines, passing]), spec, denying)
@@ -132,6 +133,19 @@ def _peer_matches(
             yield guard, f"{peer} @{set_name(group, family.version)} {exception}"
 
 
+def _name_matches(rule: Rule, fields: MatchFields, spec: TableSpec) -> Iterator[tuple[str, str]]:
+    """As `_peer_matches`, for domain names. A connection is confirmed once its first packet has passed."""
+    client = "ct original {ip} saddr" if fields.peer == SERVER_AS_PEER.peer else "{ip} saddr"
+    for version, ip, address in FAMILIES if rule.domain_names else ():
+        spec.name_lists.add(rule.domain_names)
+        valid, known = learned_sets(rule.domain_names, version)
+        spec.objects["set", valid] = f"type {address} . {address}; flags timeout;"
+        spec.objects["set", known] = f"type {address} . {address};"
+        guard, ends = f"meta nfproto ipv{version} ", f"{client} . {fields.peer}".format(ip=ip)
+        yield guard, f"{ends} @{valid} "
+        yield guard, f"ct status confirmed {ends} @{known} "
+
+
 def _port_matches(ports: tuple[PortRange, ...] | None, fields: MatchFields, spec: TableSpec) -> Iterator[str]:
     if ports is None:
         yield ""
@@ -163,7 +177,7 @@ def _merged(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
 def prechecks(invalid_verdict: str) -> TableSpec:
     """Returns the chain that accepts ICMP errors of known flows, and ends what the rules would misjudge."""
     rules = (
-        "ct state related meta l4proto { icmp, icmpv6 } accept",
+        ACCEPT_ERRORS,
         f"meta l4proto {PORT_PROTOCOLS} return",
         # Conntrack looks behind IPv6's authentication header, and nftables does not. Such a packet would
         # miss every rule with ports, and then stand for its whole connection.

@@ -31,6 +31,7 @@ class TableSpec:
     hooks: dict[str, str] = field(default_factory=dict)
     objects: dict[tuple[str, str], str] = field(default_factory=dict)
     groups: set[Group] = field(default_factory=set)
+    name_lists: set[tuple[str, ...]] = field(default_factory=set)
     elements: Elements = field(default_factory=no_elements)
 
     def include(self, part: "TableSpec") -> None:
@@ -38,6 +39,7 @@ class TableSpec:
         self.hooks |= part.hooks
         self.objects |= part.objects
         self.groups |= part.groups
+        self.name_lists |= part.name_lists
         for name, members in part.elements.items():
             self.elements[name] |= members
 
@@ -50,6 +52,16 @@ def digest(text: str) -> str:
 @lru_cache(maxsize=4096)
 def set_name(group: Group, version: int) -> str:
     return f"{'networks' if group.of_networks else 'addresses'}{version}_{digest(group.name)}"
+
+
+@lru_cache(maxsize=4096)
+def learned_sets(names: tuple[str, ...], version: int) -> tuple[str, str]:
+    """Returns the sets of a rule's domain names: for new connections, and for open ones.
+
+    An element is a pod's address and one that it has learned. Only those of the first set expire.
+    """
+    suffix = f"{version}_{digest(' '.join(names))}"
+    return f"valid{suffix}", f"known{suffix}"
 
 
 def replacement(spec: TableSpec, members: Members) -> str:

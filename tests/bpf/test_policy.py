@@ -135,7 +135,7 @@ def test_the_maps_follow_random_changes_and_end_up_empty(rig, seed):
                 *(rng.choice(HOSTS + STRANGERS), rng.choice(list(Protocol)), rng.choice(PORTS)),
             )
             expected = expected_verdict(state, *case)
-            assert verdict_of(rig, *case) == expected, case
+            assert verdict_of(rig, *case) == (*expected, False), case
             seen.add((bool(expected[0]), expected[1]))
     assert len(seen) == 3
 

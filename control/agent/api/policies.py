@@ -1,14 +1,14 @@
 """The answer to `dpctl policies`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from control.agent.view import AgentView
 from control.model.policy.compiler import InterfaceRules
-from control.model.policy.policy_index import DirectionRules
+from control.model.policy.policies import TierName
 from dataplane.cni.ipam import Attachment
 from dataplane.policy.secondary import enforcer
-from dataplane.policy_state import Peers, PortRange, Rule
+from dataplane.policy_state import Peers, PortRange, Rule, Tier
 
 Record = dict[str, Any]
 
@@ -24,8 +24,10 @@ def policies(view: AgentView) -> list[Record]:
             "interface": interface,
             "networks": sorted(rules.networks or ()),
             "programmed": programmed,
-            "ingress": _rules(rules.ingress),
-            "egress": _rules(rules.egress),
+            "ingress": _rules(rules.ingress.tiers),
+            "egress": _rules(rules.egress.tiers),
+            "auditedIngress": _rules(rules.ingress.audited_tiers),
+            "auditedEgress": _rules(rules.egress.audited_tiers),
         }
         for pod in view.attachments()
         for interface, rules, programmed in _interfaces_of(view, pod, held)
@@ -44,10 +46,8 @@ def _interfaces_of(
         yield from ((interface, rules, is_programmed) for interface, rules in by_interface.items())
 
 
-def _rules(rules: DirectionRules) -> list[Record]:
-    return [
-        {"tier": tier_name.value, **_rule(rule)} for tier_name, tier in rules.tiers.items() for rule in tier
-    ]
+def _rules(tiers: Mapping[TierName, Tier]) -> list[Record]:
+    return [{"tier": tier_name.value, **_rule(rule)} for tier_name, tier in tiers.items() for rule in tier]
 
 
 def _rule(rule: Rule) -> Record:
@@ -55,7 +55,8 @@ def _rule(rule: Rule) -> Record:
         "policy": rule.policy,
         "rule": rule.name,
         "action": rule.action.value,
-        "peers": None if rule.peers is None else list(map(_peers, rule.peers)),
+        "peers": None if rule.peers is None else [*map(_peers, rule.peers), *rule.domain_names],
+        **({"domainNames": list(rule.domain_names)} if rule.domain_names else {}),
         "ports": None if rule.ports is None else list(map(_ports, rule.ports)),
     }
 

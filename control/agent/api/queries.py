@@ -6,6 +6,8 @@ from importlib.metadata import version
 from typing import Any
 
 from control.agent.api.policies import policies
+from control.agent.api.policy_facts import given_addresses, policy_facts, workloads
+from control.agent.api.policy_impact import policy_impact
 from control.agent.api.snapshot import take_snapshot
 from control.agent.api.trace.start import node_of_source, start_trace
 from control.agent.api.trace.tracer import trace_legs
@@ -41,6 +43,9 @@ def queries_of(
     def facts(*, foreign_policies: bool = False) -> Snapshot | list[ForeignPolicies]:
         return list_foreign_policies() if foreign_policies else take_snapshot(view, loop)
 
+    def on_the_loop(query: Callable[..., Any], *parts: object) -> Callable[..., Any]:
+        return lambda **arguments: loop.call(partial(query, view, *parts, **arguments), Priority.QUERY)
+
     on_loop = {"services": services, "pods": pods, "nodes": nodes, "policies": policies}
     return {
         "status": partial(status, view),  # answers even while the loop is stuck
@@ -56,6 +61,10 @@ def queries_of(
         "trace-legs": partial(trace_legs, view, loop),
         "pod-interface": lambda *, pod: loop.call(partial(pod_interface, view, pod), Priority.QUERY),
         "pod-node": partial(pod_node, view),
+        "policy-impact": partial(policy_impact, view, loop, graph, dns),
+        "policy-facts": on_the_loop(policy_facts),
+        "workloads": on_the_loop(workloads),
+        "given-addresses": on_the_loop(given_addresses, dns),
         "dns-list": dns.entries,
         "dns-flush": dns.flush,
         **{name: partial(loop.call, partial(query, view), Priority.QUERY) for name, query in on_loop.items()},

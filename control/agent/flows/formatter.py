@@ -146,7 +146,12 @@ def _verdict_fields(
 
 
 def _policy(rule: Rule | None) -> str:
-    return f',"policy":{json.dumps(rule.policy)},"policyRule":{json.dumps(rule.name)}' if rule else ""
+    if rule is None:
+        return ""
+    fields = f'"policy":{json.dumps(rule.policy)},"policyRule":{json.dumps(rule.name)}'
+    if rule.domain_names:
+        return f',"allowedBy":{{{fields},"domainName":{json.dumps(rule.domain_names[0])}}}'
+    return f",{fields}"
 
 
 def _endpoint(address: bytes, port: int, has_port: bool) -> str:

@@ -63,6 +63,7 @@ class EdgeNamer:
             port=port if key.protocol in PROTOCOLS_WITH_PORTS else None,
             drop_reason=reason,
             policy=rule.policy if rule else None,
+            direction=_direction_of(rule) if rule and verdict == "audited" else None,
             arrived=from_cluster and not was_relayed,
             left=left,
             left_as=self._node if left and key.masqueraded else None,
@@ -92,3 +93,7 @@ class EdgeNamer:
         if end.ip and (dns := self._dns_names(key.source, server, when)):
             return End(dns=dns)
         return end
+
+
+def _direction_of(rule: Rule) -> str:
+    return "egress" if rule.name.startswith("egress") else "ingress"

@@ -65,7 +65,8 @@ class GraphRecorder:
             if (took := time.monotonic() - began) > _COSTLY_SECONDS:
                 self._open_counts_due = began + _PAUSE_FACTOR * took
             edges = [(msgspec.Raw(edge), counts) for edge, counts in store.read(earliest)]
-            return NodeGraph(self._view.options.node_name, max(earliest, store.since), edges)
+            uncounted = backend.observer.uncounted() if (backend := self._view.backend) else 0
+            return NodeGraph(self._view.options.node_name, max(earliest, store.since), edges, uncounted)
 
     def _run(self) -> None:
         taken = 0

@@ -174,5 +174,12 @@ def _unknown(edge: Edge) -> Edge:
 def _between(source: End, destination: End, edge: Edge) -> Edge:
     """An edge with these ends, and with those fields of `edge` that have few values."""
     return replace(
-        edge, source=source, destination=destination, protocol=None, port=None, policy=None, node_port=None
+        edge,
+        source=source,
+        destination=destination,
+        protocol=None,
+        port=None,
+        policy=None,
+        direction=None,
+        node_port=None,
     )

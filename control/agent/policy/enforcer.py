@@ -1,11 +1,12 @@
 """Enforcing network policy: what the compiler makes goes to the backend and to the pods' own tables."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Protocol
 
 from control.agent.dns import servers_to_cache
 from control.agent.lifecycle import Freshness, Lifecycle
+from control.agent.policy.domain_names import DomainNames
 from control.agent.policy.fail_closed import DENY_ALL, FailClosed
 from control.agent.startup.options import Options
 from control.model.cluster import Cluster
@@ -22,6 +23,7 @@ from dataplane.observation import Totals
 from dataplane.policy.secondary.enforcer import SecondaryPolicy
 from dataplane.policy_state import PolicyChanges, Rule, Subject
 from dataplane.problems import Problems
+from dataplane.state import Endpoint
 
 _RULE_MEMORY_SECONDS = 600
 _NOT_IN_FORCE = "network policy"
@@ -47,8 +49,23 @@ class PolicyReader(Protocol):
     def rule_named(self, rule_id: int) -> Rule | None: ...
 
     def judge(
-        self, direction: Direction, pod: Address, peer: Address, protocol: int, port: int
+        self,
+        direction: Direction,
+        pod: Address,
+        peer: Address,
+        protocol: int,
+        port: int,
+        names: Collection[str] = (),
     ) -> Rule | None: ...
+
+    @property
+    def policies(self) -> Collection[Policy]: ...
+
+    def dns_endpoints(self, servers: Iterable[Address]) -> set[Endpoint] | None: ...
+
+    def patterns_of(self, link: str) -> frozenset[str]: ...
+
+    def learned_for(self, link: str, address: Address) -> set[str]: ...
 
 
 class PolicyEnforcer:
@@ -64,7 +81,10 @@ class PolicyEnforcer:
         cluster: Cluster,
         problems: Problems,
         announce: AnnounceFaults,
+        domain_names: DomainNames,
     ) -> None:
+        self._domain_names = domain_names
+        self.patterns_of, self.learned_for = domain_names.patterns_of, domain_names.learned_for
         self._mode = options.network_policy
         self._compiler = PolicyCompiler(
             Names(options.node_name, options.limits, lambda: 0) if self._mode == "off" else cluster.names,
@@ -154,6 +174,7 @@ class PolicyEnforcer:
             present = _rules_of(subject for output in outputs for subject in output.state.subjects.values())
             self._older_rules = self._rules
             self._rules = present
+        self._domain_names.maintain()
         return self._secondary.maintain()
 
     def require_synced(self) -> None:
@@ -177,20 +198,32 @@ class PolicyEnforcer:
         )
 
     def judge(
-        self, direction: Direction, pod: Address, peer: Address, protocol: int, port: int
+        self,
+        direction: Direction,
+        pod: Address,
+        peer: Address,
+        protocol: int,
+        port: int,
+        names: Collection[str] = (),
     ) -> Rule | None:
         """The rule that decides on a connection of any pod of the cluster. Without one, it is allowed."""
         self.require_synced()
-        return self._compiler.judge(direction, pod, peer, protocol, port)
+        return self._compiler.judge(direction, pod, peer, protocol, port, names)
+
+    @property
+    def policies(self) -> Collection[Policy]:
+        return self._compiler.policies
+
+    def dns_endpoints(self, servers: Iterable[Address]) -> set[Endpoint] | None:
+        """What policy sees of queries to these servers, or None if that is not known."""
+        return dns_backends(servers, self._dns_services, self._compiler.is_cluster_ip)
 
     def _send(self, *, even_nothing: bool = False) -> DataplaneError | None:
         """Compile and send the changes. Returns the error of a backend, which keeps them and tries again."""
         if not self._lifecycle.can_compile_policy(Freshness.LAST_KNOWN) or (backend := self._backend) is None:
             return None
         servers = servers_to_cache(self._options, self._cluster.dns_servers)
-        primary, secondary, problems = self._compiler.compile(
-            dns_backends(servers, self._dns_services, self._compiler.is_cluster_ip)
-        )
+        primary, secondary, problems = self._compiler.compile(self.dns_endpoints(servers))
         for subject, lines in problems.items():
             self._problems.set(("policy", subject), *lines)
             if isinstance(subject, str):
@@ -215,6 +248,7 @@ class PolicyEnforcer:
         return failure
 
     def _send_primary(self, backend: Backend, changes: PolicyChanges) -> DataplaneError | None:
+        self._domain_names.prepare(backend.learned_addresses, changes.subjects)
         if self._fail_closed is None:
             try:
                 backend.update_policy(changes)
@@ -230,8 +264,10 @@ class PolicyEnforcer:
         if fail_closed.denied_links:
             links = ", ".join(sorted(fail_closed.denied_links))
             lines.append(f"the pods with the largest rules are closed. Their links: {links}")
+        elif fail_closed.denied_links is not None:
+            lines.append("the policies under audit record nothing meanwhile")
         self._problems.set(_NOT_IN_FORCE, *lines)
-        return None if fail_closed.denied_links else fail_closed.error
+        return fail_closed.error if fail_closed.denied_links is None else None
 
 
 def _is_empty(changes: PolicyChanges) -> bool:
@@ -240,5 +276,13 @@ def _is_empty(changes: PolicyChanges) -> bool:
 
 def _rules_of(subjects: Iterable[Subject | None]) -> dict[int, Rule]:
     """The subjects' rules by id. Pods share most of their rules, and an id takes a while to compute."""
-    distinct = {id(rule): rule for subject in filter(None, subjects) for rule in subject.rules}
-    return {rule.id: rule for rule in distinct.values()}
+    present = list(filter(None, subjects))
+    distinct = {id(rule): rule for subject in present for rule in subject.rules}
+    patterns = frozenset[str]().union(*{subject.patterns for subject in present})
+    by_pattern = {
+        rule.id_for(pattern): narrowed
+        for rule in distinct.values()
+        for pattern in (patterns if rule.domain_names else ())
+        if (narrowed := rule.narrowed_to([pattern]))
+    }
+    return by_pattern | {rule.id: rule for rule in distinct.values() if not rule.domain_names}

@@ -57,6 +57,7 @@ class Options:
     dns_cache: bool
     dns_cache_scope: str
     dns_max_ttl: float
+    domain_names_min_ttl: float
     dns_server: tuple[list[Address], ...]
     max_flows: int
     max_frontends: int
@@ -211,10 +212,16 @@ _FLAGS: list[click.Parameter] = [
     ),
     _flag("--dns-max-ttl", DURATION, "5s", "The longest that an answer is cached."),
     _flag(
+        "--domain-names-min-ttl",
+        DURATION,
+        "1m",
+        "The least time for which a policy's domain name allows an address after its lookup.",
+    ),
+    _flag(
         "--dns-server",
         ADDRESSES,
         (),
-        "Whose answers are cached. Repeatable.",
+        "Whose answers are cached, and teach the addresses of policies' domain names. Repeatable.",
         multiple=True,
         show_default="those of Service kube-system/kube-dns",
     ),

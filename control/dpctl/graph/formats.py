@@ -40,17 +40,25 @@ def health_of(edge: Record) -> str:
 
 def table_rows(edge: Record) -> Rows:
     destination = edge["destination"]
-    age = datetime.now().astimezone() - datetime.fromisoformat(edge["lastSeen"])
     yield (
-        *("/".join(filter(None, _vertex_of(end))) for end in (edge["source"], destination)),
+        *map(end_text, (edge["source"], destination)),
         destination.get("service"),
-        _port(edge),
+        port_text(edge),
         _verdict(edge),
         edge["connections"],
         edge["unanswered"],
         size_text(edge["bytes"]),
-        f"{duration_text(max(1, round(age.total_seconds())))} ago",
+        age_text(edge["lastSeen"]),
     )
+
+
+def end_text(end: Record) -> str:
+    return "/".join(filter(None, _vertex_of(end)))
+
+
+def age_text(timestamp: str) -> str:
+    age = datetime.now().astimezone() - datetime.fromisoformat(timestamp)
+    return f"{duration_text(max(1, round(age.total_seconds())))} ago"
 
 
 def dot_lines(edges: list[Record]) -> Iterator[str]:
@@ -111,7 +119,7 @@ def _vertices(edges: list[Record]) -> tuple[dict[_Vertex, str], dict[str, list[_
     return {vertex: f"v{number}" for number, vertex in enumerate(vertices)}, namespaces
 
 
-def _port(edge: Record) -> str | None:
+def port_text(edge: Record) -> str | None:
     return f"{edge['port']}/{edge['protocol']}" if edge["port"] else edge["protocol"]
 
 
@@ -126,7 +134,7 @@ def _verdict(edge: Record) -> str:
 
 
 def _label(edge: Record) -> str:
-    parts = [_port(edge), f"({edge['connections']})"]
+    parts = [port_text(edge), f"({edge['connections']})"]
     if (verdict := _verdict(edge)) != "forwarded":
         parts.append(verdict)
     elif health_of(edge) == "failing":

@@ -41,7 +41,7 @@ _Crossing = tuple[End, End, str | None, int | None]  # the ends and port, as the
 
 def merge_graphs(graphs: Collection[NodeGraph], *, is_whole: bool) -> list[Record]:
     """The edges that `graph -o json` prints. `is_whole` says that every node has answered."""
-    tallies = _summed(graphs)
+    tallies = summed(graphs)
     relayed = {(*edge.node_port, edge.protocol) for edge in tallies if edge.node_port}
     departures: dict[_Crossing, _Tallies] = defaultdict(dict)
     arrivals: dict[_Crossing, _Tallies] = defaultdict(dict)
@@ -62,7 +62,8 @@ def merge_graphs(graphs: Collection[NodeGraph], *, is_whole: bool) -> list[Recor
     return [_record_of(edge, merged[edge]) for edge in sorted(merged, key=_order)]
 
 
-def _summed(graphs: Iterable[NodeGraph]) -> _Tallies:
+def summed(graphs: Iterable[NodeGraph]) -> _Tallies:
+    """The edges as nodes saw them, each with its sums over those nodes."""
     counts: dict[bytes, list[Counts]] = defaultdict(list)
     nodes: dict[bytes, set[str]] = defaultdict(set)
     for graph in graphs:

@@ -1,4 +1,4 @@
-"""The user's way to the API server: listing pods, and running a command in one."""
+"""The user's way to the API server: reading objects, and running a command in a pod."""
 
 import ssl
 import threading
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode
 
+import msgspec
 import urllib3
 import websocket
 from kubernetes.client import Configuration
@@ -45,19 +46,19 @@ class ApiServer:
     def list_pods(self, namespace: str, selector: str) -> bytes:
         # Version 0 is served from the API server's cache.
         query = urlencode({"labelSelector": selector, "resourceVersion": "0"})
-        try:
-            response = self._pool.request(
-                "GET",
-                f"{self._pods_url(namespace)}?{query}",
-                headers={"Accept": "application/json", "Accept-Encoding": "gzip", **self._headers()},
-                timeout=self._timeout,
-                retries=False,
-            )
-        except (urllib3.exceptions.HTTPError, OSError) as error:
-            raise DataplaneError(f"cannot reach the API server at {self._url}: {root_cause(error)}") from None
-        if response.status != HTTPStatus.OK:
-            raise DataplaneError(f"cannot list the agents' pods: {_refusal(response.data, response.status)}")
-        return bytes(response.data)
+        status, body = self._get(f"{self._pods_url(namespace)}?{query}")
+        if status != HTTPStatus.OK:
+            raise DataplaneError(f"cannot list the agents' pods: {_refusal(body, status)}")
+        return body
+
+    def read_object(self, path: str) -> dict[str, Any] | None:
+        """The object at a path, or None if there is none or the user may not read it."""
+        status, body = self._get(self._url + quote(path))
+        if status in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
+            return None
+        if status != HTTPStatus.OK:
+            raise DataplaneError(f"cannot read {path}: {_refusal(body, status)}")
+        return msgspec.json.decode(body, type=dict[str, Any])
 
     def execute(
         self, namespace: str, pod: str, container: str, command: Sequence[str]
@@ -82,6 +83,14 @@ class ApiServer:
             raise DataplaneError(f"cannot enter the agent's pod: {refusal}") from None
         except (websocket.WebSocketException, OSError) as error:
             raise DataplaneError(f"cannot enter the agent's pod: {error}") from None
+
+    def _get(self, url: str) -> tuple[int, bytes]:
+        headers = {"Accept": "application/json", "Accept-Encoding": "gzip", **self._headers()}
+        try:
+            response = self._pool.request("GET", url, headers=headers, timeout=self._timeout, retries=False)
+        except (urllib3.exceptions.HTTPError, OSError) as error:
+            raise DataplaneError(f"cannot reach the API server at {self._url}: {root_cause(error)}") from None
+        return response.status, bytes(response.data)
 
     def _pods_url(self, namespace: str) -> str:
         return f"{self._url}/api/v1/namespaces/{quote(namespace, '')}/pods"

@@ -11,6 +11,7 @@ import click
 from control.dpctl.output import error_text
 from control.dpctl.plugin import health, listings, traffic
 from control.dpctl.plugin.target import state_dir_option, target_options
+from control.dpctl.policy.commands import policy
 from dataplane.errors import DataplaneError
 
 _NAME = "kubectl dataplane"
@@ -27,6 +28,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 200_000  # since the answers are many small objec
         listings.pods,
         listings.nodes,
         listings.policies,
+        policy,
         traffic.flows,
         traffic.graph,
         traffic.trace,

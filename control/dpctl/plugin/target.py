@@ -6,15 +6,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from control.defaults import STATE_DIRS_VARIABLE
-from control.dpctl.output import all_of, warn
+from control.dpctl.output import Record, all_of, warn
 from control.dpctl.parameters import Duration, Name
 from control.dpctl.plugin.agents import Agents, Discover
 from control.dpctl.plugin.local import local_agents
+
+if TYPE_CHECKING:
+    from control.dpctl.plugin.api_server import ApiServer
 
 AGENT_NAMESPACE = "kube-system"
 TIMEOUT_SECONDS = 20.0
@@ -44,12 +47,20 @@ class Target:
                 raise click.UsageError("--state-dir asks agents on this machine, so it takes no cluster")
             return lambda: local_agents(self.state_dirs, self.timeout)
         from control.dpctl.plugin.agent_pods import AgentPods
-        from control.dpctl.plugin.api_server import ApiServer
 
-        server = ApiServer(self.kubeconfig, self.context, self.timeout)
-        pods = AgentPods(server, self.agent_namespace, self.timeout)
+        pods = AgentPods(self._server, self.agent_namespace, self.timeout)
         click.get_current_context().call_on_close(pods.close)
         return pods.discover
+
+    @cached_property
+    def _server(self) -> "ApiServer":
+        from control.dpctl.plugin.api_server import ApiServer
+
+        return ApiServer(self.kubeconfig, self.context, self.timeout)
+
+    def read_object(self, path: str) -> Record | None:
+        """The API server's object at a path. It is None if that is missing, forbidden, or not to be asked."""
+        return None if self.state_dirs else self._server.read_object(path)
 
     @contextmanager
     def agents(self) -> Iterator[Agents]:

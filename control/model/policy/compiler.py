@@ -1,6 +1,6 @@
 """Keeps the rules of this node's pods up to date, with work in proportion to what changed."""
 
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Set
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -44,7 +44,7 @@ class InterfaceRules(NamedTuple):
 
     @property
     def has_rules(self) -> bool:
-        return bool(self.ingress.tiers or self.egress.tiers)
+        return any(side.tiers or side.audited_tiers for side in (self.ingress, self.egress))
 
 
 NO_RULES = InterfaceRules(DirectionRules(), DirectionRules())
@@ -70,7 +70,7 @@ class PolicyCompiler:
         self, names: Names, *, audit: bool = False, services: bool = True, implies_namespaces: bool = False
     ) -> None:
         self._peer_index = PeerIndex(names, implies_namespaces)
-        self._policy_index = PolicyIndex(self._peer_index, spares_cluster_ips=not services)
+        self._policy_index = PolicyIndex(self._peer_index, spares_cluster_ips=not services, audits=audit)
         self._carries_services = services
         self.primary, self.secondary = Output(self._peer_index, audit), Output(self._peer_index, audit)
         self.primary_rules: dict[str, InterfaceRules] = {}
@@ -118,13 +118,26 @@ class PolicyCompiler:
         )
 
     def judge(
-        self, direction: Direction, pod: Address, peer: Address, protocol: int, port: int
+        self,
+        direction: Direction,
+        pod: Address,
+        peer: Address,
+        protocol: int,
+        port: int,
+        names: Collection[str] = (),
     ) -> Rule | None:
-        """Find the rule that decides for the pod at that address, local or not. Call `compile` first."""
+        """Find the rule that decides for the pod at that address, local or not. Call `compile` first.
+
+        `names` are the domain names, or patterns, for which the pod was given the peer's address.
+        """
         if (owner := self._peer_index.names.owner_of(host_prefix(pod))) is None:
             return None
         rules = self._policy_index.rules_for(owner, self._policy_index.matching(owner), direction)
-        return rules.judge(host_prefix(peer), protocol, port, self._peer_index)
+        return rules.judge(host_prefix(peer), protocol, port, self._peer_index, names)
+
+    @property
+    def policies(self) -> Collection[Policy]:
+        return self._policy_index.policies.values()
 
     def lacks_objects_for(self, name: Name, uid: str) -> bool:
         """Whether a new pod would be filtered too strictly, because its Pod or Namespace is not known yet."""
@@ -237,12 +250,14 @@ class PolicyCompiler:
 
     def _allows(self, rules: DirectionRules, peer: Prefix, port: int) -> bool:
         rule = rules.judge(peer, Protocol.UDP, port, self._peer_index)
-        return rule is None or rule.action is RuleAction.ALLOW
+        return rule is None or rule.action is RuleAction.ALLOW or rule.is_audited
 
 
 def _publish(output: Output, key: str, rules: InterfaceRules | None, may_use_dns_cache: bool) -> None:
     ingress, egress, _ = rules or NO_RULES
-    subject = Subject(ingress.ruleset, egress.ruleset, may_use_dns_cache)
+    subject = Subject(
+        ingress.ruleset, egress.ruleset, may_use_dns_cache, ingress.audited_ruleset, egress.audited_ruleset
+    )
     output.set_subject(key, subject, ingress.definitions | egress.definitions)
 
 

@@ -9,15 +9,18 @@ from control.model.addresses import parse_cidr
 from control.model.policy import schemas
 from control.model.policy.groups import CidrBlock, NodeGroup
 from control.model.policy.policies import (
+    DomainNames,
     PolicyPeer,
     PortName,
 )
 from control.model.policy.selectors import PodSelection, Requirement, Selector, namespace_named
+from dataplane.domain_names import LONGEST_PATTERN
 from dataplane.policy_state import PortRange, Prefix, prefix_of
 from dataplane.state import Protocol
 
 # No label can hold anything else, and a group's name stays unambiguous.
 _LABEL_TEXT = re.compile(r"[-\w./]*", re.ASCII)
+_DNS_LABEL = re.compile(r"[-_a-z0-9]{1,63}")
 _PORT_NAME = re.compile(r"[-0-9]*[a-z][-a-z0-9]*")  # one way to match, so linear in any text
 
 
@@ -63,7 +66,9 @@ def namespaced_port(written: schemas.NamespacedPort) -> PortRange | PortName:
 def cluster_peer(written: schemas.ClusterPeer) -> PolicyPeer:
     _require_one_field(written, "a peer")
     if written.domain_names is not None:
-        raise ValueError("domainNames is not supported")
+        if not written.domain_names:
+            raise ValueError("domainNames is empty")
+        return DomainNames(tuple(map(_pattern, written.domain_names)))
     if written.networks is not None:
         if not written.networks:
             raise ValueError("networks is empty")
@@ -112,6 +117,18 @@ def cluster_protocol(written: schemas.ClusterProtocol) -> PortRange | PortName:
 def _require_one_field(written: schemas.Schema, what: str) -> None:
     if sum(value is not None for value in msgspec.structs.astuple(written)) != 1:
         raise ValueError(f"{what} needs exactly one field that this agent knows")
+
+
+def _pattern(written: str) -> str:
+    pattern = written.lower().removesuffix(".")
+    if len(pattern) > LONGEST_PATTERN:
+        raise ValueError(f"{written[:40]!r}... is longer than {LONGEST_PATTERN} characters")
+    labels = pattern.removeprefix("*.").split(".")
+    if not written.isascii() or len(labels) < 2 or not all(map(_DNS_LABEL.fullmatch, labels)):
+        raise ValueError(
+            f"{written!r} is not a domain name of two or more labels, with or without `*.` before it"
+        )
+    return pattern
 
 
 def _prefixes(texts: Iterable[str]) -> tuple[Prefix, ...]:

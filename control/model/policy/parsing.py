@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from control.model.objects import (
+    MODE_ANNOTATION,
     BaselineAdminNetworkPolicy,
     ClusterNetworkPolicy,
     MultiNetworkPolicy,
@@ -105,11 +106,32 @@ class _PolicyParser:
         for name in self._unread:
             self._add_policy_fault(f"spec.{name}", "this field is unknown")
         order = (priority, self._item.metadata.name, self._title)
+        is_audited = self._is_audited()
         faults, uid = tuple(self._faults), self._item.metadata.uid
         uid = uid if isinstance(uid, str) else ""
         return Policy(
-            self._title, tier_name, order, subject, clauses, networks, self._is_doubtful, faults, uid
+            self._title,
+            tier_name,
+            order,
+            subject,
+            clauses,
+            networks,
+            self._is_doubtful,
+            faults,
+            uid,
+            is_audited,
         )
+
+    def _is_audited(self) -> bool:
+        annotations = self._item.metadata.annotations
+        written = annotations.mode if annotations else None
+        mode = "enforce" if written is None else str(written).strip().lower()
+        if mode not in ("audit", "enforce"):
+            self._faults.append(
+                f"{self._title}: the annotation {MODE_ANNOTATION} is {mode[:40]!r}, "
+                "and must be audit or enforce; the policy is enforced"
+            )
+        return mode == "audit"
 
     def _subject(self, value: Any) -> PodSelection:
         """Parse `spec.subject`. A faulty selector selects everything, and the other one still applies."""
@@ -177,7 +199,10 @@ class _PolicyParser:
         peers = merged(map(cluster_peer, rule.peers))
         ports = (*map(admin_port, rule.ports or ()), *map(cluster_protocol, rule.protocols or ()))
         name = f"{name} {rule.name}" if rule.name else name
-        return Clause(_ACTIONS[rule.action], name, peers, ports or None)
+        clause = Clause(_ACTIONS[rule.action], name, peers, ports or None)
+        if clause.patterns and (direction, clause.action) != ("egress", RuleAction.ALLOW):
+            raise ValueError("domainNames is only for egress rules that allow")
+        return clause
 
     def _field(self, name: str, read: Callable[[Any], T], fallback: T) -> T:
         return self._guarded(f"spec.{name}", partial(read, self._unread.pop(name, None)), fallback)

@@ -12,7 +12,16 @@ from dataplane.state import Protocol
 Direction = Literal["ingress", "egress"]
 DIRECTIONS: tuple[Direction, ...] = ("ingress", "egress")
 
-PolicyPeer = PodSelection | NodeGroup | CidrBlock
+
+@dataclass(frozen=True)
+class DomainNames:
+    """A peer's `domainNames`, as patterns."""
+
+    patterns: tuple[str, ...]
+
+
+AddressPeer = PodSelection | NodeGroup | CidrBlock
+PolicyPeer = AddressPeer | DomainNames
 
 
 class TierName(Enum):
@@ -40,6 +49,11 @@ class Clause(NamedTuple):
     ports: tuple[PortRange | PortName, ...] | None = None
 
     @property
+    def patterns(self) -> tuple[str, ...]:
+        named = (peer for peer in self.peers or () if isinstance(peer, DomainNames))
+        return tuple(dict.fromkeys(pattern for peer in named for pattern in peer.patterns))
+
+    @property
     def port_names(self) -> set[PortName]:
         return {port for port in self.ports or () if isinstance(port, PortName)}
 
@@ -62,3 +76,4 @@ class Policy:
     is_doubtful: bool = False
     faults: tuple[str, ...] = ()
     uid: str = ""
+    is_audited: bool = False

@@ -1,8 +1,8 @@
 """Holds every policy, and builds the rules that they add up to for one pod."""
 
-from collections.abc import Set
+from collections.abc import Collection, Set
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from control.model.names import UNKNOWN_NAMESPACE, KnownPod
@@ -13,11 +13,21 @@ from control.model.policy.peer_index import PeerChanges, PeerIndex
 from control.model.policy.policies import Direction, Policy, TierName
 from control.model.policy.selectors import NAME_LABEL, PodSelection, SelectionIndex, matches
 from control.model.policy.translation import Translation, pods_behind, translate
-from dataplane.policy_state import Group, Peers, Prefix, Rule, RuleAction, Ruleset, Tier, network_of
+from dataplane.policy_state import (
+    Group,
+    Peers,
+    Prefix,
+    Rule,
+    RuleAction,
+    Ruleset,
+    Tier,
+    deciding_rule,
+    network_of,
+)
 
 _TO_SERVICES = Rule(RuleAction.ALLOW, "--no-services", "egress to kube-proxy", (Peers(ClusterIpGroup.group),))
 
-_Variant = tuple[Direction, tuple[NamedPort, ...] | None, bool]
+_Variant = tuple[Direction, tuple[NamedPort, ...] | None, bool, bool]
 
 
 class PolicyMatch(NamedTuple):
@@ -33,24 +43,36 @@ class PolicyMatch(NamedTuple):
 
 @dataclass
 class DirectionRules:
-    """The rules for one direction of one interface, with the groups that they refer to."""
+    """The rules for one direction of one interface, with the groups that they refer to.
+
+    `audited_tiers` are the rules if the policies under audit were enforced too, or empty if there is none.
+    """
 
     tiers: dict[TierName, Tier] = field(default_factory=dict)
+    audited_tiers: dict[TierName, Tier] = field(default_factory=dict)
     definitions: dict[Group, GroupDefinition] = field(default_factory=dict)
 
     @property
     def ruleset(self) -> Ruleset:
         return tuple(self.tiers.values())
 
-    def judge(self, peer: Prefix, protocol: int, port: int, peer_index: PeerIndex) -> Rule | None:
-        """Return the rule that decides a connection, if any does."""
-        for tier in self.tiers.values():
-            for rule in tier:
-                if _has_port(rule, protocol, port) and self._has_peer(rule, peer, peer_index):
-                    if rule.action is RuleAction.PASS:
-                        break
-                    return rule
-        return None
+    @property
+    def audited_ruleset(self) -> Ruleset:
+        return tuple(self.audited_tiers.values())
+
+    def judge(
+        self, peer: Prefix, protocol: int, port: int, peer_index: PeerIndex, names: Collection[str] = ()
+    ) -> Rule | None:
+        """Return the rule that denies a connection, or else one that would, or else one that allows it."""
+
+        def has_peer(rule: Rule) -> bool:
+            return self._has_peer(rule, peer, peer_index)
+
+        rule = deciding_rule(self.ruleset, has_peer, protocol, port, names)
+        if not self.audited_tiers or (rule and rule.action is RuleAction.DENY):
+            return rule
+        audited = deciding_rule(self.audited_ruleset, has_peer, protocol, port, names)
+        return audited if audited and audited.is_audited else rule
 
     def _has_peer(self, rule: Rule, peer: Prefix, peer_index: PeerIndex) -> bool:
         defined = self.definitions
@@ -60,23 +82,15 @@ class DirectionRules:
         )
 
 
-def _has_port(rule: Rule, protocol: int, port: int) -> bool:
-    if rule.ports is None:
-        return True
-    for listed, first, last in rule.ports:  # noqa: SIM110, three times as fast as `any`
-        if first <= port <= last and listed == protocol:
-            return True
-    return False
-
-
 class PolicyIndex:
     """Finds the policies that select a pod, and caches their translations into rules.
 
     With `spares_cluster_ips`, egress to a ClusterIP is allowed, and judged after kube-proxy has translated
-    it.
+    it. While the whole agent `audits`, a policy's own annotation makes no difference.
     """
 
-    def __init__(self, peer_index: PeerIndex, spares_cluster_ips: bool) -> None:
+    def __init__(self, peer_index: PeerIndex, spares_cluster_ips: bool, audits: bool) -> None:
+        self._audits = audits
         self.policies: dict[ObjectKey, Policy] = {}
         self._peer_index = peer_index
         self._spares_cluster_ips = spares_cluster_ips
@@ -162,8 +176,24 @@ class PolicyIndex:
             for match in matching
             if direction in match.policy.clauses and _is_for(match.policy, networks)
         ]
-        if not governing:
-            return result
+        enforced = [match for match in governing if self._audits or not match.policy.is_audited]
+        add_tiers = partial(self._add_tiers, result, pod, direction, is_primary=networks is None)
+        add_tiers(enforced, audited=False)
+        if len(enforced) < len(governing):
+            add_tiers(governing, audited=True)
+        return result
+
+    def _add_tiers(
+        self,
+        result: DirectionRules,
+        pod: KnownPod,
+        direction: Direction,
+        governing: list[PolicyMatch],
+        *,
+        is_primary: bool,
+        audited: bool,
+    ) -> None:
+        tiers: dict[TierName, Tier] = {}
         isolating = next(
             (policy for policy, _ in governing if policy.tier_name is TierName.NETWORK_POLICY), None
         )
@@ -171,28 +201,33 @@ class PolicyIndex:
             rules: list[Rule] = []
             for policy, sure in governing:
                 if policy.tier_name is tier_name:
-                    translation = self._translation(policy, direction, pod, sure)
+                    translation = self._translation(policy, direction, pod, sure, audited)
                     rules += translation.rules
                     result.definitions.update(translation.definitions)
             if isolating and tier_name is TierName.NETWORK_POLICY:
-                if networks is None:
+                if is_primary:
                     rules.insert(0, _hairpin(result, pod, isolating, direction))
-                rules.append(Rule(RuleAction.DENY, isolating.title, f"{direction} isolation"))
+                rules.append(
+                    Rule(RuleAction.DENY, isolating.title, f"{direction} isolation", is_audited=audited)
+                )
             if rules:
-                result.tiers[tier_name] = tuple(rules)
-        if result.tiers and self._spares_cluster_ips and direction == "egress" and networks is None:
-            result.tiers = {TierName.SERVICES: (_TO_SERVICES,), **result.tiers}
+                tiers[tier_name] = tuple(rules)
+        if tiers and self._spares_cluster_ips and direction == "egress" and is_primary:
+            tiers = {TierName.SERVICES: (_TO_SERVICES,), **tiers}
             result.definitions[ClusterIpGroup.group] = ClusterIpGroup()
-        return result
+        (result.audited_tiers if audited else result.tiers).update(tiers)
 
-    def _translation(self, policy: Policy, direction: Direction, pod: KnownPod, sure: bool) -> Translation:
+    def _translation(
+        self, policy: Policy, direction: Direction, pod: KnownPod, sure: bool, audited: bool
+    ) -> Translation:
         own_ports: tuple[NamedPort, ...] | None = ()
         if direction == "ingress" and policy in self._naming_own_ports:
             own_ports = pod.ports if pod.api_object else None
-        known, variant = self._translations[policy], (direction, own_ports, sure)
-        if (translation := known.get(variant)) is None:
-            translation = known[variant] = translate(policy, direction, self._named_ports, own_ports, sure)
-        return translation
+        known, variant = self._translations[policy], (direction, own_ports, sure, audited)
+        if variant not in known:
+            translation = translate(policy, direction, self._named_ports, own_ports, sure)
+            known[variant] = translation.audited() if audited else translation
+        return known[variant]
 
 
 def _is_for(policy: Policy, networks: Set[str] | None) -> bool:

@@ -4,7 +4,7 @@ Each part is decoded by itself, so that a fault in it spoils no other. An unknow
 may have been meant to narrow a rule.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -84,7 +84,7 @@ class ClusterPeer(Schema):
     pods: PodsPeer | None = None
     nodes: LabelSelector | None = None
     networks: list[str] | None = None
-    domain_names: Any = None
+    domain_names: list[str] | None = None
 
 
 class AdminNumber(Schema):

@@ -15,7 +15,7 @@ from control.model.policy.groups import (
     PodGroup,
 )
 from control.model.policy.named_ports import NamedPorts
-from control.model.policy.policies import Clause, Direction, Policy, PolicyPeer, PortName
+from control.model.policy.policies import AddressPeer, Clause, Direction, DomainNames, Policy, PortName
 from control.model.policy.selectors import PodSelection
 from dataplane.policy_state import Group, Peers, PortRange, Rule, RuleAction
 from dataplane.state import Protocol
@@ -26,6 +26,12 @@ class Translation(NamedTuple):
 
     rules: tuple[Rule, ...]
     definitions: dict[Group, GroupDefinition]
+
+    def audited(self) -> "Translation":
+        rules = (
+            rule._replace(is_audited=True) if rule.action is RuleAction.DENY else rule for rule in self.rules
+        )
+        return self._replace(rules=tuple(rules))
 
 
 def translate(
@@ -58,7 +64,7 @@ def translate(
 def pods_behind(clause: Clause) -> Iterator[tuple[PodSelection, CidrBlock | None]]:
     """Yield those of a clause's peers that can have named ports."""
     for peer in clause.peers or (PodSelection(),):
-        if not isinstance(peer, NodeGroup):
+        if not isinstance(peer, NodeGroup | DomainNames):
             yield (PodSelection(), peer) if isinstance(peer, CidrBlock) else (peer, None)
 
 
@@ -78,7 +84,10 @@ class _Translator:
 
     def egress(self, clause: Clause) -> Iterator[Rule]:
         if (ports := _numbered(clause)) or clause.ports is None:
-            yield self._rule(clause, self._peers(clause), ports)
+            if (peers := self._peers(clause)) != []:
+                yield self._rule(clause, peers, ports)
+            if clause.patterns:
+                yield self._rule(clause, [], ports)._replace(domain_names=clause.patterns)
         if not (names := clause.port_names):
             return
         by_number: defaultdict[PortRange, list[Peers]] = defaultdict(list)
@@ -98,9 +107,12 @@ class _Translator:
         )
 
     def _peers(self, clause: Clause) -> list[Peers] | None:
-        return None if clause.peers is None else [*map(self._peer, clause.peers), *self._unknown_pods(clause)]
+        if clause.peers is None:
+            return None
+        by_address = (peer for peer in clause.peers if not isinstance(peer, DomainNames))
+        return [*map(self._peer, by_address), *self._unknown_pods(clause)]
 
-    def _peer(self, peer: PolicyPeer) -> Peers:
+    def _peer(self, peer: AddressPeer) -> Peers:
         if isinstance(peer, CidrBlock):
             but = self._group(FixedGroup.of_networks(peer.excepted)) if peer.excepted else None
             return Peers(self._group(FixedGroup.of_networks(peer.networks)), but)

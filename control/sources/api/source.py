@@ -75,6 +75,9 @@ class ApiSource:
         self.policy_events.stop()
         self.credentials.reachability.stop()
 
+    def serves(self, kind: type[Object]) -> bool:
+        return any(watch.is_served for resource, watch in self._watches.items() if resource.kind is kind)
+
     def problems(self) -> list[str]:
         return self._problems.lines()
 

@@ -66,7 +66,7 @@ class ResourceWatch:
         self._path = resource.paths[0]
         self._listing: Listing | None = None  # one that was interrupted
         self._page_size = settings.page_size
-        self._has_listed = False
+        self._has_listed = self.is_served = False
         self._connection: ApiConnection | None = None
         self._stopped = threading.Event()
 
@@ -141,8 +141,9 @@ class ResourceWatch:
                 raise
             self._path, self._page_size = listing.path, self._settings.page_size
             self._deliver(self._store.replace(listing.found))
-            self._has_listed = True
+            self._has_listed = self.is_served = True
             return True
+        self.is_served = False
         return False
 
     def _new_listing(self, path: str) -> Listing:

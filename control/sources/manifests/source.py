@@ -62,6 +62,9 @@ class ManifestSource:
                 self._notifier.interrupt()
             self._deliver = None
 
+    def serves(self, kind: type[Object]) -> bool:
+        return True
+
     def problems(self) -> list[str]:
         return self._problems.lines()
 

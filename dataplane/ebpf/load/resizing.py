@@ -4,12 +4,12 @@ The flow table, which must lose no entry, is left to `migration`.
 """
 
 from collections.abc import Iterable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from dataplane.ebpf import syscall
 from dataplane.ebpf.map_sizes import FLAGS, PINS, RINGS
-from dataplane.ebpf.maps import Map
+from dataplane.ebpf.maps import Map, MapFullError
 from dataplane.layout import MAPS
 
 # The maps of a group point into each other, so none is replaced alone.
@@ -19,7 +19,7 @@ _GROUPS = (
     {"edges", "edge_counts"},
 )
 _FLOW_SLOTS = ("flows", "flows_extra")
-_WORTH_COPYING = {"affinities", "fragments"}
+_WORTH_COPYING = {"affinities", "fragments", "learned", "name_servers"}
 
 
 def unpin_resized(root: Path, constants: Mapping[str, int]) -> list[Map]:
@@ -41,10 +41,10 @@ def unpin_resized(root: Path, constants: Mapping[str, int]) -> list[Map]:
 def copy_entries(former: Iterable[Map], current: Mapping[str, Map]) -> None:
     """Copies old maps into their replacements, and closes them.
 
-    A smaller map evicts what it has no room for.
+    A smaller map evicts or leaves out what it has no room for.
     """
     for each in former:
-        with closing(each):
+        with closing(each), suppress(MapFullError):
             current[each.spec.name].write_all(dict(each.raw_items()))
 
 

@@ -1,5 +1,5 @@
 """Network policy, flattened into the eBPF backend's maps.
 
 `maps` is the entry point, and `version` writes the entries, from what `classes` and `ports` work out.
-bpf/lib/policy.h reads them.
+`learned` and `patterns` serve the rules with domain names. bpf/lib/policy.h reads the maps.
 """

@@ -76,7 +76,7 @@ class PolicyMaps:
 
     def _write_anew(self) -> PolicyVersion:
         wanted, in_force = self._wanted or PolicyState(), self._in_force()
-        with _explained():
+        with explained():
             self._delete_versions_but(in_force)
             version = PolicyVersion(self._maps, in_force % 2 + 1)
             self._write(version, wanted.as_changes())
@@ -92,7 +92,7 @@ class PolicyMaps:
         """
         version = self._version or self._write_anew()
         self._version = None
-        with _explained():
+        with explained():
             yield version
             if switches:
                 self._switch_to(version)
@@ -133,7 +133,7 @@ class PolicyMaps:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def explained() -> Iterator[None]:
     try:
         yield
     except OSError as error:

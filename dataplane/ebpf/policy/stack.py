@@ -16,6 +16,7 @@ from dataplane.errors import DataplaneError
 from dataplane.kernel.netfilter.table_monitor import TableMonitor
 from dataplane.limits import Limits
 from dataplane.observation import Edges, Totals
+from dataplane.policy.names.address_sets import AddressSets
 from dataplane.policy.primary.node_table import PolicyTable
 from dataplane.policy.spec import TABLE, TABLE_NAME
 from dataplane.policy_state import PolicyChanges
@@ -33,7 +34,8 @@ class StackPolicy:
 
     def __init__(self, node: LocalNode, problems: Problems, limits: Limits) -> None:
         self._watch = TableMonitor()
-        self._table = PolicyTable(self._watch, problems, limits, self._read_counters)
+        self.learned_addresses = AddressSets(problems, limits)
+        self._table = PolicyTable(self._watch, problems, limits, self._read_counters, self.learned_addresses)
         self._counters, self._drop_log = DropCounters(TABLE_NAME), DropLog(problems)
         self._places = AddressKinds(node, {})
         self._edges = EdgeTable(limits.edges)
@@ -53,6 +55,7 @@ class StackPolicy:
 
     def watch(self, alert: Callable[[], None]) -> None:
         self._watch.alert(alert)
+        self.learned_addresses.alert = alert
 
     def maintain(self) -> None:
         with self._writing():
@@ -60,7 +63,9 @@ class StackPolicy:
 
     def take_records(self) -> bytes:
         with self._lock:
-            records = b"".join(self._drop_log.take(_BATCH, self._places))
+            records = self.learned_addresses.without_early_denials(
+                self._drop_log.take(_BATCH, self._places), self._counters
+            )
             self._edges.add_drops(records)
             return records
 

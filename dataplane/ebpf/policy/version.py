@@ -6,12 +6,15 @@ bpf/lib/layout.h describes the four maps.
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from dataplane.addresses import IPV4_MAPPED_PREFIX
+from dataplane.domain_names import pattern_id
 from dataplane.ebpf.maps import Map, MapFullError
 from dataplane.ebpf.policy.classes import Classes, ClassIndex, Moves
+from dataplane.ebpf.policy.patterns import rulesets_by_pattern
 from dataplane.ebpf.policy.ports import port_table
-from dataplane.layout import MAPS, TYPES, find_field, packer
+from dataplane.layout import CONSTANTS, MAPS, TYPES, find_field, packer
 from dataplane.policy_state import Group, Membership, Prefix, Rule, RuleAction, Ruleset, Subject
 
 SUBJECTS, CLASSES, TABLES, VERDICTS = NAMES = (
@@ -28,6 +31,7 @@ _TABLE_KEY = packer("struct table_key", "bits", "version", "ruleset", "address_c
 _VERDICT_KEY = packer("struct port_key", "bits", "version", "port_table", "protocol", "port")
 _VERDICT = packer("struct policy_verdict", "rule", "denies")
 _NUMBER = TYPES["u32"]
+_AUDITED, _BY_PATTERN = CONSTANTS["AUDITED_SUBJECT"], CONSTANTS["BY_PATTERN"]
 
 
 def _bits_before(key: str, field: str) -> int:
@@ -53,6 +57,31 @@ def version_of(key: bytes) -> int:
     return int(_NUMBER.decode(key[_VERSION_OFFSET : _VERSION_OFFSET + _NUMBER.size]))
 
 
+class _Wanted(NamedTuple):
+    """What an entry of SUBJECTS is to lead to. `rulesets` are by direction."""
+
+    rulesets: tuple[Ruleset, Ruleset]
+    patterns: frozenset[str]
+    may_use_dns_cache: bool = True
+    has_audits: bool = False
+
+
+def _by_key(subjects: Mapping[int, Subject | None]) -> dict[int, _Wanted | None]:
+    """Splits each subject into its enforced rules and, under another key, those under audit."""
+    found: dict[int, _Wanted | None] = dict.fromkeys(
+        key for each in subjects for key in (each | _AUDITED, each)
+    )
+    for ifindex, each in subjects.items():
+        if each:
+            patterns = each.patterns
+            found[ifindex] = _Wanted(
+                (each.egress, each.ingress), patterns, each.may_use_dns_cache, each.has_audits
+            )
+            if each.has_audits:
+                found[ifindex | _AUDITED] = _Wanted((each.audited_egress, each.audited_ingress), patterns)
+    return found
+
+
 class _Rules:
     """One pod's rules in one direction, and their entries. Rules without entries deny everything."""
 
@@ -65,6 +94,30 @@ class _Rules:
         self._default_table = b""
         self.rows: dict[int | None, bytes] = {}  # its keys in TABLES, by class; None is for all other classes
         self.verdicts: list[bytes] = []  # its keys in VERDICTS
+        self.patterns: frozenset[str] = frozenset()
+        self.pattern_rows: list[bytes] = []  # its keys in TABLES that lead to `for_patterns`
+        self.for_patterns: list[_Rules] = []
+
+    def add_patterns(
+        self,
+        patterns: frozenset[str],
+        bits: Mapping[Group, int],
+        classes: ClassIndex,
+        rows: Entries,
+        verdicts: Entries,
+    ) -> None:
+        """Adds the rules for addresses that the pod has learned under these patterns."""
+        self.patterns = patterns
+        for ruleset, served in rulesets_by_pattern(self.ruleset, patterns).items():
+            self.for_patterns.append(rules := _Rules(ruleset, bits, self._version, self._ids))
+            rules.add_classes(classes, rows, verdicts)
+            for pattern in served:
+                key = _TABLE_KEY.pack(
+                    _ONE_CLASS_BITS, self._version, self.id | _BY_PATTERN, pattern_id(pattern)
+                )
+                if key not in rows:
+                    self.pattern_rows.append(key)
+                    rows[key] = _NUMBER.encode(rules.id)
 
     def add_classes(self, classes: ClassIndex, rows: Entries, verdicts: Entries) -> None:
         """Adds the entries that these classes need. Most share the default port table, and need no row."""
@@ -117,7 +170,8 @@ class PolicyVersion:
 
     Nothing is pointed at before it is whole, and no id is used twice. A packet may still be reading what has
     just lost its last pointer, so deleting that waits for `tidy`. Rules that would take a map past its limit
-    are left without entries, which cuts off their pod alone. After a failed write it must not be used again.
+    are left without entries, which cuts off their pod alone. While any rules are under audit that raises
+    MapFullError, since they must cost no pod its room. After a failed write it must not be used again.
     """
 
     def __init__(self, maps: Mapping[str, Map], number: int) -> None:
@@ -149,22 +203,27 @@ class PolicyVersion:
         rows: Entries = {}
         verdicts: Entries = {}
         pointers: Entries = {}
-        unwanted = []
+        unwanted, by_key = [], _by_key(subjects)
         classes = ClassIndex(self._classes.all() if any(subjects.values()) else ())
         self._delete_unused_early()
-        for ifindex, subject in subjects.items():  # first, so that all the room that they free is known
-            if self._drop_outdated(ifindex, subject) and not subject:
-                unwanted.append(_SUBJECT_KEY.pack(ifindex, self.number))
-        for ifindex, subject in subjects.items():
-            if subject:
-                both = self._rules.setdefault(ifindex, [None, None])
-                for direction, ruleset in enumerate((subject.egress, subject.ingress)):
-                    both[direction] = both[direction] or self._compile(ruleset, classes, rows, verdicts)
+        for key, wanted in by_key.items():  # first, so that all the room that they free is known
+            if self._drop_outdated(key, wanted) and not wanted:
+                unwanted.append(_SUBJECT_KEY.pack(key, self.number))
+        for key, wanted in by_key.items():
+            if wanted:
+                both = self._rules.setdefault(key, [None, None])
+                for direction, ruleset in enumerate(wanted.rulesets):
+                    both[direction] = both[direction] or self._compile(
+                        ruleset, wanted.patterns, classes, rows, verdicts
+                    )
                 value = {
                     "rulesets": [rules.id if rules else 0 for rules in both],
-                    "skips_dns_cache": not (subject.may_use_dns_cache and all(map(_fits, both))),
+                    "skips_dns_cache": not (wanted.may_use_dns_cache and all(map(_fits, both))),
+                    "has_audits": wanted.has_audits,
                 }
-                pointers[_SUBJECT_KEY.pack(ifindex, self.number)] = MAPS[SUBJECTS].value.encode(value)
+                pointers[_SUBJECT_KEY.pack(key, self.number)] = MAPS[SUBJECTS].value.encode(value)
+        if max(self._rules, default=0) > _AUDITED and self.cut_off:
+            raise MapFullError(self._maps[TABLES])
         self._maps[VERDICTS].write_all(verdicts)
         self._maps[TABLES].write_all(rows)
         self._maps[SUBJECTS].delete_all(unwanted)
@@ -176,21 +235,22 @@ class PolicyVersion:
             self._maps[name].delete_all(keys)
         self._long_unused, self._unused = self._unused, {TABLES: [], VERDICTS: []}
 
-    def _drop_outdated(self, ifindex: int, subject: Subject | None) -> bool:
+    def _drop_outdated(self, key: int, subject: _Wanted | None) -> bool:
         """Keep only those of its rules that `subject` has too. Says whether it had any."""
-        former = self._rules.pop(ifindex, [])
-        wanted = (subject.egress, subject.ingress) if subject else ((), ())
+        former = self._rules.pop(key, [])
         for direction, rules in enumerate(former):
-            if rules and not (rules.ruleset == wanted[direction] and _fits(rules)):
+            wanted = subject and (subject.rulesets[direction], subject.patterns)
+            if rules and not ((rules.ruleset, rules.patterns) == wanted and _fits(rules)):
                 self._retire(rules)
                 former[direction] = None
         if former and subject:
-            self._rules[ifindex] = former
+            self._rules[key] = former
         return bool(former)
 
     def _retire(self, rules: _Rules) -> None:
-        self._unused[TABLES] += rules.rows.values()
-        self._unused[VERDICTS] += rules.verdicts
+        for each in (rules, *rules.for_patterns):
+            self._unused[TABLES] += (*each.rows.values(), *each.pattern_rows)
+            self._unused[VERDICTS] += each.verdicts
 
     def _delete_unused_early(self) -> None:
         """Deletes unused entries without waiting for `tidy`, if they would use up the maps' spare room."""
@@ -200,18 +260,24 @@ class PolicyVersion:
                 self.tidy()
 
     def _in_use(self) -> list[_Rules]:
-        return [rules for both in self._rules.values() for rules in both if rules and _fits(rules)]
+        fitting = (rules for both in self._rules.values() for rules in both if rules and _fits(rules))
+        return [each for rules in fitting for each in (rules, *rules.for_patterns)]
 
     def _overfull(self, in_use: list[_Rules]) -> Map | None:
         counts = {
             CLASSES: self._classes.prefix_count,
-            TABLES: sum(len(rules.rows) for rules in in_use),
+            TABLES: sum(len(rules.rows) + len(rules.pattern_rows) for rules in in_use),
             VERDICTS: sum(len(rules.verdicts) for rules in in_use),
         }
         return next((self._maps[name] for name, n in counts.items() if n > self._maps[name].limit), None)
 
     def _compile(
-        self, ruleset: Ruleset, classes: ClassIndex, rows: Entries, verdicts: Entries
+        self,
+        ruleset: Ruleset,
+        patterns: frozenset[str],
+        classes: ClassIndex,
+        rows: Entries,
+        verdicts: Entries,
     ) -> _Rules | None:
         if not ruleset:
             return None
@@ -219,7 +285,8 @@ class PolicyVersion:
         own_rows: Entries = {}
         own_verdicts: Entries = {}
         rules.add_classes(classes, own_rows, own_verdicts)
-        if self._overfull([*self._in_use(), rules]):
+        rules.add_patterns(patterns, self._classes.bits, classes, own_rows, own_verdicts)
+        if self._overfull([*self._in_use(), rules, *rules.for_patterns]):
             return _Rules(ruleset, self._classes.bits, self.number, self._ids)
         rows |= own_rows
         verdicts |= own_verdicts

@@ -16,8 +16,8 @@ _FRAGMENT_OFFSET = 0x1FFF
 _IPV6_OPTIONS = (socket.IPPROTO_HOPOPTS, socket.IPPROTO_ROUTING, socket.IPPROTO_DSTOPTS)
 
 
-def listen(group: int) -> nfnetlink.Listener:
-    listener = nfnetlink.Listener(_BUFFER_SIZE)
+def listen(group: int, buffer_size: int = _BUFFER_SIZE) -> nfnetlink.Listener:
+    listener = nfnetlink.Listener(buffer_size)
     try:
         listener.request(_CONFIGURE, group, pack_attribute(_COMMAND, _BIND))
     except OSError:

@@ -62,11 +62,11 @@ class Listener:
         poller.register(self._socket, select.POLLIN)
         poller.poll()
 
-    def take(self, most: int) -> list[bytes]:
+    def take(self, most: int, longest: int = _LONGEST_EVENT) -> list[bytes]:
         events, receive = [], self._socket.recv
         with suppress(BlockingIOError):
             for _ in range(most):
-                events.append(receive(_LONGEST_EVENT))
+                events.append(receive(longest))
         return events
 
     def overflows(self) -> int:

@@ -3,7 +3,7 @@
 import socket
 import struct
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from ipaddress import ip_address
 from operator import attrgetter
 
@@ -29,6 +29,7 @@ _ANSWER_PATIENCE = 10**9  # nanoseconds, after which an open flow without a repl
 _counters = attrgetter("sent_packets", "sent_bytes", "received_packets", "received_bytes")
 
 PackedFrontend = tuple[bytes, int, int]  # address, port, protocol
+AllowingRule = Callable[[bytes, bytes, int, int, int], int]  # by client, server, protocol, port and start
 _SumKey = tuple[PackedFrontend | None, int, int]  # frontend, protocol, client
 
 
@@ -41,7 +42,15 @@ class Connections:
     agent may have summed it.
     """
 
-    def __init__(self, address_kinds: AddressKinds, timeouts: Timeouts, since: int, limits: Limits) -> None:
+    def __init__(
+        self,
+        address_kinds: AddressKinds,
+        timeouts: Timeouts,
+        since: int,
+        limits: Limits,
+        allowing_rule: AllowingRule,
+    ) -> None:
+        self._allowing_rule = allowing_rule
         self._since, self._most_summed = since, limits.netlink_counted_flows
         self.address_kinds, self.timeouts = address_kinds, timeouts
         self.frontends = KnownFrontends(limits.former_names)
@@ -195,7 +204,9 @@ class Connections:
             REFUSED if _was_refused(entry) else 0,
             0,
             0,
-            0,
+            self._allowing_rule(
+                prefix + source, prefix + server, protocol, server_port, entry.start + to_monotonic
+            ),
         )
 
 

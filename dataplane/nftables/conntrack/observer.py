@@ -28,6 +28,7 @@ from dataplane.nftables.conntrack.timeouts import Timeouts
 from dataplane.nftables.ruleset.names import FLOWS_BEGUN, NO_AFFINITY
 from dataplane.observation import DROP_REASONS, Edges, Fill, Histogram, Totals, Traffic, TrafficKey
 from dataplane.policy import spec as policy_spec
+from dataplane.policy.names.address_sets import AddressSets
 from dataplane.problems import Problems
 from dataplane.state import Frontend, FrontendKey, LocalNode
 
@@ -57,13 +58,16 @@ class NetlinkObserver:
         node: LocalNode,
         tcp_timeouts: dict[str, int],
         missed_flows: MissedFlows,
+        learned: AddressSets,
     ) -> None:
+        self._learned = learned
         self._problems, self._tcp_timeouts, self._missed_flows = problems, tcp_timeouts, missed_flows
         self._limits = limits
         self._connections = Connections(
-            AddressKinds(node, {}), Timeouts(tcp_timeouts), time.time_ns(), limits
+            AddressKinds(node, {}), Timeouts(tcp_timeouts), time.time_ns(), limits, learned.allowing_rule
         )
-        self._counters = [DropCounters(table) for table in (SERVICE_TABLE_NAME, policy_spec.TABLE_NAME)]
+        self._policy_counters = DropCounters(policy_spec.TABLE_NAME)
+        self._counters = [DropCounters(SERVICE_TABLE_NAME), self._policy_counters]
         self._garbage_collector, self._time_wait = GarbageCollector(), TimeWaitScanner(limits)
         self.client_limiter = ClientLimiter()
         self._drop_log = DropLog(problems)
@@ -142,6 +146,10 @@ class NetlinkObserver:
             self._count_open_flows()
             with self._lock:
                 return self._connections.take_traffic()
+
+    def uncounted(self) -> int:
+        with self._lock:
+            return self._lost()
 
     def take_edges(self, *, count_open: bool) -> Edges:
         if count_open and self._knows_cluster.is_set():
@@ -240,7 +248,8 @@ class NetlinkObserver:
                 if not ends and not dropped:
                     return
                 self._events_read += len(ends)
-                self._connections.edges.add_drops(drops := b"".join(dropped))
+                drops = self._learned.without_early_denials(dropped, self._policy_counters)
+                self._connections.edges.add_drops(drops)
                 if records := self._records_of(ends) + drops:
                     self._deliver(records)
 

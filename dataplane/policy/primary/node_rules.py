@@ -4,8 +4,9 @@ Subjects are known by their links. A packet is judged after the destination is t
 source is, and its connection then gets the label of the rules' generation, which lets the next ones through.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cache
+from itertools import product
 
 from dataplane.addresses import Network
 from dataplane.drops.rules import DIALLED, LOG, LOGGED_SET, RATE_LIMITED, REPLY, denial_name, log_filter_rules
@@ -26,54 +27,51 @@ from dataplane.policy.chains import (
     once_under_audit,
     prechecks,
 )
+from dataplane.policy.names.tap import COPY_REPLIES
 from dataplane.policy.spec import TableSpec
 from dataplane.policy_state import Subject
 
-LINKS = "links"
+LINKS, _ENFORCED_LINKS = "links", "enforced_links"
 
 _PRIORITY = "filter - 5"  # after the other table's checks, and ahead of whoever takes the default
-_EGRESS_MAPS = {"egress": chains.SERVER_AS_PEER, "untracked_egress": chains.RECEIVER_AS_PEER}
-_INGRESS_MAPS = {"ingress": chains.CLIENT_AS_PEER, "untracked_ingress": chains.SENDER_AS_PEER}
+_AUDITED = "audited_"  # begins the names of the maps of rules under audit
+_MAPS = {
+    EGRESS: {"egress": chains.SERVER_AS_PEER, "untracked_egress": chains.RECEIVER_AS_PEER},
+    INGRESS: {"ingress": chains.CLIENT_AS_PEER, "untracked_ingress": chains.SENDER_AS_PEER},
+}
 
 _PRECHECKS = (PRECHECK, "ct state invalid goto stray")
 _UNLOGGED = 1  # the priority with which the log filter returns a packet that is not to be logged
 _DENY = "meta priority vmap @denials"
-_VERDICT_CHAINS = {
-    "judge_forwarded": (
-        "ct state new meta l4proto != ah goto judge_request",  # the usual case, which needs no prechecks
-        *_PRECHECKS,
-        "ct direction original goto judge_request",
-        "ct direction reply goto judge_reply",
-        "iifname vmap @untracked_egress",
-        _DENY,
-        "oifname vmap @untracked_ingress",
-        _DENY,
-    ),
-    "judge_request": (
-        "iifname vmap @egress",
-        _DENY,
-        "oifname vmap @ingress",
-        _DENY,
-        "goto request_allowed",
-    ),
-    "judge_reply": (
-        "oifname vmap @egress",
-        _DENY,
-        "iifname vmap @ingress",
-        _DENY,
-        "goto reply_allowed",
-    ),
-    "judge_to_node": (
-        "icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert } accept",
-        *_PRECHECKS,
-        "ct direction original iifname vmap @egress",
-        _DENY,
-        "ct state untracked iifname vmap @untracked_egress",
-        _DENY,
-        "goto request_allowed",
-    ),
-    "judge_node_reply": (*_PRECHECKS, "oifname vmap @egress", _DENY, "goto allowed"),
-}
+
+
+def _verdict_chains(has_audits: bool) -> dict[str, tuple[str, ...]]:
+    def judged(*lookups: str) -> Iterator[str]:
+        """Each lookup's enforced rules, and then, for what those allow, its rules under audit."""
+        for lookup, prefix in product(lookups, ("", _AUDITED) if has_audits else ("",)):
+            yield from (lookup.replace("@", f"@{prefix}"), _DENY)
+
+    return {
+        "judge_forwarded": (
+            "ct state new meta l4proto != ah goto judge_request",  # the usual case, which needs no prechecks
+            *_PRECHECKS,
+            "ct direction original goto judge_request",
+            "ct direction reply goto judge_reply",
+            *judged("iifname vmap @untracked_egress", "oifname vmap @untracked_ingress"),
+        ),
+        "judge_request": (*judged("iifname vmap @egress", "oifname vmap @ingress"), "goto request_allowed"),
+        "judge_reply": (*judged("oifname vmap @egress", "iifname vmap @ingress"), "goto reply_allowed"),
+        "judge_to_node": (
+            "icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert } accept",
+            *_PRECHECKS,
+            *judged(
+                "ct direction original iifname vmap @egress",
+                "ct state untracked iifname vmap @untracked_egress",
+            ),
+            "goto request_allowed",
+        ),
+        "judge_node_reply": (*_PRECHECKS, *judged("oifname vmap @egress"), "goto allowed"),
+    }
 
 
 class NodeRules:
@@ -90,35 +88,37 @@ class NodeRules:
         """Returns the whole table except for the part that `of_generation` gives."""
         self._rendered = {link: (subject, self._render(link, subject)) for link, subject in subjects.items()}
         spec, denying = TableSpec(), dict[int, str]()
-        spec.include(_fixed_part(audit, self._limits))
-        for link, (_, by_map) in self._rendered.items():
+        spec.include(_fixed_part(audit or any(each.has_audits for each in subjects.values()), self._limits))
+        for link, (subject, by_map) in self._rendered.items():
             spec.elements[LINKS][key := quoted_link(link)] = ""
+            if not audit and (subject.ingress or subject.egress):
+                spec.elements[_ENFORCED_LINKS][key] = ""
             for name, rendered in by_map.items():
                 spec.elements[name][key] = f"jump {rendered.entry}"
                 spec.include(rendered.spec)
-                denying |= dict.fromkeys(rendered.denying, EGRESS if name in _EGRESS_MAPS else INGRESS)
-        for rule_id, side in sorted(denying.items()):
+                denying |= dict.fromkeys(rendered.denying, name)
+        for rule_id, in_map in sorted(denying.items()):
             spec.objects["counter", name := denial_name(rule_id)] = ""
-            spec.chains[name] = _audit(rule_id, side) if audit else _denial(rule_id)
+            is_audited, side = audit or in_map.startswith(_AUDITED), in_map.rpartition("_")[2]
+            spec.chains[name] = _audit(rule_id, side) if is_audited else _denial(rule_id)
             spec.elements["denials"][str(denial_priority(rule_id))] = f"jump {name}"
         return spec
 
     def _render(self, link: str, subject: Subject) -> dict[str, RenderedChains]:
         if (known := self._rendered.get(link)) and known[0] == subject:
             return known[1]
-        sides = ((subject.egress, _EGRESS_MAPS), (subject.ingress, _INGRESS_MAPS))
         return {
-            name: chains.render(rules, fields)
-            for rules, maps in sides
-            if rules
-            for name, fields in maps.items()
+            prefix + name: chains.render(rules, fields)
+            for prefix, side in product(("", _AUDITED), SIDES)
+            if (rules := getattr(subject, prefix + side))
+            for name, fields in _MAPS[side].items()
         }
 
 
-def of_generation(label: int | None, pod_cidrs: Collection[Network]) -> TableSpec:
+def of_generation(label: int | None, pod_cidrs: Collection[Network], learns: bool) -> TableSpec:
     """Returns the base chains, which accept connections with `label`, and the chains that set it.
 
-    Without a label, every packet is judged.
+    Without a label, every packet is judged. If any pod `learns`, the table must have the tap's chains.
     """
     known = () if label is None else (f"ct label {label} accept",)
     paths = {
@@ -126,7 +126,8 @@ def of_generation(label: int | None, pod_cidrs: Collection[Network]) -> TableSpe
         "input": ("ct direction reply accept", f"iifname @{LINKS} goto judge_to_node"),
         "output": (f"ct direction reply oifname @{LINKS} goto judge_node_reply",),
     }
-    chains = {f"at_{hook}": (*known, *rules) for hook, rules in paths.items()}
+    copying = {hook: (COPY_REPLIES,) for hook in ("forward", "output") if learns}
+    chains = {f"at_{hook}": (*copying.get(hook, ()), *known, *rules) for hook, rules in paths.items()}
     hooks = {f"at_{hook}": f"type filter hook {hook} priority {_PRIORITY};" for hook in paths}
     chains["allowed"] = () if label is None else (f"ct label set {label}",)
     # A local end's rules are found by its link. A misrouted packet has missed them, as when the
@@ -177,34 +178,31 @@ def _logging(prefix: str, ending: str) -> tuple[str, ...]:
 
 
 @cache
-def _fixed_part(audit: bool, limits: Limits) -> TableSpec:
+def _fixed_part(has_audits: bool, limits: Limits) -> TableSpec:
     """Returns the sets, counters and chains that do not depend on any policy."""
-    spec = prechecks("goto stray")
+    spec, prefixes = prechecks("goto stray"), ("", _AUDITED) if has_audits else ("",)
+    maps = [prefix + name for prefix in prefixes for names in _MAPS.values() for name in names]
     spec.objects |= {
         ("set", LINKS): "typeof iifname;",
+        ("set", _ENFORCED_LINKS): "typeof iifname;",
         ("map", "denials"): "typeof meta priority : verdict;",
         ("set", "logged"): LOGGED_SET,
-        **{("map", name): "typeof iifname : verdict;" for name in (*_EGRESS_MAPS, *_INGRESS_MAPS)},
+        **{("map", name): "typeof iifname : verdict;" for name in maps},
         **{("counter", name): "" for name in (POLICY_DENIED, RATE_LIMITED, NO_FLOW)},
     }
     spec.chains |= {
-        **_VERDICT_CHAINS,
+        **_verdict_chains(has_audits),
         "log_dialled": _dialled_rules(),
-    }
-    if audit:
-        spec.chains["stray"] = ("accept",)
-        for variant, side in enumerate(SIDES):
-            ending = f"meta priority set {_UNLOGGED} return"
-            spec.chains[f"sift_{side}"] = log_filter_rules(
-                ending, limits, by_connection=True, variant=variant
-            )
-    else:
-        spec.chains["stray"] = (
-            f"iifname != @{LINKS} oifname != @{LINKS} accept",
+        "stray": (
+            f"iifname != @{_ENFORCED_LINKS} oifname != @{_ENFORCED_LINKS} accept",
             f"counter name {NO_FLOW} jump sift",
             f'log prefix "dropped {NO_FLOW}" {LOG} drop',
-        )
-        spec.chains["sift"] = log_filter_rules("drop", limits, by_connection=True)
+        ),
+        "sift": log_filter_rules("drop", limits, by_connection=True),
+    }
+    for variant, side in enumerate(SIDES if has_audits else (), 1):
+        ending = f"meta priority set {_UNLOGGED} return"
+        spec.chains[f"sift_{side}"] = log_filter_rules(ending, limits, by_connection=True, variant=variant)
     return spec
 
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from itertools import chain
 
 from dataplane.addresses import Network
 from dataplane.errors import DataplaneError
@@ -11,6 +12,8 @@ from dataplane.kernel.netfilter.sets import quoted_link
 from dataplane.kernel.netfilter.table_monitor import TableMonitor
 from dataplane.kernel.nlmsg import text
 from dataplane.limits import Limits
+from dataplane.policy.names.address_sets import AddressSets
+from dataplane.policy.names.tap import tap_spec
 from dataplane.policy.primary.labels import PolicyLabels
 from dataplane.policy.primary.node_rules import LINKS, NodeRules, of_generation
 from dataplane.policy.spec import DELETION, TABLE, TABLE_NAME, TableSpec, replacement, transition
@@ -35,8 +38,15 @@ class PolicyTable:
     """
 
     def __init__(
-        self, monitor: TableMonitor, problems: Problems, limits: Limits, read_counters: Callable[[], object]
+        self,
+        monitor: TableMonitor,
+        problems: Problems,
+        limits: Limits,
+        read_counters: Callable[[], object],
+        learned: AddressSets,
     ) -> None:
+        self._learned, self._limits = learned, limits
+        self._tapped_servers = learned.servers
         self._monitor, self._read_counters = monitor, read_counters
         self._state: PolicyState | None = None
         self._rules, self._labels = NodeRules(limits), PolicyLabels(problems)
@@ -62,7 +72,8 @@ class PolicyTable:
         state = self._state = self._state or PolicyState()
         former = self._subjects, state.audit
         state.apply(changes)
-        self._subjects = {link: each for link, each in state.subjects.items() if each.ingress or each.egress}
+        self._subjects = {link: each for link, each in state.subjects.items() if any(each.rulesets)}
+        self._learned.follow(state, changes.subjects)
         if has_new_rules := _rules_of(*former) != _rules_of(self._subjects, state.audit):
             self._wanted = self._rules.of_subjects(self._subjects, state.audit)
             self._harmless = _harmless_groups(self._subjects)
@@ -73,7 +84,12 @@ class PolicyTable:
     def maintain(self) -> None:
         """Repairs the table. What an earlier agent left stays until the first update."""
         if self._state:
-            self._commit(self._state, {}, renew=self._label is None and self._labels.has_free())
+            has_other_servers = (
+                bool(self._wanted.name_lists) and self._tapped_servers != self._learned.servers
+            )
+            self._commit(
+                self._state, {}, has_other_servers or (self._label is None and self._labels.has_free())
+            )
 
     def _may_revoke(self, memberships: Mapping[Group, Membership | None]) -> bool:
         """Says whether these changes of groups could deny a connection that is allowed now."""
@@ -91,6 +107,7 @@ class PolicyTable:
         written, self._written = self._written, None  # until it is known to have worked
         if not self._subjects:
             self._delete()
+            self._learned.take_commands(())  # so that it knows that the sets are gone
             return
         self._is_absent = False
         if written and self._monitor.is_intact(TABLE_NAME):
@@ -107,8 +124,9 @@ class PolicyTable:
         renew: bool,
     ) -> None:
         spec = self._next_generation() if renew else written
+        script = transition(written, spec, state.groups, memberships) if renew or memberships else ""
         try:
-            if (renew or memberships) and (script := transition(written, spec, state.groups, memberships)):
+            if script := script + self._learned.take_commands(written.name_lists & spec.name_lists):
                 transaction = (
                     self._monitor.changing_in_bulk if len(script) > _LARGE_SCRIPT else self._monitor.changing
                 )
@@ -123,7 +141,7 @@ class PolicyTable:
         self._written, spec = None, self._next_generation()
         self._read_counters()
         with self._monitor.replacing(TABLE_NAME):
-            run_nft(replacement(spec, state.groups))
+            run_nft(replacement(spec, state.groups) + self._learned.take_commands(()))
         self._written = spec
         self._read_counters()
 
@@ -138,13 +156,17 @@ class PolicyTable:
 
     def _next_generation(self) -> TableSpec:
         self._label = self._labels.take()
-        spec = of_generation(self._label, self._pod_cidrs)
+        spec = of_generation(self._label, self._pod_cidrs, learns=bool(self._wanted.name_lists))
+        if self._wanted.name_lists:
+            self._tapped_servers = self._learned.servers
+            links = (link for link, subject in self._subjects.items() if subject.name_lists)
+            spec.include(tap_spec(links, self._tapped_servers, self._limits))
         spec.include(self._wanted)
         return spec
 
 
 def _rules_of(subjects: Mapping[str, Subject], audit: bool) -> object:
-    return {link: (subject.ingress, subject.egress) for link, subject in subjects.items()}, audit
+    return {link: subject.rulesets for link, subject in subjects.items()}, audit
 
 
 def _harmless_groups(subjects: Mapping[str, Subject]) -> tuple[set[Group], set[Group]]:
@@ -152,7 +174,7 @@ def _harmless_groups(subjects: Mapping[str, Subject]) -> tuple[set[Group], set[G
     allowing, denying, passing = set[Group](), set[Group](), set[Group]()
     roles = {RuleAction.ALLOW: (allowing, denying), RuleAction.DENY: (denying, allowing)}
     # By identity, since a tier that all pods share may be long.
-    tiers = {id(tier): tier for subject in subjects.values() for tier in (*subject.ingress, *subject.egress)}
+    tiers = {id(tier): tier for subject in subjects.values() for tier in chain(*subject.rulesets)}
     for rule in (rule for tier in tiers.values() for rule in tier):
         as_peers, as_exceptions = roles.get(rule.action, (passing, passing))
         for group, but in rule.peers or ():

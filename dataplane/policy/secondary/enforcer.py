@@ -127,6 +127,6 @@ def _by_namespace(
     found = defaultdict[Netns, dict[str, Subject]](dict)
     for name, subject in subjects.items():
         link, _, interface = name.partition("/")
-        if link in namespaces and (subject.ingress or subject.egress):
+        if link in namespaces and any(subject.rulesets):
             found[namespaces[link]][interface] = subject
     return dict(found)

@@ -22,7 +22,8 @@ class PodDenials:
     """Follows the denials of one table, from its creation on."""
 
     def __init__(self, audit: bool) -> None:
-        self._outcome = OUTCOMES.index("audited" if audit else "dropped")
+        self._audit = audit
+        self.audited_rules: set[int] = set()
         self._counts = Counter[str]()
         self._reported: dict[tuple[str, bytes], int] = {}  # by set and key, when the element was added
 
@@ -66,7 +67,7 @@ class PodDenials:
             translated_source_port=0,
             protocol=protocol,
             client=CLIENTS.index("local" if side == EGRESS else "outside"),
-            outcome=self._outcome,
+            outcome=OUTCOMES.index("audited" if self._audit or rule_id in self.audited_rules else "dropped"),
             end_reason=0,
             drop_reason=DROP_REASONS.index(POLICY_DENIED),
             flags=0,

@@ -14,6 +14,7 @@ from dataplane.kernel.netfilter.syntax import FAMILIES, PORT_PROTOCOLS, PROTOCOL
 from dataplane.limits import Limits
 from dataplane.policy import chains
 from dataplane.policy.chains import (
+    ACCEPT_ERRORS,
     EGRESS,
     INGRESS,
     NO_FLOW,
@@ -86,11 +87,13 @@ def of_interfaces(
                 ("ct state invalid,untracked", client_side, _UNTRACKED),
             )
             judgements = [
-                f"{case} goto {_add_ruleset(spec, ruleset, side, fields_by_side[side], audit, limits)}"
+                f"{case} jump {_add_ruleset(spec, ruleset, side, fields_by_side[side], is_audited, limits)}"
+                for prefix, is_audited in (("", audit), ("audited_", True))
                 for case, side, fields_by_side in cases
-                if (ruleset := getattr(subject, side))
+                if (ruleset := getattr(subject, prefix + side))
             ]
-            spec.chains[f"{hook}_{number}"] = ("jump exempt", PRECHECK, *judgements)
+            screening = (PRECHECK,) if subject.ingress or subject.egress else (ACCEPT_ERRORS,)
+            spec.chains[f"{hook}_{number}"] = ("jump exempt", *screening, *judgements)
         spec.hooks[f"at_{hook}"] = f"type filter hook {hook} priority filter;"
         spec.chains[f"at_{hook}"] = tuple(dispatch)
     return spec

@@ -60,6 +60,9 @@ class PodTable:
         if not (written and self._change(transition(written, spec, state.groups, memberships))):
             self._replace(spec, state)
         self._written, self._subjects, self._audit = spec, identified, state.audit
+        if self._denials and spec is not written:
+            rules = (rule for subject in subjects.values() for rule in subject.rules)
+            self._denials.audited_rules = {rule.id for rule in rules if rule.is_audited}
 
     def invalidate(self) -> None:
         """Makes the next `write` replace the table, after one has failed or was left out."""

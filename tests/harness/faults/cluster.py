@@ -22,7 +22,7 @@ _SMALL_MAPS = (
     "--max-backends=1024",
     "--limit=links=16,pods=64,networks=64,tunnel_peers=16,unmasqueraded=64,source_ranges=64",
     "--limit=fragments=256,traffic=256,denials=64,dns_answers=64,dns_questions=256,dns_hits=256",
-    "--limit=policy_entries=1024",
+    "--limit=policy_entries=1024,edges=1024,learned=256",
     f"--limit=affinities={AFFINITIES},netlink_affinities={AFFINITIES}",
 )
 

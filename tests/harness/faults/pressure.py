@@ -21,6 +21,7 @@ from tests.harness.faults.cluster import AFFINITIES, MAX_FLOWS, PATIENCE, PORT, 
 
 _FILLER = IPv6Address("2001:db8:f111::")
 _UNUSED_NUMBERS = 1 << 30
+_EMPTIED_BY_THE_AGENT = ("edges", "learned")
 _LARGEST_FLOOD = 300_000
 
 
@@ -59,7 +60,8 @@ def _fill(stack, pinned, version):
         except MapFullError:
             return
         stack.callback(pinned.write_raw, key, None)
-    assert pinned.spec.type == "lru_hash", f"{pinned.spec.name} did not run full"
+    is_emptied = pinned.spec.type == "lru_hash" or pinned.spec.name in _EMPTIED_BY_THE_AGENT
+    assert is_emptied, f"{pinned.spec.name} did not run full"
 
 
 def _filler(blank, number, version):
@@ -70,7 +72,7 @@ def _filler(blank, number, version):
         "version": version,
         "protocol": socket.IPPROTO_TCP,
         "network": IPv6Network(_FILLER + number),
-        **dict.fromkeys(("ifindex", "ruleset", "port_table"), _UNUSED_NUMBERS + number),
+        **dict.fromkeys(("ifindex", "ruleset", "port_table", "table"), _UNUSED_NUMBERS + number),
     }
     nested = {name: value for name, value in blank.items() if value is None or isinstance(value, dict)}
     return blank | chosen | {name: _filler(value, number, version) for name, value in nested.items()}

@@ -14,10 +14,15 @@ class ConnectionAttempt(NamedTuple):
 
 
 class Evaluator:
-    """Decides whether policies allow a connection. It takes manifests as the API server would store them."""
+    """Decides whether policies allow a connection. It takes manifests as the API server would store them.
 
-    def __init__(self, manifests):
-        self._manifests = manifests
+    `looked_up` has, by a client's and a server's address, the names for which the one was given the other.
+    Policies under audit count only `with_audited`.
+    """
+
+    def __init__(self, manifests, looked_up=None, with_audited=False):
+        self._manifests = [m for m in manifests if with_audited or not _is_audited(m)]
+        self._looked_up = looked_up or {}
         self._namespaces = {m["metadata"]["name"]: _labels(m) for m in self._of("Namespace")}
 
     def allows(self, connection):
@@ -85,9 +90,9 @@ class Evaluator:
                 continue
             for rule in policy["spec"].get(direction, []):
                 ports = rule.get("ports") or rule.get("protocols")
-                if any(self._is_cluster_peer(each, peer) for each in rule.get("from") or rule["to"]) and (
-                    not ports or any(self._is_cluster_port(each, connection) for each in ports)
-                ):
+                if any(
+                    self._is_cluster_peer(each, peer, connection) for each in rule.get("from") or rule["to"]
+                ) and (not ports or any(self._is_cluster_port(each, connection) for each in ports)):
                     return rule["action"]
         return None
 
@@ -98,7 +103,10 @@ class Evaluator:
         both = entry["pods"]
         return _selects(both["namespaceSelector"], namespace) and _selects(both["podSelector"], _labels(pod))
 
-    def _is_cluster_peer(self, entry, address):
+    def _is_cluster_peer(self, entry, address, connection):
+        if "domainNames" in entry:
+            names = self._looked_up.get((connection.source, address), ())
+            return any(_has_name(written, name) for written in entry["domainNames"] for name in names)
         if "networks" in entry:
             return _within(address, entry["networks"])
         if "nodes" in entry:
@@ -134,6 +142,17 @@ class Evaluator:
             m for m in self._of("Node") for each in m["status"]["addresses"] if each["address"] == address
         )
         return next(owners, None)
+
+
+def _is_audited(manifest):
+    return manifest["metadata"].get("annotations", {}).get("dataplane-agent/mode") == "audit"
+
+
+def _has_name(written, name):
+    wanted, labels = written.rstrip(".").lower().split("."), name.lower().split(".")
+    if wanted[0] == "*":
+        return len(labels) >= len(wanted) and labels[1 - len(wanted) :] == wanted[1:]
+    return labels == wanted
 
 
 def _labels(manifest):

@@ -3,7 +3,7 @@
 import random
 
 from control.lab import objects
-from tests.harness.policy.world import NAMESPACES, PORTS
+from tests.harness.policy.world import NAMESPACES, PORTS, audited
 
 _BLOCKS = {
     "0.0.0.0/0": ["10.244.0.0/16", "203.0.113.10/32", "10.244.2.2/31"],
@@ -15,6 +15,8 @@ _BLOCKS = {
 }
 _NETWORKS = ["0.0.0.0/0", "::/0", *(cidr for holes in _BLOCKS.values() for cidr in holes)]
 _RANGES = ((1, 8080), (8081, 9089), (8080, 9090), (9090, 65535))
+NAMES = ("a.test", "x.a.test", "y.x.a.test", "b.test", "x.b.test")
+_PATTERNS = ("A.test", "*.a.test", "*.x.a.test.", "x.a.test", "*.b.test", "b.test")
 _DIRECTIONS = {"ingress": "from", "egress": "to"}
 
 
@@ -48,7 +50,8 @@ class PolicyScenario(random.Random):
                 for n in priorities[:2]
             ]
             cluster.append(objects.baseline_policy(**self._cluster_spec("BaselineAdminNetworkPolicy")))
-        return [*cluster, *(self._network_policy(f"p{n}") for n in range(self.randint(1, 3)))]
+        made = [*cluster, *(self._network_policy(f"p{n}") for n in range(self.randint(1, 3)))]
+        return [audited(each) if self.random() < 0.25 else each for each in made]
 
     def _some(self, make, least=1, most=2):
         return [make() for _ in range(self.randint(least, most))]
@@ -97,14 +100,20 @@ class PolicyScenario(random.Random):
         spec = {}
         for direction in _DIRECTIONS:
             spec[direction] = [self._cluster_rule(kind, direction) for _ in range(self.randint(0, 3))]
+        for _ in range(0 if kind.startswith("Baseline") else self.randint(0, 2)):
+            rule = self._cluster_rule(kind, "egress", by_name=True)
+            spec["egress"].insert(self.randint(0, len(spec["egress"])), rule)
         return spec | {"subject": self._pods()}
 
-    def _cluster_rule(self, kind, direction):
+    def _cluster_rule(self, kind, direction, by_name=False):
         is_new = kind == "ClusterNetworkPolicy"
         actions = ["Accept" if is_new else "Allow", "Deny", "Pass"][: 2 if kind.startswith("Baseline") else 3]
-        of_pods = direction == "ingress" or self.random() < 0.5
+        of_pods = not by_name and (direction == "ingress" or self.random() < 0.5)
+        actions = actions[:1] if by_name else actions
 
         def peer():
+            if by_name and self.random() < 0.8:
+                return {"domainNames": self.sample(_PATTERNS, self.randint(1, 2))}
             others = [{"nodes": self._selector()}, {"networks": self.sample(_NETWORKS, 2)}]
             return self._pods() if of_pods else self.choice(others)
 

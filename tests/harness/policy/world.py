@@ -17,13 +17,14 @@ PORTS = (PORT, 9090)
 FAMILIES = (4, 6)
 PROTOCOLS = ("tcp", "udp")
 PATIENCE = 20
+LEAST_TTL = 3
 
 
 class PolicyWorld(World):
     """A world with three pods a node: two in `default`, then one in `other`. Each has the label `name`."""
 
     def __init__(self):
-        super().__init__(["ebpf", "netlink"])
+        super().__init__(["ebpf", "netlink"], f"--domain-names-min-ttl={LEAST_TTL}s")
         self._policies = []
 
     def _populate(self):
@@ -89,6 +90,11 @@ def check(*, allowed=(), denied=()):
 
 def probes(client, addresses, port=PORT):
     return [PolicyProbe(client, addresses[family], port, each) for family in FAMILIES for each in PROTOCOLS]
+
+
+def audited(policy):
+    annotations = {**policy["metadata"].get("annotations", {}), "dataplane-agent/mode": "audit"}
+    return {**policy, "metadata": {**policy["metadata"], "annotations": annotations}}
 
 
 def denials(node):

@@ -2,12 +2,15 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.harness.lab import binaries
 from tests.harness.policy.world import PolicyWorld
+from tests.harness.prerequisites import require
 from tests.harness.world import BACKENDS
 
 
 @pytest.fixture(scope="package")
 def policy_world(in_sandbox):
+    require(binaries.find("coredns"), "CoreDNS")
     with PolicyWorld() as world:
         yield world
 

@@ -1,15 +1,50 @@
 """Random policies: real probes and `dpctl trace` against the evaluator."""
 
+from collections import defaultdict
+
 import pytest
 
+from control.dpctl.client import LocalAgent
+from control.lab.traffic import eventually
+from tests.harness.lab.name_server import address_records, look_up, name_server
 from tests.harness.policy.evaluator import ConnectionAttempt, Evaluator
-from tests.harness.policy.scenario import PolicyScenario
+from tests.harness.policy.scenario import NAMES, PolicyScenario
 from tests.harness.policy.world import PORTS, PolicyProbe, answered
-from tests.harness.probes import trace
+from tests.harness.probes import steps, trace
 
 pytestmark = pytest.mark.long
 
 TRACED = 10
+
+
+def wait_until_known(pod, name, address):
+    agent, namespace = LocalAgent(pod.node.state_dir), pod.manifest()["metadata"]["namespace"]
+    eventually(lambda: address in agent.ask("given-addresses", namespace=namespace).get(name, ()))
+
+
+@pytest.fixture(scope="module")
+def looked_up(policy_world):
+    """Each pod has looked up some names, which lead to the outside, to nodes and to pods."""
+    world, found = policy_world, defaultdict(set)
+    hosts = [world.internet, *(each.addresses for each in (*world.nodes, *world.pods))]
+    addresses = {
+        name: [each for host in (hosts[0], *hosts[1 + n :: 3]) for each in host.values()]
+        for n, name in enumerate(NAMES)
+    }
+    records = [
+        each for name in NAMES for each in address_records(name.removesuffix(".test"), addresses[name])
+    ]
+    with name_server(world.lab, records):
+        world.settle()
+        for number, pod in enumerate(world.pods):
+            for name, family in (
+                (name, family) for name in NAMES[number % 3 :: 2] for family in world.families
+            ):
+                given = look_up(pod, name, family)
+                for address in given:
+                    found[pod.address(family), address].add(name)
+                wait_until_known(pod, name, given[0])
+        yield found
 
 
 def cases(world, family, services):
@@ -34,7 +69,7 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("seed", range(40 if metafunc.config.getoption("exhaustive") else 2))
 
 
-def test_traffic_and_traces_agree_with_the_specifications(world, seed):
+def test_traffic_and_traces_agree_with_the_specifications(world, looked_up, seed):
     scenario, verdicts = PolicyScenario(seed), set()
     services = {pod: world.service(pod) for pod in (world.client, world.remote)}
     for step in range(4):  # labels and policies change in turn, so that each meets the other in force
@@ -43,7 +78,8 @@ def test_traffic_and_traces_agree_with_the_specifications(world, seed):
             world.settle()
         if step % 2 == 0:
             world.enforce(*(policies := scenario.policies()))
-        evaluator = Evaluator([*subjects, *policies])
+        evaluator = Evaluator([*subjects, *policies], looked_up)
+        if_enforced = Evaluator([*subjects, *policies], looked_up, with_audited=True)
         for family in world.families:
             seen = dict(cases(world, family, services))
             allowed = {probe for probe, connection in seen.items() if evaluator.allows(connection)}
@@ -51,8 +87,13 @@ def test_traffic_and_traces_agree_with_the_specifications(world, seed):
                 lines = (f"{'dropped' if p in allowed else 'passed'}: {p} {seen[p]}" for p in list(wrong)[:9])
                 pytest.fail("\n".join([f"step {step}", *lines, *map(str, (*subjects, *policies))]))
             verdicts |= {probe in allowed for probe in seen}
-            for probe in scenario.sample(list(seen), TRACED):
-                for node in world.nodes:
+            audits = [probe for probe in seen if probe in allowed and not if_enforced.allows(seen[probe])]
+            for probe in (*scenario.sample(list(seen), TRACED), *audits[:: len(audits) // TRACED + 1]):
+                # Only a pod's own node knows what it has looked up.
+                is_named = (seen[probe].source, seen[probe].destination) in looked_up
+                for node in [probe.client.node] if is_named else world.nodes:
                     found = trace(node, seen[probe].source, *probe[1:])
                     assert found["reason"] == (None if probe in allowed else "policy_denied"), found
+                    is_audited = any(step["action"] == "audit" for step in steps(found, "policy"))
+                    assert probe not in allowed or is_audited == (probe in audits), found
     assert verdicts == {True, False}

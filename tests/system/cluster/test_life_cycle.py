@@ -16,14 +16,17 @@ from scapy.layers import inet, l2  # noqa: F401, by which scapy reads a pcap
 from scapy.utils import rdpcap
 
 from control.dpctl.plugin.api_server import ApiServer
+from control.lab import objects
 from control.lab.host import LabError
 from control.lab.traffic import EchoServer, ask
 from dataplane.errors import DataplaneError
 from tests.harness import node_contents
 from tests.harness.kubelet_cluster import DIST, IMAGE_ARCHIVE, conditions_of, is_ready, name_of, until
 from tests.harness.lab import binaries
+from tests.harness.lab.name_server import look_up
 from tests.harness.lab.workload_image import WORKLOAD_IMAGE
 from tests.harness.load_balancer import HealthCheck, all_pass, health_checked, probes_of
+from tests.harness.probes import outcome
 from tests.harness.steady import steady_traffic
 
 pytestmark = pytest.mark.cluster
@@ -392,6 +395,70 @@ def test_a_viewer_can_run_nothing_else_and_captures_only_with_the_second_role(cl
         viewer("dataplane", "flows", "--follow", seconds=5)
     listing = ("sh", "-c", "cat /proc/[0-9]*/cmdline 2>/dev/null || true")
     until(lambda: "relay" not in cluster.exec(agent, *listing), "the relays to end")
+
+
+def test_a_namespace_goes_from_open_to_default_deny_under_traffic(cluster, workloads, viewer, tmp_path):
+    """The walk of docs/guide/default-deny.md."""
+
+    def impact():
+        denials = json.loads(viewer("dataplane", "policy", "impact", "-n", "shop", "-o", "json"))["denials"]
+        return {
+            (each["source"].get("workload"), each["destination"].get("workload"), each["port"])
+            for each in denials
+        }
+
+    def is_dropped(client, address):
+        return outcome(client, address, ECHO_PORT, timeout=1) == "dropped"
+
+    def fetch():
+        return cluster.exec(
+            cart_pod, "busybox", "wget", "-T10", "-qO-", "http://db.shop.svc.cluster.local:8000"
+        )
+
+    cluster.control_plane.apply(
+        objects.definition("clusternetworkpolicies", objects.cluster_policy("x", "Admin", 1))
+    )
+    cluster.kubectl("apply", "--filename", WORKLOADS.with_name("shop.yaml"))
+    cluster.kubectl(
+        "create",
+        "rolebinding",
+        "view",
+        "-n",
+        "shop",
+        "--clusterrole=cluster-admin",
+        "--serviceaccount=default:viewer",
+    )
+    (cart_pod,), (db_pod,) = (cluster.ready_pods(f"part={part}", 1) for part in ("cart", "db"))
+    cart, db, stranger = map(cluster.network_of, (cart_pod, db_pod, workloads.client))
+    until(fetch, "the Service to work")
+    paths = [(cart, address, 5432) for address in ("10.96.0.81", "fd00:10:96::81")]
+    for family in (4, 6):
+        paths += [(cart, *look_up(cart, "api.example.test", family, server="10.96.0.10"), ECHO_PORT)]
+        paths += [(cluster.outside, cluster.nodes[0].address(family), 30090)]
+    with EchoServer(db, ECHO_PORT), EchoServer(cluster.outside, ECHO_PORT), steady_traffic(paths, **STEADY):
+        (file := tmp_path / "shop.yaml").write_text(
+            text := viewer("dataplane", "policy", "suggest", "-n", "shop")
+        )
+        assert "Nothing was missed" in text and "release" not in text and "api.example.test" in text, text
+        cluster.kubectl("apply", "--filename", file)
+        until(
+            lambda: "default-deny" in viewer("dataplane", "policies", "-n", "shop"), "the agents to have them"
+        )
+        assert (fetch().strip(), impact()) == ("db", set())
+        assert not is_dropped(stranger, db.address(4))
+        until(
+            lambda: impact() == {("Pod/client", "Deployment/db", ECHO_PORT)}, "the audit to show the stranger"
+        )
+
+        cluster.kubectl("annotate", "--filename", file, "dataplane-agent/mode-")
+        for family in (4, 6):
+            until(partial(is_dropped, stranger, db.address(family)), "the stranger to be denied")
+            until(partial(is_dropped, db, cluster.internet[family]), "the database to be closed in")
+            assert is_dropped(cart, cluster.outside.address(family))
+        assert (fetch().strip(), impact()) == ("db", set())
+    cluster.kubectl("delete", "--filename", file)
+    cluster.kubectl("delete", "deployments,services", "--all", "-n", "shop")
+    until(lambda: not cluster.pods("part"), "the shop's pods to go")
 
 
 def test_a_node_stays_ready_and_restarts_containers_while_its_agent_is_away(cluster, workloads):

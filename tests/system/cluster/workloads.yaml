@@ -91,6 +91,10 @@ data:
         errors
         ready
         kubernetes cluster.local
+        hosts {
+            203.0.113.10 api.example.test other.example.test
+            2001:db8::10 api.example.test other.example.test
+        }
     }
 ---
 # It reaches the API server through the Service `kubernetes`, which only the agent carries.

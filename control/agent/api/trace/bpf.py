@@ -42,16 +42,19 @@ class BpfTrace:
     def _ask(self, hook: HookName, ifindex: int) -> Departure | Outcome | None:
         """Ask at one hook, and log the steps. Returns None if the program lets the packet go on as it was."""
         step_log = self._step_log
-        request = TraceRequest(hook, ifindex, *self._packet, self._from_socket, step_log.fixed_backend)
+        pattern = self._topology.traced_pattern(self._packet.source.address)
+        request = TraceRequest(
+            hook, ifindex, *self._packet, self._from_socket, step_log.fixed_backend, pattern
+        )
         plan = self._tracer.plan(request)
         step_log.hook = hook
         self._log_service(plan.to_service)
         if plan.to_service and (not plan.reason or plan.destination != request.destination):
             step_log.backend(plan.destination, [] if request.backend else self._tracer.candidates(request))
-        for direction, (rule, denies) in plan.policy_verdicts.items():
+        for direction, (rule, denies, is_audited) in plan.policy_verdicts.items():
             if rule or denies:
                 known = self._topology.rule_named(rule)
-                step_log.policy(direction, known, denies=denies, audits=not plan.reason)
+                step_log.policy(direction, known, denies=denies, audits=is_audited)
         if plan.reason:
             return step_log.stop(plan.reason, answered=plan.verdict == "refuse")
         if plan.verdict == "ignore":

@@ -93,8 +93,9 @@ def _is_denied(node: NodeView, packet: Packet, origin: ArrivesFrom, step_log: St
     }
     for direction, is_pod in ends.items():
         if is_pod and (rule := node.deciding_rule(direction, packet)):
-            step_log.policy(direction, rule, denies=rule.action is RuleAction.DENY, audits=node.audits)
-            if rule.action is RuleAction.DENY and not node.audits:
+            audits = node.audits or rule.is_audited
+            step_log.policy(direction, rule, denies=rule.action is RuleAction.DENY, audits=audits)
+            if rule.action is RuleAction.DENY and not audits:
                 return True
     return False
 

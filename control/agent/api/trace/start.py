@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from control.agent.api.trace.lookup import look_up
 from control.agent.api.trace.request import (
@@ -19,7 +20,7 @@ from control.agent.api.trace.request import (
 )
 from control.agent.api.trace.steps import Packet
 from control.agent.api.trace.topology import NodeTopology
-from control.agent.dns import Dns
+from control.agent.dns import Dns, configured_servers
 from control.agent.loop import Loop, Priority
 from control.agent.view import AgentView
 from control.trace_legs import ArrivesFrom, Leg, TraceStart
@@ -38,9 +39,12 @@ def start_trace(view: AgentView, loop: Loop, dns: Dns, /, **arguments: Any) -> T
         raise DataplaneError(f"cannot trace that: {error}") from None
     sources = loop.call(partial(sources_of, request.source, view.cluster), Priority.QUERY)
     targets = loop.call(partial(_known_targets, view, request, sources[0]), Priority.QUERY)
+    dns_name = None if targets else request.destination.lower().removesuffix(".")
     # On the client's thread, since the loop must not wait for a DNS server.
     targets = targets or address_targets(request, _resolve(view, dns, request.destination, sources))
-    return loop.call(partial(_start, view, first_packets(request, sources, targets)), Priority.QUERY)
+    return loop.call(
+        partial(_start, view, first_packets(request, sources, targets), dns_name), Priority.QUERY
+    )
 
 
 def node_of_source(view: AgentView, loop: Loop, /, *, source: object) -> str | None:
@@ -65,13 +69,14 @@ def _resolve(view: AgentView, dns: Dns, name: str, sources: list[Address]) -> li
     if given := [address for source in sources for address in dns.last_answer(source, plain)]:
         return sorted(set(given), key=lambda each: (each.version, int(each)))
     pod = view.cluster.names.pod_at(sources[0])
-    configured = [address for listed in view.options.dns_server for address in listed]
-    return look_up(name, configured or view.cluster.dns_servers, pod.namespace if pod else None)
+    return look_up(
+        name, configured_servers(view.options, view.cluster.dns_servers), pod.namespace if pod else None
+    )
 
 
-def _start(view: AgentView, packets: list[Packet]) -> TraceStart:
+def _start(view: AgentView, packets: list[Packet], dns_name: str | None) -> TraceStart:
     topology = NodeTopology(view)
-    legs = [_first_leg(topology, packet) for packet in packets]
+    legs = [replace(_first_leg(topology, packet), dns_name=dns_name or None) for packet in packets]
     backends = [topology.describe(packet.destination) for packet in packets] if len(packets) > 1 else []
     to_dns = _dns_query(view, packets[0]) if legs[0].arrives_from is ArrivesFrom.POD else None
     return TraceStart(legs, backends, _first_leg(topology, to_dns) if to_dns else None)

@@ -100,9 +100,11 @@ class StepLog:
         action = "allow" if not denies else "audit" if audits else "deny"
         source = f"{rule.policy} ({rule.name})" if rule else "a rule that the agent did not write"
         text = f"{direction} {_POLICY_WORDS[action]} by {source}"
+        pattern = {"domainName": rule.domain_names[0]} if rule and rule.domain_names else {}
+        text += "".join(f", for the name {each}" for each in pattern.values())
         if not any(step["text"] == text for step in self.steps):
             names = {"policy": rule and rule.policy, "rule": rule and rule.name}
-            self._add("policy", text, direction=direction, action=action, **names)
+            self._add("policy", text, direction=direction, action=action, **names, **pattern)
 
     def masquerade(self, source: Address) -> None:
         self._add("masquerade", f"the source becomes {source}", source=str(source))

@@ -11,6 +11,7 @@ from control.model.exposure import Exposure
 from control.model.policy.policies import Direction
 from control.trace_legs import ArrivesFrom, Backend
 from dataplane.addresses import Address, Network, encode_address, gateway_of
+from dataplane.domain_names import best_pattern
 from dataplane.errors import DataplaneError
 from dataplane.kernel.links import link_name
 from dataplane.kernel.rtnl_read import FoundRoute, NoRoute, look_up_route
@@ -23,10 +24,10 @@ from dataplane.state import Endpoint, FrontendKey, PodLink
 class NodeTopology:
     """The nodes and pods as one trace sees them. Other nodes are assumed to have this one's flags."""
 
-    def __init__(self, view: AgentView) -> None:
+    def __init__(self, view: AgentView, dns_name: str | None = None) -> None:
         if view.local_node is None or view.network.node_config is None:
             raise DataplaneError("the agent has not set up this node yet; `dpctl status` says why")
-        self._view = view
+        self._view, self._dns_name = view, dns_name
         self.name, self.local = view.options.node_name, view.local_node
         self._nodes = {self.name: view.network.node_config.own, **view.network.peers}
         self.rule_named = view.policy.rule_named
@@ -64,6 +65,15 @@ class NodeTopology:
 
     def local_pod(self, address: Address) -> PodLink | None:
         return self._attachments[address].link if address in self._attachments else None
+
+    def traced_pattern(self, client: Address) -> str | None:
+        """The pattern under which a local pod would learn the address of the name that is traced."""
+        pod = self.local_pod(client)
+        return (
+            best_pattern(self._view.policy.patterns_of(pod.name), self._dns_name)
+            if pod and self._dns_name
+            else None
+        )
 
     def netns_of(self, address: Address) -> Netns | None:
         """The network namespace of the local pod that has this address."""
@@ -125,7 +135,9 @@ class NodeTopology:
     def _deciding_rule(self, direction: Direction, packet: Packet) -> Rule | None:
         ends = (packet.source.address, packet.destination.address)
         pod, peer = ends if direction == "egress" else ends[::-1]
-        return self._view.policy.judge(direction, pod, peer, packet.protocol, packet.destination.port)
+        policy, local = self._view.policy, self.local_pod(pod)
+        names = {*filter(None, [self._dns_name]), *(policy.learned_for(local.name, peer) if local else ())}
+        return policy.judge(direction, pod, peer, packet.protocol, packet.destination.port, names)
 
     def _hairpin_sources(self, node: str) -> dict[int, Address]:
         peer = self._nodes[node]

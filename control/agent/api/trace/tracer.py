@@ -49,7 +49,7 @@ def _packet_and_backend(leg: Leg) -> tuple[Packet, Endpoint | None]:
 def _trace(
     view: AgentView, leg: Leg, packet: Packet, backend: Endpoint | None
 ) -> tuple[NodeTopology, StepLog, LegResult]:
-    topology = NodeTopology(view)
+    topology = NodeTopology(view, leg.dns_name)
     if not topology.has_node(leg.node):
         raise DataplaneError(f"the agent on {topology.name} knows no node {leg.node}")
     step_log = StepLog(leg.node, topology.name_of, leg.hops == 0, backend)

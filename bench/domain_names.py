@@ -1,0 +1,72 @@
+"""What a rule with domain names costs new connections, against one with the same address as a CIDR."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import product
+
+from bench.load import open_session
+from bench.methods import measure
+from bench.paths import Endpoints
+from bench.report import Result, scores_of
+from bench.suite import Selection
+from control.lab import objects
+from control.lab.cluster import Lab
+from control.lab.objects import Manifest
+from control.lab.pod import Pod
+from tests.harness.lab.name_server import address_records, look_up, name_server
+
+_BACKENDS = ("ebpf", "netlink")
+_BASELINE, _BY_NAME = "cidr", "name"
+_WARM_UP_SECONDS = 6  # a new netlink agent judges every packet until it has cleared old conntrack labels
+_NAMES = [f"host-{number}.test" for number in range(25)]
+
+
+def run_suite(plan: Selection) -> list[Result]:
+    results: list[Result] = []
+    with Lab(len(_BACKENDS), agents=False) as lab:
+        lab.apply(
+            _policy(_BASELINE, {"networks": [f"{lab.internet[4]}/32", f"{lab.internet[6]}/128"]}),
+            _policy(_BY_NAME, {"domainNames": _NAMES}),
+        )
+        with name_server(lab, address_records("host-24", lab.internet.values())):
+            for backend, node in zip(_BACKENDS, lab.nodes, strict=True):
+                print(f"Measuring {backend}", file=sys.stderr)
+                node.start_agent(f"--backend={backend}")
+                pods = {
+                    each: lab.add_pod(node, f"{each}-{backend}", labels={"rule": each})
+                    for each in (_BASELINE, _BY_NAME)
+                }
+                for pod, family in product(pods.values(), lab.families):
+                    look_up(pod, _NAMES[-1], family)
+                time.sleep(_WARM_UP_SECONDS)
+                results += _traffic(plan, backend, lab, pods)
+                node.stop_agent()
+    return results
+
+
+def _policy(label: str, peer: Manifest) -> Manifest:
+    everywhere = [{"networks": ["0.0.0.0/0", "::/0"]}]
+    rules = [
+        {"action": "Accept", "to": everywhere, "protocols": [{"udp": {"destinationPort": {"number": 53}}}]},
+        {"action": "Accept", "to": [peer]},
+        {"action": "Deny", "to": everywhere},
+    ]
+    subject = {"pods": {"namespaceSelector": {}, "podSelector": {"matchLabels": {"rule": label}}}}
+    return objects.cluster_policy(label, "Admin", 1, subject=subject, egress=rules)
+
+
+def _traffic(plan: Selection, backend: str, lab: Lab, pods: dict[str, Pod]) -> Iterator[Result]:
+    for method, workload, family in product(plan.methods, plan.workloads, plan.families):
+        with ExitStack() as stack:
+            sessions = {
+                name: stack.enter_context(
+                    open_session(
+                        workload, Endpoints(family, pod, lab.internet[family], lab.outside, pod.node)
+                    )
+                )
+                for name, pod in pods.items()
+            }
+            scores = scores_of(measure(method, sessions, plan.rounds), _BASELINE)
+        yield Result(f"domain names on {backend}", method.name, method.unit, workload.name, family, scores)

@@ -1,0 +1,64 @@
+"""Gives the backend the addresses that pods had learned before it had their rules with domain names.
+
+They come from an earlier agent, from patterns that a change of policy has replaced, and from the lookups
+that name flow records. So a connection to an allowed name stays open through all of those.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
+
+from control.agent.policy.learned_file import LearnedFile
+from dataplane.addresses import Address, encode_address
+from dataplane.domain_names import Learned, LearnedAddresses, best_pattern
+from dataplane.policy_state import Subject
+
+PastLookups = Callable[[str], Iterable[Learned]]
+"""What the pod on a link was given by the configured server, with names in place of patterns."""
+
+
+class DomainNames:
+    """Follows the pods' patterns on the loop's thread."""
+
+    def __init__(self, file: LearnedFile, past_lookups: PastLookups) -> None:
+        self._file, self._past_lookups = file, past_lookups
+        self._patterns: dict[str, frozenset[str]] = {}
+        self._backend: LearnedAddresses | None = None
+
+    def prepare(self, backend: LearnedAddresses, subjects: Mapping[str, Subject | None]) -> None:
+        """Call it before the backend gets these changes. Its first ones must be of all pods."""
+        if is_new := backend is not self._backend:
+            self._backend, self._patterns = backend, {}
+            backend.start(self._file.append)
+        saved = self._file.read() if is_new else {}
+        for link, subject in subjects.items():
+            former, patterns = (
+                self._patterns.pop(link, frozenset()),
+                subject.patterns if subject else frozenset(),
+            )
+            if patterns:
+                self._patterns[link] = patterns
+            if patterns and patterns != former:
+                known = chain(saved.get(link, ()), backend.read(link, former), self._past_lookups(link))
+                found = ((each, best_pattern(patterns, each.pattern)) for each in known)
+                backend.add([each._replace(pattern=pattern) for each, pattern in found if pattern])
+
+    def patterns_of(self, link: str) -> frozenset[str]:
+        return self._patterns.get(link, frozenset())
+
+    def learned_for(self, link: str, address: Address) -> set[str]:
+        """The patterns under which the pod may now open a connection to an address."""
+        held = self._backend.read(link, self.patterns_of(link)) if self._backend else ()
+        packed, now = encode_address(address), time.monotonic()
+        return {each.pattern for each in held if each.address == packed and each.expires > now}
+
+    def maintain(self) -> None:
+        if self._file.is_due:
+            self.save()
+
+    def save(self) -> None:
+        """Write all that the backend holds, for the next agent, whose backend may be the other one."""
+        if backend := self._backend:
+            self._file.rewrite(
+                lambda: [each for pair in self._patterns.items() for each in backend.read(*pair)]
+            )
