@@ -63,7 +63,10 @@ def _traffic(plan: Selection, backend: str, lab: Lab, pods: dict[str, Pod]) -> I
             sessions = {
                 name: stack.enter_context(
                     open_session(
-                        workload, Endpoints(family, pod, lab.internet[family], lab.outside, pod.node)
+                        workload,
+                        Endpoints(
+                            family, pod, lab.internet[family], lab.outside, pod.node, lab.internet[family]
+                        ),
                     )
                 )
                 for name, pod in pods.items()

@@ -34,7 +34,7 @@ ROOTS = ("dataplane", "control", "bench", "tests")
 PURE = (
     *("collections", "contextlib", "dataclasses", "datetime", "enum", "functools", "hashlib", "ipaddress"),
     *("itertools", "msgspec", "re", "typing", "urllib.parse", "zlib"),
-    *("dataplane.addresses", "dataplane.claims", "dataplane.limits"),
+    *("dataplane.addresses", "dataplane.claims", "dataplane.domain_names", "dataplane.limits"),
     *("dataplane.policy_state", "dataplane.state"),
 )
 

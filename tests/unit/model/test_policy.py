@@ -261,10 +261,27 @@ def test_rules_name_their_policy_also_for_a_remote_pod():
             admin_policy(
                 "a",
                 1,
-                egress=[outbound("Allow", {"domainNames": ["a.test"]}, OPS), outbound("Deny", EVERYWHERE)],
+                egress=[outbound("Allow", {"domainNames": ["a.*.test"]}, OPS), outbound("Deny", EVERYWHERE)],
             ),
-            "domainNames is not supported; the rule allows nothing",
+            "'a.*.test' is not a domain name",
             set(),
+        ),
+        *(
+            (
+                admin_policy(
+                    "a", 1, egress=[outbound(action, {"domainNames": names}), outbound("Deny", EVERYWHERE)]
+                ),
+                words,
+                set(),
+            )
+            for action, names, words in (
+                ("Deny", ["a.test"], "only for egress rules that allow; the rule denies everything"),
+                ("Pass", ["a.test"], "only for egress rules that allow; the rule denies everything"),
+                ("Allow", [], "domainNames is empty"),
+                ("Allow", ["*.test"], "of two or more labels"),
+                ("Allow", ["\u212a.test"], "is not a domain name"),
+                ("Allow", ["a." * 130 + "test"], "longer than 246 characters"),
+            )
         ),
         (admin_policy("a", 1, egress=[outbound("Pass", {"novel": {}})]), "denies everything", set()),
         (cluster_policy("c", "Admin", 1, egress=[outbound("Deny", {})]), "denies everything", set()),
