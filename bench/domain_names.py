@@ -20,6 +20,7 @@ from tests.harness.lab.name_server import address_records, look_up, name_server
 _BACKENDS = ("ebpf", "netlink")
 _BASELINE, _BY_NAME = "cidr", "name"
 _WARM_UP_SECONDS = 6  # a new netlink agent judges every packet until it has cleared old conntrack labels
+_LEARNING_SECONDS = 1
 _NAMES = [f"host-{number}.test" for number in range(25)]
 
 
@@ -38,9 +39,10 @@ def run_suite(plan: Selection) -> list[Result]:
                     each: lab.add_pod(node, f"{each}-{backend}", labels={"rule": each})
                     for each in (_BASELINE, _BY_NAME)
                 }
+                time.sleep(_WARM_UP_SECONDS)
                 for pod, family in product(pods.values(), lab.families):
                     look_up(pod, _NAMES[-1], family)
-                time.sleep(_WARM_UP_SECONDS)
+                time.sleep(_LEARNING_SECONDS)
                 results += _traffic(plan, backend, lab, pods)
                 node.stop_agent()
     return results
