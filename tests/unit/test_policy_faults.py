@@ -65,3 +65,10 @@ def test_a_kernel_that_takes_nothing_gets_the_real_rules_when_it_recovers():
     assert fail_closed.denied_links is None and kernel.given == wanted
     kernel.room = 100
     assert fail_closed.follow(PolicyChanges({}, {})) and kernel.subjects == wanted.subjects
+
+
+def test_rules_under_audit_are_left_out_before_any_pod_is_closed():
+    kernel, changes = Kernel(room=10), admitting(small=3, large=20)
+    subjects = {**changes.subjects, "large": Subject(audited_ingress=changes.subjects["large"].ingress)}
+    fail_closed, wanted = failing_closed(kernel, changes._replace(subjects=subjects))
+    assert (fail_closed.denied_links, kernel.subjects) == (set(), wanted.subjects | {"large": Subject()})

@@ -4,7 +4,8 @@ import pytest
 
 from control.lab import objects
 from control.lab.traffic import eventually
-from tests.harness.agents import restart, status
+from tests.harness.agents import restart, status, wait_until_healthy
+from tests.harness.policy.world import audited
 from tests.harness.probes import outcome
 from tests.harness.small_limits import applied, check_full, metric, told
 from tests.harness.steady import reached, steady_traffic
@@ -44,6 +45,18 @@ def test_only_the_pod_whose_rules_do_not_fit_is_cut_off_until_there_is_room(worl
     eventually(lambda: answers(world, world.neighbour))
     assert not answers(world, world.neighbour, "udp")
     world.lab.delete(second)
+
+
+def test_rules_under_audit_give_way_to_enforced_ones(world):
+    tried = audited(admitting(world, world.client, on_ports(*range(1, 50, 2))))
+    enforced = admitting(world, world.neighbour, on_ports(PORT, *range(1, 50, 2)))
+    with applied(world, tried):
+        world.settle()
+        with applied(world, enforced):
+            told(world.n1, "the policies under audit record nothing")
+            assert answers(world, world.client, "udp") and answers(world, world.neighbour)
+            assert not answers(world, world.neighbour, "udp")
+        wait_until_healthy(world.n1)
 
 
 def test_addresses_too_many_close_their_pod_and_hold_up_no_other_rules(world):

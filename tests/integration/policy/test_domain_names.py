@@ -12,9 +12,10 @@ import pytest
 from control.lab import objects
 from control.lab.traffic import Connection, eventually
 from tests.harness.agents import http_get, restart, wait_until_healthy
-from tests.harness.lab.name_server import CLUSTER_DNS, address_records, look_up, name_server
+from tests.harness.lab.coredns import CLUSTER_DNS, coredns
+from tests.harness.lab.name_server import address_records, look_up, name_server
 from tests.harness.policy.world import FAMILIES, LEAST_TTL, PORTS, PolicyProbe, check, denials
-from tests.harness.probes import steps, trace
+from tests.harness.probes import nft_table, steps, trace
 from tests.harness.world import PORT, query
 
 NAMES = (
@@ -210,11 +211,13 @@ def test_what_is_learned_outlives_the_agent_and_ebpf_learns_without_it(world, he
 
 
 @pytest.mark.long
-def test_what_is_learned_outlives_a_change_of_backend_and_a_flushed_ruleset(world):
+def test_what_is_learned_outlives_new_maps_a_change_of_backend_and_a_flushed_ruleset(world):
     pod = world.pod(node := world.n1)
     world.enforce(*policies())
     look_up_all(pod, "kept")
     try:
+        restart([node], "--limit=learned=1000", signal=SIGKILL)
+        check(allowed=to(pod, "kept"))
         restart([node], "--backend=netlink")
         look_up_all(pod, "api")
         check(allowed=to(pod, "kept", "api"), denied=to(pod, "late"))
@@ -246,3 +249,65 @@ def test_a_first_packet_that_comes_too_early_is_no_denial(world, pod, here):
         float(line.split()[-1]) for line in before
     )
     assert [each for each in denials(here.node) if each["source"].get("pod") == pod.name] == []
+
+
+def test_on_netlink_a_pods_addresses_go_with_it(world):
+    """The sets hold its own address, which the next pod may get."""
+
+    def has_elements():
+        return f"{address} . " in world.n2.run("nft", "list table inet dataplane_policy")
+
+    address = (pod := world.pod(world.n2)).address(4)
+    world.enforce(*policies())
+    look_up_all(pod, "kept")
+    eventually(has_elements)
+    world.remove_pod(pod)
+    assert not has_elements()
+
+
+@pytest.mark.long
+def test_on_netlink_a_pod_with_too_many_addresses_loses_only_its_idle_ones(world):
+    hoarder, modest = world.pod(node := world.n2), world.pod(node)
+    world.enforce(*policies())
+    restart([node], "--limit=netlink_learned=64")
+    try:
+        look_up_all(modest, "brief", "kept")
+        look_up_all(hoarder, "brief")
+        with connections(hoarder, "brief") as opened:
+            look_up_all(hoarder, "big", tcp=True)
+            time.sleep(1)  # so that the last address is the last to expire
+            look_up_all(hoarder, "api")
+            check(allowed=[*to(hoarder, "api"), *to(modest, "kept")])
+            elements = node.run("nft", "list table inet dataplane_policy").count(f"{hoarder.address(4)} . ")
+            assert 0 < elements <= 2 * 64
+            world.enforce(*policies([*PATTERNS, "more.test"]))  # which has every connection judged again
+            for each in opened:
+                each.ask()
+    finally:
+        restart([node])
+        for pod in (hoarder, modest):
+            world.remove_pod(pod)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("flags", [(), ("--no-services",)], ids=["alone", "beside-a-proxy"])
+def test_a_cache_on_the_node_teaches_although_conntrack_leaves_it_out(world, here, pod, flags):
+    node, server = here.node, "169.254.20.10"
+    untracked = f"""
+        chain in {{ type filter hook prerouting priority raw; ip daddr {server} notrack; }}
+        chain out {{ type filter hook output priority raw; ip saddr {server} notrack; }}"""
+    world.enforce(*policies())
+    node.ip([f"address add {server}/32 dev lo"])
+    try:
+        with (
+            nft_table(node, untracked),
+            coredns(world.lab, node, f". {{\n forward . {world.outside.address(4)}\n}}", {}),
+        ):
+            restart([node], f"--dns-server={server}", *flags)
+            look_up_all(pod, "api", "secret", server=server)
+            look_up_all(pod, "tcp", server=server, tcp=True)
+            look_up_all(pod, "late", server=world.outside.address(4))
+            check(allowed=to(pod, "api", "tcp"), denied=to(pod, "secret", "late"))
+    finally:
+        node.ip([f"address del {server}/32 dev lo"])
+        restart([node])

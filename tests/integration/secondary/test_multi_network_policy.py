@@ -13,6 +13,7 @@ from dataplane.errors import DataplaneError
 from tests.harness import macvlan
 from tests.harness.agents import PATIENCE, http_get, restart, status, uninstall
 from tests.harness.lab.api_lab import ApiLab
+from tests.harness.policy.world import audited
 from tests.harness.prerequisites import require_kubernetes, require_reference_plugins
 from tests.harness.probes import outcome
 from tests.harness.world import PORT, World
@@ -228,6 +229,28 @@ def test_a_life_of_restarts_flags_and_removal(own_world):
     assert [tables(server) for server in world.servers] == [[], ["table inet dataplane_policy"]]
     assert uninstall(world.n2, "--force").returncode == 0
     assert tables(world.servers[1]) == []
+
+
+def test_a_policy_under_audit_records_beside_one_that_is_enforced(world, server):
+    enforced = objects.multi_network_policy("enforced", "infra/spare", SERVERS)
+    tried = audited(objects.multi_network_policy("tried", "side", SERVERS, ingress=[{"from": FRIENDS}]))
+    opening = audited(objects.multi_network_policy("opening", "infra/spare", SERVERS, ingress=[{}]))
+    world.lab.apply(enforced, tried, opening)
+    try:
+        world.settle()
+        for family in world.families:
+            assert_dropped(world.stranger, server.spare[family])
+            for client in (world.friend, world.stranger):
+                assert_reaches(client, server.side[family], 11)
+            (flow,) = eventually(partial(denied_flows, server.node, server.side[family], 11))[:1]
+            assert (flow["verdict"], flow["audit"], flow["policy"]) == (
+                "forwarded",
+                True,
+                "MultiNetworkPolicy default/tried",
+            )
+            assert flow["source"]["ip"] == world.stranger.side[family]
+    finally:
+        world.lab.delete(enforced, tried, opening)
 
 
 def definition(version):
