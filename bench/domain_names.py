@@ -15,12 +15,13 @@ from control.lab import objects
 from control.lab.cluster import Lab
 from control.lab.objects import Manifest
 from control.lab.pod import Pod
-from tests.harness.lab.name_server import address_records, look_up, name_server
+from control.lab.traffic import Connection, EchoServer
+from tests.harness.lab.name_server import TARGET_PORT, address_records, look_up, name_server
 
 _BACKENDS = ("ebpf", "netlink")
 _BASELINE, _BY_NAME = "cidr", "name"
 _WARM_UP_SECONDS = 6  # a new netlink agent judges every packet until it has cleared old conntrack labels
-_LEARNING_SECONDS = 1
+_LEARNING_SECONDS, _PAUSE_SECONDS, _FIRST_CONNECTIONS, _PORT = 1, 0.2, 21, 8080
 _NAMES = [f"host-{number}.test" for number in range(25)]
 
 
@@ -31,7 +32,11 @@ def run_suite(plan: Selection) -> list[Result]:
             _policy(_BASELINE, {"networks": [f"{lab.internet[4]}/32", f"{lab.internet[6]}/128"]}),
             _policy(_BY_NAME, {"domainNames": _NAMES}),
         )
-        with name_server(lab, address_records("host-24", lab.internet.values())):
+        fresh = [f"203.0.113.{100 + number}" for number in range(_FIRST_CONNECTIONS)]
+        lab.outside.ip(f"address add {each} dev lo" for each in fresh)
+        records = [f"host-{number} A {each}" for number, each in enumerate(fresh)]
+        records += address_records("host-24", lab.internet.values())
+        with name_server(lab, records):
             for backend, node in zip(_BACKENDS, lab.nodes, strict=True):
                 print(f"Measuring {backend}", file=sys.stderr)
                 node.start_agent(f"--backend={backend}")
@@ -44,6 +49,7 @@ def run_suite(plan: Selection) -> list[Result]:
                     look_up(pod, _NAMES[-1], family)
                 time.sleep(_LEARNING_SECONDS)
                 results += _traffic(plan, backend, lab, pods)
+                results.append(_first_connections(backend, lab, pods[_BY_NAME]))
                 node.stop_agent()
     return results
 
@@ -51,7 +57,11 @@ def run_suite(plan: Selection) -> list[Result]:
 def _policy(label: str, peer: Manifest) -> Manifest:
     everywhere = [{"networks": ["0.0.0.0/0", "::/0"]}]
     rules = [
-        {"action": "Accept", "to": everywhere, "protocols": [{"udp": {"destinationPort": {"number": 53}}}]},
+        {
+            "action": "Accept",
+            "to": everywhere,
+            "protocols": [{"udp": {"destinationPort": {"number": TARGET_PORT}}}],
+        },
         {"action": "Accept", "to": [peer]},
         {"action": "Deny", "to": everywhere},
     ]
@@ -75,3 +85,22 @@ def _traffic(plan: Selection, backend: str, lab: Lab, pods: dict[str, Pod]) -> I
             }
             scores = scores_of(measure(method, sessions, plan.rounds), _BASELINE)
         yield Result(f"domain names on {backend}", method.name, method.unit, workload.name, family, scores)
+
+
+def _first_connections(backend: str, lab: Lab, pod: Pod) -> Result:
+    times = []
+    with EchoServer(lab.outside, _PORT):
+        for name in _NAMES[:_FIRST_CONNECTIONS]:
+            time.sleep(_PAUSE_SECONDS)
+            (address,), began = look_up(pod, name, 4), time.monotonic()
+            with Connection(pod, address, _PORT, timeout=5):
+                times.append(1000 * (time.monotonic() - began))
+    scores = scores_of({"median": times, "slowest": [max(times)] * 2})
+    return Result(
+        f"a first connection on {backend}",
+        "wall",
+        "milliseconds from the answer to the handshake",
+        "connect",
+        4,
+        scores,
+    )

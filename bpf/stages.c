@@ -325,7 +325,7 @@ int stage_dns_reply(struct __sk_buff *skb)
         return go_to(skb, STAGE_DNS_REPLY);
     if (reader->from_cache)
         return send_back(skb, &packet->headers);
-    if (reader->needs_agent)
+    if (reader->needs_agent && reader->chain.table)
         copy_pieces(skb, packet);
     struct settings *settings = get_settings();
     struct flow *flow = flow_at(packet->flow.slot);

@@ -6,6 +6,7 @@ A pattern is a name or `*.` and a name. Patterns and names are in lower case, an
 import typing
 import zlib
 from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 from dataplane.addresses import Address
@@ -26,13 +27,17 @@ class Learned(NamedTuple):
     expires: int
 
 
+NamespaceOf = Callable[[str], Path | None]
+"""Gives the network namespace of the pod on a link, if it is still there."""
+
+
 class LearnedAddresses(typing.Protocol):
     """A backend's addresses for rules with domain names. It learns them from DNS replies by itself.
 
     An address that has expired is kept while there is room, for the connections that were opened in time.
     """
 
-    def start(self, on_learned: Callable[[list[Learned]], None]) -> None:
+    def start(self, on_learned: Callable[[list[Learned]], None], namespace_of: NamespaceOf) -> None:
         """Begin to read replies. `on_learned` gets, on any thread, what a restart would otherwise lose."""
 
     def set_servers(self, servers: Collection[Address], least_seconds: int) -> None:

@@ -148,6 +148,7 @@ class Subject(NamedTuple):
     may_use_dns_cache: bool = True
     audited_ingress: Ruleset = ()
     audited_egress: Ruleset = ()
+    spare_patterns: frozenset[str] = frozenset()  # of rules that were left out; addresses are kept under them
 
     @property
     def rulesets(self) -> tuple[Ruleset, ...]:
@@ -173,10 +174,10 @@ class Subject(NamedTuple):
 
     @property
     def patterns(self) -> frozenset[str]:
-        return frozenset().union(*self.name_lists)
+        return self.spare_patterns.union(*self.name_lists)
 
     def without_audits(self) -> "Subject":
-        return self._replace(audited_ingress=(), audited_egress=())
+        return self._replace(audited_ingress=(), audited_egress=(), spare_patterns=self.patterns)
 
 
 class Membership(NamedTuple):

@@ -38,17 +38,19 @@ struct dns_record {
 
 BPF_TABLE("array", u32, struct rate_limit, piece_rate_limits, DNS_RATE_LIMITS);
 
-// Whether the replies to this query of a pod's teach it. If so, it prepares STAGE_DNS_REPLY.
+// Whether the replies to this query of a pod's teach it. If so, it prepares STAGE_DNS_REPLY. Every TCP
+// connection is followed, since its pod may get rules while it is open.
 INLINE bool is_taught_by(struct packet_context *packet, u32 pod, struct tuple *query, bool from_cache)
 {
     u32 *table = pattern_tables.lookup(&pod);
-    u32 *least_ttl = table ? name_servers.lookup(&query->destination) : NULL;
+    u32 *least_ttl =
+        table || query->protocol == IPPROTO_TCP ? name_servers.lookup(&query->destination) : NULL;
     if (!least_ttl)
         return false;
     struct reply_reader *reader = &packet->reader;
     reader->pod = pod;
     reader->least_ttl = *least_ttl;
-    reader->chain.table = *table;
+    reader->chain.table = table ? *table : 0;
     reader->from_cache = from_cache;
     reader->is_tcp = query->protocol == IPPROTO_TCP;
     reader->stream = (struct dns_exchange){.client = query->source, .port = query->source_port};
@@ -120,7 +122,7 @@ INLINE void read_header(struct __sk_buff *skb, struct packet_context *packet)
         dns_streams.update(&reader->stream, &boundary);
     }
     struct dns_header header;
-    if (!read_bytes(skb, reader, READ_ONCE(reader->start), &header, sizeof(header)) ||
+    if (!reader->chain.table || !read_bytes(skb, reader, READ_ONCE(reader->start), &header, sizeof(header)) ||
         (header.flags & DNS_KIND_AND_RCODE) != DNS_GOOD_REPLY || header.questions != bpf_htons(1) ||
         !header.answers) {
         end_message(reader);

@@ -93,13 +93,14 @@ class ResolvedNames:
     def given_to(self, client: bytes) -> list[tuple[str, bytes, int]]:
         """The names and addresses that the configured server gave a client, and when each expires."""
         with self._lock:
-            addresses, departed = list(self._replies.get(client) or ()), self._departures.get(client, 0)
-        return [
-            (name, address, last // 10**9 + 1 + lifetime)
-            for address in addresses
-            for name, (_, last, lifetime) in self._lookups(client, address)
-            if lifetime and last > departed and "\\" not in name  # which may hide a dot within a label
-        ]
+            departed = self._departures.get(client, 0)
+            # Hits of the cache do not count, since they are known only by name and not by address.
+            return [
+                (name, address, last // 10**9 + 1 + lifetime)
+                for address, names in dict(self._replies.get(client) or {}).items()
+                for name, (_, last, lifetime) in names.items()
+                if lifetime and last > departed and "\\" not in name  # which may hide a dot within a label
+            ]
 
     def _lookups(self, client: bytes, address: bytes) -> list[tuple[str, LookupTimes]]:
         with self._lock:
@@ -111,7 +112,5 @@ class ResolvedNames:
                 seen = spans.get(name, hits)
                 # The address's next owner may have been given another answer for that name.
                 if name in shared or not seen.last < departed < hits.last:
-                    spans[name] = LookupTimes(
-                        min(seen.first, hits.first), max(seen.last, hits.last), seen.lifetime
-                    )
+                    spans[name] = LookupTimes(min(seen.first, hits.first), max(seen.last, hits.last))
         return list(spans.items())

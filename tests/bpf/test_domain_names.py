@@ -157,6 +157,7 @@ def test_over_tcp_only_what_begins_a_message_is_read_as_one(rig, a):
         message = reply_to(name, (name, address))
         return len(message).to_bytes(2, "big") + message
 
+    enforce(rig)  # the connection is older than the rule
     rig.run("from_pod", ip(a.pod, a.remote) / TCP(sport=1053, dport=53))
     inner = framed("x.cdn.test", "192.0.2.66")
     segments = [
@@ -173,6 +174,7 @@ def test_over_tcp_only_what_begins_a_message_is_read_as_one(rig, a):
             "from_uplink", ip(a.remote, a.pod) / TCP(sport=53, dport=1053, flags=flags, seq=sequence) / data
         )
         sequence = (sequence + (len(data) or 1)) % 2**32
+        enforce(rig, NAMES)
     assert held(rig) == {("*.cdn.test", f"192.0.2.{number}") for number in (1, 2, 3)}
 
 

@@ -105,3 +105,14 @@ def test_what_was_missed_is_said_and_names_stay_comment():
     assert list(specs) == ["default-deny"]
     for words in ("traffic of n2 is not known", "no room to tell them apart", "evil\\nkind: Pod ICMP"):
         assert words in comment
+
+
+def test_a_cron_job_without_pods_is_selected_by_its_template_or_else_missed():
+    backup = edge(End("shop", "CronJob/backup"), WEB)
+    assert "Missed or left out: - shop/CronJob/backup has no pod" in suggested(backup)[1]
+    job = {"spec": {"jobTemplate": {"spec": {"template": {}}}}}
+    specs, _ = suggested(
+        backup, edge(WEB, JOB), read_object=lambda path: path.endswith("cronjobs/backup") and job
+    )
+    assert list(specs) == ["allow-report", "allow-web", "allow-backup", "default-deny"]
+    assert specs["allow-backup"]["podSelector"] == {}

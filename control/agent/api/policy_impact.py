@@ -5,7 +5,6 @@ An edge is judged again, so that one which a change of policy has allowed meanwh
 
 from collections import defaultdict
 from functools import cache, partial
-from ipaddress import IPv4Address
 from itertools import product
 
 import msgspec
@@ -25,7 +24,6 @@ from dataplane.state import Protocol
 _EDGES_AT_ONCE = 100  # so that CNI calls can come in between
 _PODS_TRIED = 2  # of a workload, since a pod's connection to itself passes
 _ADDRESSES_TRIED = 8  # of a name
-_ANY_OUTSIDE_ADDRESS = IPv4Address("192.0.2.0")
 
 _Edges = list[tuple[Edge, Counts]]
 
@@ -59,28 +57,25 @@ class _Judge:
 
     def still_denied(self, edges: _Edges) -> _Edges:
         """The edges that would be denied, each with the policy that would do so now."""
-        judged = ((edge, self._denying_policy(edge), counts) for edge, counts in edges)
+        judged = ((edge, self._denying_policy(edge, counts.last_seen), counts) for edge, counts in edges)
         return [(replace(edge, policy=policy), counts) for edge, policy, counts in judged if policy]
 
-    def _denying_policy(self, edge: Edge) -> str | None:
-        as_recorded = edge.policy or "?" if self._audited and edge.policy in (None, *self._audited) else None
+    def _denying_policy(self, edge: Edge, last_seen: int) -> str | None:
         servers = self._given(edge) if edge.destination.dns else self._addresses_of(edge.destination)
         pairs = product(self._addresses_of(edge.source), servers)
-        if not edge.direction or edge.protocol not in Protocol.__members__:
-            return as_recorded
-        if tried := [
+        tried = [
             (client, server)
             for client, server in pairs
             if client.version == server.version and client != server
-        ]:
-            return next(
-                filter(None, (self._judge(edge, *pair, edge.destination.dns) for pair in tried)), None
-            )
-        for client in self._addresses_of(edge.source)[:1] if edge.destination.dns else ():
-            judge = partial(self._judge, edge, client, _ANY_OUTSIDE_ADDRESS)
-            if judge(None) and not judge(edge.destination.dns):
-                return None  # its addresses are forgotten, but a rule has its name
-        return as_recorded
+        ]
+        if not (tried and edge.direction and edge.protocol in Protocol.__members__):
+            return edge.policy or "?" if self._audited and edge.policy in (None, *self._audited) else None
+        # A rule that had the name already has not helped, as when the client kept the address for too long.
+        is_older = any(
+            last_seen <= self._view.policy.last_change_of(link) for link in self._links_of(edge.source)
+        )
+        name = edge.destination.dns if is_older else None
+        return next(filter(None, (self._judge(edge, *pair, name) for pair in tried)), None)
 
     def _judge(self, edge: Edge, client: Address, server: Address, name: str | None) -> str | None:
         direction: Direction = "egress" if edge.direction == "egress" else "ingress"
@@ -99,8 +94,10 @@ class _Judge:
         pods = self._pods.get((end.namespace, end.workload), [])
         return [address for pod in pods[:_PODS_TRIED] for address in pod.addresses]
 
+    def _links_of(self, end: End) -> list[str]:
+        return [pod.link for pod in self._pods.get((end.namespace, end.workload), []) if pod.link]
+
     def _given(self, edge: Edge) -> list[Address]:
-        links = (pod.link for pod in self._pods.get((edge.source.namespace, edge.source.workload), []))
-        given = (each for link in filter(None, links) for each in self._given_to(link))
+        given = (each for link in self._links_of(edge.source) for each in self._given_to(link))
         addresses = {each.address for each in given if each.pattern == edge.destination.dns}
         return list(filter(None, map(decode_address, sorted(addresses)[:_ADDRESSES_TRIED])))

@@ -5,12 +5,13 @@ that name flow records. So a connection to an allowed name stays open through al
 """
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import chain
 
 from control.agent.policy.learned_file import LearnedFile
 from dataplane.addresses import Address, encode_address
-from dataplane.domain_names import Learned, LearnedAddresses, best_pattern
+from dataplane.domain_names import Learned, LearnedAddresses, NamespaceOf, best_pattern
 from dataplane.policy_state import Subject
 
 PastLookups = Callable[[str], Iterable[Learned]]
@@ -23,25 +24,41 @@ class DomainNames:
     def __init__(self, file: LearnedFile, past_lookups: PastLookups) -> None:
         self._file, self._past_lookups = file, past_lookups
         self._patterns: dict[str, frozenset[str]] = {}
+        self._changed_at: dict[str, float] = {}
         self._backend: LearnedAddresses | None = None
 
-    def prepare(self, backend: LearnedAddresses, subjects: Mapping[str, Subject | None]) -> None:
-        """Call it before the backend gets these changes. Its first ones must be of all pods."""
+    @contextmanager
+    def following(
+        self, backend: LearnedAddresses, subjects: Mapping[str, Subject | None], namespace_of: NamespaceOf
+    ) -> Iterator[None]:
+        """Give the backend these changes within the block. Its first ones must be of all pods."""
         if is_new := backend is not self._backend:
             self._backend, self._patterns = backend, {}
-            backend.start(self._file.append)
+            backend.start(self._file.append, namespace_of)
         saved = self._file.read() if is_new else {}
+        replaced: dict[str, frozenset[str]] = {}
         for link, subject in subjects.items():
-            former, patterns = (
-                self._patterns.pop(link, frozenset()),
-                subject.patterns if subject else frozenset(),
-            )
-            if patterns:
-                self._patterns[link] = patterns
-            if patterns and patterns != former:
-                known = chain(saved.get(link, ()), backend.read(link, former), self._past_lookups(link))
-                found = ((each, best_pattern(patterns, each.pattern)) for each in known)
-                backend.add([each._replace(pattern=pattern) for each, pattern in found if pattern])
+            former = self._patterns.pop(link, frozenset())
+            self._changed_at.pop(link, None)
+            if subject and (patterns := subject.patterns):
+                self._patterns[link], self._changed_at[link] = patterns, time.time()
+                replaced |= {link: former} if patterns != former else {}
+        for link, former in replaced.items():
+            self._carry_over(backend, link, former, saved.get(link, ()))
+        yield
+        for link, former in replaced.items():  # with what was learned meanwhile
+            self._carry_over(backend, link, former, ())
+
+    def _carry_over(
+        self, backend: LearnedAddresses, link: str, former: frozenset[str], saved: Iterable[Learned]
+    ) -> None:
+        known = chain(saved, backend.read(link, former), self._past_lookups(link))
+        found = ((each, best_pattern(self._patterns[link], each.pattern)) for each in known)
+        backend.add([each._replace(pattern=pattern) for each, pattern in found if pattern])
+
+    def last_change_of(self, link: str) -> float:
+        """When the rules of a pod with patterns last changed, in seconds since 1970."""
+        return self._changed_at.get(link, 0)
 
     def patterns_of(self, link: str) -> frozenset[str]:
         return self._patterns.get(link, frozenset())

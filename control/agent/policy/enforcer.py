@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
 from typing import Protocol
 
 from control.agent.dns import servers_to_cache
@@ -67,6 +68,8 @@ class PolicyReader(Protocol):
 
     def learned_for(self, link: str, address: Address) -> set[str]: ...
 
+    def last_change_of(self, link: str) -> float: ...
+
 
 class PolicyEnforcer:
     """Compiles the policies for the local pods, and sends the changes on. It runs on the loop's thread.
@@ -85,6 +88,7 @@ class PolicyEnforcer:
     ) -> None:
         self._domain_names = domain_names
         self.patterns_of, self.learned_for = domain_names.patterns_of, domain_names.learned_for
+        self.last_change_of = domain_names.last_change_of
         self._mode = options.network_policy
         self._compiler = PolicyCompiler(
             Names(options.node_name, options.limits, lambda: 0) if self._mode == "off" else cluster.names,
@@ -238,7 +242,8 @@ class PolicyEnforcer:
             self._fail_closed = None
         failure = None
         if even_nothing or not _is_empty(primary):
-            failure = self._send_primary(backend, primary)
+            with self._domain_names.following(backend.learned_addresses, primary.subjects, self._path_of):
+                failure = self._send_primary(backend, primary)
         if self._namespaces_sent != self._namespaces or not _is_empty(secondary):
             self._namespaces_sent = dict(self._namespaces)
             try:
@@ -247,8 +252,11 @@ class PolicyEnforcer:
                 return failure or error
         return failure
 
+    def _path_of(self, link: str) -> Path | None:
+        namespace = self._namespaces.get(link)
+        return Path(namespace.path) if namespace and namespace.is_reachable() else None
+
     def _send_primary(self, backend: Backend, changes: PolicyChanges) -> DataplaneError | None:
-        self._domain_names.prepare(backend.learned_addresses, changes.subjects)
         if self._fail_closed is None:
             try:
                 backend.update_policy(changes)

@@ -8,6 +8,7 @@ from control.dpctl.parameters import Since
 from control.dpctl.plugin.target import Target, pass_target, target_options
 from control.dpctl.policy.impact import HEADER, denials_of, table_rows
 from control.graph_edges import NodeGraph
+from dataplane.problems import some_of
 
 _since_option = click.option(
     "--since", type=Since(), default="24h", show_default=True, help="Only traffic since then."
@@ -69,6 +70,8 @@ def impact(target: Target, since: float, output: str) -> None:
         graphs = agents.each(lambda agent: agent.ask("policy-impact", NodeGraph, since=since)).values()
         denials = denials_of(graphs, target.namespace)
         begin = timestamp(min(each.since for each in graphs)) if graphs else None
+        if lossy := [each.node for each in graphs if each.uncounted]:
+            warn(f"the netlink backend of {some_of(lossy)} has missed some connections")
         if output == "json":
             print_json({"since": begin, "denials": denials, "missingNodes": sorted(agents.missing)})
             return

@@ -56,7 +56,11 @@ class Documents:
     def of(self, observed: Observed) -> list[Record]:
         for_names: list[Record] = []
         for_workloads: list[Record] = []
-        for workload in sorted({*observed.ingress, *observed.egress}):
+        # A policy isolates all that it selects, so the others among those must have their own by then.
+        workloads = sorted({*observed.ingress, *observed.egress})
+        for workload in sorted(
+            workloads, key=lambda each: max(self._selectors.breadth(self._namespace, each), 1)
+        ):
             if (selector := self._selectors.of(self._namespace, workload)) is None:
                 continue
             name, egress = workload.partition("/")[2], observed.egress.get(workload, {})

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from control.dpctl.graph.formats import age_text, end_text, port_text
 from control.dpctl.graph.merge import summed, timestamp
 from control.dpctl.output import Record, Rows
+from control.dpctl.policy.observed import concerns
 from control.graph_edges import Counts, Edge, End, NodeGraph
 
 HEADER = ("SOURCE", "DESTINATION", "PORT", "DIRECTION", "POLICY", "CONNECTIONS", "LAST SEEN")
@@ -18,7 +19,7 @@ def denials_of(graphs: Collection[NodeGraph], namespace: str | None) -> list[Rec
     """One record for each pair of workloads, port and policy, with the most connections first."""
     sums: dict[Edge, Counts] = defaultdict(Counts)
     for edge, tally in summed(graphs).items():
-        if namespace in (None, edge.source.namespace, edge.destination.namespace):
+        if namespace is None or concerns(edge, namespace):
             ends = edge.source, _without_service(edge.destination)
             key = Edge(
                 *ends, edge.verdict, edge.protocol, edge.port, policy=edge.policy, direction=edge.direction

@@ -88,8 +88,8 @@ def _why_not(edge: Edge, counts: Counts, is_denied: bool, is_unnamed: bool) -> s
         return "a node had no room to tell them apart"
     if is_unnamed:
         return "the pod at one end is not known"
-    if edge.port is None:
-        return "only rules for all ports can allow their protocol"
+    if not edge.port:
+        return "only a rule for all ports could allow them"
     if not counts.last_answered and is_denied:
         return "policy denies them now"
     # Many protocols over UDP expect no reply.

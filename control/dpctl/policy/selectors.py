@@ -33,8 +33,9 @@ _NAMING_LABELS = {
 
 
 class Selectors:
-    """Finds a workload's own selector, or else makes one from its pods' labels. `remarks` has the doubts.
+    """Finds a workload's own selector, or else makes one from its pods' labels.
 
+    `remarks` has the doubts, and `missed` the workloads that cannot be selected.
     `read_object` gives the API server's object at a path, or None. `workloads_in` gives the labels of the
     pods of each workload in a namespace.
     """
@@ -46,7 +47,15 @@ class Selectors:
     ) -> None:
         self._read_object, self.workloads_in = read_object, cache(workloads_in)
         self.remarks: list[str] = []
+        self.missed: list[str] = []
         self.of = cache(self._find)
+
+    def breadth(self, namespace: str, workload: str) -> int:
+        """How many workloads this one's selector matches, going by its labels."""
+        labels = (self.of(namespace, workload) or {}).get("matchLabels", {}).items()
+        return sum(
+            any(labels <= each.items() for each in pods) for pods in self.workloads_in(namespace).values()
+        )
 
     def _find(self, namespace: str, workload: str) -> Record | None:
         kind, _, name = workload.partition("/")
@@ -55,8 +64,13 @@ class Selectors:
             if found:
                 return dict(found["spec"]["selector"])
         title, others = f"{namespace}/{workload}", dict(self.workloads_in(namespace))
-        if not (pods := others.pop(workload, None)):
-            self.remarks.append(f"{title} has no pod now whose labels could select it, so no rule is for it.")
+        pods = others.pop(workload, None)
+        if kind == "CronJob" and (
+            job := self._read_object(f"/apis/batch/v1/namespaces/{namespace}/cronjobs/{name}")
+        ):
+            pods = [job["spec"]["jobTemplate"]["spec"]["template"].get("metadata", {}).get("labels", {})]
+        if not pods:
+            self.missed.append(f"{title} has no pod now whose labels could select it, so no rule is for it.")
             return None
         ignored = _CHANGING_LABELS | (_JOB_LABELS if kind == "CronJob" else set())
         shared = {

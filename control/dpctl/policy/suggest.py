@@ -47,7 +47,7 @@ def suggest(agents: Agents, read_object: ReadObject, namespace: str, since: floa
     begin, end = max(each.since for each in graphs), int(time.time())
     documents = Documents(namespace, f"{timestamp(begin)}/{timestamp(end)}", facts, selectors, given)
     manifests = documents.of(observed)
-    missed = [*_gaps(agents, graphs), *_left_out(observed)]
+    missed = [*_gaps(agents, graphs), *_left_out(observed), *(f"- {each}" for each in selectors.missed)]
     remarks = [
         *about_names,
         *(f"- {each}" for each in (*selectors.remarks, *documents.remarks)),

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 
 from dataplane.addresses import Address
-from dataplane.domain_names import Learned, LearnedAddresses, pattern_id
+from dataplane.domain_names import Learned, LearnedAddresses, NamespaceOf, pattern_id
 from dataplane.ebpf import syscall
 from dataplane.ebpf.load.loader import Datapath
 from dataplane.ebpf.maps import Map, MapFullError, fullness_of
@@ -44,10 +44,10 @@ class KernelLearnedAddresses:
         self._servers: tuple[frozenset[Address], int] | None = None
         self._has_servers = threading.Event()
 
-    def start(self, on_learned: Callable[[list[Learned]], None]) -> None:
+    def start(self, on_learned: Callable[[list[Learned]], None], namespace_of: NamespaceOf) -> None:
         threading.Thread(target=self._read_pieces, name="dns-pieces", daemon=True).start()
         if self._beside:
-            self._beside.start(on_learned)
+            self._beside.start(on_learned, namespace_of)
 
     def set_servers(self, servers: Collection[Address], least_seconds: int) -> None:
         if self._beside:

@@ -39,7 +39,7 @@ class StackPolicy:
         self._counters, self._drop_log = DropCounters(TABLE_NAME), DropLog(problems)
         self._places = AddressKinds(node, {})
         self._edges = EdgeTable(limits.edges)
-        self._lock = threading.Lock()
+        self._lock, self._read_ahead = threading.Lock(), b""
         self._has_had_rules = self.is_in_force = False
 
     def set_node(self, node: LocalNode) -> None:
@@ -63,10 +63,7 @@ class StackPolicy:
 
     def take_records(self) -> bytes:
         with self._lock:
-            records = self.learned_addresses.without_early_denials(
-                self._drop_log.take(_BATCH, self._places), self._counters
-            )
-            self._edges.add_drops(records)
+            records, self._read_ahead = self._read_ahead + self._read_drops(), b""
             return records
 
     def take_edges(self) -> Edges:
@@ -75,6 +72,8 @@ class StackPolicy:
 
     def add_to(self, totals: Totals) -> Totals:
         with self._lock:
+            if self.learned_addresses.is_in_use:  # only records tell which counted packets were no denials
+                self._read_ahead += self._read_drops()
             overflows = self._drop_log.lost()
         return with_counts(totals, self._read_counters(), overflows)
 
@@ -91,6 +90,11 @@ class StackPolicy:
         except OSError as error:
             if self._has_had_rules:  # else it is a kernel without nftables, which has no table to remove
                 raise DataplaneError(f"cannot write the table {TABLE}: {error}") from error
+
+    def _read_drops(self) -> bytes:
+        logged = self._drop_log.take(_BATCH, self._places)
+        self._edges.add_drops(records := self.learned_addresses.without_early_denials(logged, self._counters))
+        return records
 
     def _read_counters(self) -> Counter[str]:
         with self._lock:

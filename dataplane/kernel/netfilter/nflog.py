@@ -32,12 +32,12 @@ def parts_of(message: bytes) -> dict[int, bytes]:
 
 def split(packet: bytes) -> tuple[bytes, bytes, int, int, bytes]:
     """Returns an IP packet's source, destination, protocol, length, and transport header if it has one."""
-    packet = packet.ljust(_IPV6.size, b"\0")
-    if packet[0] >> 4 == 4:
-        first, length, fragment, protocol, source, destination = _IPV4.unpack_from(packet)
+    padded = packet.ljust(_IPV6.size, b"\0")
+    if padded[0] >> 4 == 4:
+        first, length, fragment, protocol, source, destination = _IPV4.unpack_from(padded)
         rest = b"" if fragment & _FRAGMENT_OFFSET else packet[4 * (first & 15) :]
         return source, destination, protocol, length, rest
-    length, protocol, source, destination = _IPV6.unpack_from(packet)
+    length, protocol, source, destination = _IPV6.unpack_from(padded)
     rest = packet[_IPV6.size :]
     while protocol in _IPV6_OPTIONS and len(rest) >= 8:
         protocol, rest = rest[0], rest[8 * (rest[1] + 1) :]

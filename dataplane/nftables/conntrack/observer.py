@@ -160,6 +160,8 @@ class NetlinkObserver:
             return self._connections.edges.take()
 
     def totals(self) -> Totals:
+        if self._learned.is_in_use:  # only their records tell which counted packets were no denials
+            self._read()
         with self._lock:
             counts = self._read_counters()
             return Totals(

@@ -34,7 +34,7 @@ def base_chains(limits: Limits) -> str:
         type filter hook forward priority filter - 10
         ct state invalid,new jump check_unanswered
         ct status snat meta l4proto tcp goto check_masqueraded
-        udp sport 53 goto copy_dns_reply
+        meta l4proto udp ct original proto-dst 53 goto copy_dns_reply
     }}
     chain check_masqueraded {{
         tcp flags fin update @{CLOSING_SET} {{ ct id }}
@@ -73,7 +73,7 @@ def base_chains(limits: Limits) -> str:
         ip saddr 0.0.0.0 jump restore_loopback_source
         ct state invalid tcp flags rst counter name no_flow drop
         ct state new tcp flags & (syn | ack) != syn jump await_answer
-        udp sport 53 goto copy_dns_reply
+        meta l4proto udp ct original proto-dst 53 goto copy_dns_reply
     }}
     chain await_answer {{
         meta priority set {FAMILIES[0].frontend} map @sizes4 goto await_answer4

@@ -104,20 +104,20 @@ def echo(source: Address, destination: Address, identifier: int, sequence: int, 
     """The ICMP part of a request, whose IP packet has at least `size` bytes."""
     length = max(size - IP_HEADER[source.version], _ECHO.size)
     header = _ECHO.pack(ECHO_REQUEST[source.version], 0, 0, identifier, sequence)
-    return _with_checksum(source, destination, ICMP[source.version], header, 2, length)
+    return with_checksum(source, destination, ICMP[source.version], header, 2, length)
 
 
 def unasked_reply(source: Address, destination: Address, payload: bytes) -> bytes:
     """Build the IP packet of an echo reply that answers no request. Conntrack makes no entry for it."""
     body = _ECHO.pack(ECHO_REPLY[source.version], 0, 0, 0, 0) + payload
     protocol = ICMP[source.version]
-    return ip_packet(source, destination, protocol, _with_checksum(source, destination, protocol, body, 2))
+    return ip_packet(source, destination, protocol, with_checksum(source, destination, protocol, body, 2))
 
 
 def datagram(source: Address, destination: Address, ports: tuple[int, int], payload: bytes) -> bytes:
     body = struct.pack("!HHHH", *ports, 8 + len(payload), 0) + payload
     protocol = socket.IPPROTO_UDP
-    return ip_packet(source, destination, protocol, _with_checksum(source, destination, protocol, body, 6))
+    return ip_packet(source, destination, protocol, with_checksum(source, destination, protocol, body, 6))
 
 
 def ip_packet(source: Address, destination: Address, protocol: int, body: bytes) -> bytes:
@@ -137,7 +137,7 @@ def _after_header(version: int, packet: bytes) -> bytes:
     return packet[(packet[0] & 0xF) * 4 if version == 4 else IP_HEADER[6] :]
 
 
-def _with_checksum(
+def with_checksum(
     source: Address, destination: Address, protocol: int, body: bytes, offset: int, length: int = 0
 ) -> bytes:
     """Put the checksum into `body` at `offset`, and pad it to `length` with zeros, which add nothing."""
@@ -148,5 +148,5 @@ def _with_checksum(
 
 
 def _checksum(data: bytes) -> bytes:
-    """The Internet checksum of an even number of bytes."""
-    return (0xFFFF - int.from_bytes(data, "big") % 0xFFFF).to_bytes(2, "big")
+    """The Internet checksum."""
+    return (0xFFFF - int.from_bytes(data + bytes(len(data) % 2), "big") % 0xFFFF).to_bytes(2, "big")

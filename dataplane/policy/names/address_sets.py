@@ -1,7 +1,8 @@
 """The learned addresses of the node's nftables policy table.
 
 The agent learns an address only after its reply has reached the pod, so the first packet to it usually comes
-too early and is dropped. That is no denial of policy's, and is kept out of the records and counts.
+too early and is dropped. That is no denial of policy's, so it is sent again, and kept out of the records
+and counts.
 """
 
 import threading
@@ -10,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 
 from dataplane.addresses import NO_ADDRESS, Address, decode_address, encode_address
-from dataplane.domain_names import Learned
+from dataplane.domain_names import Learned, NamespaceOf
 from dataplane.drops.counters import DropCounters
 from dataplane.drops.rules import denial_name
 from dataplane.kernel.netfilter import nflog, nfnetlink
@@ -19,6 +20,7 @@ from dataplane.observation import OUTCOMES, RECORD, Record
 from dataplane.policy.chains import POLICY_DENIED
 from dataplane.policy.names import tap
 from dataplane.policy.names.answers import learn_from
+from dataplane.policy.names.early_packets import EarlyPackets, send_again
 from dataplane.policy.names.pod_addresses import NameList, PodAddresses
 from dataplane.policy.names.reassembly import Reassembler
 from dataplane.policy_state import (
@@ -35,7 +37,7 @@ from dataplane.policy_state import (
 from dataplane.problems import Problems
 
 _BATCH, _BUFFER_SIZE = 256, 8 << 20
-_PAUSE_SECONDS = 0.1  # between two urgent writes, each of which runs nft
+_PAUSE_SECONDS = 0.05  # between two urgent writes, each of which runs nft
 _PRUNING_SECONDS, _WORTH_PRUNING = 300, 256
 _READ_REPLIES = "read DNS replies"
 
@@ -53,12 +55,17 @@ class AddressSets:
         self._learning: dict[bytes, tuple[str, PodAddresses]] = {}  # the pods with patterns, by address
         self._state = PolicyState()
         self._listener: nfnetlink.Listener | None = None
-        self._reassembler = Reassembler()
+        self._namespace_of: NamespaceOf = lambda _: None
+        self._reassembler, self._early = Reassembler(), EarlyPackets()
         self._lock, self._reading = threading.Lock(), threading.Lock()
         self._is_urgent = threading.Event()
 
-    def start(self, on_learned: Callable[[list[Learned]], None]) -> None:
-        self._on_learned = on_learned
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._learning)
+
+    def start(self, on_learned: Callable[[list[Learned]], None], namespace_of: NamespaceOf) -> None:
+        self._on_learned, self._namespace_of = on_learned, namespace_of
 
     def set_servers(self, servers: Collection[Address], least_seconds: int) -> None:
         self._least_seconds = least_seconds
@@ -107,6 +114,16 @@ class AddressSets:
             commands = "".join(pod.take_commands(existing) for pod in self._pods.values())
             self._pods = {link: pod for link, pod in self._pods.items() if not pod.is_unused}
             return commands
+
+    def send_early_packets(self) -> None:
+        """Call it once the kernel has all commands that were taken."""
+        with self._lock:
+            due = self._early.take(
+                lambda link, server: link not in self._pods or self._pods[link].is_written(server)
+            )
+        for link, packets in due.items():
+            if namespace := self._namespace_of(link):
+                send_again(namespace, packets)
 
     def allowing_rule(self, client: bytes, server: bytes, protocol: int, port: int, opened: int) -> int:
         """The id for a flow record if a rule with domain names has allowed the connection, or else 0."""
@@ -217,13 +234,25 @@ class AddressSets:
     def _read_replies(self) -> None:
         with self._reading:
             messages = self._listener.take(_BATCH, tap.LONGEST_MESSAGE) if self._listener else []
-            entries, now = [], int(time.monotonic())
-            for address, piece in tap.pieces_in(messages):
-                if found := self._learning.get(address):
-                    for reply in self._reassembler.add(found[0], piece):
-                        entries += learn_from(reply, found[0], found[1].patterns, now, self._least_seconds)
-            if self._learn(entries):
-                self._is_urgent.set()
+            entries: list[Learned] = []
+            denials, now = [], time.monotonic_ns()
+            for address, logged in tap.read_logged(messages):
+                if (found := self._learning.get(address)) is None:
+                    continue
+                link, pod = found
+                if isinstance(logged, tap.Denied):
+                    denials.append((link, address, logged))
+                    continue
+                for reply in self._reassembler.add(link, logged):
+                    entries += learn_from(reply, link, pod.patterns, now // 10**9, self._least_seconds)
+            is_urgent = self._learn(entries)
+            for link, address, (protocol, port, packet) in denials:
+                if self.allowing_rule(address, packet.server, protocol, port, now):
+                    with self._lock:
+                        self._early.hold(link, packet)
+                    is_urgent = True
+        if is_urgent:
+            self._is_urgent.set()
         if entries:
             self._on_learned(entries)
 

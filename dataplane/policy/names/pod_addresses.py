@@ -2,7 +2,8 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import product
 
 from dataplane.addresses import IPV4_MAPPED_PREFIX, Address, address_text
 from dataplane.domain_names import best_pattern
@@ -26,7 +27,7 @@ class PodAddresses:
         self._lists: frozenset[NameList] = frozenset()
         self._changed: set[bytes] = set()
         self._written: dict[bytes, dict[NameList, int]] = {}
-        self._written_as: dict[int, str] = {}  # the pod's own addresses in those elements, by family
+        self._written_as: tuple[Address, ...] = ()  # the pod's own addresses in those elements
 
     @property
     def is_unused(self) -> bool:
@@ -47,6 +48,9 @@ class PodAddresses:
             self._changed.add(address)
         return former < time.monotonic() + _SOON_SECONDS
 
+    def is_written(self, address: bytes) -> bool:
+        return address not in self._changed
+
     def forget(self, addresses: Collection[bytes]) -> None:
         self._changed.update(addresses)
         for address in addresses:
@@ -63,39 +67,51 @@ class PodAddresses:
     def take_commands(self, existing: Collection[NameList]) -> str:
         """Brings the sets up to date. Those of all but the `existing` lists are new, and empty."""
         commands: dict[tuple[int, str, str], list[str]] = defaultdict(list)
-        self._written_as |= {each.version: text_of(each) for each in self.own}
-        if stale := {each for held in self._written.values() for each in held if each not in existing}:
-            self._changed.update(self._written)
+        is_renumbered = self.own != self._written_as
+        if is_renumbered or any(each not in existing for held in self._written.values() for each in held):
+            self._changed.update(self._written, self.expiries)
         for address in self._changed:
-            before = {each: at for each, at in self._written.pop(address, {}).items() if each not in stale}
-            for step, verb, name, element in self._steps(address, before):
-                commands[step, verb, name].append(element)
-        self._changed = set()
+            before = {each: at for each, at in self._written.pop(address, {}).items() if each in existing}
+            if after := self._wanted(address):
+                self._written[address] = after
+            changes = (
+                [(self._written_as, before, {}), (self.own, {}, after)]
+                if is_renumbered
+                else [(self.own, before, after)]
+            )
+            for change in changes:
+                for step, verb, name, element in _steps(address, *change):
+                    commands[step, verb, name].append(element)
+        self._changed, self._written_as = set(), self.own
         return "".join(
             f"{verb} element {TABLE} {name} {{ {', '.join(elements)} }}\n"
             for (_, verb, name), elements in sorted(commands.items())
         )
 
-    def _steps(self, address: bytes, before: dict[NameList, int]) -> Iterator[tuple[int, str, str, str]]:
-        version = 4 if address.startswith(IPV4_MAPPED_PREFIX) else 6
-        if version not in self._written_as:
-            return
-        key, now = f"{self._written_as[version]} . {address_text(address)}", int(time.monotonic())
-        after: dict[NameList, int] = {}
+    def _wanted(self, address: bytes) -> dict[NameList, int]:
+        found: dict[NameList, int] = {}
         for pattern, expires in self.expiries.get(address, {}).items():
-            after |= {
-                each: max(expires, after.get(each, 0)) for each in self._lists if best_pattern(each, pattern)
-            }
-        for names in before.keys() | after.keys():
-            if before.get(names) == after.get(names):
-                continue
-            valid, known = learned_sets(names, version)
-            if names in before:
-                # Older kernels do not renew an element, and deleting one that has just expired would fail.
-                yield from ((0, "add", valid, f"{key} timeout 1m"), (1, "delete", valid, key))
-            if (names in before) != (names in after):
-                yield 2, "add" if names in after else "delete", known, key
-            if (seconds := after.get(names, 0) - now) > 0:
-                yield 2, "add", valid, f"{key} timeout {seconds}s"
-        if after:
-            self._written[address] = after
+            covering = (each for each in self._lists if best_pattern(each, pattern))
+            found |= {each: max(expires, found.get(each, 0)) for each in covering}
+        return found
+
+
+def _steps(
+    address: bytes, own: Iterable[Address], before: Mapping[NameList, int], after: Mapping[NameList, int]
+) -> Iterator[tuple[int, str, str, str]]:
+    """Each is its turn in the transaction, a verb, a set and an element."""
+    version, now = 4 if address.startswith(IPV4_MAPPED_PREFIX) else 6, int(time.monotonic())
+    keys = [f"{text_of(each)} . {address_text(address)}" for each in own if each.version == version]
+    for key, names in product(keys, before.keys() | after.keys()):
+        if before.get(names) == after.get(names):
+            continue
+        valid, known = learned_sets(names, version)
+        if names in before:
+            # Older kernels do not renew an element, and deleting one that has just expired would fail.
+            yield from ((0, "add", valid, f"{key} timeout 1m"), (1, "delete", valid, key))
+        else:
+            yield 2, "add", known, key
+        if names not in after:
+            yield 1, "delete", known, key
+        elif after[names] > now:
+            yield 2, "add", valid, f"{key} timeout {after[names] - now}s"

@@ -27,7 +27,7 @@ from dataplane.policy.chains import (
     once_under_audit,
     prechecks,
 )
-from dataplane.policy.names.tap import COPY_REPLIES
+from dataplane.policy.names.tap import COPY_DENIED, COPY_REPLIES
 from dataplane.policy.spec import TableSpec
 from dataplane.policy_state import Subject
 
@@ -100,7 +100,11 @@ class NodeRules:
         for rule_id, in_map in sorted(denying.items()):
             spec.objects["counter", name := denial_name(rule_id)] = ""
             is_audited, side = audit or in_map.startswith(_AUDITED), in_map.rpartition("_")[2]
-            spec.chains[name] = _audit(rule_id, side) if is_audited else _denial(rule_id)
+            spec.chains[name] = (
+                _audit(rule_id, side)
+                if is_audited
+                else _denial(rule_id, copies=side == EGRESS and bool(spec.name_lists))
+            )
             spec.elements["denials"][str(denial_priority(rule_id))] = f"jump {name}"
         return spec
 
@@ -147,9 +151,10 @@ def of_generation(label: int | None, pod_cidrs: Collection[Network], learns: boo
     return TableSpec(chains, hooks)
 
 
-def _denial(rule_id: int) -> tuple[str, ...]:
+def _denial(rule_id: int, *, copies: bool) -> tuple[str, ...]:
     return (
         "meta priority set 0",
+        *([COPY_DENIED] if copies else []),
         f"counter name {denial_name(rule_id)} counter name {POLICY_DENIED} jump sift",
         *_logging(f"dropped {POLICY_DENIED} {rule_id}", "drop"),
     )

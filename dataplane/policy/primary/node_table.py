@@ -114,6 +114,7 @@ class PolicyTable:
             self._change(written, state, memberships, renew)
         if not (self._written and self._monitor.is_intact(TABLE_NAME)):
             self._replace(state)
+        self._learned.send_early_packets()
         self._labels.reclaim(self._label)
 
     def _change(

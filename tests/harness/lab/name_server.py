@@ -13,7 +13,8 @@ from control.lab.cluster import Lab
 from control.lab.host import Host
 from tests.harness.lab.coredns import CLUSTER_DNS, PORT, coredns
 
-_COREFILE = ". {\n bufsize 4096\n file zone test\n}"
+TARGET_PORT = 5353  # as on OpenShift
+_COREFILE = ".:53 .:5353 {\n bufsize 4096\n file zone test\n}"
 _HEAD = "$TTL 3600", "@ SOA ns admin 1 7200 1800 86400 20", "@ NS ns"
 
 
@@ -24,10 +25,12 @@ def address_records(name: str, addresses: Iterable[str], ttl: int | str = "") ->
 @contextmanager
 def name_server(lab: Lab, records: Iterable[str]) -> Iterator[None]:
     """Serve these records of the zone `test`."""
-    service = objects.service("kube-dns", list(CLUSTER_DNS.values()), [PORT], namespace="kube-system")
+    served = objects.tcp_and_udp(PORT)
+    ports = [each | {"port": TARGET_PORT} for each in served]
+    service = objects.service("kube-dns", list(CLUSTER_DNS.values()), served, namespace="kube-system")
     slices = [
         objects.endpoint_slice(
-            "kube-dns", family, [lab.outside.address(family)], [PORT], namespace="kube-system"
+            "kube-dns", family, [lab.outside.address(family)], ports, namespace="kube-system"
         )
         for family in lab.families
     ]

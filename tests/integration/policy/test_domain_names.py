@@ -1,7 +1,6 @@
 """Egress by DNS name, with a real CoreDNS. tests/bpf/test_domain_names.py has the reading of replies."""
 
 import json
-import socket
 import time
 from contextlib import ExitStack, contextmanager
 from ipaddress import ip_address
@@ -10,11 +9,12 @@ from signal import SIGKILL, SIGTERM
 import pytest
 
 from control.lab import objects
-from control.lab.traffic import Connection, eventually
+from control.lab.traffic import Connection, ask, eventually
 from tests.harness.agents import http_get, restart, wait_until_healthy
 from tests.harness.lab.coredns import CLUSTER_DNS, coredns
-from tests.harness.lab.name_server import address_records, look_up, name_server
-from tests.harness.policy.world import FAMILIES, LEAST_TTL, PORTS, PolicyProbe, check, denials
+from tests.harness.lab.name_server import TARGET_PORT, address_records, look_up, name_server
+from tests.harness.plugin import Plugin
+from tests.harness.policy.world import FAMILIES, LEAST_TTL, PORTS, PolicyProbe, audited, check, denials
 from tests.harness.probes import nft_table, steps, trace
 from tests.harness.world import PORT, query
 
@@ -41,7 +41,9 @@ PATTERNS = [
 ]
 TITLE = "ClusterNetworkPolicy names"
 TO_DNS = {"action": "Accept", "to": [{"networks": ["0.0.0.0/0", "::/0"]}]} | {
-    "protocols": [{each: {"destinationPort": {"number": 53}}} for each in ("udp", "tcp")]
+    "protocols": [
+        {each: {"destinationPort": {"number": port}}} for each in ("udp", "tcp") for port in (53, TARGET_PORT)
+    ]
 }
 
 
@@ -230,7 +232,7 @@ def test_what_is_learned_outlives_new_maps_a_change_of_backend_and_a_flushed_rul
     world.remove_pod(pod)
 
 
-def test_a_first_packet_that_comes_too_early_is_no_denial(world, pod, here):
+def test_the_first_packet_after_a_lookup_arrives_and_is_no_denial(world, pod, here):
     def counted():
         lines = http_get(here.node, "/metrics")[1].splitlines()
         return [
@@ -242,9 +244,15 @@ def test_a_first_packet_that_comes_too_early_is_no_denial(world, pod, here):
     world.enforce(*policies())
     before = counted()
     for family in FAMILIES:
-        with pod.socket(family, socket.SOCK_STREAM) as end:
-            end.settimeout(10)
-            end.connect((look_up(pod, "api.test", family)[0], PORT))
+        for name, protocol in (("api", "tcp"), ("late", "udp")):  # the datagram is sent only once
+            assert ask(
+                pod,
+                *look_up(pod, f"{name}.test", family),
+                PORT,
+                protocol,
+                b"odd" + b"?" * (family == 4),
+                timeout=10,
+            )
     assert sum(float(line.split()[-1]) for line in counted()) <= sum(
         float(line.split()[-1]) for line in before
     )
@@ -311,3 +319,16 @@ def test_a_cache_on_the_node_teaches_although_conntrack_leaves_it_out(world, her
     finally:
         node.ip([f"address del {server}/32 dev lo"])
         restart([node])
+
+
+@pytest.mark.long
+def test_impact_shows_a_client_that_keeps_an_address_for_too_long(world, pod):
+    def impact():
+        found = Plugin.on(world.nodes).json("policy", "impact")["denials"]
+        return [each["destination"] for each in found if each["source"].get("workload") == f"Pod/{pod.name}"]
+
+    world.enforce(*map(audited, policies()))
+    look_up_all(pod, "brief", "api")
+    time.sleep(LEAST_TTL + 2)
+    check(allowed=to(pod, "brief", "api"))
+    assert eventually(impact) == [{"dns": "brief.test"}]

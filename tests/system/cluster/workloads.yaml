@@ -92,8 +92,9 @@ data:
         ready
         kubernetes cluster.local
         hosts {
-            203.0.113.10 api.example.test other.example.test
-            2001:db8::10 api.example.test other.example.test
+            203.0.113.10 api.example.test
+            2001:db8::10 api.example.test
+            fallthrough
         }
     }
 ---
