@@ -152,12 +152,15 @@ spec:
     resourceRules:
       - {apiGroups: [""], apiVersions: ["*"], operations: [CONNECT], resources: [pods/exec]}
   matchConditions:
-    # A wildcard includes our verb. Whoever may create pods here or change the agent can run anything in its
-    # pods anyway, and is not narrowed.
+    # One expression may cost no more than two checks.
     - name: by-a-viewer
       expression: >-
         authorizer.group('apps').resource('daemonsets').namespace(request.namespace).name('dataplane-agent')
-          .check('inspect').allowed() &&
+          .check('inspect').allowed()
+    # A wildcard includes our verb. Whoever may create pods here or change the agent can run anything in its
+    # pods anyway, and is not narrowed.
+    - name: not-by-an-administrator
+      expression: >-
         !authorizer.group('').resource('pods').namespace(request.namespace).check('create').allowed() &&
         !authorizer.group('apps').resource('daemonsets').namespace(request.namespace).name('dataplane-agent')
           .check('update').allowed()
