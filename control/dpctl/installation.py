@@ -21,6 +21,7 @@ from control.defaults import (
     LOCK_FILE,
     MANIFESTS_FILE,
     NETWORK_JOURNAL,
+    NODE_NAME_FILE,
     PODS_JOURNAL,
     POLICY_JOURNAL,
     PORTS_SOCKET,
@@ -62,6 +63,7 @@ _STATE_FILES = (
     POLICY_JOURNAL,
     PODS_JOURNAL,
     HEALTH_FILE,
+    NODE_NAME_FILE,
     PORTS_SOCKET,
     LOCK_FILE,
 )

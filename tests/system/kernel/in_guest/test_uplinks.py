@@ -22,8 +22,14 @@ def uplink(request, lab, sites):
         yield link
 
 
-def assert_reaches(client, address, port, server, sources):
-    """It waits for the agents to follow the change of links. From then on nothing may be lost."""
+def assert_reaches(lab, client, address, port, server, sources):
+    """It waits for the agents to follow the change of links. From then on nothing may be lost.
+
+    The exception is a switch between the tunnel and the direct path, which may follow that change.
+    """
+
+    def switches():
+        return sum(node.agent_log().count("now reaching") for node in lab.nodes)
 
     def exchange(protocol, timeout):
         answer = ask(client, address, port, protocol, PAYLOADS[protocol], timeout=timeout)
@@ -31,39 +37,47 @@ def assert_reaches(client, address, port, server, sources):
         assert answer.source in sources
         return answer
 
+    before = switches()
     eventually(lambda: exchange("udp", 2), PATIENCE)
-    for protocol in PAYLOADS:
-        exchange(protocol, PATIENCE)
+    try:
+        for protocol in PAYLOADS:
+            exchange(protocol, PATIENCE)
+    except TimeoutError:
+        if switches() == before:
+            raise
+        assert_reaches(lab, client, address, port, server, sources)
 
 
-def test_a_pod_reaches_a_pod(here, there, family):
+def test_a_pod_reaches_a_pod(lab, here, there, family):
     assert_reaches(
-        here.client, there.server.address(family), PORT, there.server, [here.client.address(family)]
+        lab, here.client, there.server.address(family), PORT, there.server, [here.client.address(family)]
     )
 
 
-def test_a_pod_reaches_a_cluster_ip(here, there, family):
-    assert_reaches(here.client, there.cluster_ips[family], 80, there.server, [here.client.address(family)])
+def test_a_pod_reaches_a_cluster_ip(lab, here, there, family):
+    assert_reaches(
+        lab, here.client, there.cluster_ips[family], 80, there.server, [here.client.address(family)]
+    )
 
 
-def test_the_node_reaches_a_cluster_ip(here, there, family):
-    assert_reaches(here.node, there.cluster_ips[family], 80, there.server, [here.node.address(family)])
+def test_the_node_reaches_a_cluster_ip(lab, here, there, family):
+    assert_reaches(lab, here.node, there.cluster_ips[family], 80, there.server, [here.node.address(family)])
 
 
 def test_a_node_port_leads_to_a_local_pod(lab, here, family):
     frontend = here.node.address(family)
     assert_reaches(
-        lab.outside, frontend, here.node_port, here.server, [frontend, lab.outside.address(family)]
+        lab, lab.outside, frontend, here.node_port, here.server, [frontend, lab.outside.address(family)]
     )
 
 
 def test_a_node_port_leads_to_another_node(lab, here, there, family):
     frontend = here.node.address(family)
-    assert_reaches(lab.outside, frontend, there.node_port, there.server, [frontend])
+    assert_reaches(lab, lab.outside, frontend, there.node_port, there.server, [frontend])
 
 
 def test_the_internet_sees_the_node(lab, here, family):
-    assert_reaches(here.client, lab.internet[family], PORT, lab.outside, [here.node.address(family)])
+    assert_reaches(lab, here.client, lab.internet[family], PORT, lab.outside, [here.node.address(family)])
 
 
 @pytest.mark.parametrize("uplink", [uplinks.bond], indirect=True, ids=["bond"])
