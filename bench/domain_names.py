@@ -1,9 +1,10 @@
-"""What a rule with domain names costs new connections, against one with the same address as a CIDR."""
+"""What a rule with domain names costs new connections, against one with a CIDR."""
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from ipaddress import ip_address
 from itertools import product
 
 from bench.load import open_session
@@ -33,9 +34,12 @@ def run_suite(plan: Selection) -> list[Result]:
             _policy(_BY_NAME, {"domainNames": _NAMES}),
         )
         fresh = [f"203.0.113.{100 + number}" for number in range(_FIRST_CONNECTIONS)]
-        lab.outside.ip(f"address add {each} dev lo" for each in fresh)
+        # Each rule has a server address of its own, since their sessions are open side by side.
+        named = {family: str(ip_address(address) + 1) for family, address in lab.internet.items()}
+        servers = {_BASELINE: lab.internet, _BY_NAME: named}
+        lab.outside.ip(f"address add {each} dev lo" for each in (*fresh, *named.values()))
         records = [f"host-{number} A {each}" for number, each in enumerate(fresh)]
-        records += address_records("host-24", lab.internet.values())
+        records += address_records("host-24", named.values())
         with name_server(lab, records):
             for backend, node in zip(_BACKENDS, lab.nodes, strict=True):
                 print(f"Measuring {backend}", file=sys.stderr)
@@ -48,7 +52,7 @@ def run_suite(plan: Selection) -> list[Result]:
                 for pod, family in product(pods.values(), lab.families):
                     look_up(pod, _NAMES[-1], family)
                 time.sleep(_LEARNING_SECONDS)
-                results += _traffic(plan, backend, lab, pods)
+                results += _traffic(plan, backend, lab, pods, servers)
                 results.append(_first_connections(backend, lab, pods[_BY_NAME]))
                 node.stop_agent()
     return results
@@ -69,7 +73,7 @@ def _policy(label: str, peer: Manifest) -> Manifest:
     return objects.cluster_policy(label, "Admin", 1, subject=subject, egress=rules)
 
 
-def _traffic(plan: Selection, backend: str, lab: Lab, pods: dict[str, Pod]) -> Iterator[Result]:
+def _traffic(plan: Selection, backend: str, lab: Lab, pods: dict[str, Pod], servers: Mapping[str, Mapping[int, str]]) -> Iterator[Result]:
     for method, workload, family in product(plan.methods, plan.workloads, plan.families):
         with ExitStack() as stack:
             sessions = {
@@ -77,7 +81,7 @@ def _traffic(plan: Selection, backend: str, lab: Lab, pods: dict[str, Pod]) -> I
                     open_session(
                         workload,
                         Endpoints(
-                            family, pod, lab.internet[family], lab.outside, pod.node, lab.internet[family]
+                            family, pod, servers[name][family], lab.outside, pod.node, servers[name][family]
                         ),
                     )
                 )

@@ -412,7 +412,7 @@ def test_a_namespace_goes_from_open_to_default_deny_under_traffic(cluster, workl
 
     def fetch():
         return cluster.exec(
-            cart_pod, "busybox", "wget", "-T10", "-qO-", "http://db.shop.svc.cluster.local:8000"
+            cart_pod, "busybox", "wget", "-qO-", "http://db.shop.svc.cluster.local:8000"
         )
 
     cluster.control_plane.apply(
