@@ -73,7 +73,9 @@ def _policy(label: str, peer: Manifest) -> Manifest:
     return objects.cluster_policy(label, "Admin", 1, subject=subject, egress=rules)
 
 
-def _traffic(plan: Selection, backend: str, lab: Lab, pods: dict[str, Pod], servers: Mapping[str, Mapping[int, str]]) -> Iterator[Result]:
+def _traffic(
+    plan: Selection, backend: str, lab: Lab, pods: dict[str, Pod], servers: Mapping[str, Mapping[int, str]]
+) -> Iterator[Result]:
     for method, workload, family in product(plan.methods, plan.workloads, plan.families):
         with ExitStack() as stack:
             sessions = {

@@ -411,9 +411,7 @@ def test_a_namespace_goes_from_open_to_default_deny_under_traffic(cluster, workl
         return outcome(client, address, ECHO_PORT, timeout=1) == "dropped"
 
     def fetch():
-        return cluster.exec(
-            cart_pod, "busybox", "wget", "-qO-", "http://db.shop.svc.cluster.local:8000"
-        )
+        return cluster.exec(cart_pod, "busybox", "wget", "-qO-", "http://db.shop.svc.cluster.local:8000")
 
     cluster.control_plane.apply(
         objects.definition("clusternetworkpolicies", objects.cluster_policy("x", "Admin", 1))
