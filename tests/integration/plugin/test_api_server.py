@@ -127,6 +127,7 @@ def test_every_command_shows_an_example():
     ] == []
 
 
+@pytest.mark.long
 def test_a_relay_that_was_cut_while_idle_is_replaced(server):
     whole, server.cuts_idle_relays = server.plugin.flows("--last=5"), True
     assert server.plugin.flows("--last=5") == whole and len(whole) == 5

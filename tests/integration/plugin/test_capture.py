@@ -67,6 +67,7 @@ def test_it_ends_by_itself_and_writes_to_a_pipe(world, plugin, tmp_path):
 
 
 @pytest.mark.parametrize("end", ["ctrl-c", "the pod goes"])
+@pytest.mark.long
 def test_dpctl_keeps_a_whole_file_whatever_ends_it(world, tmp_path, end):
     pod, file = world.pod(world.n1), tmp_path / "pod.pcap"
     command = [sys.executable, "-m", "control.dpctl.main", f"--state-dir={world.n1.state_dir}", "capture"]

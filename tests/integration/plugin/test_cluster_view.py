@@ -160,6 +160,7 @@ def test_a_denial_behind_another_nodes_port_is_found_by_its_client(running_world
         world.lab.delete(policy)
 
 
+@pytest.mark.long
 def test_following_gives_each_new_connection_once(running_world, plugin, scene):
     server = running_world.pod(running_world.n2, "followed")
     service = running_world.service(server)
@@ -180,6 +181,7 @@ def test_following_gives_each_new_connection_once(running_world, plugin, scene):
         assert (follower.stdout.read(), follower.stderr.read(), follower.wait()) == ("", "", 130)
 
 
+@pytest.mark.long
 def test_the_map_outlives_a_roll_and_names_a_node_that_is_away(running_world, plugin, scene):
     world, expected = running_world, expected_edges(running_world, scene)
     wait_for_edges(plugin, expected)

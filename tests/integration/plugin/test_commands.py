@@ -6,6 +6,8 @@ import subprocess
 import sys
 import tarfile
 
+import pytest
+
 from control.dpctl.frames import chunks_of_answer
 from tests.harness.agents import wait_until_healthy
 
@@ -65,6 +67,7 @@ def test_the_doctor_examines_each_node_in_its_own_network(world, plugin):
     assert plugin.run("doctor", "--check=nonsense").returncode == 2
 
 
+@pytest.mark.long
 def test_the_dump_has_a_folder_for_each_node(world, plugin, tmp_path):
     file = tmp_path / "cluster.tar.gz"
     assert plugin.json("dump", file, "--node=n1", "--node=n2")["missingNodes"] == []

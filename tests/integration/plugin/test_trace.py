@@ -152,6 +152,7 @@ def test_it_says_why_a_service_is_empty(world):
     ]
 
 
+@pytest.mark.long
 def test_it_looks_names_up_and_warns_a_client_that_may_not(world, plugin):
     server, client = world.pod(world.n2, "coredns"), world.pod(world.n1, "locked", labels={"locked": "yes"})
     locked = objects.network_policy(
@@ -182,6 +183,7 @@ def test_it_looks_names_up_and_warns_a_client_that_may_not(world, plugin):
     eventually(lambda: plugin.run("trace", "default/client", f"api.example.test:{PORT}").returncode == 0)
 
 
+@pytest.mark.long
 def test_a_silent_nodes_steps_are_computed_and_said_to_be(world, tmp_path):
     (tmp_path / "node-name").write_text("n2")
     plugin = Plugin(f"--state-dir={world.n1.state_dir}", f"--state-dir={tmp_path}")

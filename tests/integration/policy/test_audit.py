@@ -28,8 +28,7 @@ def recorded(node, policy):
     "kind",
     [
         "namespaced",
-        "cluster",
-        *(pytest.param(each, marks=pytest.mark.long) for each in ("admin", "baseline")),
+        *(pytest.param(each, marks=pytest.mark.long) for each in ("cluster", "admin", "baseline")),
     ],
 )
 def test_what_it_would_deny_passes_and_is_recorded_once_beside_enforced_policies(world, here, kind):

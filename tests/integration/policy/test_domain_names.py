@@ -190,7 +190,8 @@ def _tolerant_look_up(pod, family, options):
         return None
 
 
-@pytest.mark.parametrize("signal", [SIGKILL, pytest.param(SIGTERM, marks=pytest.mark.long)])
+@pytest.mark.parametrize("signal", [SIGKILL, SIGTERM])
+@pytest.mark.long
 def test_what_is_learned_outlives_the_agent_and_ebpf_learns_without_it(world, here, pod, signal):
     is_ebpf = query(here.node, "status")["backend"] == "ebpf"
     world.enforce(*policies())

@@ -4,11 +4,14 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 from control.lab.traffic import eventually
 
 DENIED = "shop/Deployment/frontend>shop/StatefulSet/db"
 
 
+@pytest.mark.long
 def test_a_click_on_the_denied_edge_shows_its_trace_and_live_flows(page, tmp_path):
     command = [sys.executable, "-m", "control.dpctl.main", "lab", f"--dir={tmp_path / 'lab'}", "ui"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as served:

@@ -162,7 +162,7 @@ def test_names_stay_text_and_nothing_is_fetched_from_elsewhere(page):
         assert [line for line in page.complaints() if "502" not in line] == []
 
 
-@pytest.mark.parametrize("namespaces", [1, 6, 30])
+@pytest.mark.parametrize("namespaces", [6, *(pytest.param(each, marks=pytest.mark.long) for each in (1, 30))])
 def test_300_workloads_stay_legible(page, namespaces):
     cluster = MadeUpCluster(nodes=5, workloads=300, namespaces=namespaces, calls=3)
     with serving(cluster.agents) as server:
