@@ -42,7 +42,8 @@ INLINE bool goes_beyond_node(const struct packet_context *packet)
 int stage_slow_parse(struct __sk_buff *skb)
 {
     struct packet_context *packet = get_packet_context();
-    if (!packet)
+    struct settings *settings = get_settings();
+    if (!packet || !settings)
         return drop_unrecorded(DROP_INTERNAL);
     if (skb->protocol == bpf_htons(ETH_P_ARP))
         return PASS;
@@ -63,6 +64,8 @@ int stage_slow_parse(struct __sk_buff *skb)
         return PASS;
     if (is_spoofed(skb, packet))
         return drop(skb, packet, DROP_SPOOFED_SOURCE);
+    if (packet->hook == HOOK_FROM_UPLINK && arrives_unencrypted(skb, packet, settings))
+        return drop(skb, packet, DROP_UNENCRYPTED);
     if (discovery) {
         if (!goes_beyond_node(packet))
             return PASS;

@@ -22,7 +22,10 @@ int dataplane_xdp(struct xdp_md *ctx)
 {
     struct packet_context *packet = get_packet_context();
     struct settings *settings = get_settings();
-    if (!packet || !settings)
+    u32 only = 0;
+    struct encryption *encrypting = encryption.lookup(&only);
+    // Only tc checks that a packet was encrypted.
+    if (!packet || !settings || !encrypting || encrypting->is_required)
         return XDP_PASS;
     packet->headers.network_offset = ETH_HLEN;
     if (!fast_parse(ctx, &packet->headers))

@@ -21,7 +21,7 @@ class NodeSnapshot(msgspec.Struct):
     """A node as the agent knows it.
 
     `routed` are its pod CIDRs that this node has a route to. Those that are `tunnelled` go to
-    `tunnel_address`.
+    `tunnel_address`. `encryption` is its state, and `is_encrypted` says that its routes lead into WireGuard.
     """
 
     addresses: list[str]
@@ -29,6 +29,10 @@ class NodeSnapshot(msgspec.Struct):
     routed: list[str] = []
     tunnelled: list[str] = []
     tunnel_address: str | None = None
+    encryption: str | None = None
+    is_encrypted: bool = False
+    wireguard_port: int | None = None
+    handshake_seconds: float | None = None
 
     @property
     def ips(self) -> list[Address]:

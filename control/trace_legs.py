@@ -16,6 +16,7 @@ class ArrivesFrom(Enum):
     NODE = "node"
     NETWORK = "network"
     TUNNEL = "tunnel"
+    WIREGUARD = "wireguard"
 
 
 class Leg(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

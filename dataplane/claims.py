@@ -39,6 +39,9 @@ class Claims(Generic[K, V]):
         owners = self._owners.get(key)
         return self._by_owner[owners[0]][key] if owners else None
 
+    def keys(self) -> KeysView[K]:
+        return self._owners.keys()
+
     def keys_of(self, owner: str) -> KeysView[K]:
         return self._by_owner.get(owner, {}).keys()
 

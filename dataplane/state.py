@@ -63,13 +63,26 @@ class Frontend:
     source_ranges: frozenset[Network] | None = None
 
 
+class WireGuardKey(NamedTuple):
+    """What a node publishes for encryption. If it `is_required`, the node refuses traffic in the clear."""
+
+    public_key: str
+    port: int
+    is_required: bool
+
+
 @dataclass(frozen=True, slots=True)
 class Peer:
-    """A node as the cluster describes it, with at most one address and pod CIDR per family."""
+    """A node as the cluster describes it, with at most one address and pod CIDR per family.
+
+    `key_fault` says why a key that it publishes cannot be used.
+    """
 
     addresses: tuple[Address, ...]
     pod_cidrs: tuple[Network, ...]
     drops_foreign_addresses: bool = False
+    wireguard: WireGuardKey | None = None
+    key_fault: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,6 +174,19 @@ class Tunnel:
 
 
 @dataclass(frozen=True, slots=True)
+class WireGuardLink:
+    """The WireGuard link, which listens on `port`.
+
+    Peers accept from it only this node's pod CIDRs and the Node's `addresses`, so any other source is
+    masqueraded.
+    """
+
+    link: Uplink
+    addresses: tuple[Address, ...]
+    port: int
+
+
+@dataclass(frozen=True, slots=True)
 class LocalNode:
     """This node. Pod traffic to `unmasqueraded` networks leaves with the pod's own address.
 
@@ -177,7 +203,9 @@ class LocalNode:
     inbound_links: tuple[Uplink, ...] = ()
     bridge_ports: tuple[BridgePort, ...] = ()
     on_link: tuple[tuple[Network, int], ...] = ()
+    wireguard: WireGuardLink | None = None
+    requires_encryption: bool = False
 
     @property
     def links(self) -> tuple[Uplink, ...]:
-        return (*self.uplinks, self.tunnel.link) if self.tunnel else self.uplinks
+        return (*self.uplinks, *(each.link for each in (self.tunnel, self.wireguard) if each))

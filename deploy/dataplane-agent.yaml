@@ -23,9 +23,13 @@ spec:
     - {name: after, expression: dyn(object)}
     - {name: conditionsBefore, expression: "variables.before.status.?conditions.orValue([])"}
     - {name: conditionsAfter, expression: "variables.after.status.?conditions.orValue([])"}
+    - {name: annotationsBefore, expression: "variables.before.metadata.?annotations.orValue({})"}
+    - {name: annotationsAfter, expression: "variables.after.metadata.?annotations.orValue({})"}
+    - name: ownAnnotations
+      expression: "['dataplane-agent/encryption', 'dataplane-agent/wireguard-port', 'dataplane-agent/wireguard-public-key']"
     # The fields of each part that may differ. Any other must not, those of later Kubernetes releases included.
     - name: writable
-      expression: "{'metadata': ['managedFields'], 'spec': [], 'status': ['conditions']}"
+      expression: "{'metadata': ['annotations', 'managedFields'], 'spec': [], 'status': ['conditions']}"
   validations:
     - reason: Forbidden
       message: dataplane-agent may write only to the Node that its token is bound to, and delete only its Pods
@@ -40,13 +44,21 @@ spec:
         variables.before.metadata.?ownerReferences.orValue([]).exists(owner,
           owner.?controller.orValue(false) && owner.kind != 'Node')
     - reason: Forbidden
-      message: dataplane-agent may change only the Node's conditions
+      message: dataplane-agent may change only the Node's conditions and annotations
       expression: >-
         variables.deletesPod ||
         variables.writable.all(part, [variables.before[part], variables.after[part]].all(fields, fields.all(field,
           field in variables.writable[part] ||
           field in variables.before[part] && field in variables.after[part] &&
           variables.before[part][field] == variables.after[part][field])))
+    - reason: Forbidden
+      message: dataplane-agent may change only the annotations that publish its WireGuard key
+      expression: >-
+        variables.deletesPod ||
+        [variables.annotationsBefore, variables.annotationsAfter].all(names, names.all(name,
+          name in variables.ownAnnotations ||
+          name in variables.annotationsBefore && name in variables.annotationsAfter &&
+          variables.annotationsBefore[name] == variables.annotationsAfter[name]))
     - reason: Forbidden
       message: dataplane-agent may only set the condition NetworkUnavailable to False
       expression: >-
@@ -83,7 +95,8 @@ rules:
   - apiGroups: [""]
     resources: [namespaces, nodes, pods, services]
     verbs: [list, watch]
-  # For the condition NetworkUnavailable. The ValidatingAdmissionPolicy keeps this to that, on the agent's own Node.
+  # For the condition NetworkUnavailable and the WireGuard key. The ValidatingAdmissionPolicy keeps this to those,
+  # on the agent's own Node.
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]

@@ -2,9 +2,9 @@
 // Plans what becomes of a new flow. Start at `decide`. This only reads the maps, and commit.h writes the plan
 // into the flow table.
 #include "detour.h"
+#include "encryption.h"
 #include "flow.h"
 #include "previous_table.h"
-#include "route.h"
 #include "service.h"
 #include "tunnel.h"
 
@@ -282,6 +282,15 @@ INLINE void decide_service_from_stack(struct __sk_buff *skb, struct packet_conte
     }
 }
 
+// Whether replies to the packet's source, which is no pod's, would not come back by the link that it leaves
+// by. Peers send only our pod CIDR into the tunnel, and into WireGuard the Node's addresses too.
+INLINE bool is_foreign_to_link(struct __sk_buff *skb, struct tuple *tuple, struct settings *settings)
+{
+    bool is_limited = skb->ifindex == settings->tunnel_ifindex ||
+                      (is_wireguard_link(skb->ifindex) && !is_node_address(&tuple->source, tuple->ipv6));
+    return is_limited && !same_address(&tuple->source, of_family(settings->gateways, tuple->ipv6));
+}
+
 INLINE void decide_to_uplink(struct __sk_buff *skb, struct packet_context *packet, struct settings *settings)
 {
     struct plan *plan = &packet->plan;
@@ -298,9 +307,7 @@ INLINE void decide_to_uplink(struct __sk_buff *skb, struct packet_context *packe
     if (client == PLACE_LOCAL_PODS) {
         if (!is_peer(plan->place) && !is_unmasqueraded(&tuple->destination, tuple->ipv6))
             masquerade(plan, skb->ifindex);
-    } else if (skb->ifindex == settings->tunnel_ifindex &&
-               !same_address(&tuple->source, of_family(settings->gateways, tuple->ipv6))) {
-        // Only replies to an address in our pod CIDR come back through the tunnel.
+    } else if (is_foreign_to_link(skb, tuple, settings)) {
         masquerade(plan, skb->ifindex);
     } else if (client == PLACE_THIS_NODE &&
                (is_socketless(skb, &packet->headers) || would_lose_replies(packet, ORIGIN_NETWORK))) {

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
 // The fast path, and sending a flow's packet on its way. Start at `handle_packet`.
 #include "detour.h"
+#include "encryption.h"
 #include "previous_table.h"
-#include "route.h"
 #include "flow_cache.h"
 #include "tunnel.h"
 
@@ -20,11 +20,12 @@ INLINE bool is_too_big(struct __sk_buff *skb, const struct headers *headers, con
     // What counts in a GSO packet is the size of the segments that it will be cut into.
     if (skb->gso_size && headers->payload_offset - headers->network_offset + skb->gso_size <= hop->mtu)
         return false;
-    // Over IPv4 the tunnel fragments its outer packets. So a packet that the stack would have fragmented may
-    // go.
+    // WireGuard fragments its outer packets, as does the tunnel over IPv4. So a packet that the stack would
+    // have fragmented may go.
     struct settings *settings = get_settings();
     bool fragments =
-        settings && hop->ifindex == settings->tunnel_ifindex && is_ipv4_mapped(&settings->tunnel_address);
+        is_wireguard_link(hop->ifindex) ||
+        (settings && hop->ifindex == settings->tunnel_ifindex && is_ipv4_mapped(&settings->tunnel_address));
     return !fragments || !(headers->may_fragment || headers->tuple.origin == ORIGIN_STACK);
 }
 
@@ -91,13 +92,14 @@ INLINE int deliver(struct __sk_buff *skb, struct packet_context *packet, enum or
 }
 
 // Whether this is one of the two busiest kinds of the node's own traffic, which can skip `decide`: an open
-// connection on loopback, or the tunnel's outer packets.
+// connection on loopback, or the outer packets of the tunnel and of WireGuard.
 INLINE bool needs_no_flow(struct packet_context *packet, const struct settings *settings, enum hook hook)
 {
     if (hook == HOOK_TO_LOOPBACK)
         return !may_open(&packet->headers) && !find_previous(&packet->headers.tuple);
     return (hook == HOOK_FROM_UPLINK || hook == HOOK_TO_UPLINK) &&
-           is_tunnel_packet(&packet->headers.tuple, settings);
+           (is_tunnel_packet(&packet->headers.tuple, settings) ||
+            is_wireguard_packet(&packet->headers.tuple));
 }
 
 INLINE void begin_packet(struct packet_context *packet, const struct settings *settings, enum hook hook,
@@ -128,6 +130,8 @@ INLINE int handle_packet(struct __sk_buff *skb, enum hook hook, u32 link)
         return go_to(skb, STAGE_SLOW_PARSE);
     if (hook == HOOK_FROM_POD && is_pods_dns_query(&packet->headers.tuple))
         return go_to(skb, STAGE_DNS_QUERY);
+    if (hook == HOOK_FROM_UPLINK && arrives_unencrypted(skb, packet, settings))
+        return drop(skb, packet, DROP_UNENCRYPTED);
 
     struct flow *flow = find_flow_cached(packet);
     if (!flow)

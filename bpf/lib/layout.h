@@ -38,6 +38,7 @@ enum drop_reason {
     DROP_TUNNEL_STRANGER,
     DROP_POLICY_DENIED,
     DROP_INTERNAL,
+    DROP_UNENCRYPTED,
 };
 
 // Where a packet comes into the datapath. One that passes the node's stack comes in twice, and
@@ -321,6 +322,15 @@ struct settings {
     u8 detours[2];      // by family: Service traffic from the network passes the node's rules first
     u8 bridges_filter;  // the node has netfilter tables of the bridge family
     u32 detour_ifindex;
+};
+
+// All zero without encryption.
+struct encryption {
+    u32 ifindex; // of the WireGuard link
+    __be16 port;
+    u8 is_required;
+    u8 pad;
+    address_t addresses[2]; // the Node's, by family
 };
 
 // Policy is four lookups: a pod's ruleset, the class of the other end's address, the port table that the

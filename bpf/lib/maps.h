@@ -11,6 +11,7 @@
 
 // The agent writes these.
 MAP(settings, "array", u32, struct settings, 1, 0);
+MAP(encryption, "array", u32, struct encryption, 1, 0);
 FLOW_MAP(flow_layout, "array", u32, struct flow_layout, 1, 0);
 MAP(edge_generation, "array", u32, u32, 1, 0);
 MAP(links, "hash", u32, struct link, MAX_LINKS, BPF_F_NO_PREALLOC);

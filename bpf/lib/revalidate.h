@@ -4,6 +4,14 @@
 
 #define RESEND_PAUSE (2 * SECOND) // TCP has waited for some six seconds when its pauses get this long
 
+// Whether a masqueraded flow keeps its source now that it is routed into WireGuard. A peer node would go on
+// answering the node's address in the clear, so such a flow ends once encryption is required.
+INLINE bool may_move_to_wireguard(struct __sk_buff *skb, const struct tuple *reply)
+{
+    return is_wireguard_link(skb->ifindex) &&
+           (!requires_encryption() || place_of(&reply->source, reply->ipv6) == PLACE_PEER_PODS);
+}
+
 // Whether a masqueraded flow's source is no longer right: the address has left the node, or the stack now
 // routes the flow out of another link.
 INLINE bool has_lost_address(struct __sk_buff *skb, const struct packet_context *packet,
@@ -13,7 +21,8 @@ INLINE bool has_lost_address(struct __sk_buff *skb, const struct packet_context 
         return false;
     const struct hop *hop = &flow->sides[ORIGINAL].hop;
     const struct tuple *reply = &flow->sides[REPLY].key;
-    return (hop->kind == HOP_CONTINUE && hop->ifindex != skb->ifindex) ||
+    return (hop->kind == HOP_CONTINUE && hop->ifindex != skb->ifindex &&
+            !may_move_to_wireguard(skb, reply)) ||
            place_of(&reply->destination, reply->ipv6) != PLACE_THIS_NODE;
 }
 

@@ -32,9 +32,9 @@ INLINE void refresh_hop_to_pod(struct side *side, struct side *other)
         side->hop = hop_to_pod(pod);
 }
 
-// Asks the node's routing table, and leaves the answer in `packet->route`.
-INLINE enum route look_up_route(struct __sk_buff *skb, struct packet_context *packet, const address_t *source,
-                                const address_t *destination)
+// Asks the node's routing tables, and leaves the answer in `packet->route`. Returns a BPF_FIB_LKUP_RET_*.
+INLINE int ask_routes(struct __sk_buff *skb, struct packet_context *packet, const address_t *source,
+                      const address_t *destination)
 {
     struct bpf_fib_lookup *route = &packet->route;
     __builtin_memset(route, 0, sizeof(*route));
@@ -50,7 +50,14 @@ INLINE enum route look_up_route(struct __sk_buff *skb, struct packet_context *pa
         route->ipv4_src = source->words[3];
         route->ipv4_dst = destination->words[3];
     }
-    int result = bpf_fib_lookup(skb, route, sizeof(*route), 0);
+    return bpf_fib_lookup(skb, route, sizeof(*route), 0);
+}
+
+// Finds the route by which a packet can be sent, and leaves it in `packet->route`.
+INLINE enum route look_up_route(struct __sk_buff *skb, struct packet_context *packet, const address_t *source,
+                                const address_t *destination)
+{
+    int result = ask_routes(skb, packet, source, destination);
     packet->route_lacks_mac = result == BPF_FIB_LKUP_RET_NO_NEIGH;
     if (result == BPF_FIB_LKUP_RET_SUCCESS)
         return ROUTE_COMPLETE;

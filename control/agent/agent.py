@@ -21,6 +21,7 @@ from control.agent.changes import ChangeFollower
 from control.agent.cni.handler import CniHandler
 from control.agent.cni.recovery import PodRecovery
 from control.agent.dns import Dns
+from control.agent.encryption import EncryptionFollower
 from control.agent.flows.dispatch import Flows
 from control.agent.flows.formatter import Formatter
 from control.agent.graph.naming import EdgeNamer
@@ -47,6 +48,8 @@ from control.agent.view import AgentView
 from control.defaults import LEARNED_FILE
 from control.model.cluster import Cluster
 from dataplane.cni.pods import Pods
+from dataplane.node.encryption.encryption import EncryptionOptions
+from dataplane.node.encryption.plan import Mode
 from dataplane.node.firewall.check import FirewallCheck
 from dataplane.node.network import NetworkOptions, NodeNetwork
 from dataplane.node.paths import Routing
@@ -78,9 +81,9 @@ class Agent:
         flows = Flows(
             options, Formatter(options.node_name, cluster.names, dns.name_for, policy.rule_named), problems
         )
-        routing = NetworkOptions(Routing(options.routing), options.vxlan_port, options.vxlan_id, options.mtu)
-        network = NodeNetwork(iproute, routing, problems)
+        network = NodeNetwork(iproute, _network_options(options), problems)
         peers = PeerPaths(loop, lifecycle, choice, network, problems)
+        encryption = EncryptionFollower(loop, network.encryption, peers, access.publish_key, problems)
         health = HealthPorts(options, cluster, loop, problems, health_servers)
         programmer = Programmer(
             lifecycle, choice, cluster, peers, policy, dns, flows, health, last_known, problems
@@ -91,8 +94,8 @@ class Agent:
         # The parts that decide when.
         cni = CniHandler(options, loop, lifecycle, choice, pods, policy, events, access.announce_serving)
         reconciler = Reconciler(
-            options, loop, lifecycle, attempts, choice, cluster, network, peers, policy, programmer, pods,
-            cni, inputs.non_masquerade, problems,
+            options, loop, lifecycle, attempts, choice, cluster, network, peers, encryption, policy,
+            programmer, pods, cni, inputs.non_masquerade, problems,
         )  # fmt: skip
         maintenance = Maintenance(
             options, loop, attempts, choice, reconciler, pods, recovery, cni, policy, dns, flows,
@@ -139,3 +142,9 @@ class Agent:
     @property
     def has_lost_state_dir(self) -> bool:
         return self._maintenance.has_lost_state_dir
+
+
+def _network_options(options: Options) -> NetworkOptions:
+    encryption = EncryptionOptions(Mode(options.encryption), options.wireguard_port, options.cluster_cidrs)
+    routing = Routing(options.routing)
+    return NetworkOptions(routing, options.vxlan_port, options.vxlan_id, options.mtu, encryption)

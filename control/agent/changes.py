@@ -91,6 +91,7 @@ class ChangeFollower:
         self._follow_api()
         if self.lifecycle.phase < Phase.ACTIVE:
             self.api.unblock(self.choice.backend)
+        self.reconciler.retry_if_incomplete()
 
     def _follow_api(self) -> None:
         if (delta := self.api.follow()) != Delta():

@@ -21,7 +21,8 @@ _TEXTS = {
     PathStatus.UNREACHABLE: "pods on {} are unreachable: no probe is answered. Check that the node and its "
     f"agent run, and that ICMP and {_PORT} pass between nodes.",
     PathStatus.PODS_BLOCKED: "pods on {} are unreachable: the node answers, but not to pod addresses. Check "
-    f"that its agent runs. A network that drops them needs --routing auto or vxlan, and {_PORT} open.",
+    f"that its agent runs. A network that drops them needs --routing auto or vxlan, and {_PORT} open. "
+    "Encryption needs its own port (--wireguard-port) open.",
     PathStatus.TUNNEL_BLOCKED: "pods on {} are unreachable: the node answers, but not through the tunnel. "
     f"Check that its agent runs with the same --vxlan flags, and that {_PORT} is open between nodes.",
     PathStatus.SMALL_MTU: "the path MTU to {} is too small: small packets arrive, and those of the pods' MTU "
@@ -63,6 +64,12 @@ class PeerPaths:
         """Apply changes of Nodes, by name. None removes."""
         self._network.update_peers(changes)
         self._hand_on_changed_paths()
+
+    def follow_handshakes(self) -> bool:
+        """Encrypt to the peers that have answered. Returns False if the node needs reconciling."""
+        is_intact = self._network.follow_handshakes()
+        self._hand_on_changed_paths()
+        return is_intact
 
     def update_probes(self) -> None:
         """Tell the prober which paths have come, gone or changed."""

@@ -13,6 +13,7 @@ from pyroute2 import IPRoute
 
 from control.agent.backend_choice import BackendChoice
 from control.agent.cni.handler import CniHandler
+from control.agent.encryption import EncryptionFollower
 from control.agent.lifecycle import Attempts, Lifecycle, Phase
 from control.agent.loop import Loop
 from control.agent.masquerade.cidrs import NonMasqueradeCidrs
@@ -52,6 +53,7 @@ class Reconciler:
     cluster: Cluster
     network: NodeNetwork
     peers: PeerPaths
+    encryption: EncryptionFollower
     policy: PolicyEnforcer
     programmer: Programmer
     pods: Pods
@@ -71,7 +73,7 @@ class Reconciler:
             host_links = read_host_links(own, self.options.uplink)
             with self.attempts.to("use the node's links"):
                 self.choice.check_links(host_links)
-            self.network.reconcile(own, host_links)
+            self.network.reconcile(own, host_links, self.cluster.api_guard.addresses)
         self.ensure_forwarding()
         if config := self.network.node_config:
             with self.attempts.to("program the datapath"):
@@ -79,6 +81,7 @@ class Reconciler:
             self.pods.upkeep.repair()
             if self.lifecycle.phase >= Phase.ACTIVE:
                 self.peers.update_probes()
+                self.encryption.follow(on_damage=self.reconcile)
                 with self.attempts.to("serve pods"):
                     self.pods.configure(config.own.pod_cidrs, config.pod_link_mtu, config.pod_mtu)
                     self.cni.offer(own.pod_cidrs)
@@ -88,7 +91,9 @@ class Reconciler:
         self.loop.after(RETRY_SECONDS if is_unfinished else _AUDIT_SECONDS, self.reconcile)
 
     def retry_if_incomplete(self) -> None:
-        if self.network.is_incomplete:
+        """Reconcile soon if a write has failed, or if the routes must make way for another API server."""
+        network = self.network
+        if network.is_incomplete or network.encryption.is_in_pod_range(self.cluster.api_guard.addresses):
             self.loop.after(RETRY_SECONDS, self.reconcile)
 
     def take_own_node(self) -> Peer | None:

@@ -57,7 +57,8 @@ class AgentView:
         is_set_up = (
             self._lifecycle.phase is Phase.SERVING and self.policy.is_in_force and self._peers.is_settled
         )
-        return is_set_up and self.is_synced and not self._attempts.any_failing
+        is_failing = self._attempts.any_failing or not self.network.encryption.is_ready
+        return is_set_up and self.is_synced and not is_failing
 
     @property
     def is_synced(self) -> bool:

@@ -42,6 +42,7 @@ from dataplane.leftover import Leftover, emptied_folder
 from dataplane.limits import Limits
 from dataplane.nftables.conntrack.missed_flows import ENDED_FLOWS_FILE
 from dataplane.node import removal
+from dataplane.node.encryption import removal as encryption
 from dataplane.policy.secondary import enforcer
 
 # By name, since the user may have given a folder that holds other things too.
@@ -161,6 +162,7 @@ def _on_the_node(folders: Folders, iproute: IPRoute, attachments: list[Attachmen
         *netlink_leftovers(),
         *enforcer.leftovers(item.veth.netns for item in attachments),
         *removal.leftovers(iproute, held),
+        *encryption.leftovers(iproute),
         *sysctl.leftovers("node"),
         *_files(*installed_plugins(folders.cni_bin)),
     ]

@@ -12,7 +12,7 @@ _BACKENDS_SHOWN = 3
 
 SERVICE_HEADER = ("NAMESPACE", "NAME", "TYPE", "ADDRESS", "BACKENDS")
 POD_HEADER = ("NAMESPACE", "NAME", "ADDRESSES", "LINK", "PROGRAMMED")
-NODE_HEADER = ("NAME", "ADDRESSES", "POD CIDR", "PATH", "LINK", "FILTERED", "PROBE")
+NODE_HEADER = ("NAME", "ADDRESSES", "POD CIDR", "PATH", "LINK", "FILTERED", "PROBE", "ENCRYPTION")
 POLICY_HEADER = ("NAMESPACE", "NAME", "INTERFACE", "PROGRAMMED", "POLICY", "RULE", "ACTION", "PORTS", "PEERS")
 
 
@@ -62,7 +62,7 @@ def pod_rows(pod: Record) -> Rows:
 @output_option
 @click.pass_obj
 def nodes(state_dir: Path, output: str) -> None:
-    """List the nodes, the kernel's route to each pod CIDR, and what probes found.
+    """List the nodes, the kernel's route to each pod CIDR, what probes found, and the state of encryption.
 
     \b
     Example:
@@ -77,6 +77,7 @@ def node_rows(node: Record) -> Rows:
             node["name"],
             node["addresses"],
             *map(route.get, ("podCIDR", "path", "link", "filtered", "probe")),
+            node.get("encryption"),
         )
 
 

@@ -8,6 +8,7 @@ import click
 
 from control.dpctl.client import ask_agent
 from control.dpctl.output import Record, output_option, print_json, print_table
+from dataplane.problems import some_of
 
 
 @click.command()
@@ -44,6 +45,7 @@ def status_rows(found: Record) -> list[tuple[str, Any]]:
         ("Pod MTU", found["mtu"]),
         ("Uplinks", found["uplinks"]),
     ]
+    rows += _encryption_rows(found.get("encryption") or {"mode": "off"})
     if found["fallbackReason"]:
         rows.append(("Fallback", found["fallbackReason"]))
     if xdp := found.get("xdp"):
@@ -55,3 +57,11 @@ def status_rows(found: Record) -> list[tuple[str, Any]]:
     if memory := found.get("mapMemoryBytes"):
         rows.append(("Map memory", f"{memory / 2**20:.1f} MiB"))
     return rows + [("Problem", problem) for problem in found["problems"]]
+
+
+def _encryption_rows(encryption: Record) -> list[tuple[str, Any]]:
+    peers = ", ".join(f"{count} {state}" for state, count in encryption.get("peers", {}).items())
+    rows = [("Encryption", encryption["mode"] + (f" (peers: {peers})" if peers else ""))]
+    if ranges := encryption.get("podRanges"):
+        rows.append(("Pod ranges", some_of(ranges)))
+    return rows

@@ -37,6 +37,10 @@ class ApiGuard:
         return self.cluster_ips | {FrontendKey(*each, Protocol.TCP) for each in self.servers | self.dialled}
 
     @cached_property
+    def addresses(self) -> frozenset[Address]:
+        return frozenset(key.address for key in self.keys)
+
+    @cached_property
     def hosts(self) -> frozenset[Address]:
         """The addresses that a machine may have, even if some Service names one as its ClusterIP."""
         return frozenset(key.address for key in self.keys - self.cluster_ips)

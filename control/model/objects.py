@@ -22,6 +22,9 @@ TrafficPolicy = Literal["Cluster", "Local", ""]
 _Instant = Annotated[datetime, msgspec.Meta(tz=True)]
 
 NETWORK_UNAVAILABLE = "NetworkUnavailable"
+KEY_ANNOTATION = "dataplane-agent/wireguard-public-key"
+PORT_ANNOTATION = "dataplane-agent/wireguard-port"
+ENCRYPTION_ANNOTATION = "dataplane-agent/encryption"
 
 
 class Fields(msgspec.Struct, frozen=True, rename="camel", gc=False):
@@ -84,10 +87,28 @@ class NodeStatus(Fields, frozen=True):
         return self.conditions[0] if self.conditions else None
 
 
+class NodeAnnotations(Fields, frozen=True):
+    """What an agent publishes on its Node. Any type is accepted, so that a bad value skips no Node."""
+
+    public_key: Any = msgspec.field(default=None, name=KEY_ANNOTATION)
+    port: Any = msgspec.field(default=None, name=PORT_ANNOTATION)
+    encryption: Any = msgspec.field(default=None, name=ENCRYPTION_ANNOTATION)
+
+
+class NodeMetadata(Metadata, frozen=True):
+    """A Node's `metadata`."""
+
+    annotations: NodeAnnotations | None = None
+
+    def __post_init__(self) -> None:
+        if self.annotations == NodeAnnotations():
+            force_setattr(self, "annotations", None)
+
+
 class Node(Fields, frozen=True):
     """A v1 Node."""
 
-    metadata: Metadata
+    metadata: NodeMetadata
     spec: NodeSpec = NodeSpec()
     status: NodeStatus = NodeStatus()
 

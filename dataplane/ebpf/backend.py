@@ -131,6 +131,7 @@ class EbpfBackend:
         )
         for pod in self._pods.values():
             self._write_pod(pod)
+        self._datapath.maps["encryption"].put(0, _encode_encryption(node))
         self._settings |= {
             "gateways": _by_family(gateways),
             "tunnel_address": node.tunnel.address if node.tunnel else None,
@@ -374,4 +375,14 @@ def _encode_link(link: Uplink) -> dict[str, Any]:
         "sources": _by_family(link.sources),
         "mac": link.mac or LOOPBACK.mac,
         "mtu": min(link.mtu, _MAX_MTU),
+    }
+
+
+def _encode_encryption(node: LocalNode) -> dict[str, Any]:
+    wireguard = node.wireguard
+    return {
+        "ifindex": wireguard.link.ifindex if wireguard else 0,
+        "port": wireguard.port if wireguard else 0,
+        "is_required": node.requires_encryption,
+        "addresses": _by_family(wireguard.addresses if wireguard else ()),
     }

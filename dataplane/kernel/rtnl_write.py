@@ -113,13 +113,19 @@ class Writer:
         self.request(RTM_NEWROUTE, _PUT, _route_on_link(address) + pack_integer(RTA_OIF, ifindex))
 
     def put_route(
-        self, destination: Network, via: Address | None, ifindex: int, source: Address | None
+        self,
+        destination: Network,
+        via: Address | None,
+        ifindex: int,
+        source: Address | None,
+        table: int = MAIN_TABLE,
+        metric: int = ROUTE_METRIC,
     ) -> None:
-        """Write the route to a pod CIDR. Without `via`, it is an unreachable route."""
+        """Write a route to a peer or its pods. Without `via`, it is an unreachable route."""
         is_on_link = source and destination.version == 4
         kind = RTN_UNICAST if via else _UNREACHABLE
         body = _route(destination, _GLOBAL_SCOPE, kind, _ONLINK if is_on_link else 0)
-        body += pack_integer(RTA_PRIORITY, ROUTE_METRIC)
+        body += _table_metric(table, metric)
         if via:
             body += pack_attribute(RTA_GATEWAY, via.packed)
             body += pack_integer(RTA_OIF, ifindex)
@@ -127,8 +133,8 @@ class Writer:
             body += pack_attribute(RTA_PREFSRC, source.packed)
         self.request(RTM_NEWROUTE, _PUT, body)
 
-    def delete_route(self, destination: Network) -> None:
-        body = _route(destination, _ANY_SCOPE, _ANY_TYPE) + pack_integer(RTA_PRIORITY, ROUTE_METRIC)
+    def delete_route(self, destination: Network, table: int = MAIN_TABLE, metric: int = ROUTE_METRIC) -> None:
+        body = _route(destination, _ANY_SCOPE, _ANY_TYPE) + _table_metric(table, metric)
         self.request(RTM_DELROUTE, 0, body)
 
     def put_frontend_route(
@@ -193,9 +199,11 @@ def _default_route(gateway: Address, mtu: int) -> bytes:
 
 
 def _link_table_metric(ifindex: int, table: int, metric: int) -> bytes:
-    return (
-        pack_integer(RTA_OIF, ifindex) + pack_integer(RTA_TABLE, table) + pack_integer(RTA_PRIORITY, metric)
-    )
+    return pack_integer(RTA_OIF, ifindex) + _table_metric(table, metric)
+
+
+def _table_metric(table: int, metric: int) -> bytes:
+    return pack_integer(RTA_TABLE, table) + pack_integer(RTA_PRIORITY, metric)
 
 
 def _neighbour(ifindex: int, address: Address, flags: int = 0) -> bytes:

@@ -264,6 +264,8 @@ class NetlinkBackend:
         self._frontends_to_check.clear()
         if self._must_check_addresses:
             stale.end_flows_from_lost_addresses(self._node)
+            if self._node.requires_encryption:
+                stale.end_flows_masqueraded_to_peers(self._node)
             self._must_check_addresses = False
         if self._must_check_routes:
             stale.end_rerouted_flows(self._node)

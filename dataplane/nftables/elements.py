@@ -65,6 +65,9 @@ def of_node(node: LocalNode) -> Elements:
         elements["tunnel_link"][str(tunnel.link.ifindex)] = ""
         elements["tunnel_port"][str(tunnel.port)] = ""
         _add_addresses(elements, "tunnel_address", [tunnel.address])
+    if wireguard := node.wireguard:
+        elements["wireguard_link"][str(wireguard.link.ifindex)] = ""
+        _add_addresses(elements, "wireguard_sources", wireguard.addresses)
     return elements
 
 

@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataplane.errors import DataplaneError
 from dataplane.kernel import sysctl
 
+_STRICT_RP_FILTER, LOOSE_RP_FILTER = "1", "2"
+
 _Setting = tuple[Callable[[str, str], bool], str, str]
 
 
@@ -42,3 +44,10 @@ def _listens_to_routers(link: str) -> bool:
         is_host = sysctl.read(f"ipv6/conf/{link}/forwarding") == "0"
         return sysctl.read(accept_ra) == "1" and (is_host or sysctl.is_overridden(accept_ra))
     return False
+
+
+def loosen_rp_filter(link: str, owner: str) -> None:
+    """Make a link's strict reverse path filter loose. The larger of its value and the node's applies."""
+    with suppress(FileNotFoundError):
+        if max(sysctl.read(f"ipv4/conf/{each}/rp_filter") for each in ("all", link)) == _STRICT_RP_FILTER:
+            sysctl.override(f"ipv4/conf/{link}/rp_filter", LOOSE_RP_FILTER, owner)

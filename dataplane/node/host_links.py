@@ -9,7 +9,7 @@ from dataplane.addresses import Address, Network
 from dataplane.errors import DataplaneError
 from dataplane.kernel import rtnl_read
 from dataplane.kernel.rtnl_read import LOCAL_TABLE, MAIN_TABLE
-from dataplane.kernel.tags import POD_LINK_PREFIX, ROUTE_PROTOCOL, TUNNEL_NAME
+from dataplane.kernel.tags import POD_LINK_PREFIX, ROUTE_PROTOCOL, TUNNEL_NAME, WIREGUARD_NAME
 from dataplane.node.route_sources import route_sources
 from dataplane.state import BridgePort, Peer, Uplink
 
@@ -102,7 +102,8 @@ def _read_links(own: Peer) -> dict[int, _Link]:
     links = {
         index: _Link(index, info)
         for index, info in rtnl_read.links().items()
-        if not info.name.startswith(POD_LINK_PREFIX) and info.name not in (TUNNEL_NAME, _IPVS_LINK)
+        if not info.name.startswith(POD_LINK_PREFIX)
+        and info.name not in (TUNNEL_NAME, WIREGUARD_NAME, _IPVS_LINK)
     }
     for ifindex, address, *_ in sorted(
         rtnl_read.link_addresses(),

@@ -25,6 +25,7 @@ from dataplane.kernel.rtnl_read import (
     RTMSG,
 )
 from dataplane.kernel.tags import FILTER_PRIORITY, POD_LINK_PREFIX, ROUTE_METRIC, ROUTE_PROTOCOL, TUNNEL_NAME
+from dataplane.node.encryption.routes import TABLES as ENCRYPTION_TABLES
 from dataplane.node.network import NodeNetwork
 from dataplane.node.paths import tunnel_mac
 
@@ -138,7 +139,7 @@ def _address_scope(event: NetlinkMessage) -> int | None:
 def _route_scope(event: NetlinkMessage) -> int | None:
     _, prefix_length, table, protocol, _ = RTMSG.unpack_from(event.body)
     found = nlmsg.attributes(event.body[RTMSG.size :])
-    if not prefix_length:
+    if not prefix_length or table in ENCRYPTION_TABLES:
         return WHOLE_NODE
     if table != MAIN_TABLE:
         return None

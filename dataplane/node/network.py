@@ -1,4 +1,4 @@
-"""Keeping the tunnel and the routes to peers as they should be. This is the same under every backend."""
+"""Keeping the tunnel, encryption and the routes to peers as they should be, under every backend."""
 
 import logging
 from collections.abc import Collection, Mapping
@@ -11,7 +11,9 @@ from dataplane.addresses import Address, Network, gateway_of
 from dataplane.errors import DataplaneError
 from dataplane.kernel import sysctl
 from dataplane.kernel.rtnl_write import Writer
-from dataplane.node.forwarding import ensure_forwarding
+from dataplane.node.encryption.encryption import Encryption, EncryptionOptions
+from dataplane.node.encryption.plan import EncryptionConfig
+from dataplane.node.forwarding import LOOSE_RP_FILTER, ensure_forwarding
 from dataplane.node.host_links import HostLinks
 from dataplane.node.paths import (
     PeerPlan,
@@ -32,7 +34,6 @@ from dataplane.state import LocalNode, Peer, PeerPath, Tunnel
 log = logging.getLogger(__name__)
 
 _THIS_NODE = ""  # in place of a peer's name, as the owner of the routes for our own pod CIDRs
-_LOOSE_RP_FILTER = "2"  # the larger of a link's rp_filter and the node's applies
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class NetworkOptions:
     vxlan_port: int
     vxlan_id: int
     mtu: int | None
+    encryption: EncryptionOptions
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class NodeConfig:
     tunnel: Tunnel | None
     pod_mtu: int
     pod_link_mtu: int
+    encryption: EncryptionConfig | None
 
     def local_node(self, unmasqueraded: frozenset[Network]) -> LocalNode:
         """This node as a backend is told of it."""
@@ -70,6 +73,8 @@ class NodeConfig:
             self.host_links.inbound_links,
             self.host_links.bridge_ports,
             tuple(self.host_links.on_link.items()),
+            self.encryption.link if self.encryption else None,
+            bool(self.encryption and self.encryption.is_required),
         )
 
 
@@ -86,6 +91,7 @@ class NodeNetwork:
         self._neighbours = Neighbours(self.writer, problems)
         self._remotes = Remotes(self.writer, problems)
         self.tables = (self._remotes, self._neighbours, self.routes)
+        self.encryption = Encryption(iproute, self.writer, options.encryption, problems)
         self.peers: dict[str, Peer] = {}
         self.paths: dict[str, PeerPath] = {}
         self._changed_paths: dict[str, PeerPath | None] = {}
@@ -98,17 +104,17 @@ class NodeNetwork:
     @property
     def is_incomplete(self) -> bool:
         """Whether a write has failed, so that `reconcile` should run again."""
-        return self._lacks_tunnel or bool(
-            self.routes.failed or self._neighbours.failed or self._remotes.failed
-        )
+        return self._lacks_tunnel or self.encryption.is_incomplete or any(each.failed for each in self.tables)
 
     @property
     def probe_config(self) -> ProbeConfig | None:
         if (config := self.node_config) is None:
             return None
-        uplinks = frozenset(config.host_links.on_link.values())
+        uplinks = {*config.host_links.on_link.values()}
+        if config.encryption and config.encryption.link:  # a peer may move into it before this node does
+            uplinks.add(config.encryption.link.link.ifindex)
         return ProbeConfig(
-            config.own.pod_cidrs, config.tunnel, self._options.vxlan_id, config.pod_mtu, uplinks
+            config.own.pod_cidrs, config.tunnel, self._options.vxlan_id, config.pod_mtu, frozenset(uplinks)
         )
 
     def needs_tunnel_entry(self, key: Address | str) -> bool:
@@ -128,12 +134,17 @@ class NodeNetwork:
                 self.peers.pop(name, None)
         if self.node_config is None:
             return
-        plans = {name: self._plan(name, self.node_config) for name in changes}
-        for name, plan in plans.items():
-            self._remotes.set(name, plan.remotes)
-            self._neighbours.set(name, plan.neighbours)
-            self.routes.set(name, plan.routes)
-            self._changed_paths[name] = plan.path
+        self._stage({name: self._plan(name, self.node_config) for name in changes})
+        self.encryption.flush()
+        for table in self.tables:
+            table.flush()
+
+    def follow_handshakes(self) -> bool:
+        """Move peers into the WireGuard link or out of it. Returns False if the node needs reconciling."""
+        is_intact = self.encryption.read_handshakes()
+        if is_intact and (names := self.encryption.take_changed_nodes()):
+            self.update_peers({name: self.peers.get(name) for name in names})
+        return is_intact
 
     def switch_paths(self, name: str, use_tunnel: Mapping[Network, bool]) -> list[Network]:
         """Tunnel some of a peer's pod CIDRs, or cease to. Returns those that changed."""
@@ -144,21 +155,19 @@ class NodeNetwork:
             self.update_peers({name: peer})
         return switched
 
-    def reconcile(self, own: Peer, host_links: HostLinks) -> NodeConfig:
+    def reconcile(self, own: Peer, host_links: HostLinks, api_addresses: Collection[Address]) -> NodeConfig:
         """Compare the kernel with what this node and all its peers need, and repair what differs."""
-        before, config = self.node_config, self._configure_node(own, host_links)
+        before, config = self.node_config, self._configure_node(own, host_links, api_addresses)
         self.node_config = config
         self._neighbours.ifindex = self._remotes.ifindex = config.tunnel.link.ifindex if config.tunnel else 0
-        plans = {name: self._plan(name, config) for name in self.peers} if config != before else {}
+        changed = self.encryption.take_changed_nodes()
+        plans = {name: self._plan(name, config) for name in (self.peers if config != before else changed)}
         if before is None:
             plans |= {name: self._plan(name, config) for name in self._adopt_tunnelled(plans, config)}
         # An unreachable route keeps packets for our unassigned pod addresses off the default route.
         self.routes.claims.set(_THIS_NODE, dict.fromkeys(own.pod_cidrs, Route()))
-        for name, plan in plans.items():
-            self._remotes.claims.set(name, plan.remotes)
-            self._neighbours.claims.set(name, plan.neighbours)
-            self.routes.claims.set(name, plan.routes)
-        self._changed_paths |= {name: plan.path for name, plan in plans.items()}
+        self._stage(plans)
+        self.encryption.reconcile(host_links.uplinks)
         for table in self.tables:
             if (repaired := table.reconcile()) and config == before and not table.failed:
                 log.warning("repaired %d %s(s)", repaired, table.noun)
@@ -181,16 +190,20 @@ class NodeNetwork:
         """
         if config := self.node_config:
             versions = {*api_versions, *(cidr.version for cidr in config.own.pod_cidrs)}
-            links = [
-                link.name
-                for link in (*config.host_links.uplinks, *([config.tunnel.link] if config.tunnel else []))
-            ]
+            links = [link.name for link in config.local_node(frozenset()).links]
             for name in ensure_forwarding(versions, links):
                 log.info("set net/%s", name)
             if config.tunnel and self._options.routing is Routing.AUTO:
                 # A peer may begin to tunnel before this node does. Only known nodes can send there.
                 with suppress(FileNotFoundError):
-                    sysctl.ensure(f"ipv4/conf/{config.tunnel.link.name}/rp_filter", _LOOSE_RP_FILTER)
+                    sysctl.ensure(f"ipv4/conf/{config.tunnel.link.name}/rp_filter", LOOSE_RP_FILTER)
+
+    def _stage(self, plans: Mapping[str, PeerPlan]) -> None:
+        for name, plan in plans.items():
+            self._remotes.stage(name, plan.remotes)
+            self._neighbours.stage(name, plan.neighbours)
+            self.routes.stage(name, plan.routes)
+            self._changed_paths[name] = plan.path
 
     def _adopt_tunnelled(self, plans: Mapping[str, PeerPlan], config: NodeConfig) -> set[str]:
         """Keep tunnelling where an earlier agent's routes do. Returns the peers concerned."""
@@ -214,6 +227,7 @@ class NodeNetwork:
             plan = plan_peer(
                 peer, config.own, self._options.routing, config.host_links, config.tunnel, self.filtered
             )
+        plan = self.encryption.plan(name, peer, plan)
         self._changed_targets[name] = plan.target
         if any(route.via is None for route in plan.routes.values()):
             self.unroutable.add(name)
@@ -226,13 +240,19 @@ class NodeNetwork:
             self.paths.pop(name, None)
         return plan
 
-    def _configure_node(self, own: Peer, host_links: HostLinks) -> NodeConfig:
-        """Choose the MTUs, and set the tunnel up to match."""
-        mtu, problem = choose_mtu(self._options.mtu, self._options.routing, own, host_links.main)
+    def _configure_node(
+        self, own: Peer, host_links: HostLinks, api_addresses: Collection[Address]
+    ) -> NodeConfig:
+        """Choose the MTUs, and set the tunnel and the WireGuard link up to match."""
+        routing, encrypts = self._options.routing, self.encryption.needs_room
+        mtu, problem = choose_mtu(self._options.mtu, routing, own, host_links.main, encrypts=encrypts)
         self._problems.set("MTU", *filter(None, [problem]))
         link_mtu = choose_link_mtu(self._options.mtu, mtu, host_links)
         self._problems.set("own addresses", *_address_problems(own, host_links))
-        return NodeConfig(own, host_links, self._reconcile_tunnel(own, mtu), mtu, link_mtu)
+        tunnels = routing is Routing.VXLAN or (routing is Routing.AUTO and own.drops_foreign_addresses)
+        pod_ranges = self.encryption.find_pod_ranges(own, self.peers.values(), host_links, api_addresses)
+        encryption = self.encryption.configure(own, host_links, mtu, pod_ranges, tunnels)
+        return NodeConfig(own, host_links, self._reconcile_tunnel(own, mtu), mtu, link_mtu, encryption)
 
     def _reconcile_tunnel(self, own: Peer, mtu: int) -> Tunnel | None:
         """Create, repair or remove the tunnel. If that fails, peers on the node's links are still reached."""

@@ -8,11 +8,14 @@ from ipaddress import IPv6Address
 from typing import NamedTuple
 
 from dataplane.addresses import LARGEST_MTU, SMALLEST_IPV6_MTU, Address, Network, gateway_of, host_network
+from dataplane.kernel.rtnl_read import RouteEntry
 from dataplane.node.host_links import HostLinks
 from dataplane.state import Peer, PeerPath, Tunnel, Uplink
 
 # Outer IP, UDP and VXLAN headers and the inner Ethernet header, by the underlay's family.
 TUNNEL_OVERHEAD = {4: 50, 6: 70}
+# Outer IP and UDP headers, and WireGuard's own header and tag.
+WIREGUARD_OVERHEAD = {4: 60, 6: 80}
 
 
 class Routing(Enum):
@@ -34,6 +37,10 @@ class Route(NamedTuple):
     via: Address | None = None
     ifindex: int = 0
     source: Address | None = None
+
+    @staticmethod
+    def of(entry: RouteEntry) -> "Route":
+        return Route(entry.via, entry.links[0], entry.source) if entry.links else Route()
 
 
 class ProbedPath(NamedTuple):
@@ -71,6 +78,7 @@ class PeerPlan:
     """All that one peer needs in the kernel, in the backend and from the prober.
 
     `neighbours` gives the tunnel's next hops their MACs, and `remotes` gives the MACs their nodes.
+    `faults` say what is wrong with the Node, and `unreachable` why there is no route to a pod CIDR.
     """
 
     path: PeerPath | None = None
@@ -78,7 +86,12 @@ class PeerPlan:
     routes: dict[Network, Route] = field(default_factory=dict)
     neighbours: dict[Address, str] = field(default_factory=dict)
     remotes: dict[str, Address] = field(default_factory=dict)
-    problems: list[str] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+    unreachable: list[str] = field(default_factory=list)
+
+    @property
+    def problems(self) -> list[str]:
+        return self.faults + self.unreachable
 
 
 class MtuChoice(NamedTuple):
@@ -119,16 +132,16 @@ def plan_peer(
 
     `filtered` are the pod CIDRs to which the network does not carry pod addresses.
     """
-    plan = PeerPlan()
+    plan = PeerPlan(faults=[peer.key_fault] if peer.key_fault else [])
     if shared := host_links.addresses.intersection(peer.addresses):
-        plan.problems.append(f"its address {next(iter(shared))} is this node's")
+        plan.faults.append(f"its address {next(iter(shared))} is this node's")
         return plan
     underlay = underlay_of(peer)
     remote = underlay if tunnel and underlay and underlay.version == tunnel.address.version else None
     cidrs, direct, tunnelled, probed = [], [], [], []
     for cidr in peer.pod_cidrs:
         if clash := next((ours for ours in own.pod_cidrs if ours[0] in cidr or cidr[0] in ours), None):
-            plan.problems.append(f"its pod CIDR {cidr} overlaps this node's {clash}")
+            plan.faults.append(f"its pod CIDR {cidr} overlaps this node's {clash}")
             continue
         cidrs.append(cidr)
         address = address_of(peer, cidr.version)
@@ -151,7 +164,7 @@ def plan_peer(
         else:
             # An unreachable route keeps traffic for its pods off the default route.
             plan.routes[cidr] = Route()
-            plan.problems.append(
+            plan.unreachable.append(
                 f"{cidr} is unreachable: {_why_unreachable(peer, routing, tunnel, cidr.version)}"
             )
     plan.path = PeerPath(tuple(cidrs), tuple(direct), remote, tuple(tunnelled))
@@ -191,14 +204,16 @@ def _why_unreachable(peer: Peer, routing: Routing, tunnel: Tunnel | None, versio
     return f"{address} is not on a link of this node, which --routing direct needs"
 
 
-def choose_mtu(given: int | None, routing: Routing, own: Peer, uplink: Uplink) -> MtuChoice:
-    """Choose the largest packet that pods may send: --mtu, or the uplink's MTU less the tunnel's headers."""
-    underlay = underlay_of(own)
-    overhead = TUNNEL_OVERHEAD[underlay.version if underlay else 4] if routing.may_tunnel else 0
+def choose_mtu(
+    given: int | None, routing: Routing, own: Peer, uplink: Uplink, *, encrypts: bool = False
+) -> MtuChoice:
+    """Choose the largest packet that pods may send: --mtu, or the uplink's MTU less the outer headers."""
+    version = underlay.version if (underlay := underlay_of(own)) else 4
+    overhead = WIREGUARD_OVERHEAD[version] if encrypts else TUNNEL_OVERHEAD[version] * routing.may_tunnel
     room = min(uplink.mtu - overhead, LARGEST_MTU)
     if given:
         # Under `auto`, the user may know that no peer needs the tunnel.
-        most = room if routing is Routing.VXLAN else uplink.mtu
+        most = room if routing is Routing.VXLAN or encrypts else uplink.mtu
         excess = f"--mtu {given} is more than the {most} that {uplink.name} can carry"
         return MtuChoice(given, excess if given > most else None)
     if room < SMALLEST_IPV6_MTU and any(cidr.version == 6 for cidr in own.pod_cidrs):

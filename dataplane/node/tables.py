@@ -33,14 +33,20 @@ class SyncedTable(ABC, Generic[K, V]):
         self._writer, self._problems = writer, problems
         self.claims: Claims[K, V] = Claims()
         self.failed: set[K] = set()
+        self._staged: set[K] = set()
 
-    def set(self, owner: str, entries: Mapping[K, V]) -> None:
-        """Replace one owner's entries, and write those that changed."""
-        self._write(self.claims.set(owner, entries))
+    def stage(self, owner: str, entries: Mapping[K, V]) -> None:
+        """Replace one owner's entries. The next `flush` or `reconcile` writes them."""
+        self._staged.update(self.claims.set(owner, entries))
+
+    def flush(self) -> None:
+        """Write the entries that `stage` has changed."""
+        staged, self._staged = self._staged, set()
+        self._write(staged)
 
     def reconcile(self) -> int:
         """Compare with the kernel, and mend the differences. Returns how many there were."""
-        found = self.read()
+        found, self._staged = self.read(), set()
         differing = [key for key, value in self.claims.winners().items() if found.pop(key, None) != value]
         differing += found
         self._write({*differing, *self.failed})
@@ -96,7 +102,7 @@ class Routes(SyncedTable[Network, Route]):
 def read_routes() -> dict[Network, Route]:
     """Read our routes to pod CIDRs from the kernel."""
     return {
-        found.destination: Route(found.via, found.links[0], found.source) if found.links else Route()
+        found.destination: Route.of(found)
         for found in rtnl_read.routes(lambda _, *place: place == (MAIN_TABLE, ROUTE_PROTOCOL))
         if found.metric == ROUTE_METRIC
     }

@@ -45,7 +45,7 @@ def ensure_tunnel(iproute: IPRoute, writer: Writer, spec: TunnelSpec) -> Tunnel:
         if differing := {name: value for name, value in wanted.items() if found[name] != value}:
             with explained(f"bring {TUNNEL_NAME} up on UDP port {spec.port} (--vxlan-port)"):
                 iproute.link("set", index=link.ifindex, **differing)
-        _ensure_addresses(writer, link.ifindex, spec.gateways)
+        ensure_gateways(writer, TUNNEL_NAME, link.ifindex, spec.gateways)
     return Tunnel(Uplink(TUNNEL_NAME, link.ifindex, mac, spec.mtu, spec.gateways), spec.address, spec.port)
 
 
@@ -73,10 +73,11 @@ def _create(iproute: IPRoute, settings: VxlanSettings, mac: str, mtu: int) -> Li
     return rtnl_read.link_named(TUNNEL_NAME)
 
 
-def _ensure_addresses(writer: Writer, ifindex: int, gateways: tuple[Address, ...]) -> None:
+def ensure_gateways(writer: Writer, name: str, ifindex: int, gateways: tuple[Address, ...]) -> None:
+    """Make the pods' gateways the only addresses of a link to other nodes."""
     if any(gateway.version == 6 for gateway in gateways):
-        sysctl.ensure(f"ipv6/conf/{TUNNEL_NAME}/accept_ra", "0")
-        sysctl.ensure(f"ipv6/conf/{TUNNEL_NAME}/disable_ipv6", "0")
+        sysctl.ensure(f"ipv6/conf/{name}/accept_ra", "0")
+        sysctl.ensure(f"ipv6/conf/{name}/disable_ipv6", "0")
     held = {
         each.address: each.prefix_length for each in rtnl_read.link_addresses() if each.ifindex == ifindex
     }

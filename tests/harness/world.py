@@ -40,6 +40,8 @@ class World(ExitStack):
     `backends` and `node_args` are by node. The outside routes Service addresses to n1.
     """
 
+    encrypted = False
+
     def __init__(self, backends, *agent_args, node_args=(), lab_type=Lab, **lab_options):
         super().__init__()
         self.backends = backends
@@ -165,9 +167,9 @@ class World(ExitStack):
 
 
 @contextmanager
-def shared_world(*arguments, **options):
+def shared_world(*arguments, world_type=World, **options):
     """Build a world for a `running_world` fixture, which the fixture `world` then lends to each test."""
-    with World(*arguments, **options) as world:
+    with world_type(*arguments, **options) as world:
         for host in (*world.nodes, world.outside, *world.lab.pods):
             host.set_sysctls(UNLIMITED_ICMP)
         yield world

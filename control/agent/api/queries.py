@@ -5,6 +5,7 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any
 
+from control.agent.api.encryption import encryption_status
 from control.agent.api.policies import policies
 from control.agent.api.policy_facts import given_addresses, policy_facts, workloads
 from control.agent.api.policy_impact import policy_impact
@@ -20,7 +21,7 @@ from control.snapshot import ForeignPolicies, Snapshot
 from dataplane.addresses import Network
 from dataplane.errors import DataplaneError
 from dataplane.kernel.links import link_name
-from dataplane.kernel.tags import TUNNEL_NAME
+from dataplane.kernel.tags import TO_PODS_TABLE, TUNNEL_NAME, WIREGUARD_NAME
 from dataplane.node.paths import Route
 from dataplane.problems import one_line
 from dataplane.state import Endpoint, Frontend
@@ -28,6 +29,7 @@ from dataplane.state import Endpoint, Frontend
 Record = dict[str, Any]
 
 _FLOWS_IN_A_DUMP = 2000
+_PATHS = {None: "unreachable", TUNNEL_NAME: "vxlan", WIREGUARD_NAME: "wireguard"}  # by link
 
 
 def queries_of(
@@ -81,6 +83,7 @@ def status(view: AgentView) -> Record:
         "backend": view.backend_name,
         "fallbackReason": one_line(str(view.fallback)) if view.fallback else None,
         "routing": view.options.routing,
+        "encryption": encryption_status(view),
         "networkPolicy": view.options.network_policy,
         "mtu": config.pod_mtu if config else None,
         "podCIDRs": [str(cidr) for cidr in config.own.pod_cidrs] if config else [],
@@ -181,13 +184,20 @@ def pod_interface(view: AgentView, pod: object) -> Record:
 
 
 def nodes(view: AgentView) -> list[Record]:
-    routes = view.network.routes.read()
+    encryption = view.network.encryption
+    encrypted = {
+        key.destination: route
+        for key, route in (encryption.routes.read() if encryption.config else {}).items()
+        if key.table == TO_PODS_TABLE and route.via
+    }
+    routes = view.network.routes.read() | encrypted
     own = {view.options.node_name: view.cluster.own_node} if view.cluster.own_node else {}
     records = [
         {
             "name": name,
             "addresses": [str(address) for address in node.addresses],
             "routes": [_route(view, name, cidr, routes.get(cidr)) for cidr in node.pod_cidrs],
+            "encryption": state.value if (state := encryption.state_of(name)) else None,
         }
         for name, node in (own | view.network.peers).items()
     ]
@@ -202,7 +212,7 @@ def _route(view: AgentView, name: str, cidr: Network, route: Route | None) -> Re
     elif route is None:
         path = "native" if view.options.routing == "native" else "missing"
     else:
-        path = "unreachable" if not link else "vxlan" if link == TUNNEL_NAME else "direct"
+        path = _PATHS.get(link, "direct")
     return {
         "podCIDR": str(cidr),
         "path": path,

@@ -1,7 +1,11 @@
 """The agent's side of the doctor: a snapshot of its desired state, which costs the loop only a copy."""
 
+import time
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
 
 from control.agent.health.firewall import health_needs
 from control.agent.loop import Loop, Priority
@@ -19,6 +23,7 @@ from control.snapshot import (
 )
 from dataplane.addresses import Network
 from dataplane.ebpf.hooks.links import required_hooks
+from dataplane.node.encryption.encryption import Encryption
 from dataplane.node.paths import Route
 from dataplane.problems import one_line
 from dataplane.state import Peer, PeerPath, Tunnel
@@ -51,7 +56,13 @@ def _copy_desired(view: AgentView) -> Callable[[], Desired] | None:
     if backend is None or (config := network.node_config) is None:
         return None
     peers, paths, routes = dict(network.peers), dict(network.paths), network.routes.claims.winners()
-    tables = {table.noun: table.claims.winners() for table in network.tables}
+    tables = {table.noun: table.claims.winners() for table in (*network.tables, network.encryption.routes)}
+    encryption = {
+        name: _encryption_of(name, peer, network.encryption)
+        for name, peer in peers.items()
+        if config.encryption
+    }
+    own_port = config.encryption.link.port if config.encryption and config.encryption.link else None
     exposures = view.cluster.exposures.winners()
     cluster_ips = {
         key: view.cluster.exposures.owners(key)[0]
@@ -65,9 +76,12 @@ def _copy_desired(view: AgentView) -> Callable[[], Desired] | None:
         frontends = {key: backend.supported_part(key, each.frontend) for key, each in exposures.items()}
         host_links = config.host_links
         return Desired(
-            own=_describe(config.own, None, routes, None),
+            own=replace(_describe(config.own, None, routes, None), wireguard_port=own_port),
             peers={
-                name: _describe(peer, paths.get(name), routes, config.tunnel) for name, peer in peers.items()
+                name: replace(
+                    _describe(peer, paths.get(name), routes, config.tunnel), **encryption.get(name, {})
+                )
+                for name, peer in peers.items()
             },
             mtu=config.pod_mtu,
             attached_links={
@@ -84,6 +98,17 @@ def _copy_desired(view: AgentView) -> Callable[[], Desired] | None:
         )
 
     return to_text
+
+
+def _encryption_of(name: str, peer: Peer, encryption: Encryption) -> dict[str, Any]:
+    state, session = encryption.state_of(name), encryption.session_of(name)
+    handshake = session and session.last_handshake
+    return {
+        "encryption": state.value if state else None,
+        "is_encrypted": bool(encryption.routes.claims.keys_of(name)),
+        "wireguard_port": peer.wireguard.port if peer.wireguard else None,
+        "handshake_seconds": time.monotonic() - handshake if handshake else None,
+    }
 
 
 def _describe(

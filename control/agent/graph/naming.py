@@ -23,7 +23,7 @@ from dataplane.policy_state import Rule
 _REASONS_THAT_STOP_A_CONNECTION = frozenset(
     (
         *("no_endpoint", "no_local_endpoint", "source_range", "policy_denied", "tunnel_stranger"),
-        *("no_route", "no_source_address", "flow_table_full", "ports_exhausted"),
+        *("no_route", "no_source_address", "flow_table_full", "ports_exhausted", "unencrypted"),
     )
 )
 

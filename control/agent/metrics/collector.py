@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from prometheus_client import Metric
@@ -12,12 +13,15 @@ from prometheus_client.registry import Collector
 from control.agent.dns import Dns
 from control.agent.flows.dispatch import Flows
 from control.agent.metrics.denials import Denials
+from control.agent.metrics.encryption import encryption_metrics
 from control.agent.metrics.events import EventMetrics
 from control.agent.metrics.totals import RunningTotals, dns_metrics
 from control.agent.metrics.traffic import NO_SERVICE, OTHER_SERVICES, ServiceTraffic
 from control.agent.view import AgentView
 from dataplane import overflows
+from dataplane.drops.counters import DropCounters, with_counts
 from dataplane.errors import DataplaneError
+from dataplane.node.encryption import guard
 from dataplane.observation import Edges, Observer
 from dataplane.state import FrontendKey
 
@@ -35,6 +39,7 @@ class AgentMetrics(Collector):
         self._lock = threading.Lock()
         self._last_read = time.monotonic()
         self._totals = RunningTotals()
+        self._unencrypted = DropCounters(guard.TABLE_NAME)
         self._denials = Denials(view.policy.rule_named, view.options.network_policy)
         self._traffic = ServiceTraffic(
             view.options.max_service_series,
@@ -46,6 +51,7 @@ class AgentMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._state()
         yield from self._capacities()
+        yield from encryption_metrics(self._view.network.encryption)
         yield from self._events.collect()
         yield from dns_metrics(*self._dns.statistics())
         with self._lock:
@@ -77,6 +83,8 @@ class AgentMetrics(Collector):
             return
         try:
             totals = self._view.policy.with_secondary_drops(observer.totals())
+            if self._view.options.encryption == "require":
+                totals = with_counts(totals, Counter(self._unencrypted.read()))
             self._totals.update(observer, totals)
             self._denials.update(observer, totals.denials)
             if self._view.local_node:  # before that, some Services have no name yet

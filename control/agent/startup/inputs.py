@@ -12,7 +12,7 @@ from control.agent.startup.flag_types import FlagError
 from control.agent.startup.options import Options
 from control.defaults import KUBELET_SERVER_FILE, MANIFESTS_FILE
 from control.model.names import Name
-from control.model.objects import ObjectKey
+from control.model.objects import NodeAnnotations, ObjectKey
 from control.model.policy.policies import Policy
 from control.snapshot import ForeignPolicies
 from control.sources.api.reachability import ApiReachability
@@ -38,6 +38,7 @@ class ClusterAccess(NamedTuple):
     announce_faults: Callable[[Mapping[ObjectKey, Policy]], None] = lambda faulty: None
     replace_pods: Callable[[Mapping[Name, Set[Address]]], None] = lambda stranded: None
     list_foreign_policies: Callable[[], list[ForeignPolicies]] = list
+    publish_key: Callable[[NodeAnnotations], None] | None = None
 
 
 class Inputs(NamedTuple):
@@ -90,6 +91,7 @@ def _open_cluster(options: Options, problems: Problems) -> ClusterAccess:
         api.policy_events.announce,
         StrandedPods(options.node_name, api.credentials, problems).replace,
         partial(list_foreign_policies, api.credentials),
+        api.key_publisher.publish,
     )
 
 

@@ -42,6 +42,9 @@ class Options:
     routing: str
     vxlan_port: int
     vxlan_id: int
+    encryption: str
+    wireguard_port: int
+    cluster_cidr: tuple[list[Network], ...]
     uplink: tuple[str, ...]
     mtu: int | None
     services: bool
@@ -94,6 +97,10 @@ class Options:
     def rules_out_ipv6(self) -> bool:
         """Whether --mtu is too small for IPv6."""
         return self.mtu is not None and self.mtu < SMALLEST_IPV6_MTU
+
+    @property
+    def cluster_cidrs(self) -> tuple[Network, ...]:
+        return tuple(cidr for given in self.cluster_cidr for cidr in given)
 
     def require_fit(self, own: Peer) -> None:
         """Raise FlagError if the flags do not fit the own Node."""
@@ -153,6 +160,21 @@ _FLAGS: list[click.Parameter] = [
     ),
     _flag("--vxlan-port", click.IntRange(1, 65535), 8473, "The tunnel's UDP port, the same on all nodes."),
     _flag("--vxlan-id", click.IntRange(1, 2**24 - 1), 219, "The tunnel's network id, the same on all nodes."),
+    _flag(
+        "--encryption",
+        click.Choice(["off", "prefer", "require"]),
+        "off",
+        "Encrypt pods' traffic between nodes with WireGuard: where both ends can, or always.",
+    ),
+    _flag("--wireguard-port", click.IntRange(1, 65535), 8474, "The UDP port on which WireGuard listens."),
+    _flag(
+        "--cluster-cidr",
+        CIDRS,
+        (),
+        "The range of all pod CIDRs, which --encryption require never reaches in the clear. Repeatable.",
+        multiple=True,
+        show_default="guessed",
+    ),
     _flag(
         "--uplink",
         LINK_NAME,
@@ -287,6 +309,8 @@ def parse_options(arguments: Sequence[str]) -> Options:
         raise click.UsageError(
             "--manifests takes the place of --kubeconfig and --api-server; give one source"
         )
+    if options.encryption != "off" and options.wireguard_port == options.vxlan_port:
+        raise click.UsageError(f"--wireguard-port and --vxlan-port are both {options.vxlan_port}")
     if not options.node_name.strip():
         raise click.UsageError("--node-name is empty")
     return options

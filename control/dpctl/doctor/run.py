@@ -11,6 +11,7 @@ from control.dpctl.doctor.checks import (
     capacity,
     cni,
     drift,
+    encryption,
     firewall,
     foreign_policies,
     kernel,
@@ -42,6 +43,7 @@ CHECKS: dict[str, Callable[[CheckContext], Iterable[Finding]]] = {
     "forward-drop": firewall.check_forward_drop,
     "input-drop": firewall.check_input_drop,
     "peers": peers.check_peers,
+    "encryption": encryption.check_encryption,
 }
 
 

@@ -10,7 +10,7 @@ from typing import cast
 from control.model.objects import Changes, Node, Object, ObjectKey
 from control.sources.api.credentials import Credentials
 from control.sources.api.events import node_warning, publish
-from control.sources.api.node_condition import NetworkCondition
+from control.sources.api.own_node import KeyPublisher, NetworkCondition
 from control.sources.api.policy_events import PolicyEvents
 from control.sources.api.timing import ApiSettings
 from control.sources.api.watch import ResourceWatch
@@ -52,6 +52,7 @@ class ApiSource:
         }
         self._own_key = ObjectKey(Node, "", node_name)
         self._condition = NetworkCondition(node_name, credentials, settings, self._problems)
+        self.key_publisher = KeyPublisher(node_name, credentials, settings, self._problems)
         self.policy_events = PolicyEvents(node_name, credentials, self._node_names)
         self._lock = threading.RLock()
         self._deliver: Deliver | None = None
@@ -72,6 +73,7 @@ class ApiSource:
         for watch in self._watches.values():
             watch.stop()
         self._condition.stop()
+        self.key_publisher.stop()
         self.policy_events.stop()
         self.credentials.reachability.stop()
 
@@ -88,8 +90,7 @@ class ApiSource:
 
     def announce_network(self, *, needs_cloud_route: bool = False) -> None:
         """From now on, keep the Node's NetworkUnavailable false, from a thread of its own."""
-        keep_false = partial(self._condition.keep_false, needs_cloud_route=needs_cloud_route)
-        threading.Thread(target=keep_false, name="condition", daemon=True).start()
+        self._condition.keep_false(needs_cloud_route=needs_cloud_route)
 
     def _node_names(self) -> list[str]:
         nodes = next(watch for resource, watch in self._watches.items() if resource.kind is Node)
@@ -106,7 +107,8 @@ class ApiSource:
             if self._deliver is None:
                 return
             if self._own_key in changes:
-                self._condition.observe(cast(Node | None, changes[self._own_key]))
+                for writer in (self._condition, self.key_publisher):
+                    writer.observe(cast(Node | None, changes[self._own_key]))
             if self._unlisted:
                 self._held_back.update(changes)
                 self._unlisted.discard(resource)

@@ -42,6 +42,7 @@ def decision_chains(family: IpFamily, set_timeouts: str) -> str:
         {ip} saddr @local_pods{v} goto guard_tunnel{v}
         # Only replies to our pod CIDR come back through the tunnel.
         oif @tunnel_link goto masquerade{v}
+        oif @wireguard_link {ip} saddr != @wireguard_sources{v} goto masquerade{v}
     }}
     chain to_backend{v} {{
         jump remember{v}

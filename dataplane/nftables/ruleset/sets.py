@@ -55,6 +55,8 @@ def shared_sets(limits: Limits) -> str:
     # The tunnel's link and UDP port. Both are empty on a node without a tunnel.
     set tunnel_link {{ typeof iif; }}
     set tunnel_port {{ typeof udp dport; }}
+    # The WireGuard link, if there is one.
+    set wireguard_link {{ typeof iif; }}
 """
 
 
@@ -77,6 +79,8 @@ def family_sets(family: IpFamily) -> str:
     # The tunnel's local end, and its remote ones.
     set tunnel_address{v} {{ typeof {ip} saddr; }}
     set tunnel_peers{v} {{ typeof {ip} saddr; }}
+    # The Node's addresses, which peers accept through WireGuard.
+    set wireguard_sources{v} {{ typeof {ip} saddr; }}
     # The address to masquerade to, by link, and by link and destination where a route names one.
     map sources{v} {{ typeof iif : {ip} saddr; }}
     map route_sources{v} {{ typeof iif . {ip} daddr : {ip} saddr; flags interval; }}

@@ -20,6 +20,7 @@ from dataplane.kernel.tags import (
     ROUTE_PROTOCOL,
     SERVICE_TABLE_NAME,
     TUNNEL_NAME,
+    WIREGUARD_NAME,
 )
 from dataplane.node.firewall import commands
 from dataplane.node.firewall.packet import ConntrackState, PacketLink, SamplePacket
@@ -102,24 +103,30 @@ def health_blockages(
 
 def tunnel_blockages(chains: list[BaseChain]) -> Iterator[Blockage]:
     """Find the chains that drop the tunnel's packets from the peers that are reached through it."""
-    if not (chains := _others_chains(chains, NetfilterHook.INPUT)) or not (tunnel := read_tunnel_link()):
-        return
-    if not (tunnel.vxlan and tunnel.vxlan.local):
-        return
-    own, port = tunnel.vxlan.local, tunnel.vxlan.port
+    tunnel = read_tunnel_link() if _others_chains(chains, NetfilterHook.INPUT) else None
+    if tunnel and tunnel.vxlan and tunnel.vxlan.local:
+        peers = _tunnelled_peers(tunnel.ifindex)
+        yield from udp_blockages(chains, "the tunnel's", tunnel.vxlan.local, tunnel.vxlan.port, peers)
+
+
+def udp_blockages(
+    chains: list[BaseChain], whose: str, own: Address, port: int, peers: Collection[Address]
+) -> Iterator[Blockage]:
+    """Find the chains that drop what `peers` send to a UDP port of this node."""
+    chains = _others_chains(chains, NetfilterHook.INPUT)
     link = _link_of(own) or _ANY_UPLINK
     pattern = SamplePacket(
         NetfilterHook.INPUT, own.version, link, destination=own, protocol=socket.IPPROTO_UDP, port=port
     )
     traversal, blocked = Traversal(chains, pattern), defaultdict(list)
-    for peer in sorted(_tunnelled_peers(tunnel.ifindex), key=int):
+    for peer in sorted(peers, key=int):
         for drop in traversal.drops(pattern._replace(source=peer)):
             blocked[drop].append(peer)
     for drop, senders in blocked.items():
-        # Whoever reaches the port can send as any pod, so it is opened to the nodes alone.
+        # Whoever reaches the tunnel's port can send as any pod, so it is opened to the nodes alone.
         sources = _covering([*map(host_network, senders)], _WIDEST_NODE_RANGE)
         yield Blockage(
-            f"{_describe_drop(drop)} the tunnel's packets from {_first_few(senders)} to UDP port {port}",
+            f"{_describe_drop(drop)} {whose} packets from {_first_few(senders)} to UDP port {port}",
             commands.opening_ports(drop, "udp", [port], sources),
         )
 
@@ -196,7 +203,7 @@ def _forwarded_samples(
     peers = [(cidr, route) for cidr, route in cidrs.items() if route.via]
     for cidr, route in {*peers[:1], *peers[-1:]}:
         link, remote = PacketLink(link_name(route.ifindex) or "", route.ifindex), gateway_of(cidr) + 1
-        if link.name != TUNNEL_NAME:  # as when the API server calls a webhook
+        if link.name not in (TUNNEL_NAME, WIREGUARD_NAME):  # as when the API server calls a webhook
             yield _TO_PODS, arriving._replace(link_in=link, source=route.via)
         yield _FROM_PODS, leaving._replace(link_out=link, destination=remote)
         yield _TO_PODS, arriving._replace(link_in=link, source=remote)

@@ -68,6 +68,16 @@ groups:
           summary: "Packets of the pods' MTU from {{ $value }} node(s) do not reach some other node"
           description: "`dpctl doctor` on a node whose dataplane_peer_faults is above 0 finds the MTU that fits."
 
+      - alert: DataplaneEncryptionFails
+        # A peer's fault shows on all other nodes, so this is one alert for each peer.
+        expr: count without (instance, pod, node) (dataplane_encryption_peer_fault)
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value }} node(s) cannot encrypt to {{ $labels.peer }} ({{ $labels.state }})"
+          description: "Pods' traffic is in the clear under `prefer`, and dropped under `require`. `dpctl doctor` names the cause."
+
       - alert: DataplaneFlowEventsLost
         # Records of drops are rate-limited by design, and dataplane_drops_total still counts them.
         expr: increase(dataplane_flow_events_lost_total{cause!="rate_limit"}[10m]) > 0

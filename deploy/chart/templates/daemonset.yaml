@@ -78,7 +78,7 @@ spec:
               value: {{ include "dataplane.text" . | quote }}
             {{- end }}
             {{- range $flag, $value := .Values.flags }}
-            {{- if and (kindIs "bool" $value) (has $flag (list "xdp" "network-policy")) }}
+            {{- if and (kindIs "bool" $value) (has $flag (list "xdp" "network-policy" "encryption")) }}
             {{- $value = ternary "on" "off" $value }} {{- /* YAML reads a bare `off` as false */}}
             {{- end }}
             - name: DATAPLANE_{{ $flag | replace "-" "_" | upper }}

@@ -13,7 +13,8 @@ rules:
   - apiGroups: [""]
     resources: [namespaces, nodes, pods, services]
     verbs: [list, watch]
-  # For the condition NetworkUnavailable. The ValidatingAdmissionPolicy keeps this to that, on the agent's own Node.
+  # For the condition NetworkUnavailable and the WireGuard key. The ValidatingAdmissionPolicy keeps this to those,
+  # on the agent's own Node.
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]

@@ -195,7 +195,8 @@ def test_dpctl_shows_what_is_programmed(world):
     paths = {
         node["name"]: {route["path"] for route in node["routes"]} for node in world.n1.dpctl_json("nodes")
     }
-    far = {"vxlan" if world.tunnelled else "direct"}
+    far = {"wireguard" if world.encrypted else "vxlan" if world.tunnelled else "direct"}
     assert paths == {"n1": {"local"}, "n2": far, "n3": far}
     status = world.n1.dpctl_json("status")
-    assert (status["node"], status["ready"], status["problems"], status["mtu"]) == ("n1", True, [], 1450)
+    assert (status["node"], status["ready"], status["problems"]) == ("n1", True, [])
+    assert status["mtu"] == (1440 if world.encrypted else 1450)

@@ -10,8 +10,11 @@ from contextlib import closing, contextmanager
 import pytest
 import yaml
 
+from control.model.nodes import annotations_for
+from control.model.objects import KEY_ANNOTATION
 from control.sources.api.source import ApiSource
 from control.sources.api.timing import ApiSettings
+from dataplane.state import WireGuardKey
 from tests.harness.checkout import CHECKOUT
 from tests.harness.lab.kubernetes import ControlPlane
 from tests.harness.prerequisites import require_kubernetes
@@ -158,7 +161,6 @@ def test_nothing_else_of_the_own_node_can_be_changed(server, own_token):
     for patch in (
         {"metadata": {"labels": {"zone": "b"}}},
         {"metadata": {"labels": None}},
-        {"metadata": {"annotations": {"new": "one"}}},
         {"metadata": {"finalizers": ["example.com/never"]}},
         {"metadata": {"ownerReferences": [owner]}},
         {"status": {"addresses": [{"type": "InternalIP", "address": "192.0.2.99"}]}},
@@ -167,6 +169,9 @@ def test_nothing_else_of_the_own_node_can_be_changed(server, own_token):
         {"status": {"volumesInUse": ["one"]}},
     ):
         assert "only the Node's conditions" in refusal(server, own_token, "own/status", patch), patch
+    for annotations in ({"new": "one"}, {"owner": "another"}, {"owner": None}, None):
+        patch = {"metadata": {"annotations": annotations}}
+        assert "publish its WireGuard key" in refusal(server, own_token, "own/status", patch), patch
     for conditions in (
         [{"type": "Ready", "status": "False"}],
         [{"type": "Ready", "$patch": "delete"}],
@@ -253,3 +258,28 @@ def test_the_policys_refusal_is_reported(server, tmp_path):
     with agent_of(server, "own", tmp_path, bearer=token(server)) as seen:
         seen.source.announce_network()
         assert "its token is bound to" in seen.problem("cannot set NetworkUnavailable to False")
+
+
+def test_a_key_is_published_on_the_own_node_only_and_kept_there(server, tmp_path):
+    def annotations():
+        return server.get(node("own"))["metadata"]["annotations"]
+
+    key = WireGuardKey("A" * 43 + "=", 8474, is_required=True)
+    published = {
+        "owner": "someone",
+        "dataplane-agent/wireguard-public-key": key.public_key,
+        "dataplane-agent/wireguard-port": "8474",
+        "dataplane-agent/encryption": "require",
+    }
+    register(server, "own")
+    bearer = pod_token(server, "own")
+    assert "bound to" in refusal(server, bearer, "other/status", {"metadata": {"annotations": published}})
+    with agent_of(server, "own", tmp_path, bearer) as seen:
+        seen.source.key_publisher.publish(annotations_for(key))
+        eventually(lambda: annotations() == published)
+        assert (
+            refusal(server, server.token, "own", {"metadata": {"annotations": {KEY_ANNOTATION: "x"}}}) is None
+        )
+        eventually(lambda: annotations() == published)
+        seen.source.key_publisher.publish(annotations_for(None))
+        eventually(lambda: annotations() == {"owner": "someone"})

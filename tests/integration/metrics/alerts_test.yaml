@@ -145,3 +145,18 @@ tests:
               summary: Network policy fails closed on 2 node(s) (policy)
               description: "Traffic that was meant to pass may be dropped. `dpctl status` on a node whose dataplane_policy_faults is above 0 names the fault."
       - {alertname: DataplanePolicyFailsClosed, eval_time: 15m}
+
+  - interval: 1m
+    input_series:
+      - {series: 'dataplane_encryption_peer_fault{instance="one",peer="bad",state="stale"}', values: 1x20}
+      - {series: 'dataplane_encryption_peer_fault{instance="other",peer="bad",state="stale"}', values: 1x20}
+      - {series: 'dataplane_encryption_peer_fault{instance="one",peer="good",state="no-key"}', values: 1x2 stale}
+    alert_rule_test:
+      - {alertname: DataplaneEncryptionFails, eval_time: 2m}
+      - alertname: DataplaneEncryptionFails
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {peer: bad, state: stale, severity: warning}
+            exp_annotations:
+              summary: 2 node(s) cannot encrypt to bad (stale)
+              description: "Pods' traffic is in the clear under `prefer`, and dropped under `require`. `dpctl doctor` names the cause."

@@ -89,4 +89,4 @@ class BpfTrace:
 
     def _leave_by(self, route: FoundRoute) -> Departure:
         self._step_log.route(link_name(route.ifindex) or str(route.ifindex), route.via)
-        return Departure(self._packet, self._topology.is_tunnel(route.ifindex))
+        return Departure(self._packet, self._topology.way_by(route.ifindex))

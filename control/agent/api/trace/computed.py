@@ -16,7 +16,7 @@ from dataplane.state import Endpoint, Frontend, FrontendKey, Protocol
 class NextHop(NamedTuple):
     """How a packet leaves a node. `source` is its masquerade address, and only this node knows `link`."""
 
-    tunnelled: bool
+    way: ArrivesFrom
     source: Address | None
     link: str | None = None
     via: Address | None = None
@@ -74,7 +74,7 @@ def _choose_backend(
     ranges, backends = frontend.source_ranges, frontend.backends
     if ranges is not None and not any(packet.source.address in network for network in ranges):
         return step_log.stop("source_range")
-    if origin in (ArrivesFrom.NETWORK, ArrivesFrom.TUNNEL) and frontend.outsider_backends is not None:
+    if origin not in (ArrivesFrom.POD, ArrivesFrom.NODE) and frontend.outsider_backends is not None:
         backends = frontend.outsider_backends
     if not backends and frontend.drops_when_empty:
         return step_log.stop("no_local_endpoint")
@@ -127,7 +127,8 @@ def _forward(
     elif origin is ArrivesFrom.POD:
         masquerades, new_source = not node.keeps_pod_source(destination), hop.source
     else:
-        masquerades, new_source = to_service or hop.tunnelled, hop.source
+        is_foreign = hop.way is ArrivesFrom.WIREGUARD and not node.is_node(source) and not node.is_pod(source)
+        masquerades, new_source = to_service or hop.way is ArrivesFrom.TUNNEL or is_foreign, hop.source
     if masquerades and new_source is None:
         return step_log.stop("no_source_address")
     if masquerades and new_source and new_source != source:
@@ -138,5 +139,5 @@ def _forward(
     if node.hosts(destination):
         return step_log.deliver(packet)
     if not hop.link:
-        step_log.assumed_route(destination, tunnelled=hop.tunnelled)
-    return Departure(packet, hop.tunnelled)
+        step_log.assumed_route(destination, hop.way)
+    return Departure(packet, hop.way)

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from control.trace_legs import ArrivesFrom, Leg
 from dataplane.addresses import Address
+from dataplane.node.encryption.sessions import PeerState
 from dataplane.policy_state import Rule
 from dataplane.state import Endpoint, FrontendKey, Protocol
 
@@ -21,8 +22,10 @@ _EXPLANATIONS = {
     "no_source_address": "the link has no address to masquerade to",
     "spoofed_source": "that source address cannot come in by this link",
     "tunnel_stranger": "only nodes may send to the tunnel's port",
+    "unencrypted": "encryption is required, and the two nodes have no working WireGuard session",
     "ttl_exceeded": "the packet goes round in circles",
 }
+_WAYS = {ArrivesFrom.TUNNEL: "through the tunnel", ArrivesFrom.WIREGUARD: "through WireGuard"}
 _POLICY_WORDS = {"allow": "is allowed", "deny": "is denied", "audit": "would be denied"}
 
 
@@ -50,10 +53,10 @@ class Outcome(NamedTuple):
 
 
 class Departure(NamedTuple):
-    """A packet on its way to another machine."""
+    """A packet on its way to another machine, at which it will arrive from `way`."""
 
     packet: Packet
-    tunnelled: bool
+    way: ArrivesFrom
 
 
 @dataclass
@@ -113,9 +116,13 @@ class StepLog:
         text = f"out of {link}" + (f" via {via}" if via else "")
         self._add("route", text, link=link, nextHop=via and str(via), **_FROM_ROUTES)
 
-    def assumed_route(self, destination: Address, *, tunnelled: bool) -> None:
-        text = f"to {destination} " + ("through the tunnel" if tunnelled else "by the node's routes")
+    def assumed_route(self, destination: Address, way: ArrivesFrom) -> None:
+        text = f"to {destination} " + _WAYS.get(way, "by the node's routes")
         self._add("route", text, link=None, nextHop=None)
+
+    def encryption(self, peer: str | None, state: PeerState) -> None:
+        whom = f"node {peer}" if peer else "a pod of the cluster's range that no known Node has"
+        self._add("encryption", f"to {whom}: {state.value}", peer=peer, state=state.value, **_FROM_ROUTES)
 
     def deliver(self, packet: Packet) -> Outcome:
         self.delivered_to = packet.destination

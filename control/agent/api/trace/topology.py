@@ -15,6 +15,7 @@ from dataplane.domain_names import best_pattern
 from dataplane.errors import DataplaneError
 from dataplane.kernel.links import link_name
 from dataplane.kernel.rtnl_read import FoundRoute, NoRoute, look_up_route
+from dataplane.node.encryption.sessions import PeerState
 from dataplane.node.paths import address_of
 from dataplane.node.veth import Netns
 from dataplane.policy_state import Rule
@@ -32,6 +33,8 @@ class NodeTopology:
         self._nodes = {self.name: view.network.node_config.own, **view.network.peers}
         self.rule_named = view.policy.rule_named
         self._main_link = view.network.node_config.host_links.main.ifindex
+        ways = {ArrivesFrom.TUNNEL: self.local.tunnel, ArrivesFrom.WIREGUARD: self.local.wireguard}
+        self._own_links = {way: each.link.ifindex for way, each in ways.items() if each}
         self._attachments = {a: item for item in view.attachments() for a in item.link.addresses}
 
     def node_of(self, address: Address) -> str | None:
@@ -79,8 +82,19 @@ class NodeTopology:
         """The network namespace of the local pod that has this address."""
         return self._attachments[address].veth.netns if address in self._attachments else None
 
-    def is_tunnel(self, ifindex: int) -> bool:
-        return self.local.tunnel is not None and ifindex == self.local.tunnel.link.ifindex
+    def way_by(self, ifindex: int) -> ArrivesFrom:
+        """Where a packet that leaves by this link arrives from, as the next node sees it."""
+        return next((way for way, link in self._own_links.items() if link == ifindex), ArrivesFrom.NETWORK)
+
+    def encryption_with(self, node: str | None) -> PeerState | None:
+        """The state of this node's encryption with another, or with an address that no Node has."""
+        return self._view.network.encryption.state_of(node) if node else PeerState.NO_KEY
+
+    def must_be_encrypted(self, packet: Packet, receiver: str) -> bool:
+        """Whether a packet from another node is a pod's, and its receiver refuses that in the clear."""
+        key, source = self._nodes[receiver].wireguard, packet.source.address
+        is_pods = self._is_pod(source) or (self._is_pod(packet.destination.address) and self.node_of(source))
+        return bool(key and key.is_required and is_pods)
 
     def arrival_link(self, source: Address, origin: ArrivesFrom) -> int:
         """The ifindex by which a packet comes into this node, or 0 for the node's own."""
@@ -90,8 +104,8 @@ class NodeTopology:
             if pod := self.local_pod(source):
                 return pod.ifindex
             raise DataplaneError(f"no pod of this agent has the address {source}; `dpctl pods` lists them")
-        if origin is ArrivesFrom.TUNNEL and self.local.tunnel:
-            return self.local.tunnel.link.ifindex
+        if origin in self._own_links:
+            return self._own_links[origin]
         back = look_up_route(source)
         uplinks = {link.ifindex for link in self.local.uplinks}
         return back.ifindex if isinstance(back, FoundRoute) and back.ifindex in uplinks else self._main_link
@@ -158,7 +172,7 @@ class NodeTopology:
         """Whether two nodes use the tunnel. Two others are assumed to if this one uses it for either."""
         cidrs = [c for name in (node, other) for c in self._nodes[name].pod_cidrs if c.version == version]
         routes = filter(None, map(self._view.network.routes.claims.get, cidrs))
-        return any(self.is_tunnel(route.ifindex) for route in routes)
+        return any(self.way_by(route.ifindex) is ArrivesFrom.TUNNEL for route in routes)
 
     def _routed_hop(self, arrival: int, packet: Packet) -> NextHop | Outcome:
         found = self.route(packet, arrival)
@@ -170,15 +184,19 @@ class NodeTopology:
             if link.ifindex == found.ifindex and link.sources:
                 usual = replace(link, route_sources=())
                 source = (usual if self._is_pod(destination) else link).source_towards(destination)
-        return NextHop(self.is_tunnel(found.ifindex), source, link_name(found.ifindex), found.via)
+        return NextHop(self.way_by(found.ifindex), source, link_name(found.ifindex), found.via)
 
     def _assumed_hop(self, node: str, packet: Packet) -> NextHop:
         destination, peer = packet.destination.address, self._nodes[node]
         other = self.node_of(destination) if self._is_pod(destination) else None
         if other and other != node and self._tunnels(node, other, destination.version):
             gateways = (gateway_of(cidr) for cidr in peer.pod_cidrs if cidr.version == destination.version)
-            return NextHop(True, next(gateways, None))
-        return NextHop(False, address_of(peer, destination.version))
+            return NextHop(ArrivesFrom.TUNNEL, next(gateways, None))
+        receiver = self.node_of(destination)
+        encrypts = receiver and receiver != node and peer.wireguard and self._nodes[receiver].wireguard
+        is_pods = self._is_pod(destination) or self._is_pod(packet.source.address)
+        way = ArrivesFrom.WIREGUARD if encrypts and is_pods else ArrivesFrom.NETWORK
+        return NextHop(way, address_of(peer, destination.version))
 
 
 def _within(address: Address, networks: Iterable[Network]) -> bool:

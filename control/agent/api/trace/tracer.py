@@ -13,6 +13,7 @@ from control.agent.view import AgentView
 from control.trace_legs import AddressAndPort, ArrivesFrom, Leg, LegResult
 from dataplane.addresses import parse_address
 from dataplane.errors import DataplaneError
+from dataplane.node.encryption.sessions import PeerState
 from dataplane.state import Endpoint, Protocol
 
 _MOST_NODES = 8  # endpoints that are node ports can form a loop
@@ -74,10 +75,18 @@ def _cross(
         return result
     step_log.hook = None
     following = topology.node_of(result.packet.destination.address)
+    is_encrypted = result.way is ArrivesFrom.WIREGUARD
+    if leg.node == topology.name and (is_encrypted or following):
+        state = topology.encryption_with(following)
+        if state and (is_encrypted or state is not PeerState.ENCRYPTED):
+            step_log.encryption(following, state)
+        if is_encrypted and state is not PeerState.ENCRYPTED:
+            return step_log.stop("unencrypted")
     if following is None or following == leg.node:
         return step_log.deliver(result.packet)  # beyond the nodes, or to a pod of a previous CNI
-    origin = ArrivesFrom.TUNNEL if result.tunnelled else ArrivesFrom.NETWORK
-    return result.packet.entering(following, origin, leg.hops + 1)
+    if not is_encrypted and topology.must_be_encrypted(result.packet, following):
+        return step_log.stop("unencrypted")
+    return result.packet.entering(following, result.way, leg.hops + 1)
 
 
 def _trace_on_node(

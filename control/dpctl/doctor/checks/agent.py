@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from control.dpctl.doctor.context import CheckContext
 from control.dpctl.doctor.findings import Finding
+from dataplane.node.encryption.sessions import PEER_FAULT_START
 from dataplane.node.firewall.needs import is_about_the_firewall
 
 _READ_THE_LOG = "The agent's log says more. It keeps trying, so mending the cause is enough."
@@ -17,7 +18,8 @@ def check_agent(context: CheckContext) -> Iterator[Finding]:
             "but no pod starts and no change of a Service or Node arrives.",
         )
         return
-    # The checks of the firewall name those, with a remedy.
-    yield from (Finding(line, _READ_THE_LOG) for line in snapshot.problems if not is_about_the_firewall(line))
+    for line in snapshot.problems:
+        if not (is_about_the_firewall(line) or line.startswith(PEER_FAULT_START)):  # other checks name those
+            yield Finding(line, _READ_THE_LOG)
     if not snapshot.ready and not snapshot.problems:
         yield Finding("the agent is not ready", "If it has just started, wait. Otherwise read its log.")

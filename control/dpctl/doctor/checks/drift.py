@@ -22,6 +22,7 @@ from dataplane.kernel.rtnl_write import Writer
 from dataplane.kernel.tags import FILTER_NAME_PREFIX, TUNNEL_NAME
 from dataplane.layout import MAPS
 from dataplane.nftables import dump
+from dataplane.node.encryption.routes import EncryptionRoutes
 from dataplane.node.host_end import HostEnds
 from dataplane.node.pod_end import PodEnd
 from dataplane.node.tables import Neighbours, Remotes, Routes
@@ -71,7 +72,12 @@ def _in_tables(context: CheckContext) -> Iterator[Difference]:
     with IPRoute() as iproute, closing(Writer()) as unused:
         neighbours, remotes = Neighbours(unused, _NO_PROBLEMS), Remotes(unused, _NO_PROBLEMS)
         neighbours.ifindex = remotes.ifindex = index_of(TUNNEL_NAME)
-        for table in (Routes(unused, _NO_PROBLEMS), neighbours, remotes):
+        for table in (
+            Routes(unused, _NO_PROBLEMS),
+            neighbours,
+            remotes,
+            EncryptionRoutes(unused, _NO_PROBLEMS),
+        ):
             yield from _compare(table.noun, desired.tables[table.noun], as_text(table.read()))
         if is_ebpf:
             yield from _in_filters(iproute, context)

@@ -12,7 +12,8 @@ from control.dpctl.doctor.findings import Finding
 from control.snapshot import Desired
 from dataplane.addresses import SMALLEST_IPV6_MTU, Address, gateway_of, parse_address
 from dataplane.kernel import rtnl_read
-from dataplane.node.paths import TUNNEL_OVERHEAD
+from dataplane.node.encryption.sessions import PeerState
+from dataplane.node.paths import TUNNEL_OVERHEAD, WIREGUARD_OVERHEAD
 
 SAMPLE = 16
 _SMALLEST_MTU = 576
@@ -66,12 +67,20 @@ def _paths(desired: Desired, names: Collection[str]) -> Iterator[_PeerPath]:
     sources = {each.version: each for each in map(gateway_of, desired.own.networks) if each in held}
     for name in sorted(set(names)):
         peer = desired.peers[name]
+        if peer.is_encrypted and peer.encryption != PeerState.ENCRYPTED.value:
+            continue  # the check of encryption says why
         for cidr in map(ip_network, peer.routed):
             source = sources.get(cidr.version)
             if str(cidr) in peer.tunnelled and peer.tunnel_address:
                 remote = parse_address(peer.tunnel_address)
                 if source:
                     yield _PeerPath(name, remote, TUNNEL_OVERHEAD[remote.version], source, gateway_of(cidr))
+            elif peer.is_encrypted:
+                remote = min(peer.ips, key=lambda ip: ip.version)
+                if source:
+                    yield _PeerPath(
+                        name, remote, WIREGUARD_OVERHEAD[remote.version], source, gateway_of(cidr)
+                    )
             else:
                 yield from (
                     _PeerPath(name, ip, 0, source, ip) for ip in peer.ips if ip.version == cidr.version
@@ -100,7 +109,7 @@ def _findings_of(measured: Measurement, mtu: int, mtu_remedy: str) -> Iterator[F
     if not measured.carries_pods:
         way = "through the tunnel" if path.overhead else "from a pod's address"
         cure = (
-            "Let the tunnel's UDP port (--vxlan-port) pass between nodes."
+            "Let the tunnel's UDP port (--vxlan-port, or --wireguard-port) pass between nodes."
             if path.overhead
             else "If the network drops foreign addresses, use --routing vxlan."
         )

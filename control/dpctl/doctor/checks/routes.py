@@ -6,9 +6,9 @@ from control.dpctl.doctor.context import CheckContext
 from control.dpctl.doctor.findings import Finding, shell
 from dataplane.addresses import Network
 from dataplane.kernel import rtnl_read
-from dataplane.kernel.links import link_name
+from dataplane.kernel.links import index_of, link_name
 from dataplane.kernel.rtnl_read import MAIN_TABLE, RouteEntry
-from dataplane.kernel.tags import ROUTE_METRIC, ROUTE_PROTOCOL
+from dataplane.kernel.tags import ROUTE_METRIC, ROUTE_PROTOCOL, WIREGUARD_NAME
 from dataplane.node.tables import read_routes
 
 _KERNELS_OWN = 2  # RTPROT_KERNEL: the networks of addresses, which the check of overlaps looks at
@@ -16,7 +16,8 @@ _KERNELS_OWN = 2  # RTPROT_KERNEL: the networks of addresses, which the check of
 
 def check_hidden_routes(_context: CheckContext) -> Iterator[Finding]:
     """Check the routes to peers. A local pod has a host route, which nothing can hide."""
-    ours = {cidr for cidr, route in read_routes().items() if route.via}
+    encrypting = index_of(WIREGUARD_NAME)  # such a route has a twin in an earlier table
+    ours = {cidr for cidr, route in read_routes().items() if route.via and route.ifindex != encrypting}
     lengths = {cidr.prefixlen for cidr in ours}
     for route in rtnl_read.routes(_is_foreign):
         for cidr in ours.intersection(_holders(route.destination, lengths)):

@@ -1,0 +1,1 @@
+"""Encrypting pods' traffic between nodes with the kernel's WireGuard. Start at encryption.py."""

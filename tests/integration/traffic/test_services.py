@@ -1,8 +1,0 @@
-"""The suites of Service traffic, on each backend and through the tunnel."""
-
-from tests.harness.suites import cluster_ip, collect, external, host_ports, nat
-
-TestClusterIp = collect(cluster_ip)
-TestExternal = collect(external)
-TestHostPorts = collect(host_ports)
-TestNat = collect(nat)
