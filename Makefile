@@ -63,6 +63,7 @@ lint: .venv/installed-dev
 	clang-format --dry-run --Werror $(C_FILES)
 
 bench: setup kubernetes
+	@scripts/install-test-kernel 6.12 >&2
 	@scripts/as-root $(BIN)/python -m bench $(ARGS)
 
 # Into dist/: the image as an OCI archive, and the manifests that name it.

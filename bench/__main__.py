@@ -13,6 +13,7 @@ from bench import (
     cni,
     dns_cache,
     domain_names,
+    encryption,
     flow_log,
     forwarding,
     growth,
@@ -29,6 +30,7 @@ from bench.report import Result
 from bench.suite import Selection, run_suite
 from control.lab import machine, sandbox
 from dataplane.errors import DataplaneError
+from tests.harness.vm.emulator import is_guest
 
 
 def _subset(flag: str, parameter: str, rows: Mapping[str, object]) -> Callable[[Any], Any]:
@@ -60,6 +62,7 @@ def _subset(flag: str, parameter: str, rows: Mapping[str, object]) -> Callable[[
         "memory": memory.run_suite,
         "cni": cni.run_suite,
         "cluster-view": cluster_view.run_suite,
+        "encryption": encryption.run_suite,
     },
 )
 @_subset("--contender", "contenders", {row.name: row.name for path in PATHS for row in path.contenders})
@@ -76,6 +79,7 @@ def main(output: str, suites: list[Callable[[Selection], list[Result]]], **choic
     The suite `flow-log` takes only --family, and measures seven rounds of a second.
     The suite `dns` takes --family, --method and up to nine --rounds.
     The suites `policy` and `domain-names` take --family, --method, --workload and --rounds.
+    The suite `encryption` takes --family, --workload and --rounds.
     The suite `cni` takes --rounds, and the others nothing.
 
     \b
@@ -88,7 +92,8 @@ def main(output: str, suites: list[Callable[[Selection], list[Result]]], **choic
         if not sandbox.is_inside():
             machine.require_namespaces()
             sys.exit(sandbox.run([sys.executable, "-m", "bench", *sys.argv[1:]]))
-        _write_bytecode()
+        if not is_guest():  # whose files are read-only
+            _write_bytecode()
         for suite in suites:
             results += suite(plan)
     except DataplaneError as error:

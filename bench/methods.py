@@ -16,7 +16,6 @@ from control.lab.host import LabError
 
 SLICE_SECONDS = 0.04
 
-_DRAIN_SECONDS = 0.01
 _IRQ_TIME_ACCOUNTING = b"\nCONFIG_IRQ_TIME_ACCOUNTING=y"
 
 Sampler = Callable[[], float]
@@ -54,7 +53,7 @@ def _softirqs_are_billed_apart() -> bool:
 
 
 @contextmanager
-def _two_cores(session: Session) -> Iterator[Sampler]:
+def two_cores(session: Session, seconds: float = SLICE_SECONDS) -> Iterator[Sampler]:
     cores = os.sched_getaffinity(0)
     if len(cores) < 2:
         raise LabError("the wall-clock method needs two cores: choose --method cpu")
@@ -64,8 +63,8 @@ def _two_cores(session: Session) -> Iterator[Sampler]:
         session.serve()
 
     def sample() -> float:
-        rate = _rate(session, time.perf_counter, also_serve=False)
-        time.sleep(_DRAIN_SECONDS)  # what is still queued must not be served in the next contender's slice
+        rate = _rate(session, time.perf_counter, also_serve=False, seconds=seconds)
+        time.sleep(seconds / 4)  # what is still queued must not be served in the next contender's slice
         return rate
 
     server = threading.Thread(target=serve, daemon=True)
@@ -79,7 +78,7 @@ def _two_cores(session: Session) -> Iterator[Sampler]:
 
 METHODS = (
     Method("cpu", "operations per CPU-second, one thread", _one_thread),
-    Method("wall", "operations per second by the wall clock, two cores", _two_cores),
+    Method("wall", "operations per second by the wall clock, two cores", two_cores),
 )
 
 
@@ -102,10 +101,12 @@ def interleave(samplers: Mapping[str, Sampler], rounds: int) -> dict[str, list[f
         return rates
 
 
-def _rate(session: Session, clock: Callable[[], float], also_serve: bool) -> float:
+def _rate(
+    session: Session, clock: Callable[[], float], also_serve: bool, seconds: float = SLICE_SECONDS
+) -> float:
     with session.route.client.entered():
         served, started = session.served(), clock()
-        session.drive(SLICE_SECONDS, also_serve)
+        session.drive(seconds, also_serve)
         return (session.served() - served) / (clock() - started)
 
 

@@ -52,7 +52,7 @@ def publish_service(lab: Lab, server: Pod, node_port: int | None = None) -> None
         lab.apply(objects.endpoint_slice("server", family, [endpoint], [PORT]))
 
 
-def _service_to(server_node: int, lab: Lab) -> EndpointsByFamily:
+def service_to(server_node: int, lab: Lab) -> EndpointsByFamily:
     client = lab.add_pod(lab.nodes[0], "client")
     server = lab.add_pod(lab.nodes[server_node], "server")
     publish_service(lab, server)
@@ -80,11 +80,11 @@ def node_to_node(lab: Lab) -> EndpointsByFamily:
     }
 
 
-_across_nodes = partial(_service_to, 1)
+_across_nodes = partial(service_to, 1)
 
 PATHS = (
     TrafficPath("across-nodes", _across_nodes, incumbents(), (*backends(), NODE_TO_NODE)),
-    TrafficPath("same-node", partial(_service_to, 0), incumbents(), backends(), leaves_node=False),
+    TrafficPath("same-node", partial(service_to, 0), incumbents(), backends(), leaves_node=False),
     TrafficPath("masquerade", _to_the_internet, incumbents(), backends(), leaves_cluster=True),
     TrafficPath("vxlan", _across_nodes, incumbents(tunnels=True), backends(tunnels=True)),
     TrafficPath("crowded", _across_nodes, (AGENT,), (CROWDED_AGENT,)),

@@ -20,16 +20,21 @@ from tests.harness.world import PORT, SERVICE_PORT, World, query
 
 
 class EncryptedWorld(World):
-    """A world on manifest files, into which it copies each agent's key as an operator would."""
+    """A world on manifest files, whose agents encrypt."""
 
     def start(self):
-        for node in self.nodes:
-            node.start_agent(wait=False)
-        for node in self.nodes:
-            self.lab.apply(manifest_with_key(node))
-        for node in self.nodes:
-            node.wait_until_ready(READY_SECONDS)
-        wait_until_encrypted(self.nodes)
+        start_encrypted(self.lab)
+
+
+def start_encrypted(lab) -> None:
+    """Start the agents, and copy each one's key into its Node's manifest as an operator would."""
+    for node in lab.nodes:
+        node.start_agent(wait=False)
+    for node in lab.nodes:
+        lab.apply(manifest_with_key(node))
+    for node in lab.nodes:
+        node.wait_until_ready(READY_SECONDS)
+    wait_until_encrypted(lab.nodes)
 
 
 def manifest_with_key(node):
@@ -86,7 +91,7 @@ def paths_between_nodes(world, here, there):
     ]
 
 
-def check_paths(paths):
+def check_paths(paths) -> None:
     """Send the marker along each path, once it works."""
     for path in paths:
         for protocol in ("tcp", "udp"):

@@ -11,7 +11,7 @@ from dataplane.kernel import conntrack_size, sysctl
 from dataplane.limits import Limits
 from dataplane.nftables.backend import NetlinkBackend
 from dataplane.problems import Problems
-from tests.harness.vm.emulator import GUEST_MARK
+from tests.harness.vm.emulator import is_guest
 
 NAMES = ("netfilter/nf_conntrack_max", "netfilter/nf_conntrack_buckets")
 
@@ -26,7 +26,7 @@ def uninstall():
 
 
 def main():
-    if GUEST_MARK not in Path("/proc/cmdline").read_text().split():
+    if not is_guest():
         sys.exit("this changes settings of the whole machine, so it runs only in a guest")
     problems = Problems(logging.getLogger())
     conntrack_size.make_room(problems)

@@ -25,7 +25,7 @@ ARCHITECTURES = {
 }
 BOOT_MODULES = ("virtio_pci", "9pnet_virtio", "9p")  # what mounting the machine's files takes
 GIVE_UP_SECONDS = 1800
-GUEST_MARK = "dataplane.guest=1"  # on the kernel's command line
+_GUEST_MARK = "dataplane.guest=1"  # on the kernel's command line
 
 
 class GuestResult(NamedTuple):
@@ -51,18 +51,18 @@ class Guest(NamedTuple):
         scripts += [] if self._is_native else [f"scripts/install-{self.architecture}-root"]
         return f"QEMU and Linux {self.kernel} for {self.architecture}: run {' and '.join(scripts)}"
 
-    def is_available(self):
+    def is_available(self) -> bool:
         emulator = ARCHITECTURES[self.architecture][0].split()[0]
         has_programs = platform.machine() == "x86_64" if self._is_native else True
         has_kernel = any(self._kernel_files.glob("lib/modules/*/modules.dep"))
-        return has_programs and has_kernel and self._busybox.exists() and shutil.which(emulator)
+        return has_programs and has_kernel and self._busybox.exists() and bool(shutil.which(emulator))
 
-    def sandboxed(self, *arguments):
+    def sandboxed(self, *arguments: str) -> list[str]:
         """The command that runs the guest's Python with these arguments, in a lab's sandbox."""
         python = sys.executable if self._is_native else "/usr/bin/python3"
         return [python if word == sys.executable else word for word in sandbox.wrap([python, *arguments])]
 
-    def run(self, command, directory):
+    def run(self, command: list[str], directory: Path) -> GuestResult:
         """Boot the guest and run a command. Meanwhile `directory` has its `console` and `results/output`."""
         (image,) = self._kernel_files.glob("boot/vmlinuz-*")
         emulator, serial_port = ARCHITECTURES[self.architecture]
@@ -74,7 +74,7 @@ class Guest(NamedTuple):
                 *("-accel", "tcg", "-smp", "2", "-m", "2048"),
                 *("-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"),
                 *("-kernel", image, "-initrd", self._build_initramfs(command, directory)),
-                *("-append", f"console={serial_port} quiet panic=-1 mitigations=off {GUEST_MARK}"),
+                *("-append", f"console={serial_port} quiet panic=-1 mitigations=off {_GUEST_MARK}"),
                 *("-serial", f"file:{console}"),
                 *(
                     "-virtfs",
@@ -131,6 +131,10 @@ class Guest(NamedTuple):
         pack = ["cpio", "--create", "--quiet", "--format=newc", f"--file={archive}"]
         subprocess.run(pack, input=names, text=True, cwd=root, check=True)
         return archive
+
+
+def is_guest() -> bool:
+    return _GUEST_MARK in Path("/proc/cmdline").read_text().split()
 
 
 def _boot_modules(kernel_files):
