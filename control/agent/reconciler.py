@@ -73,7 +73,8 @@ class Reconciler:
             host_links = read_host_links(own, self.options.uplink)
             with self.attempts.to("use the node's links"):
                 self.choice.check_links(host_links)
-            self.network.reconcile(own, host_links, self.cluster.api_guard.addresses)
+            has_nat = self.choice.name == "netlink" or not self.options.services
+            self.network.reconcile(own, host_links, self.cluster.api_guard.addresses, has_nat=has_nat)
         self.ensure_forwarding()
         if config := self.network.node_config:
             with self.attempts.to("program the datapath"):

@@ -6,7 +6,7 @@ ROUTE_METRIC = 2190
 ROUTE_TABLE = RULE_PRIORITY = 219
 TUNNEL_NAME = "dptunnel"
 WIREGUARD_NAME = "dpwg"
-TO_PODS_TABLE, FROM_PODS_TABLE = 217, 218  # of encryption; each is also its rule's priority
+TO_PODS_TABLE, FROM_PODS_TABLE = 217, 218  # the routing tables of encryption
 FILTER_PRIORITY = FILTER_HANDLE = 219
 FILTER_NAME_PREFIX = "dataplane:"
 POD_LINK_PREFIX = "dpv"

@@ -122,6 +122,7 @@ class NetlinkBackend:
         commands = self._peers.update(changes)
         self._update_observer()
         if commands:
+            self._must_check_addresses |= self._node.requires_encryption
             self._commit(commands)
 
     def update_frontends(

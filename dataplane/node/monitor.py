@@ -26,6 +26,7 @@ from dataplane.kernel.rtnl_read import (
 )
 from dataplane.kernel.tags import FILTER_PRIORITY, POD_LINK_PREFIX, ROUTE_METRIC, ROUTE_PROTOCOL, TUNNEL_NAME
 from dataplane.node.encryption.routes import TABLES as ENCRYPTION_TABLES
+from dataplane.node.encryption.rules import LAST_PRIORITY
 from dataplane.node.network import NodeNetwork
 from dataplane.node.paths import tunnel_mac
 
@@ -46,6 +47,7 @@ _GROUPS = (
 )
 _TCMSG = struct.Struct("=4xi8xI")  # index; a filter's priority and protocol
 _GLOBAL_SCOPE = 0
+_FRA_PRIORITY = 6
 _BUFFER_BYTES = 16 << 20  # a limit, not an allocation: it holds the events from writing 5,000 peers
 
 
@@ -79,6 +81,8 @@ class Monitor:
             try:
                 for event in nlmsg.receive(self._socket):
                     scope_of = None if self._is_our_write(event) else _SCOPE_BY_EVENT.get(event.kind)
+                    if scope_of is _rule_scope and self._may_lead_past_wireguard(event):
+                        self._on_change(WHOLE_NODE)
                     if scope_of is _route_scope and self._may_change_a_source(event):
                         self._on_change(OTHERS_ROUTES)
                     if scope_of and (scope := scope_of(event)) is not None:
@@ -89,6 +93,10 @@ class Monitor:
                 if error.errno != errno.ENOBUFS:
                     raise
                 self._on_change(WHOLE_NODE)  # events were lost
+
+    def _may_lead_past_wireguard(self, rule: NetlinkMessage) -> bool:
+        priority = nlmsg.unsigned(nlmsg.attributes(rule.body[RTMSG.size :]).get(_FRA_PRIORITY))
+        return self._network.encryption.config is not None and priority <= LAST_PRIORITY
 
     def _may_change_a_source(self, route: NetlinkMessage) -> bool:
         """Whether a route may change a source address, or make an uplink of a link without an address."""
@@ -154,6 +162,10 @@ def _route_scope(event: NetlinkMessage) -> int | None:
     return WHOLE_NODE if is_on_link or may_replace_a_pods else None
 
 
+def _rule_scope(_event: NetlinkMessage) -> int:
+    return OTHERS_ROUTES
+
+
 def _neighbour_scope(event: NetlinkMessage) -> int | None:
     family, index, state = NDMSG.unpack_from(event.body)
     name, is_deletion = link_name(index), event.kind == rtnl.RTM_DELNEIGH
@@ -189,7 +201,7 @@ _SCOPE_BY_EVENT: dict[int, Callable[[NetlinkMessage], int | None]] = {
     **dict.fromkeys((rtnl.RTM_NEWLINK, rtnl.RTM_DELLINK), _link_scope),
     **dict.fromkeys((rtnl.RTM_NEWADDR, rtnl.RTM_DELADDR), _address_scope),
     **dict.fromkeys((rtnl.RTM_NEWROUTE, rtnl.RTM_DELROUTE), _route_scope),
-    **dict.fromkeys((rtnl.RTM_NEWRULE, rtnl.RTM_DELRULE), lambda event: OTHERS_ROUTES),
+    **dict.fromkeys((rtnl.RTM_NEWRULE, rtnl.RTM_DELRULE), _rule_scope),
     **dict.fromkeys((rtnl.RTM_NEWNEIGH, rtnl.RTM_DELNEIGH), _neighbour_scope),
     **dict.fromkeys((rtnl.RTM_DELQDISC, rtnl.RTM_NEWTFILTER, rtnl.RTM_DELTFILTER), _tc_scope),
 }

@@ -129,6 +129,8 @@ class NodeNetwork:
             if before := self.peers.get(name):
                 self.filtered -= set(before.pod_cidrs).difference(peer.pod_cidrs if peer else ())
             if peer:
+                if not before or (before.addresses, before.pod_cidrs) != (peer.addresses, peer.pod_cidrs):
+                    self.encryption.check_pod_ranges(peer)
                 self.peers[name] = peer
             else:
                 self.peers.pop(name, None)
@@ -155,8 +157,13 @@ class NodeNetwork:
             self.update_peers({name: peer})
         return switched
 
-    def reconcile(self, own: Peer, host_links: HostLinks, api_addresses: Collection[Address]) -> NodeConfig:
-        """Compare the kernel with what this node and all its peers need, and repair what differs."""
+    def reconcile(
+        self, own: Peer, host_links: HostLinks, api_addresses: Collection[Address], *, has_nat: bool
+    ) -> NodeConfig:
+        """Compare the kernel with what this node and all its peers need, and repair what differs.
+
+        `has_nat` says that netfilter translates Services.
+        """
         before, config = self.node_config, self._configure_node(own, host_links, api_addresses)
         self.node_config = config
         self._neighbours.ifindex = self._remotes.ifindex = config.tunnel.link.ifindex if config.tunnel else 0
@@ -167,9 +174,9 @@ class NodeNetwork:
         # An unreachable route keeps packets for our unassigned pod addresses off the default route.
         self.routes.claims.set(_THIS_NODE, dict.fromkeys(own.pod_cidrs, Route()))
         self._stage(plans)
-        self.encryption.reconcile(host_links.uplinks)
+        self.encryption.reconcile(host_links.uplinks, has_nat=has_nat)
         for table in self.tables:
-            if (repaired := table.reconcile()) and config == before and not table.failed:
+            if (repaired := table.reconcile()) and config == before and not (changed or table.failed):
                 log.warning("repaired %d %s(s)", repaired, table.noun)
         return config
 

@@ -52,6 +52,10 @@ class SyncedTable(ABC, Generic[K, V]):
         self._write({*differing, *self.failed})
         return len(differing)
 
+    def forget_failures(self) -> None:
+        while self.failed:
+            self._problems.clear((self.noun, self.failed.pop()))
+
     def _write(self, keys: Iterable[K]) -> None:
         for key in keys:
             if fault := self._try_writing(key):

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 
 import msgspec
+import yaml
 
 from control.lab.traffic import Connection, ask, eventually
 from control.model.nodes import annotations_for
@@ -13,7 +14,7 @@ from dataplane.addresses import parse_address
 from dataplane.errors import DataplaneError
 from dataplane.state import WireGuardKey
 from tests.harness.node_contents import link_names, tables
-from tests.harness.vm.guest import READY_SECONDS
+from tests.harness.vm.guest import READY_SECONDS, copy_logs_to_console
 from tests.harness.vm.values import PATIENCE
 from tests.harness.wiretap import MARKER
 from tests.harness.world import PORT, SERVICE_PORT, World, query
@@ -27,27 +28,33 @@ class EncryptedWorld(World):
 
 
 def start_encrypted(lab) -> None:
-    """Start the agents, and copy each one's key into its Node's manifest as an operator would."""
-    for node in lab.nodes:
-        node.start_agent(wait=False)
-    for node in lab.nodes:
-        lab.apply(manifest_with_key(node))
-    for node in lab.nodes:
-        node.wait_until_ready(READY_SECONDS)
-    wait_until_encrypted(lab.nodes)
+    copy_logs_to_console(lab)
+    with repeating(lambda: copy_keys(lab), 1):
+        lab.start_agents(READY_SECONDS)
+        wait_until_encrypted(lab.nodes)
 
 
-def manifest_with_key(node):
-    def key():
-        with suppress(DataplaneError):  # the agent is starting
-            found = query(node, "status")["encryption"]
-            return found["publicKey"] and WireGuardKey(
+def copy_keys(lab):
+    """Copy each running agent's key into its Node's manifest, if there is one, as an operator would."""
+    for node in lab.nodes:
+        with suppress(DataplaneError, FileNotFoundError):  # the agent is not running, or the Node is deleted
+            status = query(node, "status")
+            if not status["podCIDRs"]:
+                continue
+            found, manifest = status["encryption"], node.manifest()
+            key = found["publicKey"] and WireGuardKey(
                 found["publicKey"], found["port"], found["mode"] == "require"
             )
+            if key:
+                manifest["metadata"]["annotations"] = msgspec.to_builtins(annotations_for(key))
+            if manifest != stored_node(lab, node):
+                lab.apply(manifest)
 
-    manifest = node.manifest()
-    manifest["metadata"]["annotations"] = msgspec.to_builtins(annotations_for(eventually(key, READY_SECONDS)))
-    return manifest
+
+def stored_node(lab, node):
+    if hasattr(lab, "control_plane"):
+        return lab.control_plane.get(node.manifest())
+    return yaml.safe_load((lab.manifests_dir / f"node_{node.name}.yaml").read_text())
 
 
 def seen_by(node):

@@ -27,9 +27,16 @@ from dataplane.node.encryption.plan import (
     range_routes,
 )
 from dataplane.node.encryption.pod_ranges import find_pod_ranges, is_within
-from dataplane.node.encryption.routes import EncryptionRoutes, rules_for, write_rules
+from dataplane.node.encryption.routes import EncryptionRoutes
+from dataplane.node.encryption.rules import ensure_rules, write_rules
 from dataplane.node.encryption.sessions import PeerState, Session
-from dataplane.node.encryption.wireguard import KEEPALIVE_SECONDS, Device, WireGuardDevice, remove_link
+from dataplane.node.encryption.wireguard import (
+    KEEPALIVE_SECONDS,
+    Device,
+    WireGuardDevice,
+    is_link_up,
+    remove_link,
+)
 from dataplane.node.forwarding import loosen_rp_filter
 from dataplane.node.host_links import HostLinks
 from dataplane.node.paths import PeerPlan
@@ -75,7 +82,7 @@ class Encryption:
     @property
     def needs_room(self) -> bool:
         """Whether the pods' MTU must leave room for WireGuard's headers."""
-        return self._options.mode is not Mode.OFF or bool(index_of(WIREGUARD_NAME))
+        return self._options.mode is not Mode.OFF or is_link_up()
 
     @property
     def is_ready(self) -> bool:
@@ -135,13 +142,12 @@ class Encryption:
     ) -> EncryptionConfig | None:
         """Set the link up. `tunnels` says that all clear paths would lead through the VXLAN tunnel."""
         mode, port = self._options.mode, self._options.port
-        if not self.needs_room:
+        if mode is Mode.OFF and not is_link_up():
             self.config = None
             return None
         link, public_key = None, None
-        with self._attempt("encrypt"):
-            gateways = tuple(map(gateway_of, own.pod_cidrs))
-            device = self._device.ensure(port, mtu, gateways)
+        gateways = tuple(map(gateway_of, own.pod_cidrs))
+        if device := self._ensure_link(mtu, gateways):
             self._update_sessions(device)
             addresses = tuple(address for address in own.addresses if address in host_links.addresses)
             best_last = (*addresses, *gateways) if tunnels else (*gateways, *addresses)
@@ -156,16 +162,18 @@ class Encryption:
         self.config = EncryptionConfig(own, link, key, is_required, is_sending, pod_ranges)
         return self.config
 
+    def check_pod_ranges(self, peer: Peer) -> None:
+        """Note whether a peer that is new, or has other addresses now, calls for other ranges."""
+        if (config := self.config) and config.is_required:
+            is_beyond = not all(is_within(cidr, config.pod_ranges) for cidr in peer.pod_cidrs)
+            self._are_ranges_outdated |= is_beyond or self.is_in_pod_range(peer.addresses)
+
     def plan(self, name: str, peer: Peer | None, clear: PeerPlan) -> PeerPlan:
         """Return the plan of a peer's path, encrypted if it is to be. `flush` writes what that takes."""
         config, claim = self.config, None
         if config and peer and clear.path:
             claim = self._claim_of(peer, clear.path.pod_cidrs, config)
             self._keys[name] = claim.public_key if claim else None
-            is_beyond = config.is_required and not all(
-                is_within(c, config.pod_ranges) for c in peer.pod_cidrs
-            )
-            self._are_ranges_outdated |= is_beyond or self.is_in_pod_range(peer.addresses)
         elif name in self._keys:
             del self._keys[name]
         else:
@@ -187,8 +195,8 @@ class Encryption:
         if self.config and self.config.link:
             self._peers.flush()
 
-    def reconcile(self, uplinks: Collection[Uplink]) -> None:
-        """Compare the kernel with what is planned, and repair what differs."""
+    def reconcile(self, uplinks: Collection[Uplink], *, has_nat: bool) -> None:
+        """Repair what differs from the plan. `has_nat` says that netfilter translates Services."""
         if (config := self.config) is None:
             self._remove_all()
             return
@@ -197,14 +205,13 @@ class Encryption:
             self.routes.stage(_THIS_NODE, range_routes(config))
             self.routes.reconcile()
             versions = {each.version for each in (*config.own.addresses, *config.own.pod_cidrs)}
-            is_used = config.link or config.is_required
-            write_rules(self._iproute, rules_for(versions, config.own.pod_cidrs) if is_used else ())
-        with self._attempt("refuse unencrypted traffic"):
-            if config.is_required:
-                self._guard.ensure(config.own.pod_cidrs)
+            if config.link or config.is_required:
+                ensure_rules(self._iproute, versions, config.own.pod_cidrs)
             else:
-                for leftover in guard.leftovers():
-                    leftover.remove()
+                write_rules(self._iproute, ())
+        with self._attempt("filter unencrypted traffic"):
+            has_nat &= config.link is not None
+            self._guard.ensure(config.own.pod_cidrs, is_required=config.is_required, has_nat=has_nat)
         with self._attempt("set WireGuard's peers up"):
             if config.link:
                 # Two nodes never switch at the same instant, and a node's packet to another's node port
@@ -237,6 +244,16 @@ class Encryption:
         changed, self._changed_nodes = self._changed_nodes, set()
         return changed
 
+    def _ensure_link(self, mtu: int, gateways: tuple[Address, ...]) -> Device | None:
+        """Returns None if there can be no link. If one is up, it raises, so that the key stays in use."""
+        if is_link_up():
+            self._forget_failure("encrypt")
+            return self._device.ensure(self._options.port, mtu, gateways)
+        is_optional = self._options.mode is Mode.PREFER
+        with self._attempt("encrypt", ", so pods' traffic stays in the clear" if is_optional else ""):
+            return self._device.ensure(self._options.port, mtu, gateways)
+        return None
+
     def _claim_of(self, peer: Peer, cidrs: tuple[Network, ...], config: EncryptionConfig) -> NodeClaim | None:
         key, address = peer.wireguard, endpoint_address(config.own, peer)
         is_ours = key and config.key and key.public_key == config.key.public_key
@@ -268,6 +285,11 @@ class Encryption:
         if self._is_removed:
             return
         self._sessions.clear()
+        self._guard = guard.GuardTable()
+        self._peers.forget_failures()
+        self.routes.forget_failures()
+        for action in list(self._failing):
+            self._forget_failure(action)
         self.routes.stage(_THIS_NODE, {})
         with self._attempt("remove what encryption left"):
             for leftover in removal.leftovers(self._iproute):
@@ -275,13 +297,15 @@ class Encryption:
             self._is_removed = True
 
     @contextmanager
-    def _attempt(self, action: str) -> Iterator[None]:
+    def _attempt(self, action: str, outcome: str = "") -> Iterator[None]:
         try:
             yield
         except _FAILURES as error:
             self._failing.add(action)
-            outcome = ", so pods' traffic stays in the clear" if self._options.mode is Mode.PREFER else ""
             self._problems.set(action, f"cannot {action}{outcome}: {error}")
         else:
-            self._failing.discard(action)
-            self._problems.clear(action)
+            self._forget_failure(action)
+
+    def _forget_failure(self, action: str) -> None:
+        self._failing.discard(action)
+        self._problems.clear(action)

@@ -1,23 +1,53 @@
-"""The nftables table that refuses pods' traffic which arrives in the clear, under `--encryption require`.
+"""The nftables table of encryption, which does what routes cannot.
 
-It asks the routes: what would be answered through the WireGuard link must have come through it. On eBPF,
-bpf/lib/encryption.h does the same for the packets that never reach netfilter.
+Under `require` it refuses pods' traffic that arrives in the clear. It asks the routes: what would be answered
+through the WireGuard link must have come through it. On eBPF, bpf/lib/encryption.h does the same for the
+packets that never reach netfilter.
 """
 
 from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
 
-from dataplane.addresses import Network
+from dataplane.addresses import Network, gateway_of
 from dataplane.errors import DataplaneError
 from dataplane.kernel.netfilter import readback
 from dataplane.kernel.netfilter.command import run_nft
-from dataplane.kernel.netfilter.syntax import deletion_of
+from dataplane.kernel.netfilter.syntax import FAMILIES, deletion_of
 from dataplane.kernel.tags import POD_LINK_PREFIX, WIREGUARD_NAME
 from dataplane.leftover import Leftover
+from dataplane.node.encryption.rules import CLEAR_MARK
 
 TABLE_NAME = "dataplane_encryption"
 TABLE = f"inet {TABLE_NAME}"
+_IP = {family.version: family.ip for family in FAMILIES}
+
+# A peer that dials a node port does so in the clear, and perhaps at an address from which WireGuard would
+# not accept the reply. But that reply is routed while it still has the pod's address, so a mark keeps it out
+# of the link. The request is marked too, for firewalls that check the reverse path.
+_NAT_REPLIES = f"""
+    chain mark_clear_connections {{
+        type filter hook prerouting priority dstnat + 5
+        iifname != "{WIREGUARD_NAME}" ct status dnat meta mark 0 jump mark_if_routed_to_link
+    }}
+    chain mark_if_routed_to_link {{
+        ct direction reply fib daddr oifname "{WIREGUARD_NAME}" meta mark set {CLEAR_MARK}
+        ct direction original fib saddr oifname "{WIREGUARD_NAME}" meta mark set {CLEAR_MARK}
+    }}
+    chain unmark_forwarded {{
+        type filter hook forward priority raw
+        meta mark {CLEAR_MARK} meta mark set 0
+    }}
+    chain unmark_local {{
+        type filter hook input priority raw
+        meta mark {CLEAR_MARK} meta mark set 0
+    }}
+"""
+# By IP version: the errors that quote a packet, and the bit of the ICMP message at which its destination is.
+_ERRORS = {
+    4: ("icmp type { destination-unreachable, time-exceeded, parameter-problem }", 192),
+    6: ("icmpv6 type { destination-unreachable, packet-too-big, time-exceeded, parameter-problem }", 256),
+}
 
 
 class GuardTable:
@@ -27,9 +57,15 @@ class GuardTable:
         self._script = ""
         self._fingerprint: object = None
 
-    def ensure(self, pod_cidrs: Collection[Network]) -> None:
-        script = _table(pod_cidrs)
-        if script != self._script or not self.is_intact():
+    def ensure(self, pod_cidrs: Collection[Network], *, is_required: bool, has_nat: bool) -> None:
+        """`has_nat` says that netfilter translates Services. With neither flag, no table is needed."""
+        chains = (_refusal(pod_cidrs) + _icmp_errors(pod_cidrs)) * is_required + _NAT_REPLIES * has_nat
+        script = f"table {TABLE} {{{chains}}}\n"
+        if not chains:
+            self._script = ""
+            for leftover in leftovers():
+                leftover.remove()
+        elif script != self._script or not self.is_intact():
             self._script = ""
             try:
                 run_nft(deletion_of(TABLE) + script)
@@ -48,9 +84,9 @@ def leftovers() -> list[Leftover]:
     return []
 
 
-def _table(pod_cidrs: Collection[Network]) -> str:
-    to_pods = "".join(f"{'ip' if c.version == 4 else 'ip6'} daddr {c} goto unencrypted\n" for c in pod_cidrs)
-    return f"""table {TABLE} {{
+def _refusal(pod_cidrs: Collection[Network]) -> str:
+    to_pods = "".join(f"{_IP[c.version]} daddr {c} goto unencrypted\n" for c in pod_cidrs)
+    return f"""
     counter unencrypted {{ }}
     chain check_arrival {{
         type filter hook prerouting priority raw - 10
@@ -70,5 +106,21 @@ def _table(pod_cidrs: Collection[Network]) -> str:
     chain unencrypted {{
         counter name unencrypted drop
     }}
-}}
+"""
+
+
+def _icmp_errors(pod_cidrs: Collection[Network]) -> str:
+    """An error about a packet for a pod quotes that packet. From the pods' gateway, it is encrypted too."""
+    rules = []
+    for cidr in pod_cidrs:
+        (errors, offset), mask, network = _ERRORS[cidr.version], int(cidr.netmask), int(cidr.network_address)
+        quotes_pod = f"@th,{offset},{cidr.max_prefixlen} & {mask:#x} == {network:#x}"
+        rules.append(f"{errors} {quotes_pod} {_IP[cidr.version]} saddr set {gateway_of(cidr)}\n")
+    return f"""
+    chain reroute_errors {{
+        type route hook output priority mangle
+        oifname {{ "lo", "{WIREGUARD_NAME}" }} accept
+        oifname "{POD_LINK_PREFIX}*" accept
+        {"".join(rules)}
+    }}
 """

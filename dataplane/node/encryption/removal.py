@@ -9,11 +9,13 @@ from pyroute2 import IPRoute
 from dataplane.errors import DataplaneError
 from dataplane.kernel import sysctl
 from dataplane.kernel.links import index_of
+from dataplane.kernel.rtnl_read import link_named
 from dataplane.kernel.rtnl_write import Writer
 from dataplane.kernel.tags import WIREGUARD_NAME
 from dataplane.leftover import Leftover
 from dataplane.node.encryption import guard
-from dataplane.node.encryption.routes import TABLES, EncryptionRoutes, read_rules, write_rules
+from dataplane.node.encryption.routes import TABLES, EncryptionRoutes
+from dataplane.node.encryption.rules import read_rules, write_rules
 from dataplane.node.encryption.wireguard import remove_link
 from dataplane.problems import Problems
 
@@ -28,7 +30,7 @@ def leftovers(iproute: IPRoute) -> list[Leftover]:
         if read_rules(iproute) or EncryptionRoutes(writer, Problems(log)).read():
             names = " and ".join(map(str, TABLES))
             found.append(Leftover("routing table", names, partial(_remove_routing, iproute)))
-    if index_of(WIREGUARD_NAME):
+    if index_of(WIREGUARD_NAME) and link_named(WIREGUARD_NAME).kind == "wireguard":
         found.append(Leftover("link", WIREGUARD_NAME, partial(remove_link, iproute)))
     return [*found, *sysctl.leftovers(SYSCTL_OWNER)]
 

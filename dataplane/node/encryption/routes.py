@@ -1,20 +1,14 @@
-"""The two routing tables that lead into the WireGuard link, and the rules that put them before `main`.
+"""The two routing tables that lead into the WireGuard link. rules.py puts them before all others.
 
 One has the peers' pod CIDRs, and serves every packet. The other has the peers' own addresses, and serves only
 what this node's pods send, so traffic between the nodes themselves never depends on a key.
 """
 
-import errno
-from collections.abc import Collection, Iterable
 from enum import IntEnum
-from ipaddress import ip_network
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from pyroute2 import IPRoute
-
-from dataplane.addresses import DEFAULT_ROUTE, SOCKET_FAMILY, Network
+from dataplane.addresses import Network
 from dataplane.kernel import rtnl_read
-from dataplane.kernel.nlmsg import explained
 from dataplane.kernel.tags import FROM_PODS_TABLE, ROUTE_PROTOCOL, TO_PODS_TABLE
 from dataplane.node.paths import Route
 from dataplane.node.tables import SyncedTable
@@ -55,44 +49,3 @@ class EncryptionRoutes(SyncedTable[RouteKey, Route]):
 
     def _delete(self, key: RouteKey) -> None:
         self._writer.delete_route(key.destination, key.table, key.metric)
-
-
-class Rule(NamedTuple):
-    """A routing rule, whose priority is its table's number."""
-
-    table: int
-    source: Network
-
-
-def rules_for(versions: Iterable[int], pod_cidrs: Iterable[Network]) -> set[Rule]:
-    return {
-        *(Rule(TO_PODS_TABLE, ip_network(DEFAULT_ROUTE[version])) for version in versions),
-        *(Rule(FROM_PODS_TABLE, cidr) for cidr in pod_cidrs),
-    }
-
-
-def read_rules(iproute: IPRoute) -> set[Rule]:
-    return {
-        Rule(table, ip_network((source, rule["src_len"]) if source else DEFAULT_ROUTE[version]))
-        for version, family in SOCKET_FAMILY.items()
-        for rule in iproute.get_rules(family=family)
-        for table, source in [(rule.get("FRA_TABLE"), rule.get("FRA_SRC"))]
-        if table in TABLES and rule.get("FRA_PROTOCOL") == ROUTE_PROTOCOL
-    }
-
-
-def write_rules(iproute: IPRoute, wanted: Collection[Rule]) -> None:
-    """Make the kernel's rules for the two tables equal to `wanted`."""
-    with explained("write the routing rules of encryption", tolerate=(errno.ENOENT,)):
-        found = read_rules(iproute)
-        for rule in set(wanted) - found:
-            iproute.rule("add", **_arguments(rule))
-        for rule in found.difference(wanted):
-            iproute.rule("del", **_arguments(rule))
-
-
-def _arguments(rule: Rule) -> dict[str, Any]:
-    table, source = rule
-    match = {"src": str(source.network_address), "src_len": source.prefixlen} if source.prefixlen else {}
-    family = SOCKET_FAMILY[source.version]
-    return {"family": family, "priority": table, "table": table, "protocol": ROUTE_PROTOCOL, **match}

@@ -150,6 +150,13 @@ class WireGuardDevice:
             raise DataplaneError("this kernel has no WireGuard: install its module `wireguard`") from None
 
 
+def is_link_up() -> bool:
+    with explained(f"read {WIREGUARD_NAME}", tolerate=(errno.ENODEV,)):
+        link = rtnl_read.link_named(WIREGUARD_NAME)
+        return link.kind == "wireguard" and link.is_up
+    return False
+
+
 def remove_link(iproute: IPRoute) -> None:
     with explained(f"delete {WIREGUARD_NAME}", tolerate=(errno.ENODEV,)):
         iproute.link("del", ifname=WIREGUARD_NAME)

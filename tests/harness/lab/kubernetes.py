@@ -28,7 +28,7 @@ POD_CIDRS = {4: "10.244.0.0/16", 6: "fd00:10:244::/56"}
 # Not the node lifecycle controller: without kubelets it would evict every pod.
 _CONTROLLERS = "nodeipam,endpointslice,endpointslicemirroring,serviceaccount,garbagecollector,namespace"
 _WORKLOAD_CONTROLLERS = "daemonset,deployment,replicaset,nodelifecycle,root-ca-cert-publisher"
-_START_SECONDS = 120
+_START_SECONDS = 600  # enough under emulation
 
 
 class ControlPlane:

@@ -1,5 +1,6 @@
 """Runs a command in the checkout under one of Debian's kernels, in an emulator without a network."""
 
+import compileall
 import lzma
 import os
 import platform
@@ -18,13 +19,14 @@ from tests.harness.checkout import CHECKOUT
 
 TOOLS = (CHECKOUT / ".tools").resolve()  # the guest cannot follow links to the machine
 
-# The emulator's command, and the guest's name for its serial port.
+# The emulator's command, and the guest's name for its serial port. The features that are off emulate slowly.
 ARCHITECTURES = {
-    "amd64": ("qemu-system-x86_64 -cpu max", "ttyS0"),
+    "amd64": ("qemu-system-x86_64 -cpu max,erms=off,fsrm=off,la57=off", "ttyS0"),
     "arm64": ("qemu-system-aarch64 -machine virt -cpu neoverse-n1", "ttyAMA0"),
 }
 BOOT_MODULES = ("virtio_pci", "9pnet_virtio", "9p")  # what mounting the machine's files takes
 GIVE_UP_SECONDS = 1800
+_FOR_SPEED = "mitigations=off norandmaps"  # at a new address, a library would be translated anew
 _GUEST_MARK = "dataplane.guest=1"  # on the kernel's command line
 
 
@@ -68,13 +70,15 @@ class Guest(NamedTuple):
         emulator, serial_port = ARCHITECTURES[self.architecture]
         results, console = directory / "results", directory / "console"
         results.mkdir()
+        for package in ("control", "dataplane", "tests/harness"):  # or each of the guest's processes would
+            compileall.compile_dir(CHECKOUT / package, quiet=2)
         subprocess.run(
             [
                 *emulator.split(),
                 *("-accel", "tcg", "-smp", "2", "-m", "2048"),
                 *("-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"),
                 *("-kernel", image, "-initrd", self._build_initramfs(command, directory)),
-                *("-append", f"console={serial_port} quiet panic=-1 mitigations=off {_GUEST_MARK}"),
+                *("-append", f"console={serial_port} quiet panic=-1 {_FOR_SPEED} {_GUEST_MARK}"),
                 *("-serial", f"file:{console}"),
                 *(
                     "-virtfs",

@@ -7,6 +7,7 @@ import sys
 import time
 from contextlib import ExitStack, closing
 from itertools import product
+from pathlib import Path
 
 from control.dpctl.client import LocalAgent, ask_agent
 from control.dpctl.trace_paths import trace_on
@@ -19,6 +20,7 @@ from dataplane.ebpf.load.compilation import compile_and_pin
 from dataplane.ebpf.map_sizes import constants_for
 from dataplane.ebpf.maps import Map
 from dataplane.limits import Limits
+from tests.harness.vm.emulator import is_guest
 
 # Emulation is tens of times slower than the machine.
 READY_SECONDS = 1200
@@ -29,6 +31,16 @@ VERIFIER_BUDGET = 200_000  # of the 1,000,000 steps that a kernel allows
 
 def progress(step):
     print(f"{time.monotonic():.0f} s: {step}", file=sys.stderr)
+
+
+def copy_logs_to_console(lab):
+    """Show the agents' logs on the guest's console, which is there to read even if it never finishes."""
+    if is_guest():
+        with Path("/dev/console").open("wb") as console:
+            logs = (node.directory / "agent.log" for node in lab.nodes)
+            tail = subprocess.Popen(["tail", "-F", *logs], stdout=console)
+        lab.topology.resources.callback(tail.wait)
+        lab.topology.resources.callback(tail.kill)
 
 
 def exchange(client, address, port, protocol):
@@ -91,10 +103,7 @@ def main():
         lab.nodes[1].agent_args.append("--backend=netlink")
         leave_flow_table(lab.nodes[0])
         progress("starting the agents")
-        # To the console, which is there to read even if the guest never finishes.
-        subprocess.Popen(
-            ["tail", "-qF", *(node.directory / "agent.log" for node in lab.nodes)], stdout=sys.stderr
-        )
+        copy_logs_to_console(lab)
         lab.start_agents(READY_SECONDS)
         progress("sending traffic")
         traffic = observe_traffic(lab)

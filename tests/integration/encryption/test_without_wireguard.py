@@ -8,7 +8,10 @@ import pytest
 
 from control.lab.host import LabError
 from control.lab.traffic import Connection, ask, eventually
-from tests.harness.encryption import check_paths, leftovers, paths_between_nodes, send_marker
+from control.model.objects import KEY_ANNOTATION
+from tests.harness.encryption import check_paths, leftovers, paths_between_nodes, send_marker, stored_node
+from tests.harness.lab.api_lab import ApiLab
+from tests.harness.prerequisites import require_kubernetes
 from tests.harness.probes import SILENCE, outcome, trace
 from tests.harness.wiretap import wiretap
 from tests.harness.world import BACKENDS, PORT, World, query
@@ -102,6 +105,13 @@ def test_require_is_not_ready_and_lets_nothing_out_or_in(cluster):
         eventually(
             lambda: "lookup 218" in n1.run("ip", "rule") and n1.run("ip", "route", "show", "table", "217")
         )
+        n1.ip(["rule add lookup main suppress_prefixlength 0 priority 100"])  # as wg-quick has
+        eventually(lambda: "99:\tfrom 10.244.1.0/24 lookup 218" in n1.run("ip", "rule"))
+        with wiretap(cluster.lab, [n1]) as clear:
+            send_marker(leaving)
+        assert clear == []
+        n1.ip(["rule delete priority 100"])
+        eventually(lambda: "218:" in n1.run("ip", "rule"))
         cluster.lab.delete(cluster.nodes[2].manifest())
         eventually(lambda: len(query(n1, "nodes")) == 2)
         n1.stop_agent(SIGKILL)
@@ -123,3 +133,14 @@ def test_require_is_not_ready_and_lets_nothing_out_or_in(cluster):
     n1.start_agent()
     assert leftovers(n1) == []
     check_paths(leaving)
+
+
+def test_a_key_that_is_not_in_use_is_withdrawn_from_the_node(in_sandbox):
+    require_kubernetes()
+    with ApiLab(1, agent_args=["--backend=netlink"], agents=False) as lab:
+        (node,) = lab.nodes
+        manifest = node.manifest()
+        manifest["metadata"]["annotations"] = {KEY_ANNOTATION: "left over", "owner": "someone"}
+        lab.apply(manifest)
+        node.start_agent()
+        eventually(lambda: stored_node(lab, node)["metadata"]["annotations"] == {"owner": "someone"})

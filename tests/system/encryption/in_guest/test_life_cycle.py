@@ -1,4 +1,6 @@
-"""One cluster's life with encryption, from `off` to `require` and back, on a real API server.
+"""One cluster's life with encryption, from `off` to `require` and back.
+
+With --exhaustive the agents publish their keys on a real API server, which emulation makes very slow.
 
 The tests run in order, since an emulated agent is slow to start. n1 runs eBPF, and reaches n2 directly. n3 is
 on another subnet, so that its clear path is the VXLAN tunnel.
@@ -8,18 +10,21 @@ import json
 import tarfile
 import time
 from base64 import b64decode
-from contextlib import closing
+from contextlib import closing, nullcontext
 from http.client import HTTPConnection
+from ipaddress import ip_network
 from signal import SIGKILL
 
 import pytest
 from pyroute2 import WireGuard
 
+from control.lab.cluster import Lab
 from control.lab.node import METRICS_ADDRESS
-from control.lab.traffic import eventually
+from control.lab.traffic import ask, eventually
 from control.model.objects import KEY_ANNOTATION
 from tests.harness.encryption import (
     check_paths,
+    copy_keys,
     leftovers,
     open_connections,
     paths_between_nodes,
@@ -27,12 +32,13 @@ from tests.harness.encryption import (
     repeating,
     seen_by,
     send_marker,
+    stored_node,
     wait_until_encrypted,
 )
 from tests.harness.lab.api_lab import ApiLab
 from tests.harness.probes import nft_table, outcome, steps, trace
 from tests.harness.steady import steady_traffic
-from tests.harness.vm.guest import READY_SECONDS
+from tests.harness.vm.guest import READY_SECONDS, copy_logs_to_console
 from tests.harness.vm.values import PATIENCE
 from tests.harness.wiretap import wiretap
 from tests.harness.world import PORT, World, query
@@ -44,14 +50,19 @@ BLOCKED_PORT = """
 
 class SlowWorld(World):
     def start(self):
+        copy_logs_to_console(self.lab)
         self.lab.start_agents(READY_SECONDS)
 
 
 @pytest.fixture(scope="module")
-def world(in_sandbox):
-    with SlowWorld(("ebpf", "netlink", "netlink"), lab_type=ApiLab, far_nodes=[3]) as world:
+def world(in_sandbox, request):
+    has_api = request.config.getoption("--exhaustive")
+    with SlowWorld(
+        ("ebpf", "netlink", "netlink"), lab_type=ApiLab if has_api else Lab, far_nodes=[3]
+    ) as world:
         world.n3 = world.nodes[2]
-        yield world
+        with nullcontext() if has_api else repeating(lambda: copy_keys(world.lab), 2):
+            yield world
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +97,7 @@ def metrics(node):
 
 
 def published_key(world, node):
-    return world.lab.control_plane.get(node.manifest())["metadata"].get("annotations", {}).get(KEY_ANNOTATION)
+    return stored_node(world.lab, node)["metadata"].get("annotations", {}).get(KEY_ANNOTATION)
 
 
 def test_the_wiretap_sees_every_path_while_encryption_is_off(world, paths):
@@ -104,7 +115,7 @@ def test_a_roll_to_prefer_and_then_to_require_breaks_no_connection(world, paths)
         with open_connections(masqueraded):
             roll([world.n2], "prefer")
             assert seen_by(world.n2) == {"n1": ("no-key", {"direct"}), "n3": ("no-key", {"vxlan"})}
-            assert query(world.n2, "status")["problems"] == []
+            eventually(lambda: query(world.n2, "status")["problems"] == [], PATIENCE)
             roll([world.n1, world.n3], "prefer")
             wait_until_encrypted(world.nodes)
         time.sleep(2)  # for their last segments
@@ -141,6 +152,26 @@ def test_the_mtu_follows_and_policy_holds(world, family):
     finally:
         world.lab.delete(policy)
     check_paths([(world.third, server.address(family), PORT) for server in (world.client, world.remote)])
+
+
+def test_an_error_about_a_packet_for_a_pod_is_encrypted_too(world, family):
+    for sender, node in ((world.n1, world.n2), (world.n2, world.n1)):
+        nobody = str(ip_network(node.pod_cidr(family))[200])
+        with wiretap(world.lab) as clear:
+            send_marker([(sender, nobody, PORT)])
+            time.sleep(1)  # the kernel limits its errors
+            with pytest.raises(OSError, match=r"No route to host|unreachable"):
+                ask(sender, nobody, PORT, timeout=PATIENCE)
+        assert clear == []
+
+
+def test_a_node_reaches_a_node_port_on_anothers_second_address(world, family):
+    for client, server in ((world.n1, world.remote), (world.n2, world.client)):
+        service, node = world.service(server), server.node
+        second = {4: "192.168.77.20{}/24", 6: "fd00:77::20{}/64"}[family].format(node.number)
+        node.ip([f"address add {second} dev eth0 preferred_lft 0"])
+        check_paths([(client, second.partition("/")[0], service.node_port)])
+        node.ip([f"address delete {second} dev eth0"])
 
 
 def test_each_tool_shows_the_state_and_none_the_private_key(world, tmp_path):

@@ -65,7 +65,7 @@ def test_one_peers_change_touches_only_that_peer(node, problems, request):
             return {call.args[1] for call in put.call_args_list + delete.call_args_list}, others.call_count
 
         def reconcile():
-            network.reconcile(own, read_host_links(own, ()), ())
+            network.reconcile(own, read_host_links(own, ()), (), has_nat=False)
 
         def change(peer):
             return writes_of(lambda: network.update_peers({"n7": peer}))

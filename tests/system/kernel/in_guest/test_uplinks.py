@@ -1,10 +1,12 @@
 """Traffic through kinds of link that the machine's own kernel may lack."""
 
 from contextlib import ExitStack
+from ipaddress import ip_network
 
 import pytest
 
 from control.lab.traffic import Connection, ask, eventually
+from dataplane.addresses import gateway_of
 from tests.harness.vm import uplinks
 from tests.harness.vm.values import PATIENCE, PORT
 
@@ -48,6 +50,11 @@ def assert_reaches(lab, client, address, port, server, sources):
         assert_reaches(lab, client, address, port, server, sources)
 
 
+def sources_of(node, family):
+    """A change of links may leave the nodes in the tunnel for a while, where a node has its pod gateway."""
+    return [node.address(family), str(gateway_of(ip_network(node.pod_cidr(family))))]
+
+
 def test_a_pod_reaches_a_pod(lab, here, there, family):
     assert_reaches(
         lab, here.client, there.server.address(family), PORT, there.server, [here.client.address(family)]
@@ -61,7 +68,7 @@ def test_a_pod_reaches_a_cluster_ip(lab, here, there, family):
 
 
 def test_the_node_reaches_a_cluster_ip(lab, here, there, family):
-    assert_reaches(lab, here.node, there.cluster_ips[family], 80, there.server, [here.node.address(family)])
+    assert_reaches(lab, here.node, there.cluster_ips[family], 80, there.server, sources_of(here.node, family))
 
 
 def test_a_node_port_leads_to_a_local_pod(lab, here, family):
@@ -73,7 +80,7 @@ def test_a_node_port_leads_to_a_local_pod(lab, here, family):
 
 def test_a_node_port_leads_to_another_node(lab, here, there, family):
     frontend = here.node.address(family)
-    assert_reaches(lab, lab.outside, frontend, there.node_port, there.server, [frontend])
+    assert_reaches(lab, lab.outside, frontend, there.node_port, there.server, sources_of(here.node, family))
 
 
 def test_the_internet_sees_the_node(lab, here, family):
