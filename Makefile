@@ -13,7 +13,7 @@ PYTEST := scripts/as-root $(BIN)/python -m pytest --instafail
 IN_GROUPS := --dist=loadgroup --no-loadscope-reorder
 
 .NOTPARALLEL:  # apt and pip each want to be alone
-.PHONY: setup demo test test-long test-faults test-cluster test-arm64 test-tools lint bench image manifest \
+.PHONY: setup demo test test-long test-kernels test-faults test-cluster test-arm64 test-tools lint bench image manifest \
 	base-packages kubernetes
 
 setup: .venv/installed
@@ -22,14 +22,18 @@ demo: setup
 	@scripts/as-root $(BIN)/dpctl demo
 
 test: test-tools
-	$(PYTEST) --numprocesses=2 $(IN_GROUPS) -m 'not (long or cluster or arm64)' $(ARGS)
+	$(PYTEST) --numprocesses=2 $(IN_GROUPS) -m 'not (long or guest or cluster or arm64)' $(ARGS)
 
 # Three workers keep two cores busy, since these tests wait much.
 test-long: test-tools
+	@scripts/install-test-nft
+	$(PYTEST) --numprocesses=3 $(IN_GROUPS) -m long $(ARGS)
+
+# An emulated machine needs a core to itself.
+test-kernels: test-tools
 	@scripts/install-test-kernel 6.1
 	@scripts/install-test-kernel 6.12
-	@scripts/install-test-nft
-	$(PYTEST) --numprocesses=3 $(IN_GROUPS) -m 'long and not arm64' $(ARGS)
+	$(PYTEST) --numprocesses=2 $(IN_GROUPS) -m 'guest and not arm64' $(ARGS)
 
 # By default a new seed each time. It is printed, with the command that replays it.
 SEED ?= $(strip $(shell od -An -N2 -tu2 /dev/urandom))

@@ -49,7 +49,18 @@ def pytest_xdist_setupnodes(specs):
 
 # The groups that take longest come first, so that the workers finish together. Others follow in any order.
 SLOWEST_FIRST = (
-    *("kernel", "faults", "node", "shapes", "services", "nftables", "doctor", "upgrade", "traffic"),
+    *(
+        "encryption",
+        "kernel",
+        "faults",
+        "node",
+        "shapes",
+        "services",
+        "nftables",
+        "doctor",
+        "upgrade",
+        "traffic",
+    ),
     *("plugin", "ui", "bench", "lab", "limits", "bpf", "policy", "secondary", "dns", "sources", "cni"),
 )
 # These folders are split among workers, by the parameter that decides which cluster a test needs.
@@ -64,6 +75,8 @@ def _feature_of(item):
 def _group_of(item):
     """Tests of one group run on one worker, so that the clusters that they share are built once."""
     feature = _feature_of(item)
+    if item.get_closest_marker("guest"):  # each boots its own, but for those that read what one has `seen`
+        return f"{feature}-{item.path.stem if 'seen' in item.fixturenames else item.name}"
     if feature not in SPLIT_BY:
         return feature
     cluster = getattr(item, "callspec", None) and item.callspec.params.get(SPLIT_BY[feature])

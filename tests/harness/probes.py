@@ -18,7 +18,7 @@ from tests.harness.world import PORT, query
 
 SILENCE = 0.3  # how long a test listens for what must not come
 
-_EVERY_PROTOCOL = 3
+_EVERY_PROTOCOL, _ETHERNET = 3, 1
 # The kernel may pick a UDP port twice, and then the probe would join the earlier one's flow.
 _FRESH_PORTS = cycle(range(21000, 25000))
 
@@ -66,9 +66,11 @@ class Capture:
         while (left := deadline - time.monotonic()) > 0:
             self._tap.settimeout(left)
             try:
-                frame, (_, _, kind, *_) = self._tap.recvfrom(1 << 16)
+                frame, (_, ethertype, kind, hardware, _) = self._tap.recvfrom(1 << 16)
             except TimeoutError:
                 break
+            if hardware != _ETHERNET:  # WireGuard's link has no headers
+                frame = bytes(12) + ethertype.to_bytes(2, "big") + frame
             if kind != socket.PACKET_OUTGOING and matches(packet := Ether(frame).payload):
                 return packet
         return None

@@ -74,7 +74,7 @@ def test_a_pod_cannot_send_with_anothers_address(world, family):
     with Connection(world.neighbour, world.remote.address(family), PORT, "udp") as open_flow:
         open_flow.ask()
         for target in (world.remote, world.outside, world.n2):
-            with capture(target) as arriving:
+            with capture(target, "dpwg" if world.encrypted and target is world.n2 else "eth0") as arriving:
                 for source in (world.neighbour, world.third, world.n1, world.client):
                     header = ip_header(source.address(family), target.address(family))
                     send_raw(world.client, header / UDP(sport=7, dport=7) / source.name)

@@ -16,6 +16,7 @@ import click
 
 from control.lab import sandbox
 from tests.harness.checkout import CHECKOUT
+from tests.harness.prerequisites import require
 
 TOOLS = (CHECKOUT / ".tools").resolve()  # the guest cannot follow links to the machine
 
@@ -25,7 +26,7 @@ ARCHITECTURES = {
     "arm64": ("qemu-system-aarch64 -machine virt -cpu neoverse-n1", "ttyAMA0"),
 }
 BOOT_MODULES = ("virtio_pci", "9pnet_virtio", "9p")  # what mounting the machine's files takes
-GIVE_UP_SECONDS = 1800
+GIVE_UP_SECONDS = 2400
 _FOR_SPEED = "mitigations=off norandmaps"  # at a new address, a library would be translated anew
 _GUEST_MARK = "dataplane.guest=1"  # on the kernel's command line
 
@@ -75,7 +76,7 @@ class Guest(NamedTuple):
         subprocess.run(
             [
                 *emulator.split(),
-                *("-accel", "tcg", "-smp", "2", "-m", "2048"),
+                *("-accel", "tcg", "-smp", str(_cores()), "-m", "2048"),
                 *("-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"),
                 *("-kernel", image, "-initrd", self._build_initramfs(command, directory)),
                 *("-append", f"console={serial_port} quiet panic=-1 {_FOR_SPEED} {_GUEST_MARK}"),
@@ -93,6 +94,17 @@ class Guest(NamedTuple):
         )
         status, output = _text(results / "status"), _text(results / "output")
         return GuestResult(int(status) if status else None, output, _text(console))
+
+    def run_tests(self, arguments, directory):
+        """Run pytest in the guest, and fail unless all of its tests pass."""
+        require(self.is_available(), self.needs)
+        environment = ("CI=true", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1")  # no skips, and a quicker start
+        options = ("-p", "xdist.plugin", "-p", "no:cacheprovider", "--tb=short")
+        outcome = self.run(
+            ["env", *environment, *self.sandboxed("-m", "pytest", *options, *arguments)], directory
+        )
+        print(outcome.console, outcome.output, sep="\n")
+        assert outcome.status == 0
 
     @property
     def _is_native(self):
@@ -139,6 +151,11 @@ class Guest(NamedTuple):
 
 def is_guest() -> bool:
     return _GUEST_MARK in Path("/proc/cmdline").read_text().split()
+
+
+def _cores():
+    """One for a guest that shares the machine. With two, each would spin while the other is not running."""
+    return 1 if int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")) > 1 else 2
 
 
 def _boot_modules(kernel_files):

@@ -8,19 +8,13 @@ import pytest
 from tests.harness.prerequisites import require
 from tests.harness.vm.emulator import Guest
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.guest
 
 GUEST = Guest("6.12")
-ENVIRONMENT = ("CI=true", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1")  # no skips, and a quicker start
-OPTIONS = ("-p", "xdist.plugin", "-p", "no:cacheprovider", "--tb=short")
 
 
 def test_bonds_vlans_wireguard_and_sctp_work_on_6_12(in_sandbox, tmp_path):
-    require(GUEST.is_available(), GUEST.needs)
-    tests = GUEST.sandboxed("-m", "pytest", *OPTIONS, "tests/system/kernel/in_guest")
-    outcome = GUEST.run(["env", *ENVIRONMENT, *tests], tmp_path)
-    print(outcome.console, outcome.output, sep="\n")
-    assert outcome.status == 0
+    GUEST.run_tests(["tests/system/kernel/in_guest"], tmp_path)
 
 
 def test_conntrack_gets_kube_proxy_s_size_and_never_a_smaller(tmp_path):

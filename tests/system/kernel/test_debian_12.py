@@ -8,7 +8,7 @@ from tests.harness.prerequisites import require
 from tests.harness.vm.emulator import Guest
 from tests.harness.vm.guest import VERIFIER_BUDGET
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.guest
 
 families = pytest.mark.parametrize("family", ["4", "6"])
 protocols = pytest.mark.parametrize("protocol", ["tcp", "udp"])
