@@ -14,9 +14,10 @@ from scapy.layers.l2 import Ether
 from control.dpctl.client import LocalAgent
 from control.dpctl.trace_paths import trace_on
 from control.lab.traffic import Connection, ask, eventually
+from tests.harness.vm.emulator import is_guest
 from tests.harness.world import PORT, query
 
-SILENCE = 0.3  # how long a test listens for what must not come
+SILENCE = 1.5 if is_guest() else 0.3  # how long a test listens for what must not come
 
 _EVERY_PROTOCOL, _ETHERNET = 3, 1
 # The kernel may pick a UDP port twice, and then the probe would join the earlier one's flow.

@@ -7,8 +7,17 @@ from tests.harness.vm.emulator import Guest
 pytestmark = pytest.mark.guest
 
 FOLDER = "tests/system/encryption/in_guest"
-# A node port, an external IP and a load balancer's address take the same way between nodes.
-SAMPLE = "not external-ip and not balancer"
+# A node port, an external IP and a load balancer's address take the same way between nodes. Of the tests for
+# each family and protocol, each cluster takes half.
+LEFT_OUT = (
+    "external-ip",
+    "balancer",
+    "ebpf-ipv4-udp",
+    "ebpf-ipv6-tcp",
+    "netlink-ipv4-tcp",
+    "netlink-ipv6-udp",
+)
+SAMPLE = " and ".join(f"not {each}" for each in LEFT_OUT)
 
 
 @pytest.fixture
