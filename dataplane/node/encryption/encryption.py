@@ -240,7 +240,7 @@ class Encryption:
         return is_same and device.peers.keys() ^ self._peers.claims.keys() <= self._peers.failed
 
     def take_changed_nodes(self) -> set[str]:
-        """The peers whose state has changed since the last call, and which need planning again."""
+        """The peers with which WireGuard has begun or ceased to work since the last call."""
         changed, self._changed_nodes = self._changed_nodes, set()
         return changed
 
@@ -268,14 +268,14 @@ class Encryption:
         for key in counters:
             self._sessions.setdefault(key, Session(now))
         for key, session in list(self._sessions.items()):
-            before = session.state
+            was_working = session.state is PeerState.ENCRYPTED
             if key in counters:
                 session.update(counters[key], now, unix_time)
             elif self._peers.nodes_with(key):  # the link is new, or someone has removed the peer
                 self._sessions[key] = session = Session(now)
             else:
                 del self._sessions[key]
-            if session.state is not before:
+            if was_working != (session.state is PeerState.ENCRYPTED):
                 self._changed_nodes.update(self._peers.nodes_with(key))
         received = sum(each.received for each in counters.values())
         if received != self._received or (self.config and self.config.is_sending):

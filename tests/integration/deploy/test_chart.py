@@ -165,6 +165,8 @@ def test_values_reach_the_agent_as_people_write_them(monkeypatch):
           dns-cache: false
           xdp: off
           network-policy: off
+          encryption: off
+          cluster-cidr: [10.0.0.0/12, 'fd00::/48']
           uplink: [eth0, eth1]
           masquerade: [ipv4]
           secondary-icmp-types: [0, 8]
@@ -185,6 +187,10 @@ def test_values_reach_the_agent_as_people_write_them(monkeypatch):
         ("eth0", "eth1"),
         {4},
         {0, 8},
+    )
+    assert (options.encryption, list(map(str, options.cluster_cidrs))) == (
+        "off",
+        ["10.0.0.0/12", "fd00::/48"],
     )
     assert options.flow_log == '/log/$(NODE_IP) "a": #b'
 
