@@ -44,7 +44,8 @@ INLINE bool arrives_unencrypted(struct __sk_buff *skb, struct packet_context *pa
                                 const struct settings *settings)
 {
     const struct tuple *tuple = &packet->headers.tuple;
-    if (!requires_encryption() || is_wireguard_link(skb->ifindex) || skb->ifindex == settings->detour_ifindex)
+    if (!requires_encryption() || is_wireguard_link(skb->ifindex) ||
+        skb->ifindex == settings->detour_ifindex || is_wireguard_packet(tuple))
         return false;
     int result = ask_routes(skb, packet, &tuple->destination, &tuple->source);
     if (result == BPF_FIB_LKUP_RET_SUCCESS || result == BPF_FIB_LKUP_RET_NO_NEIGH)

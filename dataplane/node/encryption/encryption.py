@@ -210,8 +210,7 @@ class Encryption:
             else:
                 write_rules(self._iproute, ())
         with self._attempt("filter unencrypted traffic"):
-            has_nat &= config.link is not None
-            self._guard.ensure(config.own.pod_cidrs, is_required=config.is_required, has_nat=has_nat)
+            self._guard.ensure(config, has_nat=has_nat)
         with self._attempt("set WireGuard's peers up"):
             if config.link:
                 # Two nodes never switch at the same instant, and a node's packet to another's node port

@@ -16,7 +16,9 @@ from dataplane.kernel.netfilter.command import run_nft
 from dataplane.kernel.netfilter.syntax import FAMILIES, deletion_of
 from dataplane.kernel.tags import POD_LINK_PREFIX, WIREGUARD_NAME
 from dataplane.leftover import Leftover
+from dataplane.node.encryption.plan import EncryptionConfig
 from dataplane.node.encryption.rules import CLEAR_MARK
+from dataplane.state import WireGuardLink
 
 TABLE_NAME = "dataplane_encryption"
 TABLE = f"inet {TABLE_NAME}"
@@ -57,9 +59,11 @@ class GuardTable:
         self._script = ""
         self._fingerprint: object = None
 
-    def ensure(self, pod_cidrs: Collection[Network], *, is_required: bool, has_nat: bool) -> None:
-        """`has_nat` says that netfilter translates Services. With neither flag, no table is needed."""
-        chains = (_refusal(pod_cidrs) + _icmp_errors(pod_cidrs)) * is_required + _NAT_REPLIES * has_nat
+    def ensure(self, config: EncryptionConfig, *, has_nat: bool) -> None:
+        """Write the table, or remove an unneeded one. `has_nat` says that netfilter carries Services."""
+        chains = _NAT_REPLIES if has_nat and config.link else ""
+        if config.is_required:
+            chains += _refusal(config.own.pod_cidrs, config.link) + _icmp_errors(config.own.pod_cidrs)
         script = f"table {TABLE} {{{chains}}}\n"
         if not chains:
             self._script = ""
@@ -84,7 +88,11 @@ def leftovers() -> list[Leftover]:
     return []
 
 
-def _refusal(pod_cidrs: Collection[Network]) -> str:
+def _refusal(pod_cidrs: Collection[Network], link: WireGuardLink | None) -> str:
+    # WireGuard authenticates its own packets, so they are spared the lookups.
+    outer = (
+        [f"{_IP[a.version]} daddr {a} udp dport {link.port} accept\n" for a in link.addresses] if link else []
+    )
     to_pods = "".join(f"{_IP[c.version]} daddr {c} goto unencrypted\n" for c in pod_cidrs)
     return f"""
     counter unencrypted {{ }}
@@ -92,6 +100,7 @@ def _refusal(pod_cidrs: Collection[Network]) -> str:
         type filter hook prerouting priority raw - 10
         iifname {{ "lo", "{WIREGUARD_NAME}" }} accept
         iifname "{POD_LINK_PREFIX}*" accept
+        {"".join(outer)}
         fib saddr oifname "{WIREGUARD_NAME}" goto unencrypted
         fib saddr oif missing goto without_route
     }}

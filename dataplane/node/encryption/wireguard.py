@@ -107,7 +107,7 @@ class WireGuardDevice:
             return device if device.public_key and device.port == port else self.read()
 
     def read(self) -> Device:
-        """Read the link and its peers. pyroute2 would take seconds to decode those of a large cluster."""
+        """Read the link and its peers. pyroute2 takes ten times as long to decode them."""
         name = nlmsg.pack_attribute(_DEVICE_NAME, f"{WIREGUARD_NAME}\0".encode())
         parts = nlmsg.dump(
             self._socket.prid, _GENLMSG, header=_GET_DEVICE, selectors=name, protocol=NETLINK_GENERIC
