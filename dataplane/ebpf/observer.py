@@ -34,6 +34,7 @@ _BUSY_SECONDS = 5.0
 _SWEEP_SECONDS = 1.0
 _FIXED_MAPS = (
     "settings",
+    "encryption",
     "flow_layout",
     "flow_cursor",
     "foreign_nat",

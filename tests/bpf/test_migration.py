@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pytest
 from scapy.layers.inet import ICMP, TCP, UDP
 
 from dataplane.ebpf import flow_table
@@ -46,6 +47,7 @@ def test_a_miss_looks_in_the_previous_table_until_the_copy_ends(start):
     assert [reply(new, family, 1002).packet.src for family in (4, 6)] == [a.service, ADDRESSES[6].service]
 
 
+@pytest.mark.long
 def test_flows_in_extra_slots_are_carried_past_any_share(start):
     a = ADDRESSES[4]
     old = start(replace(LIMITS, flows=400))

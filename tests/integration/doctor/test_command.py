@@ -88,6 +88,7 @@ def test_without_an_agent_the_checks_that_need_none_still_run(world):
         "kube-proxy",
         "foreign-policies",
         "peers",
+        "encryption",
     }
 
 

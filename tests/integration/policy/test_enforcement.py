@@ -231,6 +231,7 @@ def test_policy_holds_without_an_agent_and_follows_the_flag(world):
     check(denied=knocks)
 
 
+@pytest.mark.long
 def test_no_denied_packet_passes_a_restart_or_a_change_of_backend(world):
     world.enforce(*(isolate(pod, f"for-{pod.name}", ingress=[]) for pod in (world.client, world.remote)))
     with ExitStack() as stack:

@@ -49,6 +49,7 @@ def test_it_comes_back_when_removed(world):
     eventually(lambda: is_attached(world.n1))
 
 
+@pytest.mark.long
 def test_off_removes_it_and_a_driver_may_refuse(world):
     node, service = world.nodes[2], world.service(world.remote)
 
