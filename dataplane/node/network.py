@@ -251,7 +251,7 @@ class NodeNetwork:
         self, own: Peer, host_links: HostLinks, api_addresses: Collection[Address]
     ) -> NodeConfig:
         """Choose the MTUs, and set the tunnel and the WireGuard link up to match."""
-        routing, encrypts = self._options.routing, self.encryption.needs_room
+        routing, encrypts = self._options.routing, self.encryption.is_in_use
         mtu, problem = choose_mtu(self._options.mtu, routing, own, host_links.main, encrypts=encrypts)
         self._problems.set("MTU", *filter(None, [problem]))
         link_mtu = choose_link_mtu(self._options.mtu, mtu, host_links)

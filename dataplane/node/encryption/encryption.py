@@ -80,8 +80,8 @@ class Encryption:
         self._received, self._last_received = 0, time.monotonic()
 
     @property
-    def needs_room(self) -> bool:
-        """Whether the pods' MTU must leave room for WireGuard's headers."""
+    def is_in_use(self) -> bool:
+        """Whether encryption is on, or its link has yet to go."""
         return self._options.mode is not Mode.OFF or is_link_up()
 
     @property
@@ -142,7 +142,7 @@ class Encryption:
     ) -> EncryptionConfig | None:
         """Set the link up. `tunnels` says that all clear paths would lead through the VXLAN tunnel."""
         mode, port = self._options.mode, self._options.port
-        if mode is Mode.OFF and not is_link_up():
+        if not self.is_in_use:
             self.config = None
             return None
         link, public_key = None, None

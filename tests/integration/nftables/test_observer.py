@@ -19,7 +19,7 @@ from dataplane.kernel.netfilter import conntrack, nfnetlink
 from dataplane.kernel.netfilter.conntrack_events import EntryDecoder
 from dataplane.limits import Limits
 from dataplane.nftables import table
-from dataplane.nftables.conntrack import observer
+from dataplane.nftables.conntrack import connections, observer
 from dataplane.nftables.conntrack.missed_flows import ENDED_FLOWS_FILE
 from dataplane.observation import CLIENTS, DROP_REASONS, END_REASONS, OUTCOMES, RECORD, TrafficKey
 from dataplane.state import PeerPath, Protocol
@@ -200,10 +200,11 @@ def test_a_storm_of_drops_is_counted_rather_than_logged(node, hosts):
 @pytest.mark.parametrize("limits", [Limits(netlink_events_bytes=1 << 14)], ids=["lowered"])
 def test_logged_and_lost_add_up_when_the_socket_overflows(hosts, monkeypatch):
     monkeypatch.setattr(observer, "_POLL_SECONDS", 3600)
+    monkeypatch.setattr(connections, "_ANSWER_PATIENCE", 0)  # or unanswered flows are summed only later
     backend = hosts.restart()
     flood(hosts.pod, FAR[4], range(1, 1001))
     eventually(lambda: len(decoded(backend.observer.open_flows())) == 1000)
-    backend.observer.take_traffic()
+    assert sum(traffic.flows for traffic in backend.observer.take_traffic().values()) == 1000
     backend.remove_pod(pod_port("dpv0", POD[4]))
     lost = backend.observer.totals().lost["buffer_full"]
     assert lost > 0 and len(hosts.records(1)) + lost == 1000

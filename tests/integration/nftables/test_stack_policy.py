@@ -2,6 +2,7 @@
 
 import socket
 from contextlib import closing
+from functools import partial
 
 import pytest
 
@@ -22,7 +23,7 @@ NOTHING = Totals({}, {}, Histogram([], 0), Histogram([], 0))
 
 def test_logged_and_lost_denials_add_up_when_the_socket_overflows(hosts, problems, monkeypatch):
     hosts.restart().observer.stop()  # it would hold the nflog group
-    monkeypatch.setattr(nflog, "_BUFFER_SIZE", 1 << 14)
+    monkeypatch.setattr(nflog, "listen", partial(nflog.listen, buffer_size=1 << 14))
     ports = range(1, 201)
     with closing(StackPolicy(local_node(), problems, Limits())) as policy:
         policy.update(changes({"dpv0": Subject(egress=CLOSED)}))
