@@ -58,6 +58,7 @@ test-tools: .venv/installed-dev .tools/wheelhouse kubernetes
 	@$(BIN)/python -m tests.harness.lab.binaries helm
 	@scripts/install-firewalls
 	@scripts/install-prometheus
+	@$(BIN)/python -m compileall -q control dataplane # or, under PYTHONDONTWRITEBYTECODE, every agent would
 
 lint: .venv/installed-dev
 	@scripts/install-packages clang-format

@@ -48,6 +48,16 @@ def test_three_nodes_of_a_node_port_make_one_record(skew):
     assert (found["destination"]["service"], found["backend"]["ip"]) == ("db", SERVER[0])
 
 
+def test_a_denial_comes_after_the_node_that_sent_the_connection_on():
+    relay, masqueraded = ("192.0.2.2", 30080), ("192.0.2.2", 61000)
+    (found,) = connections(
+        record("n1", "egress", 10, CLIENT, relay),
+        record("n2", "ingress", 10, CLIENT, relay, backend=SERVER, translatedSource=masqueraded),
+        record("n3", "ingress", 10, masqueraded, **DENIAL),
+    )
+    assert (found["nodes"], found["verdict"]) == (["n1", "n2", "n3"], "dropped")
+
+
 def test_a_port_that_is_used_again_makes_another_connection():
     records = [
         record(node, way, start) for start in (10, 11) for node, way in (("n1", "egress"), ("n2", "ingress"))

@@ -85,17 +85,17 @@ class Flows:
         """Count the records that reached the agent but not its log, by cause. The counts only grow."""
         return self._log.lost() if self._log else {BEHIND: 0, UNWRITABLE: 0}
 
-    def stream_recent(self, **query: object) -> Iterator[bytes]:
+    def stream_recent(self, /, **query: object) -> Iterator[bytes]:
         """Yield the lines of the records that a FlowQuery asks for, and an empty line."""
         return Selection(self._formatter, query).past(self._recent.peek())
 
-    def stream_active(self, **query: object) -> Iterator[bytes]:
+    def stream_active(self, /, **query: object) -> Iterator[bytes]:
         if self._observer is None:
             raise DataplaneError("the agent has no backend yet; `dpctl status` says why")
         selection = Selection(self._formatter, query)
         return selection.past(_by_start(self._observer.open_flows()))
 
-    def follow(self, **query: object) -> Iterator[bytes]:
+    def follow(self, /, **query: object) -> Iterator[bytes]:
         """Yield the recent records, an empty line, and then records and losses as they come."""
         return self._follow(Selection(self._formatter, query))
 

@@ -85,7 +85,9 @@ def group_by_connection(sightings: Iterable[Sighting]) -> list[list[Sighting]]:
         while root in parents and hops < _MOST_HOPS:
             root, hops = parents[root], hops + (not root.is_remark)
         groups[root].append((hops + (each is not root), each))
-    return [[each for _, each in sorted(group, key=lambda entry: entry[0])] for group in groups.values()]
+    # A remark counts no hop, and follows the record that led to it.
+    in_order = (sorted(group, key=lambda entry: (entry[0], entry[1].is_remark)) for group in groups.values())
+    return [[each for _, each in group] for group in in_order]
 
 
 def combined(group: list[Sighting]) -> Record:

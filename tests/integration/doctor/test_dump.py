@@ -103,7 +103,8 @@ def test_it_never_writes_over_a_file_or_through_a_link(world, tmp_path):
     (link := tmp_path / "link").symlink_to(tmp_path / "target")
     for path in (kept, link):
         done = world.n2.dpctl("dump", str(path))
-        assert (done.returncode, done.stderr) == (1, f"dpctl: {path} exists already: name another file\n")
+        refusal = f"dpctl: {path} exists already: name another file, or - for standard output\n"
+        assert (done.returncode, done.stderr) == (1, refusal)
     assert kept.read_text() == "mine"
     assert not link.exists()
 
