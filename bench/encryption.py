@@ -88,8 +88,6 @@ def _encrypted(stack: ExitStack, backend: str) -> EndpointsByFamily:
     routes = service_to(1, lab)
     for route in routes.values():
         _verify(lab, route)
-    for node in lab.nodes:  # emulated, idle agents take enough time from every contender to drown the result
-        node.stop_agent()
     return routes
 
 

@@ -29,7 +29,7 @@ class EncryptedWorld(World):
 
 def start_encrypted(lab) -> None:
     copy_logs_to_console(lab)
-    with repeating(lambda: copy_keys(lab), 1):
+    with repeating(lambda: copy_keys(lab)):
         lab.start_agents(READY_SECONDS)
         wait_until_encrypted(lab.nodes)
 
@@ -114,8 +114,11 @@ def send_marker(paths):
 
 
 @contextmanager
-def repeating(action, pause=0.3):
-    """Call `action` again and again from another thread, and once more at the end. Its failure is raised."""
+def repeating(action, pause=3):
+    """Call `action` again and again from another thread, and once more at the end. Its failure is raised.
+
+    The pause leaves an emulated agent time to start.
+    """
     done = threading.Event()
 
     def repeat():

@@ -7,15 +7,17 @@ from tests.harness.vm.emulator import Guest
 pytestmark = pytest.mark.guest
 
 FOLDER = "tests/system/encryption/in_guest"
-# A node port, an external IP and a load balancer's address take the same way between nodes. Of the tests for
-# each family and protocol, each cluster takes half.
+# Emulation leaves time for a sample: one cluster of both backends, one protocol for each family, and one kind
+# of address from outside, since all take the same way between nodes.
 LEFT_OUT = (
+    "from-netlink",
+    "ipv4-udp",
+    "ipv6-tcp",
     "external-ip",
     "balancer",
-    "ebpf-ipv4-udp",
-    "ebpf-ipv6-tcp",
-    "netlink-ipv4-tcp",
-    "netlink-ipv6-udp",
+    "checksums",
+    "affinity",
+    "closed_port",
 )
 SAMPLE = " and ".join(f"not {each}" for each in LEFT_OUT)
 

@@ -61,7 +61,7 @@ def world(in_sandbox, request):
         ("ebpf", "netlink", "netlink"), lab_type=ApiLab if has_api else Lab, far_nodes=[3]
     ) as world:
         world.n3 = world.nodes[2]
-        with nullcontext() if has_api else repeating(lambda: copy_keys(world.lab), 2):
+        with nullcontext() if has_api else repeating(lambda: copy_keys(world.lab)):
             yield world
 
 
@@ -123,7 +123,7 @@ def test_a_roll_to_prefer_and_then_to_require_breaks_no_connection(world, paths)
         assert keys == [published_key(world, node) for node in world.nodes] and len(set(keys)) == 3
         with wiretap(world.lab) as clear:
             check_paths(paths)
-            with steady_traffic(paths[:12], longest=READY_SECONDS, pause=0.3):
+            with steady_traffic(paths[:12], longest=READY_SECONDS, pause=2):
                 roll(world.nodes, "require")
             check_paths(paths)
     assert clear == []
@@ -197,7 +197,7 @@ def test_each_tool_shows_the_state_and_none_the_private_key(world, tmp_path):
 
 
 def test_a_link_that_is_deleted_comes_back_with_a_new_key_and_peers_follow(world, paths):
-    with wiretap(world.lab) as clear, repeating(lambda: send_marker(paths)), open_connections(paths[:24]):
+    with wiretap(world.lab) as clear, repeating(lambda: send_marker(paths), 1), open_connections(paths[:24]):
         for node in (world.n1, world.n2):
             before = public_key(node)
             node.ip(["link delete dpwg"])
@@ -209,7 +209,7 @@ def test_a_link_that_is_deleted_comes_back_with_a_new_key_and_peers_follow(world
 
 def test_nothing_leaves_in_the_clear_without_the_agent_and_the_link(world, paths):
     nodes = (world.n1, world.n2)
-    with wiretap(world.lab) as clear, repeating(lambda: send_marker(paths)):
+    with wiretap(world.lab) as clear, repeating(lambda: send_marker(paths), 1):
         for node in nodes:
             node.stop_agent(SIGKILL)
         check_paths(paths[:24])
@@ -246,7 +246,7 @@ def test_a_blocked_port_is_named_and_only_prefer_goes_round_it(world, paths):
     roll([world.n2, world.n3], "prefer")
     to_n3, to_n1 = ((world.remote, pod.address(4), PORT) for pod in (world.third, world.client))
     with nft_table(world.n2, BLOCKED_PORT):
-        with repeating(lambda: send_marker(paths)):
+        with repeating(lambda: send_marker(paths), 1):
             wanted = {"n1": ("stale", {"wireguard"}), "n3": ("stale", {"vxlan"})}
             eventually(lambda: seen_by(world.n2) == wanted, 3 * PATIENCE)
             check_paths([to_n3])
