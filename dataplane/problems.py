@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 
 _LONGEST_LINE = 500
 
@@ -62,3 +62,8 @@ def some_of(names: Iterable[object]) -> str:
     ordered = sorted(map(str, names))
     rest = f" and {len(ordered) - _NAMED} more" if len(ordered) > _NAMED else ""
     return ", ".join(ordered[:_NAMED]) + rest
+
+
+def some_nodes(names: Collection[str]) -> str:
+    """The first few of these Nodes, as in `Node a` or `Nodes a, b`."""
+    return f"Node{'s' * (len(names) > 1)} {some_of(names)}"

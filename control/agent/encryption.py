@@ -12,7 +12,7 @@ from control.model.nodes import annotations_for
 from control.model.objects import NodeAnnotations
 from dataplane.node.encryption.encryption import Encryption
 from dataplane.node.encryption.sessions import PEER_FAULT_START, PeerState
-from dataplane.problems import Problems, some_of
+from dataplane.problems import Problems, some_nodes
 
 _PERIOD_SECONDS = 1.0
 _SHARE_OF_A_CORE = 0.01  # reading thousands of peers takes a while
@@ -75,8 +75,7 @@ class EncryptionFollower:
         port = config.link.port if config and config.link else None
         for state, text in _TEXTS.items():
             names = [name for name, fault in faults.items() if fault is state]
-            nodes = f"Node{'s' * (len(names) > 1)} {some_of(names)}"
-            line = f"{PEER_FAULT_START}{nodes} {text.format(outcome=outcome, port=port)}"
+            line = f"{PEER_FAULT_START}{some_nodes(names)} {text.format(outcome=outcome, port=port)}"
             self.problems.set(state, *([line] if names else []))
 
 

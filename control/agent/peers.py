@@ -11,7 +11,7 @@ from dataplane.addresses import Network
 from dataplane.node.network import NodeNetwork
 from dataplane.node.probing.prober import Prober
 from dataplane.node.probing.results import PathStatus, ProbeResults
-from dataplane.problems import Problems, some_of
+from dataplane.problems import Problems, some_nodes
 from dataplane.state import Peer, PeerPath
 
 log = logging.getLogger(__name__)
@@ -103,5 +103,5 @@ class PeerPaths:
         """Set one problem for each kind of fault, since one cause may cut off thousands of peers."""
         for fault, text in _TEXTS.items():
             names = lasting.get(fault, set())
-            line = text.format(f"Node{'s' * (len(names) > 1)} {some_of(names)}")
+            line = text.format(some_nodes(names))
             self._problems.set(fault, *([line] if names else []))
