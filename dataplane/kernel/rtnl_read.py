@@ -48,6 +48,7 @@ MAIN_TABLE, LOCAL_TABLE = 254, 255
 IFINFOMSG = struct.Struct("=2xHiI4x")  # hardware type, index, flags
 IFADDRMSG = struct.Struct("=xBBBi")  # prefix length, flags, scope, index
 RTMSG = struct.Struct("=BB2xBBxB4x")  # family, prefix length, table, protocol, type
+_RTMSG_WITH_FLAGS = struct.Struct("=BB2xBBxBI")
 NDMSG = struct.Struct("=B3xiH2x")  # family, index, state
 _ROUTE_LOOKUP = struct.Struct("=BBB5xI")  # family, lengths of destination and source, flags
 _NEXT_HOP = struct.Struct("=H2xi")  # length, index
@@ -64,7 +65,7 @@ _RTA_MULTIPATH, _RTA_VIA, _FRA_PROTOCOL = 9, 18, 21
 _IFLA_LINK, _IFLA_MASTER, _IFLA_INFO_SLAVE_KIND = 5, 10, 4
 _IFLA_IFALIAS, _IFLA_TARGET_NETNSID, _IFLA_INFO_DATA = 20, 46, 2
 _VXLAN_ID, _VXLAN_LOCAL, _VXLAN_LEARNING, _VXLAN_PORT, _VXLAN_LOCAL6, _VXLAN_UDP_CSUM = 1, 4, 7, 15, 17, 18
-_RTA_SRC, _RTA_IIF, _RTN_LOCAL, _RTM_F_FIB_MATCH = 2, 3, 2, 0x2000
+_RTA_SRC, _RTA_IIF, _RTN_LOCAL, _RTM_F_CLONED, _RTM_F_FIB_MATCH = 2, 3, 2, 0x200, 0x2000
 _NETNSA_NSID, _NETNSA_FD = 1, 3
 _RTGENMSG = struct.Struct("4x")
 _IFF_UP, _ARPHRD_ETHER = 1, 1
@@ -241,7 +242,11 @@ def addresses(netns_id: int | None = None) -> set[tuple[int, str]]:
 
 def routes(is_wanted: Callable[[int, int, int], bool]) -> list[RouteEntry]:
     """The routes that `is_wanted` accepts, given their prefix length, table and protocol."""
-    entries = dump(RTM_GETROUTE, RTMSG, lambda header: header[0] in _IP_FAMILIES and is_wanted(*header[1:4]))
+
+    def is_wanted_route(header: nlmsg.Header) -> bool:
+        # A dump also lists what the kernel has cached about single hosts, such as a path MTU or a redirect.
+        return header[0] in _IP_FAMILIES and not header[5] & _RTM_F_CLONED and is_wanted(*header[1:4])
+
     return [
         RouteEntry(
             (IPv4Network if family == socket.AF_INET else IPv6Network)((found.get(RTA_DST, 0), length)),
@@ -251,7 +256,9 @@ def routes(is_wanted: Callable[[int, int, int], bool]) -> list[RouteEntry]:
             _next_hop(found),
             unpack_address(found.get(RTA_PREFSRC)),
         )
-        for (family, length, table, _, kind), found in entries
+        for (family, length, table, _, kind, _), found in dump(
+            RTM_GETROUTE, _RTMSG_WITH_FLAGS, is_wanted_route
+        )
     ]
 
 

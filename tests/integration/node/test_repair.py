@@ -1,8 +1,10 @@
 """What someone removes comes back, and what is someone else's stays."""
 
 import socket
+import struct
 import time
 from contextlib import ExitStack
+from ipaddress import ip_address, ip_network
 from signal import SIGCONT, SIGSTOP
 
 import pytest
@@ -26,6 +28,7 @@ from tests.harness.world import PORT, SERVICE_PORT, query
 
 pytestmark = pytest.mark.long
 
+PACKET_TOO_BIG = 2
 PASS_EVERYTHING_ON = ("bpf", "bytecode", "1,6 0 0 0")  # a classic filter that matches nothing
 
 
@@ -184,6 +187,20 @@ def test_a_peer_that_comes_and_goes_causes_no_pass_over_all_the_others(world):
     wait_for_paths(world.n1, known)
     assert neighbours(world.n1) == entries
     assert passes_once_quiet(world.n1) == before
+
+
+def test_a_path_mtu_that_the_kernel_has_learned_is_not_taken_for_a_route(world):
+    node, address = world.n1, world.remote.address(6)
+    source = ip_network(node.pod_cidr(6))[1]
+    quoted = struct.pack("!IHBB", 6 << 28, 1400, socket.IPPROTO_ICMPV6, 64) + source.packed
+    quoted += ip_address(address).packed + bytes([128]).ljust(8, b"\0")
+    with node.socket(6, socket.SOCK_RAW, socket.IPPROTO_ICMPV6) as router:
+        router.sendto(struct.pack("!B3xI", PACKET_TOO_BIG, 1300) + quoted, (str(source), 0))
+    eventually(lambda: "mtu 1300" in node.run("ip", "-6", "route", "show", "cache"))
+    try:
+        assert node.dpctl_json("doctor", "--check=state")["findings"] == []
+    finally:
+        node.run("ip", "-6", "route", "flush", "cache")
 
 
 def test_a_taken_tunnel_port_is_named_and_tried_until_free(world):
