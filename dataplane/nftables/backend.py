@@ -1,7 +1,7 @@
 """The netlink backend, which writes the desired state into one nftables table, and policy into another."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -102,6 +102,7 @@ class NetlinkBackend:
         self._frontends_to_check: set[FrontendKey] = set()
         self._frontends_to_check_later: set[FrontendKey] = set()
         self._removed_pod_addresses: set[Address] = set()
+        self._peers_to_check: set[Address] = set()
         self._must_check_all_flows = False
         self._must_check_addresses = self._must_check_routes = False
         self._active = False
@@ -122,7 +123,7 @@ class NetlinkBackend:
         commands = self._peers.update(changes)
         self._update_observer()
         if commands:
-            self._must_check_addresses |= self._node.requires_encryption
+            self._check_peers(filter(None, changes.values()))
             self._commit(commands)
 
     def update_frontends(
@@ -214,6 +215,10 @@ class NetlinkBackend:
         if self._active:
             self.observer.set_cluster(self._node, self._peers.prefixes)
 
+    def _check_peers(self, paths: Iterable[PeerPath]) -> None:
+        if self._node.requires_encryption:
+            self._peers_to_check.update(address for path in paths for address in path.direct_addresses)
+
     def _commit(self, commands: str, frontends: Collection[Frontend] = ()) -> None:
         """Bring the kernel up to date, given what has just changed, and catch up on what failed before."""
         if not self._active:
@@ -247,6 +252,7 @@ class NetlinkBackend:
         )
         self._table.replace(elements.chains_for(self._frontends.values()), commands)
         self._must_check_all_flows = self._must_check_addresses = self._must_check_routes = True
+        self._check_peers(self._peers.paths())
 
     def _set_sysctls(self) -> None:
         """Sets conntrack's sysctls, which exist only once our table has loaded conntrack."""
@@ -265,9 +271,10 @@ class NetlinkBackend:
         self._frontends_to_check.clear()
         if self._must_check_addresses:
             stale.end_flows_from_lost_addresses(self._node)
-            if self._node.requires_encryption:
-                stale.end_flows_masqueraded_to_peers(self._node)
             self._must_check_addresses = False
+        if self._peers_to_check:
+            stale.end_flows_masqueraded_to(self._peers_to_check, self._node)
+            self._peers_to_check.clear()
         if self._must_check_routes:
             stale.end_rerouted_flows(self._node)
             self._must_check_routes = False

@@ -31,6 +31,9 @@ class PeerElements:
     def all(self) -> Elements:
         return self._present(self._addresses)
 
+    def paths(self) -> Iterable[PeerPath]:
+        return self._paths.values()
+
     def update(self, changes: Mapping[str, PeerPath | None]) -> str:
         """Applies `changes`, and returns the commands that do the same to the table."""
         differing = {name: path for name, path in changes.items() if self._paths.get(name) != path}

@@ -4,7 +4,7 @@ Any UDP flow may move to another backend. One of TCP or SCTP only may until it i
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cache
 from ipaddress import ip_address
 
@@ -14,7 +14,6 @@ from dataplane.kernel import rtnl_read
 from dataplane.kernel.netfilter import conntrack
 from dataplane.kernel.netfilter.conntrack import Flow
 from dataplane.kernel.rtnl_read import MAIN_TABLE, RouteEntry
-from dataplane.kernel.tags import FROM_PODS_TABLE, ROUTE_PROTOCOL
 from dataplane.nftables.ruleset.names import MASQUERADE_LABEL, SERVICE_LABEL
 from dataplane.state import Endpoint, Frontend, FrontendKey, LocalNode, Protocol
 
@@ -80,20 +79,17 @@ def end_flows_from_lost_addresses(node: LocalNode) -> None:
     conntrack.delete(lost, "address_changed")
 
 
-def end_flows_masqueraded_to_peers(node: LocalNode) -> None:
-    """Ends the flows from pods to other nodes that began before encryption, and under the node's address.
+def end_flows_masqueraded_to(peers: Collection[Address], node: LocalNode) -> None:
+    """Ends the flows from pods to these nodes that began before encryption, and under this node's address.
 
     The peer would go on answering that address in the clear.
     """
-    routes = rtnl_read.routes(
-        lambda _, table, protocol: (table, protocol) == (FROM_PODS_TABLE, ROUTE_PROTOCOL)
-    )
-    peers = {route.destination.network_address.packed for route in routes}
+    packed = {address.packed for address in peers}
     flows = (
         flow
-        for version in SOCKET_FAMILY
+        for version in {address.version for address in peers}
         for flow in conntrack.masqueraded_flows(version)
-        if flow.reply.source in peers and _is_masqueraded(flow)
+        if flow.reply.source in packed and _is_masqueraded(flow)
         if any(ip_address(flow.original.source) in cidr for cidr in node.pod_cidrs)
     )
     conntrack.delete(flows, "address_changed")
