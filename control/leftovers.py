@@ -8,7 +8,7 @@ from pyroute2 import IPRoute
 from dataplane.ebpf import removal as ebpf
 from dataplane.ebpf import withdrawal
 from dataplane.kernel import sysctl
-from dataplane.leftover import Leftover
+from dataplane.leftover import Leftover, nftables_table
 from dataplane.nftables import bridges
 from dataplane.nftables import removal as nftables
 from dataplane.nftables.ruleset.names import TABLE
@@ -25,7 +25,7 @@ def netlink_leftovers(*, policy: bool = True) -> list[Leftover]:
     return [
         *sysctl.leftovers("netlink"),
         *table,
-        *bridges.leftovers(),
+        *nftables_table(bridges.TABLE_NAME),
         *(nftables.policy_leftovers() if policy else ()),
     ]
 

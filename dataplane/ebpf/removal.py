@@ -12,10 +12,9 @@ from pyroute2 import IPRoute
 from dataplane.ebpf.coexistence import detour, former_masquerade, kube_proxy_bypass, on_link
 from dataplane.ebpf.hooks import tc, xdp
 from dataplane.ebpf.load import bpffs
-from dataplane.kernel.netfilter.readback import table_is_present
 from dataplane.kernel.tags import POD_LINK_PREFIX
 from dataplane.layout import MAP_PIN
-from dataplane.leftover import Leftover, emptied_folder
+from dataplane.leftover import Leftover, emptied_folder, nftables_table
 
 
 def programs_run(iproute: IPRoute) -> bool:
@@ -28,13 +27,8 @@ def leftovers(iproute: IPRoute, root: Path) -> list[Leftover]:
 
     Hooks come before pins, without which they would lose their tail calls and drop packets.
     """
-    tables = (
-        [Leftover("nftables table", kube_proxy_bypass.TABLE, kube_proxy_bypass.remove)]
-        if table_is_present(kube_proxy_bypass.TABLE_NAME)
-        else []
-    )
     return [
-        *tables,
+        *nftables_table(kube_proxy_bypass.TABLE_NAME),
         *former_masquerade.leftovers(),
         *on_link.leftovers(iproute),
         *_attachments(iproute),

@@ -6,14 +6,12 @@ the new destination from the bridge, and another puts it back when the packet re
 """
 
 from contextlib import suppress
-from functools import partial
 
 from dataplane.kernel import sysctl
 from dataplane.kernel.netfilter.command import run_nft
-from dataplane.kernel.netfilter.readback import table_exists
 from dataplane.kernel.netfilter.syntax import FAMILIES, IpFamily, deletion_of
 from dataplane.kernel.netfilter.table_monitor import TableMonitor
-from dataplane.leftover import Leftover
+from dataplane.leftover import nftables_table
 from dataplane.nftables.ruleset.names import SERVICE_LABEL
 from dataplane.state import LocalNode, Uplink
 
@@ -43,16 +41,9 @@ class BridgeTable:
                 run_nft(deletion_of(TABLE) + script)
         elif script != self._written:
             self._monitor.forget(TABLE_NAME)
-            for leftover in leftovers():
+            for leftover in nftables_table(TABLE_NAME):
                 leftover.remove()
         self._written = script
-
-
-def leftovers() -> list[Leftover]:
-    with suppress(OSError):  # a kernel without nftables
-        if table_exists(TABLE_NAME):
-            return [Leftover("nftables table", TABLE, partial(run_nft, deletion_of(TABLE)))]
-    return []
 
 
 def _calls_netfilter(family: IpFamily) -> bool:

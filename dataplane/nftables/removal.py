@@ -1,7 +1,6 @@
 """Removes what the netlink backend left in the kernel."""
 
 from collections.abc import Iterator, Set
-from functools import partial
 
 from dataplane.addresses import SOCKET_FAMILY
 from dataplane.errors import DataplaneError
@@ -10,7 +9,7 @@ from dataplane.kernel.netfilter import conntrack
 from dataplane.kernel.netfilter.command import run_nft
 from dataplane.kernel.netfilter.readback import table_is_present
 from dataplane.kernel.tags import SERVICE_TABLE_NAME
-from dataplane.leftover import Leftover
+from dataplane.leftover import Leftover, nftables_table
 from dataplane.nftables import dump
 from dataplane.nftables.ruleset.names import BACKEND_NAME, MASQUERADE_LABEL, SERVICE_LABEL, TABLE
 from dataplane.nftables.table import DELETION
@@ -27,8 +26,7 @@ def policy_leftovers() -> list[Leftover]:
 
     Its conntrack labels can stay, since whoever uses them next clears them first.
     """
-    leftover = Leftover("nftables table", policy_spec.TABLE, partial(run_nft, policy_spec.DELETION))
-    return [leftover] if table_is_present(policy_spec.TABLE_NAME) else []
+    return nftables_table(policy_spec.TABLE_NAME)
 
 
 def remove() -> None:

@@ -17,7 +17,6 @@ from dataplane.kernel.links import index_of
 from dataplane.kernel.netfilter import conntrack
 from dataplane.kernel.netfilter.command import run_nft
 from dataplane.kernel.netfilter.conntrack import Flow
-from dataplane.kernel.netfilter.readback import table_is_present
 from dataplane.kernel.netfilter.syntax import FAMILIES, deletion_of
 from dataplane.kernel.netfilter.table_monitor import TableMonitor
 from dataplane.kernel.nlmsg import explained
@@ -25,7 +24,7 @@ from dataplane.kernel.rtnl_read import FoundRoute, look_up_route
 from dataplane.kernel.rtnl_write import Writer
 from dataplane.kernel.tags import DETOUR_NAME, DETOUR_TABLE_NAME, ROUTE_PROTOCOL
 from dataplane.layout import CONSTANTS
-from dataplane.leftover import Leftover
+from dataplane.leftover import Leftover, nftables_table
 from dataplane.state import FrontendKey, LocalNode, Protocol, Uplink
 
 TABLE = f"inet {DETOUR_TABLE_NAME}"
@@ -124,11 +123,7 @@ def end_udp_flows(
 
 
 def leftovers(iproute: IPRoute) -> list[Leftover]:
-    found = (
-        [Leftover("nftables table", TABLE, partial(run_nft, deletion_of(TABLE)))]
-        if table_is_present(DETOUR_TABLE_NAME)
-        else []
-    )
+    found = nftables_table(DETOUR_TABLE_NAME)
     return (
         [*found, Leftover("link", STACK_END, partial(_delete_link, iproute))]
         if index_of(STACK_END)

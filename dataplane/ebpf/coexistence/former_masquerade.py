@@ -5,13 +5,11 @@ new ones.
 """
 
 from contextlib import suppress
-from functools import partial
 
 from dataplane.errors import DataplaneError
 from dataplane.kernel.netfilter.command import run_nft
 from dataplane.kernel.netfilter.readback import table_is_present
-from dataplane.kernel.netfilter.syntax import deletion_of
-from dataplane.leftover import Leftover
+from dataplane.leftover import Leftover, nftables_table
 
 _TABLE_NAME = "dataplane_masquerade"
 _TABLE = f"inet {_TABLE_NAME}"
@@ -25,5 +23,4 @@ def retire() -> None:
 
 
 def leftovers() -> list[Leftover]:
-    removal = partial(run_nft, deletion_of(_TABLE))
-    return [Leftover("nftables table", _TABLE, removal)] if table_is_present(_TABLE_NAME) else []
+    return nftables_table(_TABLE_NAME)

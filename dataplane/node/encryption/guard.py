@@ -6,8 +6,6 @@ packets that never reach netfilter.
 """
 
 from collections.abc import Collection
-from contextlib import suppress
-from functools import partial
 
 from dataplane.addresses import Network, gateway_of
 from dataplane.errors import DataplaneError
@@ -15,7 +13,7 @@ from dataplane.kernel.netfilter import readback
 from dataplane.kernel.netfilter.command import run_nft
 from dataplane.kernel.netfilter.syntax import FAMILIES, deletion_of
 from dataplane.kernel.tags import POD_LINK_PREFIX, WIREGUARD_NAME
-from dataplane.leftover import Leftover
+from dataplane.leftover import nftables_table
 from dataplane.node.encryption.plan import EncryptionConfig
 from dataplane.node.encryption.rules import CLEAR_MARK
 from dataplane.state import WireGuardLink
@@ -67,7 +65,7 @@ class GuardTable:
         script = f"table {TABLE} {{{chains}}}\n"
         if not chains:
             self._script = ""
-            for leftover in leftovers():
+            for leftover in nftables_table(TABLE_NAME):
                 leftover.remove()
         elif script != self._script or not self.is_intact():
             self._script = ""
@@ -79,13 +77,6 @@ class GuardTable:
 
     def is_intact(self) -> bool:
         return not self._script or readback.fingerprint(TABLE_NAME) == self._fingerprint
-
-
-def leftovers() -> list[Leftover]:
-    with suppress(OSError):  # a kernel without nftables
-        if readback.table_exists(TABLE_NAME):
-            return [Leftover("nftables table", TABLE, partial(run_nft, deletion_of(TABLE)))]
-    return []
 
 
 def _refusal(pod_cidrs: Collection[Network], link: WireGuardLink | None) -> str:

@@ -12,7 +12,7 @@ from dataplane.kernel.links import index_of
 from dataplane.kernel.rtnl_read import link_named
 from dataplane.kernel.rtnl_write import Writer
 from dataplane.kernel.tags import WIREGUARD_NAME
-from dataplane.leftover import Leftover
+from dataplane.leftover import Leftover, nftables_table
 from dataplane.node.encryption import guard
 from dataplane.node.encryption.routes import TABLES, EncryptionRoutes
 from dataplane.node.encryption.rules import read_rules, write_rules
@@ -25,7 +25,7 @@ SYSCTL_OWNER = "encryption"
 
 
 def leftovers(iproute: IPRoute) -> list[Leftover]:
-    found = guard.leftovers()
+    found = nftables_table(guard.TABLE_NAME)
     with closing(Writer()) as writer:
         if read_rules(iproute) or EncryptionRoutes(writer, Problems(log)).read():
             names = " and ".join(map(str, TABLES))
