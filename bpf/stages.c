@@ -278,6 +278,25 @@ int stage_deliver(struct __sk_buff *skb)
     return tag_if_detoured(skb, detoured, action);
 }
 
+// Delivers an IPv6 packet that the node has sent to its own address, and that is too big for its flow's hop.
+// IPv6 learns no path MTU for a local address, so the stack forwards the translated packet, and fragments it.
+int stage_fragment(struct __sk_buff *skb)
+{
+    struct packet_context *packet = get_packet_context();
+    struct flow *flow = packet ? flow_at(packet->flow.slot) : NULL;
+    if (!flow)
+        return drop_unrecorded(DROP_INTERNAL);
+    struct side *side = own_side(flow, &packet->flow), *other = other_side(flow, &packet->flow);
+    record_packet(packet, flow, side, other);
+    // This takes the local route off the packet. A redirect would too, but also its right to be fragmented.
+    struct bpf_tunnel_key no_tunnel = {};
+    if (!rewrite(skb, &packet->headers, &other->key) ||
+        bpf_skb_set_tunnel_key(skb, &no_tunnel, offsetof(struct bpf_tunnel_key, tunnel_label), 0))
+        return drop_unrecorded(DROP_INTERNAL);
+    skb->tc_index = ALREADY_HANDLED;
+    return is_same_flow(flow, &packet->flow) ? PASS : drop(skb, packet, DROP_NO_FLOW);
+}
+
 // Counts a dropped packet, and writes its flow record.
 int stage_drop(struct __sk_buff *skb)
 {

@@ -84,12 +84,8 @@ INLINE bool must_skip_bridge(struct __sk_buff *skb, struct packet_context *packe
                              const struct settings *settings)
 {
     struct headers *headers = &packet->headers;
-    if (!parse_outer_ip(skb, headers) || !skip_extension_headers(skb, headers) ||
-        !parse_transport(skb, headers, false) || is_opening(headers))
+    if (!parse_with_ports(skb, packet) || is_opening(headers))
         return false;
-    bool is_fragment = READ_ONCE(headers->fragment) != NOT_A_FRAGMENT;
-    if (is_fragment)
-        share_fragment_ports(packet);
     bool is_error = READ_ONCE(headers->content) == CONTENT_ICMP_ERROR;
     if (is_error && !parse_quoted(skb, packet, settings))
         return false;
@@ -98,7 +94,8 @@ INLINE bool must_skip_bridge(struct __sk_buff *skb, struct packet_context *packe
         return flow->translated || own_side(flow, &packet->flow)->hop.kind != HOP_CONTINUE;
     // A Service's fragments skip the bridge too, which would reassemble them into a packet too big to send
     // on. But not if the bridge has rules of its own, since every new flow must pass those.
-    return is_fragment && !settings->bridges_filter && find_frontend(&headers->tuple);
+    return READ_ONCE(headers->fragment) != NOT_A_FRAGMENT && !settings->bridges_filter &&
+           find_frontend(&headers->tuple);
 }
 
 // Lets some packets skip the bridge. With `bridge-nf-call-*` on, a bridge runs netfilter's prerouting before

@@ -156,6 +156,13 @@ class Uplink:
         return max(matches)[1] if matches else next(usual, None)
 
 
+class OldPodLink(NamedTuple):
+    """A previous CNI's bridge, veth or tunnel."""
+
+    name: str
+    ifindex: int
+
+
 class BridgePort(NamedTuple):
     """A port of the uplink with the index `bridge`."""
 
@@ -205,6 +212,7 @@ class LocalNode:
     on_link: tuple[tuple[Network, int], ...] = ()
     wireguard: WireGuardLink | None = None
     requires_encryption: bool = False
+    old_pod_links: tuple[OldPodLink, ...] = ()
 
     @property
     def links(self) -> tuple[Uplink, ...]:

@@ -282,6 +282,40 @@ INLINE void decide_service_from_stack(struct __sk_buff *skb, struct packet_conte
     }
 }
 
+// Plans for a previous CNI's pod that has dialled a Service at the node's address. The packet has skipped the
+// stack, so its replies must too, or conntrack would find them invalid.
+INLINE void decide_from_old_pod(struct __sk_buff *skb, struct packet_context *packet)
+{
+    struct plan *plan = &packet->plan;
+    plan->client = CLIENT_LOCAL;
+    plan->reply_hop.kind = HOP_NETWORK;
+    if (plan->server_pod)
+        return;
+    if (is_peer(plan->place)) {
+        send_by(plan, HOP_NETWORK, ORIGIN_NETWORK);
+    } else if (is_here(plan->place)) {
+        // Only a reply to the node's address crosses a hook.
+        translate_source(plan, &packet->headers.tuple.destination);
+        send_by(plan, HOP_NETWORK, ORIGIN_STACK);
+        if (plan->place == PLACE_THIS_NODE)
+            plan->hop = (struct hop){.kind = HOP_REINJECT, .ifindex = LOOPBACK_IFINDEX};
+    } else {
+        send_on_masqueraded(skb, packet);
+    }
+}
+
+INLINE void decide_to_loopback(struct __sk_buff *skb, struct packet_context *packet,
+                               struct settings *settings)
+{
+    const struct tuple *tuple = &packet->headers.tuple;
+    if (!packet->plan.to_service)
+        decide_for_own_socket(packet);
+    else if (place_of(&tuple->source, tuple->ipv6) == PLACE_LOCAL_PODS)
+        decide_from_old_pod(skb, packet);
+    else
+        decide_service_from_stack(skb, packet, settings, PLACE_THIS_NODE);
+}
+
 // Whether replies to the packet's source, which is no pod's, would not come back by the link that it leaves
 // by. Peers send only our pod CIDR into the tunnel, and into WireGuard the Node's addresses too.
 INLINE bool is_foreign_to_link(struct __sk_buff *skb, struct tuple *tuple, struct settings *settings)
@@ -378,10 +412,7 @@ INLINE void decide_path(struct __sk_buff *skb, struct packet_context *packet, st
         decide_to_pod(skb, packet);
         break;
     case HOOK_TO_LOOPBACK:
-        if (plan->to_service)
-            decide_service_from_stack(skb, packet, settings, PLACE_THIS_NODE);
-        else
-            decide_for_own_socket(packet);
+        decide_to_loopback(skb, packet, settings);
         break;
     default:
         decide_to_uplink(skb, packet, settings);

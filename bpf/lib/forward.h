@@ -18,15 +18,18 @@ INLINE bool is_too_big(struct __sk_buff *skb, const struct headers *headers, con
     if (!hop->mtu || headers->length <= hop->mtu || skb->gso_size == GSO_BY_FRAGS)
         return false;
     // What counts in a GSO packet is the size of the segments that it will be cut into.
-    if (skb->gso_size && headers->payload_offset - headers->network_offset + skb->gso_size <= hop->mtu)
-        return false;
-    // WireGuard fragments its outer packets, as does the tunnel over IPv4. So a packet that the stack would
-    // have fragmented may go.
+    return !skb->gso_size || headers->payload_offset - headers->network_offset + skb->gso_size > hop->mtu;
+}
+
+// Whether a packet that is too big may go all the same. WireGuard fragments its outer packets, as does the
+// tunnel over IPv4, so they take what the stack would have fragmented.
+INLINE bool is_fragmented_by_link(const struct headers *headers, const struct hop *hop)
+{
     struct settings *settings = get_settings();
     bool fragments =
         is_wireguard_link(hop->ifindex) ||
         (settings && hop->ifindex == settings->tunnel_ifindex && is_ipv4_mapped(&settings->tunnel_address));
-    return !fragments || !(headers->may_fragment || headers->tuple.origin == ORIGIN_STACK);
+    return fragments && (headers->may_fragment || headers->tuple.origin == ORIGIN_STACK);
 }
 
 // Sends the packet to the next hop in `packet->route`. If it had to wait for that hop's MAC, the kernel would
@@ -80,8 +83,11 @@ INLINE int deliver(struct __sk_buff *skb, struct packet_context *packet, enum or
     if (headers->ttl <= 1 && is_routed_by_us(origin, &side->hop))
         return refuse(skb, packet, DROP_TTL_EXCEEDED);
     if (is_too_big(skb, headers, &side->hop)) {
+        if (packet->hook == HOOK_TO_LOOPBACK && headers->tuple.ipv6 && !skb->ingress_ifindex)
+            return go_to(skb, STAGE_FRAGMENT);
         packet->exceeded_mtu = side->hop.mtu;
-        return refuse(skb, packet, DROP_TOO_BIG);
+        if (!is_fragmented_by_link(headers, &side->hop))
+            return refuse(skb, packet, DROP_TOO_BIG);
     }
     record_packet(packet, flow, side, other);
     if (flow->translated && !rewrite(skb, headers, reply))

@@ -11,7 +11,7 @@ from dataplane.kernel import rtnl_read
 from dataplane.kernel.rtnl_read import LOCAL_TABLE, MAIN_TABLE
 from dataplane.kernel.tags import POD_LINK_PREFIX, ROUTE_PROTOCOL, TUNNEL_NAME, WIREGUARD_NAME
 from dataplane.node.route_sources import route_sources
-from dataplane.state import BridgePort, Peer, Uplink
+from dataplane.state import BridgePort, OldPodLink, Peer, Uplink
 
 # IFA_F_SECONDARY marks temporary addresses in IPv6.
 _POOR_SOURCE = IFA_F_SECONDARY | IFA_F_DEPRECATED | IFA_F_DADFAILED
@@ -49,6 +49,7 @@ class HostLinks:
     inbound_links: tuple[Uplink, ...] = ()
     bridge_ports: tuple[BridgePort, ...] = ()
     single_source_links: frozenset[int] = frozenset()
+    old_pod_links: tuple[OldPodLink, ...] = ()
 
     def link_to(self, address: Address) -> int | None:
         """The index of the uplink on whose network `address` is, if there is one."""
@@ -94,6 +95,11 @@ def read_host_links(own: Peer, named_uplinks: Collection[str]) -> HostLinks:
             for link in chosen
             if 0 < len(link.addresses) == len({a.version for a in link.addresses})
             and not uplinks[link.ifindex].route_sources
+        ),
+        tuple(
+            OldPodLink(link.info.name, link.ifindex)
+            for link in links.values()
+            if link.info.is_ethernet and link.ifindex not in uplinks and _is_previous_cnis(link, own)
         ),
     )
 
@@ -143,21 +149,19 @@ def _named(links: Iterable[_Link], names: Collection[str]) -> list[_Link]:
 
 
 def _may_lead_to_other_machines(link: _Link, own: Peer) -> bool:
-    """Whether a link could be an uplink.
+    return link.info.name != "lo" and link.info.kind != "dummy" and not _is_previous_cnis(link, own)
 
-    A previous CNI's bridge, veths and tunnel cannot: they hold addresses of the pod CIDR, or lead to single
-    pods.
-    """
-    if link.info.name == "lo" or link.info.kind == "dummy":
-        return False
+
+def _is_previous_cnis(link: _Link, own: Peer) -> bool:
+    """Whether a link holds an address of the pod CIDR, or leads only to pods."""
     if link.addresses or link.has_default_route:
-        return not any(address in cidr for address in link.addresses for cidr in own.pod_cidrs)
+        return any(address in cidr for address in link.addresses for cidr in own.pod_cidrs)
     leads_to_pods = [
         (link.info.kind == "veth" and route.destination.num_addresses == 1 and route.via is None)
         or any(route.destination.network_address in cidr for cidr in own.pod_cidrs)
         for route in link.routes
     ]
-    return not (leads_to_pods and all(leads_to_pods))
+    return bool(leads_to_pods) and all(leads_to_pods)
 
 
 def _is_inbound(link: _Link) -> bool:

@@ -75,6 +75,7 @@ class NodeConfig:
             tuple(self.host_links.on_link.items()),
             self.encryption.link if self.encryption else None,
             bool(self.encryption and self.encryption.is_required),
+            self.host_links.old_pod_links,
         )
 
 

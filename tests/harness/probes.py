@@ -117,18 +117,19 @@ def every_path(world, family):
         )
 
 
-def _is_own_ipv6_address(client, address):
-    return address == client.addresses.get(6) and query(client, "status")["backend"] == "ebpf"
+def _is_own_ipv6_port_to_another_node(world, client, address, port):
+    is_own = address == client.addresses.get(6) and query(client, "status")["backend"] == "ebpf"
+    return is_own and ask(client, address, port).server == world.n2.name
 
 
-def check_large_messages(world, family):
+def check_large_messages(world, family, *, filters_forwarding=False):
     payload = random.Random(1).randbytes(1_000_000)
     for path in every_path(world, family):
         with Connection(*path, timeout=10) as connection:
             for size in (2000, 1_000_000):
                 assert connection.ask(payload[:size]).payload == payload[:size], path
-        if _is_own_ipv6_address(*path[:2]):
-            continue  # over UDP, a limit of the eBPF backend: IPv6 learns no path MTU for it
+        if filters_forwarding and _is_own_ipv6_port_to_another_node(world, *path):
+            continue  # the stack fragments such a datagram as a forwarded one, which the firewall drops
         for size in (2000, 8000):
             # The first datagram may be what teaches its sender, or the server, the path's MTU.
             answer = eventually(lambda: ask(*path, "udp", payload[:size], timeout=SILENCE), 3)  # noqa: B023

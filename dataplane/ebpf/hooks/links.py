@@ -32,6 +32,7 @@ class Role(Enum):
     # What leaves by these is not the node's: it is of a macvlan above, say.
     INBOUND = ((TcHook.INGRESS, "from_uplink"),)
     IP_INBOUND = ((TcHook.INGRESS, "from_ip_uplink"),)
+    OLD_POD = ((TcHook.INGRESS, "from_old_pod"),)
     LOOPBACK = ((TcHook.EGRESS, "to_loopback"),)
 
 
@@ -63,6 +64,7 @@ def _optional_hooks(node: LocalNode) -> list[HookedLink]:
     """
     return [
         *(HookedLink(port.ifindex, port.name, Role.BRIDGE_PORT) for port in node.bridge_ports),
+        *(HookedLink(link.ifindex, link.name, Role.OLD_POD) for link in node.old_pod_links),
         *(
             HookedLink(link.ifindex, link.name, Role.INBOUND if link.mac else Role.IP_INBOUND)
             for link in node.inbound_links

@@ -2,12 +2,13 @@
 
 import socket
 from contextlib import ExitStack
+from itertools import product
 from signal import SIGKILL
 
 import pytest
 
 from control.lab import objects
-from control.lab.traffic import ask, eventually
+from control.lab.traffic import Connection, ask, eventually
 from tests.harness.agents import (
     ON_AN_OLD_KERNEL,
     PATIENCE,
@@ -85,17 +86,50 @@ def check_old_pods(world, *, keep_their_source):
             assert ask(pod, world.internet[family], PORT).source == pod.node.address(family)
 
 
+def check_old_pods_own_node_ports(world):
+    for pod in world.old_pods:
+        for server in (*world.old_pods, world.client, world.remote, *world.nodes):
+            port = world.service(server).node_port
+            for family, protocol in product(world.families, ("tcp", "udp")):
+                with Connection(pod, pod.node.address(family), port, protocol) as connection:
+                    answers = [connection.ask(payload) for payload in (b"short", bytes(1000))]
+                assert [answer.server for answer in answers] == [server.name] * 2
+
+
 def test_a_migration_works_beside_kube_proxy_then_its_rules_then_alone(migrated):
     for node in migrated.nodes:
         assert "Address already in use" in problem(node, ":10256")
     check_both_ways(migrated)
     check_old_pods(migrated, keep_their_source=False)
+    check_old_pods_own_node_ports(migrated)
     migrated.proxies.close()
     for node in migrated.nodes:
         wait_until_healthy(node)
     check_both_ways(migrated)
     end_kube_proxy(migrated)
     check_old_pods(migrated, keep_their_source=True)
+    check_old_pods_own_node_ports(migrated)
+
+
+def test_an_old_pod_is_refused_and_denied_at_its_nodes_port_like_any_client(migrated, family):
+    policy = {
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "NetworkPolicy",
+        "metadata": {"name": "nobody", "namespace": "default"},
+        "spec": {"podSelector": {}, "policyTypes": ["Ingress"]},
+    }
+    paths = [
+        (pod, pod.node.address(family), migrated.service(server).node_port)
+        for pod, server in zip(migrated.old_pods, (migrated.client, migrated.remote), strict=True)
+    ]
+    empty = migrated.service().node_port
+    assert [outcome(pod, address, empty) for pod, address, _ in paths] == ["refused"] * 2
+    migrated.lab.apply(policy)
+    try:
+        eventually(lambda: [outcome(*path) for path in paths] == ["dropped"] * 2)
+    finally:
+        migrated.lab.delete(policy)
+    eventually(lambda: [outcome(*path) for path in paths] == ["client", "remote"])
 
 
 def fallback_events(world):

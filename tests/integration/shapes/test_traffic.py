@@ -5,6 +5,7 @@ import pytest
 from control.lab.traffic import Connection, ask
 from tests.harness.agents import wait_until_healthy
 from tests.harness.lab.shapes import shapes_named
+from tests.harness.node_contents import tables
 from tests.harness.probes import check_large_messages, every_path, outcome, servers
 from tests.harness.world import PORT, query, shared_world
 
@@ -43,7 +44,7 @@ def test_every_path_carries_a_conversation(world, family, protocol):
 
 
 def test_large_messages_pass(world, family):
-    check_large_messages(world, family)
+    check_large_messages(world, family, filters_forwarding="table inet firewall" in tables(world.n1))
 
 
 def test_pods_keep_their_address_in_the_cluster_and_take_the_nodes_outside(world, family, protocol):
