@@ -79,7 +79,7 @@ def main(output: str, suites: list[Callable[[Selection], list[Result]]], **choic
     The suite `flow-log` takes only --family, and measures seven rounds of a second.
     The suite `dns` takes --family, --method and up to nine --rounds.
     The suites `policy` and `domain-names` take --family, --method, --workload and --rounds.
-    The suite `encryption` takes --family, --workload and --rounds.
+    The suite `encryption` takes --family and --workload.
     The suite `cni` takes --rounds, and the others nothing.
 
     \b

@@ -1,6 +1,7 @@
 /* The timed loops. Python opens the sockets, pins the threads and reads the clocks. */
 
 #include <errno.h>
+#include <poll.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
@@ -11,13 +12,20 @@
 
 enum {
     MESSAGE_BYTES = 64,
-    BLOCK_BYTES = 60 * 1024, /* one super-packet, as in a real stream: 64 KiB would add a runt */
+    LARGEST_BLOCK = 115001,
     OPERATIONS_PER_CLOCK_READ = 8,
+    POLLS_BEFORE_SLEEPING = 2000,
+};
+
+/* A stream's writes, which average 64 KiB. One size would just fit or just miss a super-packet at some MTU.
+ */
+static const ssize_t block_bytes[OPERATIONS_PER_CLOCK_READ] = {
+    17011, LARGEST_BLOCK, 41983, 91139, 29693, 103423, 54269, 71769,
 };
 
 /* All contenders copy to and from the same memory, since a copy's speed depends on where that lies. */
-static _Alignas(4096) char client_buffer[BLOCK_BYTES];
-static _Alignas(4096) char server_buffer[BLOCK_BYTES];
+static _Alignas(4096) char client_buffer[LARGEST_BLOCK];
+static _Alignas(4096) char server_buffer[LARGEST_BLOCK];
 
 /* Both ends of one workload. */
 struct session {
@@ -25,6 +33,7 @@ struct session {
     int server; /* a listener, where each operation connects anew */
     struct sockaddr_storage destination;
     atomic_long served;
+    long begun;
 };
 
 /* One operation: the client begins, the server serves, the client finishes. Each step sets errno
@@ -47,8 +56,21 @@ static bool put(int socket, const char *buffer, ssize_t length)
     return is_complete(send(socket, buffer, length, MSG_NOSIGNAL), length);
 }
 
+/* Whether this thread has a core to itself, and so waits by polling. */
+static _Thread_local bool polls;
+
+/* It gives up after a while, since the servers of the contenders that are not running share one core. */
+static void poll_briefly(int socket)
+{
+    struct pollfd wanted = {.fd = socket, .events = POLLIN};
+
+    for (int i = 0; polls && i < POLLS_BEFORE_SLEEPING && poll(&wanted, 1, 0) == 0; i++)
+        continue;
+}
+
 static bool get(int socket, char *buffer, ssize_t length)
 {
+    poll_briefly(socket);
     return is_complete(recv(socket, buffer, length, MSG_WAITALL), length);
 }
 
@@ -79,12 +101,14 @@ static bool take_answer(struct session *session)
 
 static bool send_block(struct session *session)
 {
-    return put(session->client, client_buffer, BLOCK_BYTES);
+    return put(session->client, client_buffer, block_bytes[session->begun++ % OPERATIONS_PER_CLOCK_READ]);
 }
 
 static bool take_block(struct session *session)
 {
-    return get(session->server, server_buffer, BLOCK_BYTES);
+    long taken = atomic_load_explicit(&session->served, memory_order_relaxed);
+
+    return get(session->server, server_buffer, block_bytes[taken % OPERATIONS_PER_CLOCK_READ]);
 }
 
 static bool connect_and_send(struct session *session)
@@ -101,6 +125,7 @@ static bool connect_and_send(struct session *session)
 /* The server closes first. A client in TIME_WAIT would run out of ports, and time the search for one. */
 static bool accept_and_answer(struct session *session)
 {
+    poll_briefly(session->server);
     int accepted = accept(session->server, NULL, NULL);
 
     return accepted >= 0 && echo(accepted) && close(accepted) == 0;
@@ -108,8 +133,10 @@ static bool accept_and_answer(struct session *session)
 
 static bool take_answer_and_close(struct session *session)
 {
-    return take_answer(session) && is_complete(recv(session->client, client_buffer, 1, 0), 0) &&
-           close(session->client) == 0;
+    if (!take_answer(session))
+        return false;
+    poll_briefly(session->client);
+    return is_complete(recv(session->client, client_buffer, 1, 0), 0) && close(session->client) == 0;
 }
 
 static bool do_nothing(struct session *session)
@@ -143,6 +170,7 @@ static bool serve_one(const struct workload *workload, struct session *session)
 /* Play the client for `seconds`, and the server too unless another thread does. */
 bool drive(const struct workload *workload, struct session *session, double seconds, bool also_serve)
 {
+    polls = !also_serve;
     for (double deadline = now() + seconds; now() < deadline;) {
         for (int i = 0; i < OPERATIONS_PER_CLOCK_READ; i++) {
             if (!workload->begin(session) || (also_serve && !serve_one(workload, session)) ||
@@ -156,6 +184,7 @@ bool drive(const struct workload *workload, struct session *session, double seco
 /* Play the server until its socket is shut down. */
 void serve(const struct workload *workload, struct session *session)
 {
+    polls = true;
     while (serve_one(workload, session))
         continue;
 }

@@ -15,7 +15,9 @@ from bench.load import Session
 from control.lab.host import LabError
 
 SLICE_SECONDS = 0.04
+WALL_SLICE_SECONDS = 0.1
 
+_PAUSE_SECONDS = 0.005  # in which a server empties its queue and stops polling
 _IRQ_TIME_ACCOUNTING = b"\nCONFIG_IRQ_TIME_ACCOUNTING=y"
 
 Sampler = Callable[[], float]
@@ -41,7 +43,7 @@ def _one_thread(session: Session) -> Iterator[Sampler]:
             "this kernel (CONFIG_IRQ_TIME_ACCOUNTING) leaves packet processing out of a thread's CPU time:"
             " choose --method wall"
         )
-    yield lambda: _rate(session, time.thread_time, also_serve=True)
+    yield lambda: rate_of(session, time.thread_time, also_serve=True)
 
 
 def _softirqs_are_billed_apart() -> bool:
@@ -53,7 +55,8 @@ def _softirqs_are_billed_apart() -> bool:
 
 
 @contextmanager
-def two_cores(session: Session, seconds: float = SLICE_SECONDS) -> Iterator[Sampler]:
+def _two_cores(session: Session) -> Iterator[Sampler]:
+    """Sample by the wall clock. Both ends poll, since the time to wake a virtual core varies widely."""
     cores = os.sched_getaffinity(0)
     if len(cores) < 2:
         raise LabError("the wall-clock method needs two cores: choose --method cpu")
@@ -63,8 +66,8 @@ def two_cores(session: Session, seconds: float = SLICE_SECONDS) -> Iterator[Samp
         session.serve()
 
     def sample() -> float:
-        rate = _rate(session, time.perf_counter, also_serve=False, seconds=seconds)
-        time.sleep(seconds / 4)  # what is still queued must not be served in the next contender's slice
+        rate = rate_of(session, time.perf_counter, also_serve=False, seconds=WALL_SLICE_SECONDS)
+        time.sleep(_PAUSE_SECONDS)
         return rate
 
     server = threading.Thread(target=serve, daemon=True)
@@ -78,7 +81,7 @@ def two_cores(session: Session, seconds: float = SLICE_SECONDS) -> Iterator[Samp
 
 METHODS = (
     Method("cpu", "operations per CPU-second, one thread", _one_thread),
-    Method("wall", "operations per second by the wall clock, two cores", two_cores),
+    Method("wall", "operations per second by the wall clock, two cores", _two_cores),
 )
 
 
@@ -101,7 +104,7 @@ def interleave(samplers: Mapping[str, Sampler], rounds: int) -> dict[str, list[f
         return rates
 
 
-def _rate(
+def rate_of(
     session: Session, clock: Callable[[], float], also_serve: bool, seconds: float = SLICE_SECONDS
 ) -> float:
     with session.route.client.entered():

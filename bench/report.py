@@ -67,8 +67,8 @@ def print_tables(results: Sequence[Result], rounds: int) -> None:
         console.print(f"\n{path}: {unit}", style="bold")
         console.print(_table(list(group)))
     console.print(
-        f"\nUnless stated, medians of {rounds} rounds of {SLICE_SECONDS * 1000:g} ms."
-        f" ± is half the interquartile range. A stream operation is 60 KiB.\n{_machine()}"
+        f"\nUnless stated, medians of {rounds} rounds. ± is half the interquartile range."
+        f" A stream operation is 64 KiB on average.\n{_machine()}"
     )
 
 

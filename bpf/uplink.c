@@ -49,12 +49,16 @@ INLINE bool leaves_untouched(struct __sk_buff *skb)
 
 int from_uplink(struct __sk_buff *skb)
 {
-    return is_for_this_link(skb) ? handle_packet(skb, HOOK_FROM_UPLINK, ETHERNET_LINK) : PASS;
+    if (!is_for_this_link(skb) || is_wireguard_frame(skb, true))
+        return PASS;
+    return handle_packet(skb, HOOK_FROM_UPLINK, ETHERNET_LINK);
 }
 
 int to_uplink(struct __sk_buff *skb)
 {
-    return leaves_untouched(skb) ? PASS : hand_to_stage(skb, HOOK_TO_UPLINK, ETHERNET_LINK);
+    if (leaves_untouched(skb) || is_wireguard_frame(skb, false))
+        return PASS;
+    return hand_to_stage(skb, HOOK_TO_UPLINK, ETHERNET_LINK);
 }
 
 // These two are for links without Ethernet headers.

@@ -28,7 +28,7 @@ _IP = {family.version: family.ip for family in FAMILIES}
 _NAT_REPLIES = f"""
     chain mark_clear_connections {{
         type filter hook prerouting priority dstnat + 5
-        iifname != "{WIREGUARD_NAME}" ct status dnat meta mark 0 jump mark_if_routed_to_link
+        ct status dnat iifname != "{WIREGUARD_NAME}" meta mark 0 jump mark_if_routed_to_link
     }}
     chain mark_if_routed_to_link {{
         ct direction reply fib daddr oifname "{WIREGUARD_NAME}" meta mark set {CLEAR_MARK}
@@ -80,18 +80,19 @@ class GuardTable:
 
 
 def _refusal(pod_cidrs: Collection[Network], link: WireGuardLink | None) -> str:
-    # WireGuard authenticates its own packets, so they are spared the lookups.
+    # WireGuard authenticates its own packets. They are the most numerous, so they come first.
     outer = (
-        [f"{_IP[a.version]} daddr {a} udp dport {link.port} accept\n" for a in link.addresses] if link else []
+        [f"udp dport {link.port} {_IP[a.version]} daddr {a} accept\n" for a in link.addresses] if link else []
     )
     to_pods = "".join(f"{_IP[c.version]} daddr {c} goto unencrypted\n" for c in pod_cidrs)
     return f"""
     counter unencrypted {{ }}
     chain check_arrival {{
         type filter hook prerouting priority raw - 10
-        iifname {{ "lo", "{WIREGUARD_NAME}" }} accept
-        iifname "{POD_LINK_PREFIX}*" accept
         {"".join(outer)}
+        iifname "{POD_LINK_PREFIX}*" accept
+        iifname "{WIREGUARD_NAME}" accept
+        iif lo accept
         fib saddr oifname "{WIREGUARD_NAME}" goto unencrypted
         fib saddr oif missing goto without_route
     }}
@@ -119,6 +120,8 @@ def _icmp_errors(pod_cidrs: Collection[Network]) -> str:
     return f"""
     chain reroute_errors {{
         type route hook output priority mangle
+        meta l4proto udp accept
+        meta l4proto tcp accept
         oifname {{ "lo", "{WIREGUARD_NAME}" }} accept
         oifname "{POD_LINK_PREFIX}*" accept
         {"".join(rules)}

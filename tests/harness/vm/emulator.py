@@ -43,10 +43,14 @@ class GuestResult(NamedTuple):
 
 
 class Guest(NamedTuple):
-    """An emulated machine. On amd64 it runs this machine's programs, and otherwise those in .tools/roots."""
+    """An emulated machine. On amd64 it runs this machine's programs, and otherwise those in .tools/roots.
+
+    One that `counts_instructions` has one core, and its clocks advance by a nanosecond for each instruction.
+    """
 
     kernel: str
     architecture: str = "amd64"
+    counts_instructions: bool = False
 
     @property
     def needs(self):
@@ -76,7 +80,8 @@ class Guest(NamedTuple):
         subprocess.run(
             [
                 *emulator.split(),
-                *("-accel", "tcg", "-smp", str(_cores()), "-m", "2048"),
+                *("-accel", "tcg", "-m", "2048"),
+                *(("-icount", "shift=0") if self.counts_instructions else ("-smp", str(_cores()))),
                 *("-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"),
                 *("-kernel", image, "-initrd", self._build_initramfs(command, directory)),
                 *("-append", f"console={serial_port} quiet panic=-1 {_FOR_SPEED} {_GUEST_MARK}"),
