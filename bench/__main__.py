@@ -18,6 +18,7 @@ from bench import (
     forwarding,
     growth,
     memory,
+    newer_kernel,
     policy,
     report,
     scrape,
@@ -63,6 +64,7 @@ def _subset(flag: str, parameter: str, rows: Mapping[str, object]) -> Callable[[
         "cni": cni.run_suite,
         "cluster-view": cluster_view.run_suite,
         "encryption": encryption.run_suite,
+        "newer-kernel": newer_kernel.run_suite,
     },
 )
 @_subset("--contender", "contenders", {row.name: row.name for path in PATHS for row in path.contenders})
@@ -79,7 +81,7 @@ def main(output: str, suites: list[Callable[[Selection], list[Result]]], **choic
     The suite `flow-log` takes only --family, and measures seven rounds of a second.
     The suite `dns` takes --family, --method and up to nine --rounds.
     The suites `policy` and `domain-names` take --family, --method, --workload and --rounds.
-    The suite `encryption` takes --family and --workload.
+    The suites `encryption` and `newer-kernel` take --family and --workload.
     The suite `cni` takes --rounds, and the others nothing.
 
     \b

@@ -4,11 +4,12 @@ The emulator is slow at some instructions and quick at others, so its time says 
 counts instructions instead. With one core, that count covers kernel threads too, and hardly varies.
 """
 
+import os
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -21,17 +22,21 @@ from bench.methods import Method, measure, rate_of
 from bench.paths import EndpointsByFamily
 from bench.report import Result, scores_of
 from bench.suite import Selection
+from control.lab import sandbox
 from control.lab.host import LabError
-from control.lab.node import Node
-from tests.harness.vm.emulator import Guest
+from tests.harness.vm.emulator import Guest, is_guest
 
 _GUEST = Guest("6.12", counts_instructions=True)
 _ROUNDS = 5
+_ALL_OTHERS = -1
 _METHOD = Method(
     "instructions",
     "operations per billion instructions, emulated",
     lambda session: nullcontext(partial(rate_of, session, time.perf_counter, also_serve=True)),
 )
+
+Counts = dict[tuple[str, int], list[float]]
+"""One contender's rate in each round, by workload and family."""
 
 
 class _Report(msgspec.Struct):
@@ -52,28 +57,35 @@ def run_in_guest(suite: str, plan: Selection) -> list[Result]:
     return msgspec.json.decode(outcome.output, type=_Report).results
 
 
-def compare(
-    title: str, plan: Selection, routes: Mapping[str, EndpointsByFamily], baseline: str
-) -> Iterator[Result]:
-    """Count each contender's instructions for every workload. Call it in the guest."""
-    for workload, family in product(plan.workloads, plan.families):
-        with ExitStack() as stack:
-            sessions = {
-                name: stack.enter_context(open_session(workload, by_family[family]))
-                for name, by_family in routes.items()
-            }
-            scores = scores_of(measure(_METHOD, sessions, _ROUNDS), baseline)
-        yield Result(title, _METHOD.name, _METHOD.unit, workload.name, family, scores)
+def count(plan: Selection, routes: EndpointsByFamily) -> Counts:
+    """Measure one contender with every workload. Call it in the guest."""
+    counts = {}
+    with _alone():
+        for workload, family in product(plan.workloads, plan.families):
+            with open_session(workload, routes[family]) as session:
+                counts[workload.name, family] = measure(_METHOD, {"": session}, _ROUNDS)[""]
+    return counts
+
+
+def compare(title: str, contenders: Mapping[str, Counts], baseline: str) -> list[Result]:
+    return [
+        Result(
+            title,
+            _METHOD.name,
+            _METHOD.unit,
+            *row,
+            scores_of({name: counts[row] for name, counts in contenders.items()}, baseline),
+        )
+        for row in contenders[baseline]
+    ]
 
 
 @contextmanager
-def paused(nodes: list[Node]) -> Iterator[None]:
-    """Stop these nodes' agents for a while, or their background work would count for every contender."""
-    agents = [node.agent for node in nodes if node.agent]
-    for agent in agents:
-        agent.send_signal(SIGSTOP)
+def _alone() -> Iterator[None]:
+    """Pause the other processes of the guest's lab, whose background work would be counted too."""
+    assert is_guest() and sandbox.is_inside()
+    os.kill(_ALL_OTHERS, SIGSTOP)
     try:
         yield
     finally:
-        for agent in agents:
-            agent.send_signal(SIGCONT)
+        os.kill(_ALL_OTHERS, SIGCONT)

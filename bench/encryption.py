@@ -3,10 +3,8 @@
 It always runs in an emulated machine, whose kernel is sure to have WireGuard.
 """
 
-from contextlib import ExitStack
-
 from bench import emulated
-from bench.paths import Endpoints, EndpointsByFamily, node_to_node, service_to
+from bench.paths import Endpoints, node_to_node, service_to
 from bench.report import Result
 from bench.suite import Selection
 from control.lab.cluster import Lab
@@ -25,33 +23,28 @@ _PODS_MTU = 1440
 def run_suite(plan: Selection) -> list[Result]:
     if not is_guest():
         return emulated.run_in_guest("encryption", plan)
-    with ExitStack() as stack:
-        routes = {
-            _BASELINE: _bare(stack),
-            "agent": _encrypted(stack, "ebpf"),
-            "fallback": _encrypted(stack, "netlink"),
-        }
-        return list(emulated.compare("encrypted", plan, routes, _BASELINE))
+    counts = {
+        _BASELINE: _bare(plan),
+        "agent": _encrypted(plan, "ebpf"),
+        "fallback": _encrypted(plan, "netlink"),
+    }
+    return emulated.compare("encrypted", counts, _BASELINE)
 
 
-def _bare(stack: ExitStack) -> EndpointsByFamily:
-    lab = stack.enter_context(Lab(2, agents=False))
-    link = stack.enter_context(uplinks.wireguard(lab))
-    for node in lab.nodes:
-        node.ip([f"link set {link} mtu {_PODS_MTU}"])
-    return node_to_node(lab)
+def _bare(plan: Selection) -> emulated.Counts:
+    with Lab(2, agents=False) as lab, uplinks.wireguard(lab) as link:
+        for node in lab.nodes:
+            node.ip([f"link set {link} mtu {_PODS_MTU}"])
+        return emulated.count(plan, node_to_node(lab))
 
 
-def _encrypted(stack: ExitStack, backend: str) -> EndpointsByFamily:
-    lab = stack.enter_context(
-        Lab(2, agent_args=[f"--backend={backend}", "--encryption=require"], agents=False)
-    )
-    start_encrypted(lab)
-    routes = service_to(1, lab)
-    for route in routes.values():
-        _verify(lab, route)
-    stack.enter_context(emulated.paused(lab.nodes))
-    return routes
+def _encrypted(plan: Selection, backend: str) -> emulated.Counts:
+    with Lab(2, agent_args=[f"--backend={backend}", "--encryption=require"], agents=False) as lab:
+        start_encrypted(lab)
+        routes = service_to(1, lab)
+        for route in routes.values():
+            _verify(lab, route)
+        return emulated.count(plan, routes)
 
 
 def _verify(lab: Lab, route: Endpoints) -> None:

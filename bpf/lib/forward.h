@@ -4,21 +4,13 @@
 #include "encryption.h"
 #include "previous_table.h"
 #include "flow_cache.h"
+#include "mtu.h"
 #include "tunnel.h"
 
 // Whether we stand in for the node as a router. What comes from the stack has been routed already.
 INLINE bool is_routed_by_us(enum origin origin, const struct hop *hop)
 {
     return origin != ORIGIN_STACK && (hop->kind == HOP_POD || hop->kind == HOP_NETWORK);
-}
-
-INLINE bool is_too_big(struct __sk_buff *skb, const struct headers *headers, const struct hop *hop)
-{
-    // SCTP hides the sizes in a GSO packet. It resends a lost packet alone, and that one is checked.
-    if (!hop->mtu || headers->length <= hop->mtu || skb->gso_size == GSO_BY_FRAGS)
-        return false;
-    // What counts in a GSO packet is the size of the segments that it will be cut into.
-    return !skb->gso_size || headers->payload_offset - headers->network_offset + skb->gso_size > hop->mtu;
 }
 
 // Whether a packet that is too big may go all the same. WireGuard fragments its outer packets, as does the

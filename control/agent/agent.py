@@ -88,7 +88,7 @@ class Agent:
         programmer = Programmer(
             lifecycle, choice, cluster, peers, policy, dns, flows, health, last_known, problems
         )
-        pods = Pods(options.state_dir, options.limits, programmer)
+        pods = Pods(options.state_dir, options.limits, programmer, options.pod_link)
         recovery = PodRecovery(options, pods, network, problems, access.replace_pods)
 
         # The parts that decide when.

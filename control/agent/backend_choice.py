@@ -161,5 +161,6 @@ class BackendChoice:
             XdpMode(options.xdp),
             beside_proxy=not options.services,
             skips_host_rules=options.host_rules == "skip",
+            uses_netkit=options.pod_link == "netkit",
             on_damage=self.repair_soon,
         )

@@ -55,6 +55,8 @@ class Maintenance:
         # One attempt for each job, so that one which keeps failing holds up no other.
         with self.attempts.to("maintain the pods"):
             self.pods.maintain()
+            self.reconciler.follow_gso_limits()
+        self.problems.set("--pod-link", *filter(None, [self.pods.link_fault]))
         with self.attempts.to("recover pods"):
             self.recovery.maintain()
         with self.attempts.to("maintain the datapath"):

@@ -85,6 +85,7 @@ class Reconciler:
                 self.encryption.follow(on_damage=self.reconcile)
                 with self.attempts.to("serve pods"):
                     self.pods.configure(config.own.pod_cidrs, config.pod_link_mtu, config.pod_mtu)
+                    self.follow_gso_limits()
                     self.cni.offer(own.pod_cidrs)
         log.debug("looked the node over")
         self._cpu_seconds = time.thread_time() - started
@@ -111,6 +112,11 @@ class Reconciler:
     def ensure_forwarding(self) -> None:
         with self.attempts.to("set sysctls"):
             self.network.ensure_sysctls({key.address.version for key in self.cluster.api_exposures})
+
+    def follow_gso_limits(self) -> None:
+        """Have pods follow the uplinks' GSO limits, which change without a kernel event."""
+        if self.lifecycle.phase >= Phase.ACTIVE:
+            self.pods.upkeep.set_gso_limits(self.network.read_gso_limits())
 
     def watch_node(self, iproute: IPRoute) -> None:
         """From now on, reconcile when someone else changes the node's network."""

@@ -29,7 +29,7 @@ from dataplane.errors import DataplaneError
 from dataplane.kernel.links import index_of
 from dataplane.limits import Limits
 from dataplane.node import host_end, veth
-from dataplane.node.host_end import HostEnds
+from dataplane.node.host_end import HostEnds, UnsupportedLinkError
 from dataplane.node.pod_end import PodEnd
 from dataplane.node.veth import UNKNOWN_NETNS, Netns, PortMapping, Veth
 
@@ -48,11 +48,15 @@ class AddressUsage(NamedTuple):
 class Pods:
     """Carries out CNI calls, and keeps the records of this node's pods.
 
-    Call `adopt` first, and every method from one thread, in the node's network namespace.
+    Call `adopt` first, and every method from one thread, in the node's network namespace. New pods get a link
+    of `link_kind`, or else a veth, and then `link_fault` says why.
     """
 
-    def __init__(self, state_dir: Path, limits: Limits, programmer: PodProgrammer) -> None:
-        self._state_dir = state_dir
+    def __init__(
+        self, state_dir: Path, limits: Limits, programmer: PodProgrammer, link_kind: str = "veth"
+    ) -> None:
+        self._state_dir, self._link_kind = state_dir, link_kind
+        self.link_fault: str | None = None
         self._node = NodePods(Assignments(state_dir, limits), programmer)
         self.upkeep, self.renumbering = VethUpkeep(self._node), Renumbering(self._node)
         self._pod_cidrs: tuple[Network, ...] = ()
@@ -247,7 +251,8 @@ class Pods:
 
     def _build(self, request: CniRequest, planned: Attachment, pod: PodEnd) -> Attachment:
         """Make the veth, program the datapath, and only then bring the two ends up."""
-        made = host_end.create(self._node.iproute, planned.veth)
+        made = self._create(planned.veth)
+        self.upkeep.write_gso_limits(made, pod)
         # Both ends are down, so nothing escapes policy.
         self._node.programmer.add_pod(replace(planned, veth=made))
         self._node.previous.announce(made)
@@ -262,6 +267,14 @@ class Pods:
             "added %s: %s on %s", attachment, ", ".join(lease.address for lease in made.leases), made.name
         )
         return attachment
+
+    def _create(self, planned: Veth) -> Veth:
+        try:
+            return host_end.create(planned, self._link_kind)
+        except UnsupportedLinkError as error:
+            made = host_end.create(planned, "veth")
+            self.link_fault = f"--pod-link {self._link_kind}: {error}, so pods get a veth"
+            return made
 
     def _find(self, request: CniRequest) -> Attachment | None:
         attachment = self.attachment_on(_link_name_of(request.key))

@@ -1,4 +1,4 @@
-"""Keeping the veths of running pods right: their routes and aliases, their MTUs and their MACs."""
+"""Keeping the veths of running pods right: their routes and aliases, MTUs, GSO limits and MACs."""
 
 import itertools
 import logging
@@ -13,9 +13,11 @@ from dataplane.cni.node_pods import NodePods, is_present, logging_failure, unles
 from dataplane.cni.protocol import AttachmentKey
 from dataplane.errors import DataplaneError
 from dataplane.kernel import rtnl_read
+from dataplane.kernel.rtnl_read import GsoLimits
 from dataplane.node import host_end
 from dataplane.node.host_end import HostEnds
 from dataplane.node.pod_end import PodEnd
+from dataplane.node.veth import Veth
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +34,7 @@ class VethUpkeep:
         self._node = node
         self._mac_checks_left: dict[AttachmentKey, int] = {}
         self._rounds = itertools.count(1)
+        self._gso_limits: GsoLimits | None = None
 
     def repair(self) -> None:
         """Put back what someone removed from the node's ends of the veths."""
@@ -64,6 +67,26 @@ class VethUpkeep:
             pod.set_mtu(changed)
         host_end.configure_host_end(self._node.iproute, changed)
         self._node.assignments.put(replace(attachment, veth=changed))
+
+    def set_gso_limits(self, limits: GsoLimits) -> None:
+        """Give running pods these limits, and new ones from now on."""
+        if limits == self._gso_limits:
+            return
+        links, self._gso_limits = rtnl_read.links(), limits
+        for attachment in self._node.attachments():
+            if (link := links.get(attachment.veth.ifindex)) and link.gso_limits != limits:
+                with (
+                    logging_failure(f"change the GSO limits of {attachment}"),
+                    unless_vanished(attachment),
+                    closing(PodEnd(attachment.veth.netns)) as pod,
+                ):
+                    self.write_gso_limits(attachment.veth, pod)
+
+    def write_gso_limits(self, veth: Veth, pod: PodEnd) -> None:
+        """The node's end comes last, since it is the one that is compared."""
+        if self._gso_limits:
+            pod.set_gso_limits(veth, self._gso_limits)
+            host_end.set_gso_limits(veth, self._gso_limits)
 
     def check_mac(self, attachment: Attachment, times: int) -> None:
         """Have the next calls of `follow_macs` look at this pod."""

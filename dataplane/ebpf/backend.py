@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -27,6 +27,7 @@ from dataplane.ebpf.hooks.links import (
     attach_programs,
     let_loopback_take_replies,
 )
+from dataplane.ebpf.hooks.netkit import Netkit
 from dataplane.ebpf.hooks.tc import TcHook
 from dataplane.ebpf.hooks.xdp import Xdp, XdpMode
 from dataplane.ebpf.load.loader import Datapath
@@ -80,6 +81,7 @@ class EbpfBackend:
         xdp_mode: XdpMode = XdpMode.OFF,
         beside_proxy: bool = False,
         skips_host_rules: bool = False,
+        uses_netkit: bool = False,
         on_damage: Callable[[Damage], None] | None = None,
     ) -> None:
         self._datapath, self._iproute, self._problems = datapath, iproute, problems
@@ -101,6 +103,7 @@ class EbpfBackend:
         self._on_link = OnLinkFrontends(iproute, self._services.keys, problems, limits)
         self._node_hooks = NodeHooks(iproute, datapath)
         self._xdp = Xdp(datapath, iproute, xdp_mode)
+        self._netkit = Netkit(datapath, problems) if uses_netkit else None
         self._settings = {**datapath.maps["settings"].get(0), "tcp_idle_timeout": int(tcp_idle_timeout * 1e9)}
         self._pods: dict[int, PodLink] = {}
         self._rounds = itertools.count()
@@ -191,6 +194,8 @@ class EbpfBackend:
     def remove_pod(self, pod: PodLink) -> None:
         self._pods.pop(pod.ifindex, None)
         self._maps["pods"].set(pod.name, [])
+        if self._netkit:
+            self._netkit.detach(pod)
         self.learned_addresses.set_link(pod.name, None)
         if self._stack_policy:
             self._stack_policy.learned_addresses.set_pod(pod.name, ())
@@ -351,9 +356,13 @@ class EbpfBackend:
         self._xdp.attach([link for link in self._node.uplinks if link.mac])
         return attached
 
-    def _attach_to_pods(self, pods: Iterable[PodLink]) -> list[str]:
+    def _attach_to_pods(self, pods: Collection[PodLink]) -> list[str]:
         wanted = [HookedLink(pod.ifindex, pod.name, Role.POD) for pod in pods]
-        return attach_programs(self._iproute, self._datapath, wanted)
+        attached = attach_programs(self._iproute, self._datapath, wanted)
+        if self._netkit:
+            for pod in pods:
+                self._netkit.attach(pod)
+        return attached
 
 
 def _log_repairs(links: Iterable[str]) -> None:

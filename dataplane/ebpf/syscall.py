@@ -31,6 +31,7 @@ class _Command(IntEnum):
     MAP_LOOKUP_BATCH = 24
     MAP_UPDATE_BATCH = 26
     MAP_DELETE_BATCH = 27
+    LINK_CREATE = 28
 
 
 class MapInfo(NamedTuple):
@@ -142,6 +143,11 @@ def program_info(descriptor: int) -> ProgramInfo:
 
 def open_program(program_id: int) -> int:
     return _call(_Command.PROG_GET_FD_BY_ID, _attributes("I", program_id))
+
+
+def create_link(program: int, ifindex: int, attach_type: int) -> int:
+    """Attaches a program to a network interface, for as long as the returned descriptor is open."""
+    return _call(_Command.LINK_CREATE, _attributes("III", program, ifindex, attach_type))
 
 
 def lookup(descriptor: int, key: bytes, value_size: int) -> bytes | None:

@@ -53,17 +53,17 @@ NDMSG = struct.Struct("=B3xiH2x")  # family, index, state
 _ROUTE_LOOKUP = struct.Struct("=BBB5xI")  # family, lengths of destination and source, flags
 _NEXT_HOP = struct.Struct("=H2xi")  # length, index
 
-IFLA_IFNAME = 3
+IFLA_ADDRESS, IFLA_IFNAME, IFLA_MTU, IFLA_LINKINFO, IFLA_INFO_KIND, IFLA_INFO_DATA = 1, 3, 4, 18, 1, 2
+IFLA_GSO_MAX_SIZE, IFLA_GSO_IPV4_MAX_SIZE = 41, 63
 IFA_ADDRESS, IFA_LOCAL = 1, 2
 RTA_DST, RTA_OIF, RTA_GATEWAY, RTA_PRIORITY, RTA_PREFSRC = 1, 4, 5, 6, 7
 RTA_METRICS, RTA_TABLE, RTAX_MTU = 8, 15, 2
 RTN_UNICAST = 1
 NDA_DST, NDA_LLADDR = 1, 2
-_IFLA_ADDRESS, _IFLA_MTU, _IFLA_LINKINFO, _IFLA_LINK_NETNSID, _IFLA_INFO_KIND = 1, 4, 18, 37, 1
 _IFA_TARGET_NETNSID = 10
 _RTA_MULTIPATH, _RTA_VIA, _FRA_PROTOCOL = 9, 18, 21
 _IFLA_LINK, _IFLA_MASTER, _IFLA_INFO_SLAVE_KIND = 5, 10, 4
-_IFLA_IFALIAS, _IFLA_TARGET_NETNSID, _IFLA_INFO_DATA = 20, 46, 2
+_IFLA_IFALIAS, _IFLA_LINK_NETNSID, _IFLA_TARGET_NETNSID = 20, 37, 46
 _VXLAN_ID, _VXLAN_LOCAL, _VXLAN_LEARNING, _VXLAN_PORT, _VXLAN_LOCAL6, _VXLAN_UDP_CSUM = 1, 4, 7, 15, 17, 18
 _RTA_SRC, _RTA_IIF, _RTN_LOCAL, _RTM_F_CLONED, _RTM_F_FIB_MATCH = 2, 3, 2, 0x200, 0x2000
 _NETNSA_NSID, _NETNSA_FD = 1, 3
@@ -88,6 +88,13 @@ class VxlanSettings(NamedTuple):
     udp_checksum: bool
 
 
+class GsoLimits(NamedTuple):
+    """The largest TCP packet that a link takes before segmentation, by IP family. BIG TCP raises them."""
+
+    ipv4: int = 65536
+    ipv6: int = 65536
+
+
 class Link(NamedTuple):
     """A network interface.
 
@@ -110,6 +117,7 @@ class Link(NamedTuple):
     alias: str
     ifindex: int
     vxlan: VxlanSettings | None
+    gso_limits: GsoLimits
 
 
 class LinkAddress(NamedTuple):
@@ -175,14 +183,14 @@ def link_named(name: str) -> Link:
 
 def _decode_link(header: nlmsg.Header, found: Attributes) -> Link:
     hardware, ifindex, flags = header
-    info = attributes(found.get(_IFLA_LINKINFO, b""))
-    kind = text(info.get(_IFLA_INFO_KIND))
+    info = attributes(found.get(IFLA_LINKINFO, b""))
+    kind = text(info.get(IFLA_INFO_KIND))
     return Link(
         name=text(found[IFLA_IFNAME]),
         is_up=bool(flags & _IFF_UP),
         is_ethernet=hardware == _ARPHRD_ETHER,
-        mac=found.get(_IFLA_ADDRESS, b"").hex(":"),
-        mtu=integer(found[_IFLA_MTU]),
+        mac=found.get(IFLA_ADDRESS, b"").hex(":"),
+        mtu=integer(found[IFLA_MTU]),
         kind=kind,
         peer_netns=integer(found[_IFLA_LINK_NETNSID]) if _IFLA_LINK_NETNSID in found else None,
         is_headerless=hardware in _HEADERLESS_HARDWARE,
@@ -191,8 +199,15 @@ def _decode_link(header: nlmsg.Header, found: Attributes) -> Link:
         peer_index=integer(found.get(_IFLA_LINK)),
         alias=text(found.get(_IFLA_IFALIAS)),
         ifindex=ifindex,
-        vxlan=_decode_vxlan(attributes(info[_IFLA_INFO_DATA])) if kind == "vxlan" else None,
+        vxlan=_decode_vxlan(attributes(info[IFLA_INFO_DATA])) if kind == "vxlan" else None,
+        gso_limits=_decode_gso_limits(found),
     )
+
+
+def _decode_gso_limits(found: Attributes) -> GsoLimits:
+    ipv6 = integer(found[IFLA_GSO_MAX_SIZE])
+    ipv4 = integer(found.get(IFLA_GSO_IPV4_MAX_SIZE))  # from Linux 6.3 on
+    return GsoLimits(ipv4 or min(ipv6, GsoLimits().ipv4), ipv6)
 
 
 def _decode_vxlan(found: Attributes) -> VxlanSettings:

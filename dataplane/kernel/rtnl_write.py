@@ -1,12 +1,15 @@
 """Writing addresses, routes and neighbours as raw netlink messages.
 
 pyroute2 takes 0.3 to 0.6 ms for one, and this takes 0.02 ms. A pod needs 14, and 5,000 peers need 25,000.
-Links, routing rules and tc filters are few, so pyroute2 writes those.
+Links, routing rules and tc filters are few, so pyroute2 writes those. But it knows neither netkit nor IPv4's
+GSO limit.
 """
 
+import os
 import socket
 import struct
 from ipaddress import ip_network
+from typing import NamedTuple
 
 from pyroute2 import NetlinkError
 from pyroute2.netlink import NLM_F_ACK, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE
@@ -15,6 +18,7 @@ from pyroute2.netlink.rtnl import (
     RTM_DELNEIGH,
     RTM_DELROUTE,
     RTM_NEWADDR,
+    RTM_NEWLINK,
     RTM_NEWNEIGH,
     RTM_NEWROUTE,
 )
@@ -27,6 +31,15 @@ from dataplane.kernel.nlmsg import pack_attribute, pack_integer
 from dataplane.kernel.rtnl_read import (
     IFA_ADDRESS,
     IFA_LOCAL,
+    IFINFOMSG,
+    IFLA_ADDRESS,
+    IFLA_GSO_IPV4_MAX_SIZE,
+    IFLA_GSO_MAX_SIZE,
+    IFLA_IFNAME,
+    IFLA_INFO_DATA,
+    IFLA_INFO_KIND,
+    IFLA_LINKINFO,
+    IFLA_MTU,
     MAIN_TABLE,
     NDA_DST,
     NDA_LLADDR,
@@ -39,6 +52,7 @@ from dataplane.kernel.rtnl_read import (
     RTA_TABLE,
     RTAX_MTU,
     RTN_UNICAST,
+    GsoLimits,
 )
 from dataplane.kernel.tags import ROUTE_METRIC, ROUTE_PROTOCOL, ROUTE_TABLE
 
@@ -52,6 +66,17 @@ _GLOBAL_SCOPE, _LINK_SCOPE, _ANY_SCOPE = 0, 253, 255
 _ANY_TYPE, _UNREACHABLE = 0, 7
 _ANY_PROTOCOL = 0
 _ONLINK = 4
+_IFLA_NET_NS_FD = 28
+_PEER_INFO = 1  # for both veth and netkit
+_NETKIT_WITH_ETHERNET = pack_integer(5, 0)  # IFLA_NETKIT_MODE is NETKIT_L2
+
+
+class PairEnd(NamedTuple):
+    """One end of a new veth or netkit pair."""
+
+    name: str
+    mac: str
+    mtu: int
 
 
 class Writer:
@@ -68,6 +93,18 @@ class Writer:
 
     def close(self) -> None:
         self._socket.close()
+
+    def add_pair(self, kind: str, near: PairEnd, far: PairEnd, far_netns: int) -> None:
+        """Create a `veth` or `netkit` pair. `far_netns` is a descriptor of the far end's namespace."""
+        data = pack_attribute(_PEER_INFO, _pair_end(far) + pack_integer(_IFLA_NET_NS_FD, far_netns))
+        if kind == "netkit":
+            data += _NETKIT_WITH_ETHERNET
+        info = pack_attribute(IFLA_INFO_KIND, kind.encode()) + pack_attribute(IFLA_INFO_DATA, data)
+        self.request(RTM_NEWLINK, _ADD, _pair_end(near) + pack_attribute(IFLA_LINKINFO, info))
+
+    def set_gso_limits(self, ifindex: int, limits: GsoLimits) -> None:
+        body = IFINFOMSG.pack(0, ifindex, 0) + pack_integer(IFLA_GSO_MAX_SIZE, limits.ipv6)
+        self.request(RTM_NEWLINK, 0, body + pack_integer(IFLA_GSO_IPV4_MAX_SIZE, limits.ipv4))
 
     def put_address(self, ifindex: int, address: Address, *, deprecated: bool = False) -> None:
         """Put a /32 or /128 on a link. A deprecated one is used as a source only where a route names it."""
@@ -179,6 +216,12 @@ class Writer:
         (answer,) = nlmsg.receive(self._socket)
         if code := -nlmsg.integer(answer.body):
             raise NetlinkError(code)
+
+
+def _pair_end(end: PairEnd) -> bytes:
+    body = bytes(IFINFOMSG.size) + pack_attribute(IFLA_IFNAME, os.fsencode(end.name) + b"\0")
+    body += pack_attribute(IFLA_ADDRESS, bytes.fromhex(end.mac.replace(":", "")))
+    return body + pack_integer(IFLA_MTU, end.mtu)
 
 
 def _route(destination: Network, scope: int, kind: int, flags: int = 0) -> bytes:

@@ -1,5 +1,6 @@
 """The node's end of a pod's veth: making it, configuring it and checking it."""
 
+import errno
 import socket
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -10,11 +11,12 @@ import msgspec
 from pyroute2 import IPRoute
 
 from dataplane.addresses import parse_address
+from dataplane.errors import DataplaneError
 from dataplane.kernel import rtnl_read, shaping, sysctl
 from dataplane.kernel.links import index_of
 from dataplane.kernel.nlmsg import explained
-from dataplane.kernel.rtnl_read import MAIN_TABLE
-from dataplane.kernel.rtnl_write import Writer
+from dataplane.kernel.rtnl_read import MAIN_TABLE, GsoLimits
+from dataplane.kernel.rtnl_write import PairEnd, Writer
 from dataplane.kernel.shaping import put_limit
 from dataplane.kernel.tags import ROUTE_PROTOCOL, TUNNEL_NAME
 from dataplane.node.veth import GONE, IPV6_SETTINGS, NOT_THERE, Lease, Veth, delete_address
@@ -66,17 +68,26 @@ class HostEnds:
                 yield f"net/{name} is not {value}"
 
 
-def create(iproute: IPRoute, veth: Veth) -> Veth:
-    """Make the pair with both ends down, so that nothing passes yet. Returns it with its index."""
-    with Path(veth.netns.path).open("rb") as namespace, explained(f"create the veth {veth.name}"):
-        peer = {
-            "ifname": veth.interface,
-            "address": veth.pod_mac,
-            "mtu": veth.mtu,
-            "net_ns_fd": namespace.fileno(),
-        }
-        iproute.link("add", kind="veth", ifname=veth.name, address=veth.host_mac, mtu=veth.mtu, peer=peer)
-    return msgspec.structs.replace(veth, ifindex=socket.if_nametoindex(veth.name))
+class UnsupportedLinkError(DataplaneError):
+    """The kernel cannot make this kind of link for a pod."""
+
+
+def create(veth: Veth, kind: str) -> Veth:
+    """Make a `veth` or `netkit` pair with both ends down, so that nothing passes yet. Adds its index."""
+    ends = PairEnd(veth.name, veth.host_mac, veth.mtu), PairEnd(veth.interface, veth.pod_mac, veth.mtu)
+    with (
+        Path(veth.netns.path).open("rb") as namespace,
+        closing(Writer()) as writer,
+        explained(f"create the {kind} {veth.name}", tolerate=(errno.EOPNOTSUPP,)),
+    ):
+        writer.add_pair(kind, *ends, namespace.fileno())
+        return msgspec.structs.replace(veth, ifindex=socket.if_nametoindex(veth.name))
+    raise UnsupportedLinkError(f"this kernel cannot make a {kind} pair with Ethernet addresses")
+
+
+def set_gso_limits(veth: Veth, limits: GsoLimits) -> None:
+    with explained(f"set the GSO limits of {veth.name}"), closing(Writer()) as writer:
+        writer.set_gso_limits(veth.ifindex, limits)
 
 
 def configure_host_end(iproute: IPRoute, veth: Veth) -> None:

@@ -1,5 +1,6 @@
 """Keeping the tunnel, encryption and the routes to peers as they should be, under every backend."""
 
+import errno
 import logging
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -9,7 +10,9 @@ from pyroute2 import IPRoute
 
 from dataplane.addresses import Address, Network, gateway_of
 from dataplane.errors import DataplaneError
-from dataplane.kernel import sysctl
+from dataplane.kernel import rtnl_read, sysctl
+from dataplane.kernel.nlmsg import explained
+from dataplane.kernel.rtnl_read import GsoLimits
 from dataplane.kernel.rtnl_write import Writer
 from dataplane.node.encryption.encryption import Encryption, EncryptionOptions
 from dataplane.node.encryption.plan import EncryptionConfig
@@ -117,6 +120,23 @@ class NodeNetwork:
         return ProbeConfig(
             config.own.pod_cidrs, config.tunnel, self._options.vxlan_id, config.pod_mtu, frozenset(uplinks)
         )
+
+    def read_gso_limits(self) -> GsoLimits:
+        """The GSO limits for pods, which are the least of the links that their packets may leave by.
+
+        The kernel would cut a larger packet into segments in software, which is several times slower.
+        """
+        config = self.node_config
+        links = list(config.host_links.uplinks) if config else []
+        if config and config.tunnel and self._remotes.claims.keys():
+            links.append(config.tunnel.link)
+        if config and config.encryption and config.encryption.link:
+            links.append(config.encryption.link.link)
+        found = []
+        for link in links:
+            with explained(f"read {link.name}", tolerate=(errno.ENODEV,)):
+                found.append(rtnl_read.link_at(link.ifindex).gso_limits)
+        return GsoLimits(*map(min, zip(*found, strict=True)))
 
     def needs_tunnel_entry(self, key: Address | str) -> bool:
         """Whether some peer needs this neighbour's address or this remote's MAC. Any thread may ask."""

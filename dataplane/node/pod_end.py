@@ -14,7 +14,14 @@ from dataplane.errors import DataplaneError
 from dataplane.kernel import netns, rtnl_read, sysctl
 from dataplane.kernel.links import index_of
 from dataplane.kernel.nlmsg import explained
-from dataplane.kernel.rtnl_read import MAIN_TABLE, DefaultRoute, FoundRoute, LinkAddress, look_up_route
+from dataplane.kernel.rtnl_read import (
+    MAIN_TABLE,
+    DefaultRoute,
+    FoundRoute,
+    GsoLimits,
+    LinkAddress,
+    look_up_route,
+)
 from dataplane.kernel.rtnl_write import Writer
 from dataplane.kernel.shaping import RateLimit, put_limit, read_limits
 from dataplane.node.veth import GONE, IPV6_SETTINGS, Lease, Netns, Veth, delete_address
@@ -152,6 +159,10 @@ class PodEnd:
             if lease.metric:
                 with explained("remove a routing rule in the pod", tolerate=GONE):
                     self._iproute.rule("del", **_source_rule(lease))
+
+    def set_gso_limits(self, veth: Veth, limits: GsoLimits) -> None:
+        with explained(f"set the GSO limits of {veth.interface} in the pod"):
+            self._writer.set_gso_limits(self.index_of(veth.interface), limits)
 
     def set_mtu(self, veth: Veth) -> None:
         with explained(f"set the MTU of {veth.interface} in the pod"):

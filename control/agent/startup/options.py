@@ -47,6 +47,7 @@ class Options:
     cluster_cidr: tuple[list[Network], ...]
     uplink: tuple[str, ...]
     mtu: int | None
+    pod_link: str
     services: bool
     nodeport_addresses: tuple[list[Network] | Literal["primary"], ...]
     xdp: str
@@ -184,6 +185,7 @@ _FLAGS: list[click.Parameter] = [
         show_default="detected",
     ),
     _flag("--mtu", click.IntRange(576, LARGEST_MTU), None, "The pods' MTU.", show_default="detected"),
+    _flag("--pod-link", click.Choice(["veth", "netkit"]), "veth", "The kind of link that new pods get."),
     _flag("--services/--no-services", bool, True, "Carry Services, or leave them to kube-proxy."),
     _flag(
         "--nodeport-addresses",

@@ -33,7 +33,7 @@ def progress(step):
     print(f"{time.monotonic():.0f} s: {step}", file=sys.stderr)
 
 
-def copy_logs_to_console(lab):
+def copy_logs_to_console(lab) -> None:
     """Show the agents' logs on the guest's console, which is there to read even if it never finishes."""
     if is_guest():
         with Path("/dev/console").open("wb") as console:
