@@ -24,7 +24,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--exhaustive",
         action="store_true",
-        help="Run every Service test beside kube-proxy, and compare with it on many seeds.",
+        help="Compare with kube-proxy in every Service test and on many seeds, and run every guest's tests.",
     )
     parser.addoption("--fault-seed", type=int, default=1, help="Decides the faults of tests/system/faults.")
     parser.addoption("--fault-seconds", type=int, default=0, help="Begin rounds of faults for this long.")

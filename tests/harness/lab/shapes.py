@@ -22,7 +22,7 @@ table inet firewall {
         iif lo accept
         meta l4proto { icmp, icmpv6 } accept
         tcp flags & (syn | ack) != syn drop
-        th dport { 8080, 8473, 10256, 30000-32767 } accept
+        th dport { 8080, 8473, 8474, 10256, 30000-32767 } accept
     }
     chain forward {
         type filter hook forward priority filter; policy drop

@@ -21,6 +21,7 @@ from dataplane.ebpf.map_sizes import constants_for
 from dataplane.ebpf.maps import Map
 from dataplane.limits import Limits
 from tests.harness.vm.emulator import is_guest
+from tests.harness.world import World
 
 # Emulation is tens of times slower than the machine.
 READY_SECONDS = 1200
@@ -41,6 +42,14 @@ def copy_logs_to_console(lab) -> None:
             tail = subprocess.Popen(["tail", "-F", *logs], stdout=console)
         lab.topology.resources.callback(tail.wait)
         lab.topology.resources.callback(tail.kill)
+
+
+class SlowWorld(World):
+    """A world whose agents have an emulated machine's time to start."""
+
+    def start(self):
+        copy_logs_to_console(self.lab)
+        self.lab.start_agents(READY_SECONDS)
 
 
 def exchange(client, address, port, protocol):

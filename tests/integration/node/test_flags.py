@@ -18,6 +18,7 @@ BAD_VALUES = [
     ("--uplink", "a/b"),
     ("--mtu", "jumbo"),
     ("--mtu", "100"),
+    ("--pod-link", "macvlan"),
     ("--nodeport-addresses", "10.0.0.0/33"),
     ("--masquerade", "ipv5"),
     ("--masquerade", "none,ipv4"),

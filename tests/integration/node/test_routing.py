@@ -8,7 +8,7 @@ from tests.harness.agents import paths, problem, restart, status, wait_for_paths
 from tests.harness.lossy_networks import found, in_a_cloud, wait_until_agreed
 from tests.harness.node_contents import link_names, listed, snapshot
 from tests.harness.probes import check_large_messages
-from tests.harness.steady import check_basics, check_both_ways
+from tests.harness.steady import check_basics, check_both_ways, reached
 from tests.harness.world import PORT, World
 
 pytestmark = pytest.mark.long
@@ -107,3 +107,16 @@ def test_direct_needs_no_tunnel(world):
     assert (paths(world.n1), status(world.n1)["mtu"]) == ({"n2": {"direct"}}, 1500)
     assert "dptunnel" not in link_names(world.n1)
     check_basics(world)
+
+
+def test_without_netkit_a_pod_gets_a_veth_and_the_agent_says_so(world):
+    restart([world.n1], "--pod-link=netkit")
+    pod = world.pod(world.n1)
+    try:
+        for family in world.families:
+            assert reached(pod, world.remote.address(family)).source == pod.address(family)
+        if listed(pod, "ip", "-details", "link", "show", "eth0")[0]["linkinfo"]["info_kind"] == "netkit":
+            pytest.skip("this kernel has netkit")
+        assert "cannot make a netkit pair" in problem(world.n1, "--pod-link netkit")
+    finally:
+        world.remove_pod(pod)

@@ -34,3 +34,10 @@ def test_a_cluster_goes_from_off_to_require_and_back(in_sandbox, tmp_path, exhau
 def test_the_traffic_suite_passes_and_many_peers_fit(in_sandbox, tmp_path, exhaustive):
     files = [f"{FOLDER}/test_traffic.py", f"{FOLDER}/test_many_peers.py"]
     Guest("6.12").run_tests([*files, *(exhaustive or ["-k", SAMPLE])], tmp_path)
+
+
+@pytest.mark.parametrize("kernel", ["6.1", "6.12"])
+def test_other_shapes_of_node_encrypt_too(in_sandbox, tmp_path, exhaustive, kernel):
+    if not exhaustive:
+        pytest.skip("it takes too long without --exhaustive")
+    Guest(kernel).run_tests([f"{FOLDER}/test_shapes.py"], tmp_path)

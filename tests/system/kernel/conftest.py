@@ -1,1 +1,1 @@
-collect_ignore = ["in_guest"]  # test_backports.py runs them, under the kernel that they need
+collect_ignore = ["in_guest", "in_guest_exhaustive"]  # test_backports.py runs them, under their kernel

@@ -13,8 +13,14 @@ pytestmark = pytest.mark.guest
 GUEST = Guest("6.12")
 
 
-def test_bonds_vlans_wireguard_and_sctp_work_on_6_12(in_sandbox, tmp_path):
+def test_netkit_bonds_vlans_wireguard_and_sctp_work_on_6_12(in_sandbox, tmp_path):
     GUEST.run_tests(["tests/system/kernel/in_guest"], tmp_path)
+
+
+def test_the_traffic_suite_passes_on_netkit(in_sandbox, tmp_path, request):
+    if not request.config.getoption("--exhaustive"):
+        pytest.skip("it takes too long without --exhaustive")
+    GUEST.run_tests(["tests/system/kernel/in_guest_exhaustive"], tmp_path)
 
 
 def test_conntrack_gets_kube_proxy_s_size_and_never_a_smaller(tmp_path):

@@ -38,20 +38,14 @@ from tests.harness.encryption import (
 from tests.harness.lab.api_lab import ApiLab
 from tests.harness.probes import nft_table, outcome, steps, trace
 from tests.harness.steady import steady_traffic
-from tests.harness.vm.guest import READY_SECONDS, copy_logs_to_console
+from tests.harness.vm.guest import READY_SECONDS, SlowWorld
 from tests.harness.vm.values import PATIENCE
 from tests.harness.wiretap import wiretap
-from tests.harness.world import PORT, World, query
+from tests.harness.world import PORT, query
 
 BLOCKED_PORT = """
     chain arriving { type filter hook input priority 0; udp dport 8474 drop; }
     chain leaving { type filter hook output priority 0; udp dport 8474 drop; }"""
-
-
-class SlowWorld(World):
-    def start(self):
-        copy_logs_to_console(self.lab)
-        self.lab.start_agents(READY_SECONDS)
 
 
 @pytest.fixture(scope="module")

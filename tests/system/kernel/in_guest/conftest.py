@@ -1,4 +1,7 @@
-"""One lab for all of these tests, since an emulated agent takes a minute to start."""
+"""One lab for all of these tests, since an emulated agent takes a minute to start.
+
+Its pods have netkit pairs. The tests of encryption cover veths on this kernel.
+"""
 
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -31,7 +34,7 @@ class GuestSite(NamedTuple):
 def lab(in_sandbox):
     with Lab(nodes=2, agents=False) as lab:
         for node, backend in zip(lab.nodes, BACKENDS, strict=True):
-            node.agent_args.append(f"--backend={backend}")
+            node.agent_args += [f"--backend={backend}", "--pod-link=netkit"]
         leave_flow_table(lab.nodes[0])
         lab.start_agents(READY_SECONDS)
         yield lab
