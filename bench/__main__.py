@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from bench import (
+    api_growth,
     cluster_view,
     cni,
     dns_cache,
@@ -60,6 +61,7 @@ def _subset(flag: str, parameter: str, rows: Mapping[str, object]) -> Callable[[
         "scrape": scrape.run_suite,
         "services": services.run_suite,
         "growth": growth.run_suite,
+        "api-growth": api_growth.run_suite,
         "memory": memory.run_suite,
         "cni": cni.run_suite,
         "cluster-view": cluster_view.run_suite,

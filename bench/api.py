@@ -3,6 +3,7 @@
 import json
 import ssl
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http import HTTPStatus
 from http.client import HTTPSConnection
@@ -11,6 +12,7 @@ from control.lab.host import LabError
 from control.lab.objects import Manifest
 from tests.harness.lab.api_lab import ApiLab
 
+_CONNECTIONS = 7
 _COLLECTIONS = {
     "Namespace": "/api/v1/namespaces",
     "Pod": "/api/v1/namespaces/{namespace}/pods",
@@ -56,9 +58,18 @@ class ApiWriter:
 
 
 def create_all(lab: ApiLab, manifests: Iterable[Manifest]) -> None:
-    with closing(ApiWriter(lab)) as writer:
-        for each in manifests:
-            writer.create(each)
+    """Create objects over several connections, since etcd then commits them together. Namespaces go first."""
+
+    def create(share: list[Manifest]) -> None:
+        with closing(ApiWriter(lab)) as writer:
+            for each in share:
+                writer.create(each)
+
+    items = list(manifests)
+    create([each for each in items if each["kind"] == "Namespace"])
+    rest = [each for each in items if each["kind"] != "Namespace"]
+    with ThreadPoolExecutor(_CONNECTIONS) as pool:
+        list(pool.map(create, (rest[first::_CONNECTIONS] for first in range(_CONNECTIONS))))
 
 
 def _collection_of(item: Manifest) -> str:

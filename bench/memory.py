@@ -15,7 +15,7 @@ from control.lab.cluster import Lab
 from control.lab.host import LabError
 from control.lab.node import Node
 from tests.harness.lab import crowd
-from tests.harness.lab.api_lab import ApiLab
+from tests.harness.lab.api_lab import InClusterApiLab
 from tests.harness.lab.cgroups import Cgroups
 from tests.harness.lab.crowd import PORT
 
@@ -29,7 +29,7 @@ _PEAK = ("memory.max_usage_in_bytes", "memory.peak")
 
 def run_suite(_plan: Selection) -> list[Result]:
     rows: defaultdict[tuple[str, str], dict[str, Score]] = defaultdict(dict)
-    with ApiLab(3 * len(_BACKENDS), agents=False) as lab:
+    with InClusterApiLab(3 * len(_BACKENDS), agents=False) as lab:
         unused_nodes = iter(lab.nodes)
 
         def measure(size: str, local_pods: int) -> None:

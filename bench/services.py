@@ -15,7 +15,7 @@ from bench.report import Result
 from bench.suite import Selection
 from control.lab.node import READY_TIMEOUT, Node
 from tests.harness.lab import crowd
-from tests.harness.lab.api_lab import ApiLab
+from tests.harness.lab.api_lab import ApiLab, InClusterApiLab
 from tests.harness.lab.kube_proxy import KubeProxy
 
 SERVICES = 5000
@@ -49,7 +49,7 @@ _CONTENDERS: dict[str, Callable[[ApiLab, Node], AbstractContextManager[int]]] = 
 
 
 def run_suite(_plan: Selection, services: int = SERVICES) -> list[Result]:
-    with ApiLab(1, agents=False) as lab, two_backends(lab) as backends:
+    with InClusterApiLab(1, agents=False) as lab, two_backends(lab) as backends:
         print(f"Creating {services:,} Services", file=sys.stderr)
         create_all(lab, [*crowd.services(services - 1), backends[0].service, backends[0].endpoint_slice])
         samples = _compare(lab, backends)

@@ -1,7 +1,9 @@
 """Following the cluster: the source's changes go into the model, and the model's into the programmer."""
 
+import ctypes
 import gc
 import threading
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -20,6 +22,7 @@ from control.model.cluster import Cluster, Delta
 from control.model.objects import Changes, Object, ObjectKey
 
 _API_CHECK_SECONDS = 2.0
+_TRIM_DELAY_SECONDS = 0.5  # by when the source's threads have let go of their lists
 # Fewer than during the start, or megabytes of garbage wait for each collection.
 _OBJECTS_BETWEEN_COLLECTIONS = 2000
 
@@ -85,6 +88,7 @@ class ChangeFollower:
         self.reconciler.reconcile()
         gc.freeze()  # or full collections walk the whole cluster, and hold a change up for as long
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        self.loop.after(_TRIM_DELAY_SECONDS, _return_free_memory)
 
     def _keep_api_reachable(self) -> None:
         self.loop.after(_API_CHECK_SECONDS, self._keep_api_reachable)
@@ -96,3 +100,9 @@ class ChangeFollower:
     def _follow_api(self) -> None:
         if (delta := self.api.follow()) != Delta():
             self.programmer.apply(delta)
+
+
+def _return_free_memory() -> None:
+    """Give the system back what reading the cluster took for a while."""
+    with suppress(AttributeError):  # only glibc keeps it
+        ctypes.CDLL(None).malloc_trim(0)

@@ -7,6 +7,7 @@ import sys
 
 import click
 
+from control.agent import lean_imports  # noqa: F401
 from control.agent.http.ports import ServedPorts
 from control.agent.startup.inputs import open_inputs
 from control.agent.startup.logs import configure_logging

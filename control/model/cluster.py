@@ -1,5 +1,6 @@
 """Holds the last known state of the cluster, and works out what each change means for the desired state."""
 
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,7 @@ from control.model.objects import (
     ObjectKey,
     Pod,
     Service,
+    shared,
 )
 from control.model.services import HealthCheck, check_service, cluster_ips_of, exposures_of, health_check_of
 from dataplane.addresses import Address, Network
@@ -189,7 +191,7 @@ class Cluster:
         return set(self._services)
 
     def _store_service(self, key: ObjectKey, service: Service | None) -> set[str]:
-        name = f"{key.namespace}/{key.name}"
+        name = _owner_name(key.namespace, key.name)
         if service:
             check_service(service)
             self._services[name] = service
@@ -207,7 +209,7 @@ class Cluster:
             if not self._slices[former]:
                 del self._slices[former]
         if item and (service := (item.metadata.labels or {}).get(SERVICE_NAME_LABEL)):
-            owner = self._slice_owners[key] = f"{key.namespace}/{service}"
+            owner = self._slice_owners[key] = _owner_name(key.namespace, service)
             self._slices[owner][key.name] = item
             touched.add(owner)
         return touched
@@ -284,7 +286,7 @@ class Cluster:
         for key in claimed:
             winner, *losers = self.exposures.owners(key) or ("",)
             namespace, _, service = winner.partition("/")  # a link's name has no slash
-            self.names.set_service(key, Name(namespace, service) if service else None)
+            self.names.set_service(key, Name(shared(namespace), service) if service else None)
             delta.problems[key] = (
                 f"{key} goes to {winner}, and not to {', '.join(losers)}" if losers else None
             )
@@ -293,6 +295,10 @@ class Cluster:
         return {
             key for key in keys if (won := self.exposures.get(key)) and won.kind is ExposureKind.CLUSTER_IP
         }
+
+
+def _owner_name(namespace: str, service: str) -> str:
+    return sys.intern(f"{namespace}/{service}")  # several tables hold it
 
 
 def _with_addresses(

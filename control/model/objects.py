@@ -21,10 +21,31 @@ OptionalPort = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 TrafficPolicy = Literal["Cluster", "Local", ""]
 _Instant = Annotated[datetime, msgspec.Meta(tz=True)]
 
+SERVICE_NAME_LABEL = "kubernetes.io/service-name"
+OTHER_PROXY_LABEL = "service.kubernetes.io/service-proxy-name"
 NETWORK_UNAVAILABLE = "NetworkUnavailable"
 KEY_ANNOTATION = "dataplane-agent/wireguard-public-key"
 PORT_ANNOTATION = "dataplane-agent/wireguard-port"
 ENCRYPTION_ANNOTATION = "dataplane-agent/encryption"
+
+
+_remembered: Callable[[Any], Any] = lru_cache(maxsize=4096)(lambda value: value)
+
+
+def shared(value: T) -> T:
+    """Return an equal value that is in memory already, if any: replicas have most things in common."""
+    held: T = _remembered(value)
+    return held
+
+
+@lru_cache(maxsize=1024)
+def shared_labels(*pairs: tuple[str, str]) -> dict[str, str]:
+    return {shared(key): shared(value) for key, value in pairs}
+
+
+def _share_fields(item: msgspec.Struct, *names: str) -> None:
+    for name in names:
+        force_setattr(item, name, shared(getattr(item, name)))
 
 
 class Fields(msgspec.Struct, frozen=True, rename="camel", gc=False):
@@ -153,6 +174,9 @@ class ServiceSpec(Fields, frozen=True):
     def __post_init__(self) -> None:
         if isinstance(self.selector, dict):
             force_setattr(self, "selector", ",".join(f"{k}={v}" for k, v in self.selector.items()) or None)
+        _share_fields(self, "type", "ports")
+        if self.cluster_ips and self.cluster_ips[0] == self.cluster_ip:
+            force_setattr(self, "cluster_ip", self.cluster_ips[0])
 
 
 class LoadBalancerIngress(Fields, frozen=True):
@@ -182,6 +206,14 @@ class ServiceMetadata(Metadata, frozen=True):
     def __post_init__(self) -> None:
         """Convert the timestamp to seconds. A bad one becomes None, so that the Service is not skipped."""
         force_setattr(self, "creation_timestamp", _seconds_of(self.creation_timestamp))
+        _keep_one_label(self, OTHER_PROXY_LABEL)
+
+
+def _keep_one_label(metadata: Metadata, label: str) -> None:
+    """Drop the labels that the agent does not read, since every node holds every Service and slice."""
+    value = (metadata.labels or {}).get(label)
+    force_setattr(metadata, "labels", None if value is None else {label: value})
+    _share_fields(metadata, "namespace")
 
 
 def _seconds_of(timestamp: Any) -> int | None:
@@ -199,6 +231,9 @@ class Service(Fields, frozen=True):
     metadata: ServiceMetadata
     spec: ServiceSpec = ServiceSpec()
     status: ServiceStatus | None = None
+
+    def __post_init__(self) -> None:
+        _share_fields(self, "status")  # nearly all are empty
 
 
 class EndpointConditions(Fields, frozen=True):
@@ -230,6 +265,9 @@ class SliceEndpoint(Fields, frozen=True):
     node_name: str | None = None
     hints: EndpointHints | None = None
 
+    def __post_init__(self) -> None:
+        _share_fields(self, "conditions", "node_name", "hints")
+
 
 class SlicePort(Fields, frozen=True):
     """An entry of an EndpointSlice's `ports`."""
@@ -251,6 +289,9 @@ class SliceMetadata(Metadata, frozen=True):
 
     annotations: SliceAnnotations | None = None
 
+    def __post_init__(self) -> None:
+        _keep_one_label(self, SERVICE_NAME_LABEL)
+
 
 class EndpointSlice(Fields, frozen=True):
     """A discovery.k8s.io/v1 EndpointSlice."""
@@ -260,19 +301,8 @@ class EndpointSlice(Fields, frozen=True):
     endpoints: tuple[SliceEndpoint, ...] | None = None
     ports: tuple[SlicePort, ...] | None = None
 
-
-_remembered: Callable[[Any], Any] = lru_cache(maxsize=4096)(lambda value: value)
-
-
-def shared(value: T) -> T:
-    """Return an equal value that is in memory already, if any: replicas have most things in common."""
-    held: T = _remembered(value)
-    return held
-
-
-@lru_cache(maxsize=1024)
-def shared_labels(*pairs: tuple[str, str]) -> dict[str, str]:
-    return {shared(key): shared(value) for key, value in pairs}
+    def __post_init__(self) -> None:
+        _share_fields(self, "address_type", "ports")
 
 
 class NetworkStatus(Fields, frozen=True, omit_defaults=True):
@@ -368,8 +398,7 @@ class PodSpec(Fields, frozen=True):
     init_containers: tuple[Container, ...] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("node_name", "containers", "init_containers"):
-            force_setattr(self, name, shared(getattr(self, name)))
+        _share_fields(self, "node_name", "containers", "init_containers")
 
     @property
     def named_ports(self) -> tuple[NamedPort, ...]:
@@ -469,8 +498,6 @@ class BaselineAdminNetworkPolicy(PolicyObject, frozen=True):
 class ClusterNetworkPolicy(PolicyObject, frozen=True):
     """A policy.networking.k8s.io ClusterNetworkPolicy."""
 
-
-SERVICE_NAME_LABEL = "kubernetes.io/service-name"
 
 Object = Node | Service | EndpointSlice | Pod | Namespace | PolicyObject
 POLICY_KINDS: tuple[type[Object], ...] = (

@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 from control.model.addresses import parse_cidr, parse_ip
 from control.model.endpoints import Candidate, candidates_for, cluster_backends, local_backends
 from control.model.exposure import Exposure, ExposureKind, NodeContext
-from control.model.objects import EndpointSlice, Service, ServicePort
+from control.model.objects import OTHER_PROXY_LABEL, EndpointSlice, Service, ServicePort
 from dataplane.addresses import Address, Network, host_network
 from dataplane.state import Affinity, Frontend, FrontendKey, Protocol
 
-_OTHER_PROXY_LABEL = "service.kubernetes.io/service-proxy-name"
 _DEFAULT_AFFINITY_SECONDS = 10800
 
 
@@ -89,7 +88,7 @@ def _expose_port(
 def cluster_ips_of(service: Service) -> list[Address]:
     """Return the Service's ClusterIPs. A headless or ExternalName Service, or another proxy's, has none."""
     spec = service.spec
-    if spec.type == "ExternalName" or _OTHER_PROXY_LABEL in (service.metadata.labels or {}):
+    if spec.type == "ExternalName" or OTHER_PROXY_LABEL in (service.metadata.labels or {}):
         return []
     return [parse_ip(text) for text in spec.cluster_ips or [spec.cluster_ip] if text and text != "None"]
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from kubernetes.client import Configuration
-from kubernetes.config import ConfigException, incluster_config, load_kube_config
+from kubernetes.config import ConfigException, incluster_config
 
 from control.sources.api.kubeconfig import authorization, cause_of
 from control.sources.api.reachability import ApiReachability
@@ -96,11 +96,7 @@ class Credentials:
         configuration.host = ""  # the default is a server on localhost
         try:
             if self._kubeconfig:
-                # The client's own reader has no limits, and would only say "No configuration found".
-                list(yaml_documents(self._kubeconfig.read_bytes(), Limits(), keys_may_repeat=True))
-                load_kube_config(
-                    str(self._kubeconfig), client_configuration=configuration, persist_config=False
-                )
+                _load_kubeconfig(self._kubeconfig, configuration)
             else:
                 self._load_in_cluster(configuration, server)
             headers = authorization(configuration)
@@ -131,6 +127,15 @@ class Credentials:
         if not self._kubeconfig:
             return f"no in-cluster credentials ({cause}); outside a pod, give --kubeconfig or --manifests"
         return f"--kubeconfig {self._kubeconfig}: {cause}"
+
+
+def _load_kubeconfig(path: Path, configuration: Any) -> None:
+    # Imported here, since it brings 13 MB of libraries that an agent in a pod has no use for.
+    from kubernetes.config.kube_config import load_kube_config
+
+    # The client's own reader has no limits, and would only say "No configuration found".
+    list(yaml_documents(path.read_bytes(), Limits(), keys_may_repeat=True))
+    load_kube_config(str(path), client_configuration=configuration, persist_config=False)
 
 
 def _is_url(text: str) -> bool:

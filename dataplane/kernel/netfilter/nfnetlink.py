@@ -10,6 +10,7 @@ from typing import NamedTuple
 from pyroute2.netlink import NETLINK_NETFILTER, NLA_F_NESTED, NLM_F_ACK, NLM_F_DUMP
 
 from dataplane.kernel import nlmsg
+from dataplane.kernel.datagrams import DatagramReader
 from dataplane.kernel.nlmsg import pack_attribute
 
 _FAMILY = struct.Struct("!BxH")  # family, resource
@@ -17,7 +18,7 @@ HEADER_SIZE = nlmsg.HEADER_SIZE + _FAMILY.size
 _SO_MEMINFO = 55
 _SOL_NETLINK, _NETLINK_NO_ENOBUFS = 270, 5
 _DROPS_IN_MEMINFO = struct.Struct("=32xI")
-_LONGEST_EVENT = 8192
+_LONGEST_EVENT, _EVENTS_AT_ONCE = 8192, 64
 _REQUESTS_PER_DATAGRAM = 64  # each may be answered by an error, and all of those must fit the socket
 _BATCH_BEGIN, _BATCH_END, _NFTABLES, _DELETE_TABLE, _TABLE_NAME = 0x10, 0x11, 10, 0xA02, 1
 
@@ -48,6 +49,7 @@ class Listener:
         nlmsg.set_buffer_size(self._socket, buffer_size)
         self._socket.setsockopt(_SOL_NETLINK, _NETLINK_NO_ENOBUFS, 1)
         self._socket.bind((0, 1 << group >> 1))
+        self._reader: DatagramReader | None = None
 
     def close(self) -> None:
         self._socket.close()
@@ -63,10 +65,13 @@ class Listener:
         poller.poll()
 
     def take(self, most: int, longest: int = _LONGEST_EVENT) -> list[bytes]:
-        events, receive = [], self._socket.recv
-        with suppress(BlockingIOError):
-            for _ in range(most):
-                events.append(receive(longest))
+        """Returns the waiting events, and stops once it has `most` or a few more."""
+        reader = self._reader = self._reader or DatagramReader(_EVENTS_AT_ONCE, longest)
+        events: list[bytes] = []
+        while len(events) < most:
+            events += (part := reader.take(self._socket))
+            if len(part) < reader.most:
+                break
         return events
 
     def overflows(self) -> int:

@@ -1,10 +1,16 @@
 """A lab whose agents watch a real API server."""
 
+import shutil
 from contextlib import ExitStack
+from ipaddress import ip_address
+from pathlib import Path
 
 from control.lab.cluster import Lab
 from control.lab.objects import Manifest
+from dataplane.addresses import with_port
 from tests.harness.lab.kubernetes import ControlPlane
+
+_SERVICE_ACCOUNT = Path("/run/secrets/kubernetes.io/serviceaccount")  # each sandbox has its own /run
 
 
 class ApiLab(Lab):
@@ -32,6 +38,22 @@ class ApiLab(Lab):
 
     def _source_flag(self) -> str:
         return f"--kubeconfig={self.control_plane.kubeconfig}"
+
+
+class InClusterApiLab(ApiLab):
+    """A lab whose agents find their credentials where a pod does, and not in a kubeconfig."""
+
+    def _open_store(self, stack: ExitStack) -> ControlPlane:
+        plane = super()._open_store(stack)
+        _SERVICE_ACCOUNT.mkdir(parents=True)
+        stack.callback(shutil.rmtree, _SERVICE_ACCOUNT)
+        (_SERVICE_ACCOUNT / "token").write_text(plane.token)
+        shutil.copy(plane.certificate, _SERVICE_ACCOUNT / "ca.crt")
+        return plane
+
+    def _source_flag(self) -> str:
+        plane = self.control_plane
+        return f"--api-server=https://{with_port(ip_address(plane.address), plane.port)}"
 
 
 def _register_node(control_plane: ControlPlane, node: Manifest) -> None:

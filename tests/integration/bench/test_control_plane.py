@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench import cluster_view, cni, growth, memory, population, services, usage
+from bench import api_growth, cluster_view, cni, growth, memory, population, services, usage
 from bench.suite import Selection
 from tests.harness.prerequisites import require_incumbent, require_kubernetes
 
@@ -38,6 +38,12 @@ def test_growth(monkeypatch):
     monkeypatch.setattr(growth, "_BACKENDS", ["netlink"])
     dimensions = [each._replace(sizes=(10,)) for each in growth.DIMENSIONS]
     assert contenders_of(growth.run_suite(PLAN, dimensions)) == {("10",)}
+
+
+def test_api_growth(monkeypatch):
+    require_kubernetes()
+    monkeypatch.setattr(api_growth, "_BACKENDS", ["netlink"])
+    assert contenders_of(api_growth.run_suite(PLAN, sizes=[10])) == {("10",)}
 
 
 def test_memory(monkeypatch):
