@@ -10,6 +10,7 @@ import click
 
 from bench import (
     api_growth,
+    big_tcp,
     cluster_view,
     cni,
     dns_cache,
@@ -53,6 +54,7 @@ def _subset(flag: str, parameter: str, rows: Mapping[str, object]) -> Callable[[
     "suites",
     {
         "pods": run_suite,
+        "big-tcp": big_tcp.run_suite,
         "node-port": forwarding.run_suite,
         "flow-log": flow_log.run_suite,
         "dns": dns_cache.run_suite,
@@ -81,6 +83,7 @@ def main(output: str, suites: list[Callable[[Selection], list[Result]]], **choic
 
     The suite `node-port` has contenders of its own, and takes only --family and --rounds.
     The suite `flow-log` takes only --family, and measures seven rounds of a second.
+    The suite `big-tcp` takes --family, --method and --rounds.
     The suite `dns` takes --family, --method and up to nine --rounds.
     The suites `policy` and `domain-names` take --family, --method, --workload and --rounds.
     The suites `encryption` and `newer-kernel` take --family and --workload.

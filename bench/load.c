@@ -13,6 +13,7 @@
 enum {
     MESSAGE_BYTES = 64,
     LARGEST_BLOCK = 115001,
+    LONG_BLOCK_FACTOR = 5,
     OPERATIONS_PER_CLOCK_READ = 8,
     POLLS_BEFORE_SLEEPING = 2000,
 };
@@ -24,8 +25,8 @@ static const ssize_t block_bytes[OPERATIONS_PER_CLOCK_READ] = {
 };
 
 /* All contenders copy to and from the same memory, since a copy's speed depends on where that lies. */
-static _Alignas(4096) char client_buffer[LARGEST_BLOCK];
-static _Alignas(4096) char server_buffer[LARGEST_BLOCK];
+static _Alignas(4096) char client_buffer[LARGEST_BLOCK * LONG_BLOCK_FACTOR];
+static _Alignas(4096) char server_buffer[LARGEST_BLOCK * LONG_BLOCK_FACTOR];
 
 /* Both ends of one workload. */
 struct session {
@@ -99,16 +100,36 @@ static bool take_answer(struct session *session)
     return get(session->client, client_buffer, MESSAGE_BYTES);
 }
 
+static ssize_t next_to_send(struct session *session)
+{
+    return block_bytes[session->begun++ % OPERATIONS_PER_CLOCK_READ];
+}
+
+static ssize_t next_to_take(struct session *session)
+{
+    long taken = atomic_load_explicit(&session->served, memory_order_relaxed);
+
+    return block_bytes[taken % OPERATIONS_PER_CLOCK_READ];
+}
+
 static bool send_block(struct session *session)
 {
-    return put(session->client, client_buffer, block_bytes[session->begun++ % OPERATIONS_PER_CLOCK_READ]);
+    return put(session->client, client_buffer, next_to_send(session));
 }
 
 static bool take_block(struct session *session)
 {
-    long taken = atomic_load_explicit(&session->served, memory_order_relaxed);
+    return get(session->server, server_buffer, next_to_take(session));
+}
 
-    return get(session->server, server_buffer, block_bytes[taken % OPERATIONS_PER_CLOCK_READ]);
+static bool send_long_block(struct session *session)
+{
+    return put(session->client, client_buffer, next_to_send(session) * LONG_BLOCK_FACTOR);
+}
+
+static bool take_long_block(struct session *session)
+{
+    return get(session->server, server_buffer, next_to_take(session) * LONG_BLOCK_FACTOR);
 }
 
 static bool connect_and_send(struct session *session)
@@ -149,6 +170,7 @@ const struct workload request_response = {send_message, answer_message, take_ans
 const struct workload connect_request_close = {connect_and_send, accept_and_answer, take_answer_and_close};
 const struct workload small_udp = {send_message, take_message, do_nothing};
 const struct workload stream = {send_block, take_block, do_nothing};
+const struct workload long_stream = {send_long_block, take_long_block, do_nothing};
 
 static double now(void)
 {

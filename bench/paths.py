@@ -10,6 +10,7 @@ from control.lab.cluster import Lab
 from control.lab.host import Host
 from control.lab.pod import Pod
 from tests.harness.lab.crowd import PORT
+from tests.harness.lab.shapes import SHAPES
 
 _CLUSTER_IPS = {4: "10.96.0.52", 6: "fd00:10:96::52"}
 
@@ -73,6 +74,12 @@ def _to_the_internet(lab: Lab) -> EndpointsByFamily:
     }
 
 
+def _through_a_firewall(lab: Lab) -> EndpointsByFamily:
+    for node in lab.nodes:
+        SHAPES["firewall"](lab.topology, node)
+    return _to_the_internet(lab)
+
+
 def node_to_node(lab: Lab) -> EndpointsByFamily:
     client, server = lab.nodes
     return {
@@ -86,6 +93,7 @@ PATHS = (
     TrafficPath("across-nodes", _across_nodes, incumbents(), (*backends(), NODE_TO_NODE)),
     TrafficPath("same-node", partial(service_to, 0), incumbents(), backends(), leaves_node=False),
     TrafficPath("masquerade", _to_the_internet, incumbents(), backends(), leaves_cluster=True),
+    TrafficPath("firewall", _through_a_firewall, incumbents(), backends(), leaves_cluster=True),
     TrafficPath("vxlan", _across_nodes, incumbents(tunnels=True), backends(tunnels=True)),
     TrafficPath("crowded", _across_nodes, (AGENT,), (CROWDED_AGENT,)),
 )

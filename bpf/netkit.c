@@ -8,13 +8,6 @@
 #include "lib/mtu.h"
 #include "lib/tags.h"
 
-// Whether the frame is what `skb` says. No link has received it yet, so a packet socket chooses both.
-INLINE bool is_plain_frame(struct __sk_buff *skb)
-{
-    struct ethhdr *ethernet = header_at(skb, 0, struct ethhdr);
-    return ethernet && ethernet->h_proto == skb->protocol && !skb->vlan_present;
-}
-
 // Whether the packet is the pod's own, leaves the node, and needs nothing that only the stages can do.
 INLINE bool can_forward_from_netkit(struct __sk_buff *skb, const struct packet_context *packet,
                                     const struct side *side)

@@ -13,7 +13,7 @@ int from_pod(struct __sk_buff *skb)
     }
     // A pod must not choose its tc_index, which can skip our next hook, nor a VLAN.
     skb->tc_index = 0;
-    if (skb->vlan_present)
+    if (!is_plain_frame(skb))
         return drop_unrecorded(DROP_UNSUPPORTED_PROTOCOL);
     return handle_packet(skb, HOOK_FROM_POD, ETHERNET_LINK);
 }

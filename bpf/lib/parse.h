@@ -113,6 +113,16 @@ INLINE bool is_sent_to(bpf_context_t *ctx, const mac_t *mac)
            !((destination[0] ^ wanted[0]) | (destination[1] ^ wanted[1]) | (destination[2] ^ wanted[2]));
 }
 
+#ifndef XDP
+// Whether a pod's frame is untagged, and of the type that `skb` says. Netkit lets a packet socket choose
+// both.
+INLINE bool is_plain_frame(struct __sk_buff *skb)
+{
+    struct ethhdr *ethernet = header_at(skb, 0, struct ethhdr);
+    return ethernet && ethernet->h_proto == skb->protocol && !skb->vlan_present;
+}
+#endif
+
 INLINE u32 ip_header_size(bool ipv6)
 {
     return ipv6 ? sizeof(struct ipv6hdr) : sizeof(struct iphdr);

@@ -36,6 +36,7 @@ from dataplane.state import LocalNode, Peer, PeerPath, Tunnel
 
 log = logging.getLogger(__name__)
 
+_JUMBO_OPTION_BYTES = 8  # which BIG TCP adds to an IPv6 packet
 _THIS_NODE = ""  # in place of a peer's name, as the owner of the routes for our own pod CIDRs
 
 
@@ -136,7 +137,11 @@ class NodeNetwork:
         for link in links:
             with explained(f"read {link.name}", tolerate=(errno.ENODEV,)):
                 found.append(rtnl_read.link_at(link.ifindex).gso_limits)
-        return GsoLimits(*map(min, zip(*found, strict=True)))
+        limits = GsoLimits(*map(min, zip(*found, strict=True)))
+        if config and config.pod_mtu + _JUMBO_OPTION_BYTES > config.host_links.main.mtu:
+            # Where the stack forwards such a packet, it counts the option into the size of each segment.
+            return limits._replace(ipv6=min(limits.ipv6, GsoLimits().ipv6))
+        return limits
 
     def needs_tunnel_entry(self, key: Address | str) -> bool:
         """Whether some peer needs this neighbour's address or this remote's MAC. Any thread may ask."""

@@ -1,6 +1,7 @@
 """BIG TCP in the lab: raising links' GSO limits, and seeing which packets the pods then send."""
 
 import socket
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
 from control.lab.topology import UPLINK
@@ -20,20 +21,20 @@ def limits_of(host, link=UPLINK):
         return rtnl_read.link_named(link).gso_limits
 
 
-def set_limits(host, limits, link=UPLINK):
+def set_limits(host, limits, link=UPLINK) -> None:
     with host.entered(), closing(Writer()) as writer:
         writer.set_gso_limits(socket.if_nametoindex(link), limits)
 
 
 @contextmanager
-def big_uplink(node, pods, patience=10):
+def big_uplink(node, pods, patience=10, limits=BIG) -> Iterator[None]:
     """Raise the node's limits, and wait for its pods to follow, there and back."""
 
-    def follow(limits):
-        set_limits(node, limits)
-        eventually(lambda: all(limits_of(pod) == limits for pod in pods), patience)
+    def follow(wanted):
+        set_limits(node, wanted)
+        eventually(lambda: all(limits_of(pod) == wanted for pod in pods), patience)
 
-    follow(BIG)
+    follow(limits)
     try:
         yield
     finally:
@@ -42,6 +43,8 @@ def big_uplink(node, pods, patience=10):
 
 def largest_packet_sent(client, address, port, timeout=10):
     """Send a stream that must come back whole, and return the largest packet that left the client's node."""
+    # Otherwise the sender's own speed would decide the size.
+    client.set_sysctls({"ipv4/tcp_congestion_control": "reno", "ipv4/tcp_min_tso_segs": "255"})
     with client.node.socket(socket.AF_PACKET, socket.SOCK_RAW) as tap:
         nlmsg.set_buffer_size(tap, 64 << 20)
         tap.bind((UPLINK, _EVERY_PROTOCOL))

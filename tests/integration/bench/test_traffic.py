@@ -57,7 +57,7 @@ def test_every_contender_runs_every_workload(in_sandbox):
 
 
 def test_the_other_paths_are_as_claimed(in_sandbox):
-    paths = ["same-node", "masquerade", "vxlan"]
+    paths = ["same-node", "masquerade", "firewall", "vxlan"]
     arguments = ["--suite=pods", "--contender=agent", "--contender=nftables", "--workload=small-udp"]
     shown = bench(
         *arguments, *(f"--path={path}" for path in paths), "--method=cpu", "--family=4", "-o", "json"
@@ -65,6 +65,10 @@ def test_the_other_paths_are_as_claimed(in_sandbox):
     results = [result for result in json.loads(shown)["results"] if not result["is_cost"]]
     assert [result["path"] for result in results] == paths
     assert all(result["scores"]["agent"]["ratio"]["median"] > 0 for result in results)
+
+
+def test_big_tcp(in_sandbox):
+    assert "192 KiB" in bench("--suite=big-tcp", "--method=cpu", "--family=4")
 
 
 def test_the_plot_shows_each_ratio(tmp_path):

@@ -5,6 +5,7 @@ import pytest
 from control.lab import objects
 from control.lab.traffic import ask, eventually
 from tests.harness.agents import paths, problem, restart, status, wait_for_paths, wait_until_healthy
+from tests.harness.big_tcp import BIG, USUAL, limits_of, set_limits
 from tests.harness.lossy_networks import found, in_a_cloud, wait_until_agreed
 from tests.harness.node_contents import link_names, listed, snapshot
 from tests.harness.probes import check_large_messages
@@ -120,3 +121,12 @@ def test_without_netkit_a_pod_gets_a_veth_and_the_agent_says_so(world):
         assert "cannot make a netkit pair" in problem(world.n1, "--pod-link netkit")
     finally:
         world.remove_pod(pod)
+
+
+def test_ipv6_gets_no_big_tcp_without_room_for_its_jumbo_option(world):
+    restart(world.nodes, "--routing=direct")
+    set_limits(world.n1, BIG)
+    try:
+        eventually(lambda: limits_of(world.client) == (BIG.ipv4, USUAL.ipv6))
+    finally:
+        set_limits(world.n1, USUAL)

@@ -5,7 +5,7 @@ import pytest
 from control.lab.traffic import eventually
 from dataplane.kernel.rtnl_read import GsoLimits
 from tests.harness.big_tcp import BIG, USUAL, big_uplink, largest_packet_sent, limits_of, set_limits
-from tests.harness.world import SERVICE_PORT
+from tests.harness.world import PORT, SERVICE_PORT
 
 pytestmark = pytest.mark.long
 
@@ -19,7 +19,7 @@ def test_running_and_new_pods_send_packets_as_large_as_the_uplink_takes(world):
         for client in (world.client, new):
             for family, limit in ((4, BIG.ipv4), (6, BIG.ipv6)):
                 assert USUAL.ipv4 < largest_packet_sent(client, service.ips[family], SERVICE_PORT) <= limit
-            assert largest_packet_sent(client, world.internet[4], 8080) > USUAL.ipv4
+            assert largest_packet_sent(client, world.internet[4], PORT) > USUAL.ipv4
         world.remove_pod(new)
     assert largest_packet_sent(world.client, service.ips[4], SERVICE_PORT) <= USUAL.ipv4
 

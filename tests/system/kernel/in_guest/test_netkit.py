@@ -9,7 +9,6 @@ from scapy.layers.l2 import Ether
 from control.dpctl.client import ask_agent
 from control.lab.traffic import Connection
 from dataplane.kernel import rtnl_read
-from tests.harness.big_tcp import USUAL, big_uplink, largest_packet_sent
 from tests.harness.probes import capture, ip_header
 from tests.harness.vm.values import PATIENCE, PORT
 
@@ -40,11 +39,8 @@ def test_an_established_flow_skips_tc_and_is_counted_exactly(sites, family):
         for _ in range(EXCHANGES - 1):
             assert connection.ask().source == here.client.address(family)
         assert packets_seen_by_tc(here.client) - before < EXCHANGES / 2
-        (record,) = (
-            each
-            for each in here.node.dpctl_json("flows")
-            if each["source"]["port"] == connection.source_port and each["protocol"] == "UDP"
-        )
+        listed = here.node.dpctl("flows", "-o", "json", f"--port={connection.source_port}").stdout
+    (record,) = (each for each in map(json.loads, listed.splitlines()) if each["protocol"] == "UDP")
     assert record["sent"]["packets"] == record["received"]["packets"] == EXCHANGES
 
 
@@ -68,21 +64,3 @@ def test_a_pod_borrows_neither_anothers_flow_nor_another_ether_type(sites, famil
             send(here.client, flow.source_port, ETHER_TYPES["experimental"], b"probe: not IP")
         flow.ask(b"probe: real")
         assert bytes(arriving.next(lambda packet: b"probe: " in bytes(packet))).endswith(b"probe: real")
-
-
-def test_big_tcp_passes_although_ipv6_has_a_jumbo_option_here(here, there):
-    # With the link's MTU, a segment would not fit if the option were counted.
-    here.client.run("ip", "-6", "route", "change", "default", "via", gateway_of(here.client), "mtu", "1500")
-    there.server.run("ip", "-6", "route", "change", "default", "via", gateway_of(there.server), "mtu", "1500")
-    try:
-        with big_uplink(here.node, [here.client], PATIENCE):
-            for address in there.cluster_ips.values():
-                assert largest_packet_sent(here.client, address, 80, PATIENCE) > USUAL.ipv4
-        assert "mtu 1500" in here.client.run("ip", "-6", "route", "get", there.cluster_ips[6])
-    finally:
-        for pod in (here.client, there.server):
-            pod.run("ip", "-6", "route", "change", "default", "via", gateway_of(pod), "mtu", "1450")
-
-
-def gateway_of(pod):
-    return pod.node.pod_cidr(6).partition("/")[0] + "1"
