@@ -23,7 +23,7 @@ _OFFLOAD_AFTER_PACKETS = 20  # kindnet's default
 def run_suite(plan: Selection) -> list[Result]:
     if not is_guest():
         return emulated.run_in_guest("newer-kernel", plan)
-    counts = _agents(plan) | _incumbents(plan)
+    counts = _incumbents(plan) | _agents(plan)
     with NODE_TO_NODE.cluster() as lab:
         counts[NODE_TO_NODE.name] = emulated.count(plan, node_to_node(lab))
     return emulated.compare("across-nodes on 6.12", counts, _BASELINE)
@@ -77,10 +77,10 @@ def _add_flowtable(node: Node) -> None:
     links = [link["ifname"] for link in json.loads(node.run("ip", "-json", "link", "show", "type", "veth"))]
     node.set_sysctls({"netfilter/nf_conntrack_acct": "1"})
     table = f"""table inet fast_path {{
-        flowtable established {{ hook ingress priority 0; devices = {{ {", ".join(links)} }}; }}
-        chain offload {{
+        flowtable fast {{ hook ingress priority 0; devices = {{ {", ".join(links)} }}; }}
+        chain forwarded {{
             type filter hook forward priority mangle
-            ct state established ct packets > {_OFFLOAD_AFTER_PACKETS} flow add @established
+            ct state established ct packets > {_OFFLOAD_AFTER_PACKETS} flow add @fast
         }}
     }}"""
     node.run("nft", "-f", "-", stdin=table)

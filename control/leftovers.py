@@ -8,7 +8,8 @@ from pyroute2 import IPRoute
 from dataplane.ebpf import removal as ebpf
 from dataplane.ebpf import withdrawal
 from dataplane.kernel import sysctl
-from dataplane.leftover import Leftover, nftables_table
+from dataplane.kernel.netfilter.removal import nftables_table
+from dataplane.leftover import Leftover
 from dataplane.nftables import bridges
 from dataplane.nftables import removal as nftables
 from dataplane.nftables.ruleset.names import TABLE

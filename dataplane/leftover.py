@@ -6,10 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from dataplane.kernel.netfilter.command import run_nft
-from dataplane.kernel.netfilter.readback import table_is_present
-from dataplane.kernel.netfilter.syntax import deletion_of
-
 
 class Leftover(NamedTuple):
     """Something of ours on the node, with its removal. Remove them in the order in which they are listed."""
@@ -17,13 +13,6 @@ class Leftover(NamedTuple):
     kind: str
     name: str
     remove: Callable[[], object]
-
-
-def nftables_table(name: str) -> list[Leftover]:
-    """The `inet` table of this name as a leftover, if it is there."""
-    table = f"inet {name}"
-    removal = partial(run_nft, deletion_of(table))
-    return [Leftover("nftables table", table, removal)] if table_is_present(name) else []
 
 
 def emptied_folder(folder: Path, contents: Iterable[Leftover]) -> list[Leftover]:

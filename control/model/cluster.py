@@ -1,6 +1,5 @@
 """Holds the last known state of the cluster, and works out what each change means for the desired state."""
 
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -191,7 +190,7 @@ class Cluster:
         return set(self._services)
 
     def _store_service(self, key: ObjectKey, service: Service | None) -> set[str]:
-        name = _owner_name(key.namespace, key.name)
+        name = f"{key.namespace}/{key.name}"
         if service:
             check_service(service)
             self._services[name] = service
@@ -209,7 +208,7 @@ class Cluster:
             if not self._slices[former]:
                 del self._slices[former]
         if item and (service := (item.metadata.labels or {}).get(SERVICE_NAME_LABEL)):
-            owner = self._slice_owners[key] = _owner_name(key.namespace, service)
+            owner = self._slice_owners[key] = f"{key.namespace}/{service}"
             self._slices[owner][key.name] = item
             touched.add(owner)
         return touched
@@ -295,10 +294,6 @@ class Cluster:
         return {
             key for key in keys if (won := self.exposures.get(key)) and won.kind is ExposureKind.CLUSTER_IP
         }
-
-
-def _owner_name(namespace: str, service: str) -> str:
-    return sys.intern(f"{namespace}/{service}")  # several tables hold it
 
 
 def _with_addresses(

@@ -12,9 +12,10 @@ from pyroute2 import IPRoute
 from dataplane.ebpf.coexistence import detour, former_masquerade, kube_proxy_bypass, on_link
 from dataplane.ebpf.hooks import tc, xdp
 from dataplane.ebpf.load import bpffs
+from dataplane.kernel.netfilter.removal import nftables_table
 from dataplane.kernel.tags import POD_LINK_PREFIX
 from dataplane.layout import MAP_PIN
-from dataplane.leftover import Leftover, emptied_folder, nftables_table
+from dataplane.leftover import Leftover, emptied_folder
 
 
 def programs_run(iproute: IPRoute) -> bool:

@@ -9,9 +9,9 @@ from contextlib import suppress
 
 from dataplane.kernel import sysctl
 from dataplane.kernel.netfilter.command import run_nft
+from dataplane.kernel.netfilter.removal import nftables_table
 from dataplane.kernel.netfilter.syntax import FAMILIES, IpFamily, deletion_of
 from dataplane.kernel.netfilter.table_monitor import TableMonitor
-from dataplane.leftover import nftables_table
 from dataplane.nftables.ruleset.names import SERVICE_LABEL
 from dataplane.state import LocalNode, Uplink
 

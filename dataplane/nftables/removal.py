@@ -8,8 +8,9 @@ from dataplane.kernel import sysctl
 from dataplane.kernel.netfilter import conntrack
 from dataplane.kernel.netfilter.command import run_nft
 from dataplane.kernel.netfilter.readback import table_is_present
+from dataplane.kernel.netfilter.removal import nftables_table
 from dataplane.kernel.tags import SERVICE_TABLE_NAME
-from dataplane.leftover import Leftover, nftables_table
+from dataplane.leftover import Leftover
 from dataplane.nftables import dump
 from dataplane.nftables.ruleset.names import BACKEND_NAME, MASQUERADE_LABEL, SERVICE_LABEL, TABLE
 from dataplane.nftables.table import DELETION

@@ -17,6 +17,7 @@ from dataplane.kernel.links import index_of
 from dataplane.kernel.netfilter import conntrack
 from dataplane.kernel.netfilter.command import run_nft
 from dataplane.kernel.netfilter.conntrack import Flow
+from dataplane.kernel.netfilter.removal import nftables_table
 from dataplane.kernel.netfilter.syntax import FAMILIES, deletion_of
 from dataplane.kernel.netfilter.table_monitor import TableMonitor
 from dataplane.kernel.nlmsg import explained
@@ -24,7 +25,7 @@ from dataplane.kernel.rtnl_read import FoundRoute, look_up_route
 from dataplane.kernel.rtnl_write import Writer
 from dataplane.kernel.tags import DETOUR_NAME, DETOUR_TABLE_NAME, ROUTE_PROTOCOL
 from dataplane.layout import CONSTANTS
-from dataplane.leftover import Leftover, nftables_table
+from dataplane.leftover import Leftover
 from dataplane.state import FrontendKey, LocalNode, Protocol, Uplink
 
 TABLE = f"inet {DETOUR_TABLE_NAME}"

@@ -9,7 +9,8 @@ from contextlib import suppress
 from dataplane.errors import DataplaneError
 from dataplane.kernel.netfilter.command import run_nft
 from dataplane.kernel.netfilter.readback import table_is_present
-from dataplane.leftover import Leftover, nftables_table
+from dataplane.kernel.netfilter.removal import nftables_table
+from dataplane.leftover import Leftover
 
 _TABLE_NAME = "dataplane_masquerade"
 _TABLE = f"inet {_TABLE_NAME}"

@@ -11,9 +11,9 @@ from dataplane.addresses import Network, gateway_of
 from dataplane.errors import DataplaneError
 from dataplane.kernel.netfilter import readback
 from dataplane.kernel.netfilter.command import run_nft
+from dataplane.kernel.netfilter.removal import nftables_table
 from dataplane.kernel.netfilter.syntax import FAMILIES, deletion_of
 from dataplane.kernel.tags import POD_LINK_PREFIX, WIREGUARD_NAME
-from dataplane.leftover import nftables_table
 from dataplane.node.encryption.plan import EncryptionConfig
 from dataplane.node.encryption.rules import CLEAR_MARK
 from dataplane.state import WireGuardLink

@@ -9,10 +9,11 @@ from pyroute2 import IPRoute
 from dataplane.errors import DataplaneError
 from dataplane.kernel import sysctl
 from dataplane.kernel.links import index_of
+from dataplane.kernel.netfilter.removal import nftables_table
 from dataplane.kernel.rtnl_read import link_named
 from dataplane.kernel.rtnl_write import Writer
 from dataplane.kernel.tags import WIREGUARD_NAME
-from dataplane.leftover import Leftover, nftables_table
+from dataplane.leftover import Leftover
 from dataplane.node.encryption import guard
 from dataplane.node.encryption.routes import TABLES, EncryptionRoutes
 from dataplane.node.encryption.rules import read_rules, write_rules

@@ -157,7 +157,7 @@ def test_a_slip_in_a_list_or_a_key_loses_nothing_and_is_named(text, remark):
 
 def test_names_and_labels_stay_as_written():
     metadata = only_item(
-        WEB.replace("name: web", "name: 007\n  labels: {v: 1.10, on: no, 1: 1e3, e: }")
+        "apiVersion: v1\nkind: Node\nmetadata:\n  name: 007\n  labels: {v: 1.10, on: no, 1: 1e3, e: }"
     ).metadata
     assert metadata.name == "007"
     assert metadata.labels == {"v": "1.10", "on": "no", "1": "1e3", "e": ""}
