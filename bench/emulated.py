@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -83,9 +83,15 @@ def compare(title: str, contenders: Mapping[str, Counts], baseline: str) -> list
 @contextmanager
 def _alone() -> Iterator[None]:
     """Pause the other processes of the guest's lab, whose background work would be counted too."""
-    assert is_guest() and sandbox.is_inside()
-    os.kill(_ALL_OTHERS, SIGSTOP)
+    if not (is_guest() and sandbox.is_inside()):
+        raise LabError("instructions are counted only in a guest's sandbox")
+    _signal_others(SIGSTOP)
     try:
         yield
     finally:
-        os.kill(_ALL_OTHERS, SIGCONT)
+        _signal_others(SIGCONT)
+
+
+def _signal_others(signal: int) -> None:
+    with suppress(ProcessLookupError):  # bare nodes have none
+        os.kill(_ALL_OTHERS, signal)

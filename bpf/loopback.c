@@ -19,7 +19,11 @@ INLINE bool is_for_service_on_node(struct __sk_buff *skb, struct packet_context 
         is_ipv4_loopback(&tuple->destination))
         return false;
     struct flow *flow = find_flow(tuple, &packet->flow);
-    return flow ? flow->to_service : may_open(&packet->headers) && find_serving_frontend(skb, tuple);
+    if (!(flow ? flow->to_service : may_open(&packet->headers) && find_serving_frontend(skb, tuple)))
+        return false;
+    // The packet will skip rp_filter.
+    return look_up_route(skb, packet, &tuple->destination, &tuple->source) != ROUTE_NONE &&
+           packet->route.ifindex == skb->ifindex;
 }
 
 // Runs on what a previous CNI's pods send. What is addressed to the node would cross no other hook.

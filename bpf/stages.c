@@ -278,8 +278,8 @@ int stage_deliver(struct __sk_buff *skb)
     return tag_if_detoured(skb, detoured, action);
 }
 
-// Delivers an IPv6 packet that the node has sent to its own address, and that is too big for its flow's hop.
-// IPv6 learns no path MTU for a local address, so the stack forwards the translated packet, and fragments it.
+// Delivers a packet that the node has sent to its own address, and that is too big for its flow's hop. The
+// stack forwards the translated packet, and fragments it.
 int stage_fragment(struct __sk_buff *skb)
 {
     struct packet_context *packet = get_packet_context();

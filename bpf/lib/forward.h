@@ -13,6 +13,14 @@ INLINE bool is_routed_by_us(enum origin origin, const struct hop *hop)
     return origin != ORIGIN_STACK && (hop->kind == HOP_POD || hop->kind == HOP_NETWORK);
 }
 
+// Whether a packet that is too big comes from a socket of the node's that would learn no path MTU for it: one
+// that has sent to an IPv6 address of the node's, or a server that answers a previous CNI's pod.
+INLINE bool is_fragmented_by_stack(struct __sk_buff *skb, const struct packet_context *packet)
+{
+    return packet->hook == HOOK_TO_LOOPBACK && !skb->ingress_ifindex &&
+           (packet->headers.tuple.ipv6 || is_reply(packet));
+}
+
 // Whether a packet that is too big may go all the same. WireGuard fragments its outer packets, as does the
 // tunnel over IPv4, so they take what the stack would have fragmented.
 INLINE bool is_fragmented_by_link(const struct headers *headers, const struct hop *hop)
@@ -75,7 +83,7 @@ INLINE int deliver(struct __sk_buff *skb, struct packet_context *packet, enum or
     if (headers->ttl <= 1 && is_routed_by_us(origin, &side->hop))
         return refuse(skb, packet, DROP_TTL_EXCEEDED);
     if (is_too_big(skb, headers, &side->hop)) {
-        if (packet->hook == HOOK_TO_LOOPBACK && headers->tuple.ipv6 && !skb->ingress_ifindex)
+        if (is_fragmented_by_stack(skb, packet))
             return go_to(skb, STAGE_FRAGMENT);
         packet->exceeded_mtu = side->hop.mtu;
         if (!is_fragmented_by_link(headers, &side->hop))

@@ -91,7 +91,7 @@ INLINE enum route refresh_hop(struct __sk_buff *skb, struct packet_context *pack
         return found;
     struct link *link = find_link(packet->route.ifindex);
     side->hop.ifindex = packet->route.ifindex;
-    side->hop.mtu = link ? link->mtu : 0;
+    side->hop.mtu = link ? link->mtu : found == ROUTE_COMPLETE ? packet->route.mtu_result : 0;
     if (found == ROUTE_COMPLETE) {
         side->hop.destination_mac = *(mac_t *)packet->route.dmac;
         side->hop.source_mac = *(mac_t *)packet->route.smac;

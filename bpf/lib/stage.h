@@ -22,7 +22,7 @@ enum stage {
     STAGE_DNS_REPLY,  // learns the addresses that rules with domain names allow
     STAGE_UPLINK,     // the fast path of the uplinks' other hooks
     STAGE_REROUTE,    // routes a packet that is translated already
-    STAGE_FRAGMENT,   // has the stack fragment the node's own IPv6 datagram
+    STAGE_FRAGMENT,   // has the stack fragment the node's own datagram
 };
 
 BPF_PROG_ARRAY(stages, 20);

@@ -35,6 +35,7 @@ class VethUpkeep:
         self._mac_checks_left: dict[AttachmentKey, int] = {}
         self._rounds = itertools.count(1)
         self._gso_limits: GsoLimits | None = None
+        self._with_other_limits: set[int] = set()
 
     def repair(self) -> None:
         """Put back what someone removed from the node's ends of the veths."""
@@ -69,18 +70,21 @@ class VethUpkeep:
         self._node.assignments.put(replace(attachment, veth=changed))
 
     def set_gso_limits(self, limits: GsoLimits) -> None:
-        """Give running pods these limits, and new ones from now on."""
-        if limits == self._gso_limits:
-            return
-        links, self._gso_limits = rtnl_read.links(), limits
-        for attachment in self._node.attachments():
-            if (link := links.get(attachment.veth.ifindex)) and link.gso_limits != limits:
+        """Give running pods these limits, and new ones from now on. Another call retries what has failed."""
+        if limits != self._gso_limits:
+            links, self._gso_limits = rtnl_read.links(), limits
+            self._with_other_limits = {index for index, link in links.items() if link.gso_limits != limits}
+        pending, self._with_other_limits = self._with_other_limits, set()
+        for attachment in self._node.attachments() if pending else ():
+            if attachment.veth.ifindex in pending and attachment.veth.netns.is_reachable():
+                self._with_other_limits.add(attachment.veth.ifindex)
                 with (
                     logging_failure(f"change the GSO limits of {attachment}"),
                     unless_vanished(attachment),
                     closing(PodEnd(attachment.veth.netns)) as pod,
                 ):
                     self.write_gso_limits(attachment.veth, pod)
+                    self._with_other_limits.remove(attachment.veth.ifindex)
 
     def write_gso_limits(self, veth: Veth, pod: PodEnd) -> None:
         """The node's end comes last, since it is the one that is compared."""

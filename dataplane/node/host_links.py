@@ -17,6 +17,8 @@ from dataplane.state import BridgePort, OldPodLink, Peer, Uplink
 _POOR_SOURCE = IFA_F_SECONDARY | IFA_F_DEPRECATED | IFA_F_DADFAILED
 # kube-proxy's IPVS mode puts every Service's address on this link.
 _IPVS_LINK = "kube-ipvs0"
+# Calico's chains go on enforcing its last policy, so nothing may lead its pods' packets past netfilter.
+_CALICO_LINKS = "cali"
 
 
 @dataclass
@@ -100,6 +102,7 @@ def read_host_links(own: Peer, named_uplinks: Collection[str]) -> HostLinks:
             OldPodLink(link.info.name, link.ifindex)
             for link in links.values()
             if link.info.is_ethernet and link.ifindex not in uplinks and _is_previous_cnis(link, own)
+            if not link.info.name.startswith(_CALICO_LINKS)
         ),
     )
 

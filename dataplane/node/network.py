@@ -127,18 +127,21 @@ class NodeNetwork:
 
         The kernel would cut a larger packet into segments in software, which is several times slower.
         """
-        config = self.node_config
-        links = list(config.host_links.uplinks) if config else []
-        if config and config.tunnel and self._remotes.claims.keys():
+        if (config := self.node_config) is None:
+            return GsoLimits()
+        links = list(config.host_links.uplinks)
+        if config.tunnel and self._remotes.claims.keys():
             links.append(config.tunnel.link)
-        if config and config.encryption and config.encryption.link:
+        if config.encryption and config.encryption.link:
             links.append(config.encryption.link.link)
         found = []
         for link in links:
             with explained(f"read {link.name}", tolerate=(errno.ENODEV,)):
-                found.append(rtnl_read.link_at(link.ifindex).gso_limits)
+                own = rtnl_read.link_at(link.ifindex).gso_limits
+                # A slow side link, such as a BMC's, must not slow all other traffic down.
+                found.append(own if link == config.host_links.main else tuple(map(max, own, GsoLimits())))
         limits = GsoLimits(*map(min, zip(*found, strict=True)))
-        if config and config.pod_mtu + _JUMBO_OPTION_BYTES > config.host_links.main.mtu:
+        if config.pod_mtu + _JUMBO_OPTION_BYTES > config.host_links.main.mtu:
             # Where the stack forwards such a packet, it counts the option into the size of each segment.
             return limits._replace(ipv6=min(limits.ipv6, GsoLimits().ipv6))
         return limits

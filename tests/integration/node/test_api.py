@@ -2,10 +2,13 @@
 
 import socket
 from contextlib import ExitStack
+from functools import partial
+from ipaddress import ip_network
 from itertools import product
 from signal import SIGKILL
 
 import pytest
+from scapy.layers.inet import UDP
 
 from control.lab import objects
 from control.lab.traffic import Connection, ask, eventually
@@ -21,7 +24,7 @@ from tests.harness.agents import (
 from tests.harness.lab.api_lab import ApiLab
 from tests.harness.lab.incumbent import install_ptp, route_and_masquerade
 from tests.harness.lab.kube_proxy import IPTABLES, KubeProxy
-from tests.harness.probes import outcome, servers
+from tests.harness.probes import SILENCE, capture, ip_header, outcome, send_raw, servers
 from tests.harness.steady import (
     check_both_ways,
     reached,
@@ -94,6 +97,11 @@ def check_old_pods_own_node_ports(world):
                 with Connection(pod, pod.node.address(family), port, protocol) as connection:
                     answers = [connection.ask(payload) for payload in (b"short", bytes(1000))]
                 assert [answer.server for answer in answers] == [server.name] * 2
+                # The first may be what teaches one of the ends the path's MTU.
+                large = partial(
+                    ask, pod, pod.node.address(family), port, protocol, bytes(2000), timeout=SILENCE
+                )
+                assert eventually(large).payload == bytes(2000)
 
 
 def test_a_migration_works_beside_kube_proxy_then_its_rules_then_alone(migrated):
@@ -109,6 +117,16 @@ def test_a_migration_works_beside_kube_proxy_then_its_rules_then_alone(migrated)
     end_kube_proxy(migrated)
     check_old_pods(migrated, keep_their_source=True)
     check_old_pods_own_node_ports(migrated)
+
+
+def test_an_old_pod_cannot_dial_its_nodes_port_under_anothers_address(migrated, family):
+    node, pod = migrated.n1, migrated.old_pods[0]
+    port, other = migrated.service(migrated.client).node_port, str(ip_network(node.pod_cidr(family))[200])
+    with capture(migrated.client) as arriving:
+        for source in (other, migrated.neighbour.address(family), pod.address(family)):
+            send_raw(pod, ip_header(source, node.address(family)) / UDP(sport=7, dport=port) / source)
+        first = arriving.next(lambda packet: UDP in packet and packet[UDP].sport == 7)
+    assert bytes(first[UDP].payload).decode() == pod.address(family)
 
 
 def test_an_old_pod_is_refused_and_denied_at_its_nodes_port_like_any_client(migrated, family):

@@ -39,7 +39,7 @@ def test_an_established_flow_skips_tc_and_is_counted_exactly(sites, family):
         for _ in range(EXCHANGES - 1):
             assert connection.ask().source == here.client.address(family)
         assert packets_seen_by_tc(here.client) - before < EXCHANGES / 2
-        listed = here.node.dpctl("flows", "-o", "json", f"--port={connection.source_port}").stdout
+        listed = here.node.dpctl("flows", "--active", "-o", "json", f"--port={connection.source_port}").stdout
     (record,) = (each for each in map(json.loads, listed.splitlines()) if each["protocol"] == "UDP")
     assert record["sent"]["packets"] == record["received"]["packets"] == EXCHANGES
 
