@@ -51,6 +51,7 @@ class Guest(NamedTuple):
     kernel: str
     architecture: str = "amd64"
     counts_instructions: bool = False
+    modules: tuple[str, ...] = ()  # that the kernel would not load by itself
 
     @property
     def needs(self):
@@ -143,6 +144,7 @@ class Guest(NamedTuple):
             checkout, path = Path("/checkout"), "/usr/sbin:/usr/bin:/sbin:/bin"
         in_checkout = ["/usr/bin/env", f"--chdir={checkout}", f"PATH={path}", "TMPDIR=/dev/shm", *command]
         job = {"root": self._root, "checkout": CHECKOUT, "command": shlex.join(in_checkout)}
+        job["modules"] = " ".join(self.modules)
         (root / "job").write_text(
             "".join(f"{name}={shlex.quote(str(value))}\n" for name, value in job.items())
         )

@@ -40,4 +40,4 @@ def test_the_traffic_suite_passes_and_many_peers_fit(in_sandbox, tmp_path, exhau
 def test_other_shapes_of_node_encrypt_too(in_sandbox, tmp_path, exhaustive, kernel):
     if not exhaustive:
         pytest.skip("it takes too long without --exhaustive")
-    Guest(kernel).run_tests([f"{FOLDER}/test_shapes.py"], tmp_path)
+    Guest(kernel, modules=("br_netfilter",)).run_tests([f"{FOLDER}/test_shapes.py"], tmp_path)
