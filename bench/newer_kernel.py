@@ -3,8 +3,8 @@
 import json
 
 from bench import emulated
-from bench.contenders import AGENT, NODE_TO_NODE, Contender, incumbents
-from bench.paths import PATHS, EndpointsByFamily, node_to_node, service_to
+from bench.contenders import AGENT, Contender, incumbents
+from bench.paths import PATHS, EndpointsByFamily, service_to
 from bench.report import Result
 from bench.suite import Selection
 from bench.verify import verify
@@ -24,8 +24,6 @@ def run_suite(plan: Selection) -> list[Result]:
     if not is_guest():
         return emulated.run_in_guest("newer-kernel", plan)
     counts = _incumbents(plan) | _agents(plan)
-    with NODE_TO_NODE.cluster() as lab:
-        counts[NODE_TO_NODE.name] = emulated.count(plan, node_to_node(lab))
     return emulated.compare("across-nodes on 6.12", counts, _BASELINE)
 
 
