@@ -49,9 +49,9 @@ class Formatter:
 
     def lines(self, batch: bytes) -> list[str]:
         self._follow_wall_clock()
-        node, stamp, dns_names = self._node, self._stamp, self._dns_names
+        node, epoch, stamp, dns_names = self._node, self._epoch, self._stamp, self._dns_names
         owner_at, service_at = self._owner_at, self._names.service_at
-        lines = []
+        lines, stamped, start = [], -1, ""
         for (
             started, ended, sent_packets, sent_bytes, received_packets, received_bytes,
             source, destination, backend, translated,
@@ -81,9 +81,14 @@ class Formatter:
             verdict = _verdict_fields(
                 client, protocol, outcome, end_reason, drop_reason, received_packets > 0, flags & REFUSED
             )
-            end = "" if is_forwarded and end_reason == _OPEN else f',"end":"{stamp(max(started, ended))}"'
+            # On a busy node, most times are in the same millisecond as the one before.
+            if (millisecond := (started + epoch) // 1_000_000) != stamped:
+                stamped, start = millisecond, stamp(started)
+            end = ""
+            if not is_forwarded or end_reason != _OPEN:
+                end = f',"end":"{stamp(ended) if (ended + epoch) // 1_000_000 > millisecond else start}"'
             lines.append(
-                f'{LINE_START}{stamp(started)}"{end},"node":{node},{verdict},'
+                f'{LINE_START}{start}"{end},"node":{node},{verdict},'
                 f'"source":{_endpoint(source, source_port, has_ports)}'
                 f"{owner_at(source, started)}}},"
                 f'"destination":{_endpoint(destination, destination_port, has_ports)}{target}}}{more},'

@@ -74,7 +74,9 @@ class Connections:
         if self._ended_during_listing is not None:
             self._ended_during_listing.add(identity)
         holds_port = bool(entry.status & SOURCE_NAT) and self.address_kinds[entry.source] != NODE
-        last = max(last or self.timeouts.last_packet(entry, stop, holds_port), start)
+        last = last or self.timeouts.last_packet(entry, stop, holds_port)
+        if last < start:  # here and below, `max` would take three times as long
+            last = start
         self._add(key, entry, self._summed.pop(identity, None), last, not entry.received_packets, ended=True)
         microseconds = (last - start) // 1000
         self._durations[microseconds.bit_length()] += 1
@@ -165,12 +167,16 @@ class Connections:
         edge[0] += not before
         edge[1] += sent_bytes + received_bytes
         edge[2] += unanswered - was_unanswered
-        edge[3] += ended and unanswered
-        edge[4] += ended and _was_refused(entry)
-        if not unanswered:
-            edge[-3] = max(edge[-3], last + self.to_monotonic)
-        edge[-2] = max(edge[-2], entry.start + self.to_monotonic)
-        edge[-1] = max(edge[-1], last + self.to_monotonic)
+        if ended:
+            edge[3] += unanswered
+            edge[4] += _was_refused(entry)
+        started, seen = entry.start + self.to_monotonic, last + self.to_monotonic
+        if seen > edge[-3] and not unanswered:
+            edge[-3] = seen
+        if started > edge[-2]:
+            edge[-2] = started
+        if seen > edge[-1]:
+            edge[-1] = seen
         sums = self._sums[key]
         sums[0] += not before
         sums[1] += sent_packets
@@ -179,18 +185,25 @@ class Connections:
         sums[4] += received_bytes
 
     def _record(self, entry: Entry, key: _SumKey, last: int, reason: int) -> bytes:
-        ends = entry[:8]
-        source, destination, server, seen_as, source_port, destination_port, server_port, seen_port = ends
+        (
+            source, destination, server, seen_as, source_port, destination_port, server_port, seen_port,
+            _, _, _, _, _, start, _, sent_packets, sent_bytes, received_packets, received_bytes,
+        ) = entry  # fmt: skip
         frontend, protocol, client = key
-        prefix, to_monotonic = PREFIX_BY_SIZE[len(source)], self.to_monotonic
+        prefix = PREFIX_BY_SIZE[len(source)]
         translated = seen_as != source or seen_port != source_port
+        source, server = prefix + source, prefix + server
+        start, last = start + self.to_monotonic, last + self.to_monotonic
         return RECORD.pack(
-            max(entry.start + to_monotonic, 0),  # the wall clock may have been set since
-            max(last + to_monotonic, 0),
-            *_counters(entry),
-            prefix + source,
+            start if start > 0 else 0,  # the wall clock may have been set since
+            last if last > 0 else 0,
+            sent_packets,
+            sent_bytes,
+            received_packets,
+            received_bytes,
+            source,
             prefix + destination,
-            prefix + server if frontend else b"",
+            server if frontend else b"",
             prefix + seen_as if translated else b"",
             source_port,
             destination_port,
@@ -204,9 +217,7 @@ class Connections:
             REFUSED if _was_refused(entry) else 0,
             0,
             0,
-            self._allowing_rule(
-                prefix + source, prefix + server, protocol, server_port, entry.start + to_monotonic
-            ),
+            self._allowing_rule(source, server, protocol, server_port, start),
         )
 
 
