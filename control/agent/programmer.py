@@ -83,7 +83,6 @@ class Programmer:
         """If the backend has just been opened, at the start or by a fallback, tell it all that is known."""
         if (backend := self.choice.require_backend()) is self._informed:
             return
-        self.flows.observe(backend.observer)
         self.dns.use(backend)
         for pod in pods:
             backend.add_pod(pod.link)
@@ -92,3 +91,7 @@ class Programmer:
         backend.update_peers(self.peers.paths)
         self.policy.use(backend)
         self._informed, self.local_node = backend, None
+
+    def observe_flows(self) -> None:
+        """Start the backend's observer. It ends the flows of unknown pods, so all must be adopted by now."""
+        self.flows.observe(self.choice.require_backend().observer)

@@ -135,6 +135,7 @@ class Reconciler:
 
     def _reconcile_backend(self, config: NodeConfig) -> None:
         self.programmer.inform_new_backend(self.pods.attachments())
+        self.programmer.observe_flows()
         node = config.local_node(self.non_masquerade.networks)
         ranges = self.options.node_port_ranges(config.own)
         self.programmer.apply(self.cluster.set_addresses(node.addresses, ranges))

@@ -86,6 +86,7 @@ class StartupSequence:
     def _adopt_pods(self) -> None:
         self.programmer.inform_new_backend(self.pods.attachments())
         self.pods.adopt()
+        self.programmer.observe_flows()
         self.recovery.identify()
         self.names.forget_restored_pods()
         self.programmer.save_local_pods()

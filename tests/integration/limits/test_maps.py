@@ -1,5 +1,6 @@
 """Passing the limits of the tables that hold the cluster's objects."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from signal import SIGCONT, SIGSTOP, SIGTERM
 
@@ -15,6 +16,16 @@ from tests.harness.probes import outcome
 from tests.harness.small_limits import applied, check_full, check_still_works, metric, told
 from tests.harness.steady import reached, steady_traffic, translated_paths, untranslated_paths
 from tests.harness.world import PORT, SERVICE_PORT
+
+# An agent that takes as long to adopt its pods as one on a full node. The usual command follows as arguments.
+ADOPTING_SLOWLY = """
+import sys, time
+from control.agent import main
+from dataplane.cni.pods import Pods
+adopt, sys.argv[1:] = Pods.adopt, sys.argv[4:]
+Pods.adopt = lambda pods: (time.sleep(2), adopt(pods))
+main.main()
+"""
 
 
 def entries(node, name):
@@ -145,6 +156,14 @@ def test_an_agent_whose_pods_do_not_fit_stops_and_traffic_goes_on(world):
         world.n1.start_agent("--limit=pods=2", wait=False)
         assert world.n1.agent.wait(PATIENCE) == 1
         assert world.n1.agent_log().endswith("the BPF map pods is full at 2 entries; raise --limit pods\n")
+        restart([world.n1])
+
+
+@pytest.mark.long
+def test_a_new_map_of_pods_ends_no_flow_while_it_is_being_filled(world):
+    with steady_traffic(translated_paths(world, world.fitting), dialled=()):
+        world.n1.stop_agent(SIGTERM)
+        world.n1.start_agent("--limit=pods=8", wrapper=[sys.executable, "-c", ADOPTING_SLOWLY])
         restart([world.n1])
 
 
