@@ -31,6 +31,10 @@ NamespaceOf = Callable[[str], Path | None]
 """Gives the network namespace of the pod on a link, if it is still there."""
 
 
+ReadLearned = Callable[[str, Collection[str]], list[Learned]]
+"""Lists what the pod on a link has learned under some patterns."""
+
+
 class LearnedAddresses(typing.Protocol):
     """A backend's addresses for rules with domain names. It learns them from DNS replies by itself.
 

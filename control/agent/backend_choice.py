@@ -10,14 +10,17 @@ from control.agent.lifecycle import KERNEL_FAILURES, Lifecycle, Phase
 from control.agent.loop import Loop, Priority
 from control.agent.startup.options import Options
 from control.leftovers import ebpf_leftovers, netlink_leftovers
-from dataplane.backend import Backend, Damage
+from dataplane.backend import Backend, Damage, Suspect
+from dataplane.domain_names import ReadLearned
 from dataplane.ebpf import preflight
 from dataplane.ebpf.backend import EbpfBackend
 from dataplane.ebpf.hooks.xdp import XdpMode
 from dataplane.ebpf.load.loader import load
+from dataplane.ebpf.policy.learned import left_by_programs
 from dataplane.ebpf.preflight import Cause, PreflightError
 from dataplane.ebpf.removal import programs_run
 from dataplane.errors import DataplaneError
+from dataplane.leftover import Leftover
 from dataplane.nftables.backend import NetlinkBackend
 from dataplane.node.host_links import HostLinks
 from dataplane.problems import Problems, one_line
@@ -50,7 +53,7 @@ class BackendChoice:
         self.backend: Backend | None = None
         self.fallback: PreflightError | None = None
         self._programs_run = False  # ours or an earlier agent's
-        self._other_is_removed = False
+        self.is_alone = False  # nothing of the other backend is left to take packets
 
     @property
     def name(self) -> str:
@@ -104,20 +107,22 @@ class BackendChoice:
         self._programs_run = self.name == "ebpf"
         return True
 
-    def remove_other_backend(self) -> None:
+    def remove_other_backend(self, inherit_learned: Callable[[ReadLearned], None]) -> None:
         """Remove what the other backend left. This follows activation, so that pods always have one."""
-        if self._other_is_removed:
+        if self.is_alone:
             return
         is_ebpf = self.name == "ebpf"
         if is_ebpf:  # beside another proxy, it uses the policy table itself
-            leftovers = netlink_leftovers(policy=self._options.services)
+            leftovers = _removed(netlink_leftovers(policy=self._options.services))
         else:
-            leftovers = ebpf_leftovers(self._iproute, self._options.bpffs_dir)
-        for leftover in leftovers:
-            leftover.remove()
+            # Its programs learn addresses for domain names until they are detached.
+            with left_by_programs(self._options.bpffs_dir) as read:
+                leftovers = _removed(ebpf_leftovers(self._iproute, self._options.bpffs_dir))
+                inherit_learned(read)
+            self.require_backend().repair(Suspect.TABLES)
         if leftovers:
             log.info("removed what the %s backend left", "netlink" if is_ebpf else "eBPF")
-        self._other_is_removed = True
+        self.is_alone = True
 
     def _fall_back(self, cause: PreflightError) -> None:
         if self._programs_run:
@@ -164,3 +169,9 @@ class BackendChoice:
             uses_netkit=options.pod_link == "netkit",
             on_damage=self.repair_soon,
         )
+
+
+def _removed(leftovers: list[Leftover]) -> list[Leftover]:
+    for leftover in leftovers:
+        leftover.remove()
+    return leftovers

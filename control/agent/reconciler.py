@@ -150,7 +150,7 @@ class Reconciler:
         else:  # the agent has fallen back, and the new backend knows nothing yet
             self._reconcile_backend(config)
         if self.policy.is_in_force:  # until then, the other backend's rules are the only ones
-            self.choice.remove_other_backend()
+            self.choice.remove_other_backend(self.policy.inherit_learned)
 
     def _note_outside_change(self, scope: int) -> None:
         if scope == OTHERS_ROUTES:

@@ -57,6 +57,7 @@ class AgentView:
         is_set_up = (
             self._lifecycle.phase is Phase.SERVING and self.policy.is_in_force and self._peers.is_settled
         )
+        is_set_up = is_set_up and self._choice.is_alone
         is_failing = self._attempts.any_failing or not self.network.encryption.is_ready
         return is_set_up and self.is_synced and not is_failing
 

@@ -11,7 +11,7 @@ from itertools import chain
 
 from control.agent.policy.learned_file import LearnedFile
 from dataplane.addresses import Address, encode_address
-from dataplane.domain_names import Learned, LearnedAddresses, NamespaceOf, best_pattern
+from dataplane.domain_names import Learned, LearnedAddresses, NamespaceOf, ReadLearned, best_pattern
 from dataplane.policy_state import Subject
 
 PastLookups = Callable[[str], Iterable[Learned]]
@@ -55,6 +55,11 @@ class DomainNames:
         known = chain(saved, backend.read(link, former), self._past_lookups(link))
         found = ((each, best_pattern(self._patterns[link], each.pattern)) for each in known)
         backend.add([each._replace(pattern=pattern) for each, pattern in found if pattern])
+
+    def inherit(self, read: ReadLearned) -> None:
+        """Give the backend what the other one has learned for the pods' present patterns."""
+        if self._backend:
+            self._backend.add([each for pair in self._patterns.items() for each in read(*pair)])
 
     def last_change_of(self, link: str) -> float:
         """When the rules of a pod with patterns last changed, in seconds since 1970."""

@@ -88,7 +88,7 @@ class PolicyEnforcer:
     ) -> None:
         self._domain_names = domain_names
         self.patterns_of, self.learned_for = domain_names.patterns_of, domain_names.learned_for
-        self.last_change_of = domain_names.last_change_of
+        self.last_change_of, self.inherit_learned = domain_names.last_change_of, domain_names.inherit
         self._mode = options.network_policy
         self._compiler = PolicyCompiler(
             Names(options.node_name, options.limits, lambda: 0) if self._mode == "off" else cluster.names,

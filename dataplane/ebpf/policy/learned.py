@@ -2,16 +2,19 @@
 
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 
 from dataplane.addresses import Address
-from dataplane.domain_names import Learned, LearnedAddresses, NamespaceOf, pattern_id
+from dataplane.domain_names import Learned, LearnedAddresses, NamespaceOf, ReadLearned, pattern_id
 from dataplane.ebpf import syscall
 from dataplane.ebpf.load.loader import Datapath
 from dataplane.ebpf.maps import Map, MapFullError, fullness_of
 from dataplane.ebpf.policy.patterns import pattern_entries, table_of
 from dataplane.ebpf.ring import HEADER_SIZE
+from dataplane.errors import DataplaneError
+from dataplane.kernel.links import index_of
 from dataplane.layout import CONSTANTS, TYPES, find_field, packer
 from dataplane.policy.names.answers import learn_from
 from dataplane.policy.names.reassembly import Piece, Reassembler
@@ -70,16 +73,7 @@ class KernelLearnedAddresses:
             self._beside.add(entries)
 
     def read(self, link: str, patterns: Collection[str]) -> list[Learned]:
-        if not (patterns and (ifindex := self._ifindexes.get(link))):
-            return []
-        by_id, keys = {pattern_id(each): each for each in patterns}, range(CONSTANTS["LEARNED_BUCKETS"])
-        buckets = filter(None, (self._maps["learned"].get_raw(_KEY.pack(ifindex, each)) for each in keys))
-        return [
-            Learned(link, by_id[number], address, expires)
-            for bucket in buckets
-            for address, number, expires in _WAY.iter_unpack(bucket[_FIRST_WAY:])
-            if number in by_id
-        ]
+        return _read(self._maps["learned"], link, self._ifindexes.get(link, 0), patterns)
 
     def set_link(self, name: str, ifindex: int | None) -> None:
         former = self._ifindexes.pop(name, None)
@@ -141,6 +135,31 @@ class KernelLearnedAddresses:
                     for message in reassembler.add(link, Piece(datagram, position, data[:length], *rest)):
                         with suppress(OSError):  # the pod then looks the name up again, or fails
                             self._teach(learn_from(message, link, patterns, received // 10**9, least_seconds))
+
+
+@contextmanager
+def left_by_programs(root: Path) -> Iterator[ReadLearned]:
+    """Opens what an earlier agent's programs have learned. It stays readable while those are removed."""
+    try:
+        learned = Map(root, "learned")
+    except (DataplaneError, OSError):  # there are none, or they are of a release that learns nothing
+        yield lambda link, patterns: []
+        return
+    with closing(learned):
+        yield lambda link, patterns: _read(learned, link, index_of(link), patterns)
+
+
+def _read(learned: Map, link: str, ifindex: int, patterns: Collection[str]) -> list[Learned]:
+    if not (patterns and ifindex):
+        return []
+    by_id, keys = {pattern_id(each): each for each in patterns}, range(CONSTANTS["LEARNED_BUCKETS"])
+    buckets = filter(None, (learned.get_raw(_KEY.pack(ifindex, each)) for each in keys))
+    return [
+        Learned(link, by_id[number], address, expires)
+        for bucket in buckets
+        for address, number, expires in _WAY.iter_unpack(bucket[_FIRST_WAY:])
+        if number in by_id
+    ]
 
 
 def _replace(pinned: Map, entries: Mapping[bytes, bytes]) -> None:

@@ -221,7 +221,7 @@ def test_what_is_learned_outlives_new_maps_a_change_of_backend_and_a_flushed_rul
     try:
         restart([node], "--limit=learned=1000", signal=SIGKILL)
         check(allowed=to(pod, "kept"))
-        restart([node], "--backend=netlink")
+        restart([node], "--backend=netlink", signal=SIGKILL)
         look_up_all(pod, "api")
         check(allowed=to(pod, "kept", "api"), denied=to(pod, "late"))
         node.run("nft", "flush ruleset")
