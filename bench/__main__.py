@@ -2,7 +2,7 @@
 
 import compileall
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +78,7 @@ def _subset(flag: str, parameter: str, rows: Mapping[str, object]) -> Callable[[
 @_subset("--family", "families", {"4": 4, "6": 6})
 @click.option("--rounds", type=click.IntRange(min=3), default=21, show_default=True)
 @click.option("-o", "--output", type=click.Choice(["table", "json"]), default="table", show_default=True)
-def main(output: str, suites: list[Callable[[Selection], list[Result]]], **choices: Any) -> None:
+def main(output: str, suites: list[Callable[[Selection], Iterable[Result]]], **choices: Any) -> None:
     """Compare the agent with kube-proxy and with bare nodes.
 
     The suite `node-port` has contenders of its own, and takes only --family and --rounds.

@@ -5,6 +5,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from ipaddress import ip_address
+from itertools import cycle, takewhile
 from typing import NamedTuple
 
 from control.lab import objects
@@ -37,7 +38,7 @@ def cluster() -> Iterator[Lab]:
     with Lab(2, agent_args=["--backend=ebpf"]) as lab:
         client, server = (lab.add_pod(node, f"crowd-{node.name}") for node in lab.nodes)
         _publish(lab, services, server)
-        _connect(client, server, services * (FLOWS // SERVICES))
+        _connect(client, server, services)
         yield lab
         for node in lab.nodes:
             if (live := node.dpctl_json("status")["flows"]["live"]) < FLOWS:
@@ -77,10 +78,13 @@ def _connect(client: Pod, server: Pod, services: list[_Service]) -> None:
             listener.bind((server.address(family), port))
             listener.listen()
         stack.enter_context(client.entered())
-        for _, family, address, port in services:
+        # A socket's port is free again once it is closed, so two connections may turn out to be one flow.
+        flows: set[tuple[str, int]] = set()
+        for _, family, address, port in takewhile(lambda _: len(flows) < FLOWS, cycle(services)):
             with (
                 socket.create_connection((address, port), timeout=10) as near,
                 listeners[family, port].accept()[0] as far,
             ):
+                flows.add((address, near.getsockname()[1]))
                 for end in (near, far):
                     end.setsockopt(socket.IPPROTO_TCP, _TCP_REPAIR, 1)

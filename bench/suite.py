@@ -30,8 +30,10 @@ class Selection(NamedTuple):
     rounds: int
 
 
-def run_suite(plan: Selection) -> list[Result]:
-    return [result for path in plan.paths for result in _run_path(plan, path)]
+def run_suite(plan: Selection) -> Iterator[Result]:
+    """Yield each path's results as it ends, so that a later one's failure does not cost them."""
+    for path in plan.paths:
+        yield from _run_path(plan, path)
 
 
 def _run_path(plan: Selection, path: TrafficPath) -> list[Result]:
