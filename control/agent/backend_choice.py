@@ -113,11 +113,11 @@ class BackendChoice:
             return
         is_ebpf = self.name == "ebpf"
         if is_ebpf:  # beside another proxy, it uses the policy table itself
-            leftovers = _removed(netlink_leftovers(policy=self._options.services))
+            leftovers = _remove_all(netlink_leftovers(policy=self._options.services))
         else:
             # Its programs learn addresses for domain names until they are detached.
             with left_by_programs(self._options.bpffs_dir) as read:
-                leftovers = _removed(ebpf_leftovers(self._iproute, self._options.bpffs_dir))
+                leftovers = _remove_all(ebpf_leftovers(self._iproute, self._options.bpffs_dir))
                 inherit_learned(read)
             self.require_backend().repair(Suspect.TABLES)
         if leftovers:
@@ -129,8 +129,7 @@ class BackendChoice:
             raise DataplaneError(f"{cause}; the programs that already run stay in force")
         self.backend = None
         try:
-            for leftover in ebpf_leftovers(self._iproute, self._options.bpffs_dir):
-                leftover.remove()
+            _remove_all(ebpf_leftovers(self._iproute, self._options.bpffs_dir))
         except KERNEL_FAILURES as error:  # `remove_other_backend` tries again
             log.warning("cannot yet remove what the attempt at eBPF left: %s", error)
         if demand := self._options.demand_for_ebpf:
@@ -171,7 +170,7 @@ class BackendChoice:
         )
 
 
-def _removed(leftovers: list[Leftover]) -> list[Leftover]:
+def _remove_all(leftovers: list[Leftover]) -> list[Leftover]:
     for leftover in leftovers:
         leftover.remove()
     return leftovers

@@ -1,6 +1,6 @@
 """Importing only the needed parts of two libraries, whose `__init__` files import all that they have.
 
-That would take 20 MB on every node, and a third of a second of each start. Import this before either library.
+That would take 20 MB on every node. Import this before either library.
 """
 
 import importlib

@@ -43,9 +43,8 @@ class DatagramReader:
 
     def __init__(self, most: int, longest: int) -> None:
         self.most, self._starts = most, range(0, most * longest, longest)
-        self._room = mmap.mmap(
-            -1, most * longest, mmap.MAP_PRIVATE
-        )  # only the pages that get used take memory
+        # Only the pages that get used take memory.
+        self._room = mmap.mmap(-1, most * longest, mmap.MAP_PRIVATE)
         first = ctypes.addressof(ctypes.c_char.from_buffer(self._room))
         self._vectors = (_Vector * most)(*(_Vector(first + start, longest) for start in self._starts))
         self._messages = (_Message * most)()

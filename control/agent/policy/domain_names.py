@@ -59,7 +59,7 @@ class DomainNames:
     def inherit(self, read: ReadLearned) -> None:
         """Give the backend what the other one has learned for the pods' present patterns."""
         if self._backend:
-            self._backend.add([each for pair in self._patterns.items() for each in read(*pair)])
+            self._backend.add(self._of_all_pods(read))
 
     def last_change_of(self, link: str) -> float:
         """When the rules of a pod with patterns last changed, in seconds since 1970."""
@@ -81,6 +81,7 @@ class DomainNames:
     def save(self) -> None:
         """Write all that the backend holds, for the next agent, whose backend may be the other one."""
         if backend := self._backend:
-            self._file.rewrite(
-                lambda: [each for pair in self._patterns.items() for each in backend.read(*pair)]
-            )
+            self._file.rewrite(lambda: self._of_all_pods(backend.read))
+
+    def _of_all_pods(self, read: ReadLearned) -> list[Learned]:
+        return [each for pair in self._patterns.items() for each in read(*pair)]
