@@ -16,7 +16,7 @@ from dataplane.kernel.netfilter.sets import (
 from dataplane.nftables.affinity import backend_hash
 from dataplane.nftables.ruleset.names import EVERYONE, OUTSIDERS, RANGE_SETS, TABLE
 from dataplane.nftables.ruleset.services import affinity_update_chain, random_choice_chain
-from dataplane.state import Endpoint, Frontend, FrontendKey, LocalNode, PeerPath, PodLink
+from dataplane.state import Endpoint, Frontend, FrontendKey, LocalNode, PeerPath, PodLink, Uplink
 
 
 def of_frontends(frontends: Iterable[tuple[FrontendKey, Frontend]]) -> Elements:
@@ -62,11 +62,11 @@ def of_node(node: LocalNode) -> Elements:
             elements[f"route_sources{source.version}"][key] = text_of(source)
     elements["links"].update(dict.fromkeys((str(link.ifindex) for link in node.inbound_links), ""))
     if tunnel := node.tunnel:
-        elements["tunnel_link"][str(tunnel.link.ifindex)] = ""
+        _add_own_link(elements, "tunnel_link", tunnel.link)
         elements["tunnel_port"][str(tunnel.port)] = ""
         _add_addresses(elements, "tunnel_address", [tunnel.address])
     if wireguard := node.wireguard:
-        elements["wireguard_link"][str(wireguard.link.ifindex)] = ""
+        _add_own_link(elements, "wireguard_link", wireguard.link)
         _add_addresses(elements, "wireguard_sources", wireguard.addresses)
     return elements
 
@@ -114,6 +114,12 @@ def _add_frontend(elements: Elements, key: FrontendKey, frontend: Frontend) -> N
         elements[f"guarded{v}"][name] = ""
         for network in disjoint(frontend.source_ranges, v):
             elements[f"admitted{v}"][f"{name} . {network}"] = ""
+
+
+def _add_own_link(elements: Elements, name: str, link: Uplink) -> None:
+    elements[name][quoted_link(link.name)] = ""
+    for source in link.sources:
+        elements[f"own_link_sources{source.version}"][quoted_link(link.name)] = text_of(source)
 
 
 def _backend_text(endpoint: Endpoint) -> str:

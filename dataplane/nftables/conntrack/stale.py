@@ -9,7 +9,7 @@ from functools import cache
 from ipaddress import ip_address
 
 from dataplane.address_kinds import Shape, shape_and_prefix
-from dataplane.addresses import SOCKET_FAMILY, Address
+from dataplane.addresses import SOCKET_FAMILY, Address, gateway_of
 from dataplane.kernel import rtnl_read
 from dataplane.kernel.netfilter import conntrack
 from dataplane.kernel.netfilter.conntrack import Flow
@@ -63,8 +63,9 @@ def end_all_stale_flows(frontends: Mapping[FrontendKey, Frontend], node: LocalNo
 
 
 def own_addresses(node: LocalNode) -> set[Address]:
-    """Returns the addresses that a flow may be masqueraded to."""
-    return {*node.addresses, *(source for link in node.links for source in link.all_sources)}
+    """Returns the addresses that a flow may be masqueraded to. The gateways stay while a link is away."""
+    sources = (source for link in node.links for source in link.all_sources)
+    return {*node.addresses, *map(gateway_of, node.pod_cidrs), *sources}
 
 
 def end_flows_from_lost_addresses(node: LocalNode) -> None:

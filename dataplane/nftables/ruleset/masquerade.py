@@ -41,8 +41,8 @@ def decision_chains(family: IpFamily, set_timeouts: str) -> str:
         {ip} daddr @local_pods{v} oif != lo accept
         {ip} saddr @local_pods{v} goto guard_tunnel{v}
         # Only replies to our pod CIDR come back through the tunnel.
-        oif @tunnel_link goto masquerade{v}
-        oif @wireguard_link {ip} saddr != @wireguard_sources{v} goto masquerade{v}
+        oifname @tunnel_link goto masquerade{v}
+        oifname @wireguard_link {ip} saddr != @wireguard_sources{v} goto masquerade{v}
     }}
     chain to_backend{v} {{
         jump remember{v}
@@ -79,6 +79,7 @@ def source_chains(family: IpFamily, label: int) -> str:
     """Declares the chains that masquerade a flow, and give it the conntrack label `label`.
 
     A port at which the node is reached, or may be one day, is kept for the pod that is reached there.
+    The kernel's `masquerade` is the last resort, since it ends its flows whenever their link goes down.
     """
     v, ip = family.version, family.ip
     client_hash = f"jhash ct original {ip} saddr . ct original proto-src mod {CLIENT_HASHES} seed 0"
@@ -87,6 +88,7 @@ def source_chains(family: IpFamily, label: int) -> str:
     chain {name}_port{v} {{
         {guard} {ip} daddr != @peer_pods{v} snat {ip} to oif . {ip} daddr map @route_sources{v} {ports}
         {guard} snat {ip} to oif map @sources{v} {ports}
+        {guard} snat {ip} to oifname map @own_link_sources{v} {ports}
         {guard} masquerade {"to" if ports else ""} {ports}
     }}"""
         for name, ports in _PORT_CHOICES.items()

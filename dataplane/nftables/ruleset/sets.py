@@ -53,10 +53,10 @@ def shared_sets(limits: Limits) -> str:
     # Ports at which the node is reached, which a masqueraded flow must not take.
     set taken_ports {{ type inet_proto . inet_service; }}
     # The tunnel's link and UDP port. Both are empty on a node without a tunnel.
-    set tunnel_link {{ typeof iif; }}
+    set tunnel_link {{ typeof oifname; }}
     set tunnel_port {{ typeof udp dport; }}
     # The WireGuard link, if there is one.
-    set wireguard_link {{ typeof iif; }}
+    set wireguard_link {{ typeof oifname; }}
 """
 
 
@@ -84,6 +84,8 @@ def family_sets(family: IpFamily) -> str:
     # The address to masquerade to, by link, and by link and destination where a route names one.
     map sources{v} {{ typeof iif : {ip} saddr; }}
     map route_sources{v} {{ typeof iif . {ip} daddr : {ip} saddr; flags interval; }}
+    # The same for our own links, by name: one that is made anew has its routes before we know its index.
+    map own_link_sources{v} {{ typeof oifname : {ip} saddr; }}
     # This node's addresses, and every Service's ClusterIP.
     set own_addresses{v} {{ typeof {ip} saddr; }}
     set cluster_ips{v} {{ typeof {ip} saddr; }}

@@ -3,7 +3,7 @@
 import socket
 import struct
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from ipaddress import ip_address, ip_network
 from signal import SIGCONT, SIGSTOP
 
@@ -11,7 +11,7 @@ import pytest
 
 from control.agent.reconciler import SETTLE_SECONDS
 from control.lab import objects
-from control.lab.traffic import Connection, eventually
+from control.lab.traffic import Answer, Connection, eventually
 from tests.harness.agents import (
     PATIENCE,
     passes_once_quiet,
@@ -21,7 +21,7 @@ from tests.harness.agents import (
     wait_for_paths,
     wait_until_healthy,
 )
-from tests.harness.node_contents import filters, neighbours, routes, snapshot, tables
+from tests.harness.node_contents import filters, listed, neighbours, routes, snapshot, tables
 from tests.harness.probes import SILENCE, nft_table
 from tests.harness.steady import check_basics, reached
 from tests.harness.world import PORT, SERVICE_PORT, query
@@ -46,6 +46,59 @@ def comes_back(node, look, *commands):
             return True
 
         eventually(is_back)
+
+
+@contextmanager
+def paused(node):
+    node.agent.send_signal(SIGSTOP)
+    try:
+        yield
+    finally:
+        node.agent.send_signal(SIGCONT)
+
+
+def begin_dialling(stack, client, address, port):
+    stream = stack.enter_context(client.socket(ip_address(address).version, socket.SOCK_STREAM))
+    stream.setblocking(False)
+    stream.connect_ex((address, port))
+    return stream
+
+
+def tunnel_of(node):
+    return listed(node, "ip", "-d", "link", "show", "dptunnel")[0]
+
+
+def make_tunnel_anew(node):
+    """Do what a repair does before it tells the backend: the same link and entries, under a new index."""
+    link, addresses = tunnel_of(node), listed(node, "ip", "address", "show", "dptunnel")[0]["addr_info"]
+    vxlan = "id {id} local {local} dstport {port} nolearning udpcsum".format(**link["linkinfo"]["info_data"])
+    own_routes = [line for line in routes(node) if "dptunnel" in line and "proto 219" in line]
+    entries = [line for line in neighbours(node) if "dptunnel" in line]
+    node.ip(
+        [
+            "link del dptunnel",
+            f"link add dptunnel up address {link['address']} mtu {link['mtu']} type vxlan {vxlan}",
+            *(
+                f"address add {each['local']} dev dptunnel nodad"
+                for each in addresses
+                if each["scope"] != "link"
+            ),
+            *(f"neigh add {line.partition(' PERMANENT')[0]}" for line in entries if "lladdr" in line),
+            *(f"route add {line}" for line in own_routes),
+        ]
+    )
+    for line in entries:
+        if " dst " in line:
+            node.run("bridge", "fdb", "add", *line.split())
+
+
+def check_streams_go_on(streams, until):
+    """Each stream sends while the damage lasts, and must get its answer afterwards."""
+    for stream in streams:
+        stream.settimeout(PATIENCE)
+        stream.send(struct.pack("!I", 5) + b"hello")
+    eventually(until, PATIENCE)
+    assert [Answer.decode(stream.recv(1024)[4:]).server for stream in streams] == ["remote"] * len(streams)
 
 
 def test_routes_and_neighbours_come_back(world):
@@ -74,22 +127,18 @@ def test_flows_that_began_without_their_route_work_once_it_is_back(world):
     """They left by the default route, and so got the uplink's address where the tunnel's is needed."""
     node, service = world.n1, world.service(world.remote)
     with ExitStack() as stack:
-        stack.callback(node.agent.send_signal, SIGCONT)
-        node.agent.send_signal(SIGSTOP)
         streams, flows = [], []
-        for family in world.families:
-            node.ip([f"route del {world.n2.pod_cidr(family)}"])
-            for client, *server in (
-                (world.outside, node.address(family), service.node_port),
-                (node, service.ips[family], SERVICE_PORT),
-                (node, world.remote.address(family), PORT),
-            ):
-                flows.append(stack.enter_context(Connection(client, *server, "udp", timeout=SILENCE)))
-                flows[-1].socket.send(b"lost")
-                streams.append(stack.enter_context(client.socket(family, socket.SOCK_STREAM)))
-                streams[-1].setblocking(False)
-                streams[-1].connect_ex(tuple(server))
-        node.agent.send_signal(SIGCONT)
+        with paused(node):
+            for family in world.families:
+                node.ip([f"route del {world.n2.pod_cidr(family)}"])
+                for client, *server in (
+                    (world.outside, node.address(family), service.node_port),
+                    (node, service.ips[family], SERVICE_PORT),
+                    (node, world.remote.address(family), PORT),
+                ):
+                    flows.append(stack.enter_context(Connection(client, *server, "udp", timeout=SILENCE)))
+                    flows[-1].socket.send(b"lost")
+                    streams.append(begin_dialling(stack, client, *server))
         for flow, stream in zip(flows, streams, strict=True):
             assert eventually(flow.ask, PATIENCE).server == "remote"
             eventually(stream.getpeername, PATIENCE)
@@ -108,6 +157,39 @@ def test_links_come_back(world):
         f"ip link set {link_of(world.client)} down",
     )
     check_basics(world)
+
+
+def test_connections_begun_before_the_backend_knows_a_new_tunnel_outlive_a_flap(world):
+    """The kernel ends the flows of its own `masquerade` when their link goes down."""
+    node, service = world.n1, world.service(world.remote)
+    whole = routes(node)
+    with ExitStack() as stack:
+        with paused(node):
+            make_tunnel_anew(node)
+            streams = [begin_dialling(stack, node, address, SERVICE_PORT) for address in service.ips.values()]
+        for stream in streams:
+            eventually(stream.getpeername, PATIENCE)
+        passes_once_quiet(node)
+        node.ip(["link set dptunnel down"])
+        check_streams_go_on(streams, until=lambda: routes(node) == whole)
+
+
+def test_connections_outlive_a_tunnel_that_cannot_be_repaired_at_once(world):
+    node, service = world.n1, world.service(world.remote)
+    whole, port = routes(node), tunnel_of(node)["linkinfo"]["info_data"]["port"]
+    with ExitStack() as stack:
+        streams = [
+            stack.enter_context(Connection(node, address, SERVICE_PORT)).socket
+            for address in service.ips.values()
+        ]
+        with node.socket(4, socket.SOCK_DGRAM) as squatter:
+            with paused(node):
+                node.ip(["link set dptunnel down"])
+                eventually(lambda: squatter.bind(("", port)) is None)
+            problem(node, "Address already in use")
+            passes_once_quiet(node)
+        wait_until_healthy(node)
+        check_streams_go_on(streams, until=lambda: routes(node) == whole)
 
 
 def test_sysctls_and_cni_files_come_back(world):
