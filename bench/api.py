@@ -2,17 +2,24 @@
 
 import json
 import ssl
+import time
+from base64 import b64encode
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http import HTTPStatus
-from http.client import HTTPSConnection
+from http.client import HTTPConnection, HTTPSConnection
+from itertools import islice
+from urllib.parse import urlsplit
+from uuid import uuid4
 
 from control.lab.host import LabError
 from control.lab.objects import Manifest
 from tests.harness.lab.api_lab import ApiLab
 
 _CONNECTIONS = 7
+_PUTS_IN_A_TRANSACTION = 128  # etcd's limit
+_ETCD_FOLDERS = {"Service": "services/specs", "EndpointSlice": "endpointslices"}
 _COLLECTIONS = {
     "Namespace": "/api/v1/namespaces",
     "Pod": "/api/v1/namespaces/{namespace}/pods",
@@ -78,3 +85,23 @@ def _collection_of(item: Manifest) -> str:
 
 def _path_of(item: Manifest) -> str:
     return f"{_collection_of(item)}/{item['metadata']['name']}"
+
+
+def store_all(lab: ApiLab, manifests: Iterable[Manifest]) -> None:
+    """Put Services and slices straight into etcd, from which the API server serves them as its own.
+
+    Through the server, allocating 50,000 ClusterIPs takes longer than all that is then measured.
+    """
+    puts = ({"requestPut": _etcd_entry(each)} for each in manifests)
+    with lab.outside.entered(), closing(HTTPConnection(urlsplit(lab.control_plane.etcd_url).netloc)) as etcd:
+        while batch := list(islice(puts, _PUTS_IN_A_TRANSACTION)):
+            etcd.request("POST", "/v3/kv/txn", json.dumps({"success": batch}))
+            if (body := (response := etcd.getresponse()).read()) and response.status != HTTPStatus.OK:
+                raise LabError(f"etcd refused a write: {body.decode()}")
+
+
+def _etcd_entry(item: Manifest) -> dict[str, str]:
+    metadata = {**item["metadata"], "uid": str(uuid4()), "creationTimestamp": time.strftime("%FT%TZ")}
+    key = f"/registry/{_ETCD_FOLDERS[item['kind']]}/{metadata['namespace']}/{metadata['name']}"
+    entry = {"key": key, "value": json.dumps({**item, "metadata": metadata})}
+    return {field: b64encode(text.encode()).decode() for field, text in entry.items()}

@@ -4,7 +4,7 @@ import random
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 
 from bench import usage
 from bench.api import ApiWriter, create_all
@@ -63,22 +63,17 @@ def run_suite(_plan: Selection, services: int = SERVICES) -> list[Result]:
 
 
 def _compare(lab: ApiLab, backends: list[ProbedBackend]) -> Samples:
-    """Only one contender runs at a time, each time on a new node, until all idle together at the end."""
+    """Only one contender runs at a time, each time on a new node.
+
+    The cluster has no other Node meanwhile: one without an agent would be probed and waited for as faulty.
+    """
     samples = no_samples()
-    nodes = {}
     for number in range(ROUNDS):
         for name in random.Random(number).sample(list(_CONTENDERS), len(_CONTENDERS)):
             print(f"Measuring {name}", file=sys.stderr)
-            nodes[name] = lab.add_node()
-            for measure, value in _take_turn(lab, nodes[name], name, backends):
+            lab.delete(lab.nodes[-1].manifest())
+            for measure, value in _take_turn(lab, lab.add_node(), name, backends):
                 samples[measure][name].append(value)
-    print("Idling", file=sys.stderr)
-    with ExitStack() as stack:
-        pids = {}
-        for name, contender in _CONTENDERS.items():
-            pids[name] = stack.enter_context(contender(lab, nodes[name]))
-            usage.await_calm(pids[name])
-        samples[_IDLE].update(usage.idle_percent(pids))
     return samples
 
 
@@ -94,6 +89,7 @@ def _take_turn(
         yield from ((_CHANGE, each) for each in _time_changes(lab, node, backends))
         yield _CHANGE_CPU, 1000 * (usage.cpu_seconds(pid) - started) / CHANGES
         yield _MEMORY, usage.resident_megabytes(pid)
+        yield _IDLE, usage.idle_percent({name: pid}, rounds=1)[name][0]
     if name != BASELINE:
         began = time.monotonic()
         with _CONTENDERS[name](lab, node):

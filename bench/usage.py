@@ -10,7 +10,7 @@ from control.lab.host import LabError
 from control.lab.node import Node
 
 _PARENT, _CHILDREN_TICKS = 1, slice(13, 15)  # in /proc/PID/stat, after the command's name
-_IDLE_SECONDS = 40  # twice: the median of two is their mean, which holds even the renewal of watches
+_IDLE_SECONDS = 20
 _CALM_SHARE = 0.05
 _LONGEST_UNREST_SECONDS = 300
 
@@ -33,10 +33,10 @@ def resident_megabytes(pid: int) -> float:
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
-def idle_percent(pids: dict[str, int]) -> dict[str, list[float]]:
+def idle_percent(pids: dict[str, int], rounds: int = 2) -> dict[str, list[float]]:
     """Sample the share of a core that each process uses while idle, all at the same time."""
     shares: dict[str, list[float]] = {name: [] for name in pids}
-    for _ in range(2):
+    for _ in range(rounds):
         before = {name: cpu_seconds(pid) for name, pid in pids.items()}
         time.sleep(_IDLE_SECONDS)
         for name, pid in pids.items():

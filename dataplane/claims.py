@@ -15,39 +15,40 @@ class Claims(Generic[K, V]):
 
     def __init__(self, rank: Callable[[V], Any] = lambda _: 0) -> None:
         self._rank = rank
-        self._by_owner: dict[str, Mapping[K, V]] = {}
-        self._owners: dict[K, tuple[str, ...]] = {}
+        # Tuples, since there is an owner for each Service, and a dict of one entry takes 200 bytes.
+        self._keys: dict[str, tuple[K, ...]] = {}
+        self._claims: dict[K, tuple[tuple[str, V], ...]] = {}  # owner and value; the winner first
 
     def set(self, owner: str, claims: Mapping[K, V]) -> dict[K, V | None]:
         """Replace all of an owner's claims. Returns the keys whose value changed; None if it is gone."""
-        before = {key: self.get(key) for key in self.keys_of(owner) | claims.keys()}
+        before = {key: self.get(key) for key in (*claims, *self.keys_of(owner))}
         if claims:
-            self._by_owner[owner] = claims
+            self._keys[owner] = tuple(claims)
         else:
-            self._by_owner.pop(owner, None)
+            self._keys.pop(owner, None)
         for key in before:
-            owners = [other for other in self._owners.pop(key, ()) if other != owner]
+            rivals = [claim for claim in self._claims.pop(key, ()) if claim[0] != owner]
             if key in claims:
-                owners.append(owner)
-            if len(owners) > 1:
-                owners.sort(key=lambda name: (self._rank(self._by_owner[name][key]), name))
-            if owners:
-                self._owners[key] = tuple(owners)
+                rivals.append((owner, claims[key]))
+            if len(rivals) > 1:
+                rivals.sort(key=lambda claim: (self._rank(claim[1]), claim[0]))
+            if rivals:
+                self._claims[key] = tuple(rivals)
         return {key: now for key, value in before.items() if (now := self.get(key)) != value}
 
     def get(self, key: K) -> V | None:
-        owners = self._owners.get(key)
-        return self._by_owner[owners[0]][key] if owners else None
+        claims = self._claims.get(key)
+        return claims[0][1] if claims else None
 
     def keys(self) -> KeysView[K]:
-        return self._owners.keys()
+        return self._claims.keys()
 
-    def keys_of(self, owner: str) -> KeysView[K]:
-        return self._by_owner.get(owner, {}).keys()
+    def keys_of(self, owner: str) -> tuple[K, ...]:
+        return self._keys.get(owner, ())
 
     def owners(self, key: K) -> tuple[str, ...]:
         """Everyone who claims the key, the winner first."""
-        return self._owners.get(key, ())
+        return tuple([owner for owner, _ in self._claims.get(key, ())])
 
     def winners(self) -> dict[K, V]:
-        return {key: self._by_owner[owners[0]][key] for key, owners in self._owners.items()}
+        return {key: claims[0][1] for key, claims in self._claims.items()}

@@ -1,6 +1,6 @@
 """Holds the last known state of the cluster, and works out what each change means for the desired state."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from ipaddress import IPv4Address
@@ -11,7 +11,6 @@ from control.model.exposure import Exposure, ExposureKind, NodeContext, host_por
 from control.model.names import Name, Names
 from control.model.nodes import is_leaving, peer_of, zone_of
 from control.model.objects import (
-    SERVICE_NAME_LABEL,
     Changes,
     EndpointSlice,
     Node,
@@ -19,7 +18,6 @@ from control.model.objects import (
     ObjectKey,
     Pod,
     Service,
-    shared,
 )
 from control.model.services import HealthCheck, check_service, cluster_ips_of, exposures_of, health_check_of
 from dataplane.addresses import Address, Network
@@ -63,7 +61,7 @@ class Cluster:
         self.here = NodeContext(node_name)
         self._carries_services = services
         self._services: dict[str, Service] = {}
-        self._slices: defaultdict[str, dict[str, EndpointSlice]] = defaultdict(dict)
+        self._slices: dict[str, tuple[EndpointSlice, ...]] = {}
         self._slice_owners: dict[ObjectKey, str] = {}
         self._zones: dict[str, str] = {}
         self._pods_with_host_ports: dict[str, PodLink] = {}
@@ -132,7 +130,7 @@ class Cluster:
     def service(self, name: str) -> tuple[Service, list[EndpointSlice]] | None:
         """The Service of this namespace/name, with its slices."""
         service = self._services.get(name)
-        return (service, list(self._slices.get(name, {}).values())) if service else None
+        return (service, list(self._slices.get(name, ()))) if service else None
 
     def is_cluster_ip(self, address: Address) -> bool:
         """Whether the address is a Service's alone, so that its other ports are to be refused."""
@@ -151,7 +149,7 @@ class Cluster:
         keys = (key, *(key._replace(address=address) for address in self.here.node_port_addresses))
         claims: Claims[FrontendKey, Exposure] = Claims(Exposure.rank)
         for name in {owner for each in keys for owner in self.exposures.owners(each)} & self._services.keys():
-            exposures = exposures_of(self._services[name], self._slices.get(name, {}).values(), there)
+            exposures = exposures_of(self._services[name], self._slices.get(name, ()), there)
             claims.set(name, self.api_guard.admit(name, exposures, there)[0])
         return (claims.owners(key)[0], exposure) if (exposure := claims.get(key)) else None
 
@@ -204,18 +202,17 @@ class Cluster:
         touched = set()
         if former := self._slice_owners.pop(key, None):
             touched.add(former)
-            del self._slices[former][key.name]
-            if not self._slices[former]:
-                del self._slices[former]
-        if item and (service := (item.metadata.labels or {}).get(SERVICE_NAME_LABEL)):
+            if others := tuple(each for each in self._slices.pop(former) if each.metadata.name != key.name):
+                self._slices[former] = others
+        if item and (service := item.metadata.service):
             owner = self._slice_owners[key] = f"{key.namespace}/{service}"
-            self._slices[owner][key.name] = item
+            self._slices[owner] = (*self._slices.get(owner, ()), item)
             touched.add(owner)
         return touched
 
     def _translate(self, name: str, delta: Delta) -> None:
         """Work out one Service's frontends and health check, and add what differs to `delta`."""
-        service, slices = self._services.get(name), self._slices.get(name, {}).values()
+        service, slices = self._services.get(name), self._slices.get(name, ())
         exposures = exposures_of(service, slices, self.here) if service else {}
         if name == API_SERVICE:
             exposures = self._keep_api_reachable(exposures) if service else self.api_exposures
@@ -273,7 +270,7 @@ class Cluster:
     def _claim(self, owner: str, exposures: Mapping[FrontendKey, Exposure], delta: Delta) -> None:
         """Replace an owner's exposures. Of several claims to one address and port, the best rank wins."""
         exposures = self._apply_api_guard(owner, exposures, delta)
-        claimed = self.exposures.keys_of(owner) | exposures.keys()
+        claimed = {*self.exposures.keys_of(owner), *exposures}
         former_ports = self._cluster_ip_ports(claimed)
         for key, exposure in self.exposures.set(owner, exposures).items():
             delta.frontends[key] = exposure.frontend if exposure else None
@@ -284,8 +281,8 @@ class Cluster:
             delta.cluster_ips[key.address] = self.is_cluster_ip(key.address)
         for key in claimed:
             winner, *losers = self.exposures.owners(key) or ("",)
-            namespace, _, service = winner.partition("/")  # a link's name has no slash
-            self.names.set_service(key, Name(shared(namespace), service) if service else None)
+            service = self._services.get(winner)  # None for a host port
+            self.names.set_service(key, _name_of(service) if service else None)
             delta.problems[key] = (
                 f"{key} goes to {winner}, and not to {', '.join(losers)}" if losers else None
             )
@@ -294,6 +291,10 @@ class Cluster:
         return {
             key for key in keys if (won := self.exposures.get(key)) and won.kind is ExposureKind.CLUSTER_IP
         }
+
+
+def _name_of(service: Service) -> Name:
+    return Name(service.metadata.namespace, service.metadata.name)
 
 
 def _with_addresses(

@@ -114,11 +114,17 @@ class Names:
 
     def identity_at(self, address: bytes, when: int) -> PodIdentity | None:
         """Like `pod_at`, with the pod's workload, and for the 16 bytes that a flow record holds."""
-        prefix = address[12:] + b"\x20" if address.startswith(IPV4_MAPPED_PREFIX) else address + b"\x80"
-        return self._pod_history.at(Prefix(prefix), when)
+        return self._pod_history.at(_prefix_of(address), when)
+
+    def has_same_pod_since(self, address: bytes, when: int) -> bool:
+        """Whether `identity_at` gives one answer for all times from `when` on."""
+        return self._pod_history.settled_since(_prefix_of(address)) <= when
 
     def service_at(self, key: FrontendKey, when: int | None = None) -> Name | None:
         return self._service_history.at(key, when)
+
+    def has_same_service_since(self, key: FrontendKey, when: int) -> bool:
+        return self._service_history.settled_since(key) <= when
 
     def find_pod(self, namespace: str, name: str) -> KnownPod | None:
         wanted = Name(namespace, name)
@@ -245,3 +251,7 @@ def _prefixes_of(pod: Pod) -> tuple[Prefix, ...]:
 
 def _owned_by(pod: KnownPod | None) -> set[Prefix]:
     return set(pod.prefixes) if pod and not pod.host_network else set()
+
+
+def _prefix_of(address: bytes) -> Prefix:
+    return Prefix(address[12:] + b"\x20" if address.startswith(IPV4_MAPPED_PREFIX) else address + b"\x80")

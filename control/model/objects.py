@@ -204,16 +204,11 @@ class ServiceMetadata(Metadata, frozen=True):
     creation_timestamp: Any = None  # text, or a date to YAML; then seconds since 1970
 
     def __post_init__(self) -> None:
-        """Convert the timestamp to seconds. A bad one becomes None, so that the Service is not skipped."""
+        """Keep little, since every node holds every Service. A bad timestamp does not skip the Service."""
         force_setattr(self, "creation_timestamp", _seconds_of(self.creation_timestamp))
-        _keep_one_label(self, OTHER_PROXY_LABEL)
-
-
-def _keep_one_label(metadata: Metadata, label: str) -> None:
-    """Drop the labels that the agent does not read, since every node holds every Service and slice."""
-    value = (metadata.labels or {}).get(label)
-    force_setattr(metadata, "labels", None if value is None else {label: value})
-    _share_fields(metadata, "namespace")
+        proxy = (self.labels or {}).get(OTHER_PROXY_LABEL)
+        force_setattr(self, "labels", None if proxy is None else {OTHER_PROXY_LABEL: proxy})
+        _share_fields(self, "namespace")
 
 
 def _seconds_of(timestamp: Any) -> int | None:
@@ -284,13 +279,26 @@ class SliceAnnotations(Fields, frozen=True):
     trigger_time: Any = msgspec.field(default=None, name="endpoints.kubernetes.io/last-change-trigger-time")
 
 
-class SliceMetadata(Metadata, frozen=True):
+class SliceLabels(Fields, frozen=True):
+    """The label that names an EndpointSlice's Service."""
+
+    service: str = msgspec.field(default="", name=SERVICE_NAME_LABEL)
+
+
+class SliceMetadata(Fields, frozen=True):
     """An EndpointSlice's `metadata`."""
 
+    name: str
+    namespace: str = ""
+    labels: SliceLabels | None = None
     annotations: SliceAnnotations | None = None
 
     def __post_init__(self) -> None:
-        _keep_one_label(self, SERVICE_NAME_LABEL)
+        _share_fields(self, "namespace")
+
+    @property
+    def service(self) -> str:
+        return self.labels.service if self.labels else ""
 
 
 class EndpointSlice(Fields, frozen=True):

@@ -54,6 +54,12 @@ class Timeline(Generic[K, V]):
                 return holder if when < until + _LINGER_NANOSECONDS else None
         return None
 
+    def settled_since(self, key: K) -> int:
+        """Return the time from which `at` gives the present answer."""
+        if present := self._present.get(key):
+            return present[0]
+        return past[-1][1] + _LINGER_NANOSECONDS if (past := self._past.get(key)) else 0
+
     def _retire(self, key: K, since: int, holder: V) -> None:
         now = self._clock()
         self._past[key] = (*self._past.get(key, ()), (since, now, holder))[-_PERIODS_PER_KEY:]

@@ -6,7 +6,7 @@ import os
 import stat
 from contextlib import suppress
 from enum import Enum, auto
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +59,6 @@ def installed_plugins(bin_dir: Path) -> list[Path]:
     return [path for path in paths if _classify(path) in (_Binary.CURRENT, _Binary.OUTDATED)]
 
 
-@cache
 def _shim() -> bytes:
     try:
         return SHIM.read_bytes()

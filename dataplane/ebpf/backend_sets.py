@@ -22,12 +22,16 @@ _BACKEND = MAPS["backends"].value
 class Run:
     """One set of backends: where it lies in the array, its bytes, and how many frontends use it."""
 
-    entries: range
+    first: int
     content: bytes
     users: int = 0
 
+    @property
+    def entries(self) -> range:
+        return entries_of(self.encode())
+
     def encode(self) -> dict[str, int]:
-        return {"first": self.entries.start, "count": len(self.entries)}
+        return {"first": self.first, "count": len(self.content) // _BACKEND.size}
 
     def backends(self) -> frozenset[Endpoint]:
         starts = range(0, len(self.content), _BACKEND.size)
@@ -42,7 +46,7 @@ def entries_of(run: Mapping[str, int]) -> range:
 def read_runs(array: Map, wanted: Iterable[range]) -> dict[range, Run]:
     ranges = set(wanted)
     data = array.read_run(max((entries.stop for entries in ranges), default=0))
-    return {r: Run(r, data[r.start * _BACKEND.size : r.stop * _BACKEND.size]) for r in ranges}
+    return {r: Run(r.start, data[r.start * _BACKEND.size : r.stop * _BACKEND.size]) for r in ranges}
 
 
 @lru_cache(maxsize=8)
@@ -75,7 +79,7 @@ class BackendSets:
         if content not in self._by_content:
             entries = self._allocate(len(backends)) if backends else range(0)
             self._array.write_run(entries.start, content)
-            self._by_content[content] = Run(entries, content)
+            self._by_content[content] = Run(entries.start, content)
         self._by_content[content].users += 1
         return self._by_content[content]
 

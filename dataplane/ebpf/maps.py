@@ -190,7 +190,7 @@ class ClaimedMap:
                     self.map.write_raw(key, value)
                     changed = True
             except MapFullError:
-                if key in self._claims.keys_of(THIS_NODE) and self._make_room():
+                if THIS_NODE in self._claims.owners(key) and self._make_room():
                     changed |= self._write([key])
                 else:
                     self.unplaced.add(key)
@@ -198,7 +198,7 @@ class ClaimedMap:
 
     def _make_room(self) -> bool:
         """Evicts one entry that is not this node's, if there is one."""
-        own = self._claims.keys_of(THIS_NODE)
+        own = set(self._claims.keys_of(THIS_NODE))
         evicted = next((key for key, _ in self.map.raw_items() if key not in own), None)
         if evicted is None:
             return False

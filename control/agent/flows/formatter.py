@@ -6,7 +6,7 @@ A line is joined from cached pieces of text, since msgspec takes 30% longer and 
 import json
 import time
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from control.model.names import Name, Names, PodIdentity
 from dataplane.addresses import NO_ADDRESS, address_text
@@ -50,28 +50,33 @@ class Formatter:
     def lines(self, batch: bytes) -> list[str]:
         self._follow_wall_clock()
         node, epoch, stamp, dns_names = self._node, self._epoch, self._stamp, self._dns_names
-        owner_at, service_at = self._owner_at, self._names.service_at
+        owner_at, service_at = self._owner_at, self._service_at
+        records = list(RECORD.iter_unpack(batch))
+        owners, services = self._settled_names(since=min(records)[0] if records else 0)
         lines, stamped, start = [], -1, ""
         for (
             started, ended, sent_packets, sent_bytes, received_packets, received_bytes,
             source, destination, backend, translated,
             source_port, destination_port, backend_port, translated_port,
             protocol, client, outcome, end_reason, drop_reason, flags, retransmits, handshake, rule,
-        ) in RECORD.iter_unpack(batch):  # fmt: skip
+        ) in records:  # fmt: skip
             has_ports, has_backend = protocol in PROTOCOLS_WITH_PORTS, backend != NO_ADDRESS
             is_forwarded = outcome == _FORWARDED
-            service = None
+            target: str | None = ""
             if has_ports and (has_backend or not is_forwarded):
-                service = service_at(frontend_key(destination, destination_port, protocol), started)
-            target = _service_fields(service) if service else owner_at(destination, started)
+                target = services(destination, destination_port, protocol)
+                if target is None:
+                    target = service_at(destination, destination_port, protocol, started)
+            target = target or owners(destination) or owner_at(destination, started)
             if dns := dns_names(source, destination, started):
-                target += f',"dns":{json.dumps(dns)}'
+                target = f'{target[:-1]},"dns":{json.dumps(dns)}}}'
             more = ""
             if has_backend:
-                more = f',"backend":{_endpoint(backend, backend_port, has_ports)}'
-                more += f"{owner_at(backend, started)}}}"
+                owner = owners(backend) or owner_at(backend, started)
+                more = f',"backend":{_endpoint(backend, backend_port, has_ports)}{owner}'
             if translated != NO_ADDRESS:
-                more += f',"translatedSource":{_endpoint(translated, translated_port, has_ports)}}}'
+                port = f',"port":{translated_port}' if has_ports else ""
+                more += f',"translatedSource":{{"ip":"{_text(translated)}"{port}}}'
             if rule:
                 more += _policy(self._rule_named(rule))
             if handshake:
@@ -87,11 +92,11 @@ class Formatter:
             end = ""
             if not is_forwarded or end_reason != _OPEN:
                 end = f',"end":"{stamp(ended) if (ended + epoch) // 1_000_000 > millisecond else start}"'
+            port = f',"port":{source_port}' if has_ports else ""
             lines.append(
                 f'{LINE_START}{start}"{end},"node":{node},{verdict},'
-                f'"source":{_endpoint(source, source_port, has_ports)}'
-                f"{owner_at(source, started)}}},"
-                f'"destination":{_endpoint(destination, destination_port, has_ports)}{target}}}{more},'
+                f'"source":{{"ip":"{_text(source)}"{port}{owners(source) or owner_at(source, started)},'
+                f'"destination":{_endpoint(destination, destination_port, has_ports)}{target}{more},'
                 f'"sent":{{"packets":{sent_packets},"bytes":{sent_bytes}}},'
                 f'"received":{{"packets":{received_packets},"bytes":{received_bytes}}}}}\n'
             )
@@ -102,11 +107,32 @@ class Formatter:
         period = f'{LINE_START}{self._stamp(since)}","end":"{self._stamp(time.monotonic_ns())}"'
         return f'{period},"node":{self._node},"lost":{json.dumps(lost, separators=(",", ":"))}}}\n'
 
+    def _settled_names(self, since: int) -> tuple[Callable[..., str | None], Callable[..., str | None]]:
+        """Return `_owner_at` and `_service_at` for one batch, cached and without their argument `when`.
+
+        They give None for a name that has changed since the batch's earliest start.
+        """
+        names = self._names
+
+        def owner(address: bytes) -> str | None:
+            return self._owner_at(address, since) if names.has_same_pod_since(address, since) else None
+
+        def service(address: bytes, port: int, protocol: int) -> str | None:
+            is_settled = names.has_same_service_since(frontend_key(address, port, protocol), since)
+            return self._service_at(address, port, protocol, since) if is_settled else None
+
+        return cache(owner), cache(service)
+
     def _owner_at(self, address: bytes, when: int) -> str:
-        """Format the fields that name the pod or the node at an address."""
+        """Format the fields that name the pod or the node at an address, and close their object."""
         if pod := self._names.identity_at(address, when):
             return _pod_fields(pod)
         return _node_field(self._names.nodes.node_at(address))
+
+    def _service_at(self, address: bytes, port: int, protocol: int, when: int) -> str:
+        """The same for a Service. It is empty if there is none."""
+        service = self._names.service_at(frontend_key(address, port, protocol), when)
+        return _service_fields(service) if service else ""
 
     def _stamp(self, monotonic: int) -> str:
         milliseconds = (monotonic + self._epoch) // 1_000_000
@@ -159,8 +185,9 @@ def _policy(rule: Rule | None) -> str:
     return f",{fields}"
 
 
+@lru_cache(_CACHED)
 def _endpoint(address: bytes, port: int, has_port: bool) -> str:
-    """Format an address and port as a JSON object without its closing brace, so that names can follow."""
+    """Format a server's address and port as a JSON object that is left open for its names."""
     return f'{{"ip":"{_text(address)}","port":{port}' if has_port else f'{{"ip":"{_text(address)}"'
 
 
@@ -170,14 +197,14 @@ _text = lru_cache(_CACHED)(address_text)
 @lru_cache(_CACHED)
 def _pod_fields(pod: PodIdentity) -> str:
     namespace, name = map(json.dumps, pod.name)
-    return f',"namespace":{namespace},"pod":{name},"workload":{json.dumps(pod.workload)}'
+    return f',"namespace":{namespace},"pod":{name},"workload":{json.dumps(pod.workload)}}}'
 
 
 @lru_cache(_CACHED)
 def _service_fields(name: Name) -> str:
-    return f',"namespace":{json.dumps(name.namespace)},"service":{json.dumps(name.name)}'
+    return f',"namespace":{json.dumps(name.namespace)},"service":{json.dumps(name.name)}}}'
 
 
 @lru_cache(_CACHED)
 def _node_field(name: str | None) -> str:
-    return f',"node":{json.dumps(name)}' if name else ""
+    return f',"node":{json.dumps(name)}}}' if name else "}"

@@ -7,7 +7,6 @@ import msgspec
 
 from control.model import objects
 from control.model.objects import (
-    SERVICE_NAME_LABEL,
     Changes,
     EndpointSlice,
     Object,
@@ -110,7 +109,7 @@ def _objects_of(item: Item) -> list[Object]:
 
 
 def _owner_of(item: EndpointSlice) -> _ServiceName:
-    return item.metadata.namespace, (item.metadata.labels or {}).get(SERVICE_NAME_LABEL, "")
+    return item.metadata.namespace, item.metadata.service
 
 
 def _differences(before: list[Object], after: list[Object]) -> Changes:

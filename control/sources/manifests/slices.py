@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from control.model.objects import (
-    SERVICE_NAME_LABEL,
     EndpointConditions,
     EndpointSlice,
     Metadata,
     SliceEndpoint,
+    SliceLabels,
     SliceMetadata,
     SlicePort,
 )
@@ -84,7 +84,7 @@ def _grouped(service: Metadata, members: Iterable[_Member]) -> list[EndpointSlic
     for ports, address, conditions, node in members:
         endpoint = SliceEndpoint(addresses=(address,), conditions=conditions, node_name=node)
         groups["IPv6" if ":" in address else "IPv4", ports].append(endpoint)
-    labels = {SERVICE_NAME_LABEL: service.name}
+    labels = SliceLabels(service.name)
     return [
         EndpointSlice(
             metadata=SliceMetadata(f"{service.name}:{number}", service.namespace, labels),

@@ -89,11 +89,11 @@ class NetlinkObserver:
 
         Events wait in their sockets until the first call, by when all frontends must be known too.
         """
-        self._connections.address_kinds = AddressKinds(node, peers)
+        self._connections.set_address_kinds(AddressKinds(node, peers))
         self._knows_cluster.set()
 
     def update_frontends(self, changes: Mapping[FrontendKey, Frontend | None]) -> None:
-        self._connections.frontends.update(changes)
+        self._connections.update_frontends(changes)
 
     def refresh(self) -> None:
         """Reads the node's timeouts again, and the tables' counters, which are lost if a table is deleted."""

@@ -42,7 +42,7 @@ class WireGuardPeers(SyncedTable[str, PeerConfig]):
     def stage_node(self, name: str, claim: NodeClaim | None) -> None:
         """Replace what one Node asks for. `flush` then writes only the peers that this changes."""
         networks = dict.fromkeys(claim.networks, claim) if claim else {}
-        contested = self._networks.keys_of(name) | networks.keys()
+        contested = {*self._networks.keys_of(name), *networks}
         touched = {*self._keys.keys_of(name), *self._holders(contested)}
         self._keys.set(name, {claim.public_key: claim} if claim else {})
         self._networks.set(name, networks)

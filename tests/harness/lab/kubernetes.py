@@ -55,7 +55,7 @@ class ControlPlane:
         self._directory = directory
         self._key = directory / "server.key"
         self._namespace = namespace or Path("/proc/thread-self/ns/net")
-        self._etcd_url = ""
+        self.etcd_url = ""
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         self._resources: dict[tuple[str, str], Json] = {}
         self._cleanup = ExitStack()
@@ -123,7 +123,7 @@ class ControlPlane:
     def start_api_server(self) -> None:
         self._spawn(
             "kube-apiserver",
-            f"--etcd-servers={self._etcd_url}",
+            f"--etcd-servers={self.etcd_url}",
             f"--bind-address={self.address}",
             f"--advertise-address={self.address}",
             f"--secure-port={self.port}",
@@ -156,12 +156,12 @@ class ControlPlane:
     def _start_etcd(self) -> None:
         client_port = self._free_port("127.0.0.1", 2379)
         peer_url = f"http://127.0.0.1:{self._free_port('127.0.0.1', client_port + 1)}"
-        self._etcd_url = f"http://127.0.0.1:{client_port}"
+        self.etcd_url = f"http://127.0.0.1:{client_port}"
         self._spawn(
             "etcd",
             f"--data-dir={self._directory / 'etcd'}",
-            f"--listen-client-urls={self._etcd_url}",
-            f"--advertise-client-urls={self._etcd_url}",
+            f"--listen-client-urls={self.etcd_url}",
+            f"--advertise-client-urls={self.etcd_url}",
             f"--listen-peer-urls={peer_url}",
             f"--initial-advertise-peer-urls={peer_url}",
             f"--initial-cluster=default={peer_url}",

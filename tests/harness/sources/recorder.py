@@ -3,7 +3,7 @@
 import time
 from contextlib import contextmanager
 
-from control.model.objects import SERVICE_NAME_LABEL, EndpointSlice, ObjectKey, Service
+from control.model.objects import EndpointSlice, ObjectKey, Service
 
 
 def eventually(condition):
@@ -41,7 +41,7 @@ class Recorder:
 
     def slices_of(self, name):
         slices = (item for item in self.objects.values() if isinstance(item, EndpointSlice))
-        return [item for item in slices if item.metadata.labels[SERVICE_NAME_LABEL] == name]
+        return [item for item in slices if item.metadata.service == name]
 
     def problem(self, text):
         """Wait for a problem that holds `text`."""

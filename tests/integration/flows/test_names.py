@@ -1,7 +1,9 @@
+import json
 from ipaddress import ip_address
 
 import pytest
 
+from control.agent.flows.formatter import Formatter
 from control.lab import objects
 from control.model.cluster import Cluster
 from control.model.names import Name
@@ -9,6 +11,7 @@ from control.model.objects import ObjectKey, Pod, Service, key_of
 from control.model.timeline import Timeline
 from dataplane.limits import Limits
 from dataplane.state import FrontendKey, Protocol
+from tests.harness.flow_records import record
 from tests.harness.model.builders import decoded
 
 SECOND = 10**9
@@ -117,3 +120,30 @@ def test_history_is_bounded_and_forgetting_never_misnames(keys):
     named = {turn: holder for turn, holder in found.items() if holder}
     assert 10 <= len(named) <= 50
     assert named == {turn: f"holder-{turn}" for turn in range(1000 - len(named), 1000)}
+
+
+def test_one_batch_of_records_names_each_by_its_own_start(cluster):
+    def serve(name):
+        service = decoded(objects.service(name, ["10.96.0.5"], [{"port": 80}]))
+        cluster.apply({key_of(service): service})
+
+    cluster.put("first")
+    serve("old")
+    cluster.now = 10
+    cluster.delete("first")
+    cluster.apply({ObjectKey(Service, "default", "old"): None})
+    formatter = Formatter("n1", cluster.names, lambda *_: None, lambda _: None)
+
+    def named(*starts):
+        batch = (record(str(ADDRESS), "10.96.0.5", str(ADDRESS), started=each * SECOND) for each in starts)
+        return [
+            (line["source"].get("pod"), line["destination"].get("service"), line["backend"].get("pod"))
+            for line in map(json.loads, formatter.lines(b"".join(batch)))
+        ]
+
+    before, after = ("first", "old", "first"), ("second", "new", "second")
+    assert named(15, 5, 15) == [(None,) * 3, before, (None,) * 3]
+    cluster.put("second")
+    serve("new")
+    assert named(25, 5, 25) == [after, before, after]
+    assert named(25, 26) == [after, after]
