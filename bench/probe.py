@@ -37,7 +37,9 @@ class ProbedBackend(NamedTuple):
                     client.sendto(b"?", (crowd.PROBED_ADDRESS, PORT))
                 if select.select([self.sink], [], [], max(_FINEST_STEP_SECONDS, waited * _PRECISION))[0]:
                     return
-        raise LabError(f"no traffic from {node.name} after {_LONGEST_WAIT_SECONDS} s\n{node.agent_log()}")
+                if node.agent and node.agent.poll():
+                    break
+        raise LabError(f"no traffic from {node.name} after {waited:.0f} s\n{node.agent_log()}")
 
 
 @contextmanager

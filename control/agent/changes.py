@@ -1,12 +1,11 @@
 """Following the cluster: the source's changes go into the model, and the model's into the programmer."""
 
-import ctypes
 import gc
 import threading
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+from control.agent.allocator import return_free_memory
 from control.agent.backend_choice import BackendChoice
 from control.agent.cni.recovery import PodRecovery
 from control.agent.health.progress import Progress
@@ -88,7 +87,7 @@ class ChangeFollower:
         self.reconciler.reconcile()
         gc.freeze()  # or full collections walk the whole cluster, and hold a change up for as long
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-        self.loop.after(_TRIM_DELAY_SECONDS, _return_free_memory)
+        self.loop.after(_TRIM_DELAY_SECONDS, return_free_memory)
 
     def _keep_api_reachable(self) -> None:
         self.loop.after(_API_CHECK_SECONDS, self._keep_api_reachable)
@@ -100,9 +99,3 @@ class ChangeFollower:
     def _follow_api(self) -> None:
         if (delta := self.api.follow()) != Delta():
             self.programmer.apply(delta)
-
-
-def _return_free_memory() -> None:
-    """Give the system back what reading the cluster took for a while."""
-    with suppress(AttributeError):  # only glibc keeps it
-        ctypes.CDLL(None).malloc_trim(0)

@@ -8,6 +8,7 @@ import sys
 import click
 
 from control.agent import lean_imports  # noqa: F401
+from control.agent.allocator import use_one_heap
 from control.agent.http.ports import ServedPorts
 from control.agent.startup.inputs import open_inputs
 from control.agent.startup.logs import configure_logging
@@ -23,6 +24,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def main() -> None:
+    use_one_heap()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # runtimes give as few as 1,024 to start with
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

@@ -18,9 +18,10 @@ class Ring:
         self._size = syscall.map_info(self._descriptor).capacity
         self.capacity = self._size // stride
         self._consumer = memoryview(mmap.mmap(self._descriptor, page)).cast("Q")
-        # The kernel maps the data twice in a row, so a stretch that wraps reads as one.
+        # The kernel offers the data twice in a row. A record that wraps needs only the start of the second
+        # copy, and all of it would count as resident memory.
         shared = memoryview(
-            mmap.mmap(self._descriptor, page + 2 * self._size, prot=mmap.PROT_READ, offset=page)
+            mmap.mmap(self._descriptor, page + self._size + stride, prot=mmap.PROT_READ, offset=page)
         )
         self._producer, self._data = shared[:page].cast("Q"), shared[page:]
 
@@ -32,9 +33,13 @@ class Ring:
 
     def take(self) -> bytes:
         """Consumes the finished records, and returns them with their headers."""
+        return self._take_until_wrap() + self._take_until_wrap()
+
+    def _take_until_wrap(self) -> bytes:
         position = self._consumer[0]
         start = position % self._size
         waiting = self._data[start : start + self._producer[0] - position]
+        waiting = waiting[: len(waiting) - len(waiting) % self._stride]
         # A header holds the record's length, with a flag on top while it is being written.
         lengths = waiting.cast("I")[:: self._stride // 4].tolist()
         if lengths and max(lengths) > self._stride - HEADER_SIZE:
