@@ -37,7 +37,7 @@ class ProbedBackend(NamedTuple):
                     client.sendto(b"?", (crowd.PROBED_ADDRESS, PORT))
                 if select.select([self.sink], [], [], max(_FINEST_STEP_SECONDS, waited * _PRECISION))[0]:
                     return
-                if node.agent and node.agent.poll():
+                if node.agent and node.agent.poll() is not None:
                     break
         raise LabError(f"no traffic from {node.name} after {waited:.0f} s\n{node.agent_log()}")
 

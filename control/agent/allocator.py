@@ -4,7 +4,7 @@ import ctypes
 from contextlib import suppress
 
 _M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
-_SMALLEST_MAPPED_BLOCK = 1 << 19  # above a batch of flow records, which would pay for new pages each time
+_SMALLEST_MAPPED_BLOCK = 1 << 19  # or each piece of the flow log would pay for new pages
 
 
 def use_one_heap() -> None:

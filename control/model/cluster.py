@@ -281,20 +281,20 @@ class Cluster:
             delta.cluster_ips[key.address] = self.is_cluster_ip(key.address)
         for key in claimed:
             winner, *losers = self.exposures.owners(key) or ("",)
-            service = self._services.get(winner)  # None for a host port
-            self.names.set_service(key, _name_of(service) if service else None)
+            self.names.set_service(key, self._service_named(winner))
             delta.problems[key] = (
                 f"{key} goes to {winner}, and not to {', '.join(losers)}" if losers else None
             )
+
+    def _service_named(self, owner: str) -> Name | None:
+        if service := self._services.get(owner):  # its strings are in memory already
+            return Name(service.metadata.namespace, service.metadata.name)
+        return Name(*owner.split("/")) if owner == API_SERVICE else None
 
     def _cluster_ip_ports(self, keys: Iterable[FrontendKey]) -> set[FrontendKey]:
         return {
             key for key in keys if (won := self.exposures.get(key)) and won.kind is ExposureKind.CLUSTER_IP
         }
-
-
-def _name_of(service: Service) -> Name:
-    return Name(service.metadata.namespace, service.metadata.name)
 
 
 def _with_addresses(

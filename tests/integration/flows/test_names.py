@@ -105,6 +105,14 @@ def test_a_deleted_service_is_remembered(cluster):
     assert cluster.names.service_at(key) is None
 
 
+def test_the_api_servers_frontend_keeps_its_name_when_its_service_is_deleted(cluster):
+    service = decoded(objects.service("kubernetes", ["10.96.0.1"], [{"port": 443}]))
+    cluster.apply({key_of(service): service})
+    cluster.apply({key_of(service): None})
+    key = FrontendKey(ip_address("10.96.0.1"), 443, Protocol.TCP)
+    assert cluster.names.service_at(key) == ("default", "kubernetes")
+
+
 @pytest.mark.parametrize("keys", [1, 7, 1000])
 def test_history_is_bounded_and_forgetting_never_misnames(keys):
     now = 0
