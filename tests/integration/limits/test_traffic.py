@@ -11,7 +11,7 @@ from control.lab import objects
 from control.lab.traffic import Connection, EchoServer, ask, eventually
 from dataplane.ebpf import dump
 from dataplane.limits import LIMIT_RANGES
-from tests.harness.agents import restart, status
+from tests.harness.agents import PATIENCE, restart, status
 from tests.harness.probes import servers
 from tests.harness.small_limits import LIMITS, applied, check_full, check_still_works, metric, told
 from tests.harness.steady import steady_traffic, translated_paths, untranslated_paths
@@ -36,9 +36,14 @@ def dial_until_dropped(stack, client, address):
 
 
 def test_one_client_leaves_room_and_several_fill_the_flow_table(world):
+    def flows():
+        return metric(world.n1, "map_entries", map="flows")
+
+    eventually(lambda: flows() < 128, PATIENCE)
+    of_earlier_tests = flows()
     with ExitStack() as stack:
         held = dial_until_dropped(stack, world.client, world.remote.address(4))
-        assert 384 < len(held) <= 460
+        assert 384 - of_earlier_tests < len(held) <= 460
         assert told(world.n1, "more than its share").startswith(world.client.address(4))
         assert ask(world.neighbour, world.internet[6], PORT).server == "outside"
         assert ask(world.outside, world.n1.address(4), world.fitting.node_port).server == "remote"
