@@ -67,7 +67,9 @@ class EbpfObserver:
         self._sweeper = Sweeper(datapath, most_records=self._ring.capacity // 2)
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
-        self._last_read = time.monotonic()
+        self._deliver: Callable[[bytes], None] | None = None
+        self._reader_lock = threading.Lock()  # the ring and the sweeper serve one thread at a time
+        self._last_read, self._sweep_due = time.monotonic(), 0.0
         self._traffic_lock = threading.Lock()
         for client in CLIENTS[1:]:  # where the programs count traffic once the map is full
             if self._maps["traffic"].get({"client": client}) is None:
@@ -76,6 +78,7 @@ class EbpfObserver:
         self._taken = dict(self._maps["traffic"].raw_items())
 
     def start(self, deliver: Callable[[bytes], None]) -> None:
+        self._deliver = deliver
         self._thread = threading.Thread(target=self._run, args=(deliver,), name="flows", daemon=True)
         self._thread.start()
 
@@ -118,6 +121,10 @@ class EbpfObserver:
         return 0
 
     def take_edges(self, *, count_open: bool) -> Edges:
+        """Sweeps first, since a flow is in the sums only once it was swept. That is never costly here."""
+        with self._reader_lock:
+            if self._deliver:
+                self._sweep(self._deliver)
         return take_edges(self._maps) + (self._stack.take_edges() if self._stack else [])
 
     def totals(self) -> Totals:
@@ -143,19 +150,24 @@ class EbpfObserver:
         return self._datapath.map_memory()
 
     def _run(self, deliver: Callable[[bytes], None]) -> None:
-        due = 0.0
         while not self._stopping.wait(_POLL_SECONDS if self._is_busy() else _CALM_POLL_SECONDS):
+            with self._reader_lock:
+                self._read(deliver)
+                if time.monotonic() >= self._sweep_due:
+                    self._sweep(deliver)
+        with self._reader_lock:
+            self._deliver = None
             self._read(deliver)
-            if time.monotonic() >= due:
-                due = time.monotonic() + _SWEEP_SECONDS
-                self._shortages.check()
-                try:
-                    self.collect(deliver, everything=False)
-                except OSError as error:
-                    self._problems.set(_SWEEP, f"cannot {_SWEEP}, so records come late: {error}")
-                else:
-                    self._problems.clear(_SWEEP)
-        self._read(deliver)
+
+    def _sweep(self, deliver: Callable[[bytes], None]) -> None:
+        self._sweep_due = time.monotonic() + _SWEEP_SECONDS
+        self._shortages.check()
+        try:
+            self.collect(deliver, everything=False)
+        except OSError as error:
+            self._problems.set(_SWEEP, f"cannot {_SWEEP}, so records come late: {error}")
+        else:
+            self._problems.clear(_SWEEP)
 
     def _read(self, deliver: Callable[[bytes], None]) -> None:
         if batch := self._ring.take() + (self._stack.take_records() if self._stack else b""):

@@ -94,6 +94,16 @@ def test_an_open_connection_is_summed_as_it_goes_and_once(rig, a, talk):
     assert not record.flags & REFUSED
 
 
+def test_the_sums_have_a_connection_as_soon_as_it_is_answered(rig, a, talk):
+    rig.backend.observer.start(lambda batch: None)
+    try:
+        for port in (1001, 1002, 1003):
+            Conversation(rig, a, port=port).open()
+            assert [sums.connections for _, sums in edges_of(rig)] == [1]
+    finally:
+        rig.backend.observer.stop()
+
+
 def test_a_connection_is_unanswered_after_a_second_and_until_an_answer_comes(rig, a, talk):
     def unanswered(seconds):
         sweep_after(rig, seconds)
