@@ -5,8 +5,10 @@ import struct
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 from itertools import cycle, islice, product, takewhile
 from pathlib import Path
 from typing import NamedTuple
@@ -27,8 +29,9 @@ _PORTS = range(6000, 6032)  # so many that few connections find their addresses 
 _SOURCE_PORTS = range(20_000, 30_000)
 _SYN = struct.Struct("!HH8xH2xH2x")  # ports, flags and checksum
 _SYN_FLAGS = 0x5002  # with the header's length
-_OFFERED_PER_SECOND = 60_000
-_BURST = 200
+# Conntrack makes a connection so costly that one core cannot open this many, and two cannot log more.
+_OFFERED_PER_SECOND = {"ebpf": 60_000, "netlink": 50_000}
+_SENDERS, _BURST = 2, 200
 _WARM_UP_SECONDS, _MEASURED_SECONDS = 4, 7  # the first records come after 2 to 4 s
 
 
@@ -45,7 +48,7 @@ class _Line(msgspec.Struct):
 
 def run_suite(plan: Selection) -> list[Result]:
     by_wall, by_cpu = [], []
-    for backend, family in product(("ebpf", "netlink"), plan.families):
+    for backend, family in product(_OFFERED_PER_SECOND, plan.families):
         with tempfile.TemporaryDirectory() as folder:
             runs = {
                 "logged": _run(backend, family, Path(folder) / "flows.log"),
@@ -79,7 +82,8 @@ def _run(backend: str, family: int, log: Path | None) -> list[_Second]:
         )
         eventually(lambda: sum(bool(s["backends"]) for s in node.dpctl_json("services")) == len(_PORTS))
         assert node.agent
-        seconds = list(islice(_load(client, family, node.agent.pid), _WARM_UP_SECONDS + _MEASURED_SECONDS))
+        with closing(_load(client, family, _OFFERED_PER_SECOND[backend], node.agent.pid)) as load:
+            seconds = list(islice(load, _WARM_UP_SECONDS + _MEASURED_SECONDS))
         made = sum(second.connections for second in seconds)
         if log:
             _verify(log, made)
@@ -87,22 +91,34 @@ def _run(backend: str, family: int, log: Path | None) -> list[_Second]:
     return seconds[_WARM_UP_SECONDS:]
 
 
-def _load(client: Host, family: int, agent_pid: int) -> Iterator[_Second]:
-    """Through a raw socket, since `connect` costs more than one core can pay at this rate."""
+def _load(client: Host, family: int, rate: int, agent_pid: int) -> Generator[_Second, None, None]:
+    """Through raw sockets, since `connect` costs more than two cores can pay at this rate."""
     service = _CLUSTER_IPS[family]
-    syns = cycle(list(_syns(client.address(family), service)))
+    syns = list(_syns(client.address(family), service))
+    shares = [cycle(syns[first::_SENDERS]) for first in range(_SENDERS)]
     agent_clock = ~agent_pid << 3 | 2  # what clock_getcpuclockid(3) returns
-    with client.socket(family, socket.SOCK_RAW, socket.IPPROTO_TCP) as raw:
-        raw.connect((service, 0))
+    with ExitStack() as stack:
+        raws = [
+            stack.enter_context(client.socket(family, socket.SOCK_RAW, socket.IPPROTO_TCP)) for _ in shares
+        ]
+        for raw in raws:
+            raw.connect((service, 0))
+        senders = stack.enter_context(ThreadPoolExecutor(_SENDERS))
         while True:
-            began, used, made = time.monotonic(), time.clock_gettime(agent_clock), 0
-            while (elapsed := time.monotonic() - began) < 1:
-                if (ahead := made / _OFFERED_PER_SECOND - elapsed) > 0:
-                    time.sleep(ahead)
-                for syn in islice(syns, _BURST):
-                    raw.send(syn)
-                made += _BURST
-            yield _Second(made, elapsed, time.clock_gettime(agent_clock) - used)
+            began, used = time.monotonic(), time.clock_gettime(agent_clock)
+            made = sum(senders.map(partial(_send_for_a_second, rate / _SENDERS), raws, shares))
+            yield _Second(made, time.monotonic() - began, time.clock_gettime(agent_clock) - used)
+
+
+def _send_for_a_second(rate: float, raw: socket.socket, syns: Iterator[bytes]) -> int:
+    began, made = time.monotonic(), 0
+    while (elapsed := time.monotonic() - began) < 1:
+        if (ahead := made / rate - elapsed) > 0:
+            time.sleep(ahead)
+        for syn in islice(syns, _BURST):
+            raw.send(syn)
+        made += _BURST
+    return made
 
 
 def _syns(source: str, destination: str) -> Iterator[bytes]:
