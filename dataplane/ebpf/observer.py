@@ -121,10 +121,10 @@ class EbpfObserver:
         return 0
 
     def take_edges(self, *, count_open: bool) -> Edges:
-        """Sweeps first, since a flow is in the sums only once it was swept. That is never costly here."""
+        """Sweeps first, since a flow is in the sums only once it was swept. `count_open` skips no part."""
         with self._reader_lock:
             if self._deliver:
-                self._sweep(self._deliver)
+                self._sweep(self._deliver, everything=count_open)
         return take_edges(self._maps) + (self._stack.take_edges() if self._stack else [])
 
     def totals(self) -> Totals:
@@ -154,16 +154,16 @@ class EbpfObserver:
             with self._reader_lock:
                 self._read(deliver)
                 if time.monotonic() >= self._sweep_due:
-                    self._sweep(deliver)
+                    self._sweep(deliver, everything=False)
         with self._reader_lock:
             self._deliver = None
             self._read(deliver)
 
-    def _sweep(self, deliver: Callable[[bytes], None]) -> None:
+    def _sweep(self, deliver: Callable[[bytes], None], *, everything: bool) -> None:
         self._sweep_due = time.monotonic() + _SWEEP_SECONDS
         self._shortages.check()
         try:
-            self.collect(deliver, everything=False)
+            self.collect(deliver, everything=everything)
         except OSError as error:
             self._problems.set(_SWEEP, f"cannot {_SWEEP}, so records come late: {error}")
         else:

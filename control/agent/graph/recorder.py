@@ -81,16 +81,20 @@ class GraphRecorder:
         """Take a batch and store it, and return its size. While one is unwritten, the next waits."""
         has_names = self._view.has_listed_pods or time.monotonic() - self._began > _WAIT_FOR_NAMES_SECONDS
         backend, taken = self._view.backend, []
-        if backend and has_names and self._view.local_node and not self._unwritten:
+        self._write(store)
+        if backend and has_names and self._view.local_node:
             self._tell_metrics(taken := backend.observer.take_edges(count_open=count_open))
             self._name(taken)
-        if self._unwritten:
-            store.add(self._unwritten)
-            self._unwritten = {}
+            self._write(store)
         if time.monotonic() >= self._ageing_due:
             self._ageing_due = time.monotonic() + _AGEING_SECONDS
             store.age(int(time.time()))
         return len(taken)
+
+    def _write(self, store: GraphStore) -> None:
+        if self._unwritten:
+            store.add(self._unwritten)
+            self._unwritten = {}
 
     def _name(self, taken: Edges) -> None:
         to_wall_clock = time.time_ns() - time.monotonic_ns()

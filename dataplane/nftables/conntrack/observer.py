@@ -156,6 +156,8 @@ class NetlinkObserver:
             self._report_closed(self._time_wait.take_recent)
             with self._listing_lock:
                 self._count_open_flows()
+        else:
+            self._read()
         with self._lock:
             return self._connections.edges.take()
 

@@ -183,6 +183,16 @@ def flood(host, address, ports):
             sender.sendto(b"", (address, port))
 
 
+@pytest.mark.parametrize("count_open", [False, True])
+def test_the_edges_have_a_drop_that_the_thread_has_not_read(hosts, monkeypatch, count_open):
+    for name in ("_POLL_SECONDS", "_IDLE_POLL_SECONDS"):
+        monkeypatch.setattr(observer, name, 3600)
+    backend = hosts.restart({key(SERVICE[4], 81): frontend(drops_when_empty=True)})
+    flood(hosts.pod, SERVICE[4], [81])
+    ((edge, sums),) = eventually(lambda: backend.observer.take_edges(count_open=count_open))
+    assert (DROP_REASONS[edge.drop_reason], sums.connections) == ("no_local_endpoint", 1)
+
+
 @pytest.mark.parametrize("limits", [Limits(drop_record_rate=5)], ids=["lowered"])
 def test_a_storm_of_drops_is_counted_rather_than_logged(node, hosts):
     ports = range(1, 201)
