@@ -17,6 +17,7 @@ from tests.harness.lab.coredns import CLUSTER_DNS, PORT
 
 _QUERY = dns.message.make_query("whoami.test.", "TXT")
 _CLOSING_PORT = 9000
+_TRIES_ON_EBPF = 20
 
 
 def ask_dns_in_turn(storm, chance):
@@ -59,15 +60,20 @@ def _is_a_hit(pod, family, server, told):
 
 
 def redial_a_server_that_closed_first(storm, site, chance):
-    """Let two pods dial one server in turn. The second must not get the port that is in TIME_WAIT there."""
-    lab, port = storm.cluster.lab, chance.randrange(61_000, 65_000)  # above the pods' ephemeral ones
+    """Let two pods dial one server in turn. The second must not get the port that is in TIME_WAIT there.
+
+    On eBPF the port is held only until a new flow needs its slot, which after a flood happens to about one
+    port in three. So it may take several tries, and each of their connections must work.
+    """
+    lab, tries = storm.cluster.lab, _TRIES_ON_EBPF if site.backend == "ebpf" else 1
+    ports = chance.sample(range(61_000, 65_000), tries)  # above the pods' ephemeral ones
     family = chance.choice(lab.families)
     with lab.outside.socket(family, socket.SOCK_STREAM) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind((lab.internet[family], _CLOSING_PORT + site.node.number))
         listener.listen()
 
-        def port_seen_of(pod):
+        def port_seen_of(pod, port):
             with pod.socket(family, socket.SOCK_STREAM) as client:
                 client.settimeout(PATIENCE)
                 client.bind(("", port))
@@ -77,6 +83,9 @@ def redial_a_server_that_closed_first(storm, site, chance):
                 assert client.recv(1) == b""
             return seen
 
-        first = port_seen_of(site.client)
-        time.sleep(CLOSED_SECONDS + 0.1)
-        assert port_seen_of(site.server) != first
+        def is_held(port):
+            first = port_seen_of(site.client, port)
+            time.sleep(CLOSED_SECONDS + 0.1)
+            return port_seen_of(site.server, port) != first
+
+        assert any(map(is_held, ports))
