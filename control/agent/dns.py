@@ -17,6 +17,7 @@ from dataplane.dns.names import ResolvedNames
 from dataplane.domain_names import LONGEST_TTL, Learned
 from dataplane.errors import DataplaneError
 from dataplane.observation import Histogram
+from dataplane.policy_state import host_prefix
 
 
 def configured_servers(options: Options, cluster_servers: Collection[Address]) -> Collection[Address]:
@@ -50,7 +51,7 @@ class Dns:
         if self._cache and not self._options.dns_cache:
             self._cache.set_servers(())
             self._cache = None
-        self._names = ResolvedNames(kernel, self._options.limits)
+        self._names = ResolvedNames(kernel, self._options.limits, self._pod_addresses)
         backend.dns_tap.start(Learner(self._names, self._cache, self._options.limits).take)
         self._backend = backend
 
@@ -103,6 +104,14 @@ class Dns:
         if (cache := self._cache) is None:
             return Statistics(0, 0, Histogram([], 0)), 0
         return cache.kernel.statistics(), cache.size()
+
+    def _pod_addresses(self, client: bytes) -> Collection[Address]:
+        pod = (
+            self._cluster.names.owner_of(host_prefix(address))
+            if (address := decode_address(client))
+            else None
+        )
+        return pod.addresses if pod else ()
 
     def _required_cache(self) -> Cache:
         if self._cache is None:

@@ -2,10 +2,11 @@
 
 import threading
 import time
+from collections.abc import Callable, Iterable
 
 from cachetools import LRUCache
 
-from dataplane.addresses import encode_address
+from dataplane.addresses import IPV4_MAPPED_PREFIX, Address, encode_address
 from dataplane.backend_dns import KernelCache, LookupTimes
 from dataplane.dns.messages import Resolution, name_id
 from dataplane.domain_names import LONGEST_TTL
@@ -22,10 +23,17 @@ class ResolvedNames:
     A pod is only ever credited with names that it has looked up itself. What it saw in replies is kept apart
     from other pods', so that none can displace it. Cache hits do not pass the agent: for those, the kernel is
     asked about the pod's names, and about those of answers that pods have shared.
+
+    `pod_addresses` gives all addresses of the pod that has a client's address.
     """
 
-    def __init__(self, kernel: KernelCache | None, limits: Limits) -> None:
-        self._kernel, self._limits = kernel, limits
+    def __init__(
+        self,
+        kernel: KernelCache | None,
+        limits: Limits,
+        pod_addresses: Callable[[bytes], Iterable[Address]] = lambda client: (),
+    ) -> None:
+        self._kernel, self._limits, self._pod_addresses = kernel, limits, pod_addresses
         self._lock = threading.Lock()
         self._replies: LRUCache[bytes, _Lookups] = LRUCache(limits.dns_clients)
         self._shared: LRUCache[bytes, tuple[str, ...]] = LRUCache(limits.dns_cached_addresses)
@@ -43,9 +51,11 @@ class ResolvedNames:
             max(min(resolution.ttl, LONGEST_TTL), self._least_seconds, 1) if server in self._servers else 0
         )
         with self._lock:
-            lookups = self._replies.setdefault(client, LRUCache(self._limits.dns_client_addresses))
-            for address in map(encode_address, resolution.addresses):
-                names = lookups.setdefault(address, {})
+            for address in resolution.addresses:
+                source = self._source_for(client, address)
+                if (lookups := self._replies.get(source)) is None:
+                    lookups = self._replies[source] = LRUCache(self._limits.dns_client_addresses)
+                names = lookups.setdefault(encode_address(address), {})
                 earlier = names.pop(resolution.name, None)
                 names[resolution.name] = LookupTimes(earlier.first if earlier else when, when, lifetime)
                 if len(names) > self._limits.dns_address_names:
@@ -101,6 +111,13 @@ class ResolvedNames:
                 for name, (_, last, lifetime) in names.items()
                 if lifetime and last > departed and "\\" not in name  # which may hide a dot within a label
             ]
+
+    def _source_for(self, client: bytes, address: Address) -> bytes:
+        """The address from which a client reaches another, since a dual-stack pod asks over either family."""
+        if client.startswith(IPV4_MAPPED_PREFIX) == (address.version == 4):
+            return client
+        own = (each for each in self._pod_addresses(client) if each.version == address.version)
+        return next(map(encode_address, own), client)
 
     def _lookups(self, client: bytes, address: bytes) -> list[tuple[str, LookupTimes]]:
         with self._lock:

@@ -3,9 +3,11 @@
 import json
 
 import dns.message
+import pytest
 
-from control.lab.traffic import Connection, eventually
+from control.lab.traffic import Connection, ask, eventually
 from tests.harness.lab.coredns import CLUSTER_DNS, exchange
+from tests.harness.lab.name_server import look_up
 from tests.harness.world import PORT, query
 
 
@@ -13,13 +15,13 @@ def test_flows_are_named_on_both_backends_by_hits_and_by_replies(world):
     query(world.n1, "dns-flush")
     wanted = {}
 
-    def look_up(client, family, name):
+    def resolve(client, family, name):
         asked = dns.message.make_query(name, "A" if family == 4 else "AAAA")
         exchange(client, CLUSTER_DNS[family], asked.to_wire())
 
     def visit(client, family, name):
         if name:
-            look_up(client, family, name)
+            resolve(client, family, name)
         with Connection(client, world.internet[family], PORT) as connection:
             connection.ask()
             wanted[client.address(family), connection.source_port] = name and name.lower()
@@ -28,8 +30,8 @@ def test_flows_are_named_on_both_backends_by_hits_and_by_replies(world):
         visit(world.neighbour, family, "WWW.example.test")
         visit(world.remote, family, "www.example.test")
         visit(world.third, family, None)
-        look_up(world.client, family, "www.example.test")
-        look_up(world.client, family, "twin.example.test")
+        resolve(world.client, family, "www.example.test")
+        resolve(world.client, family, "twin.example.test")
     eventually(lambda: len(query(world.n1, "dns-list")) == 6)
     for family in (4, 6):
         visit(world.client, family, "www.example.test")  # a hit, and later than the other name
@@ -45,3 +47,19 @@ def test_flows_are_named_on_both_backends_by_hits_and_by_replies(world):
         return wanted.keys() <= found.keys() and {source: found[source] for source in wanted}
 
     assert eventually(named, 30) == wanted
+
+
+@pytest.mark.parametrize("node", [0, 1], ids=["ebpf", "netlink"])
+def test_a_pod_may_ask_over_one_family_and_connect_over_the_other(world, node):
+    pod = world.pod(world.nodes[node])
+    for family, over in ((4, 6), (6, 4)):
+        (address,) = look_up(pod, "www.example.test", family, server=CLUSTER_DNS[over])
+        ask(pod, address, PORT)
+
+    def names():
+        lines = pod.node.dpctl(
+            "flows", f"--pod={pod.name}", f"--port={PORT}", "-o", "json"
+        ).stdout.splitlines()
+        return len(lines) == 2 and [json.loads(line)["destination"].get("dns") for line in lines]
+
+    assert eventually(names, 30) == ["www.example.test"] * 2

@@ -410,6 +410,10 @@ def test_a_namespace_goes_from_open_to_default_deny_under_traffic(cluster, workl
     def is_dropped(client, address):
         return outcome(client, address, ECHO_PORT, timeout=1) == "dropped"
 
+    def has_backends_everywhere():
+        ports = json.loads(viewer("dataplane", "services", "-n", "shop", "-o", "json"))
+        return ports and all(port["backends"] and len(port["nodes"]) == 2 for port in ports)
+
     def fetch():
         return cluster.exec(cart_pod, "busybox", "wget", "-qO-", "http://db.shop.svc.cluster.local:8000")
 
@@ -428,7 +432,9 @@ def test_a_namespace_goes_from_open_to_default_deny_under_traffic(cluster, workl
     )
     (cart_pod,), (db_pod,) = (cluster.ready_pods(f"part={part}", 1) for part in ("cart", "db"))
     cart, db, stranger = map(cluster.network_of, (cart_pod, db_pod, workloads.client))
-    until(fetch, "the Service to work")
+    # A connection that came too early would be rejected, and the suggestion would rightly say so.
+    until(has_backends_everywhere, "the Service to work")
+    fetch()
     paths = [(cart, address, 5432) for address in ("10.96.0.81", "fd00:10:96::81")]
     for family in (4, 6):
         paths += [(cart, *look_up(cart, "api.example.test", family, server="10.96.0.10"), ECHO_PORT)]
@@ -438,6 +444,7 @@ def test_a_namespace_goes_from_open_to_default_deny_under_traffic(cluster, workl
             text := viewer("dataplane", "policy", "suggest", "-n", "shop")
         )
         assert "Nothing was missed" in text and "release" not in text and "api.example.test" in text, text
+        assert not any(f"{address}/" in text for address in cluster.internet.values()), text
         cluster.kubectl("apply", "--filename", file)
         until(
             lambda: "default-deny" in viewer("dataplane", "policies", "-n", "shop"), "the agents to have them"
