@@ -106,11 +106,8 @@ class Dns:
         return cache.kernel.statistics(), cache.size()
 
     def _pod_addresses(self, client: bytes) -> Collection[Address]:
-        pod = (
-            self._cluster.names.owner_of(host_prefix(address))
-            if (address := decode_address(client))
-            else None
-        )
+        address = decode_address(client)
+        pod = self._cluster.names.owner_of(host_prefix(address)) if address else None
         return pod.addresses if pod else ()
 
     def _required_cache(self) -> Cache:
