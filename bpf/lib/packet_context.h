@@ -24,7 +24,7 @@ struct search {
     u8 is_within_share;
     u8 holds_most;                                // of the extra slots in use
     u8 is_full;                                   // no extra slot is free
-    u8 is_crowded;                                // hardly any is
+    u8 is_crowded;                                // hardly any is, and others hold most
     u8 victim_state;                              // before it was marked busy
     u8 failures;                                  // searches for this packet that found no slot
     u32 blank[sizeof(struct flow) / sizeof(u32)]; // a free slot; a per-CPU map may not hold its lock

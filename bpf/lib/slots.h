@@ -69,7 +69,7 @@ INLINE void assess_room(struct search *search)
     search->is_within_share = *held < SHARE_OF_FREE * unused + LEAST_SHARE;
     search->holds_most = *held > used / 2;
     search->is_full = !unused;
-    search->is_crowded = unused <= MAX_EXTRA_FLOWS / 32;
+    search->is_crowded = (unused <= MAX_EXTRA_FLOWS / 32) & !search->holds_most;
     // Extra slots have low numbers while they are few, which keeps the sweep short.
     u32 spread = 2 * used + LEAST_EXTRA_SPREAD;
     search->first = FLOW_ARRAY_SLOTS;
@@ -91,7 +91,8 @@ INLINE struct flow *add_extra_slot(struct search *search, u32 slot)
 
 // Whether a client that is past its share may take this slot. It may replace its own flows, and take what is
 // long expired or vacant in the array; otherwise it would gain each slot that others reuse. A crowded table
-// lifts the rule: no one client can cause that, and a flood from many addresses must not shut this one out.
+// lifts the rule, since a flood from many addresses must not shut this client out. That ends once it holds
+// most of the extra slots, or it could take the whole table over from the flood.
 INLINE bool may_replace(struct packet_context *packet, const struct settings *settings,
                         const struct flow *flow, u32 slot, bool vacant)
 {

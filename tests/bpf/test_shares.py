@@ -83,6 +83,12 @@ def test_a_flood_from_many_addresses_does_not_shut_out_a_busy_pod(rig, a):
     assert all(conversation.is_translated() for conversation in held)
 
 
+def test_a_pod_cannot_take_the_whole_table_over_from_a_flood(rig, a):
+    assert set(flood_from_many(rig, a, 4 * LIMITS.flows)) == {"redirect"}
+    assert len(dial(rig, a, LIMITS.flows + 100)) < ARRAY + 0.6 * EXTRA
+    assert len(dial(rig, a, 20, "neighbour")) == 20
+
+
 def test_a_table_full_of_connections_names_the_drop_and_spares_the_node(rig, a):
     clients, opened = itertools.count(), []
     while len(opened) < LIMITS.flows:
