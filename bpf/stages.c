@@ -9,6 +9,7 @@
 #include "lib/commit.h"
 #include "lib/policy.h"
 #include "lib/revalidate.h"
+#include "lib/sctp.h"
 
 // Disposes of a packet that we cannot parse. It must never reach or leave a pod, but on other links it is
 // left to the node's stack.
@@ -51,6 +52,7 @@ int stage_slow_parse(struct __sk_buff *skb)
         return drop_if_at_pod(packet, DROP_UNSUPPORTED_PROTOCOL);
 
     struct headers *headers = &packet->headers;
+    packet->sctp.patched_change = 0;
     // An SCTP GSO packet has its headers in the linear data, and pulling would cut into the first of its
     // packets.
     if (skb->gso_size != GSO_BY_FRAGS)
@@ -265,6 +267,9 @@ int stage_deliver(struct __sk_buff *skb)
         end_flow(flow, &packet->flow, END_ADDRESS_CHANGED);
         return go_to(skb, STAGE_DECIDE);
     }
+    const struct tuple *reply = detoured ? detoured : &other->key;
+    if (needs_crc_patch(packet, reply))
+        return go_to(skb, STAGE_SCTP_CRC);
     // Setting `valid_epoch` opens the fast path for this epoch. It stays shut for DNS replies, for flows on
     // the detour, and until the next hop's MAC is known.
     if (is_reply(packet) && is_pods_dns(&flow->sides[ORIGINAL].key)) {
@@ -273,9 +278,16 @@ int stage_deliver(struct __sk_buff *skb)
     } else if (route == ROUTE_COMPLETE && !detoured && !side->detoured) {
         side->valid_epoch = packet->epoch;
     }
-    int action = deliver(skb, packet, packet->headers.tuple.origin, flow, detoured ? detoured : &other->key,
-                         !detoured);
+    int action = deliver(skb, packet, packet->headers.tuple.origin, flow, reply, !detoured);
     return tag_if_detoured(skb, detoured, action);
+}
+
+int stage_sctp_crc(struct __sk_buff *skb)
+{
+    struct packet_context *packet = get_packet_context();
+    if (!packet)
+        return drop_unrecorded(DROP_INTERNAL);
+    return patch_crc(skb, packet) ? go_to(skb, STAGE_DELIVER) : drop_unrecorded(DROP_MALFORMED);
 }
 
 // Delivers a packet that the node has sent to its own address, and that is too big for its flow's hop. The

@@ -16,7 +16,7 @@ INLINE void begin_request(struct packet_context *packet, const struct trace_requ
     packet->headers = (struct headers){
         .tuple = request->tuple,
         .network_offset = ETH_HLEN,
-        .content = request->tuple.protocol == IPPROTO_SCTP ? CONTENT_FIXED_PORTS : CONTENT_PORTS,
+        .content = CONTENT_PORTS,
         .tcp_flags = request->tuple.protocol == IPPROTO_TCP ? TCP_SYN : 0,
     };
     packet->headers.tuple.origin = origin_at(request->hook);

@@ -54,9 +54,6 @@ class BackendReader(Protocol):
     def read_policy_links(self) -> set[str]:
         """The pods' links that have rules in the kernel."""
 
-    def supported_part(self, key: FrontendKey, frontend: Frontend) -> Frontend:
-        """The frontend, less the endpoints that this backend cannot serve. Any thread may ask."""
-
     def wanted_entries(self) -> dict[str, dict[bytes, bytes]]:
         """What each BPF map should hold, apart from those of Services. The doctor compares them."""
 

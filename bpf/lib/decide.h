@@ -153,12 +153,14 @@ INLINE bool would_lose_replies(struct packet_context *packet, enum origin replie
            (find_previous(&reply) || find_key(&reply) || find_frontend(&reply));
 }
 
-// Whether the node sends this from a port that no socket holds. Masquerade asks the sockets which ports are
-// in use, so it can avoid this one only if it has a flow.
-INLINE bool is_socketless(struct __sk_buff *skb, const struct headers *headers)
+// Whether the node sends this from a port that no socket holds, or one of SCTP, which BPF cannot look up.
+// Masquerade asks the sockets which ports are in use, so it can avoid this one only if it has a flow.
+INLINE bool has_unseen_port(struct __sk_buff *skb, const struct headers *headers)
 {
     if (headers->content != CONTENT_PORTS)
         return false;
+    if (headers->tuple.protocol == IPPROTO_SCTP)
+        return true;
     bool is_high = bpf_ntohs(headers->tuple.source_port) >= FIRST_NAT_PORT;
     return is_icmp(&headers->tuple) ? is_high : !skb->sk && (is_high || may_open(headers));
 }
@@ -344,7 +346,7 @@ INLINE void decide_to_uplink(struct __sk_buff *skb, struct packet_context *packe
     } else if (is_foreign_to_link(skb, tuple, settings)) {
         masquerade(plan, skb->ifindex);
     } else if (client == PLACE_THIS_NODE &&
-               (is_socketless(skb, &packet->headers) || would_lose_replies(packet, ORIGIN_NETWORK))) {
+               (has_unseen_port(skb, &packet->headers) || would_lose_replies(packet, ORIGIN_NETWORK))) {
         plan->shares_ports = true;
     } else {
         plan->verdict = VERDICT_IGNORE;

@@ -37,6 +37,13 @@ struct rendezvous {
     u32 best_backend;
 };
 
+// The state of the patching of an SCTP checksum. See sctp.h.
+struct crc_patch {
+    u32 wanted_change; // these two are of both ports, as an exclusive or
+    u32 patched_change;
+    u32 chunks_end;
+};
+
 #define NAME_WORDS 32    // of eight bytes, which hold the longest name
 #define CHAIN_PATTERNS 2 // the most that the names of one chain of CNAMEs may match
 
@@ -130,6 +137,7 @@ struct packet_context {
     struct dns_question question;       // for STAGE_DNS_QUERY
     u32 checksum_buffer[MAX_QUOTE / 4]; // for `sum_bytes`
     u32 previous_slot;                  // for STAGE_MIGRATE
+    struct crc_patch sctp;              // for STAGE_SCTP_CRC
 
     struct reply_reader reader; // for STAGE_DNS_REPLY
 

@@ -74,9 +74,9 @@ struct extension_header {
 };
 
 enum content {
-    CONTENT_PORTS,       // the source port or echo identifier may be changed
-    CONTENT_FIXED_PORTS, // SCTP, whose CRC we cannot patch, and echo replies
-    CONTENT_OPAQUE,      // another protocol, tracked by addresses alone
+    CONTENT_PORTS,      // the source port or echo identifier may be changed
+    CONTENT_ECHO_REPLY, // a flow that it opens keeps its identifier
+    CONTENT_OPAQUE,     // another protocol, tracked by addresses alone
     CONTENT_LATER_FRAGMENT,
     CONTENT_ICMP_ERROR,
     CONTENT_NEIGHBOUR_DISCOVERY,
@@ -232,12 +232,12 @@ INLINE void set_ports(struct headers *headers, __be16 source, __be16 destination
 }
 
 // Parses the first eight bytes of a transport header, which are all that an ICMP error is sure to quote.
-INLINE bool parse_ports(bpf_context_t *ctx, struct headers *headers, enum content content)
+INLINE bool parse_ports(bpf_context_t *ctx, struct headers *headers)
 {
     struct udp_header *udp = header_at(ctx, headers->transport_offset, struct udp_header);
     if (!udp)
         return false;
-    set_ports(headers, udp->ports.source, udp->ports.destination, content);
+    set_ports(headers, udp->ports.source, udp->ports.destination, CONTENT_PORTS);
     headers->payload_offset = headers->transport_offset + sizeof(*udp);
     return true;
 }
@@ -291,7 +291,7 @@ INLINE bool parse_icmp(bpf_context_t *ctx, struct headers *headers)
     if (icmp->type == (ipv6 ? ICMP6_ECHO : ICMP4_ECHO))
         set_ports(headers, icmp->id, 0, CONTENT_PORTS);
     else if (icmp->type == (ipv6 ? ICMP6_ECHO_REPLY : ICMP4_ECHO_REPLY))
-        set_ports(headers, 0, icmp->id, CONTENT_FIXED_PORTS);
+        set_ports(headers, 0, icmp->id, CONTENT_ECHO_REPLY);
     else
         set_ports(headers, 0, 0, icmp_content(icmp->type, headers));
     headers->payload_offset = headers->transport_offset + sizeof(*icmp);
@@ -308,7 +308,7 @@ INLINE bool parse_transport(bpf_context_t *ctx, struct headers *headers, bool qu
     if (protocol == IPPROTO_TCP && !quoted)
         return parse_tcp(ctx, headers);
     if (protocol == IPPROTO_TCP || protocol == IPPROTO_UDP || protocol == IPPROTO_SCTP)
-        return parse_ports(ctx, headers, protocol == IPPROTO_SCTP ? CONTENT_FIXED_PORTS : CONTENT_PORTS);
+        return parse_ports(ctx, headers);
     if (is_icmp(&headers->tuple))
         return parse_icmp(ctx, headers);
     set_ports(headers, 0, 0, CONTENT_OPAQUE);
@@ -351,7 +351,7 @@ INLINE bool fast_parse(bpf_context_t *ctx, struct headers *headers)
     if (headers->tuple.protocol == IPPROTO_TCP)
         return holds_transport(headers, sizeof(struct tcp_header)) && parse_tcp(ctx, headers);
     return headers->tuple.protocol == IPPROTO_UDP && holds_transport(headers, sizeof(struct udp_header)) &&
-           parse_ports(ctx, headers, CONTENT_PORTS);
+           parse_ports(ctx, headers);
 }
 
 // Whether this is a TCP SYN.

@@ -23,6 +23,7 @@ enum stage {
     STAGE_UPLINK,     // the fast path of the uplinks' other hooks
     STAGE_REROUTE,    // routes a packet that is translated already
     STAGE_FRAGMENT,   // has the stack fragment the node's own datagram
+    STAGE_SCTP_CRC,   // patches SCTP's checksum for the ports that it will get
 };
 
 BPF_PROG_ARRAY(stages, 20);

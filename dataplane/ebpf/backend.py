@@ -36,7 +36,7 @@ from dataplane.ebpf.observer import EbpfObserver
 from dataplane.ebpf.policy.learned import KernelLearnedAddresses
 from dataplane.ebpf.policy.maps import PolicyMaps, explained
 from dataplane.ebpf.policy.stack import StackPolicy
-from dataplane.ebpf.services import ServiceMaps, supported_part
+from dataplane.ebpf.services import ServiceMaps
 from dataplane.ebpf.sweep import drop_expired
 from dataplane.ebpf.trace import BpfTracer
 from dataplane.errors import DataplaneError
@@ -270,9 +270,6 @@ class EbpfBackend:
 
     def read_policy_links(self) -> set[str]:
         return self._policy.read_links()
-
-    def supported_part(self, key: FrontendKey, frontend: Frontend) -> Frontend:
-        return supported_part(key, frontend)
 
     def wanted_entries(self) -> dict[str, dict[bytes, bytes]]:
         return {name: claimed.wanted() for name, claimed in self._maps.items()}

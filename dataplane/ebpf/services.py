@@ -3,14 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator, KeysView, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from dataplane.addresses import Network
 from dataplane.ebpf.backend_sets import BackendSets, Run, entries_of, read_runs
 from dataplane.ebpf.maps import ClaimedMap, Map, MapFullError, fullness_of
 from dataplane.problems import Problems
-from dataplane.state import Affinity, Endpoint, Frontend, FrontendKey, Protocol
+from dataplane.state import Affinity, Frontend, FrontendKey, Protocol
 
 
 class _Entry(NamedTuple):
@@ -49,7 +48,7 @@ class ServiceMaps:
                 changed |= self._remove(key)
                 continue
             try:
-                changed |= self._put(key, self._supported(key, frontend))
+                changed |= self._put(key, frontend)
             except MapFullError as error:
                 self._unplaced[key], self._shortage = frontend, error.map
         self._report_shortage()
@@ -97,14 +96,6 @@ class ServiceMaps:
                 _Entry(raw, *(runs[entries] for entries in runs_of(value))),
             )
 
-    def _supported(self, key: FrontendKey, frontend: Frontend) -> Frontend:
-        if key.protocol is not Protocol.SCTP:
-            return frontend
-        supported = supported_part(key, frontend)
-        left_out = f"{key} leaves out endpoints with another port, since eBPF cannot change an SCTP port"
-        self._problems.set(("sctp", key), *([left_out] if supported != frontend else []))
-        return supported
-
     def _put(self, key: FrontendKey, frontend: Frontend) -> bool:
         old = self._programmed.get(key)
         outsiders = frontend.backends if frontend.outsider_backends is None else frontend.outsider_backends
@@ -126,7 +117,6 @@ class ServiceMaps:
         return changed
 
     def _remove(self, key: FrontendKey) -> bool:
-        self._problems.clear(("sctp", key))
         if old := self._programmed.pop(key, None):
             self._frontends.delete(key._asdict())
             self._release(key, old, keep_ranges=False)
@@ -150,23 +140,6 @@ class ServiceMaps:
         if self._source_ranges.unplaced:
             lines.append(fullness_of(self._source_ranges.map, "some allowed clients are dropped"))
         self._problems.set("full Service maps", *lines)
-
-
-def supported_part(key: FrontendKey, frontend: Frontend) -> Frontend:
-    """The frontend without the backends that eBPF cannot serve: SCTP ones on another port.
-
-    SCTP's checksum is a CRC over the ports and all data, which BPF cannot patch.
-    """
-    if key.protocol is not Protocol.SCTP:
-        return frontend
-
-    def same_port(backends: frozenset[Endpoint]) -> frozenset[Endpoint]:
-        return frozenset(backend for backend in backends if backend.port == key.port)
-
-    outsiders = frontend.outsider_backends
-    return replace(
-        frontend, backends=same_port(frontend.backends), outsider_backends=outsiders and same_port(outsiders)
-    )
 
 
 def runs_of(frontend: Mapping[str, Any]) -> tuple[range, range]:

@@ -202,9 +202,6 @@ class NetlinkBackend:
     def read_policy_links(self) -> set[str]:
         return read_links()
 
-    def supported_part(self, key: FrontendKey, frontend: Frontend) -> Frontend:
-        return frontend
-
     def wanted_entries(self) -> dict[str, dict[bytes, bytes]]:
         return {}
 

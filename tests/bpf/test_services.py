@@ -71,15 +71,6 @@ def test_affinity_expires_from_its_map(rig, a):
     assert list(affinities.items()) == []
 
 
-def test_sctp_backends_on_another_port_are_left_out_and_reported(rig, a, problems):
-    rig.serve(a.service, 80, (a.remote, 80), (a.neighbour, 81))
-    key = FrontendKey(parse_address(a.service), 80, Protocol.SCTP)
-    assert rig.backend.read_frontends()[key].backends == {Endpoint(parse_address(a.remote), 80)}
-    assert problems.lines() == [
-        f"{key} leaves out endpoints with another port, since eBPF cannot change an SCTP port"
-    ]
-
-
 def key(port):
     return FrontendKey(parse_address(ADDRESSES[4].service), port, Protocol.TCP)
 

@@ -73,7 +73,7 @@ def _copy_desired(view: AgentView) -> Callable[[], Desired] | None:
     health = health_needs(view.options, view.cluster)
 
     def to_text() -> Desired:
-        frontends = {key: backend.supported_part(key, each.frontend) for key, each in exposures.items()}
+        frontends = {key: each.frontend for key, each in exposures.items()}
         host_links = config.host_links
         return Desired(
             own=replace(_describe(config.own, None, routes, None), wireguard_port=own_port),

@@ -159,9 +159,10 @@ def test_ip_options_and_extension_headers_do_not_break_a_flow(world, family, pro
             assert connection.ask() == plain
 
 
-def test_sctp_reaches_a_backend_on_the_same_port(world, family):
+@pytest.mark.parametrize("target_port", [9999, 9998])
+def test_sctp_reaches_a_backend(world, family, target_port):
     port = {"name": "sctp", "protocol": "SCTP", "port": 9999}
-    service = world.service(world.remote, ports=[port], target_ports=[port])
+    service = world.service(world.remote, ports=[port], target_ports=[port | {"port": target_port}])
     client, dialled, backend = world.client.address(family), service.ips[family], world.remote.address(family)
     source_port = service.node_port
     with (
@@ -174,10 +175,12 @@ def test_sctp_reaches_a_backend_on_the_same_port(world, family):
         opening = SCTP(sport=source_port, dport=9999, tag=0) / SCTPChunkInit(init_tag=7)
         send_raw(world.client, ip_header(client, dialled) / opening)
         arrived = at_backend.next(lambda packet: SCTP in packet)
+        opening.dport = target_port
         assert (arrived.src, arrived.dst, bytes(arrived[SCTP])) == (client, backend, bytes(opening))
-        answer = SCTP(sport=9999, dport=source_port, tag=7) / SCTPChunkInitAck(init_tag=8)
+        answer = SCTP(sport=target_port, dport=source_port, tag=7) / SCTPChunkInitAck(init_tag=8)
         send_raw(world.remote, ip_header(backend, client) / answer)
         returned = at_client.next(lambda packet: SCTP in packet)
+        answer.sport = 9999
         assert (returned.src, bytes(returned[SCTP])) == (dialled, bytes(answer))
 
 

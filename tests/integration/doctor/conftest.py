@@ -18,9 +18,6 @@ def running_world(in_sandbox):
             externalTrafficPolicy="Local",
             loadBalancerSourceRanges=["10.0.0.0/9", "10.128.0.0/9", "10.1.0.0/16", "fd00::/8"],
         )
-        # eBPF reports an SCTP port that it would have to change, which one test is about.
-        world.with_sctp = world.web.manifest["spec"]["ports"]
-        world.edit(world.web, ports=world.with_sctp[:2])
         yield world
 
 

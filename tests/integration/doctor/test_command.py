@@ -66,14 +66,6 @@ def test_the_agents_own_problems_are_findings(world, publish):
     assert "odd" in problem and "not-an-address" in problem
 
 
-def test_what_ebpf_cannot_carry_is_a_problem_but_no_difference(world):
-    world.edit(world.web, ports=world.with_sctp)
-    found = report(world.n1, "agent", "state")
-    world.edit(world.web, ports=world.with_sctp[:2])
-    assert found["passed"] == ["state"]
-    assert all("SCTP" in finding["problem"] for finding in found["findings"])
-
-
 def test_without_an_agent_the_checks_that_need_none_still_run(world):
     node, pod = world.n2, world.remote
     node.stop_agent()

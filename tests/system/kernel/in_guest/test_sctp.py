@@ -1,22 +1,22 @@
 """SCTP, with real sockets and real checksums."""
 
+import json
 from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from control.dpctl.client import ask_agent
 from control.lab import objects
 from control.lab.traffic import eventually
 from tests.harness.vm import sctp
 from tests.harness.vm.values import PATIENCE
 
-OTHER_PORT, EMPTY_PORT = 2905, 2906
+SERVER_PORT, EMPTY_PORT = 2905, 2906
 EMPTY_IPS = {4: "10.96.1.1", 6: "fd00:10:96:1::1"}
 SILENCE = 3  # seconds after which a packet counts as dropped
 
 
 def port_of(site):
-    """Of the server, of its Service and on the nodes, so that nothing needs to change it."""
+    """Of the site's Service, also on the nodes."""
     return 30090 + site.node.number
 
 
@@ -37,20 +37,35 @@ def applied(lab, manifest):
         lab.delete(manifest)
 
 
+@contextmanager
+def checksum_offload(host, state):
+    command = "ethtool", "--offload", "eth0", "tx-checksum-sctp"
+    host.run(*command, state)
+    try:
+        yield
+    finally:
+        host.run(*command, "off" if state == "on" else "on")
+
+
+def fragments_made(host):
+    counters = json.loads(host.run("nstat", "-asz", "--json", "Ip*FragCreates"))
+    return sum(counters["kernel"].values())
+
+
 @pytest.fixture(scope="module", autouse=True)
 def services(lab, sites):
     with ExitStack() as stack:
         # A veth only promises a checksum, and then no receiver would notice a wrong one.
         for host in (lab.outside, *lab.pods):
-            host.run("ethtool", "--offload", "eth0", "tx-checksum-sctp", "off")
-        stack.enter_context(sctp.serving(lab.outside, OTHER_PORT))
+            stack.enter_context(checksum_offload(host, "off"))
+        stack.enter_context(sctp.serving(lab.outside, SERVER_PORT))
         empty = objects.service("empty", list(EMPTY_IPS.values()), [sctp_port(EMPTY_PORT)])
         stack.enter_context(applied(lab, empty))
         for site in sites:
             port, spec = port_of(site), {"type": "NodePort", "selector": site.server.labels}
-            ips, ports = list(ips_of(site).values()), [sctp_port(port, nodePort=port)]
+            ips, ports = list(ips_of(site).values()), [sctp_port(port, nodePort=port, targetPort=SERVER_PORT)]
             stack.enter_context(applied(lab, objects.service(f"sctp-{site.backend}", ips, ports, **spec)))
-            stack.enter_context(sctp.serving(site.server, port))
+            stack.enter_context(sctp.serving(site.server, SERVER_PORT))
         for site, other in zip(sites, reversed(sites), strict=True):
             for family in lab.families:
                 wait_for(site.client, family, ips_of(other)[family], port_of(other))
@@ -72,7 +87,7 @@ def is_dropped(attempt):
 
 def test_a_pod_reaches_pods(here, sites, family):
     for site in sites:
-        answer = sctp.ask(here.client, family, site.server.address(family), port_of(site))
+        answer = sctp.ask(here.client, family, site.server.address(family), SERVER_PORT)
         assert (answer.server, answer.source) == (site.server.name, here.client.address(family))
 
 
@@ -101,7 +116,7 @@ def test_node_ports_lead_to_pods(lab, here, sites, family, source_port):
 
 @pytest.mark.parametrize("source_port", [0, 3868], ids=["ephemeral", "fixed"])
 def test_the_outside_sees_the_node(lab, here, family, source_port):
-    answer = sctp.ask(here.client, family, lab.outside.address(family), OTHER_PORT, source_port=source_port)
+    answer = sctp.ask(here.client, family, lab.outside.address(family), SERVER_PORT, source_port=source_port)
     assert (answer.server, answer.source) == ("outside", here.node.address(family))
 
 
@@ -110,21 +125,44 @@ def test_a_service_without_endpoints_refuses(here, family):
         sctp.ask(here.client, family, EMPTY_IPS[family], EMPTY_PORT)
 
 
-def test_another_target_port_works_on_netlink_and_is_reported_on_ebpf(lab, sites):
+def test_clients_with_the_same_port_reach_one_server(lab, here, family):
+    server = family, lab.outside.address(family), SERVER_PORT
+    with ExitStack() as stack:
+        exchanges = [
+            stack.enter_context(sctp.association(client, *server, source_port=3869))
+            for client in (here.node, here.client, here.server)
+        ]
+        assert len({exchange().source_port for exchange in exchanges}) == 3
+
+
+@pytest.mark.parametrize("finisher", ["nobody", "node"])
+def test_checksums_that_are_left_to_the_nic(lab, here, there, family, finisher):
+    """The sender then also makes super-packets. A node whose NIC cannot finish them does so itself."""
+    with ExitStack() as stack:
+        stack.enter_context(checksum_offload(here.client, "on"))
+        if finisher == "node":
+            stack.enter_context(checksum_offload(here.node, "off"))
+        for site in (here, there):
+            assert (
+                sctp.ask(here.client, family, ips_of(site)[family], port_of(site)).server == site.server.name
+            )
+
+
+def test_an_association_outlives_a_path_mtu_that_its_chunks_exceed(sites, family):
+    """A chunk cannot be cut again, so the client sends it in IP fragments."""
     ebpf, netlink = sites
-    ips, ports = ips_of(ebpf, third=3), [sctp_port(OTHER_PORT, targetPort=port_of(ebpf))]
-
-    def is_reported(site):
-        return any("SCTP" in line for line in ask_agent(site.node.state_dir, "status")["problems"])
-
-    assert not is_reported(ebpf)
-    with applied(lab, objects.service("moved", list(ips.values()), ports, selector=ebpf.server.labels)):
-        eventually(lambda: is_reported(ebpf), PATIENCE)
-        for family in lab.families:
-            assert wait_for(netlink.client, family, ips[family], OTHER_PORT).server == ebpf.server.name
-            with pytest.raises(ConnectionRefusedError):
-                sctp.ask(ebpf.client, family, ips[family], OTHER_PORT)
-        assert not is_reported(netlink)
+    server, ip = netlink.server.address(family), ("ip", f"-{family}")
+    (route,) = json.loads(netlink.node.run(*ip, "--json", "route", "get", server))
+    with ExitStack() as stack:
+        exchange = stack.enter_context(
+            sctp.association(ebpf.client, family, ips_of(netlink)[family], port_of(netlink))
+        )
+        for change in (f"route {{}} {server} dev {route['dev']} mtu lock 1280", f"rule {{}} to {server}"):
+            netlink.node.run(*ip, *change.format("add").split(), "table", "99")
+            stack.callback(netlink.node.run, *ip, *change.format("delete").split(), "table", "99")
+        before = fragments_made(ebpf.client)
+        assert exchange().server == netlink.server.name
+        assert fragments_made(ebpf.client) > before
 
 
 @pytest.mark.parametrize("direction", ["ingress", "egress"])
@@ -138,13 +176,13 @@ def test_policy_tells_sctp_from_tcp_and_judges_open_associations(lab, here, ther
         spec = {"policyTypes": [direction.title()], direction: [{"ports": list(ports)}]}
         return objects.network_policy("sctp", subject.labels, **spec)
 
-    others = {"protocol": "TCP", "port": port_of(target)}, sctp_port(port_of(target) + 1)
+    others = {"protocol": "TCP", "port": SERVER_PORT}, sctp_port(port_of(target))
     with ExitStack() as stack:
         exchanges = [stack.enter_context(sctp.association(*each, timeout=SILENCE)) for each in ends]
         stack.enter_context(applied(lab, allowing(*others)))
         eventually(lambda: is_dropped(lambda: sctp.ask(*ends[0], timeout=SILENCE)), PATIENCE)
         assert is_dropped(lambda: sctp.ask(*ends[1], timeout=SILENCE))
         assert all(map(is_dropped, exchanges))
-        lab.apply(allowing(sctp_port(port_of(target))))
+        lab.apply(allowing(sctp_port(SERVER_PORT)))
         for each in ends:
             assert wait_for(*each).server == target.server.name
