@@ -256,6 +256,8 @@ int stage_deliver(struct __sk_buff *skb)
     if (!flow || !settings)
         return drop_unrecorded(DROP_INTERNAL);
     struct side *side = own_side(flow, &packet->flow), *other = other_side(flow, &packet->flow);
+    if (must_strip_gre(skb->cb[1], &side->hop))
+        return strip_gre(skb);
     record_client_path(skb, packet, settings, flow);
     refresh_reinject_hop(skb, packet, settings, side, other);
     u32 former_link = side->hop.ifindex;
@@ -315,6 +317,8 @@ int stage_drop(struct __sk_buff *skb)
     struct packet_context *packet = get_packet_context();
     if (!packet)
         return drop_unrecorded(DROP_INTERNAL);
+    if (packet->wants_answer && is_behind_gre(skb->cb[1]))
+        return strip_gre(skb);
     count_drop(packet->drop_reason);
     report_drop(packet);
     return packet->wants_answer ? go_to(skb, STAGE_ANSWER) : TC_ACT_SHOT;

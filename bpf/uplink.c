@@ -76,6 +76,15 @@ int to_ip_uplink(struct __sk_buff *skb)
     return hand_to_stage(skb, HOOK_TO_UPLINK, LINK_WITH_HEADER(link_header_length(skb)));
 }
 
+// Runs on what arrives by a GRE tunnel, which may still have its outer headers in front.
+int from_gre_uplink(struct __sk_buff *skb)
+{
+    u32 length = skb->tc_index == STRIPPED_OF_GRE ? 0 : link_header_length(skb);
+    if (!is_for_this_link(skb))
+        return PASS;
+    return hand_to_stage(skb, HOOK_FROM_UPLINK, LINK_WITH_HEADER(length ? BEHIND_GRE | length : 0));
+}
+
 // Runs on what arrives at an uplink that is a bridge.
 int from_bridge(struct __sk_buff *skb)
 {

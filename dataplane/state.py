@@ -145,6 +145,7 @@ class Uplink:
     has_default_route: bool = False
     is_bridge: bool = False
     has_foreign_header: bool = False
+    is_point_to_point_gre: bool = False
 
     @property
     def all_sources(self) -> set[Address]:

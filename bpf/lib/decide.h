@@ -226,7 +226,7 @@ INLINE void decide_from_uplink(struct __sk_buff *skb, struct packet_context *pac
     if (is_here(client)) {
         set_verdict(plan, VERDICT_DROP, DROP_SPOOFED_SOURCE);
     } else if (plan->server_pod && (plan->to_service || is_peer(client)) &&
-               !has_foreign_header(&packet->headers)) {
+               !has_fixed_header(skb, &packet->headers)) {
         plan->reply_hop.kind = HOP_NETWORK;
     } else if (is_here(plan->place)) {
         // That includes outside clients that dial a pod directly: the node's firewall gets its say.
@@ -388,7 +388,7 @@ INLINE bool is_forbidden_tunnel_access(struct packet_context *packet, const stru
 INLINE void decide_backend(struct __sk_buff *skb, struct packet_context *packet)
 {
     packet->plan = (struct plan){.translated = packet->headers.tuple, .verdict = VERDICT_TRACK};
-    if (packet->hook != HOOK_TO_POD && !has_foreign_header(&packet->headers))
+    if (packet->hook != HOOK_TO_POD && !has_fixed_header(skb, &packet->headers))
         choose_backend(skb, packet);
 }
 

@@ -143,6 +143,8 @@ INLINE int handle_packet(struct __sk_buff *skb, enum hook hook, u32 link)
     if (!flow)
         return needs_no_flow(packet, settings, hook) ? PASS : go_to(skb, STAGE_DECIDE);
     struct side *side = own_side(flow, &packet->flow);
+    if (must_strip_gre(link, &side->hop))
+        return strip_gre(skb);
     if (side->valid_epoch != packet->epoch || is_opening(&packet->headers) ||
         (hook == HOOK_FROM_POD && side->pod != skb->ifindex))
         return go_to(skb, STAGE_REVALIDATE);

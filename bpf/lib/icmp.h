@@ -68,6 +68,8 @@ INLINE int relay_icmp_error(struct __sk_buff *skb, struct packet_context *packet
         return at_pod(packet) ? drop_unrecorded(DROP_NO_FLOW) : PASS;
 
     struct side *side = own_side(flow, &packet->flow), *other = other_side(flow, &packet->flow);
+    if (must_strip_gre(skb->cb[1], &side->hop))
+        return strip_gre(skb);
     if (origin == ORIGIN_POD && side->pod != skb->ifindex)
         return drop(skb, packet, DROP_SPOOFED_SOURCE);
     if (packet->headers.ttl <= 1 && is_routed_by_us(origin, &side->hop))

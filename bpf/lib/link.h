@@ -6,6 +6,7 @@
 #define ETHERNET_LINK 0xd9a70000
 #define BRIDGED_LINK (ETHERNET_LINK | 0x100)
 #define LINK_WITH_HEADER(length) (ETHERNET_LINK | 0x200 | (length))
+#define BEHIND_GRE 0x400 // that header is GRE's
 #define LONGEST_LINK_HEADER 0xff
 
 // The length of a link header that is not Ethernet's. Mostly there is none, as with WireGuard and tun. GRE
@@ -25,17 +26,27 @@ INLINE u32 link_header_length(struct __sk_buff *skb)
     return found == stated ? length : 0;
 }
 
+INLINE u32 link_kind(u32 link)
+{
+    return link & ~LONGEST_LINK_HEADER;
+}
+
 INLINE void set_link_type(struct packet_context *packet, u32 link)
 {
     packet->bridged = link == BRIDGED_LINK;
-    packet->headers.network_offset = (link & ~LONGEST_LINK_HEADER) == LINK_WITH_HEADER(0) ? link : ETH_HLEN;
+    packet->headers.network_offset = (link_kind(link) & ~BEHIND_GRE) == LINK_WITH_HEADER(0) ? link : ETH_HLEN;
 }
 
-// Whether the link has a header other than Ethernet's. BPF cannot take that off, so the packet can only go on
-// the way it was going.
-INLINE bool has_foreign_header(const struct headers *headers)
+INLINE bool is_behind_gre(u32 link)
 {
-    return headers->network_offset && headers->network_offset != ETH_HLEN;
+    return link_kind(link) == LINK_WITH_HEADER(BEHIND_GRE);
+}
+
+// Whether the packet has a link header that BPF cannot take off, so that it can only go on the way it was
+// going.
+INLINE bool has_fixed_header(struct __sk_buff *skb, const struct headers *headers)
+{
+    return headers->network_offset && headers->network_offset != ETH_HLEN && !is_behind_gre(skb->cb[1]);
 }
 
 // Adds an Ethernet header if there is none. Redirects take Ethernet frames, and strip the header again for a
@@ -54,4 +65,16 @@ INLINE int reenter(struct __sk_buff *skb, u32 ifindex, u16 tag)
 {
     skb->tc_index = tag;
     return bpf_redirect(ifindex, BPF_F_INGRESS);
+}
+
+// Whether the packet must lose its outer headers before it can take this hop.
+INLINE bool must_strip_gre(u32 link, const struct hop *hop)
+{
+    return is_behind_gre(link) && hop->kind != HOP_CONTINUE;
+}
+
+// Starts an unchanged packet over without its outer headers, which a redirect to a GRE link takes off.
+INLINE int strip_gre(struct __sk_buff *skb)
+{
+    return reenter(skb, skb->ifindex, STRIPPED_OF_GRE);
 }

@@ -64,7 +64,7 @@ INLINE bool is_spoofed(struct __sk_buff *skb, struct packet_context *packet)
 INLINE bool was_handled(struct __sk_buff *skb)
 {
     u32 tag = skb->tc_index;
-    if (tag - ALREADY_HANDLED <= TO_BE_ROUTED - ALREADY_HANDLED)
+    if (tag - ALREADY_HANDLED <= STRIPPED_OF_GRE - ALREADY_HANDLED)
         skb->tc_index = 0;
     return tag == ALREADY_HANDLED;
 }

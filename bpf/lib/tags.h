@@ -6,3 +6,4 @@
 #define SKIPPED_BRIDGE 0xd9ab  // it comes in on a bridge, but netfilter has yet to see it
 #define DETOURED_REPLY 0xd9ac  // it is back from the detour, and may need another route
 #define TO_BE_ROUTED 0xd9ad    // it comes in on a link only to be rid of the stack's route
+#define STRIPPED_OF_GRE 0xd9ae // it comes in on a GRE link again, without its outer headers

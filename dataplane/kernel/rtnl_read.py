@@ -68,7 +68,8 @@ _VXLAN_ID, _VXLAN_LOCAL, _VXLAN_LEARNING, _VXLAN_PORT, _VXLAN_LOCAL6, _VXLAN_UDP
 _RTA_SRC, _RTA_IIF, _RTN_LOCAL, _RTM_F_CLONED, _RTM_F_FIB_MATCH = 2, 3, 2, 0x200, 0x2000
 _NETNSA_NSID, _NETNSA_FD = 1, 3
 _RTGENMSG = struct.Struct("4x")
-_IFF_UP, _ARPHRD_ETHER = 1, 1
+_IFF_UP, _IFF_BROADCAST, _IFF_POINTOPOINT = 1, 2, 0x10
+_ARPHRD_ETHER, _GRE_HARDWARE = 1, (778, 823)  # over IPv4 and IPv6
 # PPP, raw IP, IP in IP, in IPv6 and SIT; and no type at all, as tun and WireGuard have.
 _HEADERLESS_HARDWARE = (512, 519, 768, 769, 776, 0xFFFE, 0xFFFF)
 _IP_FAMILIES = (socket.AF_INET, socket.AF_INET6)
@@ -111,6 +112,7 @@ class Link(NamedTuple):
     kind: str
     peer_netns: int | None
     is_headerless: bool
+    is_point_to_point_gre: bool
     master: int
     master_kind: str
     peer_index: int
@@ -194,6 +196,8 @@ def _decode_link(header: nlmsg.Header, found: Attributes) -> Link:
         kind=kind,
         peer_netns=integer(found[_IFLA_LINK_NETNSID]) if _IFLA_LINK_NETNSID in found else None,
         is_headerless=hardware in _HEADERLESS_HARDWARE,
+        is_point_to_point_gre=hardware in _GRE_HARDWARE
+        and flags & (_IFF_POINTOPOINT | _IFF_BROADCAST) == _IFF_POINTOPOINT,
         master=integer(found.get(_IFLA_MASTER)),
         master_kind=text(info.get(_IFLA_INFO_SLAVE_KIND)),
         peer_index=integer(found.get(_IFLA_LINK)),

@@ -208,4 +208,5 @@ def _as_uplink(
         has_default_route=link.has_default_route,
         is_bridge=info.kind == "bridge",
         has_foreign_header=not (info.is_ethernet or info.is_headerless),
+        is_point_to_point_gre=info.is_point_to_point_gre,
     )

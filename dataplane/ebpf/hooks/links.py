@@ -27,11 +27,13 @@ class Role(Enum):
     POD = ((TcHook.INGRESS, "from_pod"), (TcHook.EGRESS, "to_pod"))
     UPLINK = ((TcHook.INGRESS, "from_uplink"), (TcHook.EGRESS, "to_uplink"))
     IP_UPLINK = ((TcHook.INGRESS, "from_ip_uplink"), (TcHook.EGRESS, "to_ip_uplink"))
+    GRE_UPLINK = ((TcHook.INGRESS, "from_gre_uplink"), (TcHook.EGRESS, "to_ip_uplink"))
     BRIDGE = ((TcHook.INGRESS, "from_bridge"), (TcHook.EGRESS, "to_uplink"))
     BRIDGE_PORT = ((TcHook.INGRESS, "from_bridge_port"),)
     # What leaves by these is not the node's: it is of a macvlan above, say.
     INBOUND = ((TcHook.INGRESS, "from_uplink"),)
     IP_INBOUND = ((TcHook.INGRESS, "from_ip_uplink"),)
+    GRE_INBOUND = ((TcHook.INGRESS, "from_gre_uplink"),)
     OLD_POD = ((TcHook.INGRESS, "from_old_pod"),)
     LOOPBACK = ((TcHook.EGRESS, "to_loopback"),)
 
@@ -44,16 +46,21 @@ class HookedLink(NamedTuple):
     role: Role
 
 
+def _uplink_role(link: Uplink) -> Role:
+    if link.mac:
+        return Role.BRIDGE if link.is_bridge else Role.UPLINK
+    return Role.GRE_UPLINK if link.is_point_to_point_gre else Role.IP_UPLINK
+
+
+def _inbound_role(link: Uplink) -> Role:
+    if link.mac:
+        return Role.INBOUND
+    return Role.GRE_INBOUND if link.is_point_to_point_gre else Role.IP_INBOUND
+
+
 def required_hooks(node: LocalNode) -> list[HookedLink]:
     """The links that must be hooked. Without one of these, traffic is lost or leaves with a pod's address."""
-    links = (
-        HookedLink(
-            link.ifindex,
-            link.name,
-            Role.BRIDGE if link.is_bridge else Role.UPLINK if link.mac else Role.IP_UPLINK,
-        )
-        for link in node.links
-    )
+    links = (HookedLink(link.ifindex, link.name, _uplink_role(link)) for link in node.links)
     return [*links, HookedLink(LOOPBACK.ifindex, LOOPBACK.name, Role.LOOPBACK)]
 
 
@@ -65,10 +72,7 @@ def _optional_hooks(node: LocalNode) -> list[HookedLink]:
     return [
         *(HookedLink(port.ifindex, port.name, Role.BRIDGE_PORT) for port in node.bridge_ports),
         *(HookedLink(link.ifindex, link.name, Role.OLD_POD) for link in node.old_pod_links),
-        *(
-            HookedLink(link.ifindex, link.name, Role.INBOUND if link.mac else Role.IP_INBOUND)
-            for link in node.inbound_links
-        ),
+        *(HookedLink(link.ifindex, link.name, _inbound_role(link)) for link in node.inbound_links),
     ]
 
 
