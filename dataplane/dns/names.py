@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from cachetools import LRUCache
 
@@ -50,9 +50,10 @@ class ResolvedNames:
         lifetime = (
             max(min(resolution.ttl, LONGEST_TTL), self._least_seconds, 1) if server in self._servers else 0
         )
+        sources = self._addresses_of(client)
         with self._lock:
             for address in resolution.addresses:
-                source = self._source_for(client, address)
+                source = sources.get(address.version, client)
                 if (lookups := self._replies.get(source)) is None:
                     lookups = self._replies[source] = LRUCache(self._limits.dns_client_addresses)
                 names = lookups.setdefault(encode_address(address), {})
@@ -112,12 +113,10 @@ class ResolvedNames:
                 if lifetime and last > departed and "\\" not in name  # which may hide a dot within a label
             ]
 
-    def _source_for(self, client: bytes, address: Address) -> bytes:
-        """The address from which a client reaches another, since a dual-stack pod asks over either family."""
-        if client.startswith(IPV4_MAPPED_PREFIX) == (address.version == 4):
-            return client
-        own = (each for each in self._pod_addresses(client) if each.version == address.version)
-        return next(map(encode_address, own), client)
+    def _addresses_of(self, client: bytes) -> dict[int, bytes]:
+        """A client's address in each family, since a dual-stack pod may ask over one and use the other."""
+        own = {each.version: encode_address(each) for each in self._pod_addresses(client)}
+        return own | {4 if client.startswith(IPV4_MAPPED_PREFIX) else 6: client}
 
     def _lookups(self, client: bytes, address: bytes) -> list[tuple[str, LookupTimes]]:
         with self._lock:
@@ -125,9 +124,21 @@ class ResolvedNames:
             shared = self._shared.get(address, ())
             departed = self._departures.get(client, 0)
         for name in {*spans, *shared}:
-            if hits := self._kernel and self._kernel.hits(client, name_id(name)):
+            for hits in self._hits(client, name):
                 seen = spans.get(name, hits)
                 # The address's next owner may have been given another answer for that name.
                 if name in shared or not seen.last < departed < hits.last:
                     spans[name] = LookupTimes(min(seen.first, hits.first), max(seen.last, hits.last))
         return list(spans.items())
+
+    def _hits(self, client: bytes, name: str) -> Iterator[LookupTimes]:
+        """When the cache answered a client for a name, at either of its addresses."""
+        if not self._kernel:
+            return
+        for asker in self._addresses_of(client).values():
+            if hits := self._kernel.hits(asker, name_id(name)):
+                with self._lock:
+                    departed = self._departures.get(asker, 0)
+                # The callers mind the client's own departure, but its other address has one of its own.
+                if asker == client or hits.last > departed:
+                    yield hits

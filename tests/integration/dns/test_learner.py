@@ -188,3 +188,13 @@ def test_a_hit_counts_as_a_lookup():
     names.note_shared(resolved("shared"))
     kernel.spans[POD, name_id("shared")] = LookupTimes(100, 200)
     assert [names.name_for(client, TARGET, 250) for client in (POD, OTHER_POD)] == ["shared", None]
+
+
+def test_a_hit_at_a_pods_other_address_counts_unless_an_earlier_pod_made_it():
+    kernel, other = Kernel(), parse_address("fd00::1")
+    names = ResolvedNames(kernel, Limits(), lambda client: [other] if client == POD else [])
+    names.note_shared(resolved("shared"))
+    kernel.spans[encode_address(other), name_id("shared")] = LookupTimes(100, 200)
+    assert [names.name_for(client, TARGET, 300) for client in (POD, OTHER_POD)] == ["shared", None]
+    names.note_departure(encode_address(other), 250)
+    assert names.name_for(POD, TARGET, 300) is None

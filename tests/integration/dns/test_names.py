@@ -2,11 +2,10 @@
 
 import json
 
-import dns.message
 import pytest
 
 from control.lab.traffic import Connection, ask, eventually
-from tests.harness.lab.coredns import CLUSTER_DNS, exchange
+from tests.harness.lab.coredns import CLUSTER_DNS
 from tests.harness.lab.name_server import look_up
 from tests.harness.world import PORT, query
 
@@ -15,13 +14,9 @@ def test_flows_are_named_on_both_backends_by_hits_and_by_replies(world):
     query(world.n1, "dns-flush")
     wanted = {}
 
-    def resolve(client, family, name):
-        asked = dns.message.make_query(name, "A" if family == 4 else "AAAA")
-        exchange(client, CLUSTER_DNS[family], asked.to_wire())
-
     def visit(client, family, name):
         if name:
-            resolve(client, family, name)
+            look_up(client, name, family)
         with Connection(client, world.internet[family], PORT) as connection:
             connection.ask()
             wanted[client.address(family), connection.source_port] = name and name.lower()
@@ -30,8 +25,8 @@ def test_flows_are_named_on_both_backends_by_hits_and_by_replies(world):
         visit(world.neighbour, family, "WWW.example.test")
         visit(world.remote, family, "www.example.test")
         visit(world.third, family, None)
-        resolve(world.client, family, "www.example.test")
-        resolve(world.client, family, "twin.example.test")
+        look_up(world.client, "www.example.test", family)
+        look_up(world.client, "twin.example.test", family)
     eventually(lambda: len(query(world.n1, "dns-list")) == 6)
     for family in (4, 6):
         visit(world.client, family, "www.example.test")  # a hit, and later than the other name
