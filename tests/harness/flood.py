@@ -4,15 +4,15 @@ import socket
 import sys
 from contextlib import suppress
 
-_PORTS = range(10_000, 30_000)
+PORTS = range(10_000, 30_000)
 
 
 def flood(count, address):
-    for start in range(0, count, len(_PORTS)):
+    for start in range(0, count, len(PORTS)):
         with socket.socket(
             socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM
         ) as sender:
-            for port in _PORTS[: count - start]:
+            for port in PORTS[: count - start]:
                 with suppress(OSError):
                     sender.sendto(b"", (address, port))
 

@@ -101,3 +101,12 @@ def flood_flow_table(storm, site, chance):
         site.client.run(sys.executable, flood.__file__, str(flows // len(targets)), *targets)
         if site.backend == "ebpf":
             assert status(site.node)["flows"]["live"] > 0.8 * MAX_FLOWS
+
+
+def nodes_with_flood(storm):
+    """The nodes that still hold flows of a flood."""
+    return [
+        node.name
+        for node in storm.nodes
+        if node.dpctl("flows", "--active", f"--port={flood.PORTS[0]}", "-o", "json").stdout
+    ]

@@ -2,6 +2,7 @@ import time
 
 import pytest
 
+from tests.harness.faults.pressure import nodes_with_flood
 from tests.harness.faults.storm import DEADLY, SURVIVABLE
 
 pytestmark = pytest.mark.long
@@ -25,6 +26,8 @@ def test_the_nodes_weather_every_fault(storm, pytestconfig):
         ]
 
     storm.round(SURVIVABLE)
+    # A flood fills the agent's bounded caches only when its flows end and get their records.
+    storm.wait_until_none(lambda: nodes_with_flood(storm))
     warm = storm.resource_usage()
     rounds(SURVIVABLE, until=seconds / 2)
     storm.wait_until_none(growth)
