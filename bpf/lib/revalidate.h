@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
 // Checks that a known flow is still right. Each direction is checked once an epoch, off the fast path.
 #include "decide.h"
+#include "sctp.h"
 
 #define RESEND_PAUSE (2 * SECOND) // TCP has waited for some six seconds when its pauses get this long
 
@@ -37,9 +38,11 @@ INLINE enum end_reason reason_to_end(struct __sk_buff *skb, struct packet_contex
         return END_POD_REMOVED;
     if (has_lost_address(skb, packet, flow))
         return END_ADDRESS_CHANGED;
-    // An open connection keeps its backend. A UDP flow may get another with each packet of its client.
-    bool may_move = !is_reply(packet) && packet->hook != HOOK_TO_POD &&
-                    (opening || packet->headers.tuple.protocol == IPPROTO_UDP);
+    // An open connection keeps its backend. A UDP flow may get another with each packet of its client, and an
+    // SCTP client often opens its next association from the same port.
+    bool may_move =
+        !is_reply(packet) && packet->hook != HOOK_TO_POD &&
+        (opening || packet->headers.tuple.protocol == IPPROTO_UDP || is_sctp_init(skb, &packet->headers));
     return may_move && !follows_service(skb, flow) ? END_BACKEND_CHANGED : END_OPEN;
 }
 

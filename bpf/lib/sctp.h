@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
-// Patching SCTP's checksum when a port changes.
+// SCTP's packets, and patching their checksum when a port changes.
 //
-// It is a CRC32c of the whole packet. A CRC is linear, so the change of the ports alone gives its change:
+// That is a CRC32c of the whole packet. A CRC is linear, so the change of the ports alone gives its change:
 // theirs, times x to the power of the packet's bits, modulo the CRC's polynomial. The data is never read.
 #include "packet_context.h"
 
@@ -21,6 +21,20 @@ struct chunk_header {
     u8 flags;
     __be16 length; // without the padding to four bytes
 };
+
+INLINE bool has_sctp_header(const struct headers *headers)
+{
+    return headers->tuple.protocol == IPPROTO_SCTP && headers->content == CONTENT_PORTS;
+}
+
+// Whether the packet opens an association. Only such a packet has no verification tag.
+INLINE bool is_sctp_init(struct __sk_buff *skb, const struct headers *headers)
+{
+    if (!has_sctp_header(headers))
+        return false;
+    struct sctp_header *sctp = header_at(skb, headers->transport_offset, struct sctp_header);
+    return sctp && !sctp->verification_tag;
+}
 
 // All ones if the word's highest bit is set, and otherwise 0. In assembly, or LLVM would make a branch of it.
 INLINE u64 mask_of_top_bit(u64 word)
@@ -75,7 +89,7 @@ INLINE u32 sctp_length(struct __sk_buff *skb, struct packet_context *packet)
 INLINE bool needs_crc_patch(struct packet_context *packet, const struct tuple *reply)
 {
     const struct headers *headers = &packet->headers;
-    if (headers->tuple.protocol != IPPROTO_SCTP || headers->content != CONTENT_PORTS)
+    if (!has_sctp_header(headers))
         return false;
     __be16 source = headers->tuple.source_port ^ reply->destination_port;
     __be16 destination = headers->tuple.destination_port ^ reply->source_port;

@@ -13,8 +13,8 @@ GSO_BY_FRAGS = 0xFFFF
 CLIENT_PORT, SERVICE_PORT, BACKEND_PORT = 40000, 2905, 3868
 
 
-def sctp(source_port, destination_port, payload=b"", **fields):
-    return SCTP(sport=source_port, dport=destination_port, tag=7, **fields) / payload
+def sctp(source_port, destination_port, payload=b"", tag=7, **fields):
+    return SCTP(sport=source_port, dport=destination_port, tag=tag, **fields) / payload
 
 
 def transport_of(result):
@@ -81,6 +81,16 @@ def test_masquerade_changes_a_port_that_another_uses_towards_the_same_server(rig
     for node_port, owner in ((SERVICE_PORT, getattr(a, first)), (port, a.pod)):
         returned = rig.run("from_uplink", ip(a.outsider, a.node) / sctp(SERVICE_PORT, node_port, bytes(20)))
         assert (returned.packet.dst, transport_of(returned)) == (owner, bytes(opening))
+
+
+def test_an_association_keeps_a_removed_backend_but_the_next_from_its_port_does_not(rig, a, dial):
+    opening, data = (sctp(CLIENT_PORT, SERVICE_PORT, bytes(20), tag) for tag in (0, 7))
+    assert dial(opening).packet.dst == a.neighbour
+    rig.serve(a.service, SERVICE_PORT, (a.remote, BACKEND_PORT + 1))
+    assert dial(data).packet.dst == a.neighbour
+    moved = dial(opening)
+    assert moved.packet.dst == a.remote
+    assert transport_of(moved) == bytes(sctp(CLIENT_PORT, BACKEND_PORT + 1, bytes(20), tag=0))
 
 
 def test_a_super_packet_is_not_too_big_but_a_single_packet_is(rig, a):
