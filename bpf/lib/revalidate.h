@@ -27,6 +27,14 @@ INLINE bool has_lost_address(struct __sk_buff *skb, const struct packet_context 
            place_of(&reply->destination, reply->ipv6) != PLACE_THIS_NODE;
 }
 
+// Whether an SCTP client dials a Service by what looks like a reply to the node's own flow. The node's answer
+// to an earlier try, from before the Service, leaves such a flow.
+INLINE bool dials_past_own_flow(struct __sk_buff *skb, struct packet_context *packet, const struct flow *flow)
+{
+    return is_reply(packet) && !flow->translated && !flow->to_service &&
+           is_sctp_init(skb, &packet->headers) && find_serving_frontend(skb, &packet->headers.tuple);
+}
+
 // Why the flow must end, so that the packet is decided anew. END_OPEN if it may go on.
 INLINE enum end_reason reason_to_end(struct __sk_buff *skb, struct packet_context *packet,
                                      const struct settings *settings, struct flow *flow)
@@ -38,6 +46,8 @@ INLINE enum end_reason reason_to_end(struct __sk_buff *skb, struct packet_contex
         return END_POD_REMOVED;
     if (has_lost_address(skb, packet, flow))
         return END_ADDRESS_CHANGED;
+    if (dials_past_own_flow(skb, packet, flow))
+        return END_BACKEND_CHANGED;
     // An open connection keeps its backend. A UDP flow may get another with each packet of its client, and an
     // SCTP client often opens its next association from the same port.
     bool may_move =

@@ -8,7 +8,7 @@
 // Polynomials are written as the CRC has them, with the coefficient of 1 in the highest bit.
 #define CRC32C_POLYNOMIAL 0x82f63b78
 #define X_TO_THE_8 (1U << (31 - 8))
-#define MAX_CHUNKS_IN_FRAGMENT 64
+#define MAX_CHUNKS_IN_FRAGMENT 512 // more chunks of data than a jumbo frame holds
 
 struct sctp_header {
     struct ports ports;

@@ -5,7 +5,7 @@ import random
 import pytest
 from scapy.layers.inet import fragment
 from scapy.layers.inet6 import IPv6ExtHdrFragment, fragment6
-from scapy.layers.sctp import SCTP, SCTPChunkData, SCTPChunkSACK
+from scapy.layers.sctp import SCTP, SCTPChunkAbort, SCTPChunkData, SCTPChunkSACK
 
 from tests.harness.bpf.rig import ip
 
@@ -52,9 +52,9 @@ def test_a_checksum_that_is_left_to_the_nic_stays_zero(dial):
     assert sent.frame.endswith(bytes(sctp(CLIENT_PORT, BACKEND_PORT, bytes(40), chksum=0)))
 
 
-@pytest.mark.parametrize("length", [1397, 1400, 20_001, 65_000])
+@pytest.mark.parametrize("length", [1397, 1400, 20_001, 64_000])
 def test_the_checksum_of_a_packet_in_fragments_follows_too(rig, a, dial, length):
-    chunks = SCTPChunkSACK() / SCTPChunkData(data=random.Random(length).randbytes(length))
+    chunks = bytes(SCTPChunkSACK()) * 70 + bytes(SCTPChunkData(data=random.Random(length).randbytes(length)))
     header, transport = ip(a.pod, a.service), sctp(CLIENT_PORT, SERVICE_PORT, chunks)
     if ":" in a.pod:
         pieces = fragment6(header / IPv6ExtHdrFragment() / transport, 1280)
@@ -91,6 +91,14 @@ def test_an_association_keeps_a_removed_backend_but_the_next_from_its_port_does_
     moved = dial(opening)
     assert moved.packet.dst == a.remote
     assert transport_of(moved) == bytes(sctp(CLIENT_PORT, BACKEND_PORT + 1, bytes(20), tag=0))
+
+
+def test_the_nodes_answer_to_an_early_client_does_not_hide_a_later_service(rig, a):
+    opening = ip(a.outsider, a.node) / sctp(CLIENT_PORT, SERVICE_PORT, bytes(20), tag=0)
+    assert rig.run("from_uplink", opening).verdict == "pass"
+    rig.run("to_uplink", ip(a.node, a.outsider) / sctp(SERVICE_PORT, CLIENT_PORT, SCTPChunkAbort()))
+    rig.serve(a.node, SERVICE_PORT, (a.pod, BACKEND_PORT))
+    assert rig.run("from_uplink", opening).packet.dst == a.pod
 
 
 def test_a_super_packet_is_not_too_big_but_a_single_packet_is(rig, a):
