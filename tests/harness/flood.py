@@ -12,7 +12,7 @@ def flood(count, address):
         with socket.socket(
             socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM
         ) as sender:
-            for port in PORTS[: count - start]:
+            for port in reversed(PORTS[: count - start]):  # so that the first port is evicted last
                 with suppress(OSError):
                     sender.sendto(b"", (address, port))
 

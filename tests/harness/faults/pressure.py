@@ -105,8 +105,10 @@ def flood_flow_table(storm, site, chance):
 
 def nodes_with_flood(storm):
     """The nodes that still hold flows of a flood."""
-    return [
-        node.name
-        for node in storm.nodes
-        if node.dpctl("flows", "--active", f"--port={flood.PORTS[0]}", "-o", "json").stdout
-    ]
+
+    def has_flood(node):
+        listing = node.dpctl("flows", "--active", f"--port={flood.PORTS[0]}", "-o", "json")
+        assert listing.returncode == 0, listing.stderr
+        return listing.stdout
+
+    return [node.name for node in storm.nodes if has_flood(node)]
