@@ -120,6 +120,14 @@ def sizes(rig):
     return [len(rig.entries(name)) for name in NAMES]
 
 
+def leftover_port_tables(rig):
+    """Those that no row leads to, once the agent has had the time to delete them."""
+    for _ in range(2):
+        rig.backend.maintain()
+    stored = {key["port_table"] for key, _ in rig.entries("policy_rulings")}
+    return stored - {table for _, table in rig.entries("policy_tables")}
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_the_maps_follow_random_changes_and_end_up_empty(rig, seed):
     rng, state, seen = random.Random(seed), PolicyState(), set()
@@ -129,6 +137,8 @@ def test_the_maps_follow_random_changes_and_end_up_empty(rig, seed):
         rig.backend.update_policy(changes)
         if rng.random() < 0.5:
             rig.backend.maintain()
+        if rng.random() < 0.2:
+            assert not leftover_port_tables(rig)
         for _ in range(40):
             case = (
                 *(rng.choice(["ingress", "egress"]), rng.choice(["pod", "neighbour"])),

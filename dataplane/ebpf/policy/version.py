@@ -6,6 +6,7 @@ bpf/lib/layout.h describes the four maps.
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dataplane.addresses import IPV4_MAPPED_PREFIX
@@ -34,9 +35,9 @@ _NUMBER = TYPES["u32"]
 _AUDITED, _BY_PATTERN = CONSTANTS["AUDITED_SUBJECT"], CONSTANTS["BY_PATTERN"]
 
 
-def _bits_before(key: str, field: str) -> int:
+def _bits_before(key: str, name: str) -> int:
     """The length of a trie's prefix that ends before this field. The length itself does not count."""
-    return 8 * (find_field(key, field)[0] - _NUMBER.size)
+    return 8 * (find_field(key, name)[0] - _NUMBER.size)
 
 
 _ANY_CLASS_BITS = _bits_before("struct table_key", "address_class")
@@ -82,6 +83,15 @@ def _by_key(subjects: Mapping[int, Subject | None]) -> dict[int, _Wanted | None]
     return found
 
 
+@dataclass(eq=False, slots=True)
+class _PortTable:
+    """The verdicts for the classes that match the same rules. `classes` are those whose rows lead here."""
+
+    id: bytes
+    verdicts: list[bytes] = field(default_factory=list)  # its keys in VERDICTS
+    classes: set[int] = field(default_factory=set)
+
+
 class _Rules:
     """One pod's rules in one direction, and their entries. Rules without entries deny everything."""
 
@@ -90,10 +100,10 @@ class _Rules:
         self._version, self._ids = version, ids
         self._tiers = [[(rule, _peer_bits(rule, bits)) for rule in tier] for tier in ruleset]
         self._relevant = sum({bits[group] for tier in ruleset for rule in tier for group in rule.groups})
-        self._by_matches: dict[tuple[bool, ...], bytes] = {}
-        self._default_table = b""
+        self._by_matches: dict[tuple[bool, ...], _PortTable] = {}
+        self._default_table: _PortTable | None = None
         self.rows: dict[int | None, bytes] = {}  # its keys in TABLES, by class; None is for all other classes
-        self.verdicts: list[bytes] = []  # its keys in VERDICTS
+        self.verdicts: set[bytes] = set()  # its keys in VERDICTS
         self.patterns: frozenset[str] = frozenset()
         self.pattern_rows: list[bytes] = []  # its keys in TABLES that lead to `for_patterns`
         self.for_patterns: list[_Rules] = []
@@ -121,37 +131,51 @@ class _Rules:
 
     def add_classes(self, classes: ClassIndex, rows: Entries, verdicts: Entries) -> None:
         """Adds the entries that these classes need. Most share the default port table, and need no row."""
-        parts: defaultdict[bytes, int] = defaultdict(int)
+        parts: defaultdict[_PortTable, int] = defaultdict(int)
         for groups, part in classes.by_groups(self._relevant).items():
             parts[self._table_for(groups, verdicts)] |= part
         if not self._default_table:
             self._default_table = max(parts, key=lambda table: parts[table].bit_count())
             key = self.rows[None] = _TABLE_KEY.pack(_ANY_CLASS_BITS, self._version, self.id, 0)
-            rows[key] = self._default_table
+            rows[key] = self._default_table.id
         for table in parts.keys() - {self._default_table}:
-            for number in classes.numbers_in(parts[table]):
+            table.classes.update(numbers := classes.numbers_in(parts[table]))
+            for number in numbers:
                 key = self.rows[number] = _TABLE_KEY.pack(_ONE_CLASS_BITS, self._version, self.id, number)
-                rows[key] = table
+                rows[key] = table.id
 
-    def _table_for(self, groups: int, verdicts: Entries) -> bytes:
+    def remove_classes(self, numbers: set[int], rows: list[bytes], verdicts: list[bytes]) -> None:
+        """Lists the keys of these classes' rows, and those of the port tables that only they had."""
+        if not (numbers := numbers.intersection(self.rows)):
+            return
+        rows += map(self.rows.pop, numbers)
+        for matches, table in list(self._by_matches.items()):
+            table.classes -= numbers
+            if not table.classes and table is not self._default_table:
+                del self._by_matches[matches]
+                self.verdicts.difference_update(table.verdicts)
+                verdicts += table.verdicts
+
+    def _table_for(self, groups: int, verdicts: Entries) -> _PortTable:
         matches = tuple(
             peers is None or any(groups & group and not groups & but for group, but in peers)
             for tier in self._tiers
             for _, peers in tier
         )
         if matches not in self._by_matches:
-            table, each_match = next(self._ids), iter(matches)
-            self._by_matches[matches] = _NUMBER.encode(table)
+            number, each_match = next(self._ids), iter(matches)
+            table = self._by_matches[matches] = _PortTable(_NUMBER.encode(number))
             matching = tuple(tuple(rule for rule in tier if next(each_match)) for tier in self.ruleset)
             for start, length, rule in port_table(matching):
                 both = start.to_bytes(4, "big")  # the protocol, then the port
                 key = _VERDICT_KEY.pack(
-                    _BITS_BEFORE_PROTOCOL + length, self._version, table, both[:2], both[2:]
+                    _BITS_BEFORE_PROTOCOL + length, self._version, number, both[:2], both[2:]
                 )
-                self.verdicts.append(key)
+                table.verdicts.append(key)
                 verdicts[key] = _VERDICT.pack(
                     *((rule.id, rule.action is RuleAction.DENY) if rule else (0, 0))
                 )
+            self.verdicts.update(table.verdicts)
         return self._by_matches[matches]
 
 
@@ -310,7 +334,7 @@ class PolicyVersion:
         self._maps[CLASSES].delete_all([key(prefix) for prefix, to in moved if not to])
         emptied = {each.number for each in moves.emptied}
         for rules in in_use if emptied else ():
-            self._unused[TABLES] += map(rules.rows.pop, emptied.intersection(rules.rows))
+            rules.remove_classes(emptied, self._unused[TABLES], self._unused[VERDICTS])
 
     def _class_key(self, prefix: Prefix) -> bytes:
         if len(prefix) == 17:

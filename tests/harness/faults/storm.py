@@ -198,6 +198,9 @@ def _state_at_rest(node):
     def unless_it_changes():
         before = state.read(node)
         time.sleep(2.5)
-        return state.read(node) == before and not any(" of no " in line for line in before["maps"]) and before
+        unsettled = state.differences(before, state.read(node))
+        unsettled += [line for line in before["maps"] if " of no " in line]
+        assert not unsettled, f"{node.name} does not come to rest:\n" + "\n".join(unsettled[:40])
+        return before
 
     return eventually(unless_it_changes, PATIENCE)
