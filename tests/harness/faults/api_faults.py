@@ -19,6 +19,17 @@ def restart_api_server(storm, chance):
     control_plane.stop_api_server()
     at_once(lambda node: problem(node, "cannot watch"), storm.cluster.lab.nodes)
     control_plane.start_api_server()
+    _release_stranded_cluster_ips(control_plane)
+
+
+def _release_stranded_cluster_ips(control_plane):
+    """A server that dies while it makes or deletes a Service keeps the addresses allocated for minutes."""
+    allocated = control_plane.request("GET", "/apis/networking.k8s.io/v1/ipaddresses")["items"]
+    services = control_plane.request("GET", "/api/v1/services")["items"]
+    in_use = {address for each in services for address in each["spec"].get("clusterIPs", ())}
+    for each in allocated:
+        if each["metadata"]["name"] not in in_use:
+            control_plane.delete(each | {"apiVersion": "networking.k8s.io/v1", "kind": "IPAddress"})
 
 
 def blackhole_api_server(storm, chance):

@@ -37,6 +37,7 @@ def fill_every_map(storm, chance):
         absent_node(60),
     )
     _use_up_affinities(storm.cluster)
+    logged = len(site.node.agent_log())
     with ExitStack() as stack:
         stack.callback(persistently, lab.delete, *too_much)
         in_force = dict(dump.entries(site.node.bpffs_dir, "settings"))[0]["policy_version"]
@@ -47,6 +48,10 @@ def fill_every_map(storm, chance):
         eventually(lambda: any("is full" in line for line in status(site.node)["problems"]), PATIENCE)
         time.sleep(chance.uniform(1, 3))
         storm.allowed.wait_for_all()
+    # Now and then the churn frees just enough room for the agent to fail closed, as it then must.
+    if "the pods with the largest rules are closed" in site.node.agent_log()[logged:]:
+        storm.allowed.wait_for_all()
+        assert not [each for each in storm.allowed.take_failures() if "TimeoutError" not in each]
 
 
 def _fill(stack, pinned, version):
