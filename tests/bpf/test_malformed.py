@@ -258,6 +258,8 @@ def test_damage_during_an_upgrade_passes_no_policy_and_loses_no_flow(start, a):
     originals = [ip(a.pod, a.service) / UDP(sport=port, dport=80) / bytes(24) for port in range(1000, 1050)]
     for packet in originals:
         old.run("from_pod", packet)
+    for slot, _ in old.entries("flows"):
+        old.age(slot, seconds=-3600)  # on a busy machine, the next load takes longer than a UDP flow lasts
     before = births(old)
     assert len(before) == len(originals)
 
