@@ -1,9 +1,5 @@
 """A cluster's DNS for tests: the zone that CoreDNS serves, and ways to query it and the cache."""
 
-import os
-from contextlib import contextmanager
-from signal import SIGCONT, SIGSTOP
-
 import dns.edns
 import dns.flags
 import dns.message
@@ -12,6 +8,7 @@ import dns.rcode
 import dns.rrset
 
 from control.lab.traffic import eventually
+from tests.harness.freezing import paused
 from tests.harness.lab.coredns import CLUSTER_DNS, exchange
 from tests.harness.world import query
 
@@ -82,12 +79,6 @@ def learn(world, family, name, kind="A", pod=None):
     )
 
 
-@contextmanager
 def server_stopped(world):
     """Freeze CoreDNS, so that whatever is answered meanwhile came from the cache."""
-    world.coredns.send_signal(SIGSTOP)
-    os.waitid(os.P_PID, world.coredns.pid, os.WSTOPPED)
-    try:
-        yield
-    finally:
-        world.coredns.send_signal(SIGCONT)
+    return paused(world.coredns)

@@ -3,12 +3,12 @@
 import tarfile
 from contextlib import contextmanager
 from io import BytesIO
-from signal import SIGCONT, SIGSTOP
 from unittest.mock import patch
 
 from control.dpctl.doctor.checks import drift
 from control.dpctl.doctor.context import connect
 from control.dpctl.doctor.run import CHECKS, run_checks
+from tests.harness.freezing import paused
 
 
 def report(node, *checks, peers=()):
@@ -43,11 +43,8 @@ def frozen(node):
         with node.entered(), patch.object(drift, "connect", return_value=context):
             return [finding["problem"] for finding in run_checks(context, checks)["findings"]]
 
-    node.agent.send_signal(SIGSTOP)
-    try:
+    with paused(node.agent):
         yield look
-    finally:
-        node.agent.send_signal(SIGCONT)
 
 
 def unpack(content):

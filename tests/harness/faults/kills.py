@@ -4,11 +4,12 @@ import json
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
-from signal import SIGCONT, SIGKILL, SIGSTOP
+from signal import SIGKILL
 
 from control.lab.traffic import ask, eventually
 from tests.harness.agents import http_get
 from tests.harness.faults.cluster import PATIENCE, PORT
+from tests.harness.freezing import paused
 
 _TRIES = 30
 
@@ -35,8 +36,7 @@ def kill_during_add(storm, site, chance):
         pod = storm.churn.new_pod(node, {})
         with ThreadPoolExecutor(1) as pool:
             adding = pool.submit(pod.cni_add)
-            if was_hit := _freeze_during_add(pod, adding, longest_step):
-                node.stop_agent(SIGKILL)
+            if was_hit := _kill_if_half_made(pod, adding, longest_step):
                 start(node)
         if was_hit and adding.exception() and re.search(r'"code": ?11\b', str(adding.exception())):
             pod.cni_add()
@@ -51,16 +51,16 @@ def kill_during_add(storm, site, chance):
     raise AssertionError(f"no kill fell within one of {_TRIES} ADDs")
 
 
-def _freeze_during_add(pod, adding, step):
-    """Lets the agent run in short steps. True if it now stands still with the pod half made."""
+def _kill_if_half_made(pod, adding, step):
+    """Lets the agent run in short steps, and kills it if the pod is half made. Says whether it did."""
     agent, record = pod.node.agent, pod.node.state_dir / "ipam.json"
     while not adding.done():
         time.sleep(step)
-        agent.send_signal(SIGSTOP)
-        attachments = json.loads(record.read_text())["attachments"]
-        if any(each["containerId"] == pod.container_id and not each["complete"] for each in attachments):
-            return True
-        agent.send_signal(SIGCONT)
+        with paused(agent):
+            attachments = json.loads(record.read_text())["attachments"]
+            if any(each["containerId"] == pod.container_id and not each["complete"] for each in attachments):
+                pod.node.stop_agent(SIGKILL)
+                return True
     return False
 
 

@@ -2,7 +2,7 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from signal import SIGCONT, SIGSTOP, SIGTERM
+from signal import SIGTERM
 
 import pytest
 
@@ -11,9 +11,10 @@ from control.lab.host import LabError
 from control.lab.traffic import eventually
 from dataplane.ebpf import dump
 from tests.harness.agents import PATIENCE, restart, status
+from tests.harness.freezing import paused
 from tests.harness.lab import crowd
 from tests.harness.probes import outcome
-from tests.harness.small_limits import applied, check_full, check_still_works, metric, told
+from tests.harness.small_limits import LIMITS, applied, check_full, check_still_works, metric, told
 from tests.harness.steady import reached, steady_traffic, translated_paths, untranslated_paths
 from tests.harness.world import PORT, SERVICE_PORT
 
@@ -49,15 +50,12 @@ def test_a_pod_too_many_is_refused_until_another_goes(world):
 
 @pytest.mark.long
 def test_pods_that_are_turned_away_from_the_socket_are_added_all_the_same(world):
-    world.n2.agent.send_signal(SIGSTOP)
-    with ThreadPoolExecutor(6) as pool:
-        try:
-            adding = [pool.submit(world.pod, world.n2) for _ in range(6)]
-            eventually(
-                lambda: world.n2.run("ss", "-xlH", "src", world.n2.state_dir / "cni.sock").split()[2] == "6"
-            )
-        finally:
-            world.n2.agent.send_signal(SIGCONT)
+    def waiting_calls():
+        return int(world.n2.run("ss", "-xlH", "src", world.n2.state_dir / "cni.sock").split()[2])
+
+    with ThreadPoolExecutor(6) as pool, paused(world.n2.agent):
+        adding = [pool.submit(world.pod, world.n2) for _ in range(6)]
+        eventually(lambda: waiting_calls() > LIMITS["cni_connections"], PATIENCE)
     told(world.n2, "too many CNI calls at once")
     for pod in (each.result() for each in adding):
         assert reached(world.client, pod.address(4)).server == pod.name

@@ -3,9 +3,8 @@
 import socket
 import struct
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from ipaddress import ip_address, ip_network
-from signal import SIGCONT, SIGSTOP
 
 import pytest
 
@@ -21,6 +20,7 @@ from tests.harness.agents import (
     wait_for_paths,
     wait_until_healthy,
 )
+from tests.harness.freezing import paused
 from tests.harness.node_contents import filters, listed, neighbours, routes, snapshot, tables
 from tests.harness.probes import SILENCE, nft_table
 from tests.harness.steady import check_basics, reached
@@ -46,15 +46,6 @@ def comes_back(node, look, *commands):
             return True
 
         eventually(is_back)
-
-
-@contextmanager
-def paused(node):
-    node.agent.send_signal(SIGSTOP)
-    try:
-        yield
-    finally:
-        node.agent.send_signal(SIGCONT)
 
 
 def begin_dialling(stack, client, address, port):
@@ -128,7 +119,7 @@ def test_flows_that_began_without_their_route_work_once_it_is_back(world):
     node, service = world.n1, world.service(world.remote)
     with ExitStack() as stack:
         streams, flows = [], []
-        with paused(node):
+        with paused(node.agent):
             for family in world.families:
                 node.ip([f"route del {world.n2.pod_cidr(family)}"])
                 for client, *server in (
@@ -164,7 +155,7 @@ def test_connections_begun_before_the_backend_knows_a_new_tunnel_outlive_a_flap(
     node, service = world.n1, world.service(world.remote)
     whole = routes(node)
     with ExitStack() as stack:
-        with paused(node):
+        with paused(node.agent):
             make_tunnel_anew(node)
             streams = [begin_dialling(stack, node, address, SERVICE_PORT) for address in service.ips.values()]
         for stream in streams:
@@ -183,7 +174,7 @@ def test_connections_outlive_a_tunnel_that_cannot_be_repaired_at_once(world):
             for address in service.ips.values()
         ]
         with node.socket(4, socket.SOCK_DGRAM) as squatter:
-            with paused(node):
+            with paused(node.agent):
                 node.ip(["link set dptunnel down"])
                 eventually(lambda: squatter.bind(("", port)) is None)
             problem(node, "Address already in use")

@@ -4,7 +4,6 @@ import subprocess
 import sys
 from contextlib import ExitStack, closing, contextmanager
 from ipaddress import ip_address, ip_network
-from signal import SIGCONT, SIGSTOP
 
 import pytest
 
@@ -16,6 +15,7 @@ from dataplane.state import Protocol
 from tests.harness.faults import state
 from tests.harness.faults.cluster import PATIENCE
 from tests.harness.faults.resource_usage import SLACK_KIB, ResourceUsage
+from tests.harness.freezing import paused
 from tests.harness.probes import nft_table
 
 pytestmark = pytest.mark.long
@@ -53,9 +53,7 @@ LEAKED_ENTRIES = {
 def noticed(storm, backend, part):
     """What the block plants must be a new difference, for which the agent is held still."""
     (node,) = [site.node for site in storm.cluster.sites if site.backend == backend]
-    with ExitStack() as undoing:
-        undoing.callback(node.agent.send_signal, SIGCONT)
-        node.agent.send_signal(SIGSTOP)
+    with paused(node.agent), ExitStack() as undoing:
         before = state.read(node, [part])
         yield node, undoing
         assert state.differences(before, state.read(node, [part]))
