@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from itertools import product
 
 from cachetools import LRUCache
 
@@ -123,22 +124,22 @@ class ResolvedNames:
             spans = dict(self._replies[client].get(address, {})) if client in self._replies else {}
             shared = self._shared.get(address, ())
             departed = self._departures.get(client, 0)
-        for name in {*spans, *shared}:
-            for hits in self._hits(client, name):
+        if names := {*spans, *shared}:
+            for name, hits in self._hits(client, names):
                 seen = spans.get(name, hits)
                 # The address's next owner may have been given another answer for that name.
                 if name in shared or not seen.last < departed < hits.last:
                     spans[name] = LookupTimes(min(seen.first, hits.first), max(seen.last, hits.last))
         return list(spans.items())
 
-    def _hits(self, client: bytes, name: str) -> Iterator[LookupTimes]:
-        """When the cache answered a client for a name, at either of its addresses."""
+    def _hits(self, client: bytes, names: set[str]) -> Iterator[tuple[str, LookupTimes]]:
+        """When the cache answered a client for these names, at either of its addresses."""
         if not self._kernel:
             return
-        for asker in self._addresses_of(client).values():
+        for asker, name in product(self._addresses_of(client).values(), names):
             if hits := self._kernel.hits(asker, name_id(name)):
                 with self._lock:
                     departed = self._departures.get(asker, 0)
                 # The callers mind the client's own departure, but its other address has one of its own.
                 if asker == client or hits.last > departed:
-                    yield hits
+                    yield name, hits
