@@ -4,6 +4,7 @@
 #include "sctp.h"
 
 #define RESEND_PAUSE (2 * SECOND) // TCP has waited for some six seconds when its pauses get this long
+#define SILENT_EPOCHS 3           // each lasts a second, or less while the agent changes maps
 
 // Whether a masqueraded flow keeps its source now that it is routed into WireGuard. A peer node would go on
 // answering the node's address in the clear, so such a flow ends once encryption is required.
@@ -27,12 +28,22 @@ INLINE bool has_lost_address(struct __sk_buff *skb, const struct packet_context 
            place_of(&reply->destination, reply->ipv6) != PLACE_THIS_NODE;
 }
 
-// Whether an SCTP client dials a Service by what looks like a reply to the node's own flow. The node's answer
-// to an earlier try, from before the Service, leaves such a flow.
+// Whether the node has stopped using its own UDP flow. Other software's NAT has no socket, so its flows are
+// told by their silence.
+INLINE bool is_abandoned(struct __sk_buff *skb, const struct packet_context *packet, const struct flow *flow)
+{
+    return packet->headers.tuple.protocol == IPPROTO_UDP &&
+           packet->epoch - flow->sides[ORIGINAL].valid_epoch > SILENT_EPOCHS &&
+           !socket_state(skb, &packet->headers.tuple);
+}
+
+// Whether a client dials a Service by what looks like a reply to the node's own flow. Whatever had the
+// Service's port before leaves such a flow when it answers, and the client's packets keep it alive.
 INLINE bool dials_past_own_flow(struct __sk_buff *skb, struct packet_context *packet, const struct flow *flow)
 {
     return is_reply(packet) && !flow->translated && !flow->to_service &&
-           is_sctp_init(skb, &packet->headers) && find_serving_frontend(skb, &packet->headers.tuple);
+           find_serving_frontend(skb, &packet->headers.tuple) &&
+           (is_sctp_init(skb, &packet->headers) || is_abandoned(skb, packet, flow));
 }
 
 // Why the flow must end, so that the packet is decided anew. END_OPEN if it may go on.

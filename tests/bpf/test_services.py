@@ -52,6 +52,18 @@ def test_every_backend_of_a_long_run_keeps_its_udp_flows(rig, a):
     assert [rig.run("from_pod", datagram).packet.dport for datagram in datagrams] == before
 
 
+def test_the_nodes_own_udp_flow_hides_a_node_port_only_until_it_falls_silent(rig, a):
+    rig.serve(a.node, 30080, (a.pod, 8080))
+    arriving = ip(a.outsider, a.node) / UDP(sport=5000, dport=30080)
+    rig.run("to_uplink", ip(a.node, a.outsider) / UDP(sport=30080, dport=5000))
+    ((slot, _),) = rig.entries("flows")
+    rig.age(slot, seconds=1)
+    assert rig.run("from_uplink", arriving).packet.dst == a.node
+    for _ in range(3):
+        rig.age(slot, seconds=1)
+    assert rig.run("from_uplink", arriving).packet.dst == a.pod
+
+
 def test_affinity_expires_from_its_map(rig, a):
     rig.serve(a.service, 80, *((a.remote, port) for port in range(1, 99)), affinity=Affinity(7, 60))
     assert (
