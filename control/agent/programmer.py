@@ -41,11 +41,11 @@ class Programmer:
         """Carry out a change of the model."""
         for subject, problem in delta.problems.items():
             self.problems.set(subject, *filter(None, [problem]))
+        if self.lifecycle.network_objects is not Freshness.UNREAD:
+            self.dns.follow_servers()  # before pods can reach a new server, so that its first replies count
         backend = self.choice.backend  # one that opens later is told everything then
         if backend and (delta.frontends or delta.cluster_ips):
             backend.update_frontends(delta.frontends, delta.cluster_ips)
-        if self.lifecycle.network_objects is not Freshness.UNREAD:
-            self.dns.follow_servers()
         self.health.update(delta.health_checks)
         self.peers.update(delta.peers)
 

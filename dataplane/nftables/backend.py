@@ -137,6 +137,11 @@ class NetlinkBackend:
         self._frontends.update(new)
         self.observer.update_frontends(changes)
         port_commands = self._source_ports.update_frontends(changes)
+        if (
+            self._policy.taps_other_servers
+        ):  # before pods can reach a new one, so that its first replies count
+            with self._attempt(_WRITE_POLICY):
+                self._policy.maintain()
         if self._active:
             for key in changes:
                 if stale.may_strand_flows(old.get(key), new.get(key)):

@@ -84,12 +84,13 @@ class PolicyTable:
     def maintain(self) -> None:
         """Repairs the table. What an earlier agent left stays until the first update."""
         if self._state:
-            has_other_servers = (
-                bool(self._wanted.name_lists) and self._tapped_servers != self._learned.servers
-            )
-            self._commit(
-                self._state, {}, has_other_servers or (self._label is None and self._labels.has_free())
-            )
+            can_be_labelled = self._label is None and self._labels.has_free()
+            self._commit(self._state, {}, self.taps_other_servers or can_be_labelled)
+
+    @property
+    def taps_other_servers(self) -> bool:
+        """Whether the DNS servers have changed since the table was written."""
+        return bool(self._wanted.name_lists) and self._tapped_servers != self._learned.servers
 
     def _may_revoke(self, memberships: Mapping[Group, Membership | None]) -> bool:
         """Says whether these changes of groups could deny a connection that is allowed now."""

@@ -11,6 +11,7 @@ import dns.query
 from control.lab import objects
 from control.lab.cluster import Lab
 from control.lab.host import Host
+from control.lab.objects import Manifest
 from tests.harness.lab.coredns import CLUSTER_DNS, PORT, coredns
 
 TARGET_PORT = 5353  # as on OpenShift
@@ -23,8 +24,8 @@ def address_records(name: str, addresses: Iterable[str], ttl: int | str = "") ->
 
 
 @contextmanager
-def name_server(lab: Lab, records: Iterable[str]) -> Iterator[None]:
-    """Serve these records of the zone `test`."""
+def name_server(lab: Lab, records: Iterable[str]) -> Iterator[Manifest]:
+    """Serve these records of the zone `test`. Yields the server's Service."""
     served = objects.tcp_and_udp(PORT)
     ports = [each | {"port": TARGET_PORT} for each in served]
     service = objects.service("kube-dns", list(CLUSTER_DNS.values()), served, namespace="kube-system")
@@ -37,7 +38,7 @@ def name_server(lab: Lab, records: Iterable[str]) -> Iterator[None]:
     with coredns(lab, lab.outside, _COREFILE, {"zone": "\n".join([*_HEAD, *records, ""])}):
         lab.apply(service, *slices)
         try:
-            yield
+            yield service
         finally:
             lab.delete(service, *slices)
 

@@ -1,6 +1,7 @@
 """Egress by DNS name, with a real CoreDNS. tests/bpf/test_domain_names.py has the reading of replies."""
 
 import json
+import sys
 import time
 from contextlib import ExitStack, contextmanager
 from ipaddress import ip_address
@@ -46,6 +47,18 @@ TO_DNS = {"action": "Accept", "to": [{"networks": ["0.0.0.0/0", "::/0"]}]} | {
     ]
 }
 
+# An agent that is held up just after it has programmed a Service. The usual command follows as arguments.
+LINGERING = """
+import sys, time
+from control.agent import main
+from dataplane.ebpf.backend import EbpfBackend
+from dataplane.nftables.backend import NetlinkBackend
+sys.argv[1:] = sys.argv[4:]
+for each in (EbpfBackend, NetlinkBackend):
+    each.update_frontends = lambda *args, update=each.update_frontends: (update(*args), time.sleep(1))
+main.main()
+"""
+
 
 def policies(patterns=PATTERNS):
     by_name = {"name": "web", "action": "Accept", "to": [{"domainNames": patterns}]}
@@ -56,7 +69,7 @@ def policies(patterns=PATTERNS):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def internet(policy_world):
+def dns_service(policy_world):
     records = ["alias CNAME middle", "middle CNAME target"]
     for name, addresses in ADDRESSES.items():
         if name == "big":
@@ -65,8 +78,9 @@ def internet(policy_world):
         records += address_records(name, addresses.values(), 1 if name in ("brief", "old") else "")
     everything = [each for addresses in ADDRESSES.values() for each in addresses.values()]
     policy_world.outside.ip(f"address add {each} dev lo" for each in everything)
-    with name_server(policy_world.lab, records):
-        yield
+    with name_server(policy_world.lab, records) as service:
+        policy_world.settle()
+        yield service
 
 
 @pytest.fixture
@@ -161,6 +175,25 @@ def test_an_open_connection_outlives_the_ttl_and_a_change_of_pattern_but_not_the
             brief[0].socket.settimeout(0.3)
             with pytest.raises(TimeoutError):
                 brief[0].ask()
+
+
+@pytest.mark.long
+def test_the_first_replies_of_a_new_server_teach(world, here, pod, dns_service):
+    def connect():
+        with Connection(pod, CLUSTER_DNS[4], 53, timeout=0.1):
+            return True
+
+    world.lab.delete(dns_service)
+    try:
+        world.enforce(*policies())
+        restart([here.node], wrapper=[sys.executable, "-c", LINGERING])
+        world.lab.apply(dns_service)
+        eventually(connect)
+        look_up_all(pod, "api")
+        check(allowed=to(pod, "api"))
+    finally:
+        world.lab.apply(dns_service)
+        restart([here.node])
 
 
 @pytest.mark.long
