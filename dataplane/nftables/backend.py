@@ -137,9 +137,7 @@ class NetlinkBackend:
         self._frontends.update(new)
         self.observer.update_frontends(changes)
         port_commands = self._source_ports.update_frontends(changes)
-        if (
-            self._policy.taps_other_servers
-        ):  # before pods can reach a new one, so that its first replies count
+        if self._policy.taps_other_servers:  # a new server's first replies must count too
             with self._attempt(_WRITE_POLICY):
                 self._policy.maintain()
         if self._active:

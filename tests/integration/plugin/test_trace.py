@@ -41,6 +41,7 @@ def replicas(running_world):
             {"name": "grpc", "containerPort": PORT, "protocol": "UDP"}
         ]
         running_world.lab.apply(manifest)
+    running_world.settle()
     return pods
 
 
