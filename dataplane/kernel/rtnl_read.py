@@ -99,7 +99,7 @@ class GsoLimits(NamedTuple):
 class Link(NamedTuple):
     """A network interface.
 
-    `peer_netns` is the id of the namespace that holds the other end, if that is not this one.
+    `peer_netns` is the id of the namespace that holds the other end, unless that is this one or is ending.
 
     `master` is the index of the link that it is a port of, or 0, and `master_kind` that link's kind.
     """
@@ -194,7 +194,7 @@ def _decode_link(header: nlmsg.Header, found: Attributes) -> Link:
         mac=found.get(IFLA_ADDRESS, b"").hex(":"),
         mtu=integer(found[IFLA_MTU]),
         kind=kind,
-        peer_netns=integer(found[_IFLA_LINK_NETNSID]) if _IFLA_LINK_NETNSID in found else None,
+        peer_netns=_decode_netns_id(found.get(_IFLA_LINK_NETNSID)),
         is_headerless=hardware in _HEADERLESS_HARDWARE,
         is_point_to_point_gre=hardware in _GRE_HARDWARE
         and flags & (_IFF_POINTOPOINT | _IFF_BROADCAST) == _IFF_POINTOPOINT,
@@ -206,6 +206,11 @@ def _decode_link(header: nlmsg.Header, found: Attributes) -> Link:
         vxlan=_decode_vxlan(attributes(info[IFLA_INFO_DATA])) if kind == "vxlan" else None,
         gso_limits=_decode_gso_limits(found),
     )
+
+
+def _decode_netns_id(data: bytes | None) -> int | None:
+    """The kernel gives -1 for a namespace without an id, as one is while it ends."""
+    return number if data and (number := integer(data)) >= 0 else None
 
 
 def _decode_gso_limits(found: Attributes) -> GsoLimits:
@@ -239,8 +244,7 @@ def netns_id(path: Path) -> int | None:
     with path.open("rb") as namespace, suppress(NetlinkError):
         request = _RTGENMSG.pack() + pack_integer(_NETNSA_FD, namespace.fileno())
         _, found = _get(RTM_GETNSID, _RTGENMSG, request)
-        if (number := integer(found[_NETNSA_NSID])) >= 0:
-            return number
+        return _decode_netns_id(found[_NETNSA_NSID])
     return None
 
 
@@ -270,7 +274,7 @@ def routes(is_wanted: Callable[[int, int, int], bool]) -> list[RouteEntry]:
         RouteEntry(
             (IPv4Network if family == socket.AF_INET else IPv6Network)((found.get(RTA_DST, 0), length)),
             table,
-            integer(found.get(RTA_PRIORITY)),
+            unsigned(found.get(RTA_PRIORITY)),
             tuple(_links_of(found)) if kind == RTN_UNICAST else (),
             _next_hop(found),
             unpack_address(found.get(RTA_PREFSRC)),
