@@ -46,19 +46,22 @@ class TimeWaitScanner:
             return []
         started = time.thread_time()
         self._reported = {identity: until for identity, until in self._reported.items() if until > now}
-        closed: list[tuple[Entry, int | None]] = []
+        closed: list[Entry] = []
         if fins := _recent_fins():
             for entry in self._entries():
                 is_wanted = entry.id in fins and len(self._reported) < self._most_reported
                 if is_wanted and self._remember(entry):
-                    closed.append((entry, fins[entry.id]))
+                    closed.append(entry)
+        if closed:
+            fins |= _recent_fins()  # a connection's last FIN may have come since the first reading
         self._due = now + (time.thread_time() - started) / _SHARE_OF_A_CORE
-        return closed
+        return [(entry, fins[entry.id]) for entry in closed]
 
     def take_all(self) -> list[tuple[Entry, int | None]]:
         """Returns all entries that are not reported yet, whatever it costs, for an agent that stops."""
+        closed = [entry for entry in self._entries() if self._remember(entry)]
         fins = _recent_fins()
-        return [(entry, fins.get(entry.id)) for entry in self._entries() if self._remember(entry)]
+        return [(entry, fins.get(entry.id)) for entry in closed]
 
     def was_taken(self, entry: Entry) -> bool:
         return entry.id ^ entry.start in self._reported

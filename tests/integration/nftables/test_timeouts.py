@@ -135,3 +135,23 @@ def test_a_held_port_s_connection_has_one_record_with_its_end(hosts, listeners, 
     eventually(lambda: not seconds_left(timeouts.TCP_TIME_WAIT))
     backend.observer.collect()
     assert hosts.batches == []
+
+
+@pytest.mark.parametrize(
+    "take", [TimeWaitScanner.take_recent, TimeWaitScanner.take_all], ids=["recent", "all"]
+)
+def test_a_last_fin_that_comes_during_the_search_is_the_end(hosts, listeners, limits, monkeypatch, take):
+    hosts.restart().observer.stop()
+    client, _ = closed_by_server(hosts.pod, listeners, 4)
+    time.sleep(0.1)
+    list_entries = conntrack.masqueraded_messages
+
+    def close_and_list():
+        client.close()
+        eventually(lambda: seconds_left(timeouts.TCP_TIME_WAIT))
+        return list_entries()
+
+    monkeypatch.setattr(conntrack, "masqueraded_messages", close_and_list)
+    before = time.time_ns()
+    ((_, ended),) = take(TimeWaitScanner(limits))
+    assert ended > before - PRECISION
