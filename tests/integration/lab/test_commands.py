@@ -6,6 +6,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import uuid
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -35,9 +37,16 @@ def fetch(directory, host, address):
     return dpctl_lab(directory, "exec", host, "--", sys.executable, "-c", FETCH, address).stdout.strip()
 
 
-def processes():
-    """In the tests' sandbox, /proc shows only what the tests started."""
-    return {path.name for path in Path("/proc").glob("[0-9]*")}
+@pytest.fixture
+def processes(monkeypatch):
+    """Lists the running processes that descend from this test, which they show by their environment."""
+    monkeypatch.setenv("STARTED_BY_TEST", mark := uuid.uuid4().hex)
+
+    def is_marked(process):
+        with suppress(OSError):  # it has just ended
+            return mark.encode() in (process / "environ").read_bytes()
+
+    return lambda: list(filter(is_marked, Path("/proc").glob("[0-9]*")))
 
 
 @pytest.fixture(scope="module")
@@ -51,8 +60,7 @@ def lab_dir(in_sandbox, tmp_path_factory):
     dpctl_lab(directory, "down")
 
 
-def test_the_demo_shows_traffic_and_dpctl_and_leaves_nothing(in_sandbox):
-    before = processes()
+def test_the_demo_shows_traffic_and_dpctl_and_leaves_nothing(in_sandbox, processes):
     done = subprocess.run([*DPCTL, "demo"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     for seen in (
@@ -65,7 +73,7 @@ def test_the_demo_shows_traffic_and_dpctl_and_leaves_nothing(in_sandbox):
     assert "10.96.0.80" in done.stdout.partition("$ dpctl services")[2]
     assert "No faults found" in done.stdout.partition("$ dpctl doctor")[2]
     assert done.stdout.partition("$ dpctl flows --denied")[2].count("admit-nobody") >= 2
-    assert processes() <= before
+    assert processes() == []
 
 
 @pytest.mark.long
@@ -78,18 +86,18 @@ def test_the_demo_fails_when_traffic_is_not_as_it_says(in_sandbox, monkeypatch):
 
 @pytest.mark.long
 @pytest.mark.parametrize(("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)])
-def test_an_interrupted_demo_leaves_nothing(in_sandbox, send, number):
-    before = processes()
+def test_an_interrupted_demo_leaves_nothing(in_sandbox, processes, send, number):
     with subprocess.Popen(
         [*DPCTL, "demo"], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True
     ) as running:
         assert any(line.startswith("Pods") for line in running.stdout)
+        assert len(processes()) > 3  # the agents too
         send(running.pid, number)
         output, errors = running.communicate()
     assert running.returncode != 0
     assert "All traffic went as it should" not in output
     assert "Traceback" not in errors
-    eventually(lambda: processes() <= before)
+    eventually(lambda: not processes())
 
 
 @pytest.mark.long
@@ -144,18 +152,18 @@ def test_a_second_up_and_an_unknown_host_are_refused(lab_dir):
 
 
 @pytest.mark.long
-def test_up_replaces_a_stale_record_and_down_leaves_nothing(in_sandbox, tmp_path):
-    before = processes()
+def test_up_replaces_a_stale_record_and_down_leaves_nothing(in_sandbox, processes, tmp_path):
     directory = tmp_path / "lab"
     (directory / "manifests").mkdir(parents=True)
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander:
         stale = ProcessIdentity.of(bystander.pid)._replace(boot_id="an earlier boot")
         (directory / "process.json").write_text(json.dumps(stale))
         assert dpctl_lab(directory, "up").returncode == 0
+        assert len(processes()) > 3
         assert dpctl_lab(directory, "down").stdout == "The lab is gone.\n"
         assert bystander.poll() is None
     assert not directory.exists()
-    eventually(lambda: processes() <= before)
+    eventually(lambda: not processes())
     assert dpctl_lab(directory, "down").stdout == "No lab is up.\n"
     assert "dpctl lab up" in dpctl_lab(directory, "exec", "n1", "--", "true").stderr
 
