@@ -103,7 +103,7 @@ def flood_flow_table(storm, site, chance):
     if site.backend == "netlink" and storm.kills_agents and chance.random() < 0.3:
         flows += min(conntrack.capacity(), _LARGEST_FLOOD)
     with storm.allowed.outage():
-        site.client.run(sys.executable, flood.__file__, str(flows // len(targets)), *targets)
+        site.client.run(sys.executable, flood.__file__, "udp", str(flows // len(targets)), *targets)
         if site.backend == "ebpf":
             assert status(site.node)["flows"]["live"] > 0.8 * MAX_FLOWS
 

@@ -13,6 +13,7 @@ from control.lab.traffic import EchoServer, ask
 from tests.harness import flood
 from tests.harness.agents import status
 from tests.harness.lab import crowd
+from tests.harness.probes import nft_table
 from tests.harness.small_limits import metric
 
 pytestmark = pytest.mark.long
@@ -50,7 +51,12 @@ def test_one_pod_holds_as_many_masqueraded_connections_as_under_kube_proxy_and_m
         (node,) = lab.nodes
         busy, other = lab.add_pod(node, "busy"), lab.add_pod(node, "other")
         idle = status(node)["mapMemoryBytes"]
-        busy.run(sys.executable, flood.__file__, str(131_072 // 2), *lab.internet.values())
+        for address in lab.internet.values():  # so that no SYN waits for a neighbour
+            ask(busy, address, 8080)
+        with nft_table(
+            lab.outside, "chain c { type filter hook prerouting priority raw; tcp flags syn drop; }"
+        ):
+            busy.run(sys.executable, flood.__file__, "tcp", str(131_072 // 2), *lab.internet.values())
         full = status(node)
         assert full["flows"]["live"] >= 2 * 131_072
         assert full["problems"] == []
