@@ -102,7 +102,7 @@ INLINE int deliver(struct __sk_buff *skb, struct packet_context *packet, enum or
 INLINE bool needs_no_flow(struct packet_context *packet, const struct settings *settings, enum hook hook)
 {
     if (hook == HOOK_TO_LOOPBACK)
-        return !may_open(&packet->headers) && !find_previous(&packet->headers.tuple);
+        return !may_open(&packet->headers) && !get_previous_index();
     return (hook == HOOK_FROM_UPLINK || hook == HOOK_TO_UPLINK) &&
            (is_tunnel_packet(&packet->headers.tuple, settings) ||
             is_wireguard_packet(&packet->headers.tuple));

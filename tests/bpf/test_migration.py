@@ -1,12 +1,15 @@
 """The time between a new flow table's start and the end of the copy, which real traffic seldom meets."""
 
+import os
 from dataclasses import replace
 
 import pytest
 from scapy.layers.inet import ICMP, TCP, UDP
 
-from dataplane.ebpf import flow_table
-from dataplane.ebpf.load.loader import load
+from dataplane.ebpf import flow_table, syscall
+from dataplane.ebpf.load import migration
+from dataplane.ebpf.load.loader import _STAGES, load
+from dataplane.layout import TYPES
 from tests.harness.bpf.rig import ADDRESSES, LIMITS, ip
 from tests.harness.bpf.senders import Conversation
 
@@ -45,6 +48,31 @@ def test_a_miss_looks_in_the_previous_table_until_the_copy_ends(start):
     assert list(new.root.glob("previous*")) == []
     assert [flow["sides"][0]["packets"] for _, flow in new.entries("flows")] == [1] * 7
     assert [reply(new, family, 1002).packet.src for family in (4, 6)] == [a.service, ADDRESSES[6].service]
+
+
+@pytest.fixture
+def on_one_cpu():
+    cpus = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cpus)})
+    yield
+    os.sched_setaffinity(0, cpus)
+
+
+@pytest.mark.long
+def test_a_flow_that_is_migrated_between_a_packets_two_lookups_is_found(start, on_one_cpu):
+    """The packet is stopped after its miss in the new table, and resumed from the CPU's packet context."""
+    a, old = ADDRESSES[4], start(LIMITS)
+    old.serve(a.service, 80, (a.remote, 8080))
+    assert Conversation(old, a).open()
+    new = start(replace(LIMITS, flows=2 * LIMITS.flows))
+    new.serve(a.service, 80, (a.remote, 8080))
+    new.datapath.take_over()
+    packet = ip(a.pod, a.service) / TCP(sport=1000, dport=80, flags="A", seq=101, ack=501)
+    with syscall.opened(new.datapath._load / "stages") as stages:
+        syscall.delete(stages, TYPES["u32"].encode(_STAGES.index("decide")))
+    assert new.run("from_pod", packet).verdict == "drop"
+    migration.migrate_all(new.root, new.datapath._load, new.datapath._previous)
+    assert new.run("stage_decide", packet, "pod").packet.dst == a.remote
 
 
 @pytest.mark.long
