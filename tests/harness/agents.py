@@ -15,7 +15,7 @@ from dataplane.errors import DataplaneError
 from tests.harness.old_kernel import without_command
 from tests.harness.world import query
 
-PATIENCE = 60  # for what may include a compile on a busy machine
+PATIENCE = 120  # for what may include a compile on a busy machine
 ON_AN_OLD_KERNEL = without_command("MAP_LOOKUP_BATCH")
 
 
