@@ -32,9 +32,10 @@ INLINE bool has_lost_address(struct __sk_buff *skb, const struct packet_context 
 // told by their silence.
 INLINE bool is_abandoned(struct __sk_buff *skb, const struct packet_context *packet, const struct flow *flow)
 {
-    return packet->headers.tuple.protocol == IPPROTO_UDP &&
+    const struct tuple *reply = &packet->headers.tuple;
+    return reply->protocol == IPPROTO_UDP &&
            packet->epoch - flow->sides[ORIGINAL].valid_epoch > SILENT_EPOCHS &&
-           !socket_state(skb, &packet->headers.tuple);
+           place_of(&reply->destination, reply->ipv6) == PLACE_THIS_NODE && !socket_state(skb, reply);
 }
 
 // Whether a client dials a Service by what looks like a reply to the node's own flow. Whatever had the

@@ -64,6 +64,15 @@ def test_the_nodes_own_udp_flow_hides_a_node_port_only_until_it_falls_silent(rig
     assert rig.run("from_uplink", arriving).packet.dst == a.pod
 
 
+def test_a_late_reply_reaches_a_client_that_has_a_services_address_and_port(rig, a):
+    rig.serve(a.outsider, 5000, (a.neighbour, 8080))
+    rig.run("from_uplink", ip(a.outsider, a.node) / UDP(sport=5000, dport=123))
+    ((slot, _),) = rig.entries("flows")
+    for _ in range(4):
+        rig.age(slot, seconds=1)
+    assert rig.run("to_uplink", ip(a.node, a.outsider) / UDP(sport=123, dport=5000)).packet.dst == a.outsider
+
+
 def test_affinity_expires_from_its_map(rig, a):
     rig.serve(a.service, 80, *((a.remote, port) for port in range(1, 99)), affinity=Affinity(7, 60))
     assert (
