@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 from scapy.layers.inet import ICMP, TCP, UDP
 
+from bench.methods import pinned_to
 from dataplane.ebpf import flow_table, syscall
 from dataplane.ebpf.load import migration
 from dataplane.ebpf.load.loader import _STAGES, load
@@ -52,10 +53,8 @@ def test_a_miss_looks_in_the_previous_table_until_the_copy_ends(start):
 
 @pytest.fixture
 def on_one_cpu():
-    cpus = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {min(cpus)})
-    yield
-    os.sched_setaffinity(0, cpus)
+    with pinned_to(min(os.sched_getaffinity(0))):
+        yield
 
 
 @pytest.mark.long

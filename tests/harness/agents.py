@@ -2,6 +2,7 @@
 
 import shlex
 import shutil
+import sys
 import time
 from contextlib import closing
 from http.client import HTTPConnection
@@ -95,6 +96,13 @@ def with_mounts(node, *mounts):
     run("mount", "--make-shared", node.directory.parent)
     script = " && ".join([*(shlex.join(["mount", *map(str, mount)]) for mount in mounts), 'exec "$@"'])
     return ["unshare", "--mount", "--propagation=slave", "sh", "-c", script, "sh"]
+
+
+def patched_by(code):
+    """A wrapper that runs Python code in the agent's process before the agent starts."""
+    # The usual command follows as arguments: the interpreter, -m, the module, and then its flags.
+    start = "import sys; from control.agent import main; sys.argv[1:] = sys.argv[4:]; main.main()"
+    return [sys.executable, "-c", f"{code}\n{start}"]
 
 
 class OtherRelease:

@@ -1,6 +1,5 @@
 """Passing the limits of the tables that hold the cluster's objects."""
 
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from signal import SIGTERM
 
@@ -10,7 +9,7 @@ from control.lab import objects
 from control.lab.host import LabError
 from control.lab.traffic import eventually
 from dataplane.ebpf import dump
-from tests.harness.agents import PATIENCE, restart, status
+from tests.harness.agents import PATIENCE, patched_by, restart, status
 from tests.harness.freezing import paused
 from tests.harness.lab import crowd
 from tests.harness.probes import outcome
@@ -18,14 +17,12 @@ from tests.harness.small_limits import LIMITS, applied, check_full, check_still_
 from tests.harness.steady import reached, steady_traffic, translated_paths, untranslated_paths
 from tests.harness.world import PORT, SERVICE_PORT
 
-# An agent that takes as long to adopt its pods as one on a full node. The usual command follows as arguments.
+# An agent that takes as long to adopt its pods as one on a full node.
 ADOPTING_SLOWLY = """
-import sys, time
-from control.agent import main
+import time
 from dataplane.cni.pods import Pods
-adopt, sys.argv[1:] = Pods.adopt, sys.argv[4:]
+adopt = Pods.adopt
 Pods.adopt = lambda pods: (time.sleep(2), adopt(pods))
-main.main()
 """
 
 
@@ -161,7 +158,7 @@ def test_an_agent_whose_pods_do_not_fit_stops_and_traffic_goes_on(world):
 def test_a_new_map_of_pods_ends_no_flow_while_it_is_being_filled(world):
     with steady_traffic(translated_paths(world, world.fitting), dialled=()):
         world.n1.stop_agent(SIGTERM)
-        world.n1.start_agent("--limit=pods=8", wrapper=[sys.executable, "-c", ADOPTING_SLOWLY])
+        world.n1.start_agent("--limit=pods=8", wrapper=patched_by(ADOPTING_SLOWLY))
         restart([world.n1])
 
 

@@ -1,7 +1,6 @@
 """Egress by DNS name, with a real CoreDNS. tests/bpf/test_domain_names.py has the reading of replies."""
 
 import json
-import sys
 import time
 from contextlib import ExitStack, contextmanager
 from ipaddress import ip_address
@@ -11,7 +10,7 @@ import pytest
 
 from control.lab import objects
 from control.lab.traffic import Connection, ask, eventually
-from tests.harness.agents import http_get, restart, wait_until_healthy
+from tests.harness.agents import http_get, patched_by, restart, wait_until_healthy
 from tests.harness.lab.coredns import CLUSTER_DNS, coredns
 from tests.harness.lab.name_server import TARGET_PORT, address_records, look_up, name_server
 from tests.harness.plugin import Plugin
@@ -47,16 +46,13 @@ TO_DNS = {"action": "Accept", "to": [{"networks": ["0.0.0.0/0", "::/0"]}]} | {
     ]
 }
 
-# An agent that is held up just after it has programmed a Service. The usual command follows as arguments.
+# An agent that is held up just after it has programmed a Service.
 LINGERING = """
-import sys, time
-from control.agent import main
+import time
 from dataplane.ebpf.backend import EbpfBackend
 from dataplane.nftables.backend import NetlinkBackend
-sys.argv[1:] = sys.argv[4:]
 for each in (EbpfBackend, NetlinkBackend):
     each.update_frontends = lambda *args, update=each.update_frontends: (update(*args), time.sleep(1))
-main.main()
 """
 
 
@@ -186,7 +182,7 @@ def test_the_first_replies_of_a_new_server_teach(world, here, pod, dns_service):
     world.lab.delete(dns_service)
     try:
         world.enforce(*policies())
-        restart([here.node], wrapper=[sys.executable, "-c", LINGERING])
+        restart([here.node], wrapper=patched_by(LINGERING))
         world.lab.apply(dns_service)
         eventually(connect)
         look_up_all(pod, "api")
