@@ -2,7 +2,8 @@
 
 from contextlib import contextmanager
 
-from tests.harness.agents import problem
+from control.lab.traffic import eventually
+from tests.harness.agents import PATIENCE, problem, status
 from tests.harness.prometheus import samples, total
 from tests.harness.steady import reached
 from tests.harness.world import SERVICE_PORT
@@ -36,7 +37,7 @@ FLAGS = [
 def told(node, words):
     """The problem that holds `words`, which must be in the log too."""
     line = problem(node, words)
-    assert line in node.agent_log()
+    eventually(lambda: line in node.agent_log())
     return line
 
 
@@ -44,9 +45,20 @@ def metric(node, name, **labels):
     return total(samples(node, name, **labels))
 
 
-def check_full(node, name, flag):
-    assert f"raise {flag}" in told(node, f"the BPF map {name} is full")
-    assert metric(node, "map_entries", map=name) == metric(node, "map_capacity", map=name) > 0
+def check_full(node, name, flag, traffic=lambda: None):
+    """Waits until the map is reported as full.
+
+    The `traffic` that fills it is repeated, since the entries of an earlier test may go at any moment.
+    """
+
+    def check():
+        traffic()
+        assert metric(node, "map_entries", map=name) == metric(node, "map_capacity", map=name) > 0
+        lines = [line for line in status(node)["problems"] if f"the BPF map {name} is full" in line]
+        assert any(f"raise {flag}" in line and line in node.agent_log() for line in lines), lines
+        return True
+
+    eventually(check, PATIENCE)
 
 
 def check_still_works(world):

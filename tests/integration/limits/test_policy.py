@@ -78,16 +78,19 @@ def test_addresses_too_many_close_their_pod_and_hold_up_no_other_rules(world):
 
 
 def test_rules_past_the_counters_of_denials_still_deny(world):
+    def meet_three_rules():
+        before = metric(world.n1, "drops_total", reason="policy_denied")
+        assert not answers(world, world.client, "udp") and not answers(world, world.neighbour, "udp")
+        assert outcome(world.client, world.remote.address(4), PORT, "udp") == "dropped"
+        assert metric(world.n1, "drops_total", reason="policy_denied") == before + 3
+
     closed = [admitting(world, pod) for pod in (world.client, world.neighbour)]
     with applied(
         world, *closed, objects.network_policy("no-way-out", {"name": "client"}, policyTypes=["Egress"])
     ):
         world.settle()
-        before = metric(world.n1, "drops_total", reason="policy_denied")
-        assert not answers(world, world.client, "udp") and not answers(world, world.neighbour, "udp")
-        assert outcome(world.client, world.remote.address(4), PORT, "udp") == "dropped"
-        assert metric(world.n1, "drops_total", reason="policy_denied") == before + 3
-        check_full(world.n1, "denials", "--limit denials")
+        check_full(world.n1, "denials", "--limit denials", meet_three_rules)
+        meet_three_rules()
     eventually(lambda: metric(world.n1, "map_entries", map="denials") < 2)
 
 

@@ -94,17 +94,20 @@ def test_traffic_past_the_counters_is_still_in_the_sum(world):
             world.n1, "flows_total", protocol="other"
         )
 
+    def ask_each_port():
+        assert {flow.ask().server for flow in flows} == {"remote"}
+
     ports = [{"name": f"p{port}", "protocol": "UDP", "port": port} for port in range(1, 31)]
     behind = objects.endpoint_slice(
         "wide", 4, [world.remote.address(4)], [{**port, "port": PORT} for port in ports]
     )
-    with applied(world, objects.service("wide", ["10.96.9.1"], ports), behind):
+    with applied(world, objects.service("wide", ["10.96.9.1"], ports), behind), ExitStack() as stack:
         world.settle()
         before = counted()
-        for port in ports:
-            assert ask(world.client, "10.96.9.1", port["port"], "udp").server == "remote"
+        flows = [stack.enter_context(Connection(world.client, "10.96.9.1", p["port"], "udp")) for p in ports]
+        ask_each_port()
         eventually(lambda: counted() >= before + len(ports))
-        check_full(world.n1, "traffic", "--limit traffic")
+        check_full(world.n1, "traffic", "--limit traffic", ask_each_port)
         check_still_works(world)
     eventually(lambda: metric(world.n1, "map_entries", map="traffic") < 24)
 
