@@ -31,6 +31,8 @@ def test_a_miss_looks_in_the_previous_table_until_the_copy_ends(start):
             old.run("from_pod", ip(b.pod, b.service) / TCP(sport=port, dport=80))
     datagram = old.run("from_pod", ip(a.pod, a.service) / UDP(sport=1003, dport=80)).packet
     masqueraded = old.run("to_uplink", ip(a.pod, a.outsider) / UDP(sport=1004, dport=80)).packet
+    for slot, _ in old.entries("flows"):
+        old.age(slot, seconds=-3600)  # on a busy machine, the next load takes longer than a UDP flow lasts
 
     new = start(replace(LIMITS, flows=2 * LIMITS.flows))
     new.datapath.take_over()

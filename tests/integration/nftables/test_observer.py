@@ -224,7 +224,9 @@ def test_logged_and_lost_add_up_when_the_socket_overflows(hosts, monkeypatch):
 
 def test_connections_that_end_while_no_agent_runs_are_counted_as_lost(hosts, tmp_path, monkeypatch):
     def ended_so_far():
-        return json.loads((tmp_path / ENDED_FLOWS_FILE).read_text())["ended"]
+        text = (tmp_path / ENDED_FLOWS_FILE).read_text()
+        assert text, "the file is made, but not yet written"
+        return json.loads(text)["ended"]
 
     def refused(times):
         for family, _ in product(FAR, range(times)):

@@ -111,8 +111,10 @@ def test_a_half_closed_connection_lasts_as_under_kube_proxy(node, hosts, listene
 
 @pytest.mark.parametrize("found", ["early", "at the stop", "on expiry"])
 def test_a_held_port_s_connection_has_one_record_with_its_end(hosts, listeners, monkeypatch, found):
+    # The next agent must start while the entries have more than CLOSED_SECONDS left, or it reports them too.
+    held_seconds = {"early": 5, "at the stop": 9, "on expiry": 3}[found]
     for module in (skeleton, timeouts):
-        monkeypatch.setattr(module, "HELD_PORT_SECONDS", 3 if found == "on expiry" else 5)
+        monkeypatch.setattr(module, "HELD_PORT_SECONDS", held_seconds)
     if found != "early":
         monkeypatch.setattr(TimeWaitScanner, "take_recent", lambda _: [])
     backend = hosts.restart()
@@ -125,14 +127,14 @@ def test_a_held_port_s_connection_has_one_record_with_its_end(hosts, listeners, 
     if found == "at the stop":
         backend = hosts.restart()
     records = hosts.records(2)
-    latest = time.monotonic_ns() - (3 * timeouts.SECOND if found == "on expiry" else 0)
+    latest = time.monotonic_ns() - (held_seconds * timeouts.SECOND if found == "on expiry" else 0)
     assert {end(record, "source") for record in records} == {
         (address, CLIENT_PORT) for address in POD.values()
     }
     for record in records:
         assert END_REASONS[record.end_reason] == "closed"
         assert before - PRECISION < record.ended < latest + PRECISION
-    eventually(lambda: not seconds_left(timeouts.TCP_TIME_WAIT))
+    eventually(lambda: not seconds_left(timeouts.TCP_TIME_WAIT), held_seconds + 10)
     backend.observer.collect()
     assert hosts.batches == []
 
