@@ -3,6 +3,7 @@
 import json
 import time
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from ipaddress import ip_address
 from signal import SIGKILL, SIGTERM
 
@@ -11,6 +12,7 @@ import pytest
 from control.lab import objects
 from control.lab.traffic import Connection, ask, eventually
 from tests.harness.agents import http_get, patched_by, restart, wait_until_healthy
+from tests.harness.dns import resolve
 from tests.harness.lab.coredns import CLUSTER_DNS, coredns
 from tests.harness.lab.name_server import TARGET_PORT, address_records, look_up, name_server
 from tests.harness.plugin import Plugin
@@ -175,17 +177,13 @@ def test_an_open_connection_outlives_the_ttl_and_a_change_of_pattern_but_not_the
 
 @pytest.mark.long
 def test_the_first_replies_of_a_new_server_teach(world, here, pod, dns_service):
-    def connect():
-        with Connection(pod, CLUSTER_DNS[4], 53, timeout=0.1):
-            return True
-
     world.lab.delete(dns_service)
     try:
         world.enforce(*policies())
         restart([here.node], wrapper=patched_by(LINGERING))
         world.lab.apply(dns_service)
-        eventually(connect)
-        look_up_all(pod, "api")
+        for family, kind in ((4, "A"), (6, "AAAA")):  # eBPF writes a Service's frontends one by one
+            eventually(partial(resolve, pod, CLUSTER_DNS[family], "api.test", kind, timeout=0.1))
         check(allowed=to(pod, "api"))
     finally:
         world.lab.apply(dns_service)
