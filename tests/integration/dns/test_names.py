@@ -35,7 +35,7 @@ def test_flows_are_named_on_both_backends_by_hits_and_by_replies(world):
         lines = [
             line
             for node in world.nodes
-            for line in node.dpctl("flows", "--last=500", "-o", "json").stdout.splitlines()
+            for line in node.dpctl("flows", f"--port={PORT}", "--last=500", "-o", "json").stdout.splitlines()
         ]
         records = [record for record in map(json.loads, lines) if record.get("protocol") == "TCP"]
         found = {(r["source"]["ip"], r["source"]["port"]): r["destination"].get("dns") for r in records}
