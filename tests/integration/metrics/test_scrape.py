@@ -107,7 +107,8 @@ def test_a_services_traffic_is_exact_and_goes_with_it(world, pod):
         "protocol": "UDP",
         "client": "local",
     }
-    answers = [ask(pod, service.ips[4], 80, "udp", bytes(100)) for _ in range(3)]
+    ports = range(21000, 21003)  # the kernel may pick one twice, which would make two flows one
+    answers = [ask(pod, service.ips[4], 80, "udp", bytes(100), source_port=port) for port in ports]
     headers = 20 + 8
     received = sum(headers + len(answer.encode()) for answer in answers)
 
