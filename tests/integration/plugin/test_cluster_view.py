@@ -101,8 +101,13 @@ def test_the_map_counts_each_connection_once_with_its_outcome(running_world, plu
         "denied:default/friends",
         "2",
     ]
-    alone = scene.db.node.dpctl_json("graph")["edges"]
-    assert sum(e["connections"] for e in alone if name_of(e["destination"]) == "StatefulSet/db") == 14
+
+    def counted_by_the_server():  # the map above is from the clients' nodes, which may count sooner
+        alone = scene.db.node.dpctl_json("graph")["edges"]
+        assert sum(e["connections"] for e in alone if name_of(e["destination"]) == "StatefulSet/db") == 14
+        return True
+
+    eventually(counted_by_the_server)
 
 
 def test_flows_of_a_service_include_every_remote_client_once(running_world, plugin, scene):
