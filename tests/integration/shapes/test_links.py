@@ -50,6 +50,8 @@ def check_neighbour_is_served(world, host, link):
     """`host` has the node as its gateway."""
     host.ip(f"route replace default via {NEAR_END[family]} dev eth0" for family in world.families)
     eventually(lambda: link in status(world.n1)["uplinks"])
+    # That may be the last test's link of this name, or this one without its addresses.
+    eventually(lambda: all(reached(world.client, FAR_END[f]).source == NEAR_END[f] for f in world.families))
     backends = (world.neighbour, world.remote, world.n1, host)
     services = {backend.name: world.service(backend) for backend in backends}
     for family, protocol in itertools.product(world.families, ("tcp", "udp")):

@@ -9,7 +9,8 @@ from scapy.layers.inet import UDP
 
 from control.lab.traffic import Connection, EchoServer, ask, eventually
 from tests.harness.node_changes import configured, iptables
-from tests.harness.probes import SILENCE, capture, ip_header, send_raw
+from tests.harness.probes import capture, ip_header, send_raw
+from tests.harness.steady import reached
 from tests.harness.world import PORT, query
 
 pytestmark = pytest.mark.long
@@ -27,7 +28,8 @@ def far_port(world):
 
 
 def seen_as(world, address):
-    return ask(world.client, address, PORT, timeout=SILENCE).source
+    """It asks again, since nothing is answered while the agent still uses an address that has gone."""
+    return reached(world.client, address, PORT, "tcp").source
 
 
 def test_the_source_follows_a_routes_src(world, family):
@@ -47,13 +49,14 @@ def test_the_source_follows_a_routes_src(world, family):
                 f"[{address}]:{PORT}" if family == 6 else f"{address}:{PORT}",
             )
             assert spare in trace.stdout, trace
-            eventually(lambda: spare in node.dpctl("flows", "-o", "json").stdout, 30)
+            eventually(lambda: spare in node.dpctl("flows", "--last=1000", "-o", "json").stdout, 30)
         eventually(lambda: seen_as(world, address) == node.address(family))
 
 
 def test_a_narrower_route_undoes_a_wider_ones_src(world):
     via, spare = f"via {world.outside.address(4)}", SPARE[4]
-    routes = (f"route add 203.0.0.0/8 {via} src {spare}", f"route add 203.0.113.8/29 {via}")
+    # The narrower one comes first, so an agent that follows the wider one has seen both.
+    routes = (f"route add 203.0.113.8/29 {via}", f"route add 203.0.0.0/8 {via} src {spare}")
     with (
         configured(world.outside, "address add 203.0.113.16 dev lo", "address add 203.0.113.7 dev lo"),
         configured(world.n1, f"address add {spare}/24 dev eth0", *routes),
