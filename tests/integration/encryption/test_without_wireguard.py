@@ -12,7 +12,7 @@ from control.model.objects import KEY_ANNOTATION
 from tests.harness.encryption import check_paths, leftovers, paths_between_nodes, send_marker, stored_node
 from tests.harness.lab.api_lab import ApiLab
 from tests.harness.prerequisites import require_kubernetes
-from tests.harness.probes import SILENCE, outcome, trace
+from tests.harness.probes import SILENCE, trace
 from tests.harness.wiretap import wiretap
 from tests.harness.world import BACKENDS, PORT, World, query
 
@@ -125,7 +125,7 @@ def test_require_is_not_ready_and_lets_nothing_out_or_in(cluster):
     for family in cluster.families:
         for sender, receiver in ((client, cluster.neighbour), (client, cluster.outside), (n1, cluster.n2)):
             assert ask(sender, receiver.address(family), PORT).server == receiver.name
-        assert outcome(cluster.outside, n1.address(family), PORT) == "n1"
+        assert ask(cluster.outside, n1.address(family), PORT).server == "n1"
 
     cluster.lab.apply(cluster.nodes[2].manifest())
     if "dpwg" in n1.run("ip", "link"):

@@ -66,15 +66,13 @@ def dropped_by(way, node, family, client):
 def test_a_blocklist_keeps_a_client_out_and_nobody_else(world, family, way):
     targets = frontends(world, family, world.neighbour, world.remote, world.n1)
     with ExitStack() as stack:
-        open_flows = [
-            stack.enter_context(Connection(world.outside, *targets[0], p, timeout=SILENCE))
-            for p in ("tcp", "udp")
-        ]
+        open_flows = [stack.enter_context(Connection(world.outside, *targets[0], p)) for p in ("tcp", "udp")]
         assert all(flow.ask() for flow in open_flows)
         with dropped_by(way, world.n1, family, world.outside.address(family)):
             wait_for_slow_path(world.n1, family)
             assert {outcome(world.outside, *target, timeout=0.1) for target in targets} == {"dropped"}
             for flow in open_flows:
+                flow.socket.settimeout(SILENCE)
                 with pytest.raises(TimeoutError):
                     flow.ask()
             for client in (world.n2, world.remote, world.client):
@@ -261,7 +259,7 @@ def test_a_cluster_ip_that_the_node_serves_itself_is_left_to_it(world, family, p
     ]
 
     def server(client, port=53):
-        return ask(client, address, port, protocol if port == 53 else "tcp", timeout=SILENCE).server
+        return ask(client, address, port, protocol if port == 53 else "tcp").server
 
     with (
         configured(node, f"address add {address} dev lo nodad"),

@@ -15,8 +15,9 @@ pytestmark = pytest.mark.long
 def test_masquerade_follows_the_nodes_links_and_addresses(backend):
     with World([backend] * 2, families=(4,)) as world:
         node, address = world.n1, world.internet[4]
-        with Connection(world.client, address, PORT, "udp", timeout=SILENCE) as flow:
+        with Connection(world.client, address, PORT, "udp") as flow:
             assert flow.ask().source == node.address(4)
+            flow.socket.settimeout(SILENCE)
             node.ip(
                 [
                     "link add link eth0 name stacked up type macvlan",

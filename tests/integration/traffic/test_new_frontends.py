@@ -36,7 +36,7 @@ def test_tcp_connections_go_on(world, served):
         before = [each.ask()[:3] for each in connections]
         world.service(*[world.third] * served, ports=objects.tcp_and_udp(PORT), externalIPs=taken)
         for address in world.internet.values():
-            assert outcome(world.n1, address, PORT) == ("third" if served else "refused")
+            assert outcome(world.n1, address, PORT, timeout=2) == ("third" if served else "refused")
         for _ in range(2):
             for connection, answer in zip(connections, before, strict=True):
                 assert connection.ask()[:3] == answer

@@ -4,8 +4,9 @@ import pytest
 
 from control.lab import xdp
 from control.lab.traffic import Connection, ask, eventually
+from tests.harness.agents import PATIENCE
 from tests.harness.suites import collect, external, nat
-from tests.harness.world import World, query
+from tests.harness.world import World, query, shared_world
 
 NAT_FROM_OUTSIDE = {
     nat.test_a_backends_closed_port_is_refused_through_every_translation,
@@ -27,7 +28,7 @@ class XdpWorld(World):
 
 @pytest.fixture(scope="module")
 def running_world(in_sandbox):
-    with XdpWorld(["ebpf"] * 3, "--xdp=on") as world:
+    with shared_world(["ebpf"] * 3, "--xdp=on", world_type=XdpWorld) as world:
         yield world
 
 
@@ -66,7 +67,7 @@ def test_off_removes_it_and_a_driver_may_refuse(world):
     assert "cannot attach XDP in the driver of eth0" in query(node, "status")["xdp"]["reason"]
     assert ask(world.outside, node.address(4), service.node_port).server == "remote"
     restart("on", wait=False)
-    eventually(lambda: "--xdp on: cannot attach" in node.dpctl("status").stdout)
+    eventually(lambda: "--xdp on: cannot attach" in node.dpctl("status").stdout, PATIENCE)
     assert not node.is_ready()
 
     world.lab.topology.switch.ip([f"link set {node.name} mtu 1500"])
