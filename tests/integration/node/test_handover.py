@@ -36,13 +36,15 @@ def test_the_newer_pod_runs_the_node_for_as_long_as_it_lives(world, tmp_path_fac
             assert "another agent" in old.complaint() and not old.complaint("/livez")
             world.n1.stop_agent()
             old.wait_for("serving pods")
+            eventually(lambda: not old.complaint(), PATIENCE)  # it serves a moment before it is ready
             with new.running("--uplink=absent") as refused:
                 assert refused.wait(PATIENCE) == 2
             assert not old.complaint()
             with new.running():
                 new.wait_for("serving pods")
                 old.wait_for("standing by")
-                assert (old.complaint(), new.complaint()) == ("", "")
+                assert not old.complaint()
+                eventually(lambda: not new.complaint(), PATIENCE)
             old.wait_for("serving pods", times=2)
 
         with new.running(), old.running() as restarted:

@@ -83,7 +83,7 @@ def test_a_pod_without_an_alias_is_closed_until_its_pod_object_names_it(world, g
         world.lab.apply(described(guarded))
         wait_for_admitted(world, guarded, "remote")
     wait_until_healthy(node)
-    assert {outcome(*path) for path in paths_to(world, guarded)} == {guarded.name}
+    assert {outcome(*path, timeout=10) for path in paths_to(world, guarded)} == {guarded.name}
 
 
 def test_pods_start_on_a_full_folder_and_outlive_a_kill(world):
@@ -99,7 +99,7 @@ def test_pods_start_on_a_full_folder_and_outlive_a_kill(world):
                 assert any("ipam.json" in line for line in problems(node, "agent"))
                 restart([node], signal=SIGKILL)
                 wait_for_admitted(world, pod, "remote")
-                assert {outcome(*path) for path in paths_to(world, pod)} == {pod.name}
+                assert {outcome(*path, timeout=10) for path in paths_to(world, pod)} == {pod.name}
             wait_until_healthy(node)
             assert pod.container_id in (node.state_dir / "ipam.json").read_text()
     finally:

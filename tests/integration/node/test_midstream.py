@@ -36,10 +36,12 @@ def test_one_from_before_the_agent_goes_on_and_one_without_a_server_is_reset(bac
             with pytest.raises(ConnectionRefusedError):
                 ask(node, address, PORT)
 
-        ports = ", ".join({str(each.source_port) for each in orphans})
-        with nft_table(
-            lab.outside, f"chain gone {{ type filter hook input priority 0; tcp sport {{ {ports} }} drop; }}"
-        ):
+        # A lasting connection of the other family may have the same port.
+        drops = "".join(
+            f"meta nfproto ipv{family} tcp sport {each.source_port} drop; "
+            for family, each in zip(lab.internet, orphans, strict=True)
+        )
+        with nft_table(lab.outside, f"chain gone {{ type filter hook input priority 0; {drops}}}"):
             for each in orphans:
                 each.socket.send(b"?")
             servers = [each.ask().server for each in lasting]

@@ -144,6 +144,10 @@ def test_without_the_api_server_a_new_agent_repairs_the_node_and_answers_health_
     policy = objects.network_policy("own-kind", {"app": "guarded"}, ingress=[{"from": peers}])
     service = world.service(*guarded, externalTrafficPolicy="Local", healthCheckNodePort=HEALTH_PORT)
     denied = list(zip((world.client, world.remote), guarded, strict=True))
+    said_before = {}
+
+    def recalls(node):
+        return node.agent_log().removeprefix(said_before[node]).count("last known state is kept")
 
     def is_as_it_should_be():
         for family in world.families:
@@ -161,6 +165,7 @@ def test_without_the_api_server_a_new_agent_repairs_the_node_and_answers_health_
         stack.callback(control_plane.start_api_server)
         for node in world.nodes:
             node.stop_agent(SIGKILL)
+            said_before[node] = node.agent_log()  # an earlier agent that was slow to list has recalled too
             wreck(node)
             node.start_agent(wait=False)
         eventually(is_as_it_should_be, PATIENCE)
@@ -168,7 +173,7 @@ def test_without_the_api_server_a_new_agent_repairs_the_node_and_answers_health_
             problem(node, "last known state")
             shutil.rmtree(node.state_dir.rename(node.directory / "removed"))  # the agent starts afresh
         for node in world.nodes:
-            eventually(lambda: node.agent_log().count("last known state is kept") == 2, PATIENCE)  # noqa: B023
+            eventually(lambda node=node: recalls(node) == 2, PATIENCE)
             problem(node, "last known state")
             assert not (status(node)["ready"] or status(node)["synced"])
             assert http_get(node, "/healthz", 10256)[0] == 200

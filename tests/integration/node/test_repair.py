@@ -293,3 +293,4 @@ def test_a_foreign_forward_drop_is_named(world, rules):
     with nft_table(world.n1, f"chain wall {{ type filter hook forward priority 0; {rules} }}"):
         problem(world.n1, "chain wall of table inet operator")
         assert world.n1.is_ready()
+    wait_until_healthy(world.n1)  # or the next case would find this one's problem

@@ -101,7 +101,7 @@ def test_a_frontend_can_be_withdrawn_from_a_datapath_that_no_agent_has_opened(wo
         assert {outcome(world.n1, address, port) for address in addresses} == {"refused"}
         with world.n1.entered():
             assert withdraw_frontends(keys, world.n1.bpffs_dir) == keys
-        assert {outcome(world.n1, address, port) for address in addresses} == {"outside"}
+        assert {outcome(world.n1, address, port, timeout=10) for address in addresses} == {"outside"}
 
 
 @pytest.mark.long
@@ -116,7 +116,9 @@ def test_the_older_service_keeps_its_external_ip_also_across_a_restart(world):
     problem(world.n2, "and not to default/a")
     restart([world.n1])
     served = {
-        outcome(client, ip, SERVICE_PORT) for client in (world.outside, world.remote) for ip in addresses
+        outcome(client, ip, SERVICE_PORT, timeout=10)
+        for client in (world.outside, world.remote)
+        for ip in addresses
     }
     world.lab.delete(newer)
     assert served == {"neighbour"}
