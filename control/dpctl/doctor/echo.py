@@ -75,9 +75,10 @@ class _Echoes:
     def _send(self, size: int) -> None:
         """Send an echo whose sequence number is its size. The kernel fills in IPv6's checksum."""
         request = packets.echo(self._target, self._target, self._identifier, size, size)
-        self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)  # an earlier one's would fail this send
-        with suppress(OSError):  # too large for the link, or refused by the node's firewall
-            self._socket.send(request)
+        for _ in range(_ATTEMPTS):  # an ICMP error about any echo to this target fails the next send
+            with suppress(OSError):  # also if it is too large for the link, or the node's firewall refuses it
+                self._socket.send(request)
+                return
 
     def _awaits_reading(self, deadline: float) -> bool:
         """Wait for a packet. On a busy node the deadline may have passed; what has come by now counts."""
