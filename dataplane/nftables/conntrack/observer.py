@@ -202,6 +202,7 @@ class NetlinkObserver:
                     self._recount()
                 if now >= refresh_due:
                     refresh_due = now + _REFRESH_SECONDS
+                    self._read()  # only their records tell which counted packets were no denials
                     self.refresh()
                     self._listen()
             except OSError as error:
