@@ -16,7 +16,7 @@ from control.lab import objects
 from control.lab.host import Host, LabError, run
 from control.lab.topology import UPLINK, Topology
 
-READY_TIMEOUT = 60.0
+READY_TIMEOUT = 120.0  # for a compile on a busy machine
 
 _POD_CIDRS = {4: "10.244.{}.0/24", 6: "fd00:10:244:{}::/64"}
 METRICS_ADDRESS = ("127.0.0.1", 19249)

@@ -21,13 +21,15 @@ SILENCE = 1.5 if is_guest() else 0.3  # how long a test listens for what must no
 
 _EVERY_PROTOCOL, _ETHERNET = 3, 1
 # The kernel may pick a UDP port twice, and then the probe would join the earlier one's flow.
-_FRESH_PORTS = cycle(range(21000, 25000))
+FRESH_PORTS = cycle(range(21000, 25000))
 
 
 def outcome(host, address, port, protocol="tcp", timeout=SILENCE):
     """The name of the server that answered, or "refused" or "dropped"."""
     try:
         with Connection(host, address, port, protocol, timeout=timeout) as connection:
+            if protocol == "tcp":  # the handshake has passed, so only the server's thread can be slow
+                connection.socket.settimeout(max(timeout, 2))
             try:
                 return connection.ask().server
             except PermissionError:  # a rule that stops a node's own datagram tells the sender at once
@@ -41,7 +43,7 @@ def outcome(host, address, port, protocol="tcp", timeout=SILENCE):
 
 def servers(host, address, port, protocol="tcp", connections=40):
     """The servers that answer. With three backends, chance leaves one out under once in a million runs."""
-    ports = _FRESH_PORTS if protocol == "udp" else repeat(0)
+    ports = FRESH_PORTS if protocol == "udp" else repeat(0)
     return {ask(host, address, port, protocol, source_port=next(ports)).server for _ in range(connections)}
 
 
@@ -132,7 +134,7 @@ def check_large_messages(world, family, *, filters_forwarding=False):
             continue  # the stack fragments such a datagram as a forwarded one, which the firewall drops
         for size in (2000, 8000):
             # The first datagram may be what teaches its sender, or the server, the path's MTU.
-            answer = eventually(lambda: ask(*path, "udp", payload[:size], timeout=SILENCE), 3)  # noqa: B023
+            answer = eventually(lambda: ask(*path, "udp", payload[:size], timeout=SILENCE))  # noqa: B023
             assert answer.payload == payload[:size], path
 
 

@@ -58,14 +58,15 @@ def _fill(stack, pinned, version):
     size = pinned.spec.key.size
     full_length = 8 * (size - 4) if pinned.spec.type == "lpm_trie" else 0
     blank = pinned.spec.key.decode(struct.pack("=I", full_length).ljust(size, b"\0"))
-    for number in range(pinned.capacity + 1):  # one that evicts never says that it is full
+    is_emptied = pinned.spec.type == "lru_hash" or pinned.spec.name in _EMPTIED_BY_THE_AGENT
+    # One that evicts never says that it is full, and the agent may prune any other meanwhile.
+    for number in range(pinned.capacity + 1 if is_emptied else 4 * pinned.capacity):
         key = pinned.spec.key.encode(_filler(blank, number, version))
         try:
             pinned.write_raw(key, bytes(pinned.spec.value.size))
         except MapFullError:
             return
         stack.callback(pinned.write_raw, key, None)
-    is_emptied = pinned.spec.type == "lru_hash" or pinned.spec.name in _EMPTIED_BY_THE_AGENT
     assert is_emptied, f"{pinned.spec.name} did not run full"
 
 

@@ -127,7 +127,7 @@ class MadeUpCluster:
                 is_denied = chance.randrange(_DENIED_ONE_IN) == 0
                 for pod in own_pods:
                     made = [
-                        (now - chance.randrange(min(now, 600 * 10**9)), chance.randrange(32768, 61000))
+                        (now - chance.randrange(600 * 10**9) % now, chance.randrange(32768, 61000))
                         for _ in range(connections_per_call)
                     ]
                     self._connect(pod, _cluster_ip(server), chance.choice(pods[server]), made, is_denied)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from control.lab.traffic import EchoServer
 from dataplane.addresses import parse_address
-from tests.harness.probes import SILENCE
+from tests.harness.probes import FRESH_PORTS, SILENCE
 from tests.harness.world import PORT, World
 
 NAMESPACES = ("default", "other")
@@ -70,6 +70,8 @@ def answered(probes, expected):
             kind = socket.SOCK_STREAM if is_tcp else socket.SOCK_DGRAM
             end = stack.enter_context(probe.client.socket(parse_address(probe.address).version, kind))
             end.setblocking(False)
+            if not is_tcp:
+                end.bind(("", next(FRESH_PORTS)))
             end.connect_ex((probe.address, probe.port))
             if not is_tcp:
                 end.send(b"?")

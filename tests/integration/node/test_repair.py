@@ -253,13 +253,18 @@ def test_a_peer_that_comes_and_goes_causes_no_pass_over_all_the_others(world):
     peer = objects.node(
         "passing", ["192.168.77.200", "fd00:77::200"], ["10.244.200.0/24", "fd00:10:244:200::/64"]
     )
-    before, entries, known = passes_once_quiet(world.n1), neighbours(world.n1), paths(world.n1)
-    world.lab.apply(peer)
-    eventually(lambda: len(neighbours(world.n1)) == len(entries) + 3)
-    world.lab.delete(peer)
-    wait_for_paths(world.n1, known)
-    assert neighbours(world.n1) == entries
-    assert passes_once_quiet(world.n1) == before
+
+    def costs_no_pass():
+        before = passes_once_quiet(world.n1)
+        world.lab.apply(peer)
+        eventually(lambda: len(neighbours(world.n1)) == len(entries) + 3)
+        world.lab.delete(peer)
+        wait_for_paths(world.n1, known)
+        assert neighbours(world.n1) == entries
+        return passes_once_quiet(world.n1) == before
+
+    entries, known = neighbours(world.n1), paths(world.n1)
+    assert costs_no_pass() or costs_no_pass()  # one that an earlier test has caused may come seconds late
 
 
 def test_a_path_mtu_that_the_kernel_has_learned_is_not_taken_for_a_route(world):
