@@ -38,7 +38,7 @@ class BridgeTable:
         script = _table(family_bridges) if family_bridges else ""
         if script and (script != self._written or not self._monitor.is_intact(TABLE_NAME)):
             with self._monitor.replacing(TABLE_NAME):
-                run_nft(deletion_of(TABLE) + script)
+                run_nft(deletion_of(TABLE) + script)  # not `rewrite`, since our hook must be the newer
         elif script != self._written:
             self._monitor.forget(TABLE_NAME)
             for leftover in nftables_table(TABLE_NAME):

@@ -1,12 +1,11 @@
 """Writes the Service table, and knows whether it still is what was written."""
 
 import logging
-import re
 from contextlib import suppress
 
 from dataplane.errors import DataplaneError
-from dataplane.kernel.netfilter import readback
 from dataplane.kernel.netfilter.command import run_nft
+from dataplane.kernel.netfilter.rewrite import rewrite
 from dataplane.kernel.netfilter.syntax import deletion_of
 from dataplane.kernel.netfilter.table_monitor import TableMonitor
 from dataplane.kernel.tags import SERVICE_TABLE_NAME
@@ -19,9 +18,6 @@ from dataplane.nftables.ruleset.timeouts import tcp_timeouts
 log = logging.getLogger(__name__)
 
 DELETION = deletion_of(TABLE)
-
-
-_PLAIN_NAME = re.compile(r"\w+", re.ASCII)
 
 
 def supported_timeouts(tcp_idle_seconds: int, limits: Limits) -> dict[str, int]:
@@ -42,23 +38,6 @@ def supported_timeouts(tcp_idle_seconds: int, limits: Limits) -> dict[str, int]:
     return check({})
 
 
-def _clearing_commands() -> str:
-    """Returns the commands that leave the table only its counters and timeout objects."""
-    sets = list(filter(_PLAIN_NAME.fullmatch, all_sets := readback.set_names(SERVICE_TABLE_NAME)))
-    chains = list(filter(_PLAIN_NAME.fullmatch, all_chains := readback.chain_names(SERVICE_TABLE_NAME)))
-    if not chains or (sets, chains) != (all_sets, all_chains):
-        return DELETION
-    return "".join(
-        [
-            f"add table {TABLE}\nflush table {TABLE}\n",
-            # Older kernels hold on to a chain until the elements that jump to it are deleted themselves.
-            *(f"flush map {TABLE} {name}\n" for name in ("pickers", "keepers")),
-            *(f"delete set {TABLE} {name}\n" for name in sets),
-            *(f"delete chain {TABLE} {name}\n" for name in chains),
-        ]
-    )
-
-
 class ServiceTable:
     """The table `inet dataplane` in the kernel.
 
@@ -74,18 +53,9 @@ class ServiceTable:
         return self._monitor.is_intact(SERVICE_TABLE_NAME)
 
     def replace(self, chains: set[str], elements: str) -> None:
-        """Writes the whole table in one transaction.
-
-        Open flows lose their timeouts when the table is deleted, so it is only emptied if that works.
-        """
+        """Writes the whole table in one transaction. Open flows keep their timeouts."""
         with self._monitor.replacing(SERVICE_TABLE_NAME):
-            script, clearing = self._skeleton + "".join(sorted(chains)) + elements, _clearing_commands()
-            try:
-                run_nft(clearing + script)
-            except DataplaneError:
-                if clearing == DELETION:
-                    raise
-                run_nft(DELETION + script)
+            rewrite(SERVICE_TABLE_NAME, self._skeleton, "".join(sorted(chains)) + elements)
         self._chains = set(chains)
 
     def change(self, chains: set[str], commands: str) -> None:

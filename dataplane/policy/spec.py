@@ -5,6 +5,7 @@ import socket
 from collections.abc import Collection, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import NamedTuple
 
 from dataplane.kernel.netfilter.sets import Elements, disjoint, element_changes, no_elements
 from dataplane.kernel.netfilter.syntax import FAMILIES, deletion_of
@@ -19,16 +20,26 @@ Members = Mapping[Group, Set[Prefix]]
 _FAMILY_BY_VERSION = {4: (socket.AF_INET, 5), 6: (socket.AF_INET6, 17)}  # and the size of a prefix
 
 
+class Hook(NamedTuple):
+    """Where a base chain is attached."""
+
+    name: str
+    priority: int
+
+    def __str__(self) -> str:
+        return f"type filter hook {self.name} priority {self.priority};"
+
+
 @dataclass
 class TableSpec:
     """The wanted contents of a policy table, or a part of them.
 
-    `objects` holds the bodies of sets, maps and counters by kind and name, and `hooks` those of base chains.
+    `objects` holds the bodies of sets, maps and counters by kind and name. Base chains have `hooks`.
     Between two specs, only a chain's rules and a set's elements may differ under the same name.
     """
 
     chains: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    hooks: dict[str, str] = field(default_factory=dict)
+    hooks: dict[str, Hook] = field(default_factory=dict)
     objects: dict[tuple[str, str], str] = field(default_factory=dict)
     groups: set[Group] = field(default_factory=set)
     name_lists: set[tuple[str, ...]] = field(default_factory=set)
@@ -64,9 +75,19 @@ def learned_sets(names: tuple[str, ...], version: int) -> tuple[str, str]:
     return f"valid{suffix}", f"known{suffix}"
 
 
-def replacement(spec: TableSpec, members: Members) -> str:
-    """Returns the commands that replace the table, whatever it holds, with `spec`."""
-    return f"{DELETION}add table {TABLE}\n{transition(TableSpec(), spec, members, {})}"
+def replacement(spec: TableSpec, members: Members, additions: str, *, is_first: bool) -> list[str]:
+    """Returns the transactions that replace the table, whatever it holds, with `spec` and `additions`.
+
+    A packet that is in the old table during the first finds its maps empty, and has passed the new base
+    chains while they had no rules. So copies of those follow the old ones, until the second transaction.
+    """
+    doubled = TableSpec()
+    doubled.include(spec)
+    for name, hook in () if is_first else spec.hooks.items():
+        doubled.chains[copy := f"again_{name}"] = spec.chains[name]
+        doubled.hooks[copy] = hook._replace(priority=hook.priority + 1)
+    first = f"{DELETION}add table {TABLE}\n{transition(TableSpec(), doubled, members, {})}{additions}"
+    return [first] if is_first else [first, transition(doubled, spec, members, {})]
 
 
 def transition(

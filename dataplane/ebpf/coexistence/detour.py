@@ -15,10 +15,10 @@ from dataplane.addresses import SOCKET_FAMILY, Address
 from dataplane.kernel import sysctl
 from dataplane.kernel.links import index_of
 from dataplane.kernel.netfilter import conntrack
-from dataplane.kernel.netfilter.command import run_nft
 from dataplane.kernel.netfilter.conntrack import Flow
 from dataplane.kernel.netfilter.removal import nftables_table
-from dataplane.kernel.netfilter.syntax import FAMILIES, deletion_of
+from dataplane.kernel.netfilter.rewrite import rewrite
+from dataplane.kernel.netfilter.syntax import FAMILIES
 from dataplane.kernel.netfilter.table_monitor import TableMonitor
 from dataplane.kernel.nlmsg import explained
 from dataplane.kernel.rtnl_read import FoundRoute, look_up_route
@@ -72,7 +72,7 @@ class Detour:
             self._ensure_link(addresses)
         if addresses != self._written_for or not self._watch.is_intact(DETOUR_TABLE_NAME):
             with self._watch.replacing(DETOUR_TABLE_NAME):
-                run_nft(deletion_of(TABLE) + _table(addresses))
+                rewrite(DETOUR_TABLE_NAME, _table(addresses))
             _end_flows_to(set(self._written_for) - set(addresses))
             self._written_for = addresses
             end_udp_flows(frontends, unless_detoured=True)

@@ -5,8 +5,8 @@ endpoints that are long gone. While there are such rules, a table of ours comes 
 each Service address to itself, which ends NAT for that connection.
 """
 
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dataplane.addresses import SOCKET_FAMILY
@@ -14,6 +14,7 @@ from dataplane.errors import DataplaneError
 from dataplane.kernel.netfilter import readback
 from dataplane.kernel.netfilter.command import run_nft
 from dataplane.kernel.netfilter.readback import table_is_present
+from dataplane.kernel.netfilter.rewrite import rewrite
 from dataplane.kernel.netfilter.syntax import FAMILIES, deletion_of
 from dataplane.node.firewall.check import LEGACY_TABLE_LISTS
 from dataplane.problems import Problems
@@ -29,7 +30,6 @@ _LEFT_TO_KUBE_PROXY = (
     "kube-proxy's nftables rules carry this node's own connections to Services: "
     "once it is deleted, run `kube-proxy --cleanup`"
 )
-_DELETION = deletion_of(TABLE)
 _SETS = "".join(f"set services{f.version} {{ type {f.frontend_type}; }}\n" for f in FAMILIES)
 _RULES = "".join(f"{f.frontend} @services{f.version} dnat {f.ip} to {f.ip} daddr\n" for f in FAMILIES)
 _SKELETON = f"table {TABLE} {{\n{_SETS}chain own {{\ntype nat hook output priority -110\n{_RULES}}}\n}}\n"
@@ -49,7 +49,8 @@ class KubeProxyBypass:
         self._keys |= added
         self._keys -= removed
         if self._is_up and (added or removed):
-            self._write(_elements("delete", removed) + _elements("add", added))
+            with self._writing():
+                run_nft(_elements("delete", removed) + _elements("add", added))
 
     def maintain(self) -> None:
         would_refuse = bool(self._keys) and _has_chain(_CLUSTER_IP_CHECK)
@@ -59,11 +60,13 @@ class KubeProxyBypass:
             if table_is_present(TABLE_NAME):
                 remove()
         elif not (self._is_up and table_is_present(TABLE_NAME)):
-            self._write(_DELETION + _SKELETON + _elements("add", self._keys))
+            with self._writing():
+                rewrite(TABLE_NAME, _SKELETON, _elements("add", self._keys))
 
-    def _write(self, script: str) -> None:
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
         try:
-            run_nft(script)
+            yield
         except DataplaneError as error:
             self._is_up = False
             self._problems.set(TABLE, f"kube-proxy's rules may steer this node's own connections: {error}")
@@ -90,7 +93,7 @@ def _has_chain(place: tuple[str, str]) -> bool:
 
 
 def remove() -> None:
-    run_nft(_DELETION)
+    run_nft(deletion_of(TABLE))
 
 
 def _elements(verb: str, keys: Iterable[FrontendKey]) -> str:

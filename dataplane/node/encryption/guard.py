@@ -10,9 +10,9 @@ from collections.abc import Collection
 from dataplane.addresses import Network, gateway_of
 from dataplane.errors import DataplaneError
 from dataplane.kernel.netfilter import readback
-from dataplane.kernel.netfilter.command import run_nft
 from dataplane.kernel.netfilter.removal import nftables_table
-from dataplane.kernel.netfilter.syntax import FAMILIES, deletion_of
+from dataplane.kernel.netfilter.rewrite import rewrite
+from dataplane.kernel.netfilter.syntax import FAMILIES
 from dataplane.kernel.tags import POD_LINK_PREFIX, WIREGUARD_NAME
 from dataplane.node.encryption.plan import EncryptionConfig
 from dataplane.node.encryption.rules import CLEAR_MARK
@@ -70,7 +70,7 @@ class GuardTable:
         elif script != self._script or not self.is_intact():
             self._script = ""
             try:
-                run_nft(deletion_of(TABLE) + script)
+                rewrite(TABLE_NAME, script)
             except DataplaneError as error:
                 raise DataplaneError(f"cannot write the table {TABLE}: {error}") from None
             self._script, self._fingerprint = script, readback.fingerprint(TABLE_NAME)

@@ -16,7 +16,8 @@ from dataplane.policy.names.address_sets import AddressSets
 from dataplane.policy.names.tap import tap_spec
 from dataplane.policy.primary.labels import PolicyLabels
 from dataplane.policy.primary.node_rules import LINKS, NodeRules, of_generation
-from dataplane.policy.spec import DELETION, TABLE, TABLE_NAME, TableSpec, replacement, transition
+from dataplane.policy.primary.staging import transactions
+from dataplane.policy.spec import DELETION, TABLE, TABLE_NAME, TableSpec, replacement
 from dataplane.policy_state import Group, Membership, PolicyChanges, PolicyState, RuleAction, Subject
 from dataplane.problems import Problems
 
@@ -33,7 +34,7 @@ def read_links() -> set[str]:
 class PolicyTable:
     """The table `inet dataplane_policy` in the node's namespace.
 
-    A change is one transaction. If that fails, or someone else writes, the table is replaced whole.
+    If a change fails, or someone else writes, the table is replaced whole.
     `read_counters` is called before and after a replacement, which zeroes the counters.
     """
 
@@ -126,9 +127,13 @@ class PolicyTable:
         renew: bool,
     ) -> None:
         spec = self._next_generation() if renew else written
-        script = transition(written, spec, state.groups, memberships) if renew or memberships else ""
+        learned = self._learned.take_commands(written.name_lists & spec.name_lists)
+        if renew or memberships:
+            scripts = transactions(written, spec, state.groups, memberships, learned)
+        else:
+            scripts = [learned] if learned else []
         try:
-            if script := script + self._learned.take_commands(written.name_lists & spec.name_lists):
+            for script in scripts:
                 transaction = (
                     self._monitor.changing_in_bulk if len(script) > _LARGE_SCRIPT else self._monitor.changing
                 )
@@ -142,8 +147,10 @@ class PolicyTable:
     def _replace(self, state: PolicyState) -> None:
         self._written, spec = None, self._next_generation()
         self._read_counters()
+        learned, is_first = self._learned.take_commands(()), not readback.table_exists(TABLE_NAME)
         with self._monitor.replacing(TABLE_NAME):
-            run_nft(replacement(spec, state.groups) + self._learned.take_commands(()))
+            for script in replacement(spec, state.groups, learned, is_first=is_first):
+                run_nft(script)
         self._written = spec
         self._read_counters()
 

@@ -25,7 +25,7 @@ from dataplane.policy.chains import (
     once_under_audit,
     prechecks,
 )
-from dataplane.policy.spec import TableSpec
+from dataplane.policy.spec import Hook, TableSpec
 from dataplane.policy_state import Ruleset, Subject
 
 _PACKET_TOO_BIG, _MULTICAST_LISTENERS, _NEIGHBOUR_DISCOVERY = 2, (130, 131, 132, 143), range(133, 138)
@@ -94,7 +94,7 @@ def of_interfaces(
             ]
             screening = (PRECHECK,) if subject.ingress or subject.egress else (ACCEPT_ERRORS,)
             spec.chains[f"{hook}_{number}"] = ("jump exempt", *screening, *judgements)
-        spec.hooks[f"at_{hook}"] = f"type filter hook {hook} priority filter;"
+        spec.hooks[f"at_{hook}"] = Hook(hook, 0)
         spec.chains[f"at_{hook}"] = tuple(dispatch)
     return spec
 

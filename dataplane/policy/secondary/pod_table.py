@@ -21,8 +21,8 @@ log = logging.getLogger(__name__)
 class PodTable:
     """The table `inet dataplane_policy` in one pod's namespace.
 
-    A change is one transaction. After anyone else's transaction in the namespace, the table is replaced
-    whole.
+    A change is one transaction, which is safe since the table has no maps. After anyone else's transaction
+    in the namespace, the table is replaced whole.
     """
 
     def __init__(
@@ -79,10 +79,12 @@ class PodTable:
         return True
 
     def _replace(self, spec: TableSpec, state: PolicyState) -> None:
-        if not readback.table_exists(TABLE_NAME):
+        if is_first := not readback.table_exists(TABLE_NAME):
             track_open_connections()
-        self._generation = readback.generation() + 1
-        run_nft(replacement(spec, state.groups))
+        scripts = replacement(spec, state.groups, "", is_first=is_first)
+        self._generation = readback.generation() + len(scripts)
+        for script in scripts:
+            run_nft(script)
         self._denials = PodDenials(state.audit)
 
 

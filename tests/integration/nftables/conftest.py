@@ -9,6 +9,7 @@ from pyroute2 import IPRoute
 from control.lab.host import Host
 from control.lab.traffic import EchoServer, eventually
 from dataplane.kernel import sysctl
+from dataplane.kernel.netfilter import rewrite
 from dataplane.nftables import table
 from dataplane.nftables.backend import NetlinkBackend
 from dataplane.observation import RECORD
@@ -98,6 +99,6 @@ def scripts(monkeypatch):
         seen.extend([] if check_only else [script])
         run_nft(script, check_only=check_only)
 
-    for module in (table, node_table):
+    for module in (table, rewrite, node_table):
         monkeypatch.setattr(module, "run_nft", record)
     return seen

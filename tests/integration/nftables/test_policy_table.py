@@ -8,8 +8,7 @@ import pytest
 from control.lab.traffic import eventually
 from control.leftovers import netlink_leftovers
 from dataplane.errors import DataplaneError
-from dataplane.kernel.netfilter import command
-from dataplane.nftables import table
+from dataplane.kernel.netfilter import command, rewrite
 from dataplane.policy.primary import labels, node_table
 from dataplane.policy_state import Group, Peers, PolicyState, Rule, RuleAction, Subject
 from dataplane.state import Protocol
@@ -44,7 +43,7 @@ def many_addresses(count):
 
 
 @pytest.mark.usefixtures("no_labels")
-def test_changes_are_single_transactions_that_end_as_a_fresh_start(node, start, scripts):
+def test_changes_replace_no_table_and_end_as_a_fresh_start(node, start, scripts):
     chance, state = random.Random(1), PolicyState()
     state.apply(changes({"dpv9": Subject(CLOSED)}))
     backend = start()
@@ -54,7 +53,7 @@ def test_changes_are_single_transactions_that_end_as_a_fresh_start(node, start, 
             scripts.clear()
             state.apply(step := random_changes(chance, state))
             backend.update_policy(step)
-            assert len(scripts) <= 1
+            assert len(scripts) <= 3
             assert "delete table" not in "".join(scripts)
         assert backend.read_policy_links() == {
             link for link, subject in state.subjects.items() if subject.ingress or subject.egress
@@ -109,7 +108,7 @@ def test_large_writes_of_one_table_leave_the_other_alone(start, scripts):
 
 
 @pytest.mark.parametrize(
-    ("writer", "victim"), [(table, POLICY), (node_table, POLICY), (node_table, "dataplane")]
+    ("writer", "victim"), [(rewrite, POLICY), (node_table, POLICY), (node_table, "dataplane")]
 )
 @pytest.mark.usefixtures("no_labels")
 def test_damage_during_a_large_write_is_noticed(node, backend, monkeypatch, writer, victim):
@@ -121,7 +120,7 @@ def test_damage_during_a_large_write_is_noticed(node, backend, monkeypatch, writ
         monkeypatch.setattr(writer, "run_nft", command.run_nft)
 
     monkeypatch.setattr(writer, "run_nft", write_and_damage)
-    if writer is table:
+    if writer is rewrite:
         node.run("nft", "flush table inet dataplane")
     else:
         backend.update_policy(changes(groups={FRIENDS: many_addresses(5000)}))

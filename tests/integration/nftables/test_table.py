@@ -10,8 +10,8 @@ from dataplane.backend import Suspect
 from dataplane.errors import DataplaneError
 from dataplane.kernel import sysctl
 from dataplane.kernel.links import index_of
-from dataplane.kernel.netfilter import command, readback
-from dataplane.nftables import removal, table
+from dataplane.kernel.netfilter import command, readback, rewrite
+from dataplane.nftables import removal
 from dataplane.state import PeerPath, Protocol
 from tests.harness.nftables.generators import random_frontend
 from tests.harness.nftables.values import SERVICE, WEB, frontend, key, listing, pod_port
@@ -94,6 +94,21 @@ def test_damage_is_repaired(node, backend, damage):
     assert listing(node) == intact
 
 
+@pytest.mark.parametrize(
+    "older", ["map sizes4 { type mark : mark; }", "chain check_source { type filter hook input priority 0; }"]
+)
+def test_what_another_version_has_declared_otherwise_is_made_anew_and_counters_go_on(node, start, older):
+    start(WEB).activate()
+    fresh = listing(node)
+    node.run("nft", "flush ruleset")
+    rest = "counter begun { packets 7 bytes 0; }; chain other { }"
+    node.run("nft", "-f", "-", stdin=f"table inet dataplane {{ {older}; {rest}; }}")
+    start(WEB).activate()
+    assert readback.counters("dataplane")["begun"] == 7
+    node.run("nft", "reset counters")
+    assert listing(node) == fresh
+
+
 def test_a_change_does_not_hide_damage(node, backend):
     backend.update_frontends(WEB)
     node.run("nft", "flush map inet dataplane sizes4")
@@ -143,9 +158,9 @@ def test_each_deletion_raises_the_alert(node, start):
 
 
 def test_a_table_that_is_deleted_as_soon_as_it_is_written_is_written_again(node, start, monkeypatch):
-    backend, run_nft = start(WEB), table.run_nft
+    backend, run_nft = start(WEB), command.run_nft
     with monkeypatch.context() as patch:
-        patch.setattr(table, "run_nft", lambda script: (run_nft(script), run_nft("flush ruleset")))
+        patch.setattr(rewrite, "run_nft", lambda script: (run_nft(script), run_nft("flush ruleset")))
         with pytest.raises(DataplaneError, match="not up to date"):
             backend.activate()
     backend.maintain()
@@ -203,6 +218,6 @@ def test_many_services_add_no_rule_and_no_work_to_a_change(node, start, scripts)
         scripts.clear()
         backend.update_frontends(WEB)
         assert len(backend.read_frontends()) == count + 1
-        return list(scripts), node.run("nft", "--terse", "list table inet dataplane")
+        return list(scripts), sorted(node.run("nft", "--terse", "list table inet dataplane").splitlines())
 
     assert work(5000) == work(1)

@@ -1,0 +1,159 @@
+"""Packets that are in a table while it is written.
+
+Each test makes the way through the table long, so that most transactions meet a packet there.
+"""
+
+import os
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+import pytest
+
+from bench.methods import pinned_to
+from control.lab.traffic import eventually
+from dataplane.kernel.netfilter.rewrite import rewrite
+from dataplane.policy.secondary.pod_rules import AlwaysAllowed
+from dataplane.policy.secondary.pod_table import PodTable
+from dataplane.policy_state import PolicyState, Rule, RuleAction, Subject
+from tests.harness.nftables.hosts import FAR, POD
+from tests.harness.nftables.rules import CLOSED, changes, ports, rule
+from tests.harness.nftables.values import PORT, SERVICE, frontend, key
+from tests.harness.probes import counted, nft_table
+
+pytestmark = pytest.mark.long
+
+FLOODED, WRITES = 9, 12
+MISSES = ["udp dport 1 drop"] * 1000
+DELAY = f"""table inet delay {{
+    chain misses {{ {"; ".join(MISSES)}; }}
+    chain delay {{ type filter hook prerouting priority 0; {"jump misses; " * 20} }}
+}}"""
+SLOW_TIER = tuple(rule(RuleAction.ALLOW, on=ports(number)) for number in range(100, 250))
+
+
+@contextmanager
+def flooding(client, address, family):
+    """Sends from one core, and leaves the caller and its nft another."""
+
+    def send():
+        with pinned_to(max(cores)), client.socket(family, socket.SOCK_DGRAM) as sender:
+            while not done.is_set():
+                with suppress(OSError):
+                    sender.sendto(b"", (address, FLOODED))
+
+    done, cores = threading.Event(), os.sched_getaffinity(0)
+    with pinned_to(min(cores)), ThreadPoolExecutor(1) as pool:
+        sending = pool.submit(send)
+        try:
+            yield
+        finally:
+            done.set()
+        sending.result()
+
+
+def counter(name, hook, priority, match=f"udp dport {FLOODED}", verdict=""):
+    return f"""
+        counter {name} {{ }}
+        chain {name} {{
+            type filter hook {hook} priority {priority}
+            {match} counter name {name} {verdict}
+        }}"""
+
+
+@contextmanager
+def none_arrives(hosts, family):
+    """Floods the pod from far away."""
+    with (
+        nft_table(hosts.pod, counter("arrived", "input", 10, verdict="drop")),
+        nft_table(hosts.far, counter("sent", "output", 0)),
+        flooding(hosts.far, POD[family], family),
+    ):
+        eventually(lambda: counted(hosts.far, "sent"))
+        yield
+        assert counted(hosts.pod, "arrived") == 0
+
+
+@contextmanager
+def delayed(host):
+    """Of hooks with one priority the newer is first, so this comes between a base chain and its successor."""
+    host.run("nft", "-f", "-", stdin=DELAY)
+    yield
+    host.run("nft", "delete table inet delay")
+
+
+def denying(policy):
+    return Rule(RuleAction.DENY, f"default/{policy}", "")
+
+
+def test_a_denied_packet_stays_so_while_its_rule_gives_way_to_another(hosts, family):
+    backend = hosts.restart()
+
+    def write(number):
+        backend.update_policy(changes({"dpv0": Subject(((*SLOW_TIER, denying(number)),))}))
+
+    write(0)
+    with none_arrives(hosts, family):
+        for number in range(WRITES):
+            write(number + 1)
+
+
+def test_a_denied_packet_is_not_led_to_a_chain_that_it_finds_empty(hosts, family):
+    backend = hosts.restart()
+    backend.update_policy(changes({"up0": Subject(egress=(SLOW_TIER,)), "dpv0": Subject(CLOSED)}))
+    with none_arrives(hosts, family):
+        for number in range(WRITES):
+            allowing = rule(RuleAction.ALLOW, on=ports(1000 + number))
+            backend.update_policy(changes({"dpv0": Subject(((allowing, *CLOSED[0]),))}))
+
+
+def test_a_denied_packet_stays_so_through_a_restart(hosts, start, family):
+    closed = changes({"dpv0": Subject(((*SLOW_TIER, *CLOSED[0]),))})
+    hosts.restart().update_policy(closed)
+    with none_arrives(hosts, family):
+        for _ in range(WRITES):
+            start().update_policy(closed)
+
+
+def test_a_denied_packet_stays_so_while_a_pod_s_own_table_is_replaced(hosts, limits, family):
+    def write():
+        with hosts.pod.entered():
+            table = PodTable(AlwaysAllowed(set(), set()), limits, lambda *_: None)
+            table.write({"eth0": Subject(CLOSED)}, PolicyState(), {})
+
+    hosts.restart()
+    write()
+    with none_arrives(hosts, family):
+        for _ in range(WRITES):
+            with delayed(hosts.pod):
+                write()
+
+
+def test_a_packet_misses_no_base_chain_of_a_table_that_is_rewritten(hosts, family):
+    def write():
+        with hosts.pod.entered():
+            rewrite("closed", f"table inet closed {{ {counter('met', 'prerouting', 0, verdict='drop')}\n}}\n")
+
+    hosts.restart()
+    write()
+    with none_arrives(hosts, family):
+        for _ in range(WRITES):
+            with delayed(hosts.pod):
+                write()
+
+
+def test_a_first_packet_is_translated_while_the_service_table_is_repaired(hosts, node, family):
+    backend = hosts.restart({key(SERVICE[family], FLOODED): frontend(FAR[family])})
+    untranslated = f"{'ip' if family == 4 else 'ip6'} daddr {SERVICE[family]}"
+    # Dropped before conntrack has confirmed it, every packet is a first one.
+    counters = counter("untranslated", "prerouting", 0, untranslated)
+    counters += counter("translated", "prerouting", 1, f"udp dport {PORT}", "drop")
+    delay = "".join(f"insert rule inet dataplane translate_arriving {each}\n" for each in MISSES)
+    with nft_table(node, counters), flooding(hosts.pod, SERVICE[family], family):
+        eventually(lambda: counted(node, "translated"))
+        for _ in range(WRITES):
+            node.run("nft", "-f", "-", stdin=delay)
+            backend.maintain()
+        assert counted(node, "untranslated") == 0
+    assert not any(backend.observer.totals().drops.values())
