@@ -3,12 +3,13 @@
 import hashlib
 import socket
 from collections.abc import Collection, Iterable, Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple
 
 from dataplane.kernel.netfilter.sets import Elements, disjoint, element_changes, no_elements
 from dataplane.kernel.netfilter.syntax import FAMILIES, deletion_of
+from dataplane.policy.group_roles import Memberships
 from dataplane.policy_state import Group, Membership, Prefix, network_of
 
 TABLE_NAME = "dataplane_policy"
@@ -17,6 +18,7 @@ DELETION = deletion_of(TABLE)
 
 Members = Mapping[Group, Set[Prefix]]
 
+_AGAIN = "again_"
 _FAMILY_BY_VERSION = {4: (socket.AF_INET, 5), 6: (socket.AF_INET6, 17)}  # and the size of a prefix
 
 
@@ -44,6 +46,16 @@ class TableSpec:
     groups: set[Group] = field(default_factory=set)
     name_lists: set[tuple[str, ...]] = field(default_factory=set)
     elements: Elements = field(default_factory=no_elements)
+
+    def add_base_chain(self, name: str, hook: Hook, rules: tuple[str, ...]) -> None:
+        """Adds the chain, and right after it an empty one for `transactions` to repeat its rules in."""
+        self.chains |= {name: rules, _AGAIN + name: ()}
+        self.hooks |= {name: hook, _AGAIN + name: hook._replace(priority=hook.priority + 1)}
+
+    def has_elements_of(self, other: "TableSpec") -> bool:
+        return all(
+            each.items() <= self.elements.get(name, {}).items() for name, each in other.elements.items()
+        )
 
     def include(self, part: "TableSpec") -> None:
         self.chains |= part.chains
@@ -75,28 +87,39 @@ def learned_sets(names: tuple[str, ...], version: int) -> tuple[str, str]:
     return f"valid{suffix}", f"known{suffix}"
 
 
-def replacement(spec: TableSpec, members: Members, additions: str, *, is_first: bool) -> list[str]:
-    """Returns the transactions that replace the table, whatever it holds, with `spec` and `additions`.
-
-    A packet that is in the old table during the first finds its maps empty, and has passed the new base
-    chains while they had no rules. So copies of those follow the old ones, until the second transaction.
-    """
-    doubled = TableSpec()
-    doubled.include(spec)
-    for name, hook in () if is_first else spec.hooks.items():
-        doubled.chains[copy := f"again_{name}"] = spec.chains[name]
-        doubled.hooks[copy] = hook._replace(priority=hook.priority + 1)
-    first = f"{DELETION}add table {TABLE}\n{transition(TableSpec(), doubled, members, {})}{additions}"
-    return [first] if is_first else [first, transition(doubled, spec, members, {})]
+def replacement(spec: TableSpec, members: Members, *, repeats: bool, additions: str = "") -> list[str]:
+    """Returns the transactions that replace the table, whatever it holds, with `spec`."""
+    first, *rest = transactions(TableSpec(), spec, members, {}, repeats=repeats, additions=additions)
+    return [f"{DELETION}add table {TABLE}\n{first}", *rest]
 
 
-def transition(
-    old: TableSpec, new: TableSpec, members: Members, memberships: Mapping[Group, Membership | None]
-) -> str:
-    """Returns the commands that turn `old` into `new`.
+def transactions(
+    old: TableSpec,
+    new: TableSpec,
+    members: Members,
+    memberships: Memberships,
+    *,
+    repeats: bool,
+    additions: str = "",
+) -> list[str]:
+    """Returns the transactions that turn `old` into `new`. The first puts it in force, with `additions`.
 
     `members` already includes the changes in `memberships`.
+
+    A packet that is in the table during a transaction goes on with the old rules but finds the new elements,
+    so it may pass where both `old` and `new` deny it. With `repeats`, a later base chain judges every packet
+    once more, until a second transaction.
     """
+    if not repeats:
+        return [script] if (script := _transition(old, new, members, memberships) + additions) else []
+    copies = {_AGAIN + name: new.chains[name] for name in new.hooks if _AGAIN + name in new.hooks}
+    return [
+        _transition(old, replace(new, chains=new.chains | copies), members, memberships) + additions,
+        "".join(f"flush chain {TABLE} {name}\n" for name in copies),
+    ]
+
+
+def _transition(old: TableSpec, new: TableSpec, members: Members, memberships: Memberships) -> str:
     changed = [name for name, rules in new.chains.items() if old.chains.get(name) != rules]
     gone = [name for name in old.chains if name not in new.chains]
     commands = [

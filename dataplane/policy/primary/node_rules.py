@@ -31,7 +31,7 @@ from dataplane.policy.names.tap import COPY_DENIED, COPY_REPLIES
 from dataplane.policy.spec import Hook, TableSpec
 from dataplane.policy_state import Subject
 
-LINKS, _ENFORCED_LINKS, DENIALS = "links", "enforced_links", "denials"
+LINKS, _ENFORCED_LINKS = "links", "enforced_links"
 
 _PRIORITY = -5  # after the other table's checks, and ahead of whoever takes the default
 _AUDITED = "audited_"  # begins the names of the maps of rules under audit
@@ -42,7 +42,7 @@ _MAPS = {
 
 _PRECHECKS = (PRECHECK, "ct state invalid goto stray")
 _UNLOGGED = 1  # the priority with which the log filter returns a packet that is not to be logged
-_DENY = f"meta priority vmap @{DENIALS}"
+_DENY = "meta priority vmap @denials"
 
 
 def _verdict_chains(has_audits: bool) -> dict[str, tuple[str, ...]]:
@@ -105,7 +105,7 @@ class NodeRules:
                 if is_audited
                 else _denial(rule_id, copies=side == EGRESS and bool(spec.name_lists))
             )
-            spec.elements[DENIALS][str(denial_priority(rule_id))] = f"jump {name}"
+            spec.elements["denials"][str(denial_priority(rule_id))] = f"jump {name}"
         return spec
 
     def _render(self, link: str, subject: Subject) -> dict[str, RenderedChains]:
@@ -131,9 +131,10 @@ def of_generation(label: int | None, pod_cidrs: Collection[Network], learns: boo
         "output": (f"ct direction reply oifname @{LINKS} goto judge_node_reply",),
     }
     copying = {hook: (COPY_REPLIES,) for hook in ("forward", "output") if learns}
-    chains = {f"at_{hook}": (*copying.get(hook, ()), *known, *rules) for hook, rules in paths.items()}
-    hooks = {f"at_{hook}": Hook(hook, _PRIORITY) for hook in paths}
-    chains["allowed"] = () if label is None else (f"ct label set {label}",)
+    spec = TableSpec()
+    for hook, rules in paths.items():
+        spec.add_base_chain(f"at_{hook}", Hook(hook, _PRIORITY), (*copying.get(hook, ()), *known, *rules))
+    spec.chains["allowed"] = () if label is None else (f"ct label set {label}",)
     # A local end's rules are found by its link. A misrouted packet has missed them, as when the
     # address is free or a route or the translation is missing, so it must not speak for its connection.
     server, client = "ct reply {} saddr", "ct original {} saddr"
@@ -147,8 +148,8 @@ def of_generation(label: int | None, pod_cidrs: Collection[Network], learns: boo
             for version, ip, _ in FAMILIES
             for cidr in disjoint(pod_cidrs, version)
         )
-        chains[name] = (*misrouted, *chains["allowed"])
-    return TableSpec(chains, hooks)
+        spec.chains[name] = (*misrouted, *spec.chains["allowed"])
+    return spec
 
 
 def _denial(rule_id: int, *, copies: bool) -> tuple[str, ...]:
@@ -190,7 +191,7 @@ def _fixed_part(has_audits: bool, limits: Limits) -> TableSpec:
     spec.objects |= {
         ("set", LINKS): "typeof iifname;",
         ("set", _ENFORCED_LINKS): "typeof iifname;",
-        ("map", DENIALS): "typeof meta priority : verdict;",
+        ("map", "denials"): "typeof meta priority : verdict;",
         ("set", "logged"): LOGGED_SET,
         **{("map", name): "typeof iifname : verdict;" for name in maps},
         **{("counter", name): "" for name in (POLICY_DENIED, RATE_LIMITED, NO_FLOW)},

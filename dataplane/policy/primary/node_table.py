@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from itertools import chain
 
 from dataplane.addresses import Network
 from dataplane.errors import DataplaneError
@@ -12,13 +11,13 @@ from dataplane.kernel.netfilter.sets import quoted_link
 from dataplane.kernel.netfilter.table_monitor import TableMonitor
 from dataplane.kernel.nlmsg import text
 from dataplane.limits import Limits
+from dataplane.policy.group_roles import GroupRoles, Memberships
 from dataplane.policy.names.address_sets import AddressSets
 from dataplane.policy.names.tap import tap_spec
 from dataplane.policy.primary.labels import PolicyLabels
 from dataplane.policy.primary.node_rules import LINKS, NodeRules, of_generation
-from dataplane.policy.primary.staging import transactions
-from dataplane.policy.spec import DELETION, TABLE, TABLE_NAME, TableSpec, replacement
-from dataplane.policy_state import Group, Membership, PolicyChanges, PolicyState, RuleAction, Subject
+from dataplane.policy.spec import DELETION, TABLE, TABLE_NAME, TableSpec, replacement, transactions
+from dataplane.policy_state import PolicyChanges, PolicyState, Subject
 from dataplane.problems import Problems
 
 log = logging.getLogger(__name__)
@@ -53,7 +52,7 @@ class PolicyTable:
         self._rules, self._labels = NodeRules(limits), PolicyLabels(problems)
         self._subjects: dict[str, Subject] = {}  # those with rules
         self._wanted = TableSpec()
-        self._harmless: tuple[set[Group], set[Group]] = set(), set()
+        self._roles = GroupRoles(())
         self._written: TableSpec | None = None
         self._label: int | None = None
         self._is_absent = False
@@ -77,10 +76,10 @@ class PolicyTable:
         self._learned.follow(state, changes.subjects)
         if has_new_rules := _rules_of(*former) != _rules_of(self._subjects, state.audit):
             self._wanted = self._rules.of_subjects(self._subjects, state.audit)
-            self._harmless = _harmless_groups(self._subjects)
+            self._roles = GroupRoles(self._subjects.values())
         if state.audit != former[1]:
             self._written = None
-        self._commit(state, changes.groups, has_new_rules or self._may_revoke(changes.groups))
+        self._commit(state, changes.groups, has_new_rules or self._roles.may_revoke(changes.groups))
 
     def maintain(self) -> None:
         """Repairs the table. What an earlier agent left stays until the first update."""
@@ -93,18 +92,7 @@ class PolicyTable:
         """Whether the DNS servers have changed since the table was written."""
         return bool(self._wanted.name_lists) and self._tapped_servers != self._learned.servers
 
-    def _may_revoke(self, memberships: Mapping[Group, Membership | None]) -> bool:
-        """Says whether these changes of groups could deny a connection that is allowed now."""
-        may_grow, may_shrink = self._harmless
-        return any(
-            (membership.joined and group not in may_grow) or (membership.left and group not in may_shrink)
-            for group, membership in memberships.items()
-            if membership and group in self._wanted.groups
-        )
-
-    def _commit(
-        self, state: PolicyState, memberships: Mapping[Group, Membership | None], renew: bool
-    ) -> None:
+    def _commit(self, state: PolicyState, memberships: Memberships, renew: bool) -> None:
         """Brings the kernel up to date. With `renew`, every open connection is judged again."""
         written, self._written = self._written, None  # until it is known to have worked
         if not self._subjects:
@@ -123,13 +111,17 @@ class PolicyTable:
         self,
         written: TableSpec,
         state: PolicyState,
-        memberships: Mapping[Group, Membership | None],
+        memberships: Memberships,
         renew: bool,
     ) -> None:
         spec = self._next_generation() if renew else written
         learned = self._learned.take_commands(written.name_lists & spec.name_lists)
         if renew or memberships:
-            scripts = transactions(written, spec, state.groups, memberships, learned)
+            # A change that only denies more, or only less, gives any packet its old verdict or its new one.
+            repeats = renew and (self._roles.may_grant(memberships) or not spec.has_elements_of(written))
+            scripts = transactions(
+                written, spec, state.groups, memberships, repeats=repeats, additions=learned
+            )
         else:
             scripts = [learned] if learned else []
         try:
@@ -147,9 +139,9 @@ class PolicyTable:
     def _replace(self, state: PolicyState) -> None:
         self._written, spec = None, self._next_generation()
         self._read_counters()
-        learned, is_first = self._learned.take_commands(()), not readback.table_exists(TABLE_NAME)
+        learned, exists = self._learned.take_commands(()), readback.table_exists(TABLE_NAME)
         with self._monitor.replacing(TABLE_NAME):
-            for script in replacement(spec, state.groups, learned, is_first=is_first):
+            for script in replacement(spec, state.groups, repeats=exists, additions=learned):
                 run_nft(script)
         self._written = spec
         self._read_counters()
@@ -176,17 +168,3 @@ class PolicyTable:
 
 def _rules_of(subjects: Mapping[str, Subject], audit: bool) -> object:
     return {link: subject.rulesets for link, subject in subjects.items()}, audit
-
-
-def _harmless_groups(subjects: Mapping[str, Subject]) -> tuple[set[Group], set[Group]]:
-    """Returns the groups that can gain members, and those that can lose some, with no new denial."""
-    allowing, denying, passing = set[Group](), set[Group](), set[Group]()
-    roles = {RuleAction.ALLOW: (allowing, denying), RuleAction.DENY: (denying, allowing)}
-    # By identity, since a tier that all pods share may be long.
-    tiers = {id(tier): tier for subject in subjects.values() for tier in chain(*subject.rulesets)}
-    for rule in (rule for tier in tiers.values() for rule in tier):
-        as_peers, as_exceptions = roles.get(rule.action, (passing, passing))
-        for group, but in rule.peers or ():
-            as_peers.add(group)
-            as_exceptions.update([but] if but else [])
-    return allowing - denying - passing, denying - allowing - passing

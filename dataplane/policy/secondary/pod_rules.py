@@ -94,8 +94,7 @@ def of_interfaces(
             ]
             screening = (PRECHECK,) if subject.ingress or subject.egress else (ACCEPT_ERRORS,)
             spec.chains[f"{hook}_{number}"] = ("jump exempt", *screening, *judgements)
-        spec.hooks[f"at_{hook}"] = Hook(hook, 0)
-        spec.chains[f"at_{hook}"] = tuple(dispatch)
+        spec.add_base_chain(f"at_{hook}", Hook(hook, 0), tuple(dispatch))
     return spec
 
 

@@ -9,11 +9,12 @@ from dataplane.errors import DataplaneError
 from dataplane.kernel.netfilter import readback
 from dataplane.kernel.netfilter.command import run_nft
 from dataplane.limits import Limits
+from dataplane.policy.group_roles import GroupRoles, Memberships
 from dataplane.policy.secondary.open_sockets import track_open_connections
 from dataplane.policy.secondary.pod_denials import PodDenials
 from dataplane.policy.secondary.pod_rules import AlwaysAllowed, is_writable, of_interfaces
-from dataplane.policy.spec import DELETION, TABLE, TABLE_NAME, TableSpec, replacement, transition
-from dataplane.policy_state import Group, Membership, PolicyState, Subject
+from dataplane.policy.spec import DELETION, TABLE, TABLE_NAME, TableSpec, replacement, transactions
+from dataplane.policy_state import PolicyState, Subject
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +22,7 @@ log = logging.getLogger(__name__)
 class PodTable:
     """The table `inet dataplane_policy` in one pod's namespace.
 
-    A change is one transaction, which is safe since the table has no maps. After anyone else's transaction
-    in the namespace, the table is replaced whole.
+    After a failed change, or anyone else's transaction in the namespace, the table is replaced whole.
     """
 
     def __init__(
@@ -31,7 +31,7 @@ class PodTable:
         self._always_allowed, self._limits, self._report = always_allowed, limits, report
         self._written: TableSpec | None = None
         self._subjects: Mapping[str | int, Subject] = {}
-        self._audit = False
+        self._roles, self._audit = GroupRoles(()), False
         self._generation = 0
         self._denials: PodDenials | None = None
 
@@ -39,7 +39,7 @@ class PodTable:
         self,
         subjects: Mapping[str, Subject],
         state: PolicyState,
-        memberships: Mapping[Group, Membership | None],
+        memberships: Memberships,
     ) -> None:
         """Brings the table up to date with `subjects`, by interface name. Without any, there is no table."""
         written = self._written
@@ -55,9 +55,14 @@ class PodTable:
             written = None
         if written and identified == self._subjects:
             spec = written
+            repeats = self._roles.may_revoke(memberships) and self._roles.may_grant(memberships)
         else:
             spec = of_interfaces(identified, self._always_allowed, state.audit, self._limits)
-        if not (written and self._change(transition(written, spec, state.groups, memberships))):
+            repeats = self._roles.may_grant(memberships)
+            self._roles = GroupRoles(subjects.values())
+        if not (
+            written and self._change(transactions(written, spec, state.groups, memberships, repeats=repeats))
+        ):
             self._replace(spec, state)
         self._written, self._subjects, self._audit = spec, identified, state.audit
         if self._denials and spec is not written:
@@ -68,9 +73,9 @@ class PodTable:
         """Makes the next `write` replace the table, after one has failed or was left out."""
         self._written = None
 
-    def _change(self, script: str) -> bool:
+    def _change(self, scripts: list[str]) -> bool:
         try:
-            if script:
+            for script in scripts:
                 run_nft(script)
                 self._generation += 1
         except DataplaneError as error:
@@ -81,7 +86,7 @@ class PodTable:
     def _replace(self, spec: TableSpec, state: PolicyState) -> None:
         if is_first := not readback.table_exists(TABLE_NAME):
             track_open_connections()
-        scripts = replacement(spec, state.groups, "", is_first=is_first)
+        scripts = replacement(spec, state.groups, repeats=not is_first)
         self._generation = readback.generation() + len(scripts)
         for script in scripts:
             run_nft(script)

@@ -16,9 +16,9 @@ from control.lab.traffic import eventually
 from dataplane.kernel.netfilter.rewrite import rewrite
 from dataplane.policy.secondary.pod_rules import AlwaysAllowed
 from dataplane.policy.secondary.pod_table import PodTable
-from dataplane.policy_state import PolicyState, Rule, RuleAction, Subject
+from dataplane.policy_state import Group, PolicyState, Rule, RuleAction, Subject
 from tests.harness.nftables.hosts import FAR, POD
-from tests.harness.nftables.rules import CLOSED, changes, ports, rule
+from tests.harness.nftables.rules import CLOSED, changes, joining, leaving, ports, rule
 from tests.harness.nftables.values import PORT, SERVICE, frontend, key
 from tests.harness.probes import counted, nft_table
 
@@ -106,6 +106,39 @@ def test_a_denied_packet_is_not_led_to_a_chain_that_it_finds_empty(hosts, family
         for number in range(WRITES):
             allowing = rule(RuleAction.ALLOW, on=ports(1000 + number))
             backend.update_policy(changes({"dpv0": Subject(((allowing, *CLOSED[0]),))}))
+
+
+def test_a_denied_packet_stays_so_while_its_denial_moves_to_the_other_end(hosts, family):
+    at_server = changes({"up0": Subject(egress=(SLOW_TIER,)), "dpv0": Subject(CLOSED)})
+    at_client = changes({"up0": Subject(egress=CLOSED), "dpv0": None})
+    backend = hosts.restart()
+    backend.update_policy(at_server)
+    with none_arrives(hosts, family):
+        for _ in range(WRITES):
+            backend.update_policy(at_client)
+            backend.update_policy(at_server)
+
+
+@pytest.mark.parametrize("place", ["node", "pod"])
+def test_a_denied_client_stays_so_while_it_moves_between_two_groups(hosts, limits, family, place):
+    groups, client = (Group("first"), Group("last")), FAR[family]
+    first, last = (rule(RuleAction.DENY, group, name=group.name) for group in groups)
+    subject = Subject(((first, *SLOW_TIER, last),))
+    backend, state = hosts.restart(), PolicyState()
+    table = PodTable(AlwaysAllowed(set(), set()), limits, lambda *_: None)
+
+    def write(step):
+        if place == "node":
+            backend.update_policy(step)
+        else:
+            state.apply(step)
+            with hosts.pod.entered():
+                table.write({"eth0": subject}, state, step.groups)
+
+    write(changes({"dpv0": subject}, {groups[0]: joining(client), groups[1]: joining()}))
+    with none_arrives(hosts, family):
+        for source, target in [groups, groups[::-1]] * WRITES:
+            write(changes(groups={source: leaving(client), target: joining(client)}))
 
 
 def test_a_denied_packet_stays_so_through_a_restart(hosts, start, family):

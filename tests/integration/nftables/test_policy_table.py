@@ -53,7 +53,7 @@ def test_changes_replace_no_table_and_end_as_a_fresh_start(node, start, scripts)
             scripts.clear()
             state.apply(step := random_changes(chance, state))
             backend.update_policy(step)
-            assert len(scripts) <= 3
+            assert len(scripts) <= 2
             assert "delete table" not in "".join(scripts)
         assert backend.read_policy_links() == {
             link for link, subject in state.subjects.items() if subject.ingress or subject.egress
@@ -149,8 +149,10 @@ def test_connections_are_judged_again_only_if_a_move_may_deny_one(
     )
     eventually(lambda: backend.maintain() or "ct label set" in scripts[-1])
     for move in (joining, leaving):
+        scripts.clear()
         backend.update_policy(changes(groups={FRIENDS: move("10.0.0.1")}))
-        assert ("ct label set" in scripts[-1]) == (move.__name__ in revoking)
+        assert ("ct label set" in scripts[0]) == (move.__name__ in revoking)
+        assert len(scripts) == (2 if action is RuleAction.PASS else 1)  # only that may grant as it revokes
 
 
 def test_pods_share_a_tier_whatever_follows_it(backend, scripts):

@@ -171,6 +171,14 @@ def test_a_table_that_holds_a_new_nfts_sets_is_replaced(node, start, problems, u
     assert f"inet {name}" in tables(node, OLD)
 
 
+def test_a_map_that_the_last_release_has_declared_without_typeof_is_made_anew(node, start, problems, use):
+    node.run(NEW, "add table inet dataplane; add chain inet dataplane refuse")
+    node.run(NEW, "add map inet dataplane sources4 { type iface_index : ipv4_addr; }")
+    use(NEW)
+    write_services(start, problems)
+    assert "inet dataplane" in tables(node, OLD)
+
+
 def test_tables_are_removed_beside_foreign_sets(node, start, problems, use):
     use(OLD)
     for write in (write_services, write_node_policy, write_shield):
