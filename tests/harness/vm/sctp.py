@@ -47,7 +47,8 @@ def association(host, family, address, port, source_port=0, timeout=PATIENCE):
         end.settimeout(timeout)
         end.connect((address, port))
 
-        def exchange():
+        def exchange(timeout=timeout):
+            end.settimeout(timeout)
             end.send(MESSAGE)
             answer = Answer.decode(end.recv(_LONGEST))
             assert answer.payload == MESSAGE

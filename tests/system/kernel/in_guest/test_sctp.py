@@ -2,6 +2,7 @@
 
 import json
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import pytest
 
@@ -178,11 +179,11 @@ def test_policy_tells_sctp_from_tcp_and_judges_open_associations(lab, here, ther
 
     others = {"protocol": "TCP", "port": SERVER_PORT}, sctp_port(port_of(target))
     with ExitStack() as stack:
-        exchanges = [stack.enter_context(sctp.association(*each, timeout=SILENCE)) for each in ends]
+        exchanges = [stack.enter_context(sctp.association(*each)) for each in ends]
         stack.enter_context(applied(lab, allowing(*others)))
         eventually(lambda: is_dropped(lambda: sctp.ask(*ends[0], timeout=SILENCE)), PATIENCE)
         assert is_dropped(lambda: sctp.ask(*ends[1], timeout=SILENCE))
-        assert all(map(is_dropped, exchanges))
+        assert all(is_dropped(partial(exchange, SILENCE)) for exchange in exchanges)
         lab.apply(allowing(sctp_port(SERVER_PORT)))
         for each in ends:
             assert wait_for(*each).server == target.server.name
