@@ -149,31 +149,24 @@ def test_a_denied_packet_stays_so_through_a_restart(hosts, start, family):
             start().update_policy(closed)
 
 
-def test_a_denied_packet_stays_so_while_a_pod_s_own_table_is_replaced(hosts, limits, family):
-    def write():
-        with hosts.pod.entered():
-            table = PodTable(AlwaysAllowed(set(), set()), limits, lambda *_: None)
-            table.write({"eth0": Subject(CLOSED)}, PolicyState(), {})
+def write_pod_policy(limits):
+    table = PodTable(AlwaysAllowed(set(), set()), limits, lambda *_: None)
+    table.write({"eth0": Subject(CLOSED)}, PolicyState(), {})
 
+
+def write_a_drop(limits):
+    rewrite("closed", f"table inet closed {{ {counter('met', 'prerouting', 0, verdict='drop')}\n}}\n")
+
+
+@pytest.mark.parametrize("write", [write_pod_policy, write_a_drop])
+def test_no_packet_passes_between_a_base_chain_and_its_successor(hosts, limits, family, write):
     hosts.restart()
-    write()
+    with hosts.pod.entered():
+        write(limits)
     with none_arrives(hosts, family):
         for _ in range(WRITES):
-            with delayed(hosts.pod):
-                write()
-
-
-def test_a_packet_misses_no_base_chain_of_a_table_that_is_rewritten(hosts, family):
-    def write():
-        with hosts.pod.entered():
-            rewrite("closed", f"table inet closed {{ {counter('met', 'prerouting', 0, verdict='drop')}\n}}\n")
-
-    hosts.restart()
-    write()
-    with none_arrives(hosts, family):
-        for _ in range(WRITES):
-            with delayed(hosts.pod):
-                write()
+            with delayed(hosts.pod), hosts.pod.entered():
+                write(limits)
 
 
 def test_a_first_packet_is_translated_while_the_service_table_is_repaired(hosts, node, family):
