@@ -187,6 +187,9 @@ class Membership(NamedTuple):
     left: Set[Prefix] = frozenset()
 
 
+Memberships = Mapping[Group, Membership | None]
+
+
 class PolicyChanges(NamedTuple):
     """The groups and subjects that have changed, with None for one that is removed.
 
@@ -195,7 +198,7 @@ class PolicyChanges(NamedTuple):
     Subjects go by the name of their link. Under `audit`, what they deny is recorded and let through.
     """
 
-    groups: Mapping[Group, Membership | None]
+    groups: Memberships
     subjects: Mapping[str, Subject | None]
     audit: bool = False
 

@@ -1,11 +1,9 @@
 """What a change of a group's members can do to the verdicts of some subjects' rules."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from itertools import chain
 
-from dataplane.policy_state import Group, Membership, RuleAction, Subject
-
-Memberships = Mapping[Group, Membership | None]
+from dataplane.policy_state import Group, Memberships, RuleAction, Subject
 
 
 class GroupRoles:

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from dataplane.kernel.netfilter.sets import Elements, disjoint, element_changes, no_elements
 from dataplane.kernel.netfilter.syntax import FAMILIES, deletion_of
-from dataplane.policy.group_roles import Memberships
-from dataplane.policy_state import Group, Membership, Prefix, network_of
+from dataplane.policy_state import Group, Membership, Memberships, Prefix, network_of
 
 TABLE_NAME = "dataplane_policy"
 TABLE = f"inet {TABLE_NAME}"

@@ -30,8 +30,7 @@ def rewrite(name: str, declarations: str, commands: str = "") -> None:
     # An empty chain's name says how the maps were declared. The kernel overlooks some differences.
     marker = f"maps_{zlib.crc32(repr(maps).encode()):08x}"
     script = declarations + (f"add chain {table} {marker}\n" if maps else "") + commands
-    base_chains = _BASE_CHAIN.findall(declarations)
-    for clearing in _clearings(name, base_chains, maps, marker) if readback.table_is_present(name) else ():
+    for clearing in _clearings(name, _BASE_CHAIN.findall(declarations), maps, marker):
         with suppress(DataplaneError):
             run_nft(clearing + script)
             return
@@ -40,6 +39,8 @@ def rewrite(name: str, declarations: str, commands: str = "") -> None:
 
 def _clearings(name: str, base_chains: Collection[str], maps: Collection[str], marker: str) -> Iterator[str]:
     """Yields commands that empty the table: first those that keep its maps and base chains, then others."""
+    if not readback.table_is_present(name):
+        return
     table, chains, sets = f"inet {name}", readback.chain_names(name), readback.set_names(name)
     if not (chains and all(map(_PLAIN_NAME.fullmatch, chains + sets))):
         return

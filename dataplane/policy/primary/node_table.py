@@ -11,13 +11,13 @@ from dataplane.kernel.netfilter.sets import quoted_link
 from dataplane.kernel.netfilter.table_monitor import TableMonitor
 from dataplane.kernel.nlmsg import text
 from dataplane.limits import Limits
-from dataplane.policy.group_roles import GroupRoles, Memberships
+from dataplane.policy.group_roles import GroupRoles
 from dataplane.policy.names.address_sets import AddressSets
 from dataplane.policy.names.tap import tap_spec
 from dataplane.policy.primary.labels import PolicyLabels
 from dataplane.policy.primary.node_rules import LINKS, NodeRules, of_generation
 from dataplane.policy.spec import DELETION, TABLE, TABLE_NAME, TableSpec, replacement, transactions
-from dataplane.policy_state import PolicyChanges, PolicyState, Subject
+from dataplane.policy_state import Memberships, PolicyChanges, PolicyState, Subject
 from dataplane.problems import Problems
 
 log = logging.getLogger(__name__)

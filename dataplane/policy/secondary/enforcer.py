@@ -18,7 +18,7 @@ from dataplane.observation import Totals
 from dataplane.policy.secondary.pod_rules import AlwaysAllowed
 from dataplane.policy.secondary.pod_table import PodTable
 from dataplane.policy.spec import DELETION, TABLE, TABLE_NAME
-from dataplane.policy_state import Group, Membership, PolicyChanges, PolicyState, Subject
+from dataplane.policy_state import Memberships, PolicyChanges, PolicyState, Subject
 from dataplane.problems import Problems
 
 
@@ -74,7 +74,7 @@ class SecondaryPolicy:
             counts = self._counts.copy()
         return with_counts(totals, counts)
 
-    def _write(self, namespace: Netns, memberships: Mapping[Group, Membership | None]) -> str | None:
+    def _write(self, namespace: Netns, memberships: Memberships) -> str | None:
         """Writes one pod's table. Returns the error's text if that fails for a pod that is still there."""
         subjects = self._wanted.get(namespace, {})
         table = self._tables.pop(namespace, None) or self._new_table()

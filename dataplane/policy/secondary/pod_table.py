@@ -9,12 +9,12 @@ from dataplane.errors import DataplaneError
 from dataplane.kernel.netfilter import readback
 from dataplane.kernel.netfilter.command import run_nft
 from dataplane.limits import Limits
-from dataplane.policy.group_roles import GroupRoles, Memberships
+from dataplane.policy.group_roles import GroupRoles
 from dataplane.policy.secondary.open_sockets import track_open_connections
 from dataplane.policy.secondary.pod_denials import PodDenials
 from dataplane.policy.secondary.pod_rules import AlwaysAllowed, is_writable, of_interfaces
 from dataplane.policy.spec import DELETION, TABLE, TABLE_NAME, TableSpec, replacement, transactions
-from dataplane.policy_state import PolicyState, Subject
+from dataplane.policy_state import Memberships, PolicyState, Subject
 
 log = logging.getLogger(__name__)
 

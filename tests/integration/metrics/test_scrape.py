@@ -11,7 +11,7 @@ import pytest
 from control.lab import objects
 from control.lab.host import LabError
 from control.lab.traffic import ask, eventually
-from tests.harness.probes import outcome
+from tests.harness.probes import FRESH_PORTS, outcome
 from tests.harness.prometheus import METRICS_PORT, MONITORING, fetch, running_prometheus, samples, total
 from tests.harness.world import PORT, World
 
@@ -107,8 +107,9 @@ def test_a_services_traffic_is_exact_and_goes_with_it(world, pod):
         "protocol": "UDP",
         "client": "local",
     }
-    ports = range(21000, 21003)  # the kernel may pick one twice, which would make two flows one
-    answers = [ask(pod, service.ips[4], 80, "udp", bytes(100), source_port=port) for port in ports]
+    answers = [
+        ask(pod, service.ips[4], 80, "udp", bytes(100), source_port=next(FRESH_PORTS)) for _ in range(3)
+    ]
     headers = 20 + 8
     received = sum(headers + len(answer.encode()) for answer in answers)
 

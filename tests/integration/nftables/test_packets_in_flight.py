@@ -16,7 +16,7 @@ from control.lab.traffic import eventually
 from dataplane.kernel.netfilter.rewrite import rewrite
 from dataplane.policy.secondary.pod_rules import AlwaysAllowed
 from dataplane.policy.secondary.pod_table import PodTable
-from dataplane.policy_state import Group, PolicyState, Rule, RuleAction, Subject
+from dataplane.policy_state import Group, PolicyState, RuleAction, Subject
 from tests.harness.nftables.hosts import FAR, POD
 from tests.harness.nftables.rules import CLOSED, changes, joining, leaving, ports, rule
 from tests.harness.nftables.values import PORT, SERVICE, frontend, key
@@ -83,15 +83,12 @@ def delayed(host):
     host.run("nft", "delete table inet delay")
 
 
-def denying(policy):
-    return Rule(RuleAction.DENY, f"default/{policy}", "")
-
-
 def test_a_denied_packet_stays_so_while_its_rule_gives_way_to_another(hosts, family):
     backend = hosts.restart()
 
     def write(number):
-        backend.update_policy(changes({"dpv0": Subject(((*SLOW_TIER, denying(number)),))}))
+        denying = rule(RuleAction.DENY, name=str(number))
+        backend.update_policy(changes({"dpv0": Subject(((*SLOW_TIER, denying),))}))
 
     write(0)
     with none_arrives(hosts, family):
